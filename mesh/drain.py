@@ -1,0 +1,64 @@
+"""How a node leaves.
+
+    serving ─▶ handing off ─▶ lingering ─▶ unloading ─▶ drained
+                    ▲─────────────┴────────────┘  (a replacement is lost)
+
+The node's copies answer in every phase. Each goes only when the planner orders it to, and the
+planner does so only in a transaction that checks its replacement.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from mesh.fleet import Fleet
+from mesh.state import Copy, CopyState, Intent, Phase
+
+
+@dataclass(frozen=True, slots=True)
+class Drain:
+    phase: Phase = Phase.SERVING
+    started_at: float = 0.0
+    lingering_since: float = 0.0
+    waiting_for: tuple[str, ...] = ()  # Models not yet replaced. Once drained, they are stranded.
+
+    @property
+    def stranded(self) -> tuple[str, ...]:
+        return self.waiting_for if self.phase is Phase.DRAINED else ()
+
+
+def begin(drain: Drain, now: float) -> Drain:
+    """Beginning twice is the same as once."""
+    return Drain(Phase.HANDING_OFF, now) if drain.phase is Phase.SERVING else drain
+
+
+def advance(
+    drain: Drain,
+    fleet: Fleet,
+    held: Iterable[Copy],
+    now: float,
+    timeout_s: float,
+    linger_s: float,
+) -> Drain:
+    if drain.phase in (Phase.SERVING, Phase.GONE):
+        return drain
+    resident = [copy for copy in held if copy.served and copy.state is not CopyState.FAILED]
+    waiting_for = tuple(sorted({copy.model for copy in resident if _needed(fleet, copy)}))
+    drain = replace(drain, waiting_for=waiting_for)
+    deadline = drain.started_at + timeout_s
+    if drain.phase is Phase.DRAINED:
+        return drain
+    if waiting_for:
+        return replace(drain, phase=Phase.HANDING_OFF if now < deadline else Phase.DRAINED)
+    if drain.phase is Phase.HANDING_OFF:
+        drain = replace(drain, phase=Phase.LINGERING, lingering_since=now)
+    if now < drain.lingering_since + linger_s:
+        return drain
+    over = not resident or now >= deadline + linger_s
+    return replace(drain, phase=Phase.DRAINED if over else Phase.UNLOADING)
+
+
+def _needed(fleet: Fleet, copy: Copy) -> bool:
+    if copy.state is not CopyState.READY:
+        return False
+    order = fleet.book(copy.node).orders.get((copy.model, copy.revision))
+    return order is None or order.intent in (Intent.KEEP, Intent.MOVE)

@@ -1,0 +1,299 @@
+"""One node's picture of the mesh: the frozen records, indexed for the decisions that read them.
+
+Only `Fleet.apply` and `Fleet.forget_lapsed` change it. Decisions take it as read-only.
+"""
+
+from bisect import insort
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple, TypeVar
+
+from mesh.spec import Spec
+from mesh.state import (
+    NO_MEMORY,
+    Assignment,
+    Copy,
+    Finding,
+    Inspection,
+    Intent,
+    Memory,
+    Node,
+    Phase,
+    Status,
+    Usage,
+)
+
+LAPSED_KEPT_S = 300.0
+
+Record = Spec | Status | Node | Copy | Usage | Finding
+
+
+class Kind(StrEnum):
+    SPEC = "spec"
+    STATUS = "status"
+    NODE = "node"
+    COPY = "copy"
+    USAGE = "usage"
+    FINDING = "finding"
+
+
+class Key(NamedTuple):
+    kind: Kind
+    model: str = ""
+    node: str = ""
+    revision: str = ""
+
+
+Change = tuple[Key, Record | None]
+Slot = tuple[str, str]  # A model and a revision: one copy, seen from its node.
+
+
+def key_of(record: Record) -> Key:
+    match record:
+        case Spec():
+            return Key(Kind.SPEC, record.name)
+        case Status():
+            return Key(Kind.STATUS, record.model)
+        case Node():
+            return Key(Kind.NODE, node=record.id)
+        case Copy():
+            return Key(Kind.COPY, record.model, record.node, record.revision)
+        case Usage():
+            return Key(Kind.USAGE, record.model, record.node)
+        case Finding():
+            return Key(Kind.FINDING, record.model, record.node)
+
+
+@dataclass(slots=True)
+class Book:
+    """What is asked of one node and what it reports, with running totals."""
+
+    orders: dict[Slot, Assignment] = field(default_factory=dict)
+    spare: dict[Slot, Assignment] = field(default_factory=dict)  # Worth a look for eviction.
+    inspections: dict[str, Inspection] = field(default_factory=dict)
+    copies: dict[Slot, Copy] = field(default_factory=dict)
+    kept: Memory = NO_MEMORY
+    unloading: Memory = NO_MEMORY
+    loading: int = 0
+
+    def models(self) -> set[str]:
+        return {model for model, _ in (*self.orders, *self.copies)} | self.inspections.keys()
+
+    def enter(self, model: str, order: Assignment, spare: bool) -> None:
+        self.orders[model, order.revision] = order
+        if order.intent is Intent.UNLOAD:
+            self.unloading += order.footprint
+            return
+        self.kept += order.footprint
+        self.loading += not order.ready_at
+        if spare:
+            self.spare[model, order.revision] = order
+
+    def strike(self, model: str, order: Assignment) -> None:
+        del self.orders[model, order.revision]
+        if order.intent is Intent.UNLOAD:
+            self.unloading -= order.footprint
+            return
+        self.kept -= order.footprint
+        self.loading -= not order.ready_at
+        self.spare.pop((model, order.revision), None)
+
+
+@dataclass(frozen=True, slots=True)
+class Lapse:
+    """A node that is no longer registered, with the copies that it may still be serving."""
+
+    node: Node
+    at: float
+    copies: tuple[Copy, ...]
+
+
+@dataclass(slots=True)
+class Touched:
+    """What a batch of changes bears on."""
+
+    models: set[str] = field(default_factory=set)
+    nodes: set[str] = field(default_factory=set)  # Came, went, changed or are overfull.
+    room_freed: bool = False
+
+
+_NO_BOOK = Book()
+
+
+class Fleet:
+    def __init__(self, since: float = 0.0) -> None:
+        self.since = since  # Nothing is known of what happened before.
+        self.specs: dict[str, Spec] = {}
+        self.statuses: dict[str, Status] = {}
+        self.nodes: dict[str, Node] = {}
+        self.node_ids: list[str] = []
+        self.lapsed: dict[str, Lapse] = {}
+        self.lapse_times: deque[float] = deque(maxlen=8)
+        self._books: dict[str, Book] = {}
+        self._copies: dict[str, dict[Key, Copy]] = {}
+        self._lapsed_copies: dict[str, dict[Key, Copy]] = {}
+        self._usage: dict[str, dict[Key, Usage]] = {}
+        self._findings: dict[str, dict[Key, Finding]] = {}
+
+    def book(self, node: str) -> Book:
+        return self._books.get(node, _NO_BOOK)
+
+    def copy(self, model: str, node: str, revision: str) -> Copy | None:
+        """What a registered node reports. A node registers last, after all its copies."""
+        return self.book(node).copies.get((model, revision)) if node in self.nodes else None
+
+    def copies(self, model: str) -> list[Copy]:
+        return [c for c in _values(self._copies, model) if c.node in self.nodes]
+
+    def lapsed_copies(self, model: str) -> Iterable[Copy]:
+        return _values(self._lapsed_copies, model)
+
+    def usage(self, model: str) -> Iterable[Usage]:
+        return _values(self._usage, model)
+
+    def findings(self, model: str) -> Iterable[Finding]:
+        return _values(self._findings, model)
+
+    def status(self, model: str) -> Status | None:
+        """The status of the model that now has this name, not that of a deleted namesake."""
+        spec, status = self.specs.get(model), self.statuses.get(model)
+        return status if spec and status and status.uid == spec.recipe.uid else None
+
+    def models(self) -> list[str]:
+        """Every name that the planner may have to act on, perhaps more than once."""
+        return [*self.specs, *(self.statuses.keys() - self.specs.keys()), *self._copies]
+
+    def overfull(self, node: str) -> bool:
+        return node in self.nodes and not self.book(node).kept.fits(self.nodes[node].capacity)
+
+    def apply(self, changes: Iterable[Change], now: float) -> Touched:
+        """Take in changes that were made together."""
+        touched = Touched()
+        # A lease takes a node and its copies at once: note the lapse while they are still here.
+        for key, record in sorted(changes, key=_order):
+            if key.kind is Kind.NODE:
+                assert record is None or isinstance(record, Node)
+                self._set_node(key.node, record, now)
+                touched.nodes.add(key.node)
+                touched.room_freed = True
+                continue
+            touched.models.add(key.model)
+            if record is None:
+                self._remove(key, touched)
+            else:
+                self._put(key, record, touched)
+        return touched
+
+    def forget_lapsed(self, now: float) -> Touched:
+        touched = Touched()
+        for node, lapse in list(self.lapsed.items()):
+            if now - lapse.at > LAPSED_KEPT_S:
+                self._end_lapse(node)
+                touched.models.update(copy.model for copy in lapse.copies)
+                if not self.book(node).models():
+                    self._books.pop(node, None)
+        return touched
+
+    def _put(self, key: Key, record: Record, touched: Touched) -> None:
+        match record:
+            case Spec():
+                self.specs[key.model] = record
+            case Status():
+                self._set_status(key.model, record, touched)
+            case Copy():
+                self._copies.setdefault(key.model, {})[key] = record
+                self._open_book(key.node).copies[key.model, key.revision] = record
+            case Usage():
+                self._usage.setdefault(key.model, {})[key] = record
+            case Finding():
+                self._findings.setdefault(key.model, {})[key] = record
+
+    def _remove(self, key: Key, touched: Touched) -> None:
+        match key.kind:
+            case Kind.SPEC:
+                self.specs.pop(key.model, None)
+            case Kind.STATUS:
+                self._set_status(key.model, None, touched)
+            case Kind.COPY:
+                _discard(self._copies, key)
+                self.book(key.node).copies.pop((key.model, key.revision), None)
+            case Kind.USAGE:
+                _discard(self._usage, key)
+            case Kind.FINDING:
+                _discard(self._findings, key)
+
+    def _set_status(self, model: str, status: Status | None, touched: Touched) -> None:
+        before: dict[str, tuple[Memory, int]] = {}
+        if old := self.statuses.pop(model, None):
+            for order in old.assignments:
+                book = self._books[order.node]
+                before.setdefault(order.node, (book.kept, len(book.spare)))
+                book.strike(model, order)
+            if old.inspection:
+                del self._books[old.inspection.node].inspections[model]
+        if status:
+            self.statuses[model] = status
+            spec = self.specs.get(model)
+            spare = spec is not None and status.wanted > spec.min_copies
+            for order in status.assignments:
+                self._open_book(order.node).enter(model, order, spare)
+                if self.overfull(order.node):
+                    touched.nodes.add(order.node)
+            if status.inspection:
+                self._open_book(status.inspection.node).inspections[model] = status.inspection
+        for node, (kept, spares) in before.items():
+            book = self._books[node]
+            touched.room_freed |= not kept.fits(book.kept) or len(book.spare) > spares
+            if node in self.nodes and not kept.fits(self.nodes[node].capacity):
+                touched.nodes.add(node)
+
+    def _set_node(self, node_id: str, node: Node | None, now: float) -> None:
+        if node:
+            if node_id not in self.nodes:
+                insort(self.node_ids, node_id)
+            self.nodes[node_id] = node
+            self._end_lapse(node_id)
+        elif last := self.nodes.pop(node_id, None):
+            self.node_ids.remove(node_id)
+            copies: tuple[Copy, ...] = ()
+            if last.phase is not Phase.GONE:
+                copies = tuple(self.book(node_id).copies.values())
+                self.lapse_times.append(now)
+            self.lapsed[node_id] = Lapse(last, now, copies)
+            for copy in copies:
+                self._lapsed_copies.setdefault(copy.model, {})[key_of(copy)] = copy
+
+    def _end_lapse(self, node: str) -> None:
+        if lapse := self.lapsed.pop(node, None):
+            for copy in lapse.copies:
+                _discard(self._lapsed_copies, key_of(copy))
+
+    def _open_book(self, node: str) -> Book:
+        if node not in self._books:
+            self._books[node] = Book()
+        return self._books[node]
+
+
+T = TypeVar("T")
+
+
+def _order(change: Change) -> int:
+    key, record = change
+    if key.kind is Kind.NODE:
+        return 0 if record is None else 3
+    return 1 if key.kind is Kind.SPEC else 2
+
+
+def _values(index: Mapping[str, Mapping[Key, T]], model: str) -> Iterable[T]:
+    records = index.get(model)
+    return records.values() if records else ()
+
+
+def _discard(index: dict[str, dict[Key, T]], key: Key) -> None:
+    records = index.get(key.model)
+    if records is not None:
+        records.pop(key, None)
+        if not records:
+            del index[key.model]

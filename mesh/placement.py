@@ -1,0 +1,255 @@
+"""Where one more copy goes: filter the nodes, score those left, and keep each refusal's reason."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from mesh import eviction, words
+from mesh.draft import Draft
+from mesh.eviction import Claim, Victim
+from mesh.fleet import Fleet
+from mesh.footprint import arithmetic, gpus_needed
+from mesh.state import Assignment, Intent, Memory, Node, Phase, Revision
+
+# Like kube-scheduler, look at a sample, so that a decision costs the same in a fleet of any size.
+_NODES_SCORED = 12
+_NODES_SEARCHED_FOR_VICTIMS = 4
+_COPIES_SEARCHED_FOR_VICTIMS = 600
+
+
+@dataclass(frozen=True, slots=True)
+class Spot:
+    node: Node
+    victims: tuple[Victim, ...] = ()
+
+
+class Bar(Enum):
+    """Why a node will not take a copy, from the least to the most telling."""
+
+    ABSENT = auto()
+    HOLDS_IT = auto()
+    LABELS = auto()
+    GPUS = auto()
+    TOO_SMALL = auto()
+    UNREADABLE = auto()
+    HELPER = auto()
+    FULL = auto()
+    SOON = auto()  # Time alone will clear it.
+
+
+@dataclass(frozen=True, slots=True)
+class NoSpot:
+    bar: Bar
+    node: Node | None  # The node that came closest.
+
+    @property
+    def passing(self) -> bool:
+        return self.bar in (Bar.SOON, Bar.ABSENT)
+
+
+def around(fleet: Fleet, seed: str) -> Iterator[Node]:
+    """Every node, in an order that differs from seed to seed."""
+    ids = fleet.node_ids
+    start = zlib.crc32(seed.encode())
+    for step in range(len(ids)):
+        yield fleet.nodes[ids[(start + step) % len(ids)]]
+
+
+def find(
+    draft: Draft,
+    revision: Revision,
+    claim: Claim,
+    avoid: Sequence[str] = (),
+    own: Sequence[Assignment] = (),
+) -> Spot | NoSpot:
+    """The best place for a copy. It may displace `own`, the model's older copies."""
+    open_nodes: list[tuple[tuple[float, ...], Node]] = []
+    full: list[tuple[Node, Memory]] = []
+    closest = NoSpot(Bar.ABSENT, None)
+    sizes: dict[int, Memory] = {}
+    for node in around(draft.fleet, f"{draft.name}/{draft.status.last_ticket}"):
+        gpu_count = len(node.capacity.gpu_bytes)
+        if gpu_count not in sizes:
+            sizes[gpu_count] = draft.footprint(revision, node)
+        need = sizes[gpu_count]
+        if bar := _bar(draft, revision, node, need):
+            closest = _closer(closest, NoSpot(bar, node))
+        elif need.fits(draft.free(node)) and not eviction.clashes(draft, revision, node):
+            open_nodes.append((_score(draft, node, need, avoid), node))
+            if len(open_nodes) == _NODES_SCORED:
+                break
+        else:
+            full.append((node, need))
+    if open_nodes:
+        return Spot(min(open_nodes, key=lambda scored: scored[0])[1])
+    found = _by_eviction(draft, revision, claim, avoid, own, full)
+    return found if isinstance(found, Spot) else _closer(closest, found)
+
+
+def could_fit(draft: Draft, revision: Revision) -> NoSpot | None:
+    """Why no node could take a copy even if it were empty, or None if one could."""
+    closest = NoSpot(Bar.ABSENT, None)
+    for node in around(draft.fleet, draft.name):
+        bar = _bar(draft, revision, node, draft.footprint(revision, node))
+        if bar in (None, Bar.SOON, Bar.HOLDS_IT):
+            return None
+        assert bar
+        closest = _closer(closest, NoSpot(bar, node))
+    return None if closest.passing else closest
+
+
+def accepts(draft: Draft, revision: Revision, node: Node) -> bool:
+    """Whether this node can take a copy as it stands."""
+    need = draft.footprint(revision, node)
+    if _bar(draft, revision, node, need) or eviction.clashes(draft, revision, node):
+        return False
+    return need.fits(draft.free(node))
+
+
+def summary(draft: Draft, revision: Revision, none: NoSpot) -> str:
+    """Why there is no place, in words that stay the same while the fleet churns."""
+    node = none.node
+    if node is None or none.bar is Bar.ABSENT:
+        return "no node is taking copies"
+    match none.bar:
+        case Bar.HOLDS_IT:
+            return "every node that takes copies already has one"
+        case Bar.LABELS:
+            return f"no free node has the labels {', '.join(draft.spec.node_labels)}"
+        case Bar.GPUS:
+            gpus = words.count(gpus_needed(revision.parts), "GPU")
+            return f"revision {revision.id} needs a node with {gpus}"
+        case Bar.TOO_SMALL:
+            total, has = _shortfall(draft, revision, node, node.capacity)
+            return f"revision {revision.id} needs {total}, and the largest node has {has}"
+        case Bar.UNREADABLE:
+            return f"no other node can read {revision.recipe.source}"
+        case Bar.HELPER:
+            helper = eviction.clashes(draft, revision, node)[0].helper
+            return f"revision {revision.id} needs a node that has no other helper named {helper}"
+        case Bar.FULL:
+            total, _ = _shortfall(draft, revision, node, draft.free(node))
+            return f"revision {revision.id} needs {total}, and no node has that much free"
+        case Bar.SOON:
+            return "waiting for room"
+
+
+def verdict(draft: Draft, revision: Revision, node: Node) -> str:
+    """What one node would say to one more copy, with the numbers."""
+    need = draft.footprint(revision, node)
+    match _bar(draft, revision, node, need):
+        case Bar.ABSENT:
+            return "draining" if node.phase is not Phase.SERVING else "its Triton is down"
+        case Bar.HOLDS_IT:
+            return "has a copy"
+        case Bar.SOON:
+            return "still unloading a copy of it"
+        case Bar.LABELS:
+            return "lacks " + ", ".join(sorted(set(draft.spec.node_labels) - set(node.labels)))
+        case Bar.GPUS:
+            has = words.count(len(node.capacity.gpu_bytes), "GPU")
+            return f"has {has}, needs {gpus_needed(revision.parts)}"
+        case Bar.UNREADABLE:
+            return f"cannot read {revision.recipe.source}"
+        case Bar.TOO_SMALL:
+            total, has = _shortfall(draft, revision, node, node.capacity)
+            return f"has {has} in all, needs {total}"
+    if clashes := eviction.clashes(draft, revision, node):
+        return f"{clashes[0].model} has a different helper named {clashes[0].helper} there"
+    if need.fits(draft.free(node)):
+        return f"has room: {_shortfall(draft, revision, node, draft.free(node))[1]} free"
+    room = eviction.make_room(draft, revision, node, need, Claim.REQUIRED, ())
+    if room.victims is not None:
+        return "has room after evicting " + ", ".join(victim.model for victim in room.victims)
+    total, has = _shortfall(draft, revision, node, room.reachable)
+    return f"{has} free after evicting idle models, needs {total}"
+
+
+def _bar(draft: Draft, revision: Revision, node: Node, need: Memory) -> Bar | None:
+    if not node.takes_copies:
+        return Bar.ABSENT
+    if held := draft.status.assignment(node.id, revision.id):
+        if held.intent is not Intent.UNLOAD and not draft.why_leaving(held):
+            return Bar.HOLDS_IT
+    if draft.spec.node_labels and not set(draft.spec.node_labels) <= set(node.labels):
+        return Bar.LABELS
+    if len(node.capacity.gpu_bytes) < gpus_needed(revision.parts):
+        return Bar.GPUS
+    if not need.fits(node.capacity):
+        return Bar.TOO_SMALL
+    is_target = revision is draft.status.target
+    if is_target and any(entry.node == node.id for entry in draft.status.unreadable):
+        return Bar.UNREADABLE
+    if held:
+        return Bar.SOON if held.intent is Intent.UNLOAD else Bar.HOLDS_IT
+    return None
+
+
+def _score(draft: Draft, node: Node, need: Memory, avoid: Sequence[str]) -> tuple[float, ...]:
+    """Lower is better: has not failed there, starts at once, queues behind little, is empty."""
+    book = draft.fleet.book(node.id)
+    left = draft.free(node) - need
+    return (
+        _failed_there(node, avoid),
+        not book.unloading.fits(left),
+        book.loading,
+        (node.capacity - left).share_of(node.capacity),
+    )
+
+
+def _failed_there(node: Node, avoid: Sequence[str]) -> int:
+    return avoid.index(node.id) + 1 if node.id in avoid else 0
+
+
+def _by_eviction(
+    draft: Draft,
+    revision: Revision,
+    claim: Claim,
+    avoid: Sequence[str],
+    own: Sequence[Assignment],
+    full: list[tuple[Node, Memory]],
+) -> Spot | NoSpot:
+    spots: list[Spot] = []
+    closest = NoSpot(Bar.ABSENT, None)
+    searched = 0
+    # A search that is cut short starts elsewhere the next time.
+    start = int(draft.now) * _NODES_SEARCHED_FOR_VICTIMS % len(full) if full else 0
+    holders = {assignment.node for assignment in own}
+    for node, need in sorted(full[start:] + full[:start], key=lambda n: n[0].id not in holders):
+        if searched > _COPIES_SEARCHED_FOR_VICTIMS:
+            closest = NoSpot(Bar.SOON, node)
+            break
+        searched += len(draft.fleet.book(node.id).spare)
+        room = eviction.make_room(draft, revision, node, need, claim, own)
+        if room.victims is not None:
+            spots.append(Spot(node, room.victims))
+            if len(spots) == _NODES_SEARCHED_FOR_VICTIMS:
+                break
+        elif room.later:
+            closest = _closer(closest, NoSpot(Bar.SOON, node))
+        else:
+            bar = Bar.HELPER if eviction.clashes(draft, revision, node) else Bar.FULL
+            closest = _closer(closest, NoSpot(bar, node))
+    if not spots:
+        return closest
+    return min(spots, key=lambda s: (_failed_there(s.node, avoid), eviction.cost(s.victims)))
+
+
+def _closer(a: NoSpot, b: NoSpot) -> NoSpot:
+    def rank(none: NoSpot) -> tuple[int, int, int, str]:
+        if none.node is None:
+            return (0, 0, 0, "")
+        capacity = none.node.capacity
+        return (none.bar.value, sum(capacity.gpu_bytes), capacity.host_bytes, none.node.id)
+
+    return max(a, b, key=rank)
+
+
+def _shortfall(draft: Draft, revision: Revision, node: Node, room: Memory) -> tuple[str, str]:
+    """The sum for the resource that `room` is short of, and how much of it there is."""
+    gpu_count = len(node.capacity.gpu_bytes)
+    left = room - draft.footprint(revision, node)
+    gpu = next((index for index, rest in enumerate(left.gpu_bytes) if rest < 0), None)
+    has = room.host_bytes if gpu is None else room.gpu_bytes[gpu]
+    return arithmetic(draft.spec, revision.parts, gpu_count, gpu), words.size(max(has, 0))

@@ -1,0 +1,50 @@
+"""The planner's step for one model.
+
+It decides from the present state alone, so any node can take over at any moment. Planning a
+model again once its plan shows in the fleet is always safe, and soon changes nothing.
+"""
+
+from dataclasses import replace
+
+from mesh import condition, moves, revisions, rollout, scaling
+from mesh.draft import Draft, Plan, Policy
+from mesh.fleet import Fleet
+from mesh.observe import observe
+from mesh.spec import Recipe, Spec
+from mesh.state import Phase, Status
+
+
+def plan(fleet: Fleet, model: str, now: float, policy: Policy, jitter: float = 0.0) -> Plan:
+    spec = fleet.specs.get(model)
+    if spec is None:
+        return _deleted(fleet, model, now, policy)
+    draft = Draft(fleet, spec, now, policy, jitter)
+    revisions.follow_spec(draft)
+    observe(draft)
+    revisions.inspect(draft)
+    moves.mark(draft)
+    scaling.scale(draft)
+    shortage = rollout.tend(draft)
+    if not draft.status.wanted and (failure := draft.status.failure) and not failure.next_try_at:
+        draft.status = replace(draft.status, failure=None)  # Its source is back; nothing to load.
+    condition.describe(draft, shortage)
+    return draft.plan()
+
+
+def should_plan(fleet: Fleet, phase: Phase) -> bool:
+    """Whether a node in this phase stands for planner. One that drains does so as a last resort."""
+    if phase is Phase.SERVING:
+        return True
+    return phase is not Phase.GONE and all(
+        n.phase is not Phase.SERVING for n in fleet.nodes.values()
+    )
+
+
+def _deleted(fleet: Fleet, model: str, now: float, policy: Policy) -> Plan:
+    draft = Draft(fleet, Spec(model, Recipe(source="")), now, policy, jitter=0.0)
+    status = draft.status
+    draft.status = Status(model, assignments=status.assignments, last_ticket=status.last_ticket)
+    for assignment in draft.live():
+        draft.unload(assignment, "the model was deleted")
+    observe(draft)
+    return draft.plan(delete=not draft.status.assignments)

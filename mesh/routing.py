@@ -1,0 +1,116 @@
+"""Where a request goes: every copy that might answer it, best first."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from mesh.fleet import Fleet
+from mesh.state import Copy, CopyState, Intent, Node
+
+_CLEARLY_BUSIER = 2  # The hop costs about as much as this many requests ahead in the queue.
+
+
+class Rank(IntEnum):
+    READY = 0
+    RELEASED = 1  # On a draining node, and replaced.
+    LAPSED = 2  # Its node has lost its lease, but may only be cut off from etcd.
+    CLOSING = 3  # Takes nothing new, but finishes its sequences.
+
+
+class Holder(NamedTuple):
+    node: str
+    address: str
+    revision: str
+    rank: Rank = Rank.READY
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """What the fleet says about reaching one model. Good until the model or a node changes."""
+
+    holders: tuple[Holder, ...]  # By rank.
+    target: str = ""
+    target_percent: int = 0
+    refusal: str = ""  # Why waiting for a copy is pointless.
+    on_demand: bool = False
+    stateful: bool = False  # It may be sent sequences.
+
+    @property
+    def ready(self) -> bool:
+        """Whether a request would be answered, after a load if need be."""
+        if any(holder.rank is not Rank.CLOSING for holder in self.holders):
+            return True
+        return self.on_demand and not self.refusal
+
+
+def route(fleet: Fleet, model: str) -> Route | None:
+    """None if there is no such model."""
+    spec, status = fleet.specs.get(model), fleet.status(model)
+    if spec is None:
+        return None
+    if status is None:
+        return Route((), on_demand=not spec.min_copies)
+
+    def holder(copy: Copy, node: Node, rank: Rank) -> Holder | None:
+        order = status.assignment(copy.node, copy.revision)
+        if not copy.served or copy.problem:
+            return None
+        if copy.state is not CopyState.READY or (order and order.intent is Intent.UNLOAD):
+            rank = Rank.CLOSING
+        elif order is None and status.revision(copy.revision) is None:
+            return None
+        elif order and order.intent is Intent.RELEASED:
+            rank = max(rank, Rank.RELEASED)
+        return Holder(node.id, node.address, copy.revision, rank)
+
+    found = [holder(c, fleet.nodes[c.node], Rank.READY) for c in fleet.copies(model)]
+    found += [holder(c, fleet.lapsed[c.node].node, Rank.LAPSED) for c in fleet.lapsed_copies(model)]
+    revisions = [r for r in (status.target, status.serving, status.previous) if r]
+    return Route(
+        tuple(sorted(filter(None, found), key=lambda h: (h.rank, h.node, h.revision))),
+        target=status.target.id if status.target and (status.serving or status.proven) else "",
+        target_percent=100 if status.proven else status.target_percent,
+        refusal=status.refusal if status.generation == spec.generation else "",
+        on_demand=not spec.min_copies,
+        stateful=any(part.sequence_idle_s for r in revisions for part in r.parts),
+    )
+
+
+def choices(
+    route: Route, here: str, busy: Callable[[Holder], float], draw: Callable[[], float]
+) -> list[Holder]:
+    """The copies to try in turn for a new request.
+
+    `busy` gives the requests that this node has in flight at a copy, and `draw` a random number
+    from [0, 1).
+    """
+    holders = [holder for holder in route.holders if holder.rank is not Rank.CLOSING]
+    if len(holders) < 2:
+        return holders
+    wants_target = route.target_percent >= 100 or draw() * 100 < route.target_percent
+
+    def order(holder: Holder) -> tuple[bool, bool, Rank]:
+        other_revision = (holder.revision == route.target) != wants_target
+        return holder.rank is Rank.LAPSED, other_revision, holder.rank
+
+    holders.sort(key=order)
+    best = [holder for holder in holders if order(holder) == order(holders[0])]
+    first = _pick(best, here, busy, draw)
+    return [first, *(holder for holder in holders if holder is not first)]
+
+
+def _pick(
+    equals: Sequence[Holder], here: str, busy: Callable[[Holder], float], draw: Callable[[], float]
+) -> Holder:
+    """The local copy unless it is clearly busier, else the less busy of two peers."""
+    local = next((holder for holder in equals if holder.node == here), None)
+    peers = [holder for holder in equals if holder is not local]
+    if not peers:
+        return equals[0]
+    first = int(draw() * len(peers))
+    second = (first + 1 + int(draw() * (len(peers) - 1))) % len(peers)
+    peer = min(peers[first], peers[second], key=busy)
+    if local and busy(local) < busy(peer) * 1.25 + _CLEARLY_BUSIER:
+        return local
+    return peer

@@ -1,0 +1,72 @@
+"""What a user asks for: a model's spec, and the part of it that decides what gets loaded."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+
+class Strategy(StrEnum):
+    SURGE = "surge"  # The last old copy goes only once a new one serves.
+    REPLACE = "replace"  # It may go first, if nothing else makes room.
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """Everything that makes a revision, apart from the files themselves."""
+
+    source: str
+    storage_key: str = ""
+    helpers: tuple[str, ...] = ()
+    reload: int = 0
+    uid: str = ""  # Tells a model from an earlier one of the same name.
+
+
+@dataclass(frozen=True, slots=True)
+class RetryPolicy:
+    attempts: int = 10
+    backoff_s: float = 2.0
+    max_backoff_s: float = 600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    name: str
+    recipe: Recipe
+    memory_bytes: int = 0  # Per instance; 0 asks for an estimate.
+    gpu_memory_bytes: int = 0
+    min_copies: int = 1
+    max_copies: int = 0  # 0 is no limit.
+    concurrency: float = 0.0  # Requests that one copy should carry; 0 derives it.
+    node_labels: tuple[str, ...] = ()  # Sorted, each "key=value".
+    retry: RetryPolicy = RetryPolicy()
+    strategy: Strategy = Strategy.SURGE
+    canary_percent: int = 0
+    owner: str = ""
+    generation: int = 1  # Counts every write. A new one starts the retry budget afresh.
+    rollback_to: str = ""  # The revision that this generation returns to, if any.
+
+
+def applied(stored: Spec | None, asked: Spec, uid: str) -> Spec:
+    """The spec to store when `asked` is applied. It is `stored` itself if nothing changes."""
+    if stored is None:
+        return replace(asked, recipe=replace(asked.recipe, uid=uid, reload=0), generation=1)
+    merged = replace(
+        asked,
+        recipe=replace(asked.recipe, uid=stored.recipe.uid, reload=stored.recipe.reload),
+        owner=asked.owner or stored.owner,
+        generation=stored.generation,
+        rollback_to=stored.rollback_to,
+    )
+    return stored if merged == stored else retried(merged)
+
+
+def retried(spec: Spec) -> Spec:
+    return replace(spec, generation=spec.generation + 1, rollback_to="")
+
+
+def reloaded(spec: Spec) -> Spec:
+    # The generation never repeats, even after a rollback has restored an older counter.
+    return retried(replace(spec, recipe=replace(spec.recipe, reload=spec.generation)))
+
+
+def rolled_back(spec: Spec, recipe: Recipe, revision: str) -> Spec:
+    return replace(retried(spec), recipe=recipe, rollback_to=revision, canary_percent=0)

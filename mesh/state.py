@@ -1,0 +1,311 @@
+"""The records that nodes and the planner share. Each has one writer.
+
+Field names match `proto/records.proto`. Times are seconds since the Unix epoch.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import zip_longest
+
+from mesh.spec import Recipe
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """An amount of host memory, and of each GPU's by index."""
+
+    host_bytes: int = 0
+    gpu_bytes: tuple[int, ...] = ()
+
+    def __add__(self, other: Memory) -> Memory:
+        pairs = zip_longest(self.gpu_bytes, other.gpu_bytes, fillvalue=0)
+        return Memory(self.host_bytes + other.host_bytes, tuple(a + b for a, b in pairs))
+
+    def __sub__(self, other: Memory) -> Memory:
+        pairs = zip_longest(self.gpu_bytes, other.gpu_bytes, fillvalue=0)
+        return Memory(self.host_bytes - other.host_bytes, tuple(a - b for a, b in pairs))
+
+    def fits(self, room: Memory) -> bool:
+        if self.host_bytes > room.host_bytes:
+            return False
+        return all(a <= b for a, b in zip_longest(self.gpu_bytes, room.gpu_bytes, fillvalue=0))
+
+    def eases(self, room: Memory) -> bool:
+        """Whether freeing this helps where `room` is overdrawn."""
+        mine, theirs = (self.host_bytes, *self.gpu_bytes), (room.host_bytes, *room.gpu_bytes)
+        return any(a > 0 > b for a, b in zip(mine, theirs, strict=False))
+
+    def share_of(self, capacity: Memory) -> float:
+        """The fraction that this takes of the scarcest resource."""
+        share = self.host_bytes / max(capacity.host_bytes, 1)
+        for used, total in zip(self.gpu_bytes, capacity.gpu_bytes, strict=False):
+            share = max(share, used / max(total, 1))
+        return share
+
+
+NO_MEMORY = Memory()
+
+
+# What a source holds.
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    GPU = "gpu"
+    MODEL = "model"  # The model picks its own devices.
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """One `instance_group` of a model's config."""
+
+    device: Device = Device.AUTO
+    count: int = 0  # 0 is the backend's default.
+    gpus: tuple[int, ...] = ()  # Empty is every GPU.
+
+
+class Role(StrEnum):
+    MAIN = "main"
+    STEP = "step"  # Of an ensemble; renamed for each revision.
+    HELPER = "helper"  # Called by name from Python code; keeps its name.
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One Triton model of the group that makes up a copy. Most copies have a single part."""
+
+    name: str
+    role: Role = Role.MAIN
+    digest: str = ""
+    backend: str = ""
+    size_bytes: int = 0  # On disk, for its largest loaded version.
+    versions: int = 1  # How many Triton loads.
+    groups: tuple[Group, ...] = ()
+    batch: int = 1  # Requests that one instance takes at a time.
+    sequence_idle_s: float = 0.0  # Above 0 if it keeps state for sequences.
+    decoupled: bool = False
+    measured_bytes: int = 0  # Per instance, where Triton has said.
+    measured_gpu_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Revision:
+    id: str
+    recipe: Recipe
+    digest: str
+    parts: tuple[Part, ...]
+    seen_by: str = ""  # The node that inspected it.
+    note: str = ""
+
+    @property
+    def helpers(self) -> tuple[str, ...]:
+        return tuple(f"{p.name}@{p.digest}" for p in self.parts if p.role is Role.HELPER)
+
+
+def revision_id(recipe: Recipe, digest: str) -> str:
+    fields = (recipe.uid, recipe.source, recipe.storage_key, str(recipe.reload), digest)
+    return hashlib.sha256("\0".join((*fields, *recipe.helpers)).encode()).hexdigest()[:8]
+
+
+def copy_name(model: str, revision: str) -> str:
+    """What Triton calls a copy."""
+    return f"{model}__{revision}"
+
+
+def clashing_helper(ours: tuple[str, ...], theirs: tuple[str, ...]) -> str:
+    """The name of a helper that both have, with different files."""
+    names = {helper.partition("@")[0] for helper in theirs if helper not in ours}
+    return next((name for helper in ours if (name := helper.partition("@")[0]) in names), "")
+
+
+# Written by each node about itself.
+
+
+class Phase(StrEnum):
+    SERVING = "serving"
+    HANDING_OFF = "handing-off"
+    LINGERING = "lingering"
+    UNLOADING = "unloading"
+    DRAINED = "drained"
+    GONE = "gone"  # Written just before deregistering, to tell an exit from a lost lease.
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    id: str
+    address: str
+    capacity: Memory
+    labels: tuple[str, ...] = ()
+    phase: Phase = Phase.SERVING
+    triton_up: bool = True
+    boot: str = ""  # Differs for each start of the sidecar.
+    version: str = ""
+
+    @property
+    def takes_copies(self) -> bool:
+        return self.phase is Phase.SERVING and self.triton_up
+
+
+class Fault(StrEnum):
+    ERROR = "error"
+    UNREADABLE = "unreadable"  # A path that this node does not have; another may.
+    CHANGED = "changed"  # The files are no longer those of the revision.
+    CRASHED = "crashed"  # Triton or the node died during the load.
+    LOST = "lost"  # It had loaded, and is gone or broken.
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    fault: Fault
+    cause: str
+
+
+class CopyState(StrEnum):
+    STAGING = "staging"
+    LOADING = "loading"
+    READY = "ready"
+    UNLOADING = "unloading"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    model: str
+    revision: str
+    node: str
+    state: CopyState
+    ticket: int = 0  # Of the assignment that the node last saw for it.
+    reserved: Memory = NO_MEMORY
+    helpers: tuple[str, ...] = ()
+    served: bool = False  # Whether it has ever been ready.
+    problem: Problem | None = None
+    corrected: tuple[Part, ...] = ()  # The parts as Triton loaded them, if they differ.
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """How much one model is used at one node."""
+
+    model: str
+    node: str
+    concurrency: float = 0.0
+    busy: bool = False
+    waiting: bool = False  # Callers wait here for a load.
+    last_used_at: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A node's answer to an `Inspection`."""
+
+    model: str
+    node: str
+    ticket: int
+    recipe: Recipe
+    digest: str = ""
+    parts: tuple[Part, ...] = ()
+    problem: Problem | None = None
+
+
+# Written by the planner.
+
+
+class Intent(StrEnum):
+    KEEP = "keep"
+    MOVE = "move"  # Serves until another copy has replaced it.
+    RELEASED = "released"  # Replaced, on a draining node. Answers whatever still reaches it.
+    UNLOAD = "unload"  # Final. A node unloads on this order, never for the lack of one.
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    node: str
+    revision: str
+    ticket: int  # Never repeats for a model, so each load is tried and counted once.
+    boot: str = ""
+    intent: Intent = Intent.KEEP
+    footprint: Memory = NO_MEMORY
+    helpers: tuple[str, ...] = ()
+    priority: float = 0.0  # Higher loads first.
+    assigned_at: float = 0.0
+    ready_at: float = 0.0  # 0 until the planner has seen it ready.
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    node: str
+    ticket: int
+    recipe: Recipe
+    known_digest: str = ""  # If the source still has this digest, no more need be read.
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    attempts: int
+    cause: str
+    node: str
+    at: float
+    next_try_at: float  # 0 once the next try has been given leave to load.
+    digest: str = ""  # Of the files that failed; empty if they could not be listed.
+    nodes: tuple[str, ...] = ()  # Where it has failed, most recent last.
+    forgiven: tuple[Fault, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    node: str
+    at: float
+
+
+class ModelState(StrEnum):
+    IDLE = "idle"
+    LOADING = "loading"
+    READY = "ready"
+    UPDATING = "updating"
+    RETRYING = "retrying"
+    FAILED = "failed"
+    BLOCKED = "blocked"
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    model: str
+    uid: str = ""
+    generation: int = 0  # Of the spec that this status answers.
+    state: ModelState = ModelState.LOADING
+    reason: str = ""
+    refusal: str = ""  # What callers are told when no copy is ready. If empty, they wait.
+
+    serving: Revision | None = None  # Set only while it differs from the target.
+    target: Revision | None = None  # None until the spec's source has been inspected.
+    proven: bool = False  # Whether the target has taken over the traffic.
+    previous: Revision | None = None
+    target_percent: int = 0  # The target's share of requests during a rollout.
+
+    inspection: Inspection | None = None
+    unreadable: tuple[Unreadable, ...] = ()
+    failure: Failure | None = None
+    serving_failure: Failure | None = None
+
+    wanted: int = 0
+    oversupplied_since: float = 0.0
+    assignments: tuple[Assignment, ...] = ()
+    last_ticket: int = 0
+
+    @property
+    def current(self) -> Revision | None:
+        """The revision that holds the route."""
+        return self.target if self.proven else self.serving
+
+    def revision(self, wanted_id: str) -> Revision | None:
+        for revision in (self.target, self.serving):
+            if revision and revision.id == wanted_id:
+                return revision
+        return None
+
+    def assignment(self, node: str, revision: str) -> Assignment | None:
+        return next((a for a in self.assignments if (a.node, a.revision) == (node, revision)), None)

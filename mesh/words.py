@@ -1,0 +1,30 @@
+"""Numbers as they appear in reasons."""
+
+from datetime import UTC, datetime
+
+
+def size(count_bytes: float) -> str:
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30)):
+        if abs(count_bytes) >= scale:
+            return f"{count_bytes / scale:.1f} {unit}"
+    for unit, scale in (("MiB", 2**20), ("KiB", 2**10)):
+        if abs(count_bytes) >= scale:
+            return f"{count_bytes / scale:.0f} {unit}"
+    return f"{count_bytes:.0f} B"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:.1f} h"
+    if seconds >= 120:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{round(seconds, 1):g} s"
+
+
+def moment(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def count(number: int, noun: str) -> str:
+    plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "s"
+    return f"{number} {noun if number == 1 else plural}"

@@ -1,0 +1,1 @@
+"""Everything that touches the world, and no policy. `sidecar.app` wires it together."""
