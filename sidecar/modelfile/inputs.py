@@ -1,0 +1,99 @@
+"""Find the files behind a path, and decode them."""
+
+import codecs
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from sidecar.modelfile.mistakes import Mistake, ModelFileError, closest
+
+STDIN = "-"
+_SUFFIXES = (".yaml", ".yml", ".json")
+# UTF-32 comes first, because one of its marks starts with one of UTF-16's.
+_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    file: str  # As messages name it.
+    folder: Path  # What its relative sources start from.
+    text: str
+
+
+def label(path: str) -> str:
+    return "<stdin>" if path == STDIN else path
+
+
+def files(path: str) -> list[str]:
+    """The path itself, or the model files directly in it."""
+    if not path:
+        raise _unreadable(
+            "''", "the path is empty. Name a file, a folder, or - for standard input."
+        )
+    try:
+        if path == STDIN or not Path(path).is_dir():
+            return [path]
+        found = sorted(str(entry) for entry in Path(path).iterdir() if _is_model_file(entry))
+    except OSError as error:
+        raise _unreadable(path, f"cannot be read: {error.strerror}.") from None
+    if not found:
+        raise _unreadable(
+            path,
+            "this folder has no .yaml, .yml or .json file. "
+            "To register a Triton repository, use triton-mesh import.",
+        )
+    return found
+
+
+def load(path: str) -> Input:
+    file = label(path)
+    try:
+        data = sys.stdin.buffer.read() if path == STDIN else Path(path).read_bytes()
+    except FileNotFoundError:
+        raise _unreadable(file, f"no such file or folder. {_neighbour(Path(path))}") from None
+    except OSError as error:
+        raise _unreadable(file, f"cannot be read: {error.strerror}.") from None
+    piped = path in (STDIN, "/dev/stdin") or not Path(path).is_file()
+    return Input(file, Path.cwd() if piped else Path(path).absolute().parent, _decode(file, data))
+
+
+def _is_model_file(entry: Path) -> bool:
+    hidden = entry.name.startswith(".")
+    return not hidden and entry.suffix.lower() in _SUFFIXES and not entry.is_dir()
+
+
+def _neighbour(path: Path) -> str:
+    try:
+        names = [entry.name for entry in path.parent.iterdir() if _is_model_file(entry)]
+    except OSError:
+        names = []
+    match = closest(path.name, (name for name in names if name != path.name))
+    return f"Did you mean {path.parent / match}?" if match else "Check the path."
+
+
+def _decode(file: str, data: bytes) -> str:
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        message = f"this is not {encoding.upper()} text. Save the file as UTF-8."
+        raise ModelFileError([Mistake(file, line, "", message)]) from None
+    # Files joined with cat keep their marks in the middle. DOS tools end a file with Ctrl-Z.
+    text = text.replace("\ufeff", "").removesuffix("\x1a")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    for marks, encoding in _MARKS:
+        if data.startswith(marks):
+            return encoding
+    # Without a mark, YAML tells UTF-16 by the zero byte in the first character.
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8")
+
+
+def _unreadable(file: str, message: str) -> ModelFileError:
+    return ModelFileError([Mistake(file, 0, "", message)])

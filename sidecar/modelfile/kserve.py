@@ -1,0 +1,176 @@
+"""Put a KServe InferenceService, as written for ModelMesh, into the fields of a model file."""
+
+from dataclasses import dataclass, field
+
+from sidecar.modelfile.mistakes import Field, Flaw, closest, shown, suggestion
+from sidecar.modelfile.tree import Table, Value
+
+_PREDICTOR: Field = ("spec", "predictor")
+_SECRET_KEY: Field = ("metadata", "annotations", "serving.kserve.io/secretKey")
+_SCHEMA_PATH: Field = ("metadata", "annotations", "serving.kserve.io/schemaPath")
+_FRAMEWORKS = (
+    *("model", "triton", "onnx", "tensorflow", "pytorch", "sklearn", "xgboost", "lightgbm"),
+    *("pmml", "paddle", "huggingface"),
+)
+_SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}
+_STORAGE_FIELDS = ("key", "path", "parameters", "schemaPath")
+_MOUNT_IT = "Mount the claim in the mesh's pods, and give the path there as storageUri."
+
+
+@dataclass(slots=True)
+class Translation:
+    fields: dict[str, object] = field(default_factory=dict)
+    origins: dict[Field, Field] = field(default_factory=dict)
+    flaws: list[Flaw] = field(default_factory=list)  # In the resource's own terms.
+
+    def origin(self, of: Field) -> Field:
+        """Where in the resource a field of the model came from."""
+        return self.origins.get(of, of)
+
+
+def is_resource(table: Table) -> bool:
+    return "apiVersion" in table or ("kind" in table and "source" not in table)
+
+
+def is_list(table: Table) -> bool:
+    return table.get("kind") in ("List", "InferenceServiceList")
+
+
+def translate(resource: Table) -> Translation:
+    return _Translator(resource).run()
+
+
+class _Translator:
+    def __init__(self, resource: Table) -> None:
+        self._resource = resource
+        self._out = Translation()
+
+    def run(self) -> Translation:
+        kind = self._text(("kind",))
+        if kind != "InferenceService":
+            near = closest(kind, ["InferenceService"])
+            what = f"{shown(kind)} is not a model" if kind else "is missing"
+            way_out = f"Did you mean {near}?" if near else "Apply only InferenceServices."
+            self._refuse(("kind",), f"{what}. {way_out}")
+            return self._out
+        if not self._take("name", ("metadata", "name")):
+            self._refuse(("metadata", "name"), "is missing. Add the name that clients call.")
+        for part in ("transformer", "explainer"):
+            if self._at(("spec", part)):
+                self._refuse(("spec", part), "the mesh runs only the predictor. Remove this part.")
+        self._model()
+        self._replicas()
+        self._canary()
+        return self._out
+
+    def _model(self) -> None:
+        given = [name for name in _FRAMEWORKS if self._at((*_PREDICTOR, name)) is not None]
+        if len(given) > 1:
+            self._refuse((*_PREDICTOR, given[1]), f"{given[0]} is given too. Keep one.")
+        elif not given:
+            self._refuse(
+                _PREDICTOR,
+                "names no model, and containers cannot be run. "
+                "Add model.storageUri, or model.storage with a key and a path.",
+            )
+        else:
+            self._storage((*_PREDICTOR, given[0]))
+
+    def _storage(self, model: Field) -> None:
+        uri_at, path_at = (*model, "storageUri"), (*model, "storage", "path")
+        uri, path = self._text(uri_at), self._text(path_at)
+        for key in self._table((*model, "storage")):
+            if key not in _STORAGE_FIELDS:
+                hint = suggestion(key, _STORAGE_FIELDS)
+                self._refuse((*model, "storage", key), f"unknown field. {hint}")
+        for at in ((*model, "storage", "schemaPath"), _SCHEMA_PATH):
+            if self._at(at):
+                self._refuse(
+                    at, "schemas are not read. Put the inputs and outputs in a config.pbtxt."
+                )
+        if not self._take("storage_key", (*model, "storage", "key")):
+            self._take("storage_key", _SECRET_KEY)
+        bucket_url = self._bucket_url((*model, "storage", "parameters"), uri)
+
+        self._out.origins["source",] = uri_at if uri else path_at
+        if uri and path:
+            self._refuse(path_at, "storageUri is given too. Keep one.")
+        elif uri.lower().startswith("pvc://"):
+            self._refuse(uri_at, f"the mesh cannot mount a pvc:// volume itself. {_MOUNT_IT}")
+        elif uri:
+            self._out.fields["source"] = uri
+        elif path:
+            self._out.fields["source"] = bucket_url + path.lstrip("/")
+            if not bucket_url:
+                self._out.fields.setdefault("storage_key", "default")  # As ModelMesh does.
+        else:
+            near = next((key for key in self._table(model) if closest(key, ["storageUri"])), None)
+            if near and near not in ("storage", "storageUri"):
+                self._refuse((*model, near), "unknown field. Did you mean storageUri?")
+            else:
+                self._refuse(model, "has no source. Add storageUri or storage.path.")
+
+    def _bucket_url(self, parameters: Field, uri: str) -> str:
+        """The bucket that overrides the key's own, as the start of a URL."""
+        store = self._text((*parameters, "type"))
+        if store == "pvc":
+            self._refuse((*parameters, "type"), f"the mesh cannot mount a volume. {_MOUNT_IT}")
+            return ""
+        url = ""
+        for key in self._table(parameters):
+            at = (*parameters, key)
+            if key in ("bucket", "container") and (bucket := self._text(at)):
+                scheme = _SCHEMES.get(store, "s3" if key == "bucket" else "az")
+                url = f"{scheme}://{bucket}/"
+                if uri and uri.partition("://")[2].partition("/")[0] != bucket:
+                    self._refuse(at, "storageUri names another bucket. Keep one.")
+            elif key not in ("type", "bucket", "container"):
+                self._refuse(
+                    at, "only the bucket can be set here. Move this to the storage key's file."
+                )
+        return url
+
+    def _replicas(self) -> None:
+        copies = {}
+        for ours, theirs in (("min", "minReplicas"), ("max", "maxReplicas")):
+            self._out.origins["copies", ours] = (*_PREDICTOR, theirs)
+            count = self._text((*_PREDICTOR, theirs))
+            if count and (ours, count) != ("max", "0"):  # To KServe too, that is no limit.
+                copies[ours] = count
+        self._out.fields["copies"] = copies
+
+    def _canary(self) -> None:
+        at = self._out.origins["rollout", "canary"] = (*_PREDICTOR, "canaryTrafficPercent")
+        percent = self._text(at)
+        if percent == "0":
+            self._refuse(at, "a revision cannot be held at 0%. Use 1, or triton-mesh rollback.")
+        elif percent not in ("", "100"):
+            self._out.fields["rollout"] = {"canary": percent}
+
+    def _take(self, ours: str, theirs: Field) -> bool:
+        if text := self._text(theirs):
+            self._out.fields[ours] = text
+            self._out.origins[ours,] = theirs
+        return bool(text)
+
+    def _at(self, at: Field) -> Value:
+        value: Value = self._resource
+        for key in at:
+            value = value.get(str(key)) if isinstance(value, Table) else None
+        return value
+
+    def _text(self, at: Field) -> str:
+        value = self._at(at)
+        if value is not None and not isinstance(value, str):
+            self._refuse(at, "takes a single value. Write it after the colon.")
+        return value if isinstance(value, str) else ""
+
+    def _table(self, at: Field) -> Table:
+        value = self._at(at)
+        if value is not None and not isinstance(value, Table):
+            self._refuse(at, "takes fields. Indent them under it.")
+        return value if isinstance(value, Table) else Table(0)
+
+    def _refuse(self, at: Field, message: str) -> None:
+        if all(flaw.field != at for flaw in self._out.flaws):
+            self._out.flaws.append(Flaw(at, message))

@@ -1,0 +1,97 @@
+"""From the fields of one model to its spec, with everything that is wrong with them."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from mesh.spec import Spec
+from sidecar.modelfile import rules
+from sidecar.modelfile.mistakes import Field, Flaw, closest, suggestion
+from sidecar.modelfile.schema import SECTIONS, Model
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:[/\\]")
+_MISSING = {
+    "name": "is missing. Add the name that clients call, as in name: sentiment.",
+    "source": "is missing. Add where the files are, as in source: s3://models/sentiment.",
+}
+# What other tools call a field, or where else people put it. Keys are lower-case letters only.
+_ELSEWHERE = {
+    alias: field
+    for field, aliases in {
+        "name": "model modelname id",
+        "source": "path uri url storageuri modelpath location",
+        "memory": "mem ram size resources",
+        "gpu_memory": "vram gpu",
+        "copies": "replicas instances count",
+        "copies.min": "min minimum mincopies minreplicas",
+        "copies.max": "max maximum maxcopies maxreplicas",
+        "copies.concurrency": "concurrency",
+        "node_labels": "labels nodeselector",
+        "retry.attempts": "attempts retries maxattempts maxretries",
+        "retry.backoff": "backoff",
+        "retry.max_backoff": "maxbackoff",
+        "rollout.strategy": "strategy",
+        "rollout.canary": "canary",
+    }.items()
+    for alias in aliases.split()
+}
+
+
+def interpret(fields: Mapping[str, object], folder: Path) -> tuple[Spec, list[Flaw]]:
+    """The spec means nothing, apart from its name, unless there are no flaws."""
+    flaws: list[Flaw] = []
+    try:
+        model = Model.model_validate(fields)
+    except ValidationError as error:
+        for detail in error.errors():
+            field = detail["loc"]
+            if detail["type"] == "extra_forbidden":
+                flaws.append(Flaw(field, f"unknown field. {_instead(field)}"))
+            else:
+                flaws.append(Flaw(field, detail["msg"].removeprefix("Value error, ")))
+        # The rules still have their say on the rest, so that one run lists every mistake.
+        unread = {flaw.field[0] for flaw in flaws}
+        model = Model.model_validate({k: v for k, v in fields.items() if k not in unread})
+    else:
+        unread = set()
+
+    spec = model.spec()
+    if not model.storage_key and (source := _located(model.source, folder)) != model.source:
+        spec = replace(spec, recipe=replace(spec.recipe, source=source))
+    for flaw in rules.flaws(spec):
+        key = str(flaw.field[0])
+        if key in _MISSING and fields.get(key) is None:
+            if not any(found.message.endswith(f"Did you mean {key}?") for found in flaws):
+                flaws.append(Flaw(flaw.field, _MISSING[key]))
+        elif key not in unread:
+            flaws.append(flaw)
+    return spec, flaws
+
+
+def _located(source: str, folder: Path) -> str:
+    if not source.strip() or source.startswith("/") or "://" in source or _SCHEME.match(source):
+        return source
+    try:
+        path = Path(source).expanduser()
+    except RuntimeError:
+        path = Path(source)  # No such user, so it is a name, as it would be to a shell.
+    # Links keep their names, except where `..` has to step out of what they point to.
+    climbs = ".." in path.parts or ".." in folder.parts
+    return os.path.normpath((folder.resolve() if climbs else folder) / path)
+
+
+def _instead(field: Field) -> str:
+    key = str(field[-1])
+    known = (SECTIONS[str(field[0])] if len(field) > 1 else Model).model_fields
+    if ":" in key or "=" in key:
+        return "Put a colon and a space between a field and its value."
+    if key == "models":
+        return "Put the list of models at the top of the file, with no key above it."
+    if len(field) > 1 and key in Model.model_fields:
+        return f"It belongs beside {field[0]}: indent it less."
+    match = _ELSEWHERE.get(re.sub("[^a-z]", "", key.lower())) or closest(key, known)
+    return f"Did you mean {match}?" if match else suggestion(key, known)

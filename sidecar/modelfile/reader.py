@@ -1,0 +1,100 @@
+"""Read many model files as one: every spec, or every mistake."""
+
+from collections.abc import Sequence
+
+from mesh.spec import Spec
+from sidecar.modelfile import inputs, kserve, syntax
+from sidecar.modelfile.inputs import Input
+from sidecar.modelfile.mistakes import Field, Flaw, Mistake, ModelFileError, dotted, shown
+from sidecar.modelfile.model import interpret
+from sidecar.modelfile.tree import Builder, Items, Table, Value, line_of
+
+
+def read(paths: Sequence[str]) -> list[Spec]:
+    """The specs in these files, folders or "-" for standard input, in the order written.
+
+    Input with nothing in it is a mistake, unless it says so with `[]`: a pipe whose writer
+    failed must not look like a wish to prune every model.
+    """
+    reader = _Reader()
+    for path in paths:
+        reader.take_path(path)
+    if not reader.mistakes and not reader.specs and not reader.saw_empty_list:
+        message = "holds no model. Give at least a name and a source, or [] to mean none."
+        reader.mistakes += [Mistake(inputs.label(path), 0, "", message) for path in paths]
+    if reader.mistakes:
+        # A mistake in an anchor turns up once for each model that uses it.
+        raise ModelFileError(dict.fromkeys(reader.mistakes))
+    return reader.specs
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.specs: list[Spec] = []
+        self.mistakes: list[Mistake] = []
+        self.saw_empty_list = False
+        self._named_at: dict[str, str] = {}
+
+    def take_path(self, path: str) -> None:
+        try:
+            for file in inputs.files(path):
+                self._take_file(file)
+        except ModelFileError as error:
+            self.mistakes += error.mistakes
+
+    def _take_file(self, file: str) -> None:
+        first = len(self.mistakes)
+        try:
+            given = inputs.load(file)
+            for node, first_line in syntax.documents(given.file, given.text):
+                builder = Builder(given.file, first_line, self.mistakes)
+                self._take_document(given, builder.build(node), builder.line(node))
+        except ModelFileError as error:
+            self.mistakes += error.mistakes
+        self.mistakes[first:] = sorted(self.mistakes[first:], key=lambda mistake: mistake.line)
+
+    def _take_document(self, given: Input, document: Value, line: int) -> None:
+        if isinstance(document, Table) and kserve.is_list(document):
+            if not isinstance(document.get("items"), Items):
+                message = "must be a list. Put the InferenceServices under it."
+                self._note(given, document, Flaw(("items",), message))
+                return
+            document = document["items"]
+        if isinstance(document, Items):
+            self.saw_empty_list |= not document
+            entries = list(zip(document, document.lines, strict=True))
+        else:
+            entries = [(document, line)]
+        for entry, at in entries:
+            if isinstance(entry, Table):
+                self._take_model(given, entry)
+            elif entry is not None:
+                message = "this is not a model. Write fields such as name: and source:, one a line."
+                self.mistakes.append(Mistake(given.file, at, "", message))
+
+    def _take_model(self, given: Input, table: Table) -> None:
+        name_at: Field = ("name",)
+        if kserve.is_resource(table):
+            translation = kserve.translate(table)
+            spec, found = interpret(translation.fields, given.folder)
+            name_at = translation.origin(name_at)
+            # What the translation left out, it has already explained.
+            flaws = translation.flaws + [
+                Flaw(translation.origin(field), message)
+                for field, message in found
+                if field[0] in translation.fields
+            ]
+        else:
+            spec, flaws = interpret(table, given.folder)
+        if first := self._named_at.get(spec.name):
+            message = f"{shown(spec.name)} is also defined at {first}. Rename or remove one."
+            flaws.append(Flaw(name_at, message))
+        elif spec.name:
+            self._named_at[spec.name] = f"{given.file}:{line_of(table, name_at)}"
+        for flaw in flaws:
+            self._note(given, table, flaw)
+        self.specs.append(spec)
+
+    def _note(self, given: Input, table: Table, flaw: Flaw) -> None:
+        line = line_of(table, flaw.field)
+        self.mistakes.append(Mistake(given.file, line, dotted(flaw.field), flaw.message))

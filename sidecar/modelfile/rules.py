@@ -1,0 +1,130 @@
+"""What makes a spec valid, whether it came from a file or over the admin API."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from mesh.spec import RetryPolicy, Spec
+from sidecar import units
+from sidecar.modelfile.mistakes import Field, Flaw, dotted, shown
+
+MAX_NAME_LENGTH = 128
+MAX_COUNT = 1_000_000
+MAX_BACKOFF_S = 365 * 86400.0
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+_COPY_ENDING = re.compile(r"__[0-9a-f]{8}\Z")
+_LABEL = re.compile(r"[^\s=]+=.*")
+
+
+def check(spec: Spec) -> None:
+    """Raise ValueError, naming each field as a model file does, unless the spec is valid."""
+    if found := [f"{dotted(field)}: {message}" for field, message in flaws(spec)]:
+        raise ValueError("\n".join(found))
+
+
+def flaws(spec: Spec) -> Iterator[Flaw]:
+    yield from _name(("name",), spec.name)
+    yield from _source(spec.recipe.source, spec.recipe.storage_key)
+    yield from _helpers(spec.recipe.helpers)
+    yield from _within(("memory",), spec.memory_bytes, 0, units.MAX_SIZE_BYTES)
+    yield from _within(("gpu_memory",), spec.gpu_memory_bytes, 0, units.MAX_SIZE_BYTES)
+    yield from _copies(spec)
+    yield from _labels(spec.node_labels)
+    yield from _retry(spec.retry)
+    yield from _within(("rollout", "canary"), spec.canary_percent, 0, 100)
+    if not spec.owner.isprintable() or len(spec.owner) > MAX_NAME_LENGTH:
+        yield Flaw(
+            ("owner",),
+            f"{shown(spec.owner)} cannot be an owner. "
+            f"Use one line of at most {MAX_NAME_LENGTH} characters.",
+        )
+
+
+def _name(field: Field, name: str) -> Iterator[Flaw]:
+    if not name:
+        yield Flaw(field, "is empty. Give a name such as sentiment.")
+    elif len(name) > MAX_NAME_LENGTH:
+        yield Flaw(field, f"has {len(name)} characters. Keep it to {MAX_NAME_LENGTH}.")
+    elif not _NAME.fullmatch(name):
+        mended = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("_.-")
+        example = f", as in {mended}" if mended and "://" not in name else ""
+        yield Flaw(
+            field,
+            f"{shown(name)} cannot be a model's name. Start with a letter or digit, and use only "
+            f"A-Z, a-z, 0-9, '_', '.' and '-'{example}.",
+        )
+    elif _COPY_ENDING.search(name):
+        yield Flaw(
+            field,
+            f"{shown(name)} ends in __ and 8 hex digits, as the names of loaded copies do. "
+            "Use another ending.",
+        )
+
+
+def _source(source: str, storage_key: str) -> Iterator[Flaw]:
+    if not source:
+        yield Flaw(("source",), "is empty. Give the path or URL of the model's folder.")
+
+
+def _helpers(helpers: tuple[str, ...]) -> Iterator[Flaw]:
+    seen = set()
+    for index, helper in enumerate(helpers):
+        if helper in seen:
+            yield Flaw(("helpers", index), f"{shown(helper)} is listed twice. Keep one.")
+        else:
+            yield from _name(("helpers", index), helper)
+        seen.add(helper)
+
+
+def _copies(spec: Spec) -> Iterator[Flaw]:
+    yield from _within(("copies", "min"), spec.min_copies, 0, MAX_COUNT)
+    if 0 < spec.max_copies < spec.min_copies:
+        yield Flaw(
+            ("copies", "max"),
+            f"{spec.max_copies} is below the minimum of {spec.min_copies}. "
+            "Raise it, or leave it out for no limit.",
+        )
+    else:
+        yield from _within(("copies", "max"), spec.max_copies, 0, MAX_COUNT)
+    if spec.concurrency and not 0.001 <= spec.concurrency < math.inf:
+        yield Flaw(
+            ("copies", "concurrency"),
+            f"{spec.concurrency:g} is out of range. Give the requests that one copy should carry "
+            "at a time, such as 8 or 0.5.",
+        )
+
+
+def _labels(labels: tuple[str, ...]) -> Iterator[Flaw]:
+    seen = set()
+    for label in labels:
+        key = label.partition("=")[0]
+        if not _LABEL.fullmatch(label) or not label.isprintable():
+            yield Flaw(
+                ("node_labels", key),
+                f"{shown(label)} is not a label. Give a key without spaces and a one-line value.",
+            )
+        elif key in seen:
+            yield Flaw(("node_labels", key), "given twice, but a node has one value. Keep one.")
+        seen.add(key)
+    if list(labels) != sorted(labels):
+        yield Flaw(("node_labels",), "not in order. Sort them as key=value text.")
+
+
+def _retry(retry: RetryPolicy) -> Iterator[Flaw]:
+    yield from _within(("retry", "attempts"), retry.attempts, 1, MAX_COUNT)
+    waits = {"backoff": retry.backoff_s, "max_backoff": retry.max_backoff_s}
+    wrong = [key for key, wait_s in waits.items() if not 0 < wait_s <= MAX_BACKOFF_S]
+    for key in wrong:
+        yield Flaw(("retry", key), f"{waits[key]:g}s is out of range. Use above 0s, up to 365d.")
+    if not wrong and retry.max_backoff_s < retry.backoff_s:
+        yield Flaw(
+            ("retry", "max_backoff"),
+            f"{units.format_duration(retry.max_backoff_s)} is below the first backoff of "
+            f"{units.format_duration(retry.backoff_s)}. Raise it, or lower retry.backoff.",
+        )
+
+
+def _within(field: Field, number: int, least: int, most: int) -> Iterator[Flaw]:
+    if not least <= number <= most:
+        yield Flaw(field, f"{number} is out of range. Use a number from {least} to {most}.")

@@ -1,0 +1,167 @@
+"""The fields of a model file, and the spec that they stand for."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
+
+from mesh.spec import Recipe, RetryPolicy, Spec, Strategy
+from sidecar import units
+from sidecar.modelfile.mistakes import shown, suggestion
+
+T = TypeVar("T")
+
+DEFAULT = Spec("", Recipe(""))
+
+_WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:\.0*)?")
+
+
+def _scalar(parse: Callable[[str], T], example: str) -> PlainValidator:
+    def validate(value: object) -> T:
+        if not isinstance(value, str):
+            raise ValueError(f"takes a single value. Write it like {example}.")
+        return parse(value)
+
+    return PlainValidator(validate)
+
+
+def _whole(text: str) -> int:
+    if match := _WHOLE.fullmatch(text.strip()):
+        return int(match[1])
+    raise ValueError(f"{shown(text)} is not a whole number. Write it in digits, like 2.")
+
+
+def _limit(text: str) -> int:
+    if (number := _whole(text)) < 1:
+        raise ValueError(f"{number} would allow no copy. Leave it out for no limit.")
+    return number
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError(f"{shown(text)} is not a number. Write it like 8 or 0.5.") from None
+
+
+def _percent(text: str) -> int:
+    if match := _WHOLE.fullmatch(text.strip().removesuffix("%").rstrip()):
+        return int(match[1])
+    raise ValueError(f"{shown(text)} is not a whole percentage. Write 10 for a tenth of requests.")
+
+
+def _strategy(text: str) -> Strategy:
+    try:
+        return Strategy(text.strip().lower())
+    except ValueError:
+        hint = "Did you mean replace?" if text.lower() == "recreate" else suggestion(text, Strategy)
+        raise ValueError(f"{shown(text)} is not a strategy. {hint}") from None
+
+
+def _copies(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if not _WHOLE.fullmatch(value.strip()) or _whole(value) < 0:
+        raise ValueError(
+            f"{shown(value)} is not a number of copies. Write it like 2 or {{min: 1, max: 4}}."
+        )
+    if _whole(value) == 0:
+        raise ValueError("0 would never serve. To load it on demand, write copies: {min: 0}.")
+    return {"min": value, "max": value}
+
+
+def _helpers(value: object) -> object:
+    if isinstance(value, dict) or (isinstance(value, str) and "," in value):
+        raise ValueError("takes a list of names. Write it like [tokenizer, ranker].")
+    return [value] if isinstance(value, str) else value
+
+
+def _labels(value: object) -> tuple[str, ...]:
+    """Either a mapping, or key=value as `--label` takes it."""
+    if isinstance(value, dict):
+        for key, text in value.items():
+            if not isinstance(text, str) or "=" in key:
+                raise ValueError(f"{shown(key)} needs one value. Write it like {{gpu: a100}}.")
+        return tuple(sorted(f"{key}={text}" for key, text in value.items()))
+    labels = value if isinstance(value, list) else [value]
+    if not all(isinstance(label, str) and label.count("=") == 1 for label in labels):
+        raise ValueError("takes keys with values. Write it like {gpu: a100}.")
+    return tuple(sorted(labels))
+
+
+Text = Annotated[str, _scalar(str, "sentiment")]
+Whole = Annotated[int, _scalar(_whole, "2")]
+Size = Annotated[int, _scalar(units.parse_size, "512Mi")]
+Duration = Annotated[float, _scalar(units.parse_duration, "90s")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_nulls(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            raise ValueError(f"takes fields. Give any of {', '.join(cls.model_fields)} under it.")
+        return {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
+
+
+class Copies(Section):
+    min: Whole = DEFAULT.min_copies
+    max: Annotated[int, _scalar(_limit, "4")] = DEFAULT.max_copies
+    concurrency: Annotated[float, _scalar(_number, "8")] = DEFAULT.concurrency
+
+
+class Retry(Section):
+    attempts: Whole = DEFAULT.retry.attempts
+    backoff: Duration | None = None
+    max_backoff: Duration | None = None
+
+    def policy(self) -> RetryPolicy:
+        """A default gives way where it would contradict the wait that was written."""
+        first_s, most_s = self.backoff, self.max_backoff
+        if most_s is None:
+            most_s = max(DEFAULT.retry.max_backoff_s, first_s or 0.0)
+        if first_s is None:
+            first_s = min(DEFAULT.retry.backoff_s, most_s) or DEFAULT.retry.backoff_s
+        return RetryPolicy(self.attempts, first_s, most_s)
+
+
+class Rollout(Section):
+    strategy: Annotated[Strategy, _scalar(_strategy, "surge")] = DEFAULT.strategy
+    canary: Annotated[int, _scalar(_percent, "10")] = DEFAULT.canary_percent
+
+
+class Model(Section):
+    # A missing name or source is left to the rules, so that it hides no other mistake.
+    name: Text = ""
+    source: Annotated[str, _scalar(str, "s3://models/sentiment")] = ""
+    storage_key: Text = ""
+    owner: Text = ""
+    memory: Size = DEFAULT.memory_bytes
+    gpu_memory: Size = DEFAULT.gpu_memory_bytes
+    copies: Annotated[Copies, BeforeValidator(_copies)] = Copies()
+    node_labels: Annotated[tuple[str, ...], PlainValidator(_labels)] = ()
+    helpers: Annotated[tuple[Text, ...], BeforeValidator(_helpers)] = ()
+    retry: Retry = Retry()
+    rollout: Rollout = Rollout()
+
+    def spec(self) -> Spec:
+        return Spec(
+            name=self.name,
+            recipe=Recipe(self.source, self.storage_key, self.helpers),
+            memory_bytes=self.memory,
+            gpu_memory_bytes=self.gpu_memory,
+            min_copies=self.copies.min,
+            max_copies=self.copies.max,
+            concurrency=self.copies.concurrency,
+            node_labels=self.node_labels,
+            retry=self.retry.policy(),
+            strategy=self.rollout.strategy,
+            canary_percent=self.rollout.canary,
+            owner=self.owner,
+        )
+
+
+SECTIONS: dict[str, type[Section]] = {"copies": Copies, "retry": Retry, "rollout": Rollout}

@@ -1,0 +1,77 @@
+"""Cut YAML or JSON text into documents of nodes, and put syntax errors in a user's words."""
+
+import json
+import re
+from collections.abc import Iterator
+
+import yaml
+
+from sidecar.modelfile.mistakes import Mistake, ModelFileError
+
+# The base loaders give no scalar a type, so `007` and `no` stay as they were written.
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_BLANK = re.compile(r"\s*")
+_ESCAPE = re.compile(r"\\(?:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|.)", re.IGNORECASE)
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_TRAILING_TABS = re.compile(r"(?<![ \t])[ \t]+$", re.MULTILINE)
+
+
+def documents(file: str, text: str) -> Iterator[tuple[yaml.Node, int]]:
+    """Each document, with the line of the file that its marks count from."""
+    if stray := _UNPRINTABLE.search(text):
+        message = f"the control character U+{ord(stray[0]):04X} is not allowed. Remove it."
+        raise ModelFileError([Mistake(file, text.count("\n", 0, stray.start()) + 1, "", message)])
+    if "\t" in text:
+        text = _TRAILING_TABS.sub("", text)
+    for piece, first_line in _json_values(text) or [(text, 1)]:
+        try:
+            for node in yaml.compose_all(piece, _LOADER):
+                yield node, first_line
+        except yaml.MarkedYAMLError as error:
+            raise ModelFileError([_explain(file, piece, first_line, error)]) from None
+
+
+def _json_values(text: str) -> list[tuple[str, int]]:
+    """If the text is JSON, one value or several in a row, each as YAML with its first line."""
+    values, line, at = [], 1, 0
+    decoder = json.JSONDecoder()
+    while (blank := _BLANK.match(text, at)) and (start := blank.end()) < len(text):
+        if text[start] not in "{[":
+            return []
+        try:
+            _, end = decoder.raw_decode(text, start)
+        except ValueError:
+            return []
+        line += text.count("\n", at, start)
+        # YAML takes all of JSON but tabs and surrogate pairs.
+        values.append((_ESCAPE.sub(_join_pair, text[start:end].replace("\t", " ")), line))
+        line += text.count("\n", start, end)
+        at = end
+    return values
+
+
+def _join_pair(escape: re.Match[str]) -> str:
+    return str(json.loads(f'"{escape[0].lower()}"')) if len(escape[0]) > 2 else escape[0]
+
+
+def _explain(file: str, text: str, first_line: int, error: yaml.MarkedYAMLError) -> Mistake:
+    """The library's own message would quote the line, and with it any password there."""
+    problem, context = error.problem or "", error.context or ""
+    lines = text.split("\n")
+    unclosed = "flow" in context or "quoted scalar" in context
+    mark = error.context_mark if unclosed or "simple key" in context else error.problem_mark
+    if "flow" in context and error.problem_mark and text.lstrip().startswith(("{", "[")):
+        mark = error.problem_mark  # In JSON the bracket may have opened pages ago.
+    index = min(mark.line if mark else 0, len(lines) - 1)
+    indent = lines[index].removesuffix(lines[index].lstrip())
+    if "escape" in problem:
+        way_out = "Put text that has backslashes in single quotes."
+    elif unclosed:
+        way_out = "Look for a missing comma, bracket or quote."
+    elif indent.strip(" "):
+        way_out = "Indent with plain spaces, not tabs."
+    elif "alias" in problem:
+        way_out = "An anchor reaches only to the next ---. Put models that share one in a list."
+    else:
+        way_out = "Check the indentation, put a space after each colon, and quote odd values."
+    return Mistake(file, first_line + index, "", f"not valid YAML or JSON: {problem}. {way_out}")

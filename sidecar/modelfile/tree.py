@@ -1,0 +1,111 @@
+"""Turn YAML nodes into dicts, lists and text that remember their lines."""
+
+from typing import TypeAlias
+
+import yaml
+
+from sidecar.modelfile.mistakes import Field, Mistake, dotted
+
+Value: TypeAlias = "Table | Items | str | None"
+
+NULLS = ("", "~", "null", "Null", "NULL")
+_MAX_DEPTH = 64
+
+
+class Table(dict[str, Value]):
+    def __init__(self, line: int) -> None:
+        self.line = line
+        self.lines: dict[str, int] = {}
+
+
+class Items(list[Value]):
+    def __init__(self) -> None:
+        self.lines: list[int] = []
+
+
+def line_of(table: Table, field: Field) -> int:
+    """The line of a field, or of the nearest one around it that the file has."""
+    value: Value = table
+    line = table.line
+    for step in field:
+        if isinstance(value, Table) and isinstance(step, str) and step in value:
+            line, value = value.lines[step], value[step]
+        elif isinstance(value, Items) and isinstance(step, int) and step < len(value):
+            line, value = value.lines[step], value[step]
+        else:
+            break
+    return line
+
+
+class Builder:
+    """Builds one document. What it finds wrong goes to `mistakes`, and it carries on."""
+
+    def __init__(self, file: str, first_line: int, mistakes: list[Mistake]) -> None:
+        self._file = file
+        self._first_line = first_line
+        self._mistakes = mistakes
+        self._built: dict[yaml.Node, Value] = {}  # An alias shares its anchor's value.
+
+    def line(self, node: yaml.Node) -> int:
+        return self._first_line + int(node.start_mark.line)
+
+    def build(self, node: yaml.Node, field: Field = ()) -> Value:
+        if not node.tag.startswith("tag:yaml.org,2002:"):
+            self._note(node, field, "YAML tags mean nothing here. Remove it, or quote the value.")
+        if isinstance(node, yaml.ScalarNode):
+            return None if not node.style and node.value in NULLS else str(node.value)
+        if node in self._built:
+            if self._built[node] is None:
+                self._note(node, field, "this anchor is used inside itself. Remove the alias.")
+        elif len(field) > _MAX_DEPTH:
+            self._note(node, (), "this is nested too deeply to be a model. Check the file.")
+        else:
+            self._built[node] = None
+            make = self._table if isinstance(node, yaml.MappingNode) else self._items
+            self._built[node] = make(node, field)
+        return self._built.get(node)
+
+    def _items(self, node: yaml.Node, field: Field) -> Items:
+        items = Items()
+        for index, child in enumerate(node.value):
+            items.append(self.build(child, (*field, index)))
+            items.lines.append(self.line(child))
+        return items
+
+    def _table(self, node: yaml.Node, field: Field) -> Table:
+        table = Table(self.line(node))
+        bases: list[Table] = []
+        for key_node, child in node.value:
+            if not isinstance(key_node, yaml.ScalarNode):
+                self._note(key_node, field, "a key must be text. Is a {{ template }} unfilled?")
+                continue
+            key = key_node.value
+            value = self.build(child, (*field, key))
+            if key == "<<" and not key_node.style:
+                bases += self._bases(key_node, (*field, key), value)
+            elif key in table:
+                self._note(key_node, (*field, key), _twice(key, table.lines[key]))
+            else:
+                table[key], table.lines[key] = value, self.line(key_node)
+        for base in bases:
+            for key, value in base.items():
+                if key not in table:
+                    table[key], table.lines[key] = value, base.lines[key]
+        return table
+
+    def _bases(self, node: yaml.Node, field: Field, value: Value) -> list[Table]:
+        given = value if isinstance(value, Items) else [value]
+        bases = [base for base in given if isinstance(base, Table)]
+        if len(bases) < len(given):
+            self._note(node, field, "only mappings can be merged. Write <<: *anchor.")
+        return bases
+
+    def _note(self, node: yaml.Node, field: Field, message: str) -> None:
+        inside = field[1:] if field and isinstance(field[0], int) else field
+        self._mistakes.append(Mistake(self._file, self.line(node), dotted(inside), message))
+
+
+def _twice(key: str, first_line: int) -> str:
+    starts_a_model = key in ("name", "apiVersion")
+    way_out = "Put a line of --- between two models." if starts_a_model else "Keep one."
+    return f"given twice, first on line {first_line}. {way_out}"

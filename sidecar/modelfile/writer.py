@@ -1,0 +1,64 @@
+"""Write specs as the model files that would make them."""
+
+from collections.abc import Iterable
+
+import yaml
+
+from mesh.spec import Spec
+from sidecar import units
+from sidecar.modelfile.schema import DEFAULT
+
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+_NEVER_FOLD = 2**30
+
+
+def write(specs: Iterable[Spec]) -> str:
+    """One YAML document a spec, without defaults and without what the mesh itself counts."""
+    documents = [_dump(_document(spec)) for spec in specs]
+    return "---\n".join(documents) or "[]\n"
+
+
+def _dump(document: dict[str, object]) -> str:
+    text: str = yaml.dump(document, Dumper=_DUMPER, sort_keys=False, width=_NEVER_FOLD)
+    return text
+
+
+def _document(spec: Spec) -> dict[str, object]:
+    usual = _fields(DEFAULT)
+    document: dict[str, object] = {}
+    for key, value in _fields(spec).items():
+        default = usual[key]
+        if value == default:
+            continue
+        if isinstance(value, dict) and isinstance(default, dict):
+            value = {k: v for k, v in value.items() if v != default.get(k)}
+        document[key] = value
+    if spec.min_copies == spec.max_copies > 0 and not spec.concurrency:
+        document["copies"] = spec.min_copies
+    return document
+
+
+def _fields(spec: Spec) -> dict[str, object]:
+    concurrency = int(spec.concurrency) if spec.concurrency % 1 == 0 else spec.concurrency
+    return {
+        "name": spec.name,
+        "source": spec.recipe.source,
+        "storage_key": spec.recipe.storage_key,
+        "owner": spec.owner,
+        "memory": _size(spec.memory_bytes),
+        "gpu_memory": _size(spec.gpu_memory_bytes),
+        "copies": {"min": spec.min_copies, "max": spec.max_copies, "concurrency": concurrency},
+        "node_labels": dict(label.split("=", 1) for label in spec.node_labels),
+        "helpers": list(spec.recipe.helpers),
+        "retry": {
+            "attempts": spec.retry.attempts,
+            "backoff": units.format_duration(spec.retry.backoff_s),
+            "max_backoff": units.format_duration(spec.retry.max_backoff_s),
+        },
+        "rollout": {"strategy": spec.strategy.value, "canary": spec.canary_percent},
+    }
+
+
+def _size(size_bytes: int) -> str | int:
+    text = units.format_size(size_bytes)
+    return size_bytes if text.isdigit() else text
