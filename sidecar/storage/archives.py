@@ -1,0 +1,180 @@
+"""Unpacks tar and zip files. Only plain files and folders are ever made, all inside one folder."""
+
+import gzip
+import lzma
+import os
+import posixpath
+import stat
+import tarfile
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, cast
+
+from mesh import words
+from sidecar.storage.errors import SourceError
+from sidecar.storage.files import (
+    BLOCK_BYTES,
+    MAX_FILES,
+    is_clutter,
+    is_version,
+    leaves_folder,
+    too_many_files,
+)
+from sidecar.storage.threads import Stop
+from sidecar.triton import config
+
+SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
+
+_MAX_LINK_BYTES = 4096
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
+
+
+class Unpacker:
+    """With `hollow`, files other than configs get their size but no content, and take no space."""
+
+    def __init__(self, url: str, into: Path, limit_bytes: int, hollow: bool, stop: Stop) -> None:
+        self._url, self._into, self._hollow, self._stop = url, into, hollow, stop
+        self._limit_bytes = limit_bytes
+        self._total_bytes = self._entries = 0
+        self._links: dict[str, str] = {}
+
+    def unpack(self, archive: Path) -> None:
+        try:
+            with archive.open("rb") as raw:
+                magic = raw.read(4)
+                raw.seek(0)
+                if magic in (b"PK\x03\x04", b"PK\x05\x06"):
+                    self._zip(raw)
+                else:
+                    zipped = magic.startswith(b"\x1f\x8b")
+                    self._tar(cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if zipped else raw)
+            self._copy_links()
+        except (*_DAMAGE, EOFError, NotImplementedError) as error:
+            raise self._refusal(f"is damaged or no archive ({error})") from None
+        except (FileExistsError, IsADirectoryError, NotADirectoryError):
+            raise self._refusal("holds a file and a folder of the same name") from None
+
+    def _tar(self, stream: IO[bytes]) -> None:
+        with tarfile.open(fileobj=cast(IO[bytes], _SmallReads(stream)), mode="r:") as tar:
+            for entry in tar:
+                name = self._admitted(entry.name, entry.size)
+                if entry.isdir():
+                    self._folder(name)
+                elif entry.issym():
+                    self._link(name, posixpath.dirname(name), entry.linkname)
+                elif entry.islnk():
+                    self._link(name, "", entry.linkname)
+                elif content := entry.isreg() and tar.extractfile(entry):
+                    # A tar can only be passed by reading it, and this way the reading can stop.
+                    self._file(name, content, entry.size, entry.mode, drain=True)
+                else:
+                    raise self._refusal(f"holds {entry.name!r}, which is neither file nor folder")
+        while rest := stream.read(BLOCK_BYTES):  # gzip's checksum comes last.
+            self._admitted("", len(rest) if len(rest) == BLOCK_BYTES else 0)
+
+    def _zip(self, stream: IO[bytes]) -> None:
+        with zipfile.ZipFile(stream) as archive:
+            for entry in archive.infolist():
+                written = entry.filename.replace("\\", "/")  # As some Windows tools write them.
+                name, mode = self._admitted(written, entry.file_size), entry.external_attr >> 16
+                if entry.flag_bits & 1:
+                    raise self._refusal("is encrypted")
+                if written.endswith("/"):
+                    self._folder(name)
+                    continue
+                with archive.open(entry) as content:
+                    if stat.S_ISLNK(mode):
+                        target = os.fsdecode(content.read(_MAX_LINK_BYTES))
+                        self._link(name, posixpath.dirname(name), target)
+                    else:
+                        self._file(name, content, entry.file_size, mode)
+
+    def _admitted(self, name: str, size_bytes: int) -> str:
+        """The entry's place in the folder, or nothing if it is left out."""
+        self._stop.check()
+        if leaves_folder(name) or size_bytes < 0:
+            raise self._refusal(f"holds {name!r}, which would land outside the model's folder")
+        self._entries += 1
+        self._total_bytes += size_bytes
+        if self._entries > MAX_FILES:
+            raise too_many_files(self._url)
+        if self._total_bytes > self._limit_bytes:
+            raise SourceError(
+                f"{self._url} unpacks to more than {words.size(self._limit_bytes)}. "
+                "Raise --max-model-size if that is meant."
+            )
+        names = [part for part in name.split("/") if part not in ("", ".")]
+        return "" if any(map(is_clutter, names)) else "/".join(names)
+
+    def _folder(self, name: str) -> None:
+        (self._into / name).mkdir(parents=True, exist_ok=True)
+
+    def _file(
+        self, name: str, content: IO[bytes], size_bytes: int, mode: int, drain: bool = False
+    ) -> None:
+        if name:
+            self._folder(posixpath.dirname(name))
+            self._links.pop(name, None)
+            with (self._into / name).open("wb") as out:
+                if self._hollow and not name.endswith(".pbtxt") and size_bytes > BLOCK_BYTES:
+                    out.truncate(size_bytes)
+                else:
+                    while block := content.read(BLOCK_BYTES):
+                        self._stop.check()
+                        out.write(block)
+            if mode & stat.S_IXUSR:
+                (self._into / name).chmod(0o755)
+        while drain and content.read(BLOCK_BYTES):
+            self._stop.check()
+
+    def _link(self, name: str, base: str, target: str) -> None:
+        if name:
+            self._links[name] = posixpath.normpath(posixpath.join(base, target))
+
+    def _copy_links(self) -> None:
+        """A link becomes a copy of its file, so that nothing is ever written through one."""
+        links, self._links = self._links, {}
+        for name, target in links.items():
+            for _ in range(40):
+                target = links.get(target, target)
+            if leaves_folder(target) or target in links or not (self._into / target).is_file():
+                raise self._refusal(f"holds the link {name!r}, which leads to no file in it")
+            status = (self._into / target).stat()
+            self._admitted(name, status.st_size)
+            with (self._into / target).open("rb") as content:
+                self._file(name, content, status.st_size, status.st_mode)
+
+    def _refusal(self, why: str) -> SourceError:
+        return SourceError(f"{self._url} {why}. Pack the model's folder again.")
+
+
+class _SmallReads:
+    """tarfile reads a header whole, however long it claims to be."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.seek, self.tell, self.seekable = stream.seek, stream.tell, stream.seekable
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= 2 * BLOCK_BYTES:
+            raise tarfile.ReadError("a header is too long")
+        return self._stream.read(size)
+
+
+def main_folder(root: Path, url: str, model: str) -> Path:
+    """The model's folder in an unpacked archive, below any folders that only wrap it."""
+    while not (root / config.FILE_NAME).is_file():
+        folders = {p.name: p for p in root.iterdir() if p.is_dir() and not p.name.startswith(".")}
+        versions = [p for name, p in folders.items() if is_version(name)]
+        if not folders or any(not (p / config.FILE_NAME).is_file() for p in versions):
+            break
+        stem = posixpath.basename(url).removesuffix(".gz").rpartition(".")[0]
+        choices = list(folders) if len(folders) == 1 else [stem, model]
+        if not (chosen := next((name for name in choices if name in folders), "")):
+            raise SourceError(
+                f"{url} holds several folders ({', '.join(sorted(folders)[:5])}). "
+                "Name the archive or the model after the one to serve."
+            )
+        root = folders[chosen]
+    return root

@@ -1,0 +1,60 @@
+"""The one error that storage raises, with a cause that is safe to store and to log."""
+
+import errno
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from mesh.state import Fault, Problem
+
+_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s)]*[^\s).,:;]")
+_MAX_CAUSE = 800
+_SHORTEST_SECRET = 4  # Hiding anything shorter would only garble the sentence.
+
+
+class SourceError(Exception):
+    def __init__(self, cause: str, fault: Fault = Fault.ERROR) -> None:
+        cause = " ".join(redacted(cause).split())[:_MAX_CAUSE]
+        self.problem = Problem(fault, cause.encode(errors="replace").decode())
+        super().__init__(self.problem.cause)
+
+
+def changed(source: str) -> SourceError:
+    return SourceError(
+        f"the files at {source} have changed since they were inspected. "
+        "Give each version a path of its own to keep the old one loadable.",
+        Fault.CHANGED,
+    )
+
+
+def redacted(text: str, secrets: Iterable[str] = ()) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return _QUERY.sub(r"\1", _USERINFO.sub("", text))
+
+
+@contextmanager
+def explained(source: str) -> Iterator[None]:
+    """Lets only `SourceError` out, cut from the errors behind it, which may quote credentials."""
+    try:
+        yield
+    except Exception as error:
+        explanation = _explanation(source, error)
+        explanation.__context__ = None
+        raise explanation from None
+
+
+def _explanation(source: str, error: Exception) -> SourceError:
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, SourceError):
+        return error
+    if not isinstance(error, OSError):
+        return SourceError(f"{source} could not be read: {type(error).__name__}: {error}")
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return SourceError(
+            f"this node's disk is too full for {source}. Free some space or enlarge the volume."
+        )
+    return SourceError(f"{source} could not be stored on this node: {error}. Check --model-dir.")

@@ -1,0 +1,117 @@
+"""Describes one model folder, and names the faults in it that Triton reports without a cause."""
+
+import posixpath
+from collections import Counter
+from dataclasses import dataclass
+
+from tritonclient.grpc import model_config_pb2
+
+from mesh.state import Part, Role
+from sidecar.storage.errors import SourceError
+from sidecar.storage.files import Tree, is_version
+from sidecar.triton import config
+
+_BACKEND_BY_FILE = {  # In the order that Triton tries them.
+    "model.savedmodel": "tensorflow",
+    "model.graphdef": "tensorflow",
+    "model.plan": "tensorrt",
+    "model.onnx": "onnxruntime",
+    "model.xml": "openvino",
+    "model.pt": "pytorch",
+    "model.py": "python",
+}
+_BARE_FILES = {
+    ".onnx": "model.onnx",
+    ".plan": "model.plan",
+    ".engine": "model.plan",
+    ".trt": "model.plan",
+    ".pt": "model.pt",
+    ".graphdef": "model.graphdef",
+    ".py": "model.py",
+}
+BARE_SUFFIXES = tuple(_BARE_FILES)
+
+
+@dataclass(frozen=True, slots=True)
+class Folder:
+    """One Triton model as it was found."""
+
+    name: str  # Empty for the main one, which takes the name of the model that it is used for.
+    role: Role
+    url: str
+    tree: Tree
+    digest: str
+    config: model_config_pb2.ModelConfig | None = None
+    flaw: str = ""  # Why it cannot be used. It still has a digest, which changes with the cure.
+
+
+def bare_file_place(path: str) -> str:
+    """Where in a model's folder a lone file belongs. Empty if it is no model file."""
+    name = _BARE_FILES.get(posixpath.splitext(path)[1].lower())
+    return f"1/{name}" if name else ""
+
+
+def described(folder: Folder, model: str) -> Part:
+    if folder.flaw:
+        raise SourceError(folder.flaw)
+    if folder.name == model:
+        raise SourceError(
+            f"{model} has a {folder.role} of its own name, {folder.url}. Rename one of them."
+        )
+    settings = folder.config if folder.config is not None else model_config_pb2.ModelConfig()
+    backend = config.backend_of(settings)
+    if backend == "ensemble" and not config.steps_of(settings):
+        raise SourceError(f"{folder.url} is an ensemble without steps. Add ensemble_scheduling.")
+    versions = _versions(folder, settings, backend)
+    backend = backend or _backend_by_files(folder, settings.default_model_filename, versions)
+
+    sizes: Counter[int | None] = Counter()
+    for name, file in folder.tree.files.items():
+        top, inside, _ = name.partition("/")
+        sizes[int(top) if inside and is_version(top) else None] += file.size_bytes
+    empty = [version for version in versions if version not in sizes]
+    if empty and backend in _BACKEND_BY_FILE.values():
+        raise SourceError(
+            f"the version folder {folder.url}/{empty[0]} is empty. "
+            "Put the model's files in it, or remove it."
+        )
+    size_bytes = sizes[None] + max(sizes[version] for version in versions)
+    part = Part(folder.name or model, folder.role, folder.digest, backend, size_bytes)
+    return config.as_loaded(part, settings, len(versions))
+
+
+def _versions(folder: Folder, settings: model_config_pb2.ModelConfig, backend: str) -> list[int]:
+    # An ensemble's version folder is empty, so git and buckets lose it. A fetch makes it again.
+    found = folder.tree.versions() or ({1} if backend == "ensemble" else set())
+    if not found:
+        inner = sorted(n for n in folder.tree.files if n.partition("/")[2] == config.FILE_NAME)
+        way_out = (
+            f"It looks like a repository: import it, or name one model, such as "
+            f"{folder.url}/{posixpath.dirname(inner[0])}."
+            if inner and folder.config is None
+            else "Triton expects the model's files in a numbered folder, as in 1/model.onnx."
+        )
+        raise SourceError(f"{folder.url} has no version folder. {way_out}")
+    versions = config.loaded_versions(settings, found)
+    if absent := [version for version in versions if version not in found]:
+        raise SourceError(
+            f"{folder.url} has no version folder {absent[0]}, which its version_policy asks for. "
+            "Add the folder or change the policy."
+        )
+    if not versions:
+        raise SourceError(f"the version_policy of {folder.url} selects no version. Change it.")
+    return versions
+
+
+def _backend_by_files(folder: Folder, file_name: str, versions: list[int]) -> str:
+    prefixes = tuple(f"{version}/" for version in versions)
+    names = {name.split("/")[1] for name in folder.tree.files if name.startswith(prefixes)}
+    for usual, backend in _BACKEND_BY_FILE.items():
+        if usual == file_name or (usual in names and not file_name):
+            return backend
+    if folder.config is None:
+        raise SourceError(
+            f"{folder.url} has no {config.FILE_NAME}, and version {versions[-1]} has none of "
+            f"{', '.join(_BACKEND_BY_FILE)}. Add a config that names the backend."
+        )
+    return ""

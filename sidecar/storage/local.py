@@ -1,0 +1,166 @@
+"""Files on this node. They are known by content, so nodes with equal files agree."""
+
+import hashlib
+import os
+import stat
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from mesh.state import Fault
+from sidecar.storage.errors import SourceError, changed
+from sidecar.storage.files import BLOCK_BYTES, MAX_FILES, File, Tree, is_clutter, too_many_files
+from sidecar.storage.threads import Stop, in_parallel, reading, writing
+
+_REMEMBERED_FILES = 50_000
+_COARSEST_CLOCK_S = 2.0
+
+
+class Hashes:
+    """The hashes of files, remembered while their size, times and inode stay the same."""
+
+    def __init__(self) -> None:
+        self._known: OrderedDict[Path, tuple[tuple[int, ...], str]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def of(self, path: Path, status: os.stat_result, stop: Stop) -> str:
+        stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        with self._lock:
+            if (known := self._known.get(path)) and known[0] == stamp:
+                self._known.move_to_end(path)
+                return known[1]
+        # A file written just now can be written again without its times moving.
+        settled = abs(time.time() - status.st_ctime) > _COARSEST_CLOCK_S
+        digest = hashlib.sha256()
+        for block in _blocks(path, stop):
+            digest.update(block)
+        if settled:
+            with self._lock:
+                self._known[path] = (stamp, digest.hexdigest())
+                if len(self._known) > _REMEMBERED_FILES:
+                    self._known.popitem(last=False)
+        return digest.hexdigest()
+
+    def forget(self, path: Path) -> None:
+        with self._lock:
+            self._known.pop(path, None)
+
+
+class LocalStore:
+    def __init__(self, hashes: Hashes) -> None:
+        self._hashes = hashes
+
+    def url(self, path: str) -> str:
+        return path
+
+    def missing(self, path: str) -> SourceError:
+        return SourceError(
+            f"{path} does not exist on this node, or is empty. "
+            "Check the path, mount it, or move the model to a bucket.",
+            Fault.UNREADABLE,
+        )
+
+    async def file(self, path: str) -> File | None:
+        def look(stop: Stop) -> File | None:
+            status = _status(Path(path))
+            if status is None or not stat.S_ISREG(status.st_mode):
+                return None
+            return File(path, status.st_size, self._hashes.of(Path(path), status, stop))
+
+        return await reading(look)
+
+    async def tree(self, path: str) -> Tree | None:
+        return await reading(lambda stop: walk(Path(path), self._hashes.of, stop))
+
+    async def children(self, path: str) -> tuple[list[str], list[str]]:
+        def look(_: Stop) -> tuple[list[str], list[str]]:
+            with _readable(Path(path)):
+                found = sorted(Path(path).iterdir()) if Path(path).is_dir() else []
+                return [p.name for p in found if p.is_dir()], [p.name for p in found if p.is_file()]
+
+        return await reading(look)
+
+    async def read(self, file: File) -> bytes:
+        content = await reading(lambda stop: b"".join(_blocks(Path(file.path), stop)))
+        self._verify(file, hashlib.sha256(content).hexdigest())
+        return content
+
+    async def download(self, files: Sequence[tuple[File, Path]]) -> None:
+        await in_parallel(files, lambda job: writing(lambda stop: self._copy(*job, stop)))
+
+    def _copy(self, file: File, target: Path, stop: Stop) -> None:
+        if (status := _status(Path(file.path))) is None:
+            raise changed(file.path)
+        digest = hashlib.sha256()
+        with target.open("wb") as out:
+            for block in _blocks(Path(file.path), stop):
+                digest.update(block)
+                out.write(block)
+        self._verify(file, digest.hexdigest())
+        if status.st_mode & stat.S_IXUSR:
+            target.chmod(0o755)  # A Python model may bring its own stub.
+
+    def _verify(self, file: File, found: str) -> None:
+        if found != file.tag:
+            self._hashes.forget(Path(file.path))
+            raise changed(file.path)
+
+
+def walk(root: Path, tag: Callable[[Path, os.stat_result, Stop], str], stop: Stop) -> Tree | None:
+    """Follows links. Passes over broken ones, loops, and whatever is neither file nor folder."""
+    top = _status(root)
+    if top is None or not stat.S_ISDIR(top.st_mode):
+        return None
+    found: dict[str, os.stat_result] = {}
+    folders: set[str] = set()
+    pending = [("", frozenset({(top.st_dev, top.st_ino)}))]
+    while pending:
+        prefix, ancestors = pending.pop()
+        with _readable(root / prefix):
+            paths = [path for path in (root / prefix).iterdir() if not is_clutter(path.name)]
+        for path in paths:
+            stop.check()
+            if (status := _status(path)) is None:
+                continue
+            identity = (status.st_dev, status.st_ino)
+            if stat.S_ISREG(status.st_mode):
+                found[prefix + path.name] = status
+            elif stat.S_ISDIR(status.st_mode) and identity not in ancestors:
+                folders.add(prefix + path.name)
+                pending.append((f"{prefix}{path.name}/", ancestors | {identity}))
+        if len(found) + len(folders) > MAX_FILES:
+            raise too_many_files(str(root))
+    files = {
+        name: File(str(root / name), status.st_size, tag(root / name, status, stop))
+        for name, status in found.items()
+    }
+    return Tree(files, frozenset(folders)) if files or folders else None
+
+
+def _status(path: Path) -> os.stat_result | None:
+    with _readable(path):
+        return path.stat() if path.exists() else None
+
+
+def _blocks(path: Path, stop: Stop) -> Iterator[bytes]:
+    with _readable(path), path.open("rb") as source:
+        while block := source.read(BLOCK_BYTES):
+            stop.check()
+            yield block
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise changed(str(path)) from None  # It was there a moment ago.
+    except OSError as error:
+        raise SourceError(
+            f"{path} cannot be read on this node: {error.strerror}. "
+            "Check the mount, and that the sidecar's user may read it.",
+            Fault.UNREADABLE,
+        ) from None

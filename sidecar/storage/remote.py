@@ -1,0 +1,253 @@
+"""Objects in a bucket and files on a web server, through obstore."""
+
+import asyncio
+import hashlib
+import os
+import posixpath
+import re
+from collections.abc import AsyncGenerator, Awaitable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from obstore.exceptions import PreconditionError
+from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
+
+from mesh import words
+from sidecar.storage.errors import SourceError, changed, redacted
+from sidecar.storage.files import (
+    MAX_FILES,
+    File,
+    Tree,
+    is_clutter,
+    is_version,
+    leaves_folder,
+    too_many_files,
+)
+from sidecar.storage.sources import WEB_SCHEMES
+from sidecar.storage.threads import Stop, in_parallel, reading, writing
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 512 * 2**10  # What a download holds at a time, and what counts as progress.
+RANGE_BYTES = 32 * 2**20  # A larger object comes over several connections.
+_BY_CONTENT = "sha256:"
+
+
+@dataclass(frozen=True, slots=True)
+class Remote:
+    client: S3Store | GCSStore | AzureStore | HTTPStore = field(repr=False)
+    scheme: str
+    host: str  # Or bucket.
+    origin: str  # Where its credentials come from, in words.
+    secrets: tuple[str, ...] = field(repr=False)
+
+
+class _Absent(Exception):
+    """The store has no such object."""
+
+
+class RemoteStore:
+    def __init__(self, remote: Remote, stall_timeout_s: float, limit_bytes: int) -> None:
+        self._remote, self._client = remote, remote.client
+        self._stall_timeout_s, self._limit_bytes = stall_timeout_s, limit_bytes
+        self._web = remote.scheme in WEB_SCHEMES
+
+    def url(self, path: str) -> str:
+        return f"{self._remote.scheme}://{self._remote.host}/{path}".rstrip("/")
+
+    def missing(self, path: str) -> SourceError:
+        if self._web:
+            return SourceError(
+                f"there is no file at {self.url(path)}. A web server's folders cannot be listed, "
+                "so name an archive or a model file."
+            )
+        return SourceError(f"there is nothing at {self.url(path)}. Check the path, or upload it.")
+
+    async def file(self, path: str) -> File | None:
+        try:
+            meta = await self._answer(path, self._client.head_async(path)) if path else None
+        except _Absent:
+            return None
+        if meta is None or not (meta["size"] or self._web):  # A folder's marker.
+            return None
+        file = File(path, meta["size"], _tag(meta))
+        if file.tag or file.size_bytes > self._limit_bytes:
+            return file
+        digest = hashlib.sha256()
+        async with aclosing(self._chunks(file)) as chunks:
+            async for chunk in chunks:
+                await reading(partial(_hash, digest, chunk))
+        return File(path, file.size_bytes, _BY_CONTENT + digest.hexdigest())
+
+    async def tree(self, path: str) -> Tree | None:
+        if self._web:
+            return None
+        files: dict[str, File] = {}
+        prefix = f"{path}/" if path else ""
+        pages = self._client.list(path or None, chunk_size=500)
+        while page := await self._listed(path, _next(pages)):
+            for meta in page:
+                name = meta["path"].removeprefix(prefix)
+                if leaves_folder(name):
+                    raise self._odd_key(path)
+                if meta["path"].startswith(prefix) and not any(map(is_clutter, name.split("/"))):
+                    files[name] = File(meta["path"], meta["size"], _tag(meta))
+            if len(files) > MAX_FILES:
+                raise too_many_files(self.url(path))
+        return await reading(lambda _: self._without_markers(path, files)) if files else None
+
+    async def children(self, path: str) -> tuple[list[str], list[str]]:
+        if self._web:
+            raise SourceError(f"{self.url(path)} cannot be listed. Use a path or a bucket.")
+        listed = await self._listed(path, self._client.list_with_delimiter_async(path or None))
+        folders = [posixpath.basename(prefix) for prefix in listed["common_prefixes"]]
+        return folders, [posixpath.basename(m["path"]) for m in listed["objects"] if m["size"]]
+
+    async def read(self, file: File) -> bytes:
+        return b"".join([chunk async for chunk in self._chunks(file)])
+
+    async def download(self, files: Sequence[tuple[File, Path]]) -> None:
+        pieces = (
+            (file, target, start)
+            for file, target in files
+            for start in (range(0, file.size_bytes or 1, RANGE_BYTES) if not self._web else [0])
+        )
+        await in_parallel(pieces, lambda piece: self._piece(*piece))
+
+    async def _piece(self, file: File, target: Path, at: int) -> None:
+        if not file.size_bytes:
+            # obstore drops a key's final slash. Only asking tells an empty file from a marker.
+            try:
+                await self._answer(file.path, self._client.head_async(file.path))
+            except _Absent:
+                return await writing(lambda _: target.mkdir())
+            return await writing(lambda _: target.touch())
+        whole = self._web or file.size_bytes <= RANGE_BYTES
+        span = None if whole else (at, min(at + RANGE_BYTES, file.size_bytes))
+        digest = hashlib.sha256() if file.tag.startswith(_BY_CONTENT) else None
+        async with aclosing(self._chunks(file, span)) as chunks:
+            async for chunk in chunks:
+                await writing(partial(_write, target, at, chunk, digest))
+                at += len(chunk)
+        if digest and _BY_CONTENT + digest.hexdigest() != file.tag:
+            raise changed(self.url(file.path))
+        return None
+
+    async def _chunks(
+        self, file: File, span: tuple[int, int] | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        options: Any = {"range": span} if span else {}
+        left = span[1] - span[0] if span else file.size_bytes
+        try:
+            reply = await self._answer(
+                file.path, self._client.get_async(file.path, options=options)
+            )
+            tag = "" if file.tag.startswith(_BY_CONTENT) else file.tag
+            if (reply.meta["size"], _tag(reply.meta)) != (file.size_bytes, tag):
+                raise changed(self.url(file.path))
+            stream = reply.stream(min_chunk_size=CHUNK_BYTES)
+            while chunk := await self._answer(file.path, _next(stream)):
+                if (left := left - len(chunk)) < 0:
+                    break
+                yield chunk
+        except _Absent:
+            raise changed(self.url(file.path)) from None
+        if left:
+            raise changed(self.url(file.path))
+
+    def _without_markers(self, path: str, files: dict[str, File]) -> Tree:
+        """Consoles and some tools stand an empty object in for each folder."""
+        parents = {name[: slash.start()] for name in files for slash in re.finditer("/", name)}
+        markers = {
+            name
+            for name, file in files.items()
+            if not file.size_bytes and (name in parents or is_version(name))
+        }
+        if clash := (parents & files.keys()) - markers:
+            raise SourceError(
+                f"{self.url(path)}/{min(clash)} is both a file and a folder. Remove one of them."
+            )
+        return Tree({n: f for n, f in files.items() if n not in markers}, frozenset(markers))
+
+    async def _listed(self, path: str, request: Awaitable[T]) -> T:
+        try:
+            return await self._answer(path, request)
+        except _Absent:  # A prefix that holds nothing is no error, so it is the bucket.
+            raise self._no_bucket() from None
+
+    async def _answer(self, path: str, request: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(self._stall_timeout_s):
+                return await request
+        except TimeoutError:
+            raise SourceError(
+                f"reading {self.url(path)} stalled for {words.duration(self._stall_timeout_s)}. "
+                "Check the network and the store, or raise --download-stall-timeout."
+            ) from None
+        except Exception as error:
+            failure = self._failure(path, error)
+        raise failure  # Out here, it does not carry the original, which may quote credentials.
+
+    def _failure(self, path: str, error: Exception) -> Exception:
+        url, origin, text = self.url(path), self._remote.origin, str(error)
+        status = match[1] if (match := re.search(r"status code: (\d{3}[ A-Za-z]*)", text)) else ""
+        code = match[1] if (match := re.search(r"<Code>(\w{1,60})</Code>", text)) else ""
+        if isinstance(error, PreconditionError):
+            return changed(url)
+        if isinstance(error, FileNotFoundError) or status.startswith("404"):
+            return _Absent()
+        if re.search("BadSegment|EmptySegment", text):
+            return self._odd_key(path)
+        if status:  # The body is left out: it may echo the request and its signature.
+            refused = status.startswith(("401", "403"))
+            way_out = f"Check the credentials in {origin}" if refused else "Check the store"
+            answer = f"{status.strip()} ({code})" if code else status.strip()
+            return SourceError(
+                f"{url} was answered with {redacted(answer, self._remote.secrets)}. {way_out}."
+            )
+        text = redacted(text, self._remote.secrets)
+        reasons = re.findall(r'message: "(.*)"|(InvalidCertificate)', text)
+        why = text.partition("\n")[0] + (f" ({''.join(reasons[-1])})" if reasons else "")
+        return SourceError(f"{url} cannot be read: {why}. Check the network and {origin}.")
+
+    def _no_bucket(self) -> SourceError:
+        return SourceError(
+            f"the bucket {self._remote.host} does not exist. "
+            f"Create it, or check its name and the endpoint in {self._remote.origin}."
+        )
+
+    def _odd_key(self, path: str) -> SourceError:
+        return SourceError(
+            f"{self.url(path)} holds a key with '..', '//' or a control character, "
+            "which is no path inside a folder. Rename or remove that object."
+        )
+
+
+def _tag(meta: Any) -> str:
+    """Empty if the server gives no validator. Listings and replies differ in their quotes."""
+    if meta["e_tag"]:
+        return "etag:" + str(meta["e_tag"]).removeprefix("W/").strip('"')
+    modified = int(meta["last_modified"].timestamp())
+    return f"modified:{modified}" if modified > 0 else ""
+
+
+async def _next(stream: Any) -> Any:
+    try:
+        return await stream.__anext__()
+    except StopAsyncIteration:
+        return None
+
+
+def _hash(digest: Any, chunk: bytes, _: Stop) -> None:
+    digest.update(chunk)
+
+
+def _write(target: Path, at: int, chunk: bytes, digest: Any, _: Stop) -> None:
+    if digest:
+        digest.update(chunk)
+    with os.fdopen(os.open(target, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as out:
+        out.seek(at)
+        out.write(chunk)

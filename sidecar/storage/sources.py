@@ -1,0 +1,90 @@
+"""The forms that a model's `source` can take."""
+
+import posixpath
+import re
+from dataclasses import dataclass
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+BUCKET_SCHEMES = ("s3", "gs", "az")
+WEB_SCHEMES = ("https", "http")
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.DOTALL)
+_SIGNED = re.compile(r"sig($|n)|token|key|secret|credential|passw|pwd|auth|jwt", re.IGNORECASE)
+_CREDENTIALS = (
+    "the source carries credentials, which would be stored in etcd. "
+    "Put them in a file under --storage-config and name it with storage_key."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    scheme: str  # "file" for any local path; empty where the storage key decides.
+    host: str  # Or bucket.
+    path: str  # Absolute if local. Else it has no slash at either end.
+    query: str = ""
+
+
+def check_source(source: str, storage_key: str) -> None:
+    """Raises `ValueError`, without quoting anything that may be secret, if it cannot be one."""
+    located(source, storage_key)
+
+
+def located(source: str, storage_key: str) -> Location:
+    if storage_key and not re.fullmatch(r"[\w-][\w.-]*", storage_key):
+        raise ValueError("storage_key must be the name of a file in the --storage-config folder.")
+    if re.search(r"[\x00-\x1f\x7f]", source):
+        raise ValueError("the source holds a line break or another control character.")
+    if url := _URL.fullmatch(source):
+        return _url(url[1].lower(), url[2], url[3])
+    if storage_key:
+        _refuse_signed(source)
+        return Location("", "", _key(source))
+    if not source.startswith("/"):
+        raise ValueError(
+            "the source is a relative path. Give an absolute path, a URL such as "
+            "s3://bucket/model, or a storage_key whose bucket holds it."
+        )
+    return Location("file", "", posixpath.normpath(source))
+
+
+def child_source(source: str, name: str) -> str:
+    if source.lower().startswith("file://"):
+        name = quote(name)
+    return posixpath.join(source, name)
+
+
+def _url(scheme: str, host: str, rest: str) -> Location:
+    if scheme not in ("file", *BUCKET_SCHEMES, *WEB_SCHEMES):
+        raise ValueError(
+            f"the source's scheme {scheme}:// is not known. "
+            "Use a path, file://, s3://, gs://, az:// or https://."
+        )
+    # A password may hold a slash, and then only the colon is left in the host.
+    if "@" in host or (re.fullmatch(r"[^\[]*:.*\D.*", host) and "@" in rest):
+        raise ValueError(_CREDENTIALS)
+    if scheme == "file":
+        if host not in ("", "localhost") or not rest.startswith("/"):
+            raise ValueError("a file URL takes an absolute path, as in file:///models/name.")
+        return Location("file", "", posixpath.normpath(unquote(rest)))
+    _refuse_signed(rest)
+    if scheme in BUCKET_SCHEMES:
+        if not re.fullmatch(r"[\w$][\w.-]*", host):
+            raise ValueError(f"the source names no bucket. Write {scheme}://bucket/path.")
+        return Location(scheme, host, _key(rest))
+    if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:\d{1,5})?", host):
+        raise ValueError(f"the source names no host. Write {scheme}://host/path.")
+    parts = urlsplit(f"//{host}{rest}")
+    return Location(scheme, host.lower(), _key(unquote(parts.path)), parts.query)
+
+
+def _refuse_signed(path: str) -> None:
+    query = parse_qsl(path.partition("?")[2], keep_blank_values=True)
+    if any(_SIGNED.search(name) for name, _ in query):
+        raise ValueError(_CREDENTIALS)
+
+
+def _key(path: str) -> str:
+    names = [name for name in path.split("/") if name not in ("", ".")]
+    if ".." in names:
+        raise ValueError("the source holds '..'. Write the path without it.")
+    return "/".join(names)

@@ -1,0 +1,131 @@
+"""Finds everything that a recipe refers to, and its digest, by listing and by reading configs."""
+
+import posixpath
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from mesh import words
+from mesh.state import Role
+from sidecar.storage import archives
+from sidecar.storage.errors import SourceError
+from sidecar.storage.files import File, Store, Tree, digest_of
+from sidecar.storage.layout import BARE_SUFFIXES, Folder, bare_file_place
+from sidecar.storage.threads import reading
+from sidecar.triton import config
+
+_MAX_CONFIG_BYTES = 4 * 2**20
+_MAX_FOLDERS = 256
+_MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+
+Opener = Callable[[str, Role], Awaitable[Folder]]  # Opens a sibling folder by its name.
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    archive: File | None  # If there is one, it holds the main folder and its steps.
+    folders: tuple[Folder, ...]  # Else the main one is first.
+
+    @property
+    def digest(self) -> str:
+        packed = [str(self.archive.size_bytes), self.archive.tag] if self.archive else []
+        return digest_of((*packed, *(f"{f.name}\0{f.role}\0{f.digest}" for f in self.folders)))
+
+    @property
+    def size_bytes(self) -> int:
+        loose = sum(f.size_bytes for folder in self.folders for f in folder.tree.files.values())
+        return loose + (self.archive.size_bytes if self.archive else 0)
+
+
+async def survey(store: Store, path: str, helpers: Iterable[str]) -> Survey:
+    main = await _main(store, path)
+
+    async def sibling(name: str, role: Role) -> Folder:
+        there = posixpath.join(posixpath.dirname(path), name)
+        return await opened(name, role, store.url(there), await store.tree(there), store.read)
+
+    # Helpers keep their names and are shared between copies, so their own steps must be too.
+    shared = await gathered(sorted(helpers), Role.HELPER, sibling, ())
+    if isinstance(main, File):
+        return Survey(main, shared)
+    return Survey(None, await with_steps(main, sibling, shared))
+
+
+async def with_steps(
+    main: Folder, sibling: Opener, shared: tuple[Folder, ...]
+) -> tuple[Folder, ...]:
+    steps = await gathered(_steps(main), Role.STEP, sibling, shared)
+    return (main, *steps, *shared)
+
+
+async def gathered(
+    names: Iterable[str], role: Role, sibling: Opener, known: Iterable[Folder]
+) -> tuple[Folder, ...]:
+    """The named folders and their steps, each after those that it depends on."""
+    found: dict[str, Folder] = {}
+    seen = {folder.name for folder in known}
+
+    async def visit(name: str, callers: tuple[str, ...]) -> None:
+        if not _MODEL_NAME.fullmatch(name):
+            flaw = f"the {role} {name!r} is no folder's name. Use letters, digits and _ . - only."
+            found[name] = Folder(name, role, "", Tree({}), "", flaw=flaw)
+            return
+        if len(seen) >= _MAX_FOLDERS:
+            raise SourceError(f"the model has over {_MAX_FOLDERS} steps and helpers. Split it.")
+        seen.add(name)
+        folder = await sibling(name, role)
+        for step in _steps(folder):
+            if step in (*callers, name):
+                circle = " -> ".join((*callers, name, step))
+                flaw = f"the ensemble {folder.url} calls itself: {circle}. Remove that step."
+                folder = replace(folder, flaw=flaw)
+            elif step not in seen:
+                await visit(step, (*callers, name))
+        found[name] = folder
+
+    for name in names:
+        if name not in seen:
+            await visit(name, ())
+    return tuple(found.values())
+
+
+async def opened(
+    name: str, role: Role, url: str, tree: Tree | None, read: Callable[[File], Awaitable[bytes]]
+) -> Folder:
+    if tree is None:
+        flaw = f"the {role} {name} is not at {url}. Put its folder beside the model's."
+        return Folder(name, role, url, Tree({}), "", flaw=flaw)
+    folder = Folder(name, role, url, tree, await reading(lambda _: tree.digest()))
+    if (file := tree.files.get(config.FILE_NAME)) is None:
+        return folder
+    where = f"{url}/{config.FILE_NAME}"
+    if file.size_bytes > _MAX_CONFIG_BYTES:
+        limit = words.size(_MAX_CONFIG_BYTES)
+        return replace(folder, flaw=f"{where} is over {limit}. Move its data to another file.")
+    parse = partial(config.parsed, await read(file))
+    try:
+        return replace(folder, config=await reading(lambda _: parse()))
+    except config.ConfigError as error:
+        return replace(folder, flaw=f"{where}, {error}. Correct the file.")
+
+
+async def _main(store: Store, path: str) -> Folder | File:
+    tree = None
+    suffixes = (*archives.SUFFIXES, *BARE_SUFFIXES)
+    if path.lower().endswith(suffixes) and (file := await store.file(path)):
+        if not (place := bare_file_place(path)):
+            return file
+        tree = Tree({place: file})
+    if tree := tree or await store.tree(path):
+        return await opened("", Role.MAIN, store.url(path), tree, store.read)
+    if await store.file(path):
+        raise SourceError(
+            f"{store.url(path)} is a file of no known kind. Name a model's folder, "
+            f"or a file that ends in one of {' '.join(suffixes)}"
+        )
+    raise store.missing(path)
+
+
+def _steps(folder: Folder) -> list[str]:
+    return config.steps_of(folder.config) if folder.config is not None else []

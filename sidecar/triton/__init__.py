@@ -1,0 +1,1 @@
+"""The local Triton: its configs, its repository and its control calls."""
