@@ -194,7 +194,11 @@ class Draft:
         self.put(replace(assignment, intent=Intent.UNLOAD))
         self.say(Act.UNLOAD, f"unload {assignment.revision} from {assignment.node}: {why}")
         # Also when it is not serving yet: it may be by the time that its node reads the order.
-        self.rely_on(self.name, self.staying())
+        staying = self.staying()
+        self.rely_on(self.name, staying)
+        if not self.serves(assignment) and not any(map(self.ready, staying)):
+            # If it has begun to serve unseen, it is the model's last copy.
+            self._relies_on[Key(Kind.COPY, self.name, assignment.node, assignment.revision)] = None
 
     def evict(self, model: str, victims: list[Assignment], why: str) -> None:
         status = self.others.get(model) or self.fleet.statuses[model]

@@ -159,7 +159,9 @@ def _aim_at(draft: Draft, revision: Revision | None) -> None:
     """Make `revision` the target. Whichever holds the route keeps it for now."""
     status = draft.status
     current = status.current
-    if superseded := status.target if not status.proven else None:
+    if not current and status.target and any(map(draft.serves, draft.live(status.target.id))):
+        current = status.target  # Its first copy has only just loaded.
+    elif superseded := status.target if not status.proven else None:
         carries_traffic = status.target_percent > 0 and not draft.spec.canary_percent
         for assignment in draft.live(superseded.id):
             if revision and revision.id == superseded.id:
