@@ -39,7 +39,7 @@ def record_failure(draft: Draft, revision: str, node: str, problem: Problem) -> 
         return  # Superseded meanwhile.
     for_target = loaded is None or loaded is status.target
     before = status.failure if for_target else status.serving_failure
-    digest = loaded.digest if loaded else before.digest if before else ""
+    digest = loaded.digest if loaded else ""
     failure = retry.failed(before, problem, node, digest, policy, draft.now, draft.jitter)
     if for_target:
         draft.status = replace(status, failure=failure, inspection=None)

@@ -4,8 +4,6 @@ It decides from the present state alone, so any node can take over at any moment
 model again once its plan shows in the fleet is always safe, and soon changes nothing.
 """
 
-from dataclasses import replace
-
 from mesh import condition, moves, revisions, rollout, scaling
 from mesh.draft import Draft, Plan, Policy
 from mesh.fleet import Fleet
@@ -25,8 +23,6 @@ def plan(fleet: Fleet, model: str, now: float, policy: Policy, jitter: float = 0
     moves.mark(draft)
     scaling.scale(draft)
     shortage = rollout.tend(draft)
-    if not draft.status.wanted and (failure := draft.status.failure) and not failure.next_try_at:
-        draft.status = replace(draft.status, failure=None)  # Its source is back; nothing to load.
     condition.describe(draft, shortage)
     return draft.plan()
 

@@ -146,6 +146,8 @@ def _take(draft: Draft, finding: Finding) -> None:
     if status.target and status.target.digest == finding.digest:
         draft.status = replace(draft.status, target=replace(status.target, seen_by=finding.node))
         return
+    if not status.wanted:
+        draft.status = replace(draft.status, failure=None)  # Mended, and there is nothing to load.
     note = f"the files of {status.target.id} changed at the source" if status.target else ""
     found = revision_id(finding.recipe, finding.digest)
     _aim_at(
