@@ -53,12 +53,13 @@ def clashes(draft: Draft, revision: Revision, node: Node) -> list[Clash]:
     if not ours:
         return []
     found = []
-    for model, revision_id in draft.fleet.book(node.id).orders:
+    for (model, revision_id), other in draft.fleet.book(node.id).with_helpers.items():
+        if not (helper := clashing_helper(ours, other.helpers)):
+            continue
         status = draft.status if model == draft.name else draft.others.get(model)
         order = (status or draft.fleet.statuses[model]).assignment(node.id, revision_id)
         if order and order.intent is not Intent.UNLOAD:
-            if helper := clashing_helper(ours, order.helpers):
-                found.append(Clash(model, order, helper))
+            found.append(Clash(model, order, helper))
     return found
 
 

@@ -23,6 +23,7 @@ from mesh.state import (
     Phase,
     Status,
     Usage,
+    clashing_helper,
 )
 
 LAPSED_KEPT_S = 300.0
@@ -72,6 +73,7 @@ class Book:
 
     orders: dict[Slot, Assignment] = field(default_factory=dict)
     spare: dict[Slot, Assignment] = field(default_factory=dict)  # Worth a look for eviction.
+    with_helpers: dict[Slot, Assignment] = field(default_factory=dict)
     inspections: dict[str, Inspection] = field(default_factory=dict)
     copies: dict[Slot, Copy] = field(default_factory=dict)
     kept: Memory = NO_MEMORY
@@ -88,6 +90,8 @@ class Book:
             return
         self.kept += order.footprint
         self.loading += not order.ready_at
+        if order.helpers:
+            self.with_helpers[model, order.revision] = order
         if spare:
             self.spare[model, order.revision] = order
 
@@ -99,6 +103,12 @@ class Book:
         self.kept -= order.footprint
         self.loading -= not order.ready_at
         self.spare.pop((model, order.revision), None)
+        self.with_helpers.pop((model, order.revision), None)
+
+    def clashes_with(self, order: Assignment) -> list[str]:
+        """The models here that have other files under the name of one of this order's helpers."""
+        others = self.with_helpers.items() if order.helpers else ()
+        return [slot[0] for slot, other in others if clashing_helper(order.helpers, other.helpers)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,7 +248,10 @@ class Fleet:
             spec = self.specs.get(model)
             spare = spec is not None and status.wanted > spec.min_copies
             for order in status.assignments:
-                self._open_book(order.node).enter(model, order, spare)
+                book = self._open_book(order.node)
+                book.enter(model, order, spare)
+                if not order.ready_at:
+                    touched.models.update(book.clashes_with(order))
                 if self.overfull(order.node):
                     touched.nodes.add(order.node)
             if status.inspection:

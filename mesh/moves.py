@@ -17,7 +17,10 @@ def mark(draft: Draft) -> None:
         node = draft.fleet.nodes.get(assignment.node)
         if node is None or assignment.intent is Intent.RELEASED:
             continue
-        if draft.fleet.overfull(node.id):
+        if not draft.report(assignment) and draft.fleet.book(node.id).clashes_with(assignment):
+            # Placement avoids this, but a copy that is adopted was not placed.
+            draft.unload(assignment, "a copy there has other files for one of its helpers")
+        elif draft.fleet.overfull(node.id):
             displaced = (draft.name, assignment.revision) in _displaced(draft.fleet, node)
             if displaced and assignment.intent is Intent.KEEP:
                 draft.put(replace(assignment, intent=Intent.MOVE))
@@ -68,10 +71,17 @@ def _move(draft: Draft, order: Assignment, source: Node, target: Node) -> bool:
 def _displaced(fleet: Fleet, node: Node) -> set[Slot]:
     book = fleet.book(node.id)
 
-    def sooner(item: tuple[Slot, Assignment]) -> tuple[bool, bool, bool, float, Slot]:
+    def sooner(item: tuple[Slot, Assignment]) -> tuple[bool, bool, bool, bool, float, Slot]:
         slot, order = item
-        fits = order.footprint.fits(node.capacity)
-        return order.intent is Intent.KEEP, order.ready_at > 0, fits, -order.assigned_at, slot
+        copy = book.copies.get(slot)
+        return (
+            copy is not None,  # A load that has not begun never will, here.
+            order.intent is Intent.KEEP,
+            copy is not None and copy.served,
+            order.footprint.fits(node.capacity),
+            -order.assigned_at,
+            slot,
+        )
 
     displaced, left = set(), node.capacity - book.kept
     for slot, order in sorted(book.orders.items(), key=sooner):
