@@ -1,5 +1,6 @@
 """Put a KServe InferenceService, as written for ModelMesh, into the fields of a model file."""
 
+import re
 from dataclasses import dataclass, field
 
 from sidecar.modelfile.mistakes import Field, Flaw, closest, shown, suggestion
@@ -13,6 +14,7 @@ _FRAMEWORKS = (
     *("pmml", "paddle", "huggingface"),
 )
 _SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}
+_AZURE_ACCOUNT = re.compile(r"\Ahttps://[a-z0-9]+\.blob\.core\.windows\.net/")
 _STORAGE_FIELDS = ("key", "path", "parameters", "schemaPath")
 _MOUNT_IT = "Mount the claim in the mesh's pods, and give the path there as storageUri."
 
@@ -58,6 +60,7 @@ class _Translator:
         for part in ("transformer", "explainer"):
             if self._at(("spec", part)):
                 self._refuse(("spec", part), "the mesh runs only the predictor. Remove this part.")
+        self._misspellings(_PREDICTOR, ("minReplicas", "maxReplicas", "canaryTrafficPercent"))
         self._model()
         self._replicas()
         self._canary()
@@ -79,6 +82,7 @@ class _Translator:
     def _storage(self, model: Field) -> None:
         uri_at, path_at = (*model, "storageUri"), (*model, "storage", "path")
         uri, path = self._text(uri_at), self._text(path_at)
+        misspelt = self._misspellings(model, ("storage", "storageUri"))
         for key in self._table((*model, "storage")):
             if key not in _STORAGE_FIELDS:
                 hint = suggestion(key, _STORAGE_FIELDS)
@@ -90,6 +94,8 @@ class _Translator:
                 )
         if not self._take("storage_key", (*model, "storage", "key")):
             self._take("storage_key", _SECRET_KEY)
+        if "storage_key" in self._out.fields:
+            uri = _AZURE_ACCOUNT.sub("az://", uri)  # The key names the account.
         bucket_url = self._bucket_url((*model, "storage", "parameters"), uri)
 
         self._out.origins["source",] = uri_at if uri else path_at
@@ -103,12 +109,8 @@ class _Translator:
             self._out.fields["source"] = bucket_url + path.lstrip("/")
             if not bucket_url:
                 self._out.fields.setdefault("storage_key", "default")  # As ModelMesh does.
-        else:
-            near = next((key for key in self._table(model) if closest(key, ["storageUri"])), None)
-            if near and near not in ("storage", "storageUri"):
-                self._refuse((*model, near), "unknown field. Did you mean storageUri?")
-            else:
-                self._refuse(model, "has no source. Add storageUri or storage.path.")
+        elif not misspelt:
+            self._refuse(model, "has no source. Add storageUri or storage.path.")
 
     def _bucket_url(self, parameters: Field, uri: str) -> str:
         """The bucket that overrides the key's own, as the start of a URL."""
@@ -146,6 +148,14 @@ class _Translator:
             self._refuse(at, "a revision cannot be held at 0%. Use 1, or triton-mesh rollback.")
         elif percent not in ("", "100"):
             self._out.fields["rollout"] = {"canary": percent}
+
+    def _misspellings(self, at: Field, known: tuple[str, ...]) -> bool:
+        """Pod settings are passed over, but a slip in a field that counts must not be."""
+        near = {key: closest(key, known, 0.85) for key in self._table(at) if key not in known}
+        for key, match in near.items():
+            if match:
+                self._refuse((*at, key), f"unknown field. Did you mean {match}?")
+        return any(near.values())
 
     def _take(self, ours: str, theirs: Field) -> bool:
         if text := self._text(theirs):

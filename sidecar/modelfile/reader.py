@@ -1,6 +1,8 @@
 """Read many model files as one: every spec, or every mistake."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from mesh.spec import Spec
 from sidecar.modelfile import inputs, kserve, syntax
@@ -17,8 +19,9 @@ def read(paths: Sequence[str]) -> list[Spec]:
     failed must not look like a wish to prune every model.
     """
     reader = _Reader()
-    for path in paths:
-        reader.take_path(path)
+    with _collector_paused():
+        for path in paths:
+            reader.take_path(path)
     if not reader.mistakes and not reader.specs and not reader.saw_empty_list:
         message = "holds no model. Give at least a name and a source, or [] to mean none."
         reader.mistakes += [Mistake(inputs.label(path), 0, "", message) for path in paths]
@@ -26,6 +29,18 @@ def read(paths: Sequence[str]) -> list[Spec]:
         # A mistake in an anchor turns up once for each model that uses it.
         raise ModelFileError(dict.fromkeys(reader.mistakes))
     return reader.specs
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A long list makes millions of nodes and no cycles. Scanning them doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Reader:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from mesh.spec import RetryPolicy, Spec
 from sidecar import units
 from sidecar.modelfile.mistakes import Field, Flaw, dotted, shown
+from sidecar.storage import check_source
 
 MAX_NAME_LENGTH = 128
 MAX_COUNT = 1_000_000
@@ -65,6 +66,14 @@ def _name(field: Field, name: str) -> Iterator[Flaw]:
 def _source(source: str, storage_key: str) -> Iterator[Flaw]:
     if not source:
         yield Flaw(("source",), "is empty. Give the path or URL of the model's folder.")
+    # The key is first tried with a source that is sound, to tell which of the two is at fault.
+    for field, tried in (("storage_key", "s3://bucket/model"), ("source", source)):
+        try:
+            if tried:
+                check_source(tried, storage_key)
+        except ValueError as error:
+            yield Flaw((field,), str(error))
+            return
 
 
 def _helpers(helpers: tuple[str, ...]) -> Iterator[Flaw]:

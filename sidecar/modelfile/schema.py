@@ -87,7 +87,7 @@ def _labels(value: object) -> tuple[str, ...]:
     labels = value if isinstance(value, list) else [value]
     if not all(isinstance(label, str) and label.count("=") == 1 for label in labels):
         raise ValueError("takes keys with values. Write it like {gpu: a100}.")
-    return tuple(sorted(labels))
+    return tuple(sorted(map(str, labels)))
 
 
 Text = Annotated[str, _scalar(str, "sentiment")]

@@ -14,6 +14,9 @@ _BLANK = re.compile(r"\s*")
 _ESCAPE = re.compile(r"\\(?:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|.)", re.IGNORECASE)
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _TRAILING_TABS = re.compile(r"(?<![ \t])[ \t]+$", re.MULTILINE)
+_SLASH_COMMENT = re.compile(r"^[ \t]*/[/*]", re.MULTILINE)
+# Text copied from a web page has no-break spaces in its indentation and after its colons.
+_LAYOUT = re.compile(r"^[- \xa0]*(?:[\w./-]+:[ \xa0]+)?", re.MULTILINE)
 
 
 def documents(file: str, text: str) -> Iterator[tuple[yaml.Node, int]]:
@@ -23,6 +26,8 @@ def documents(file: str, text: str) -> Iterator[tuple[yaml.Node, int]]:
         raise ModelFileError([Mistake(file, text.count("\n", 0, stray.start()) + 1, "", message)])
     if "\t" in text:
         text = _TRAILING_TABS.sub("", text)
+    if "\xa0" in text:
+        text = _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), text)
     for piece, first_line in _json_values(text) or [(text, 1)]:
         try:
             for node in yaml.compose_all(piece, _LOADER):
@@ -64,7 +69,12 @@ def _explain(file: str, text: str, first_line: int, error: yaml.MarkedYAMLError)
         mark = error.problem_mark  # In JSON the bracket may have opened pages ago.
     index = min(mark.line if mark else 0, len(lines) - 1)
     indent = lines[index].removesuffix(lines[index].lstrip())
-    if "escape" in problem:
+    if lines[index].lstrip().startswith("```"):
+        way_out = "Remove the lines of ``` around the text."
+    elif comment := _SLASH_COMMENT.search(text):
+        index = text.count("\n", 0, comment.start())
+        way_out = "Start a comment with #, not with a slash."
+    elif "escape" in problem:
         way_out = "Put text that has backslashes in single quotes."
     elif unclosed:
         way_out = "Look for a missing comma, bracket or quote."

@@ -30,10 +30,10 @@ def line_of(table: Table, field: Field) -> int:
     for step in field:
         if isinstance(value, Table) and isinstance(step, str) and step in value:
             line, value = value.lines[step], value[step]
-        elif isinstance(value, Items) and isinstance(step, int) and step < len(value):
-            line, value = value.lines[step], value[step]
-        else:
+            continue
+        if not isinstance(value, Items) or not isinstance(step, int):
             break
+        line, value = value.lines[step], value[step]
     return line
 
 
