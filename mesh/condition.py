@@ -59,7 +59,8 @@ def _trouble(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str] 
     none = shortage.no_spot if shortage else None
     if not status.wanted:
         none = placement.could_fit(draft, target)
-        draft.needs_room = draft.needs_room or none is not None
+        if none:
+            draft.wait_for_room()
     if none is None or none.passing or loading:
         return None
     return ModelState.BLOCKED, _blocked(draft, target, none)

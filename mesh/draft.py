@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from mesh import retry
 from mesh.fleet import Fleet, Key, Kind
 from mesh.footprint import footprint
 from mesh.spec import Spec
@@ -23,6 +24,7 @@ from mesh.state import (
     Phase,
     Revision,
     Status,
+    Unreadable,
 )
 
 _GUARDED_SURVIVORS = 4
@@ -105,6 +107,12 @@ class Draft:
     def wake(self, at: float) -> None:
         self._wake_at = min(self._wake_at, at)
 
+    def wait_for_room(self) -> None:
+        self.needs_room = True
+        for entry in self.status.unreadable:
+            if (at := retry.reads_again_at(entry, self.spec.retry)) > self.now:
+                self.wake(at)
+
     def ticket(self) -> int:
         self.status = replace(self.status, last_ticket=self.status.last_ticket + 1)
         return self.status.last_ticket
@@ -151,6 +159,12 @@ class Draft:
             CopyState.READY,
             assignment.ticket,
         )
+
+    def unreadable(self, node: str) -> Unreadable | None:
+        for entry in self.status.unreadable:
+            if entry.node == node:
+                return entry
+        return None
 
     def free(self, node: Node) -> Memory:
         """The room that a node will have once the unloads already ordered are over."""

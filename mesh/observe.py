@@ -15,7 +15,6 @@ from mesh.state import (
     Node,
     Phase,
     Problem,
-    Unreadable,
 )
 
 
@@ -123,7 +122,8 @@ def _failed(draft: Draft, assignment: Assignment, problem: Problem) -> None:
         and status.target.seen_by != assignment.node
     ):
         # Probably a volume that only some nodes mount: no fault of the model's.
-        unreadable = (*status.unreadable, Unreadable(assignment.node, draft.now))
+        node = draft.fleet.nodes[assignment.node]
+        unreadable = retry.unreadable_on(node, status.unreadable, draft.now)
         draft.status = replace(status, unreadable=unreadable)
         draft.say(Act.LOSE, f"{assignment.node} cannot load it: {problem.cause}")
     else:
@@ -139,7 +139,10 @@ def _succeeded(draft: Draft, copy: Copy) -> None:
     learnt = replace(revision, parts=copy.corrected or revision.parts)
     if revision is status.target:
         inspection = None if status.failure else status.inspection
-        draft.status = replace(status, target=learnt, failure=None, inspection=inspection)
+        unreadable = tuple(entry for entry in status.unreadable if entry.node != copy.node)
+        draft.status = replace(
+            status, target=learnt, failure=None, inspection=inspection, unreadable=unreadable
+        )
     else:
         draft.status = replace(status, serving=learnt, serving_failure=None)
 

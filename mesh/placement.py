@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from mesh import eviction, words
+from mesh import eviction, retry, words
 from mesh.draft import Draft
 from mesh.eviction import Claim, Victim
 from mesh.fleet import Fleet
@@ -104,7 +104,7 @@ def accepts(draft: Draft, revision: Revision, node: Node) -> bool:
     need = draft.footprint(revision, node)
     if _bar(draft, revision, node, need) or eviction.clashes(draft, revision, node):
         return False
-    return need.fits(draft.free(node))
+    return need.fits(draft.free(node)) and not draft.unreadable(node.id)
 
 
 def summary(draft: Draft, revision: Revision, none: NoSpot) -> str:
@@ -178,9 +178,9 @@ def _bar(draft: Draft, revision: Revision, node: Node, need: Memory) -> Bar | No
         return Bar.GPUS
     if not need.fits(node.capacity):
         return Bar.TOO_SMALL
-    is_target = revision is draft.status.target
-    if is_target and any(entry.node == node.id for entry in draft.status.unreadable):
-        return Bar.UNREADABLE
+    if revision is draft.status.target and (entry := draft.unreadable(node.id)):
+        if draft.now < retry.reads_again_at(entry, draft.spec.retry):
+            return Bar.UNREADABLE
     if held:
         return Bar.SOON if held.intent is Intent.UNLOAD else Bar.HOLDS_IT
     return None

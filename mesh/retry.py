@@ -1,13 +1,15 @@
 """The budget for loads that fail."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 from mesh import words
 from mesh.spec import RetryPolicy
-from mesh.state import Failure, Fault, Problem, Usage
+from mesh.state import Failure, Fault, Node, Problem, Unreadable, Usage
 
 _NODES_REMEMBERED = 8
+_MOUNTS_CHANGE_S = 30.0
 # The first death during a load is probably chance, and the first change of files an update.
 _FORGIVEN_ONCE = (Fault.CRASHED, Fault.CHANGED)
 
@@ -28,8 +30,21 @@ def failed(
     if problem.fault in _FORGIVEN_ONCE and problem.fault not in before.forgiven:
         return replace(after, next_try_at=now, forgiven=(*before.forgiven, problem.fault))
     attempts = min(before.attempts + 1, policy.attempts)
-    backoff_s = min(policy.backoff_s * 2 ** min(attempts - 1, 40), policy.max_backoff_s)
-    return replace(after, attempts=attempts, next_try_at=now + backoff_s * (1 - jitter / 2))
+    wait_s = _backoff_s(attempts, policy) * (1 - jitter / 2)
+    return replace(after, attempts=attempts, next_try_at=now + wait_s)
+
+
+def unreadable_on(node: Node, before: tuple[Unreadable, ...], now: float) -> tuple[Unreadable, ...]:
+    attempts = 1 + sum(entry.attempts for entry in before if entry.node == node.id)
+    others = (entry for entry in before if entry.node != node.id)
+    return (*others, Unreadable(node.id, now, node.boot, attempts))
+
+
+def reads_again_at(entry: Unreadable, policy: RetryPolicy) -> float:
+    """When a node that lacked the source is worth another try. Each has a budget of its own."""
+    if entry.attempts >= policy.attempts:
+        return math.inf
+    return entry.at + max(_backoff_s(entry.attempts, policy), _MOUNTS_CHANGE_S)
 
 
 def spent(failure: Failure | None, policy: RetryPolicy) -> bool:
@@ -56,3 +71,7 @@ def describe(failure: Failure, policy: RetryPolicy) -> str:
         return f"{failure.cause} ({tries}{when}; no tries left)"
     next_try = f"; next try at {words.moment(failure.next_try_at)}" if failure.next_try_at else ""
     return f"{failure.cause} ({tries}{when}{next_try})"
+
+
+def _backoff_s(attempts: int, policy: RetryPolicy) -> float:
+    return min(policy.backoff_s * 2.0 ** min(attempts - 1, 40), policy.max_backoff_s)

@@ -18,11 +18,8 @@ from mesh.state import (
     Phase,
     Revision,
     Status,
-    Unreadable,
     revision_id,
 )
-
-_UNREADABLE_KEPT_S = 300.0
 
 
 def follow_spec(draft: Draft) -> None:
@@ -62,7 +59,8 @@ def inspect(draft: Draft) -> None:
         node = draft.fleet.nodes.get(asked.node)
         answers = draft.fleet.findings(draft.name)
         question = (asked.node, asked.ticket, asked.recipe)
-        if finding := next((f for f in answers if (f.node, f.ticket, f.recipe) == question), None):
+        finding = next((f for f in answers if (f.node, f.ticket, f.recipe) == question), None)
+        if node and finding:
             draft.status = replace(draft.status, inspection=None)
             _take(draft, finding)
         elif node is None or node.phase is not Phase.SERVING:
@@ -128,7 +126,8 @@ def _take(draft: Draft, finding: Finding) -> None:
     if finding.problem:
         if finding.problem.fault is Fault.UNREADABLE:
             # One try asks every node in turn, since the path may be mounted on only one.
-            unreadable = (*status.unreadable, Unreadable(finding.node, draft.now))
+            node = draft.fleet.nodes[finding.node]
+            unreadable = retry.unreadable_on(node, status.unreadable, draft.now)
             draft.status = replace(status, unreadable=unreadable)
             if _inspector(draft):
                 _ask(draft)
@@ -184,8 +183,8 @@ def _others_serve(draft: Draft) -> bool:
 
 
 def _forget_unreadable(draft: Draft) -> None:
+    """What a node could not read says nothing of it once it has left or restarted."""
     if entries := draft.status.unreadable:
-        kept = tuple(entry for entry in entries if draft.now < entry.at + _UNREADABLE_KEPT_S)
+        nodes = draft.fleet.nodes
+        kept = tuple(e for e in entries if e.node in nodes and nodes[e.node].boot == e.boot)
         draft.status = replace(draft.status, unreadable=kept)
-        for entry in kept:
-            draft.wake(entry.at + _UNREADABLE_KEPT_S)

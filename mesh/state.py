@@ -257,8 +257,12 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class Unreadable:
+    """A node that lacks the source's path, though another may have it."""
+
     node: str
     at: float
+    boot: str = ""  # A restart may bring the mount.
+    attempts: int = 1
 
 
 class ModelState(StrEnum):

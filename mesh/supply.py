@@ -48,10 +48,10 @@ def grow(
             return None if loading else Shortage(revision, failure=failure)
         required = len(draft.staying(revision.id)) < max(draft.spec.min_copies, 1)
         claim = Claim.REQUIRED if required else Claim.EXTRA
-        avoid = failure.nodes if failure else ()
+        avoid = (*(failure.nodes if failure else ()), *(e.node for e in draft.status.unreadable))
         spot = placement.find(draft, revision, claim, avoid, () if loading else give_up)
         if isinstance(spot, NoSpot):
-            draft.needs_room = True
+            draft.wait_for_room()
             if spot.bar is placement.Bar.SOON:
                 draft.wake(draft.now + _RECHECK_S[claim])
             return Shortage(revision, no_spot=spot)
