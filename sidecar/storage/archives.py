@@ -1,7 +1,6 @@
 """Unpacks tar and zip files. Only plain files and folders are ever made, all inside one folder."""
 
 import gzip
-import lzma
 import os
 import posixpath
 import stat
@@ -27,11 +26,11 @@ from sidecar.triton import config
 SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
 
 _MAX_LINK_BYTES = 4096
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error)
 
 
 class Unpacker:
-    """With `hollow`, files other than configs get their size but no content, and take no space."""
+    """With `hollow`, large files get their size but no content, and take no space."""
 
     def __init__(self, url: str, into: Path, limit_bytes: int, hollow: bool, stop: Stop) -> None:
         self._url, self._into, self._hollow, self._stop = url, into, hollow, stop
@@ -80,6 +79,9 @@ class Unpacker:
                 name, mode = self._admitted(written, entry.file_size), entry.external_attr >> 16
                 if entry.flag_bits & 1:
                     raise self._refusal("is encrypted")
+                # zipfile expands the other methods without a bound on memory.
+                if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise self._refusal("is compressed with another method than deflate")
                 if written.endswith("/"):
                     self._folder(name)
                     continue

@@ -7,16 +7,15 @@ import posixpath
 import re
 from collections.abc import AsyncGenerator, Awaitable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from obstore.exceptions import PreconditionError
 from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
 
 from mesh import words
-from sidecar.storage.errors import SourceError, changed, redacted
+from sidecar.storage.errors import SourceError, changed
+from sidecar.storage.failures import Absent, Access, Refused, failure, no_bucket, odd_key
 from sidecar.storage.files import (
     MAX_FILES,
     File,
@@ -35,28 +34,19 @@ CHUNK_BYTES = 512 * 2**10  # What a download holds at a time, and what counts as
 RANGE_BYTES = 32 * 2**20  # A larger object comes over several connections.
 _BY_CONTENT = "sha256:"
 
-
-@dataclass(frozen=True, slots=True)
-class Remote:
-    client: S3Store | GCSStore | AzureStore | HTTPStore = field(repr=False)
-    scheme: str
-    host: str  # Or bucket.
-    origin: str  # Where its credentials come from, in words.
-    secrets: tuple[str, ...] = field(repr=False)
-
-
-class _Absent(Exception):
-    """The store has no such object."""
+Client = S3Store | GCSStore | AzureStore | HTTPStore
 
 
 class RemoteStore:
-    def __init__(self, remote: Remote, stall_timeout_s: float, limit_bytes: int) -> None:
-        self._remote, self._client = remote, remote.client
+    def __init__(
+        self, client: Client, access: Access, stall_timeout_s: float, limit_bytes: int
+    ) -> None:
+        self._client, self._access = client, access
         self._stall_timeout_s, self._limit_bytes = stall_timeout_s, limit_bytes
-        self._web = remote.scheme in WEB_SCHEMES
+        self._web = access.scheme in WEB_SCHEMES
 
     def url(self, path: str) -> str:
-        return f"{self._remote.scheme}://{self._remote.host}/{path}".rstrip("/")
+        return self._access.url(path)
 
     def missing(self, path: str) -> SourceError:
         if self._web:
@@ -68,8 +58,8 @@ class RemoteStore:
 
     async def file(self, path: str) -> File | None:
         try:
-            meta = await self._answer(path, self._client.head_async(path)) if path else None
-        except _Absent:
+            meta = await self._head(path) if path else None
+        except Absent:
             return None
         if meta is None or not (meta["size"] or self._web):  # A folder's marker.
             return None
@@ -92,7 +82,7 @@ class RemoteStore:
             for meta in page:
                 name = meta["path"].removeprefix(prefix)
                 if leaves_folder(name):
-                    raise self._odd_key(path)
+                    raise odd_key(self.url(path))
                 if meta["path"].startswith(prefix) and not any(map(is_clutter, name.split("/"))):
                     files[name] = File(meta["path"], meta["size"], _tag(meta))
             if len(files) > MAX_FILES:
@@ -117,12 +107,21 @@ class RemoteStore:
         )
         await in_parallel(pieces, lambda piece: self._piece(*piece))
 
+    async def _head(self, path: str) -> Any:
+        try:
+            return await self._answer(path, self._client.head_async(path))
+        except Refused:
+            if not self._web:
+                raise
+        # Some servers, and links that redirect to a signed URL, allow only GET.
+        return (await self._answer(path, self._client.get_async(path))).meta
+
     async def _piece(self, file: File, target: Path, at: int) -> None:
         if not file.size_bytes:
             # obstore drops a key's final slash. Only asking tells an empty file from a marker.
             try:
-                await self._answer(file.path, self._client.head_async(file.path))
-            except _Absent:
+                await self._head(file.path)
+            except Absent:
                 return await writing(lambda _: target.mkdir())
             return await writing(lambda _: target.touch())
         whole = self._web or file.size_bytes <= RANGE_BYTES
@@ -145,15 +144,16 @@ class RemoteStore:
             reply = await self._answer(
                 file.path, self._client.get_async(file.path, options=options)
             )
-            tag = "" if file.tag.startswith(_BY_CONTENT) else file.tag
-            if (reply.meta["size"], _tag(reply.meta)) != (file.size_bytes, tag):
+            tag = _tag(reply.meta)
+            same_kind = tag.partition(":")[0] == file.tag.partition(":")[0]
+            if reply.meta["size"] != file.size_bytes or (same_kind and tag != file.tag):
                 raise changed(self.url(file.path))
             stream = reply.stream(min_chunk_size=CHUNK_BYTES)
             while chunk := await self._answer(file.path, _next(stream)):
                 if (left := left - len(chunk)) < 0:
                     break
                 yield chunk
-        except _Absent:
+        except Absent:
             raise changed(self.url(file.path)) from None
         if left:
             raise changed(self.url(file.path))
@@ -175,8 +175,8 @@ class RemoteStore:
     async def _listed(self, path: str, request: Awaitable[T]) -> T:
         try:
             return await self._answer(path, request)
-        except _Absent:  # A prefix that holds nothing is no error, so it is the bucket.
-            raise self._no_bucket() from None
+        except Absent:  # A prefix that holds nothing is no error, so it is the bucket.
+            raise no_bucket(self._access) from None
 
     async def _answer(self, path: str, request: Awaitable[T]) -> T:
         try:
@@ -188,42 +188,8 @@ class RemoteStore:
                 "Check the network and the store, or raise --download-stall-timeout."
             ) from None
         except Exception as error:
-            failure = self._failure(path, error)
-        raise failure  # Out here, it does not carry the original, which may quote credentials.
-
-    def _failure(self, path: str, error: Exception) -> Exception:
-        url, origin, text = self.url(path), self._remote.origin, str(error)
-        status = match[1] if (match := re.search(r"status code: (\d{3}[ A-Za-z]*)", text)) else ""
-        code = match[1] if (match := re.search(r"<Code>(\w{1,60})</Code>", text)) else ""
-        if isinstance(error, PreconditionError):
-            return changed(url)
-        if isinstance(error, FileNotFoundError) or status.startswith("404"):
-            return _Absent()
-        if re.search("BadSegment|EmptySegment", text):
-            return self._odd_key(path)
-        if status:  # The body is left out: it may echo the request and its signature.
-            refused = status.startswith(("401", "403"))
-            way_out = f"Check the credentials in {origin}" if refused else "Check the store"
-            answer = f"{status.strip()} ({code})" if code else status.strip()
-            return SourceError(
-                f"{url} was answered with {redacted(answer, self._remote.secrets)}. {way_out}."
-            )
-        text = redacted(text, self._remote.secrets)
-        reasons = re.findall(r'message: "(.*)"|(InvalidCertificate)', text)
-        why = text.partition("\n")[0] + (f" ({''.join(reasons[-1])})" if reasons else "")
-        return SourceError(f"{url} cannot be read: {why}. Check the network and {origin}.")
-
-    def _no_bucket(self) -> SourceError:
-        return SourceError(
-            f"the bucket {self._remote.host} does not exist. "
-            f"Create it, or check its name and the endpoint in {self._remote.origin}."
-        )
-
-    def _odd_key(self, path: str) -> SourceError:
-        return SourceError(
-            f"{self.url(path)} holds a key with '..', '//' or a control character, "
-            "which is no path inside a folder. Rename or remove that object."
-        )
+            cause = failure(self._access, path, error)
+        raise cause  # Out here, it does not carry the original, which may quote credentials.
 
 
 def _tag(meta: Any) -> str:

@@ -1,0 +1,91 @@
+"""Storage keys: the JSON files of ModelMesh's `storage-config` secret."""
+
+import json
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+from sidecar.storage.errors import SourceError
+from sidecar.storage.sources import WEB_SCHEMES, Location
+
+Key = dict[str, Any]
+
+_SCHEME_BY_TYPE = {"s3": "s3", "gcs": "gs", "azure": "az", "http": "https", "https": "https"}
+_PUBLIC_FIELDS = ("type", "bucket", "default_bucket", "container", "region", "account_name")
+_ADDRESS_FIELDS = ("endpoint_url", "url")
+
+
+def read_key(config_dir: Path | None, name: str) -> Key:
+    if config_dir is None:
+        raise SourceError(
+            f"the storage key {name} cannot be looked up. Start the node with --storage-config."
+        )
+    try:
+        key = json.loads((config_dir / name).read_bytes())
+    except OSError as error:
+        raise SourceError(
+            f"the storage key {name} cannot be read from {config_dir}: "
+            f"{error.strerror}. Add it to the storage secret."
+        ) from None
+    except ValueError as error:
+        line = f" (line {error.lineno})" if isinstance(error, json.JSONDecodeError) else ""
+        raise SourceError(f"the storage key {name} is not JSON{line}. Correct it.") from None
+    if not isinstance(key, dict) or str(key.get("type", "s3")) not in _SCHEME_BY_TYPE:
+        raise SourceError(
+            f"the storage key {name} is of no known type. "
+            "Make it a JSON object whose type is s3, gcs, azure or http."
+        )
+    # A value that went through `echo | base64` ends in a line break.
+    key = {field: v.strip() if isinstance(v, str) else v for field, v in key.items()}
+    return {field: value for field, value in key.items() if value not in ("", None)}
+
+
+def under_key(location: Location, name: str, key: Key) -> Location:
+    """The location, with what the source leaves out taken from the key."""
+    kind = key.get("type", "s3")
+    scheme = _SCHEME_BY_TYPE[kind]
+    if location.scheme and location.scheme not in (WEB_SCHEMES if scheme == "https" else [scheme]):
+        raise SourceError(
+            f"the storage key {name} is of type {kind}, but the source is {location.scheme}://. "
+            "Use a key of the source's type."
+        )
+    if scheme not in WEB_SCHEMES:
+        bucket = location.host or key.get("bucket") or key.get("default_bucket")
+        if not (bucket := bucket or key.get("container")):
+            raise SourceError(
+                f"the storage key {name} names no bucket. "
+                f"Add one to it, or write the source as {scheme}://bucket/{location.path}."
+            )
+        return Location(scheme, str(bucket), location.path)
+    base = urlsplit(str(key.get("url", "")))
+    if "@" in base.netloc or (not location.scheme and base.scheme not in WEB_SCHEMES):
+        raise SourceError(
+            f"the storage key {name} has no usable url. "
+            "Give one as https://host/path, with any credentials under headers."
+        )
+    if not location.scheme:
+        path = posixpath.join(unquote(base.path), location.path).strip("/")
+        return Location(base.scheme, base.netloc, path, base.query)
+    if base.netloc and (base.scheme, base.netloc.lower()) != (location.scheme, location.host):
+        raise SourceError(
+            f"the storage key {name} is for {base.scheme}://{base.netloc}, and is not sent to "
+            f"{location.scheme}://{location.host}. Use a key for that server."
+        )
+    return location
+
+
+def connection_fields(key: Key) -> Key:
+    pairs = (field.partition("=") for field in str(key.get("connection_string", "")).split(";"))
+    return {name.strip(): value.strip() for name, _, value in pairs if value}
+
+
+def secrets_of(key: Key) -> Iterator[str]:
+    hidden = [v for name, v in key.items() if name not in (*_PUBLIC_FIELDS, *_ADDRESS_FIELDS)]
+    hidden += [connection_fields(key).get(name) for name in ("AccountKey", "SharedAccessSignature")]
+    if isinstance(headers := key.get("headers"), dict):
+        hidden += headers.values()
+    for value in hidden:
+        if isinstance(value, str):
+            yield from (value, quote(value, safe=""), json.dumps(value)[1:-1])

@@ -1,0 +1,196 @@
+"""A real S3 server for tests and benchmarks: SeaweedFS, on loopback, with keys."""
+
+import fcntl
+import hashlib
+import hmac
+import http.client
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NoReturn, Self
+from urllib.parse import quote
+
+import pytest
+from obstore.store import S3Store
+
+_REGION = "us-east-1"
+_START_TIMEOUT_S = 60
+
+
+class S3Server:
+    def __init__(self) -> None:
+        self.access_key = "AK" + secrets.token_hex(8).upper()
+        self.secret_key = secrets.token_hex(20)
+        self._ports: dict[str, int] = {}
+
+    @property
+    def port(self) -> int:
+        return self._ports["s3.port"]
+
+    @property
+    def endpoint(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    def __enter__(self) -> Self:
+        weed = _weed()
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="s3-")))
+            stack.callback(self._remove_sockets)
+            with (folder / "log").open("wb") as log:
+                process = subprocess.Popen(
+                    [weed, "server", *self._options(folder)],
+                    cwd=folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            self._wait_until_writable(process, folder / "log")
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def make_bucket(self, name: str) -> None:
+        self._request("PUT", name)
+
+    def put(self, bucket: str, key: str, data_or_path: bytes | str | Path) -> None:
+        """A `str` is content. A key that ends in a slash makes a folder's marker."""
+        if isinstance(data_or_path, Path):
+            store = S3Store(
+                bucket,
+                endpoint=self.endpoint,
+                aws_endpoint_url_s3=self.endpoint,
+                region=_REGION,
+                access_key_id=self.access_key,
+                secret_access_key=self.secret_key,
+                client_options={"allow_http": True, "timeout": "300s"},
+            )
+            store.put(key, data_or_path, max_concurrency=2)
+        else:
+            data = data_or_path.encode() if isinstance(data_or_path, str) else data_or_path
+            self._request("PUT", f"{bucket}/{key}", data)
+
+    def upload(self, bucket: str, prefix: str, folder: Path) -> None:
+        for path in sorted(folder.rglob("*")):
+            if path.is_file():
+                self.put(
+                    bucket, f"{prefix.strip('/')}/{path.relative_to(folder)}".lstrip("/"), path
+                )
+
+    def storage_config(self, bucket: str) -> dict[str, str]:
+        """The content of a file under `--storage-config`."""
+        return {
+            "type": "s3",
+            "endpoint_url": self.endpoint,
+            "access_key_id": self.access_key,
+            "secret_access_key": self.secret_key,
+            "region": _REGION,
+            "bucket": bucket,
+        }
+
+    def _options(self, folder: Path) -> list[str]:
+        credentials = [{"accessKey": self.access_key, "secretKey": self.secret_key}]
+        identity = {"name": "tests", "credentials": credentials, "actions": ["Admin"]}
+        (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
+        services = ("master", "volume", "filer", "s3")
+        names = [f"{service}.port{kind}" for service in services for kind in ("", ".grpc")]
+        self._ports = dict(zip(names, _free_ports(len(names)), strict=True))
+        return [
+            *(f"-{name}={port}" for name, port in self._ports.items()),
+            f"-dir={folder}",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-master.telemetry=false",
+            "-master.peers=none",
+            "-master.volumeSizeLimitMB=1024",
+            "-volume.max=1000",  # Each bucket takes several.
+            "-volume.minFreeSpace=0",
+            "-filer",
+            f"-filer.localSocket={folder}/filer.sock",
+            "-s3",
+            f"-s3.config={folder}/keys.json",
+            f"-s3.localSocket={folder}/s3.sock",
+            "-s3.port.iceberg=0",
+        ]
+
+    def _remove_sockets(self) -> None:
+        """SeaweedFS has no option to put these elsewhere."""
+        for name, port in self._ports.items():
+            Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(
+                missing_ok=True
+            )
+
+    def _wait_until_writable(self, process: subprocess.Popen[bytes], log: Path) -> None:
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while process.poll() is None and time.monotonic() < deadline:
+            try:
+                return self.put("started", "started", b"started")
+            except (OSError, http.client.HTTPException):
+                time.sleep(0.1)
+        raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")
+
+    def _request(self, method: str, path: str, body: bytes = b"") -> None:
+        """Signed here, since obstore can make neither a bucket nor a marker."""
+        path, now = "/" + quote(path), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        content = hashlib.sha256(body).hexdigest()
+        headers = {
+            "host": f"127.0.0.1:{self.port}",
+            "x-amz-content-sha256": content,
+            "x-amz-date": now,
+        }
+        lines = (f"{name}:{value}" for name, value in headers.items())
+        request = "\n".join((method, path, "", *lines, "", ";".join(headers), content))
+        scope = f"{now[:8]}/{_REGION}/s3/aws4_request"
+        claim = f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{hashlib.sha256(request.encode()).hexdigest()}"
+        signature = f"AWS4{self.secret_key}".encode()
+        for step in (*scope.split("/"), claim):
+            signature = hmac.digest(signature, step.encode(), "sha256")
+        headers["authorization"] = (
+            f"AWS4-HMAC-SHA256 Credential={self.access_key}/{scope}, "
+            f"SignedHeaders={';'.join(headers)}, Signature={signature.hex()}"
+        )
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+            connection.request(method, path, body, headers)
+            reply = connection.getresponse()
+            if reply.status >= 300:
+                raise OSError(f"{method} {path}: {reply.status} {reply.read()!r}")
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in held]
+
+
+def _weed() -> str:
+    if found := shutil.which("weed"):
+        return found
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triton-mesh"
+    weed = cache / "seaweedfs" / "bin" / "weed"
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / "seaweedfs.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not weed.exists():
+            if not shutil.which("micromamba"):
+                _unavailable("put SeaweedFS's weed or micromamba on PATH")
+            command = ["micromamba", "create", "-qy", "-c", "conda-forge", "seaweedfs"]
+            done = subprocess.run([*command, "-p", cache / "seaweedfs"], capture_output=True)
+            if done.returncode:
+                _unavailable(f"micromamba failed: {done.stderr.decode()[-500:]}")
+    return str(weed)
+
+
+def _unavailable(why: str) -> NoReturn:
+    if os.environ.get("CI", "").lower() == "true":
+        pytest.fail(f"no S3 server: {why}")
+    pytest.skip(f"no S3 server: {why}")

@@ -1,0 +1,131 @@
+"""What the storage tests share."""
+
+import asyncio
+import io
+import json
+import tarfile
+import tempfile
+from collections.abc import Awaitable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from mesh.spec import Recipe
+from mesh.state import Fault, Revision
+from sidecar.storage import SourceError, Storage
+
+MODEL = {"config.pbtxt": b'backend: "python"\n', "1/model.py": b"class TritonPythonModel: ...\n"}
+
+
+def under(folder: str, files: Mapping[str, bytes] = MODEL) -> dict[str, bytes]:
+    return {f"{folder}/{name}": content for name, content in files.items()}
+
+
+def ensemble(*steps: str) -> dict[str, bytes]:
+    listed = ", ".join(f'{{ model_name: "{step}" }}' for step in steps)
+    config = f'platform: "ensemble"\nensemble_scheduling {{ step [{listed}] }}'
+    return {"config.pbtxt": config.encode()}
+
+
+def write(folder: Path, files: Mapping[str, bytes] = MODEL) -> str:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return str(folder)
+
+
+def content(folder: Path) -> dict[str, bytes]:
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def tarred(files: Mapping[str, bytes], *others: tarfile.TarInfo) -> bytes:
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as tar:
+        for entry in others:
+            tar.addfile(entry)
+        for name, data in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            tar.addfile(entry, io.BytesIO(data))
+    return packed.getvalue()
+
+
+async def refusal(call: Awaitable[object], fault: Fault = Fault.ERROR) -> str:
+    with pytest.raises(SourceError) as caught:
+        await call
+    assert caught.value.problem.fault is fault, caught.value
+    assert caught.value.__context__ is None
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+class Node:
+    """One node's storage. Every model is called `m`."""
+
+    def __init__(self, folder: Path, **options: Any) -> None:
+        self.folder = Path(tempfile.mkdtemp(dir=folder))
+        self.scratch = self.folder / "scratch"
+        self.storage = Storage(self.scratch, config_dir=self.folder, **options)
+
+    def add_key(self, name: str, key: Mapping[str, object]) -> None:
+        (self.folder / name).write_text(json.dumps(key))
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
+
+    async def inspect(self, source: object, key: str = "", *helpers: str) -> Revision:
+        recipe = Recipe(str(source), key, helpers)
+        found = await self.storage.inspect("m", recipe)
+        return Revision("r", recipe, found.digest, found.parts)
+
+    async def fetch(self, revision: Revision) -> Path:
+        into = self.new_folder()
+        await self.storage.fetch("m", revision, into)
+        assert {p.name for p in into.iterdir()} == {part.name for part in revision.parts}
+        assert not list(self.scratch.glob("*"))
+        return into
+
+    async def files(self, source: object, key: str = "", *helpers: str) -> dict[str, bytes]:
+        return content(await self.fetch(await self.inspect(source, key, *helpers)))
+
+
+class Valve:
+    """A TCP relay that holds all replies back once `budget_bytes` of them have passed."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self.budget_bytes = float("inf")
+        self.passed_bytes = 0
+        self.shut, self.reopened = asyncio.Event(), asyncio.Event()
+
+    async def __aenter__(self) -> "Valve":
+        self._server = await asyncio.start_server(self._relay, "127.0.0.1", 0)
+        self.endpoint = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._server.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        replies, requests = await asyncio.open_connection("127.0.0.1", self._port)
+        self._tasks.add(asyncio.create_task(self._pump(reader, requests, metered=False)))
+        self._tasks.add(asyncio.create_task(self._pump(replies, writer, metered=True)))
+
+    async def _pump(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, metered: bool
+    ) -> None:
+        try:
+            while data := await reader.read(2**16):
+                self.passed_bytes += len(data) * metered
+                if metered and self.passed_bytes > self.budget_bytes:
+                    self.shut.set()
+                    await self.reopened.wait()
+                writer.write(data)
+                await writer.drain()
+        finally:
+            writer.close()
