@@ -171,6 +171,13 @@ class Draft:
         free = node.capacity - self.fleet.book(node.id).kept
         return free - self._taken[node.id] if node.id in self._taken else free
 
+    def has_room(self, node: Node, need: Memory) -> bool:
+        if node.id not in self._taken:  # Most nodes of a full fleet are ruled out here, cheaply.
+            kept = self.fleet.book(node.id).kept
+            if kept.host_bytes + need.host_bytes > node.capacity.host_bytes:
+                return False
+        return need.fits(self.free(node))
+
     def footprint(self, revision: Revision, node: Node) -> Memory:
         return footprint(self.spec, revision.parts, len(node.capacity.gpu_bytes))
 

@@ -1,7 +1,6 @@
 """Which copies give way on a full node: as few as will do, and the least missed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
@@ -26,8 +25,7 @@ class Tier(IntEnum):
     BUSY_SURPLUS = 3  # Or one hot model could keep every other out. Its work finishes first.
 
 
-@dataclass(frozen=True, slots=True)
-class Victim:
+class Victim(NamedTuple):
     model: str
     assignment: Assignment
     tier: Tier
@@ -49,11 +47,11 @@ class Clash(NamedTuple):
 
 def clashes(draft: Draft, revision: Revision, node: Node) -> list[Clash]:
     """Copies on the node that have other files under the name of one of this revision's helpers."""
-    ours = revision.helpers
-    if not ours:
+    theirs = draft.fleet.book(node.id).with_helpers
+    if not (theirs and (ours := revision.helpers)):
         return []
     found = []
-    for (model, revision_id), other in draft.fleet.book(node.id).with_helpers.items():
+    for (model, revision_id), other in theirs.items():
         if not (helper := clashing_helper(ours, other.helpers)):
             continue
         status = draft.status if model == draft.name else draft.others.get(model)
@@ -61,6 +59,12 @@ def clashes(draft: Draft, revision: Revision, node: Node) -> list[Clash]:
         if order and order.intent is not Intent.UNLOAD:
             found.append(Clash(model, order, helper))
     return found
+
+
+def worth_searching(draft: Draft, node: Node, need: Memory) -> bool:
+    """Whether there would be room if every copy that might give way did."""
+    book = draft.fleet.book(node.id)
+    return bool(book.spare) and need.fits(draft.free(node) + book.kept - book.pinned)
 
 
 def make_room(
@@ -109,21 +113,17 @@ def _consider(draft: Draft, model: str, order: Assignment, claim: Claim) -> Vict
     spec = draft.fleet.specs.get(model)
     if spec is None or model in draft.others:
         return None
-    status = draft.fleet.statuses[model]
     usage = draft.fleet.usage(model)
-    kept = [
-        a
-        for a in status.assignments
-        if a.revision == order.revision and a.intent is Intent.KEEP and a is not order
-    ]
-    spared = sum(
-        draft.ready(a, model) and draft.fleet.nodes[a.node].takes_copies for a in kept
-    ) >= max(spec.min_copies, 1)
-    if spared:
+    kept = ready = 0
+    for other in draft.fleet.statuses[model].assignments:
+        if other is not order and (other.revision, other.intent) == (order.revision, Intent.KEEP):
+            kept += 1
+            ready += draft.ready(other, model) and draft.fleet.nodes[other.node].takes_copies
+    if spared := ready >= (spec.min_copies or 1):
         usage = [u for u in usage if u.node == order.node]
     elif spec.min_copies:
         # It will be surplus once the others have loaded, if there are enough of them.
-        enough = len(kept) >= spec.min_copies
+        enough = kept >= spec.min_copies
         return Victim(model, order, Tier.SURPLUS, draft.now, due=False) if enough else None
 
     busy, last_used_at = False, order.ready_at
@@ -142,7 +142,7 @@ def _consider(draft: Draft, model: str, order: Assignment, claim: Claim) -> Vict
 def _fewest(
     candidates: list[Victim], must: list[Assignment], left: Memory
 ) -> tuple[Victim, ...] | None:
-    """Take candidates in order until nothing is overdrawn, then spare those not needed after all."""
+    """Take candidates in order until nothing is overdrawn, then spare those not needed."""
     forced = [victim for victim in candidates if victim.assignment in must] if must else []
     if len(forced) < len(must):
         return None

@@ -9,6 +9,8 @@ from mesh.fleet import Fleet
 from mesh.footprint import arithmetic
 from mesh.state import Assignment, Intent, Node
 
+_COPIES_SEARCHED = 400  # For what could be evicted. This shares an event loop with inference.
+
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
@@ -24,12 +26,13 @@ def explain(fleet: Fleet, model: str, now: float, policy: Policy) -> Explanation
     if not status or not revision:
         return Explanation(headline, ())
     draft = Draft(fleet, fleet.specs[model], now, policy, jitter=0.0)
-    lines = []
+    lines, searched = [], 0
     for node_id in fleet.node_ids:
         node = fleet.nodes[node_id]
         facts = [_holding(draft, a, node) for a in status.assignments if a.node == node_id]
         if not status.assignment(node_id, revision.id):
-            facts.append(placement.verdict(draft, revision, node))
+            facts.append(placement.verdict(draft, revision, node, searched < _COPIES_SEARCHED))
+            searched += len(fleet.book(node_id).spare)
         if status.failure and node_id in status.failure.nodes:
             facts.append("has failed to load it")
         lines.append((node_id, "; ".join(facts)))

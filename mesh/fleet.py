@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from mesh.spec import Spec
@@ -27,6 +28,7 @@ from mesh.state import (
 )
 
 LAPSED_KEPT_S = 300.0
+_FORGOTTEN_AT_ONCE = 16
 
 Record = Spec | Status | Node | Copy | Usage | Finding
 
@@ -77,6 +79,7 @@ class Book:
     inspections: dict[str, Inspection] = field(default_factory=dict)
     copies: dict[Slot, Copy] = field(default_factory=dict)
     kept: Memory = NO_MEMORY
+    pinned: Memory = NO_MEMORY  # The part of `kept` that is not spare.
     unloading: Memory = NO_MEMORY
     loading: int = 0
 
@@ -94,6 +97,8 @@ class Book:
             self.with_helpers[model, order.revision] = order
         if spare:
             self.spare[model, order.revision] = order
+        else:
+            self.pinned += order.footprint
 
     def strike(self, model: str, order: Assignment) -> None:
         del self.orders[model, order.revision]
@@ -102,7 +107,8 @@ class Book:
             return
         self.kept -= order.footprint
         self.loading -= not order.ready_at
-        self.spare.pop((model, order.revision), None)
+        if self.spare.pop((model, order.revision), None) is None:
+            self.pinned -= order.footprint
         self.with_helpers.pop((model, order.revision), None)
 
     def clashes_with(self, order: Assignment) -> list[str]:
@@ -173,7 +179,7 @@ class Fleet:
 
     def models(self) -> list[str]:
         """Every name that the planner may have to act on, perhaps more than once."""
-        return [*self.specs, *(self.statuses.keys() - self.specs.keys()), *self._copies]
+        return [*self.specs, *self.statuses, *self._copies]
 
     def overfull(self, node: str) -> bool:
         return node in self.nodes and not self.book(node).kept.fits(self.nodes[node].capacity)
@@ -198,7 +204,7 @@ class Fleet:
 
     def forget_lapsed(self, now: float) -> Touched:
         touched = Touched()
-        for node, lapse in list(self.lapsed.items()):
+        for node, lapse in list(islice(self.lapsed.items(), _FORGOTTEN_AT_ONCE)):  # Oldest first.
             if now - lapse.at > LAPSED_KEPT_S:
                 self._end_lapse(node)
                 touched.models.update(copy.model for copy in lapse.copies)

@@ -1,9 +1,10 @@
 """Where one more copy goes: filter the nodes, score those left, and keep each refusal's reason."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from mesh import eviction, retry, words
 from mesh.draft import Draft
@@ -15,7 +16,7 @@ from mesh.state import Assignment, Intent, Memory, Node, Phase, Revision
 # Like kube-scheduler, look at a sample, so that a decision costs the same in a fleet of any size.
 _NODES_SCORED = 12
 _NODES_SEARCHED_FOR_VICTIMS = 4
-_COPIES_SEARCHED_FOR_VICTIMS = 600
+_COPIES_SEARCHED_FOR_VICTIMS = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +25,7 @@ class Spot:
     victims: tuple[Victim, ...] = ()
 
 
-class Bar(Enum):
+class Bar(IntEnum):
     """Why a node will not take a copy, from the least to the most telling."""
 
     ABSENT = auto()
@@ -36,6 +37,9 @@ class Bar(Enum):
     HELPER = auto()
     FULL = auto()
     SOON = auto()  # Time alone will clear it.
+
+
+Barred = defaultdict[Bar, list[Node]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,45 +68,41 @@ def find(
     own: Sequence[Assignment] = (),
 ) -> Spot | NoSpot:
     """The best place for a copy. It may displace `own`, the model's older copies."""
-    open_nodes: list[tuple[tuple[float, ...], Node]] = []
+    open_nodes: list[tuple[Node, Memory]] = []
     full: list[tuple[Node, Memory]] = []
-    closest = NoSpot(Bar.ABSENT, None)
-    sizes: dict[int, Memory] = {}
-    for node in around(draft.fleet, f"{draft.name}/{draft.status.last_ticket}"):
-        gpu_count = len(node.capacity.gpu_bytes)
-        if gpu_count not in sizes:
-            sizes[gpu_count] = draft.footprint(revision, node)
-        need = sizes[gpu_count]
-        if bar := _bar(draft, revision, node, need):
-            closest = _closer(closest, NoSpot(bar, node))
-        elif need.fits(draft.free(node)) and not eviction.clashes(draft, revision, node):
-            open_nodes.append((_score(draft, node, need, avoid), node))
+    barred: Barred = defaultdict(list)
+    for node, need, bar in _survey(draft, revision, f"{draft.name}/{draft.status.last_ticket}"):
+        if bar:
+            barred[bar].append(node)
+        elif draft.has_room(node, need) and not eviction.clashes(draft, revision, node):
+            open_nodes.append((node, need))
             if len(open_nodes) == _NODES_SCORED:
                 break
         else:
             full.append((node, need))
     if open_nodes:
-        return Spot(min(open_nodes, key=lambda scored: scored[0])[1])
-    found = _by_eviction(draft, revision, claim, avoid, own, full)
-    return found if isinstance(found, Spot) else _closer(closest, found)
+        return Spot(min(open_nodes, key=lambda fit: _score(draft, fit[0], fit[1], avoid))[0])
+    if spots := _by_eviction(draft, revision, claim, own, full, barred):
+        return min(spots, key=lambda s: (_failed_there(s.node, avoid), eviction.cost(s.victims)))
+    return _closest(barred)
 
 
 def could_fit(draft: Draft, revision: Revision) -> NoSpot | None:
     """Why no node could take a copy even if it were empty, or None if one could."""
-    closest = NoSpot(Bar.ABSENT, None)
-    for node in around(draft.fleet, draft.name):
-        bar = _bar(draft, revision, node, draft.footprint(revision, node))
-        if bar in (None, Bar.SOON, Bar.HOLDS_IT):
+    barred: Barred = defaultdict(list)
+    for node, _, bar in _survey(draft, revision, draft.name):
+        if bar is None or bar in (Bar.SOON, Bar.HOLDS_IT):
             return None
-        assert bar
-        closest = _closer(closest, NoSpot(bar, node))
+        barred[bar].append(node)
+    closest = _closest(barred)
     return None if closest.passing else closest
 
 
 def accepts(draft: Draft, revision: Revision, node: Node) -> bool:
     """Whether this node can take a copy as it stands."""
     need = draft.footprint(revision, node)
-    if _bar(draft, revision, node, need) or eviction.clashes(draft, revision, node):
+    bar = _bar(draft, revision, node, need, gpus_needed(revision.parts))
+    if bar or eviction.clashes(draft, revision, node):
         return False
     return need.fits(draft.free(node)) and not draft.unreadable(node.id)
 
@@ -135,10 +135,13 @@ def summary(draft: Draft, revision: Revision, none: NoSpot) -> str:
             return "waiting for room"
 
 
-def verdict(draft: Draft, revision: Revision, node: Node) -> str:
-    """What one node would say to one more copy, with the numbers."""
+def verdict(draft: Draft, revision: Revision, node: Node, search: bool = True) -> str:
+    """What one node would say to one more copy, with the numbers.
+
+    Without `search` it does not work out what could be evicted, which costs by the copy.
+    """
     need = draft.footprint(revision, node)
-    match _bar(draft, revision, node, need):
+    match _bar(draft, revision, node, need, gpus_needed(revision.parts)):
         case Bar.ABSENT:
             return "draining" if node.phase is not Phase.SERVING else "its Triton is down"
         case Bar.HOLDS_IT:
@@ -159,6 +162,9 @@ def verdict(draft: Draft, revision: Revision, node: Node) -> str:
         return f"{clashes[0].model} has a different helper named {clashes[0].helper} there"
     if need.fits(draft.free(node)):
         return f"has room: {_shortfall(draft, revision, node, draft.free(node))[1]} free"
+    if not search:
+        total, has = _shortfall(draft, revision, node, draft.free(node))
+        return f"{has} free before any eviction, needs {total}"
     room = eviction.make_room(draft, revision, node, need, Claim.REQUIRED, ())
     if room.victims is not None:
         return "has room after evicting " + ", ".join(victim.model for victim in room.victims)
@@ -166,7 +172,20 @@ def verdict(draft: Draft, revision: Revision, node: Node) -> str:
     return f"{has} free after evicting idle models, needs {total}"
 
 
-def _bar(draft: Draft, revision: Revision, node: Node, need: Memory) -> Bar | None:
+def _survey(
+    draft: Draft, revision: Revision, seed: str
+) -> Iterator[tuple[Node, Memory, Bar | None]]:
+    """Each node, what a copy would take of it, and what stands in the way other than its load."""
+    needs: dict[int, Memory] = {}
+    gpus = gpus_needed(revision.parts)
+    for node in around(draft.fleet, seed):
+        gpu_count = len(node.capacity.gpu_bytes)
+        if gpu_count not in needs:
+            needs[gpu_count] = draft.footprint(revision, node)
+        yield node, needs[gpu_count], _bar(draft, revision, node, needs[gpu_count], gpus)
+
+
+def _bar(draft: Draft, revision: Revision, node: Node, need: Memory, gpus: int) -> Bar | None:
     if not node.takes_copies:
         return Bar.ABSENT
     if held := draft.status.assignment(node.id, revision.id):
@@ -174,7 +193,7 @@ def _bar(draft: Draft, revision: Revision, node: Node, need: Memory) -> Bar | No
             return Bar.HOLDS_IT
     if draft.spec.node_labels and not set(draft.spec.node_labels) <= set(node.labels):
         return Bar.LABELS
-    if len(node.capacity.gpu_bytes) < gpus_needed(revision.parts):
+    if len(node.capacity.gpu_bytes) < gpus:
         return Bar.GPUS
     if not need.fits(node.capacity):
         return Bar.TOO_SMALL
@@ -206,44 +225,42 @@ def _by_eviction(
     draft: Draft,
     revision: Revision,
     claim: Claim,
-    avoid: Sequence[str],
     own: Sequence[Assignment],
     full: list[tuple[Node, Memory]],
-) -> Spot | NoSpot:
+    barred: Barred,
+) -> list[Spot]:
+    """Some nodes on which room can be made. Those on which it cannot are added to `barred`."""
     spots: list[Spot] = []
-    closest = NoSpot(Bar.ABSENT, None)
     searched = 0
     # A search that is cut short starts elsewhere the next time.
-    start = int(draft.now) * _NODES_SEARCHED_FOR_VICTIMS % len(full) if full else 0
+    start = zlib.crc32(str(draft.now).encode()) % max(len(full), 1)
     holders = {assignment.node for assignment in own}
     for node, need in sorted(full[start:] + full[:start], key=lambda n: n[0].id not in holders):
-        if searched > _COPIES_SEARCHED_FOR_VICTIMS:
-            closest = NoSpot(Bar.SOON, node)
+        if len(spots) == _NODES_SEARCHED_FOR_VICTIMS:
             break
-        searched += len(draft.fleet.book(node.id).spare)
-        room = eviction.make_room(draft, revision, node, need, claim, own)
-        if room.victims is not None:
-            spots.append(Spot(node, room.victims))
-            if len(spots) == _NODES_SEARCHED_FOR_VICTIMS:
+        if node.id in holders or eviction.worth_searching(draft, node, need):
+            if searched >= _COPIES_SEARCHED_FOR_VICTIMS:
+                barred[Bar.SOON].append(node)
                 break
-        elif room.later:
-            closest = _closer(closest, NoSpot(Bar.SOON, node))
-        else:
-            bar = Bar.HELPER if eviction.clashes(draft, revision, node) else Bar.FULL
-            closest = _closer(closest, NoSpot(bar, node))
-    if not spots:
-        return closest
-    return min(spots, key=lambda s: (_failed_there(s.node, avoid), eviction.cost(s.victims)))
+            searched += len(draft.fleet.book(node.id).spare)
+            room = eviction.make_room(draft, revision, node, need, claim, own)
+            if room.victims is not None:
+                spots.append(Spot(node, room.victims))
+                continue
+            if room.later:
+                barred[Bar.SOON].append(node)
+                continue
+        barred[Bar.HELPER if eviction.clashes(draft, revision, node) else Bar.FULL].append(node)
+    return spots
 
 
-def _closer(a: NoSpot, b: NoSpot) -> NoSpot:
-    def rank(none: NoSpot) -> tuple[int, int, int, str]:
-        if none.node is None:
-            return (0, 0, 0, "")
-        capacity = none.node.capacity
-        return (none.bar.value, sum(capacity.gpu_bytes), capacity.host_bytes, none.node.id)
-
-    return max(a, b, key=rank)
+def _closest(barred: Barred) -> NoSpot:
+    """The most telling refusal, from the largest node that gave it."""
+    if not barred:
+        return NoSpot(Bar.ABSENT, None)
+    bar = max(barred)
+    node = max(barred[bar], key=lambda n: (sum(n.capacity.gpu_bytes), n.capacity.host_bytes, n.id))
+    return NoSpot(bar, node)
 
 
 def _shortfall(draft: Draft, revision: Revision, node: Node, room: Memory) -> tuple[str, str]:

@@ -21,16 +21,22 @@ class Memory:
     gpu_bytes: tuple[int, ...] = ()
 
     def __add__(self, other: Memory) -> Memory:
+        if not other.gpu_bytes:
+            return Memory(self.host_bytes + other.host_bytes, self.gpu_bytes)
         pairs = zip_longest(self.gpu_bytes, other.gpu_bytes, fillvalue=0)
         return Memory(self.host_bytes + other.host_bytes, tuple(a + b for a, b in pairs))
 
     def __sub__(self, other: Memory) -> Memory:
+        if not other.gpu_bytes:
+            return Memory(self.host_bytes - other.host_bytes, self.gpu_bytes)
         pairs = zip_longest(self.gpu_bytes, other.gpu_bytes, fillvalue=0)
         return Memory(self.host_bytes - other.host_bytes, tuple(a - b for a, b in pairs))
 
     def fits(self, room: Memory) -> bool:
         if self.host_bytes > room.host_bytes:
             return False
+        if not (self.gpu_bytes or room.gpu_bytes):
+            return True
         return all(a <= b for a, b in zip_longest(self.gpu_bytes, room.gpu_bytes, fillvalue=0))
 
     def eases(self, room: Memory) -> bool:
@@ -312,4 +318,7 @@ class Status:
         return None
 
     def assignment(self, node: str, revision: str) -> Assignment | None:
-        return next((a for a in self.assignments if (a.node, a.revision) == (node, revision)), None)
+        for assignment in self.assignments:
+            if assignment.node == node and assignment.revision == revision:
+                return assignment
+        return None
