@@ -1,0 +1,48 @@
+"""Run many seeds, or replay one."""
+
+import argparse
+import sys
+from collections import Counter
+
+from tests.sim.run import STEPS, Failed, run, transcript
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.sim", description=__doc__)
+    parser.add_argument("--seeds", type=int, default=100, help="how many seeds to run")
+    parser.add_argument("--first", type=int, default=0, help="the seed to start from")
+    parser.add_argument("--seed", type=int, help="replay this seed and print its transcript")
+    parser.add_argument("--steps", type=int, default=STEPS, help="steps before the faults stop")
+    options = parser.parse_args()
+    if options.seed is not None:
+        return replay(options.seed, options.steps)
+    return sweep(range(options.first, options.first + options.seeds), options.steps)
+
+
+def replay(seed, steps):
+    try:
+        print(transcript(run(seed, steps)))
+    except Failed as failure:
+        print(transcript(failure.world), flush=True)
+        raise failure.__cause__ from None
+    return 0
+
+
+def sweep(seeds, steps):
+    seen, failures = Counter(), []
+    for seed in seeds:
+        try:
+            seen += run(seed, steps).seen
+        except Failed as failure:
+            failures.append(str(failure))
+            print(failures[-1].partition("\n")[0], flush=True)
+    if failures:
+        print(f"\n{failures[0]}\n")
+    else:
+        print("\n".join(f"{count:9} {what}" for what, count in sorted(seen.items())))
+    print(f"{len(seeds) - len(failures)} of {len(seeds)} seeds are clean")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,150 @@
+"""Invariant 5: once faults stop, the fleet reaches the latest specs or says why it cannot."""
+
+import math
+
+from mesh import planner, routing
+from mesh.footprint import footprint, gpus_needed
+from mesh.state import NO_MEMORY, CopyState, Intent, ModelState, Phase, clashing_helper
+from tests.sim.invariants import Violation
+from tests.sim.traffic import Outcome
+from tests.sim.world import STEP_S
+
+_STEPS_ALLOWED = 900
+
+
+def heal(world):
+    world.say("***", "the faults stop")
+    world.healed = True
+    world.crowds.clear()
+    world.sources.missing.clear()
+    for host in world.running():
+        host.view.lag_s = 0.0
+        if not host.exiting:
+            host.cancel_drain()
+
+
+def settle(world):
+    """Run until the planner has nothing left to do or to wake up for."""
+    for _ in range(_STEPS_ALLOWED):
+        leader = world.store.leader
+        if not (leader and leader.idle and all(host.settled for host in world.hosts.values())):
+            world.step()
+            continue
+        rebalanced = leader.rebalance_at - world.policy.rebalance_every_s > world.last_commit_at + 5
+        wake_at = leader.agenda.next_timer_at() if rebalanced else leader.next_timer_at()
+        if wake_at == math.inf:
+            return
+        world.step(max(wake_at - world.now, STEP_S))
+    states = {model: (s.state, s.reason) for model, s in world.store.fleet.statuses.items()}
+    raise Violation(5, f"the fleet never goes quiet: {states}")
+
+
+def check(world):
+    fleet = world.store.fleet
+    if left := set(fleet.models()) - set(fleet.specs):
+        raise Violation(5, f"deleted models remain: {sorted(left)}")
+    for host in world.hosts.values():
+        _check_node(fleet, host)
+    for model, spec in fleet.specs.items():
+        status = fleet.status(model)
+        if wrong := _what_is_wrong(world, spec, status):
+            raise Violation(5, f"{model} {wrong}\n{status}")
+        if (plan := planner.plan(fleet, model, world.now, world.policy)).writes:
+            raise Violation(5, f"the planner has overlooked {model}\n{status}\n{plan}")
+
+
+def call_everything(world):
+    """Each model in turn is answered, after a load if need be, or refused with a cause."""
+    for model in list(world.store.fleet.specs):
+        front = world.rng.choice(world.running()).front
+        if front.request(model, patience_s=math.inf) is Outcome.WAITS:
+            for _ in range(_STEPS_ALLOWED):
+                world.step()
+                if model not in front.waiting:
+                    break
+            else:
+                raise Violation(5, f"callers wait for good\n{world.store.fleet.status(model)}")
+
+
+def drain_one(world):
+    """With no faults about, a drain strands only what has nowhere to go."""
+    host = world.rng.choice(world.running())
+    world.say("***", f"drain: {host.id}")
+    host.begin_drain(exiting=False)
+    world.step()
+    settle(world)
+    fleet = world.store.fleet
+    for model in host.drain.stranded:
+        status = fleet.status(model)
+        if not status.failure and not status.serving_failure and status.current:
+            if node := _node_with_room(world, fleet.specs[model], status.current):
+                raise Violation(5, f"{model} is stranded though {node} has room\n{status}")
+
+
+def _check_node(fleet, host):
+    orders, held = fleet.book(host.id).orders, host.triton.held
+    if orders.keys() != held.keys():
+        raise Violation(5, f"{host.id} holds {sorted(held)} under the orders {orders}")
+    for slot, copy in held.items():
+        if copy.state is not CopyState.READY or orders[slot].intent not in _RESTING:
+            raise Violation(5, f"{host.id} is left with {copy} under {orders[slot]}")
+
+
+_RESTING = (Intent.KEEP, Intent.MOVE)
+
+
+def _what_is_wrong(world, spec, status):
+    if status is None or status.generation != spec.generation:
+        return "has a spec that the planner has not seen"
+    if status.target and status.target.recipe != spec.recipe:
+        return "aims at an old spec"
+    copies = world.really_ready(spec.name)
+    new = [c for c in copies if status.target and c.revision == status.target.id]
+    route = routing.route(world.store.fleet, spec.name)
+    if not route.ready and not route.refusal:
+        return "is not ready, and its callers are not told why"
+    if spec.min_copies and status.serving and not copies and not status.serving_failure:
+        if node := _node_with_room(world, spec, status.serving):
+            return f"has no copy of the revision that works, though {node} has room"
+    match status.state:
+        case ModelState.IDLE:
+            return "is idle, but should be loaded" if spec.min_copies or copies else ""
+        case ModelState.READY:
+            if len(new) != max(spec.min_copies, 1) and not _moving(status):
+                return f"is ready with {len(new)} copies"
+            if len(copies) > len(new):
+                return "is ready with old copies left"
+            labels = [world.hosts[copy.node].record.labels for copy in new]
+            placed = sum(set(spec.node_labels) <= set(has) for has in labels)
+            return "is on the wrong nodes" if placed < max(spec.min_copies, 1) else ""
+        case ModelState.UPDATING if spec.canary_percent:
+            return "" if new else "is held for a canary that is not there"
+        case ModelState.FAILED:
+            spent = status.failure.attempts == spec.retry.attempts
+            return "" if spent and status.failure.cause in status.reason else "failed for no cause"
+        case ModelState.BLOCKED:
+            node = _node_with_room(world, spec, status.target)
+            return f"is blocked though {node} has room" if node or not status.reason else ""
+    return f"is stuck, {status.state}: {status.reason}"
+
+
+def _moving(status):
+    return any(order.intent is Intent.MOVE for order in status.assignments)
+
+
+def _node_with_room(world, spec, revision):
+    for host in world.running():
+        node, held = host.record, host.triton.held
+        gpus = len(node.capacity.gpu_bytes)
+        if (spec.name, revision.id) in held or node.phase is not Phase.SERVING:
+            continue
+        if not set(spec.node_labels) <= set(node.labels) or gpus < gpus_needed(revision.parts):
+            continue
+        if world.sources.problem(revision.recipe.source, host.id):
+            continue
+        if any(clashing_helper(revision.helpers, copy.helpers) for copy in held.values()):
+            continue
+        taken = sum((copy.reserved for copy in held.values()), NO_MEMORY)
+        if (taken + footprint(spec, revision.parts, gpus)).fits(node.capacity):
+            return host.id
+    return None

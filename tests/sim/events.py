@@ -1,0 +1,289 @@
+"""What users do, and what goes wrong. An event returns what it did, or None if it could not."""
+
+from dataclasses import replace
+
+from mesh import spec as specs
+from mesh.fleet import Key, Kind
+from mesh.spec import Recipe, RetryPolicy, Spec, Strategy
+from tests.sim.sources import UNIT
+from tests.sim.world import Crowd
+
+NAMES = ("ant", "bee", "cat", "dog", "elk")
+MAX_HOSTS = 5
+EVENTS = {}
+
+
+def event(weight, on=None):
+    """Register an event. `on` lists what it can happen to."""
+
+    def register(function):
+        EVENTS[function.__name__.replace("_", " ")] = (weight, on, function)
+        return function
+
+    return register
+
+
+def happen(world, name):
+    _, on, function = EVENTS[name]
+    subjects = on(world) if on else [None]
+    if subjects and (what := function(world, world.rng.choice(subjects))):
+        world.seen[name] += 1
+        world.say("***", f"{name}: {what}")
+
+
+def _hosts(world):
+    return world.running()
+
+
+def _models(world):
+    return list(world.store.fleet.specs.values())
+
+
+def _free_names(world):
+    return [name for name in NAMES if name not in world.store.fleet.specs]
+
+
+def _new_source(world, model, broken=False):
+    path = f"{model}/{len(world.sources.files)}"
+    world.sources.upload(path, broken)
+    return path
+
+
+def _copies(rng):
+    low = rng.choice([0, 0, 1, 1, 1, 2, 3])
+    return {"min_copies": low, "max_copies": rng.choice([0, max(low, 1), low + 2])}
+
+
+def _apply(world, asked):
+    stored = world.store.fleet.specs.get(asked.name)
+    return _store(world, specs.applied(stored, asked, uid=f"u{world.store.revision}"))
+
+
+def _store(world, spec):
+    world.store.put(spec, world.now)
+    files = world.sources.files[spec.recipe.source]
+    groups = [f"{part.groups[0].count} {part.groups[0].device}" for part in files.parts]
+    return (
+        f"{spec.name} g{spec.generation} {spec.recipe.source} {groups} of "
+        f"{spec.memory_bytes // UNIT}, {spec.min_copies}..{spec.max_copies} {spec.node_labels} "
+        f"{spec.strategy} canary {spec.canary_percent}, {spec.retry.attempts} attempts"
+    )
+
+
+def _roll_out(world, spec, broken=False, **changes):
+    recipe = Recipe(_new_source(world, spec.name, broken))
+    return _apply(world, replace(spec, recipe=recipe, **changes))
+
+
+# Users.
+
+
+@event(4, on=_free_names)
+def create(world, name):
+    rng = world.rng
+    path = _new_source(world, name, broken=rng.random() < 0.1)
+    if world.chance("source on one node", 0.08):
+        world.sources.mounted_on[path] = rng.choice(list(world.hosts))
+    spec = Spec(
+        name,
+        Recipe(path),
+        memory_bytes=rng.choice([1, 1, 2, 2, 3]) * UNIT,
+        gpu_memory_bytes=rng.choice([1, 2]) * UNIT,
+        retry=RetryPolicy(rng.choice([1, 2, 3, 5]), backoff_s=1, max_backoff_s=8),
+        **_copies(rng),
+    )
+    return _apply(world, spec)
+
+
+@event(1, on=_models)
+def delete(world, spec):
+    world.store.write([(Key(Kind.SPEC, spec.name), None)], world.now)
+    world.watch.excuse(spec.name)
+    return spec.name
+
+
+@event(4, on=_models)
+def change_copies(world, spec):
+    return _apply(world, replace(spec, **_copies(world.rng)))
+
+
+@event(1, on=_models)
+def change_memory(world, spec):
+    return _apply(world, replace(spec, memory_bytes=world.rng.choice([1, 2, 3, 4]) * UNIT))
+
+
+@event(1, on=_models)
+def change_labels(world, spec):
+    return _apply(world, replace(spec, node_labels=() if spec.node_labels else ("zone=a",)))
+
+
+@event(4, on=_models)
+def rollout(world, spec):
+    return _roll_out(world, spec, strategy=Strategy.SURGE, canary_percent=0)
+
+
+@event(2, on=_models)
+def broken_rollout(world, spec):
+    return _roll_out(world, spec, broken=True)
+
+
+@event(1, on=_models)
+def replacing_rollout(world, spec):
+    return _roll_out(world, spec, strategy=Strategy.REPLACE, canary_percent=0)
+
+
+@event(2, on=_models)
+def canary(world, spec):
+    if spec.canary_percent:
+        return _apply(world, replace(spec, canary_percent=0))
+    return _roll_out(world, spec, canary_percent=world.rng.choice([10, 50]))
+
+
+def _changing(world):
+    fleet = world.store.fleet
+    return [spec for spec in _models(world) if (s := fleet.status(spec.name)) and s.serving]
+
+
+@event(3, on=_changing)
+def overlapping_rollout(world, spec):
+    return _roll_out(world, spec, broken=world.rng.random() < 0.3)
+
+
+@event(2, on=_models)
+def rollback(world, spec):
+    status = world.store.fleet.status(spec.name)
+    back = status and (status.serving or status.previous)
+    return back and _store(world, specs.rolled_back(spec, back.recipe, back.id))
+
+
+@event(1, on=_models)
+def reload(world, spec):
+    return _store(world, specs.reloaded(spec))
+
+
+@event(1, on=_models)
+def retry(world, spec):
+    return _store(world, specs.retried(spec))
+
+
+@event(2, on=_models)
+def crowd(world, spec):
+    world.crowds[spec.name] = Crowd(world.rng.choice([3, 6, 12]), world.now + 10)
+    return f"{world.crowds[spec.name].callers} callers of {spec.name}"
+
+
+# Operators.
+
+
+@event(1)
+def join(world, _):
+    if len(world.hosts) == MAX_HOSTS:
+        return None
+    world.add_host()
+    return "a new node"
+
+
+@event(2, on=_hosts)
+def drain(world, host):
+    host.begin_drain(exiting=False)
+    return host.id
+
+
+@event(2, on=_hosts)
+def terminate(world, host):
+    host.begin_drain(exiting=True)
+    return host.id
+
+
+@event(0.2)
+def terminate_all(world, _):
+    for host in world.running():
+        host.begin_drain(exiting=True)
+    return "every node"
+
+
+def _cancellable(world):
+    return [h for h in world.running() if h.drain.started_at and not h.exiting]
+
+
+@event(4, on=_cancellable)
+def cancel_drain(world, host):
+    host.cancel_drain()
+    return host.id
+
+
+# Faults.
+
+
+@event(3, on=_hosts)
+def lagging_view(world, host):
+    host.view.lag_s = 0.0 if host.view.lag_s else world.rng.choice([0.5, 1.0])
+    return f"{host.id} is {host.view.lag_s} s behind"
+
+
+@event(2, on=_hosts)
+def stalled_view(world, host):
+    host.stalled_until = world.now + world.rng.uniform(2, 10)
+    return host.id
+
+
+@event(1, on=_hosts)
+def sidecar_crash(world, host):
+    host.crash(world.rng.choice([0.5, 2, 8, 15]), with_triton=False)
+    return host.id
+
+
+@event(1, on=_hosts)
+def machine_crash(world, host):
+    host.crash(world.rng.choice([0.5, 2, 8, 20]), with_triton=True)
+    return host.id
+
+
+@event(1, on=_hosts)
+def triton_crash(world, host):
+    host.kill_triton(world.rng.choice([0, 2, 8]))
+    return host.id
+
+
+@event(1, on=_hosts)
+def partition(world, host):
+    host.cut_off(world.rng.uniform(2, 14))
+    return host.id
+
+
+@event(0.5, on=_hosts)
+def lost_lease(world, host):
+    host.lose_lease()
+    return host.id
+
+
+@event(0.5)
+def all_leases_lost(world, _):
+    frozen_s = world.rng.uniform(4, 10)
+    for host in world.running():
+        host.cut_off(frozen_s + world.rng.uniform(0, 3))
+    return "etcd is frozen"
+
+
+@event(2)
+def planner_deposed(world, _):
+    leader, world.store.leader = world.store.leader, None
+    return leader and leader.host.id
+
+
+@event(1.5, on=_models)
+def missing_source(world, spec):
+    world.sources.missing.add(spec.recipe.source)
+    return spec.recipe.source
+
+
+@event(2, on=lambda world: sorted(world.sources.missing))
+def source_returns(world, path):
+    world.sources.missing.remove(path)
+    return path
+
+
+@event(1.5, on=_models)
+def source_changes(world, spec):
+    world.sources.upload(spec.recipe.source, broken=world.rng.random() < 0.2)
+    return spec.recipe.source

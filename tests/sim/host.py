@@ -1,0 +1,207 @@
+"""A sidecar: it keeps a view, runs its node's step, and publishes what it has, a little late."""
+
+import math
+from dataclasses import replace
+
+from mesh import drain, node, planner
+from mesh.fleet import key_of
+from mesh.state import Finding, Node, Phase
+from tests.sim.leader import Leader
+from tests.sim.store import View
+from tests.sim.traffic import Front
+from tests.sim.triton import Triton
+
+DRAIN_TIMEOUT_S = 30.0
+LINGER_S = 3.0
+MAX_LOADS = 2
+
+
+class Host:
+    def __init__(self, world, node_id, capacity, labels):
+        self.world, self.id = world, node_id
+        self.record = Node(node_id, f"{node_id}:8033", capacity, labels)
+        self.triton = Triton(world, self)
+        self.running = False
+        self.starts_at = world.now
+        self.lease_ends_at = math.inf
+        self.triton_returns_at = math.inf
+        self.leader = None
+        self._boots = 0
+
+    def say(self, text):
+        self.world.say(self.id, text)
+
+    def tick(self):
+        world, now = self.world, self.world.now
+        if now >= self.lease_ends_at:
+            self.lose_lease()
+        if not self.running:
+            if now < self.starts_at:
+                return
+            self._start()
+        if now >= self.triton_returns_at:
+            self.triton.up, self.triton_returns_at = True, math.inf
+        connected = now >= self.cut_off_until
+        if connected:
+            self.lease_ends_at = math.inf
+            if not self.registered:
+                self._register()
+            if now >= self.stalled_until and not world.hiccup():
+                self.catch_up()
+        self.triton.tick()
+        self._advance_drain()
+        if self._changed:
+            self._changed = False
+            self._step()
+        self.front.tick()
+        if connected:
+            self._flush()
+            self._lead()
+        if self.exiting and self.drain.phase is Phase.DRAINED:
+            self._exit()
+
+    @property
+    def settled(self):
+        """Whether nothing will happen here until the store changes or a timer fires."""
+        if not self.running or self._outbox or self._changed or self.triton.at_work:
+            return False
+        resting = self.drain.phase in (Phase.SERVING, Phase.DRAINED) and self.triton.up
+        planning = self.leader is not None and not self.leader.idle
+        return resting and self.view.current and self.front.idle and not planning
+
+    def catch_up(self):
+        for touched in self.view.catch_up(self.world.now):
+            self._changed = True
+            if self.leader:
+                self.leader.notice(touched)
+
+    def publish(self, record):
+        key = key_of(record)
+        self._records[key] = self._outbox[key] = record
+        self._changed = True
+
+    def retract(self, record):
+        key = key_of(record)
+        del self._records[key]
+        self._outbox[key] = None
+        self._changed = True
+
+    def begin_drain(self, exiting):
+        self.drain = drain.begin(self.drain, self.world.now)
+        self.exiting |= exiting
+
+    def cancel_drain(self):
+        self.drain = drain.Drain()
+
+    def kill_triton(self, down_s):
+        self.world.watch.shake()
+        self.triton.die()
+        self.triton_returns_at = self.world.now + down_s
+
+    def crash(self, down_s, with_triton):
+        self.world.watch.shake()
+        self.lease_ends_at = min(self.lease_ends_at, self.world.now + self.world.policy.lease_ttl_s)
+        self._stop(down_s, with_triton)
+
+    def cut_off(self, for_s):
+        self.cut_off_until = max(self.cut_off_until, self.world.now + for_s)
+        self.lease_ends_at = min(self.lease_ends_at, self.world.now + self.world.policy.lease_ttl_s)
+
+    def lose_lease(self):
+        self.say("lost its lease")
+        self.world.watch.shake()
+        self.world.store.revoke(self.id, self.world.now)
+        self.registered, self.lease_ends_at = False, math.inf
+
+    def _start(self):
+        self.say("starts")
+        if self.lease_ends_at < math.inf:
+            self.lose_lease()  # That of the sidecar before.
+        self._boots += 1
+        self.running, self.registered, self.exiting = True, False, False
+        self.cut_off_until = self.stalled_until = 0.0
+        self.drain = drain.Drain()
+        self.view = View(self.world.store, self.world.now)
+        self.front = Front(self.world, self)
+        self._records, self._outbox, self._findings = {}, {}, {}
+        for copy in self.triton.held.values():
+            self.publish(copy)
+        self.record = replace(self.record, boot=f"{self.id}.{self._boots}", phase=Phase.SERVING)
+        self.publish(self.record)
+
+    def _stop(self, down_s, with_triton):
+        self.running, self.leader = False, None
+        self.starts_at = self.world.now + down_s
+        if with_triton:
+            self.triton = Triton(self.world, self)
+        self.triton.outlive_sidecar()
+
+    def _exit(self):
+        self.say(f"exits, stranding {', '.join(self.drain.stranded) or 'nothing'}")
+        world = self.world
+        if world.now >= self.drain.started_at + DRAIN_TIMEOUT_S:
+            world.seen["drain timeout"] += 1
+            world.watch.shake()
+        if self.registered and world.now >= self.cut_off_until:
+            world.store.put(replace(self.record, phase=Phase.GONE), world.now)
+            world.store.revoke(self.id, world.now)
+            world.seen["clean exit"] += 1
+        else:
+            world.watch.shake()
+        self._stop(world.rng.uniform(1, 25), with_triton=True)
+
+    def _register(self):
+        self.registered = True
+        last = key_of(self.record)
+        self._outbox = {key: record for key, record in self._records.items() if key != last}
+        self._outbox[last] = self.record
+
+    def _flush(self):
+        while self._outbox and not self.world.hiccup():
+            key = next(iter(self._outbox))
+            self.world.store.write([(key, self._outbox.pop(key))], self.world.now)
+
+    def _advance_drain(self):
+        held, now = self.triton.held.values(), self.world.now
+        self.drain = drain.advance(
+            self.drain, self.view.fleet, held, now, DRAIN_TIMEOUT_S, LINGER_S
+        )
+        if (self.record.phase, self.record.triton_up) != (self.drain.phase, self.triton.up):
+            self.record = replace(self.record, phase=self.drain.phase, triton_up=self.triton.up)
+            self.say(f"is {self.record.phase}" + ("" if self.triton.up else ", Triton down"))
+            self.publish(self.record)
+
+    def _step(self):
+        for action in node.step(self.view.fleet, self.record, self.triton.held, MAX_LOADS):
+            self.triton.carry_out(action)
+        asked = self.view.fleet.book(self.id).inspections
+        for model in [model for model in self._findings if model not in asked]:
+            self.retract(self._findings.pop(model))
+        for model, inspection in asked.items():
+            answer = self._findings.get(model)
+            if not answer or (answer.ticket, answer.recipe) != (
+                inspection.ticket,
+                inspection.recipe,
+            ):
+                self._findings[model] = self._inspect(model, inspection)
+                self.publish(self._findings[model])
+
+    def _inspect(self, model, inspection):
+        finding = Finding(model, self.id, inspection.ticket, inspection.recipe)
+        sources, path = self.world.sources, inspection.recipe.source
+        if problem := sources.problem(path, self.id):
+            return replace(finding, problem=problem)
+        files = sources.files[path]
+        parts = () if files.digest == inspection.known_digest else files.parts
+        return replace(finding, digest=files.digest, parts=parts)
+
+    def _lead(self):
+        store = self.world.store
+        if not planner.should_plan(self.view.fleet, self.drain.phase):
+            if store.leader is self.leader:
+                store.leader = None
+            self.leader = None
+        elif store.leader is None and self.leader is None:
+            self.leader = store.leader = Leader(self.world, self)
+        if self.leader:
+            self.leader.tick()

@@ -1,0 +1,194 @@
+"""What holds at every step. The rules are restated here, not borrowed from `mesh`.
+
+1. No planned change fails a request, makes one wait, or takes away a model's last serving copy.
+2. No load starts that would take a node's reservations past its capacity.
+3. Only a ready copy gets traffic, and readiness says what a request would meet.
+4. Automatic tries of a failing load stop at `retry.attempts`.
+
+The fifth, that the fleet converges, is in `convergence`.
+"""
+
+from collections import Counter
+from contextlib import contextmanager
+
+from mesh.draft import Act
+from mesh.spec import Strategy
+from mesh.state import NO_MEMORY, CopyState, Fault, Intent
+from tests.sim.host import LINGER_S
+from tests.sim.traffic import Outcome
+
+
+class Violation(AssertionError):
+    def __init__(self, invariant, what):
+        super().__init__(f"invariant {invariant}: {what}")
+        self.invariant = invariant
+
+
+def serving(fleet, model):
+    """The copies that a model's callers can count on, according to `fleet`."""
+    status = fleet.status(model)
+    if status is None:
+        return []
+    found = []
+    for copy in fleet.copies(model):
+        if copy.state is CopyState.READY:
+            order = status.assignment(copy.node, copy.revision)
+            if order.intent is not Intent.UNLOAD if order else status.revision(copy.revision):
+                found.append(copy)
+    return found
+
+
+class Watch:
+    def __init__(self, world):
+        self.world = world
+        # The revision of the store since which a model has served with no fault in the way.
+        self._steady_since = {}
+        self._tries = {}  # For each model, failed loads by revision; inspections under "".
+        self._last_try_at = {}
+
+    def shake(self):
+        """A fault: nothing is promised of a model until it is seen to serve again."""
+        self._steady_since.clear()
+
+    def excuse(self, model):
+        self._steady_since.pop(model, None)
+
+    def step(self):
+        world = self.world
+        for model in world.store.fleet.specs:
+            if model in self._steady_since:
+                if not world.really_ready(model):
+                    raise Violation(1, f"{model} has lost its last copy, and no fault took it")
+            elif self._is_steady(model):
+                self._steady_since[model] = world.store.revision
+
+    def load_starts(self, host, copy):
+        # Whatever is not FAILED is, or may soon be, in memory.
+        there = [c.reserved for c in host.triton.held.values() if c.state is not CopyState.FAILED]
+        total, capacity = sum(there, copy.reserved), host.record.capacity
+        if copy.reserved == NO_MEMORY or not total.fits(capacity):
+            raise Violation(2, f"{host.id} loads {copy.model}, making {total} of {capacity}")
+
+    def chosen(self, host, model, holders):
+        fleet = host.view.fleet
+        for holder in holders:
+            known = (*fleet.copies(model), *fleet.lapsed_copies(model))
+            states = [c.state for c in known if (c.node, c.revision) == holder[::2]]
+            if states != [CopyState.READY]:
+                raise Violation(3, f"{host.id} sends {model} to {holder}, which is {states}")
+
+    def request(self, host, model, route, outcome, unreachable):
+        if outcome is Outcome.ANSWERED and not route.ready:
+            raise Violation(3, f"{host.id} says that {model} is not ready, and answers for it")
+        if outcome is not Outcome.ANSWERED and self._owes_answer(host, model, unreachable):
+            raise Violation(1, f"a request for {model} at {host.id} {outcome}")
+        if route.ready and not self._knows_of_a_copy(host, model):
+            if outcome is Outcome.REFUSED or host.view.fleet.specs[model].min_copies:
+                raise Violation(3, f"{host.id} says that {model} is ready, yet a request {outcome}")
+
+    @contextmanager
+    def commit(self, plan, seen):
+        """Around a commit. `seen` is the planner's view."""
+        fleet = self.world.store.fleet
+        before = {model: (fleet.status(model), serving(fleet, model)) for model in plan.writes}
+        yield
+        for model, (old, served) in before.items():
+            new = fleet.status(model)
+            if old and new:
+                self._count_tries(seen, old, new)
+            else:
+                self._tries.pop(model, None)
+            left = serving(fleet, model)
+            if new and any(copy not in left for copy in served):
+                if self._may_have_a_gap(plan, seen, model, served):
+                    self.excuse(model)
+                elif not left:
+                    raise Violation(1, f"the planner orders away the last copy of {model}")
+
+    def _is_steady(self, model):
+        world = self.world
+        copies = serving(world.store.fleet, model)
+        if not copies:
+            return False
+        real, status = world.really_ready(model), world.store.fleet.status(model)
+        orders = [status.assignment(copy.node, copy.revision) for copy in copies]
+        acknowledged = any(o and o.ticket == c.ticket for o, c in zip(orders, copies, strict=True))
+        return acknowledged and all(copy in real for copy in copies)
+
+    def _owes_answer(self, host, model, unreachable):
+        since, view, log = self._steady_since.get(model), host.view, self.world.store.log
+        if since is None or view.revision < since:
+            return False
+        # A node lingers for views that lag. One that is further behind finds it gone.
+        behind_s = 0 if view.current else self.world.now - log[view.revision][0]
+        return not (unreachable and behind_s >= LINGER_S)
+
+    def _knows_of_a_copy(self, host, model):
+        fleet = host.view.fleet
+        known = (*fleet.copies(model), *fleet.lapsed_copies(model))
+        return any(copy.state is CopyState.READY for copy in known)
+
+    def _may_have_a_gap(self, plan, seen, model, served):
+        world = self.world
+        spec, status = seen.specs[model], plan.writes[model]
+        if spec.strategy is Strategy.REPLACE and status.target:
+            if all(copy.revision != status.target.id for copy in served):
+                return True
+        if spec.min_copies:
+            return False
+        if any(d.act is Act.EVICT and d.model == model for d in plan.decisions):
+            return True
+        idle_since = world.now - world.policy.idle_after_s
+        return all(not u.busy and u.last_used_at <= idle_since for u in seen.usage(model))
+
+    def _count_tries(self, seen, old, new):
+        model, now = new.model, self.world.now
+        if old.generation != new.generation:
+            self._tries.pop(model, None)
+            return
+        tries, policy = self._tries.setdefault(model, Counter()), seen.specs[model].retry
+        if new.target and (not old.target or old.target.id != new.target.id):
+            tries.clear()
+        self._note_outcomes(seen, old, new, tries)
+
+        for order in new.assignments:
+            if order.ticket > old.last_ticket and order.intent is Intent.KEEP:
+                adopted = seen.copy(model, order.node, order.revision) in serving(seen, model)
+                under_way = sum(
+                    (a.revision, a.intent, a.ready_at) == (order.revision, Intent.KEEP, 0)
+                    and seen.copy(model, a.node, a.revision) is not None
+                    and seen.copy(model, a.node, a.revision).ticket == a.ticket
+                    and a.ticket != order.ticket
+                    for a in new.assignments
+                )
+                if not adopted and tries[order.revision] + under_way >= policy.attempts:
+                    raise Violation(4, f"{model} is loaded again after {dict(tries)} failures")
+        if new.inspection and not old.inspection and tries[""] >= policy.attempts:
+            due_at = self._last_try_at[model] + policy.max_backoff_s
+            earned = any(usage.last_used_at >= due_at for usage in seen.usage(model))
+            if policy.attempts == 1 or not earned:
+                raise Violation(4, f"{model} is tried again at {now} after {dict(tries)} failures")
+
+    def _note_outcomes(self, seen, old, new, tries):
+        """Count what the planner had before it, whatever it made of it."""
+        model = new.model
+        pending = [a for a in old.assignments if a.intent is not Intent.UNLOAD and not a.ready_at]
+        for order in pending:
+            copy = seen.copy(model, order.node, order.revision)
+            if copy and copy.ticket == order.ticket:
+                if copy.state is CopyState.READY:
+                    tries[order.revision] = tries[""] = 0
+                elif copy.problem and copy.problem.fault is Fault.ERROR:
+                    tries[order.revision] += 1
+        if (asked := old.inspection) and new.inspection != asked:
+            for finding in seen.findings(model):
+                if (finding.node, finding.ticket) == (asked.node, asked.ticket):
+                    self._last_try_at[model] = self.world.now
+                    if not finding.problem:
+                        tries[""] = 0
+                    elif finding.problem.fault is Fault.ERROR:
+                        tries[""] += 1
+                        # The listing will have changed if it works again, which earns a download.
+                        if old.target:
+                            attempts = seen.specs[model].retry.attempts
+                            tries[old.target.id] = min(tries[old.target.id], attempts - 1)

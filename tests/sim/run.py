@@ -1,0 +1,56 @@
+"""One seed: faults and changes with the invariants watched, then healing and convergence."""
+
+from tests.sim import convergence, events
+from tests.sim.world import World
+
+STEPS = 200
+_LINES_SHOWN = 80
+
+
+class Failed(AssertionError):
+    def __init__(self, seed, world, cause):
+        super().__init__(
+            f"seed {seed}: {cause!s}\n{transcript(world, _LINES_SHOWN)}\n"
+            f"Replay it with: python -m tests.sim --seed {seed}"
+        )
+        self.world = world
+        self.invariant = getattr(cause, "invariant", None)
+
+
+def run(seed, steps=STEPS):
+    world = World(seed)
+    try:
+        _disturb(world, steps)
+        convergence.heal(world)
+        convergence.settle(world)
+        convergence.check(world)
+        convergence.call_everything(world)
+        convergence.settle(world)
+        convergence.check(world)
+        convergence.drain_one(world)
+    except Exception as cause:
+        raise Failed(seed, world, cause) from cause
+    return world
+
+
+def transcript(world, last=0):
+    return "\n".join(f"{at:7.1f} {who:3} {text}" for at, who, text in world.transcript[-last:])
+
+
+def _disturb(world, steps):
+    rng = world.rng
+    for _ in range(rng.randint(2, 4)):
+        world.add_host()
+    for _ in range(rng.randint(1, 4)):
+        events.happen(world, "create")
+    # Each seed leaves some kinds out, so that the rest pile up in ways that an even mix hides.
+    names = [name for name in events.EVENTS if rng.random() < 0.7]
+    weights = [events.EVENTS[name][0] for name in names]
+    pace = rng.choice([0.1, 0.2, 0.35])
+    for _ in range(steps):
+        if rng.random() < pace:
+            events.happen(world, rng.choices(names, weights)[0])
+        hosts, models = world.running(), list(world.store.fleet.specs)
+        if hosts and models and rng.random() < 0.3:
+            rng.choice(hosts).front.request(rng.choice(models))
+        world.step()

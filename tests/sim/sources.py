@@ -1,0 +1,52 @@
+"""The files that models are loaded from."""
+
+from dataclasses import dataclass, replace
+
+from mesh.state import Device, Fault, Group, Part, Problem, Role
+
+UNIT = 100 * 2**20
+
+
+@dataclass(frozen=True)
+class Files:
+    digest: str
+    parts: tuple[Part, ...]
+    load_s: float
+    broken: bool = False
+    real_bytes: int = 0  # What Triton says that an instance takes, where it says.
+
+    def as_loaded(self):
+        if not self.real_bytes:
+            return ()
+        return (replace(self.parts[0], measured_bytes=self.real_bytes), *self.parts[1:])
+
+
+class Sources:
+    def __init__(self, rng):
+        self.rng = rng
+        self.files = {}
+        self.missing = set()
+        self.mounted_on = {}  # For the paths that only one node has.
+        self._uploads = 0
+
+    def upload(self, path, broken=False):
+        rng = self.rng
+        self._uploads += 1
+        device = rng.choices([Device.CPU, Device.AUTO, Device.GPU], [7, 2, 1])[0]
+        parts = [Part("main", groups=(Group(device, rng.choice([1, 1, 1, 2])),))]
+        if rng.random() < 0.1:
+            parts.append(Part("tokenizer", Role.HELPER, rng.choice("ab"), groups=parts[0].groups))
+        self.files[path] = Files(
+            f"d{self._uploads}",
+            tuple(parts),
+            load_s=rng.choice([0.3, 0.3, 1, 1, 2, 4]),
+            broken=broken,
+            real_bytes=rng.choice([2, 3, 5]) * UNIT if rng.random() < 0.1 else 0,
+        )
+
+    def problem(self, path, node):
+        if path in self.missing:
+            return Problem(Fault.ERROR, f"{path} does not exist")
+        if self.mounted_on.get(path, node) != node:
+            return Problem(Fault.UNREADABLE, f"{path} is not mounted")
+        return None

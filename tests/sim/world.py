@@ -1,0 +1,80 @@
+"""Everything in one simulation, and its clock."""
+
+import random
+from collections import Counter
+from typing import NamedTuple
+
+from mesh.draft import Policy
+from mesh.state import CopyState, Memory
+from tests.sim.host import Host
+from tests.sim.invariants import Watch
+from tests.sim.sources import UNIT, Sources
+from tests.sim.store import Store
+
+START = 1000.0
+STEP_S = 0.5
+POLICY = Policy(lease_ttl_s=4, idle_after_s=40, scale_down_after_s=10, rebalance_every_s=10)
+
+
+class Crowd(NamedTuple):
+    callers: int
+    until: float
+
+
+class World:
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        self.now = START
+        self.policy = POLICY
+        self.store = Store()
+        self.sources = Sources(self.rng)
+        self.watch = Watch(self)
+        self.hosts = {}
+        self.crowds = {}
+        self.healed = False
+        self.last_commit_at = START
+        self.seen = Counter()  # How often each kind of thing has happened.
+        self.transcript = []
+
+    def say(self, who, text):
+        self.transcript.append((self.now - START, who, text))
+
+    def add_host(self):
+        rng, node_id = self.rng, f"n{len(self.hosts) + 1}"
+        gpus = (rng.choice([2, 4]) * UNIT,) * rng.choice([0, 0, 1, 2])
+        capacity = Memory(rng.choice([3, 4, 6, 8]) * UNIT, gpus)
+        labels = ("zone=a",) if rng.random() < 0.6 else ()
+        self.hosts[node_id] = Host(self, node_id, capacity, labels)
+        self.say(node_id, f"has {capacity} {labels}")
+
+    def running(self):
+        return [host for host in self.hosts.values() if host.running]
+
+    def really_ready(self, model):
+        return [
+            copy
+            for host in self.running()
+            for copy in host.triton.held.values()
+            if copy.model == model and copy.state is CopyState.READY
+        ]
+
+    def chance(self, what, probability):
+        happens = not self.healed and self.rng.random() < probability
+        self.seen[what] += happens
+        return happens
+
+    def hiccup(self):
+        """Whether a call to the store is put off to the next step."""
+        return not self.healed and self.rng.random() < 0.15
+
+    def step(self, by_s=STEP_S):
+        self.now += by_s
+        hosts = list(self.hosts.values())
+        self.rng.shuffle(hosts)
+        for host in hosts:
+            host.tick()
+        self.crowds = {model: c for model, c in self.crowds.items() if self.now < c.until}
+        for model in self.crowds:
+            if running := self.running():
+                self.rng.choice(running).front.request(model)
+        self.watch.step()
