@@ -25,6 +25,8 @@ _START_TIMEOUT_S = 60
 
 
 class S3Server:
+    """Takes up to 20 s to start, so share one. Its methods block."""
+
     def __init__(self) -> None:
         self.access_key = "AK" + secrets.token_hex(8).upper()
         self.secret_key = secrets.token_hex(20)
@@ -134,7 +136,10 @@ class S3Server:
         deadline = time.monotonic() + _START_TIMEOUT_S
         while process.poll() is None and time.monotonic() < deadline:
             try:
-                return self.put("started", "started", b"started")
+                # A young server can make the second new bucket wait 15 s for its first volume.
+                # Better here than under a test's deadline.
+                self.put("warm-up-1", "key", b"data")
+                return self.put("warm-up-2", "key", b"data")
             except (OSError, http.client.HTTPException):
                 time.sleep(0.1)
         raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")

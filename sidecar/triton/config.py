@@ -107,7 +107,7 @@ def loaded_versions(config: model_config_pb2.ModelConfig, found: set[int]) -> li
 # Bytes to tokens.
 
 _TOKEN = re.compile(
-    rb"""(?P<space>(?:[ \t\r\n\v\f]+|\#[^\n]*)+)
+    rb"""(?P<space>(?:[ \t\r\n\v\f]+|\#[^\n\0]*)+)
     |(?P<word>[A-Za-z_]\w*)
     |(?P<number>(?:0[xX][0-9A-Fa-f]+|0[0-7]+
         |(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?[fF]?)(?![\w.]))
@@ -318,7 +318,8 @@ def _set(message: Any, known: Any, token: _Token, unknown: list[str]) -> None:
                 value = token.text.decode(errors="replace") if kind == "string" else None
             case FieldDescriptor.CPPTYPE_BOOL, kind:
                 wanted = "true or false"
-                value = None if kind == "string" else _TRUTHS.get(token.text)
+                word = b"%d" % _integer(token) if kind == "number" else token.text
+                value = None if kind == "string" else _TRUTHS.get(word)
             case FieldDescriptor.CPPTYPE_ENUM, "word" if not token.text.startswith(b"-"):
                 if not (member := known.enum_type.values_by_name.get(token.text.decode())):
                     unknown.append(f"line {token.line}: {token.text.decode()}")
@@ -331,8 +332,7 @@ def _set(message: Any, known: Any, token: _Token, unknown: list[str]) -> None:
                 digits = token.text.rstrip(b"fF") if kind == "number" else token.text
                 value = None if kind == "string" else float(digits)
             case _, kind:
-                base = 8 if re.fullmatch(rb"-?0\d+", token.text) else 0
-                value = int(token.text, base) if kind == "number" else None
+                value = _integer(token) if kind == "number" else None
         if value is None:
             raise ValueError
         if known.is_repeated:
@@ -341,3 +341,7 @@ def _set(message: Any, known: Any, token: _Token, unknown: list[str]) -> None:
             setattr(message, known.name, value)
     except ValueError:
         raise ConfigError(f"line {token.line}: {known.name} takes {wanted}, not {token}") from None
+
+
+def _integer(token: _Token) -> int:
+    return int(token.text, 8 if re.fullmatch(rb"-?0\d+", token.text) else 0)

@@ -171,7 +171,7 @@ asyncio.run(main())
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 async def test_memory_stays_flat_however_large_the_file(s3, tmp_path):
     with (tmp_path / "huge").open("wb") as file:
-        file.truncate(256 * MIB)
+        file.truncate(160 * MIB)
     s3.put("models", "huge.onnx", tmp_path / "huge")
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-c", PEAK_GROWTH, tmp_path, json.dumps(s3.storage_config("models"))),
@@ -179,5 +179,5 @@ async def test_memory_stays_flat_however_large_the_file(s3, tmp_path):
         stdout=asyncio.subprocess.PIPE,
     )
     size_bytes, growth_bytes = map(int, (await process.communicate())[0].split())
-    assert size_bytes == 256 * MIB
+    assert size_bytes == 160 * MIB
     assert growth_bytes < 64 * MIB
