@@ -6,7 +6,7 @@ from mesh import placement, retry, rollout, words
 from mesh.draft import Draft
 from mesh.fleet import Fleet
 from mesh.placement import Bar, NoSpot
-from mesh.state import Intent, ModelState, Phase, Revision
+from mesh.state import Intent, ModelState, Revision
 from mesh.supply import Shortage
 
 _WAYS_OUT = {
@@ -71,8 +71,7 @@ def _has_its_minimum(draft: Draft, revision: Revision) -> bool:
     counted = [
         a
         for a in draft.live(revision.id)
-        if draft.ready(a)
-        and (not draft.why_leaving(a) or draft.fleet.nodes[a.node].phase is not Phase.SERVING)
+        if draft.ready(a) and (not draft.why_leaving(a) or draft.draining(a))
     ]
     return len(counted) >= max(draft.spec.min_copies, 1)
 

@@ -130,9 +130,9 @@ class Draft:
         return [a for a in self.live(revision) if not self.why_leaving(a)]
 
     def why_leaving(self, assignment: Assignment) -> str:
-        node = self.fleet.nodes.get(assignment.node)
+        node = self.fleet.last_known(assignment.node)
         if node is None:
-            return ""  # Its lease has lapsed, and it is given time to return.
+            return ""  # It is given time to register.
         if node.phase is not Phase.SERVING:
             return f"{node.id} is draining"
         if not set(self.spec.node_labels) <= set(node.labels):
@@ -149,8 +149,15 @@ class Draft:
 
     def serves(self, assignment: Assignment) -> bool:
         """Whether taking it away could be felt."""
+        if assignment.node not in self.fleet.nodes:
+            return assignment.ready_at > 0  # A node serves on without its lease.
         copy = self.report(assignment)
         return copy is not None and copy.state is CopyState.READY
+
+    def draining(self, assignment: Assignment) -> Phase | None:
+        """The phase of its node's drain, if there is one."""
+        node = self.fleet.last_known(assignment.node)
+        return node.phase if node and node.phase is not Phase.SERVING else None
 
     def ready(self, assignment: Assignment, model: str = "") -> bool:
         """Whether it can be counted on: it serves, and its node has seen this very order."""
@@ -220,6 +227,7 @@ class Draft:
         if not self.serves(assignment) and not any(map(self.ready, staying)):
             # If it has begun to serve unseen, it is the model's last copy.
             self._relies_on[Key(Kind.COPY, self.name, assignment.node, assignment.revision)] = None
+            self._relies_on[Key(Kind.NODE, node=assignment.node)] = None
 
     def evict(self, model: str, victims: list[Assignment], why: str) -> None:
         status = self.others.get(model) or self.fleet.statuses[model]

@@ -156,6 +156,10 @@ class Fleet:
     def book(self, node: str) -> Book:
         return self._books.get(node, _NO_BOOK)
 
+    def last_known(self, node: str) -> Node | None:
+        lapse = self.lapsed.get(node)
+        return lapse.node if lapse else self.nodes.get(node)
+
     def copy(self, model: str, node: str, revision: str) -> Copy | None:
         """What a registered node reports. A node registers last, after all its copies."""
         return self.book(node).copies.get((model, revision)) if node in self.nodes else None

@@ -17,8 +17,8 @@ def plan(fleet: Fleet, model: str, now: float, policy: Policy, jitter: float = 0
     if spec is None:
         return _deleted(fleet, model, now, policy)
     draft = Draft(fleet, spec, now, policy, jitter)
+    observe(draft)  # First, so that a new spec finds every copy that serves accounted for.
     revisions.follow_spec(draft)
-    observe(draft)
     revisions.inspect(draft)
     moves.mark(draft)
     scaling.scale(draft)

@@ -87,12 +87,12 @@ def let_go(draft: Draft, pool: list[Assignment], size: int, shortage: Shortage |
     safe = any(draft.ready(a) for a in draft.staying())
     for assignment in pool:
         why = draft.why_leaving(assignment)
-        phase = draft.fleet.nodes[assignment.node].phase if why else Phase.SERVING
+        phase = draft.draining(assignment)
         if not why:
             draft.put(replace(assignment, intent=Intent.KEEP))  # Its drain was cancelled.
         elif not draft.serves(assignment):
             draft.unload(assignment, why)
-        elif phase is Phase.SERVING:
+        elif phase is None:
             if replaced:
                 draft.unload(assignment, why)
         elif not (replaced or (stuck and safe)):
