@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+# Writes the stubs under the folder given.
+protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=sidecar/pb=proto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/*.proto \
+	&& rm $(1)/sidecar/pb/records_pb2_grpc.py
+
+.PHONY: demo test check stubs format install
+
+demo: $(READY)
+	$(BIN)/triton-mesh demo
+
+test: check
+	$(BIN)/pytest $(ARGS)
+
+check: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -rf $$fresh' EXIT && $(call protoc,$$fresh) \
+		&& diff -r -x __init__.py -x __pycache__ $$fresh/sidecar/pb sidecar/pb \
+		|| { echo "The stubs have drifted from proto/. Run: make stubs"; exit 1; }
+
+stubs: $(READY)
+	$(call protoc,.)
+
+format: $(READY)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

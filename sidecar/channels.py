@@ -1,0 +1,47 @@
+"""gRPC channels as every client in the sidecar wants them."""
+
+import re
+
+import grpc
+
+LARGEST_MESSAGE_BYTES = 2**31 - 1
+_BROKEN_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNKNOWN, grpc.StatusCode.CANCELLED)
+_BROKEN = re.compile(
+    r"(\S+:\d+: )?(failed to connect|connections to all|errors resolving|DNS resolution"
+    r"|Socket closed|Stream removed|recvmsg|sendmsg|Broken pipe|Connection reset|GOAWAY"
+    r"|ping timeout|keepalive watchdog|Cancelling all calls|Transport closed|Endpoint closing"
+    r"|CANCELLED$)",
+    re.IGNORECASE,
+)
+
+
+def connect(
+    address: str, max_message_bytes: int = LARGEST_MESSAGE_BYTES, *extra: tuple[str, int]
+) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options(max_message_bytes, *extra))
+
+
+def options(max_message_bytes: int, *extra: tuple[str, int]) -> list[tuple[str, int]]:
+    return [
+        ("grpc.max_receive_message_length", max_message_bytes),
+        ("grpc.max_send_message_length", -1),
+        ("grpc.max_metadata_size", 64 * 1024),  # Errors can be whole tracebacks.
+        ("grpc.enable_http_proxy", 0),
+        # A server that returns should be found at once, and never under another channel's backoff.
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 500),
+        ("grpc.use_local_subchannel_pool", 1),
+        *extra,
+    ]
+
+
+def brief(error: grpc.RpcError) -> str:
+    """An error's text, without the account of the resolver that gRPC puts before it."""
+    details = error.details() or error.code().name
+    return "connection refused" if "Connection refused" in details else details
+
+
+def broke(error: grpc.RpcError) -> bool:
+    """Whether the error is the connection's. A server may answer UNAVAILABLE itself, and only
+    the wording tells the two apart."""
+    return error.code() in _BROKEN_CODES and bool(_BROKEN.match(error.details() or ""))

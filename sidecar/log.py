@@ -1,0 +1,51 @@
+"""Logging: JSON lines, or readable ones on a terminal."""
+
+import logging
+import sys
+
+import structlog
+
+log = structlog.get_logger()
+
+
+def configure(level: str, node: str) -> None:
+    renderers: list[structlog.typing.Processor]
+    if sys.stderr.isatty():
+        renderers = [structlog.dev.ConsoleRenderer(pad_event_to=0, sort_keys=False)]
+    else:
+        structlog.contextvars.bind_contextvars(node=node)
+        renderers = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            *renderers,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+    logging.basicConfig(level=logging.ERROR, handlers=[_Forward()])
+
+
+class Complaint:
+    """A trouble that is retried: logged when it starts, changes and ends, not on every try."""
+
+    def __init__(self, waiting_for: str) -> None:
+        self._waiting_for = waiting_for
+        self.cause = ""
+
+    def raise_(self, cause: object) -> None:
+        if str(cause) != self.cause:
+            self.cause = str(cause)
+            log.warning(f"waiting for {self._waiting_for}", cause=self.cause)
+
+    def clear(self) -> None:
+        if self.cause:
+            self.cause = ""
+            log.info(f"no longer waiting for {self._waiting_for}")
+
+
+class _Forward(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        log.error(record.getMessage(), logger=record.name, exc_info=record.exc_info)

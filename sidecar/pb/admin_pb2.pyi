@@ -1,0 +1,230 @@
+from sidecar.pb import records_pb2 as _records_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ApplyRequest(_message.Message):
+    __slots__ = ("specs", "dry_run", "owner", "prune")
+    SPECS_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    PRUNE_FIELD_NUMBER: _ClassVar[int]
+    specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
+    dry_run: bool
+    owner: str
+    prune: bool
+    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ...) -> None: ...
+
+class ApplyResponse(_message.Message):
+    __slots__ = ("changes",)
+    class Change(_message.Message):
+        __slots__ = ("model", "outcome", "fields")
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        OUTCOME_FIELD_NUMBER: _ClassVar[int]
+        FIELDS_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        outcome: str
+        fields: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ...) -> None: ...
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    changes: _containers.RepeatedCompositeFieldContainer[ApplyResponse.Change]
+    def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ...) -> None: ...
+
+class ModelRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class ChangeResponse(_message.Message):
+    __slots__ = ("message",)
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    message: str
+    def __init__(self, message: _Optional[str] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ("wait", "cancel")
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    wait: bool
+    cancel: bool
+    def __init__(self, wait: _Optional[bool] = ..., cancel: _Optional[bool] = ...) -> None: ...
+
+class DrainProgress(_message.Message):
+    __slots__ = ("node", "phase", "waiting_for", "stranded")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+    STRANDED_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    phase: str
+    waiting_for: _containers.RepeatedScalarFieldContainer[str]
+    stranded: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, node: _Optional[str] = ..., phase: _Optional[str] = ..., waiting_for: _Optional[_Iterable[str]] = ..., stranded: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ListRepositoryRequest(_message.Message):
+    __slots__ = ("repository", "storage_key")
+    REPOSITORY_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_KEY_FIELD_NUMBER: _ClassVar[int]
+    repository: str
+    storage_key: str
+    def __init__(self, repository: _Optional[str] = ..., storage_key: _Optional[str] = ...) -> None: ...
+
+class ListRepositoryResponse(_message.Message):
+    __slots__ = ("sources",)
+    class SourcesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    sources: _containers.ScalarMap[str, str]
+    def __init__(self, sources: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class ExportRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ExportResponse(_message.Message):
+    __slots__ = ("specs",)
+    SPECS_FIELD_NUMBER: _ClassVar[int]
+    specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
+    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, models: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ("models", "deleted")
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedCompositeFieldContainer[ModelReport]
+    deleted: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, models: _Optional[_Iterable[_Union[ModelReport, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ModelReport(_message.Message):
+    __slots__ = ("name", "state", "reason", "source", "serving_revision", "target_revision", "target_percent", "canary_held", "wanted_copies", "copies", "failure")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SERVING_REVISION_FIELD_NUMBER: _ClassVar[int]
+    TARGET_REVISION_FIELD_NUMBER: _ClassVar[int]
+    TARGET_PERCENT_FIELD_NUMBER: _ClassVar[int]
+    CANARY_HELD_FIELD_NUMBER: _ClassVar[int]
+    WANTED_COPIES_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    state: str
+    reason: str
+    source: str
+    serving_revision: str
+    target_revision: str
+    target_percent: int
+    canary_held: bool
+    wanted_copies: int
+    copies: _containers.RepeatedCompositeFieldContainer[CopyReport]
+    failure: FailureReport
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., source: _Optional[str] = ..., serving_revision: _Optional[str] = ..., target_revision: _Optional[str] = ..., target_percent: _Optional[int] = ..., canary_held: _Optional[bool] = ..., wanted_copies: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[CopyReport, _Mapping]]] = ..., failure: _Optional[_Union[FailureReport, _Mapping]] = ...) -> None: ...
+
+class CopyReport(_message.Message):
+    __slots__ = ("node", "revision", "state", "reserved_bytes", "reserved_gpu_bytes", "leaving")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    revision: str
+    state: str
+    reserved_bytes: int
+    reserved_gpu_bytes: _containers.RepeatedScalarFieldContainer[int]
+    leaving: bool
+    def __init__(self, node: _Optional[str] = ..., revision: _Optional[str] = ..., state: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., leaving: _Optional[bool] = ...) -> None: ...
+
+class FailureReport(_message.Message):
+    __slots__ = ("cause", "node", "at", "attempts", "max_attempts", "next_try_at")
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TRY_AT_FIELD_NUMBER: _ClassVar[int]
+    cause: str
+    node: str
+    at: str
+    attempts: int
+    max_attempts: int
+    next_try_at: str
+    def __init__(self, cause: _Optional[str] = ..., node: _Optional[str] = ..., at: _Optional[str] = ..., attempts: _Optional[int] = ..., max_attempts: _Optional[int] = ..., next_try_at: _Optional[str] = ...) -> None: ...
+
+class NodesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class NodesResponse(_message.Message):
+    __slots__ = ("nodes",)
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedCompositeFieldContainer[NodeReport]
+    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeReport, _Mapping]]] = ...) -> None: ...
+
+class NodeReport(_message.Message):
+    __slots__ = ("id", "address", "phase", "triton_up", "planner", "labels", "copies", "capacity_bytes", "reserved_bytes", "capacity_gpu_bytes", "reserved_gpu_bytes", "version")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    TRITON_UP_FIELD_NUMBER: _ClassVar[int]
+    PLANNER_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    address: str
+    phase: str
+    triton_up: bool
+    planner: bool
+    labels: _containers.ScalarMap[str, str]
+    copies: int
+    capacity_bytes: int
+    reserved_bytes: int
+    capacity_gpu_bytes: _containers.RepeatedScalarFieldContainer[int]
+    reserved_gpu_bytes: _containers.RepeatedScalarFieldContainer[int]
+    version: str
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., planner: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., capacity_gpu_bytes: _Optional[_Iterable[int]] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ...) -> None: ...
+
+class ExplainResponse(_message.Message):
+    __slots__ = ("headline", "nodes")
+    class Line(_message.Message):
+        __slots__ = ("node", "text")
+        NODE_FIELD_NUMBER: _ClassVar[int]
+        TEXT_FIELD_NUMBER: _ClassVar[int]
+        node: str
+        text: str
+        def __init__(self, node: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
+    HEADLINE_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    headline: str
+    nodes: _containers.RepeatedCompositeFieldContainer[ExplainResponse.Line]
+    def __init__(self, headline: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[ExplainResponse.Line, _Mapping]]] = ...) -> None: ...

@@ -1,0 +1,339 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Record(_message.Message):
+    __slots__ = ("format", "spec", "status", "node", "copy", "usage", "finding")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    FINDING_FIELD_NUMBER: _ClassVar[int]
+    format: int
+    spec: Spec
+    status: Status
+    node: Node
+    copy: Copy
+    usage: Usage
+    finding: Finding
+    def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ...) -> None: ...
+
+class Recipe(_message.Message):
+    __slots__ = ("source", "storage_key", "helpers", "reload", "uid")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_KEY_FIELD_NUMBER: _ClassVar[int]
+    HELPERS_FIELD_NUMBER: _ClassVar[int]
+    RELOAD_FIELD_NUMBER: _ClassVar[int]
+    UID_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    storage_key: str
+    helpers: _containers.RepeatedScalarFieldContainer[str]
+    reload: int
+    uid: str
+    def __init__(self, source: _Optional[str] = ..., storage_key: _Optional[str] = ..., helpers: _Optional[_Iterable[str]] = ..., reload: _Optional[int] = ..., uid: _Optional[str] = ...) -> None: ...
+
+class RetryPolicy(_message.Message):
+    __slots__ = ("attempts", "backoff_s", "max_backoff_s")
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    BACKOFF_S_FIELD_NUMBER: _ClassVar[int]
+    MAX_BACKOFF_S_FIELD_NUMBER: _ClassVar[int]
+    attempts: int
+    backoff_s: float
+    max_backoff_s: float
+    def __init__(self, attempts: _Optional[int] = ..., backoff_s: _Optional[float] = ..., max_backoff_s: _Optional[float] = ...) -> None: ...
+
+class Spec(_message.Message):
+    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPU_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MIN_COPIES_FIELD_NUMBER: _ClassVar[int]
+    MAX_COPIES_FIELD_NUMBER: _ClassVar[int]
+    CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
+    NODE_LABELS_FIELD_NUMBER: _ClassVar[int]
+    RETRY_FIELD_NUMBER: _ClassVar[int]
+    STRATEGY_FIELD_NUMBER: _ClassVar[int]
+    CANARY_PERCENT_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    ROLLBACK_TO_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    recipe: Recipe
+    memory_bytes: int
+    gpu_memory_bytes: int
+    min_copies: int
+    max_copies: int
+    concurrency: float
+    node_labels: _containers.RepeatedScalarFieldContainer[str]
+    retry: RetryPolicy
+    strategy: str
+    canary_percent: int
+    owner: str
+    generation: int
+    rollback_to: str
+    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ...) -> None: ...
+
+class Memory(_message.Message):
+    __slots__ = ("host_bytes", "gpu_bytes")
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    host_bytes: int
+    gpu_bytes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, host_bytes: _Optional[int] = ..., gpu_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Group(_message.Message):
+    __slots__ = ("device", "count", "gpus")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    count: int
+    gpus: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, device: _Optional[str] = ..., count: _Optional[int] = ..., gpus: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Part(_message.Message):
+    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_IDLE_S_FIELD_NUMBER: _ClassVar[int]
+    DECOUPLED_FIELD_NUMBER: _ClassVar[int]
+    MEASURED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEASURED_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    role: str
+    digest: str
+    backend: str
+    size_bytes: int
+    versions: int
+    groups: _containers.RepeatedCompositeFieldContainer[Group]
+    batch: int
+    sequence_idle_s: float
+    decoupled: bool
+    measured_bytes: int
+    measured_gpu_bytes: int
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ...) -> None: ...
+
+class Revision(_message.Message):
+    __slots__ = ("id", "recipe", "digest", "parts", "seen_by", "note")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    SEEN_BY_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    recipe: Recipe
+    digest: str
+    parts: _containers.RepeatedCompositeFieldContainer[Part]
+    seen_by: str
+    note: str
+    def __init__(self, id: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., seen_by: _Optional[str] = ..., note: _Optional[str] = ...) -> None: ...
+
+class Node(_message.Message):
+    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    TRITON_UP_FIELD_NUMBER: _ClassVar[int]
+    BOOT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    address: str
+    capacity: Memory
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    phase: str
+    triton_up: bool
+    boot: str
+    version: str
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
+
+class Problem(_message.Message):
+    __slots__ = ("fault", "cause")
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    fault: str
+    cause: str
+    def __init__(self, fault: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
+
+class Copy(_message.Message):
+    __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_FIELD_NUMBER: _ClassVar[int]
+    HELPERS_FIELD_NUMBER: _ClassVar[int]
+    SERVED_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    CORRECTED_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    revision: str
+    node: str
+    state: str
+    ticket: int
+    reserved: Memory
+    helpers: _containers.RepeatedScalarFieldContainer[str]
+    served: bool
+    problem: Problem
+    corrected: _containers.RepeatedCompositeFieldContainer[Part]
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("model", "node", "concurrency", "busy", "waiting", "last_used_at")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    LAST_USED_AT_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    node: str
+    concurrency: float
+    busy: bool
+    waiting: bool
+    last_used_at: float
+    def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., concurrency: _Optional[float] = ..., busy: _Optional[bool] = ..., waiting: _Optional[bool] = ..., last_used_at: _Optional[float] = ...) -> None: ...
+
+class Finding(_message.Message):
+    __slots__ = ("model", "node", "ticket", "recipe", "digest", "parts", "problem")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    node: str
+    ticket: int
+    recipe: Recipe
+    digest: str
+    parts: _containers.RepeatedCompositeFieldContainer[Part]
+    problem: Problem
+    def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., ticket: _Optional[int] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ...) -> None: ...
+
+class Assignment(_message.Message):
+    __slots__ = ("ticket", "node", "revision", "boot", "intent", "footprint", "helpers", "priority", "assigned_at", "ready_at")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    BOOT_FIELD_NUMBER: _ClassVar[int]
+    INTENT_FIELD_NUMBER: _ClassVar[int]
+    FOOTPRINT_FIELD_NUMBER: _ClassVar[int]
+    HELPERS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNED_AT_FIELD_NUMBER: _ClassVar[int]
+    READY_AT_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    node: str
+    revision: str
+    boot: str
+    intent: str
+    footprint: Memory
+    helpers: _containers.RepeatedScalarFieldContainer[str]
+    priority: float
+    assigned_at: float
+    ready_at: float
+    def __init__(self, ticket: _Optional[int] = ..., node: _Optional[str] = ..., revision: _Optional[str] = ..., boot: _Optional[str] = ..., intent: _Optional[str] = ..., footprint: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., priority: _Optional[float] = ..., assigned_at: _Optional[float] = ..., ready_at: _Optional[float] = ...) -> None: ...
+
+class Inspection(_message.Message):
+    __slots__ = ("node", "ticket", "recipe", "known_digest")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    ticket: int
+    recipe: Recipe
+    known_digest: str
+    def __init__(self, node: _Optional[str] = ..., ticket: _Optional[int] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., known_digest: _Optional[str] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("attempts", "cause", "node", "at", "next_try_at", "digest", "nodes", "forgiven")
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TRY_AT_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    FORGIVEN_FIELD_NUMBER: _ClassVar[int]
+    attempts: int
+    cause: str
+    node: str
+    at: float
+    next_try_at: float
+    digest: str
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    forgiven: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, attempts: _Optional[int] = ..., cause: _Optional[str] = ..., node: _Optional[str] = ..., at: _Optional[float] = ..., next_try_at: _Optional[float] = ..., digest: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., forgiven: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Unreadable(_message.Message):
+    __slots__ = ("node", "at", "boot", "attempts")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    BOOT_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    at: float
+    boot: str
+    attempts: int
+    def __init__(self, node: _Optional[str] = ..., at: _Optional[float] = ..., boot: _Optional[str] = ..., attempts: _Optional[int] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    UID_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    SERVING_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    PROVEN_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_FIELD_NUMBER: _ClassVar[int]
+    TARGET_PERCENT_FIELD_NUMBER: _ClassVar[int]
+    INSPECTION_FIELD_NUMBER: _ClassVar[int]
+    UNREADABLE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    SERVING_FAILURE_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    OVERSUPPLIED_SINCE_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
+    LAST_TICKET_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    uid: str
+    generation: int
+    state: str
+    reason: str
+    refusal: str
+    serving: Revision
+    target: Revision
+    proven: bool
+    previous: Revision
+    target_percent: int
+    inspection: Inspection
+    unreadable: _containers.RepeatedCompositeFieldContainer[Unreadable]
+    failure: Failure
+    serving_failure: Failure
+    wanted: int
+    oversupplied_since: float
+    assignments: _containers.RepeatedCompositeFieldContainer[Assignment]
+    last_ticket: int
+    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ...) -> None: ...

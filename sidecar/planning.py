@@ -1,0 +1,145 @@
+"""Stands for election, and while elected writes what `mesh.planner` decides."""
+
+import asyncio
+import random
+import time
+from contextlib import suppress
+
+from mesh import moves, planner
+from mesh.agenda import Agenda
+from mesh.draft import Plan, Policy
+from mesh.fleet import Key, Kind, Record
+from sidecar import metrics
+from sidecar.etcd.client import MAX_OPERATIONS, Etcd, EtcdError
+from sidecar.log import log
+from sidecar.store.keys import Keys
+from sidecar.store.membership import Membership
+from sidecar.store.view import View
+
+_SLICE_S = 0.002  # Then inference gets the event loop back.
+
+
+class _Batch:
+    """Plans that touch different models, to be written in one transaction."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self.plans: list[Plan] = []
+        self.writes: dict[Key, Record | None] = {}
+        self.seen: dict[Key, int] = {}
+        self.closed = False
+
+    def add(self, plan: Plan) -> bool:
+        compared = [Key(kind, model) for model in plan.writes for kind in (Kind.SPEC, Kind.STATUS)]
+        seen = self._view.versions((*compared, *plan.relies_on))
+        if self.plans and (seen.keys() & self.seen or len(self.seen) + len(seen) >= MAX_OPERATIONS):
+            self.closed = True
+            return False
+        self.plans.append(plan)
+        self.writes.update({Key(Kind.STATUS, name): status for name, status in plan.writes.items()})
+        self.seen.update(seen)
+        self.closed = plan.reserves
+        return True
+
+
+class Planning:
+    def __init__(
+        self, etcd: Etcd, keys: Keys, view: View, membership: Membership, policy: Policy
+    ) -> None:
+        self._etcd, self._keys, self._view = etcd, keys, view
+        self._membership, self._policy = membership, policy
+
+    async def run(self) -> None:
+        view = self._view
+        while True:
+            # The view says who leads, so a new planner has caught up to its own election.
+            election, lease = view.election, self._membership.lease
+            with suppress(EtcdError):
+                if not (view.current and lease):
+                    pass
+                elif election is None and self._stands():
+                    name = self._membership.node.id.encode()
+                    key = self._keys.election
+                    await self._etcd.commit({key: name}, [(key, 0)], lease)
+                elif election and election.lease == lease and not self._stands():
+                    key = self._keys.election
+                    await self._etcd.commit({key: None}, [(key, election.revision)])
+                elif election and election.lease == lease:
+                    log.info("elected planner")
+                    await self._lead(election.revision)
+                    log.info("no longer the planner")
+                    continue
+            if view.election == election:
+                await view.changed.wait(0.25)
+
+    def _stands(self) -> bool:
+        return planner.should_plan(self._view.fleet, self._membership.node.phase)
+
+    async def _lead(self, fence: int) -> None:
+        view, agenda = self._view, Agenda(self._view.fleet)
+        rebalance_at = time.time() + self._policy.rebalance_every_s
+        view.listeners.append(agenda.notice)
+        try:
+            while view.election and view.election.revision == fence and self._stands():
+                if not view.current:
+                    await view.changed.wait(0.25)
+                    continue
+                batch, idle = self._gather(agenda)
+                if idle and not batch.plans and time.time() >= rebalance_at:
+                    rebalance_at = time.time() + self._policy.rebalance_every_s
+                    move = moves.rebalance(view.fleet, time.time(), self._policy)
+                    if move and view.legible(move.model):
+                        batch.add(move)
+                if batch.plans:
+                    await self._write(batch, agenda, fence)
+                elif idle:
+                    wake_at = min(agenda.next_timer_at(), rebalance_at)
+                    await view.changed.wait(min(max(wake_at - time.time(), 0.001), 1.0))
+                else:
+                    await asyncio.sleep(0)
+        finally:
+            view.listeners.remove(agenda.notice)
+
+    def _gather(self, agenda: Agenda) -> tuple[_Batch, bool]:
+        """Plan for one slice of time. Also says whether the agenda ran dry."""
+        view, batch = self._view, _Batch(self._view)
+        started, idle = time.monotonic(), False
+        while not batch.closed and time.monotonic() < started + _SLICE_S:
+            now = time.time()
+            model = agenda.pop(now)
+            if model is None:
+                idle = True
+                break
+            if not view.legible(model):
+                continue
+            try:
+                plan = planner.plan(view.fleet, model, now, self._policy, random.random())
+            except Exception:
+                # One model that trips the planner must not take inference down with it.
+                log.exception("cannot plan a model", model=model)
+                continue
+            if not plan.writes:
+                agenda.planned(plan)
+            elif not all(map(view.legible, plan.writes)):
+                continue
+            elif not batch.add(plan):
+                agenda.add([model])
+        metrics.PLANNING_SLICE.observe(time.monotonic() - started)
+        return batch, idle
+
+    async def _write(self, batch: _Batch, agenda: Agenda, fence: int) -> None:
+        for plan in batch.plans:
+            agenda.planned(plan)  # First, so that room freed during the write wakes it.
+        try:
+            written = await self._view.commit(batch.writes, batch.seen, fence)
+        except EtcdError as error:
+            log.warning("cannot write a plan", cause=str(error))
+            written = False
+            await asyncio.sleep(0.3)
+        if not written:
+            agenda.add(plan.model for plan in batch.plans)
+            return
+        for plan in batch.plans:
+            for decision in plan.decisions:
+                metrics.DECISIONS.labels(decision.act).inc()
+                log.info(decision.reason, model=decision.model, act=decision.act)

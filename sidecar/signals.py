@@ -1,0 +1,54 @@
+"""Two small things that asyncio lacks: waiting on a condition, and counting work in flight."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+
+class Pulse:
+    """Tells whoever is waiting that something has changed."""
+
+    def __init__(self) -> None:
+        self._waiters: set[asyncio.Future[None]] = set()
+
+    def fire(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def wait(self, timeout_s: float | None = None) -> None:
+        """Return at the next pulse, or at the timeout."""
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.add(waiter)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await waiter
+        finally:
+            self._waiters.discard(waiter)
+
+    async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    await self.wait()
+        return bool(condition())
+
+
+class Tokens:
+    """Work holds a token with `with tokens:`. Unloading and exiting wait until none is held."""
+
+    def __init__(self) -> None:
+        self.held = 0
+        self._returned = Pulse()
+
+    def __enter__(self) -> None:
+        self.held += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.held -= 1
+        if not self.held:
+            self._returned.fire()
+
+    async def idle(self, timeout_s: float | None = None) -> bool:
+        return await self._returned.until(lambda: not self.held, timeout_s)

@@ -1,0 +1,117 @@
+"""Between the frozen records of `mesh` and their protobuf messages, matched by field name."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from enum import Enum
+from functools import cache
+from types import UnionType
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+
+from google.protobuf.message import DecodeError, Message
+
+from mesh.fleet import Kind, Record, key_of
+from mesh.spec import Spec
+from mesh.state import Copy, Finding, Node, Status, Usage
+from sidecar.pb import records_pb2
+
+FORMAT = 1
+_CLASSES: dict[str, type[Record]] = {
+    Kind.SPEC: Spec,
+    Kind.STATUS: Status,
+    Kind.NODE: Node,
+    Kind.COPY: Copy,
+    Kind.USAGE: Usage,
+    Kind.FINDING: Finding,
+}
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+
+
+class Illegible(ValueError):
+    """A record that is corrupt, or of a later format."""
+
+
+def encode(record: Record, over: bytes = b"") -> bytes:
+    """`over` is the record's earlier bytes: fields that this release does not know are kept."""
+    message = records_pb2.Record.FromString(over)
+    message.format = FORMAT
+    fill(getattr(message, key_of(record).kind), record)
+    return message.SerializeToString()
+
+
+def decode(data: bytes) -> tuple[Record, bool]:
+    """The record, and whether it has fields that this release does not know."""
+    try:
+        message = records_pb2.Record.FromString(data)
+    except DecodeError:
+        raise Illegible("it is corrupt") from None
+    kind = message.WhichOneof("body")
+    if message.format != FORMAT or kind is None:
+        raise Illegible(f"it has format {message.format}, and this release reads {FORMAT}")
+    record = read(_CLASSES[kind], getattr(message, kind))
+    message.DiscardUnknownFields()
+    return record, message.ByteSize() != len(data)
+
+
+def read(cls: type[T], message: Message) -> T:
+    try:
+        record: T = _reader(cast(Any, cls))(message)
+    except ValueError as error:
+        raise Illegible(str(error)) from None
+    return record
+
+
+def fill(message: M, record: Any) -> M:
+    message.SetInParent()
+    for name in record.__slots__:
+        value = getattr(record, name)
+        if value is None:
+            message.ClearField(name)
+        elif isinstance(value, tuple):
+            _fill_repeated(getattr(message, name), value)
+        elif isinstance(value, str | int | float):
+            setattr(message, name, value)
+        else:
+            fill(getattr(message, name), value)
+    return message
+
+
+def _fill_repeated(field: Any, values: tuple[Any, ...]) -> None:
+    if not values or not dataclasses.is_dataclass(values[0]):
+        del field[:]
+        field.extend(values)
+        return
+    # An element is the same one as before if its first field is.
+    first = field[0].DESCRIPTOR.fields_by_number[1].name if field else ""
+    before = {getattr(old, first): old.SerializeToString() for old in field}
+    del field[:]
+    for value in values:
+        element = field.add()
+        if before:
+            element.MergeFromString(before.get(getattr(value, first), b""))
+        fill(element, value)
+
+
+@cache
+def _reader(hint: Any) -> Callable[[Any], Any]:
+    if get_origin(hint) is tuple:
+        element = _reader(get_args(hint)[0])
+        return lambda values: tuple(map(element, values)) if values else ()
+    if hint is str:
+        return sys.intern  # Node ids, digests and sources repeat across thousands of records.
+    if hint in (int, float, bool) or issubclass(hint, Enum):
+        return hint  # type: ignore[no-any-return]
+    fields = []
+    for name, field_hint in get_type_hints(hint).items():
+        optional = isinstance(field_hint, UnionType)
+        fields.append(
+            (name, optional, _reader(get_args(field_hint)[0] if optional else field_hint))
+        )
+    return lambda message: hint(
+        *[
+            None if optional and not message.HasField(name) else convert(getattr(message, name))
+            for name, optional, convert in fields
+        ]
+    )

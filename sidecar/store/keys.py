@@ -1,0 +1,31 @@
+"""Where each record lives: /triton-mesh/<mesh>/<kind>/..."""
+
+import sys
+
+from mesh.fleet import Key, Kind
+
+_FIELDS = {
+    Kind.SPEC: ("model",),
+    Kind.STATUS: ("model",),
+    Kind.NODE: ("node",),
+    Kind.COPY: ("node", "model", "revision"),
+    Kind.USAGE: ("node", "model"),
+    Kind.FINDING: ("node", "model"),
+}
+
+
+class Keys:
+    def __init__(self, mesh: str) -> None:
+        self.prefix = f"/triton-mesh/{mesh}/".encode()
+        self.election = self.prefix + b"planner"
+
+    def path(self, key: Key) -> bytes:
+        names = (getattr(key, field) for field in _FIELDS[key.kind])
+        return self.prefix + "/".join((key.kind, *names)).encode()
+
+    def parse(self, path: bytes) -> Key | None:
+        """None for a key that this release does not know."""
+        kind, *names = map(sys.intern, path[len(self.prefix) :].decode(errors="replace").split("/"))
+        if kind not in _FIELDS or len(names) != len(_FIELDS[Kind(kind)]):
+            return None
+        return Key(Kind(kind), **dict(zip(_FIELDS[Kind(kind)], names, strict=True)))
