@@ -1,0 +1,94 @@
+"""A blocking client for the admin API, shared by the CLI and the local cluster."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import grpc
+
+from mesh.spec import Spec
+from sidecar import channels
+from sidecar.pb import admin_pb2 as pb
+from sidecar.pb import admin_pb2_grpc, records_pb2
+from sidecar.store import codec
+
+_TIMEOUT_S = 300.0
+
+
+class AdminError(Exception):
+    pass
+
+
+class AdminClient:
+    def __init__(self, server: str, token: str = "") -> None:
+        self.server = server
+        self._channel = grpc.insecure_channel(
+            server, channels.options(channels.LARGEST_MESSAGE_BYTES)
+        )
+        self._stub = admin_pb2_grpc.AdminStub(self._channel)  # type: ignore[no-untyped-call]
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._channel.close()
+
+    def apply(
+        self, specs: Sequence[Spec], owner: str = "", prune: bool = False, dry_run: bool = False
+    ) -> list[pb.ApplyResponse.Change]:
+        messages = [codec.fill(records_pb2.Spec(), spec) for spec in specs]
+        request = pb.ApplyRequest(specs=messages, owner=owner, prune=prune, dry_run=dry_run)
+        return list(self._call("Apply", request).changes)
+
+    def change(self, method: str, model: str) -> str:
+        """Delete, Retry, Reload or Rollback."""
+        return str(self._call(method, pb.ModelRequest(model=model)).message)
+
+    def drain(self, wait: bool = False, cancel: bool = False) -> Iterator[pb.DrainProgress]:
+        return self._stream("Drain", pb.DrainRequest(wait=wait, cancel=cancel))
+
+    def list_repository(self, repository: str, storage_key: str = "") -> dict[str, str]:
+        request = pb.ListRepositoryRequest(repository=repository, storage_key=storage_key)
+        return dict(sorted(self._call("ListRepository", request).sources.items()))
+
+    def export(self) -> list[Spec]:
+        return [codec.read(Spec, spec) for spec in self._call("Export", pb.ExportRequest()).specs]
+
+    def status(self, *models: str) -> list[pb.ModelReport]:
+        return list(self._call("GetStatus", pb.StatusRequest(models=models)).models)
+
+    def watch(self, models: Sequence[str]) -> Iterator[pb.StatusResponse]:
+        return self._stream("WatchStatus", pb.StatusRequest(models=models))
+
+    def nodes(self) -> list[pb.NodeReport]:
+        return list(self._call("ListNodes", pb.NodesRequest()).nodes)
+
+    def explain(self, model: str) -> pb.ExplainResponse:
+        reply: pb.ExplainResponse = self._call("Explain", pb.ModelRequest(model=model))
+        return reply
+
+    def _call(self, method: str, request: Any) -> Any:
+        with self._translated():
+            return getattr(self._stub, method)(request, metadata=self._metadata, timeout=_TIMEOUT_S)
+
+    def _stream(self, method: str, request: Any) -> Iterator[Any]:
+        call = getattr(self._stub, method)(request, metadata=self._metadata)
+        try:
+            with self._translated():
+                yield from call
+        finally:
+            call.cancel()
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            details = error.details() or error.code().name
+            if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                details = f"{self.server} is not a triton-mesh sidecar. Check --server."
+            elif channels.broke(error):
+                details = f"cannot reach a sidecar at {self.server}: {channels.brief(error)}"
+                details += ". Start one with `triton-mesh dev`, or set --server."
+            raise AdminError(details) from None

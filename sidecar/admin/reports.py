@@ -1,0 +1,88 @@
+"""The fleet as users see it."""
+
+from mesh import retry, words
+from mesh.condition import state_of
+from mesh.fleet import Fleet
+from mesh.spec import Spec
+from mesh.state import NO_MEMORY, Copy, Failure, Intent, Node, Phase, Status
+from sidecar.pb import admin_pb2 as pb
+
+
+def model_report(fleet: Fleet, name: str) -> pb.ModelReport:
+    spec, status = fleet.specs[name], fleet.status(name)
+    state, reason = state_of(fleet, name)
+    report = pb.ModelReport(name=name, state=state, reason=reason, source=spec.recipe.source)
+    if status is None:
+        return report
+    answered = status.generation == spec.generation
+    report.serving_revision = status.current.id if status.current else ""
+    if status.target and status.target.recipe == spec.recipe:
+        report.target_revision = status.target.id
+    report.target_percent = 100 if status.proven else status.target_percent
+    report.canary_held = answered and 0 < spec.canary_percent == status.target_percent
+    report.wanted_copies = status.wanted
+    report.copies.extend(_copies(fleet, status))
+    if answered and status.failure:
+        report.failure.CopyFrom(_failure(status.failure, spec))
+    return report
+
+
+def node_reports(fleet: Fleet, planner: str) -> list[pb.NodeReport]:
+    reports = [_node(fleet, node, node.phase, planner) for node in fleet.nodes.values()]
+    for lapse in fleet.lapsed.values():
+        if lapse.node.phase is not Phase.GONE:
+            reports.append(_node(fleet, lapse.node, "lapsed", planner))
+    return sorted(reports, key=lambda report: report.id)
+
+
+def _copies(fleet: Fleet, status: Status) -> list[pb.CopyReport]:
+    reports = [_copy(fleet, status, copy) for copy in fleet.copies(status.model)]
+    for order in status.assignments:
+        waits = order.intent is Intent.KEEP and order.node in fleet.nodes
+        if waits and not fleet.copy(status.model, order.node, order.revision):
+            reports.append(pb.CopyReport(node=order.node, revision=order.revision, state="pending"))
+    return sorted(reports, key=lambda report: (report.node, report.revision))
+
+
+def _copy(fleet: Fleet, status: Status, copy: Copy) -> pb.CopyReport:
+    order = status.assignment(copy.node, copy.revision)
+    return pb.CopyReport(
+        node=copy.node,
+        revision=copy.revision,
+        state=copy.state,
+        reserved_bytes=copy.reserved.host_bytes,
+        reserved_gpu_bytes=copy.reserved.gpu_bytes,
+        leaving=fleet.nodes[copy.node].phase is not Phase.SERVING
+        or (order is not None and order.intent is not Intent.KEEP),
+    )
+
+
+def _failure(failure: Failure, spec: Spec) -> pb.FailureReport:
+    scheduled = failure.next_try_at and not retry.spent(failure, spec.retry)
+    return pb.FailureReport(
+        cause=failure.cause,
+        node=failure.node,
+        at=words.moment(failure.at),
+        attempts=failure.attempts,
+        max_attempts=spec.retry.attempts,
+        next_try_at=words.moment(failure.next_try_at) if scheduled else "",
+    )
+
+
+def _node(fleet: Fleet, node: Node, phase: str, planner: str) -> pb.NodeReport:
+    copies = fleet.book(node.id).copies.values()
+    reserved = sum((copy.reserved for copy in copies), NO_MEMORY)
+    return pb.NodeReport(
+        id=node.id,
+        address=node.address,
+        phase=phase,
+        triton_up=node.triton_up,
+        planner=node.id == planner,
+        labels=dict(label.split("=", 1) for label in node.labels),
+        copies=len(copies),
+        capacity_bytes=node.capacity.host_bytes,
+        reserved_bytes=reserved.host_bytes,
+        capacity_gpu_bytes=node.capacity.gpu_bytes,
+        reserved_gpu_bytes=reserved.gpu_bytes,
+        version=node.version,
+    )

@@ -1,0 +1,151 @@
+"""Writes model specs, each by compare-and-swap."""
+
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields, replace
+
+from grpc import StatusCode
+
+from mesh import spec as rules
+from mesh.fleet import Key, Kind
+from mesh.spec import Recipe, Spec
+from sidecar import modelfile
+from sidecar.etcd.client import MAX_OPERATIONS, EtcdError
+from sidecar.front.calls import CallError
+from sidecar.pb import admin_pb2 as pb
+from sidecar.storage import SourceError, Storage
+from sidecar.store.view import View
+
+_TRIES = 10
+_BOOKKEEPING = ("recipe", "generation", "rollback_to")
+
+Edit = Callable[[str, Spec | None], Spec | None]
+Edited = tuple[str, Spec | None, Spec | None]  # A name, and its spec before and after.
+
+
+class Specs:
+    def __init__(self, view: View, storage: Storage) -> None:
+        self._view, self._storage = view, storage
+
+    async def apply(
+        self, asked: Sequence[Spec], owner: str, prune: bool, dry_run: bool
+    ) -> list[pb.ApplyResponse.Change]:
+        if prune and not owner:
+            raise CallError(StatusCode.INVALID_ARGUMENT, "pruning needs an owner")
+        wanted = _checked(replace(spec, owner=owner or spec.owner) for spec in asked)
+        stored = self._view.fleet.specs
+        unlisted = [n for n, s in stored.items() if prune and s.owner == owner and n not in wanted]
+
+        def edit(name: str, before: Spec | None) -> Spec | None:
+            if name in wanted:
+                return rules.applied(before, wanted[name], uid=secrets.token_hex(6))
+            return None if before and before.owner == owner else before
+
+        edited = await self._edit([*wanted, *sorted(unlisted)], edit, dry_run)
+        return [_change(*entry) for entry in edited]
+
+    async def delete(self, model: str) -> str:
+        await self._edit_one(model, lambda _: None)
+        return f"{model} deleted"
+
+    async def retry(self, model: str) -> str:
+        await self._edit_one(model, rules.retried)
+        return f"{model} will be tried again"
+
+    async def reload(self, model: str) -> str:
+        await self._edit_one(model, rules.reloaded)
+        return f"{model} will be read from its source again"
+
+    async def rollback(self, model: str) -> str:
+        seen, status = self._view.fleet.specs.get(model), self._view.fleet.status(model)
+        if seen is None:
+            raise unknown_model(model)
+        if status is None or status.generation != seen.generation:
+            details = f"the planner has yet to see the latest spec of {model}. Try again."
+            raise CallError(StatusCode.UNAVAILABLE, details)
+        back = status.serving or status.previous
+        if back is None:
+            raise CallError(StatusCode.FAILED_PRECONDITION, f"{model} has no earlier revision")
+        loaded = any(c.revision == back.id for c in self._view.fleet.copies(model))
+        if not (status.serving and loaded):
+            await self._require_files(model, back.id, back.recipe, back.digest)
+
+        def roll_back(spec: Spec) -> Spec:
+            if spec != seen:
+                raise CallError(StatusCode.ABORTED, f"{model} was changed meanwhile. Try again.")
+            return rules.rolled_back(spec, back.recipe, back.id)
+
+        await self._edit_one(model, roll_back)
+        return f"{model} is going back to revision {back.id} from {back.recipe.source}"
+
+    async def _require_files(self, model: str, revision: str, recipe: Recipe, digest: str) -> None:
+        try:
+            if await self._storage.digest(recipe) == digest:
+                return
+            cause = f"the files at {recipe.source} have changed since"
+        except SourceError as error:
+            cause = str(error).rstrip(".")
+        details = f"cannot roll {model} back to {revision}: {cause}. Restore them, or apply others."
+        raise CallError(StatusCode.FAILED_PRECONDITION, details)
+
+    async def _edit_one(self, model: str, change: Callable[[Spec], Spec | None]) -> None:
+        [(_, before, _)] = await self._edit([model], lambda _, spec: spec and change(spec))
+        if before is None:
+            raise unknown_model(model)
+
+    async def _edit(self, names: list[str], edit: Edit, dry_run: bool = False) -> list[Edited]:
+        for name in names:
+            if Key(Kind.SPEC, name) in self._view.illegible:
+                details = f"the stored spec of {name} is corrupt, or from a later release"
+                raise CallError(StatusCode.FAILED_PRECONDITION, details)
+        edited: list[Edited] = []
+        try:
+            for start in range(0, len(names), MAX_OPERATIONS):
+                edited += await self._swap(names[start : start + MAX_OPERATIONS], edit, dry_run)
+        except EtcdError as error:
+            done = f" {len(edited)} of {len(names)} models were written." if edited else ""
+            details = f"cannot make the change: {error}.{done} It is safe to repeat."
+            raise CallError(StatusCode.UNAVAILABLE, details) from None
+        return edited
+
+    async def _swap(self, names: list[str], edit: Edit, dry_run: bool) -> list[Edited]:
+        view = self._view
+        for _ in range(_TRIES):
+            # Unchanged specs are compared too: the view that calls them so may be stale.
+            seen = view.versions(Key(Kind.SPEC, name) for name in names)
+            stored = [(name, view.fleet.specs.get(name)) for name in names]
+            edited = [(name, before, edit(name, before)) for name, before in stored]
+            writes = {Key(Kind.SPEC, name): new for name, old, new in edited if new != old}
+            if await view.commit({} if dry_run else writes, seen):
+                return edited
+        raise EtcdError("this node's view of etcd is behind, or others keep changing these models")
+
+
+def unknown_model(model: str) -> CallError:
+    return CallError(StatusCode.NOT_FOUND, f"there is no model named {model[:200]!r}")
+
+
+def _checked(specs: Iterable[Spec]) -> dict[str, Spec]:
+    by_name: dict[str, Spec] = {}
+    for spec in specs:
+        try:
+            modelfile.check(spec)
+            if by_name.setdefault(spec.name, spec) is not spec:
+                raise ValueError("it is listed twice")
+        except ValueError as error:
+            raise CallError(StatusCode.INVALID_ARGUMENT, f"{spec.name[:200]!r}: {error}") from None
+    return by_name
+
+
+def _change(name: str, before: Spec | None, after: Spec | None) -> pb.ApplyResponse.Change:
+    if before == after:
+        return pb.ApplyResponse.Change(model=name, outcome="unchanged")
+    if before is None or after is None:
+        return pb.ApplyResponse.Change(model=name, outcome="deleted" if before else "created")
+    changed = [
+        field.name.removesuffix("_bytes").removesuffix("_percent")
+        for old, new in ((before.recipe, after.recipe), (before, after))
+        for field in fields(old)
+        if field.name not in _BOOKKEEPING and getattr(old, field.name) != getattr(new, field.name)
+    ]
+    return pb.ApplyResponse.Change(model=name, outcome="changed", fields=changed)

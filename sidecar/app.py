@@ -1,0 +1,176 @@
+"""Wires one sidecar together, runs it, and takes it down in order."""
+
+import asyncio
+import secrets
+import signal
+from collections.abc import Coroutine
+from importlib.metadata import version
+from typing import Any
+
+from aiohttp.web import TCPSite
+
+from mesh.state import Memory, Node, Phase
+from sidecar import metrics, web
+from sidecar.admin.service import Admin
+from sidecar.etcd.client import Etcd
+from sidecar.front import server
+from sidecar.front.host import Host
+from sidecar.front.links import Link, Peers
+from sidecar.front.router import Router
+from sidecar.front.service import Service
+from sidecar.log import log
+from sidecar.node.drainer import Drainer
+from sidecar.node.inspector import Inspector
+from sidecar.node.keeper import Keeper
+from sidecar.node.meter import Meter
+from sidecar.node.watchdog import Watchdog
+from sidecar.pb import admin_pb2_grpc
+from sidecar.planning import Planning
+from sidecar.settings import Settings
+from sidecar.storage import Storage
+from sidecar.store.keys import Keys
+from sidecar.store.membership import Membership
+from sidecar.store.view import View
+from sidecar.triton.control import Triton
+from sidecar.triton.loader import Loader
+from sidecar.triton.repository import Repository
+
+_LAST_REQUESTS_S = 10.0
+
+
+class CannotStart(Exception):
+    pass
+
+
+class Sidecar:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        node = Node(
+            settings.node_id,
+            str(settings.advertise),
+            Memory(settings.memory_bytes),
+            settings.labels,
+            triton_up=False,
+            boot=secrets.token_hex(4),
+            version=version("triton-mesh"),
+        )
+        keys = Keys(settings.mesh)
+        self._etcd = etcd = Etcd(settings.etcd)
+        self._view = view = View(etcd, keys)
+        self._membership = membership = Membership(etcd, keys, node, settings.policy.lease_ttl_s)
+        self._planning = Planning(etcd, keys, view, membership, settings.policy)
+
+        self._triton = triton = Triton(settings.triton)
+        self._repository = repository = Repository(settings.model_dir)
+        storage = Storage(
+            repository.scratch,
+            config_dir=settings.storage_config,
+            stall_timeout_s=settings.download_stall_s,
+            max_unpacked_bytes=settings.max_model_bytes,
+        )
+        self._keeper = keeper = Keeper(
+            settings, view, membership, repository, storage, Loader(triton)
+        )
+        self._watchdog = Watchdog(settings, triton, repository, membership, keeper)
+        self._inspector = Inspector(view, membership, storage)
+        self._meter = meter = Meter(membership, lambda: {model for model, _ in keeper.residents})
+        self._drainer = Drainer(settings, view, membership, keeper)
+
+        message_bytes = settings.limits.message_bytes
+        self._triton_link = Link(str(settings.triton), message_bytes, peer=False)
+        self._peers = Peers(message_bytes)
+        host = Host(keeper, meter, self._triton_link)
+        router = Router(node.id, settings.limits, view, host, self._peers, meter)
+        self._service = Service(router, view, self._watchdog)
+        self._health = server.Health(self._why_not_ready)
+        self._admin = Admin(settings, view, storage, self._drainer)
+        self._grpc = server.create(self._service, self._health, message_bytes)
+        admin_pb2_grpc.add_AdminServicer_to_server(self._admin, self._grpc)  # type: ignore[no-untyped-call]
+        self._http = web.create(self._why_not_ready, self._drainer, self._watchdog)
+        self._was_interrupted = self._impatient = False
+        metrics.IN_FLIGHT.set_function(lambda: self._service.tokens.held)
+
+    async def run(self) -> int:
+        """Returns the exit status. If any duty fails, all stop, and the error is raised."""
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._drainer.begin, True)
+        loop.add_signal_handler(signal.SIGINT, self._interrupted)
+        try:
+            await self._open()
+            async with asyncio.TaskGroup() as tasks:
+                running = [tasks.create_task(duty) for duty in self._duties()]
+                await self._drainer.changed.until(self._may_exit)
+                log.info("exiting")
+                self._health.close()
+                self._admin.close()
+                await self._grpc.stop(0 if self._impatient else _LAST_REQUESTS_S)
+                await self._service.tokens.idle(1.0)  # `stop` can return before its handlers do.
+                for task in running:
+                    task.cancel()
+            await self._membership.leave()
+        finally:
+            await self._grpc.stop(0)
+            await self._http.cleanup()
+            for client in (self._triton_link, self._triton, self._etcd):
+                await client.close()
+        return 130 if self._impatient else 0
+
+    async def _open(self) -> None:
+        settings = self._settings
+        await self._http.setup()
+        try:
+            self._grpc.add_insecure_port(str(settings.listen))
+        except RuntimeError:
+            raise CannotStart(f"cannot listen on {settings.listen} (--listen)") from None
+        try:
+            await TCPSite(self._http, *settings.http_listen).start()
+        except OSError as error:
+            where = f"{settings.http_listen} (--http-listen)"
+            raise CannotStart(f"cannot listen on {where}: {error.strerror}") from None
+        # Only now: a second sidecar started by mistake must not clear the first one's downloads.
+        try:
+            self._repository.open()
+        except OSError as error:
+            raise CannotStart(f"cannot write to --model-dir: {error}") from None
+        await self._grpc.start()
+        log.info("listening", grpc=str(settings.listen), http=str(settings.http_listen))
+
+    def _duties(self) -> list[Coroutine[Any, Any, None]]:
+        fleet = self._view.fleet
+        return [
+            self._view.run(),
+            self._view.expire_lapsed(),
+            self._watchdog.run(),
+            self._join(),
+            self._planning.run(),
+            self._keeper.run(),
+            self._inspector.run(),
+            self._meter.run(),
+            self._drainer.run(),
+            self._peers.run(lambda: {node.address for node in fleet.nodes.values()}),
+            metrics.watch_loop_lag(),
+        ]
+
+    async def _join(self) -> None:
+        """Register once the node knows its capacity and what its Triton already holds."""
+        await self._membership.changed.until(lambda: self._membership.node.triton_up)
+        await self._membership.run()
+
+    def _why_not_ready(self) -> str:
+        node = self._membership.node
+        if node.phase is not Phase.SERVING:
+            return f"draining: {node.phase}"
+        if not node.triton_up:
+            return f"waiting for Triton: {self._watchdog.trouble.cause}"
+        if not self._view.synced or not self._membership.has_registered:
+            return f"waiting for etcd: {self._view.trouble.cause or self._membership.trouble.cause}"
+        return ""
+
+    def _interrupted(self) -> None:
+        self._impatient = self._was_interrupted
+        self._was_interrupted = True
+        self._drainer.begin(terminate=True)
+
+    def _may_exit(self) -> bool:
+        drainer = self._drainer
+        return self._impatient or (drainer.terminating and drainer.drain.phase is Phase.DRAINED)

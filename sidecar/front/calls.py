@@ -1,0 +1,95 @@
+"""A call as the router sees it, whatever transport carried it, and the ways it can end."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from grpc import StatusCode
+
+from mesh.routing import Holder
+
+SERVICE = "inference.GRPCInferenceService"
+Metadata = tuple[tuple[str, str | bytes], ...]
+
+# Between sidecars.
+OWN_PREFIX = "triton-mesh-"
+HOP = "triton-mesh-hop"  # On a forwarded request: the revision that it is for.
+OUTCOME = "triton-mesh-outcome"  # On its error: "answer", "refused", "full" or "lost".
+HOLDERS = "triton-mesh-holders"  # On a refusal: where else to try.
+
+_HINTS = 8
+_DETAILS_BYTES = 2000  # Escaped, a status must fit in the 8 KiB of trailers that clients accept.
+
+
+@dataclass(slots=True)
+class Call:
+    method: str
+    payload: bytes
+    metadata: Metadata = ()
+    deadline: float | None = None  # On the monotonic clock.
+    hop: str = ""
+
+    def timeout_s(self) -> float | None:
+        return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.0)
+
+
+class CallError(Exception):
+    """The answer is an error, and the caller gets it."""
+
+    outcome = "answer"
+
+    def __init__(self, code: StatusCode, details: str) -> None:
+        super().__init__(details)
+        self.code, self.details = code, details
+
+    def brief(self) -> str:
+        escaped = sum(1 if 32 <= byte < 127 else 3 for byte in self.details.encode())
+        if escaped <= 3 * _DETAILS_BYTES:
+            return self.details
+        return self.details.encode()[:_DETAILS_BYTES].decode(errors="ignore") + "..."
+
+    def trailers(self) -> Metadata:
+        """What the entry node needs to raise the same error again."""
+        return ((OUTCOME, self.outcome),)
+
+
+class Refused(CallError):
+    """The request did not run there, so another copy may take it."""
+
+    outcome = "refused"
+
+    def __init__(self, details: str, holders: Sequence[Holder] = ()) -> None:
+        super().__init__(StatusCode.UNAVAILABLE, details)
+        self.holders = holders
+
+    def trailers(self) -> Metadata:
+        hints = [(h.node, h.address, h.revision) for h in self.holders[:_HINTS]]
+        return (*super().trailers(), (HOLDERS, json.dumps(hints)))
+
+
+class Full(Refused):
+    """The copy's queue is full. If every copy's is, the caller is told so."""
+
+    outcome = "full"
+
+
+class Lost(CallError):
+    """The connection broke with the request under way. It may have run."""
+
+    outcome = "lost"
+
+    def __init__(self, details: str) -> None:
+        super().__init__(StatusCode.UNAVAILABLE, details)
+
+
+def from_peer(code: StatusCode, details: str, outcome: str, holders: str) -> CallError:
+    match outcome:
+        case Refused.outcome:
+            hints = [Holder(*hint) for hint in json.loads(holders or "[]")]
+            return Refused(details, hints)
+        case Full.outcome:
+            return Full(details)
+        case Lost.outcome:
+            return Lost(details)
+    return CallError(code, details)

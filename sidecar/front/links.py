@@ -1,0 +1,112 @@
+"""Connections that carry raw requests: one to the local Triton, one to each peer."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import grpc
+from grpc import ChannelConnectivity, StatusCode
+
+from mesh import words
+from sidecar import channels
+from sidecar.front import calls
+from sidecar.front.calls import CallError, Lost, Metadata, Refused
+
+_CONNECT_S = 1.5
+_HEADROOM_BYTES = 64 * 1024
+_IDLE_S = 60.0
+# Pings find a frozen peer. Triton would hang up on them.
+PING_OPTIONS = (("grpc.keepalive_time_ms", 2000), ("grpc.http2.max_pings_without_data", 0))
+_PEER_OPTIONS = (
+    *PING_OPTIONS,
+    ("grpc.keepalive_timeout_ms", 4000),
+    ("grpc.http2.ping_timeout_ms", 4000),
+)
+
+
+class Link:
+    def __init__(self, address: str, max_message_bytes: int, peer: bool) -> None:
+        self.address = address
+        self.in_flight = 0
+        self.used_at = time.monotonic()
+        self._max_message_bytes, self._peer = max_message_bytes, peer
+        options = _PEER_OPTIONS if peer else ()
+        self._channel = channels.connect(address, max_message_bytes + _HEADROOM_BYTES, *options)
+        self._methods: dict[str, Any] = {}
+        self._silent = False
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def unary(
+        self, method: str, payload: bytes, metadata: Metadata, timeout_s: float | None
+    ) -> bytes:
+        send = self._methods.get(method)
+        if send is None:
+            send = self._methods[method] = self._channel.unary_unary(f"/{calls.SERVICE}/{method}")
+        self.in_flight += 1
+        try:
+            if self._channel.get_state() is not ChannelConnectivity.READY:
+                await self._connect()
+            reply: bytes = await send(payload, metadata=metadata, timeout=timeout_s)
+            return reply
+        except grpc.aio.AioRpcError as error:
+            raise self._translate(error) from None
+        finally:
+            self.in_flight -= 1
+            self.used_at = time.monotonic()
+
+    async def _connect(self) -> None:
+        """Connecting before sending is what tells a request that never left from a lost one."""
+        try:
+            async with asyncio.timeout(0.05 if self._silent else _CONNECT_S):
+                while (state := self._channel.get_state(True)) is not ChannelConnectivity.READY:
+                    if state is ChannelConnectivity.TRANSIENT_FAILURE:
+                        raise Refused(f"cannot connect to {self.address}")
+                    await asyncio.sleep(0.002)
+        except TimeoutError:
+            self._silent = True
+            raise Refused(f"{self.address} does not answer") from None
+        self._silent = False
+
+    def _translate(self, error: grpc.aio.AioRpcError) -> CallError:
+        code, details = error.code(), error.details() or ""
+        trailers = {key: str(value) for key, value in error.trailing_metadata() or ()}
+        if outcome := trailers.get(calls.OUTCOME):
+            return calls.from_peer(code, details, outcome, trailers.get(calls.HOLDERS, ""))
+        if code is StatusCode.RESOURCE_EXHAUSTED and "message larger than max" in details:
+            limit = words.size(self._max_message_bytes)
+            return CallError(code, f"the reply is larger than {limit} (--max-message-size)")
+        if "failed to connect" in details and channels.broke(error):
+            return Refused(f"cannot connect to {self.address}")
+        # A sidecar marks every error of its own, so any other is the connection's.
+        if channels.broke(error) or (self._peer and code is not StatusCode.DEADLINE_EXCEEDED):
+            return Lost(f"the connection to {self.address} broke: {details}")
+        return CallError(code, details)
+
+
+class Peers:
+    def __init__(self, max_message_bytes: int) -> None:
+        self._max_message_bytes = max_message_bytes
+        self._links: dict[str, Link] = {}
+
+    def link(self, address: str) -> Link:
+        link = self._links.get(address)
+        if link is None:
+            link = self._links[address] = Link(address, self._max_message_bytes, peer=True)
+        return link
+
+    async def run(self, members: Callable[[], Collection[str]]) -> None:
+        """Close the links to addresses that have left the mesh."""
+        try:
+            while True:
+                await asyncio.sleep(_IDLE_S)
+                current = members()
+                for link in list(self._links.values()):
+                    idle = not link.in_flight and time.monotonic() - link.used_at > _IDLE_S
+                    if idle and link.address not in current:
+                        await self._links.pop(link.address).close()
+        finally:
+            for link in list(self._links.values()):
+                await link.close()

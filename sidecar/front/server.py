@@ -1,0 +1,104 @@
+"""The gRPC port: inference as raw bytes, with health, reflection and the admin API beside it."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from tritonclient.grpc import service_pb2
+
+from sidecar import channels
+from sidecar.front import calls
+from sidecar.front.calls import Call, CallError
+from sidecar.front.service import Service
+from sidecar.signals import Pulse
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+# gRPC refuses a message past its limit in its own words. Accepting larger ones than the mesh
+# does lets the error name the flag.
+_OVERSIZE_ACCEPTED = 4
+_NOT_PASSED_ON = (calls.OWN_PREFIX, "grpc-", "user-agent", "authorization", ":")
+
+
+def create(service: Service, health: "Health", max_message_bytes: int) -> grpc.aio.Server:
+    accepted = min(max_message_bytes * _OVERSIZE_ACCEPTED, channels.LARGEST_MESSAGE_BYTES)
+    server = grpc.aio.server(
+        options=[
+            ("grpc.max_receive_message_length", accepted),
+            ("grpc.max_send_message_length", -1),
+            ("grpc.so_reuseport", 0),  # Or two sidecars would share a port without a word.
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.http2.min_ping_interval_without_data_ms", 500),
+            ("grpc.http2.max_ping_strikes", 0),
+        ]
+    )
+    methods = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods
+    handlers = {method.name: _unary(service, method.name) for method in methods}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(calls.SERVICE, handlers)])
+    health_pb2_grpc.add_HealthServicer_to_server(health, server)
+    names = (calls.SERVICE, "tritonmesh.v1.Admin", "grpc.health.v1.Health", reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(names, server)
+    return server
+
+
+def call_of(method: str, payload: bytes, context: Context) -> Call:
+    call = Call(method, payload)
+    passed_on = []
+    for key, value in context.invocation_metadata() or ():
+        if key == calls.HOP:
+            call.hop = str(value)
+        elif not key.startswith(_NOT_PASSED_ON):
+            passed_on.append((key, value))
+    call.metadata = tuple(passed_on)
+    if (remaining_s := context.time_remaining()) is not None:
+        call.deadline = time.monotonic() + remaining_s
+    return call
+
+
+def _unary(service: Service, method: str) -> "grpc.RpcMethodHandler[bytes, bytes]":
+    async def handle(payload: bytes, context: Context) -> bytes:
+        call = call_of(method, payload, context)
+        try:
+            return await service.call(call)
+        except CallError as error:
+            # Not `abort`: its exception would keep the payload alive until a collection.
+            context.set_code(error.code)
+            context.set_details(error.brief())
+            if call.hop:
+                context.set_trailing_metadata(error.trailers())
+            return b""
+
+    return grpc.unary_unary_rpc_method_handler(handle)
+
+
+class Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
+    """gRPC health, for load balancers. It says what `/ready` says."""
+
+    def __init__(self, why_not_ready: Callable[[], str]) -> None:
+        self._why_not_ready = why_not_ready
+        self._closed = False
+        self._closing = Pulse()
+
+    def close(self) -> None:
+        """End the watches, which would hold up the server's exit."""
+        self._closed = True
+        self._closing.fire()
+
+    async def Check(self, request: Any, context: Context) -> Any:
+        if request.service not in ("", calls.SERVICE):
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"unknown service {request.service!r}")
+        return self._answer()
+
+    async def Watch(self, request: Any, context: Context) -> AsyncIterator[Any]:
+        last = None
+        while not self._closed:
+            if (answer := self._answer()) != last:
+                yield (last := answer)
+            await self._closing.wait(0.1)
+
+    def _answer(self) -> Any:
+        status = "NOT_SERVING" if self._why_not_ready() else "SERVING"
+        return health_pb2.HealthCheckResponse(status=status)

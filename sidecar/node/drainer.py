@@ -1,0 +1,68 @@
+"""Runs `mesh.drain` on the clock, and publishes the node's phase."""
+
+import time
+from dataclasses import replace
+
+from mesh import drain as rules
+from mesh.drain import Drain
+from mesh.state import Phase
+from sidecar.log import log
+from sidecar.node.keeper import Keeper
+from sidecar.settings import Settings
+from sidecar.signals import Pulse
+from sidecar.store.membership import Membership
+from sidecar.store.view import View
+
+_TICK_S = 0.05
+
+
+class Drainer:
+    def __init__(
+        self, settings: Settings, view: View, membership: Membership, keeper: Keeper
+    ) -> None:
+        self.drain = Drain()
+        self.terminating = False  # The process will exit once drained; nothing can cancel that.
+        self.changed = Pulse()
+        self._settings, self._view = settings, view
+        self._membership, self._keeper = membership, keeper
+
+    def begin(self, terminate: bool = False) -> None:
+        self.terminating |= terminate
+        self._set(rules.begin(self.drain, time.monotonic()))
+        self.changed.fire()
+
+    def cancel(self) -> bool:
+        if not self.terminating:
+            self._set(Drain())
+        return not self.terminating
+
+    async def run(self) -> None:
+        settings = self._settings
+        while True:
+            await self.changed.until(lambda: self.drain.phase is not Phase.SERVING)
+            # A node that never joined has had no traffic to wait for.
+            linger_s = settings.drain_linger_s if self._membership.has_registered else 0.0
+            self._set(
+                rules.advance(
+                    self.drain,
+                    self._view.fleet,
+                    self._keeper.held().values(),
+                    time.monotonic(),
+                    settings.drain_timeout_s,
+                    linger_s,
+                )
+            )
+            await self._keeper.changed.wait(_TICK_S)
+
+    def _set(self, drain: Drain) -> None:
+        if drain == self.drain:
+            return
+        if drain.stranded:
+            log.error(
+                "the drain timed out; these models have no other copy", stranded=drain.stranded
+            )
+        elif drain.phase is not self.drain.phase:
+            log.info(f"node is {drain.phase}")
+        self.drain = drain
+        self._membership.describe(replace(self._membership.node, phase=drain.phase))
+        self.changed.fire()

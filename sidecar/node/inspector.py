@@ -1,0 +1,69 @@
+"""Looks at the sources that the planner asks this node about, and reports what they hold."""
+
+import asyncio
+from collections import OrderedDict
+
+from mesh.fleet import Key, Kind, Touched
+from mesh.state import Fault, Finding, Inspection, Problem
+from sidecar.log import log
+from sidecar.signals import Pulse
+from sidecar.storage import SourceError, Storage
+from sidecar.store.membership import Membership
+from sidecar.store.view import View
+
+_AT_ONCE = 4
+
+
+class Inspector:
+    def __init__(self, view: View, membership: Membership, storage: Storage) -> None:
+        self._fleet, self._membership, self._storage = view.fleet, membership, storage
+        self._asked: dict[str, Inspection] = {}
+        self._queue: OrderedDict[str, None] = OrderedDict()
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._changed = Pulse()
+        view.listeners.append(self._notice)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                await self._changed.until(lambda: self._queue and len(self._running) < _AT_ONCE)
+                model, _ = self._queue.popitem(last=False)
+                self._running[model] = tasks.create_task(self._inspect(model, self._asked[model]))
+
+    def _notice(self, touched: Touched) -> None:
+        me = self._membership.node.id
+        for model in touched.models:
+            asked = self._fleet.book(me).inspections.get(model)
+            if asked != self._asked.get(model):
+                self._withdraw(model)
+                if asked:
+                    self._asked[model] = asked
+                    self._queue[model] = None
+                self._changed.fire()
+            if model in self._queue and self._urgent(model):
+                self._queue.move_to_end(model, last=False)
+
+    def _urgent(self, model: str) -> bool:
+        return self._fleet.statuses[model].wanted > 0
+
+    def _withdraw(self, model: str) -> None:
+        self._asked.pop(model, None)
+        self._queue.pop(model, None)
+        if task := self._running.pop(model, None):
+            task.cancel()
+        self._membership.delete(Key(Kind.FINDING, model, self._membership.node.id))
+
+    async def _inspect(self, model: str, asked: Inspection) -> None:
+        question = (model, self._membership.node.id, asked.ticket, asked.recipe)
+        try:
+            found = await self._storage.inspect(model, asked.recipe, asked.known_digest)
+            finding = Finding(*question, found.digest, found.parts)
+        except SourceError as error:
+            finding = Finding(*question, problem=error.problem)
+        except Exception as error:
+            log.exception("cannot inspect a source", model=model)
+            finding = Finding(*question, problem=Problem(Fault.ERROR, type(error).__name__))
+        if self._running.get(model) is asyncio.current_task():
+            del self._running[model]
+            self._membership.put(finding)
+            self._changed.fire()

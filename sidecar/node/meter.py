@@ -1,0 +1,106 @@
+"""Measures how much each model is used at this node, for eviction and scaling."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from mesh.fleet import key_of
+from mesh.state import Usage
+from mesh.usage import worth_writing
+from sidecar.store.membership import Membership
+
+_TICK_S = 0.25
+_SMOOTHING_S = 2.0
+_KEPT_S = 60.0  # For a model that has no copy here.
+
+
+class Dial:
+    """One model's use. Work at its copy runs inside `with dial:`."""
+
+    __slots__ = ("_since", "_work_s", "concurrency", "in_flight", "last_used_at", "waiting")
+
+    def __init__(self) -> None:
+        self.in_flight = self.waiting = 0
+        self.concurrency = self.last_used_at = 0.0
+        self._work_s, self._since = 0.0, time.monotonic()
+
+    def __enter__(self) -> None:
+        self._accrue()
+        self.in_flight += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._accrue()
+        self.in_flight -= 1
+        self.last_used_at = time.time()
+
+    def sample(self, elapsed_s: float) -> None:
+        self._accrue()
+        weight = 1 - math.exp(-elapsed_s / _SMOOTHING_S)
+        self.concurrency += weight * (self._work_s / elapsed_s - self.concurrency)
+        self._work_s = 0.0
+        if self.in_flight:
+            self.last_used_at = time.time()
+
+    def _accrue(self) -> None:
+        now = time.monotonic()
+        self._work_s += self.in_flight * (now - self._since)
+        self._since = now
+
+
+class Meter:
+    def __init__(self, membership: Membership, held: Callable[[], set[str]]) -> None:
+        self._membership, self._held = membership, held
+        self._dials: dict[str, Dial] = {}
+        self._written: dict[str, Usage] = {}
+
+    def dial(self, model: str) -> Dial:
+        dial = self._dials.get(model)
+        if dial is None:
+            dial = self._dials[model] = Dial()
+        return dial
+
+    def asked_for(self, model: str) -> None:
+        """A request that no copy could take is demand too."""
+        self.dial(model).last_used_at = time.time()
+
+    @contextmanager
+    def waiting(self, model: str) -> Iterator[None]:
+        dial = self.dial(model)
+        dial.waiting += 1
+        if not (model in self._written and self._written[model].waiting):
+            self._write(self._reading(model, dial))  # At once: a caller is waiting for this.
+        try:
+            yield
+        finally:
+            dial.waiting -= 1
+
+    async def run(self) -> None:
+        while True:
+            started = time.monotonic()
+            await asyncio.sleep(_TICK_S)
+            elapsed_s, held = time.monotonic() - started, self._held()
+            for model, dial in list(self._dials.items()):
+                dial.sample(elapsed_s)
+                if not (model in held or dial.waiting or time.time() - dial.last_used_at < _KEPT_S):
+                    del self._dials[model]
+                    if usage := self._written.pop(model, None):
+                        self._membership.delete(key_of(usage))
+            readings = [self._reading(model, dial) for model, dial in self._dials.items()]
+            for usage in worth_writing(readings, self._written):
+                self._write(usage)
+
+    def _reading(self, model: str, dial: Dial) -> Usage:
+        return Usage(
+            model,
+            self._membership.node.id,
+            concurrency=round(dial.concurrency, 1),
+            busy=dial.in_flight > 0 or time.time() - dial.last_used_at < _TICK_S,
+            waiting=dial.waiting > 0,
+            last_used_at=dial.last_used_at,
+        )
+
+    def _write(self, usage: Usage) -> None:
+        self._written[usage.model] = usage
+        self._membership.put(usage)

@@ -1,0 +1,87 @@
+"""Watches the local Triton, so that the node claims only what Triton really has."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from mesh.state import CopyState, Memory
+from sidecar.log import Complaint, log
+from sidecar.node.keeper import Keeper
+from sidecar.settings import Settings
+from sidecar.store.membership import Membership
+from sidecar.triton import setup
+from sidecar.triton.control import Triton, TritonAway, TritonError
+from sidecar.triton.repository import Repository
+
+_PROBE_EVERY_S = 0.25
+_AUDIT_EVERY_S = 2.0
+_HUNG_AFTER_S = 5.0
+
+
+class Watchdog:
+    def __init__(
+        self,
+        settings: Settings,
+        triton: Triton,
+        repository: Repository,
+        membership: Membership,
+        keeper: Keeper,
+    ) -> None:
+        self.trouble = Complaint("Triton")
+        self.triton_version = ""
+        self._settings, self._triton, self._repository = settings, triton, repository
+        self._membership, self._keeper = membership, keeper
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._connect()
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._probe())
+                    tasks.create_task(self._audit())
+            except* (TritonError, OSError) as errors:
+                self._lost(str(errors.exceptions[0]))
+            await asyncio.sleep(_PROBE_EVERY_S)
+
+    async def _connect(self) -> None:
+        triton, settings = self._triton, self._settings
+        await triton.probe(_HUNG_AFTER_S)
+        await setup.verify(triton, self._repository)
+        self.triton_version = (await triton.server_metadata()).version
+        gpus = settings.gpu_memory_bytes
+        if gpus is None:
+            gpus = await setup.gpu_capacity(settings.triton_metrics)
+        index = await triton.index()
+        capacity = Memory(settings.memory_bytes, gpus)
+        self._membership.describe(replace(self._membership.node, capacity=capacity))
+        self._keeper.adopt(index)
+        self._membership.describe(replace(self._membership.node, triton_up=True))
+        self.trouble.clear()
+        log.info("Triton is up", version=self.triton_version, gpus=len(gpus))
+
+    async def _probe(self) -> None:
+        while True:
+            await asyncio.sleep(_PROBE_EVERY_S)
+            asked_at = time.monotonic()
+            try:
+                await self._triton.probe(_HUNG_AFTER_S)
+            except TritonAway as error:
+                # If the deadline passed long ago, it was this process that stood still.
+                if not (error.timed_out and time.monotonic() - asked_at > _HUNG_AFTER_S + 1):
+                    raise
+
+    async def _audit(self) -> None:
+        """Catches a restart between two probes, and models unloaded behind the mesh's back."""
+        while True:
+            await asyncio.sleep(_AUDIT_EVERY_S)
+            residents = self._keeper.residents.values()
+            if ready := [r for r in residents if r.copy.state is CopyState.READY]:
+                with suppress(TritonError):  # Control calls can stall while inference goes on.
+                    self._keeper.audit(ready, await self._triton.index())
+
+    def _lost(self, cause: str) -> None:
+        self.trouble.raise_(cause)
+        self._membership.describe(replace(self._membership.node, triton_up=False))
+        for resident in list(self._keeper.residents.values()):
+            resident.triton_lost(cause)

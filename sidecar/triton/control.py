@@ -1,0 +1,103 @@
+"""Triton's control calls, with its quirks smoothed over."""
+
+import asyncio
+from enum import StrEnum
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2 as pb
+from tritonclient.grpc import service_pb2_grpc
+
+from sidecar import channels
+from sidecar.settings import Address
+
+_TIMEOUT_S = 10.0
+_UNLOAD_AGAIN_S = 5.0
+
+
+class TritonError(Exception):
+    """Triton answered with an error."""
+
+
+class TritonAway(TritonError):
+    """Triton did not answer."""
+
+    def __init__(self, cause: str, timed_out: bool) -> None:
+        super().__init__(cause)
+        self.timed_out = timed_out
+
+
+class Loaded(StrEnum):
+    """The states of Triton's index in which a model holds memory."""
+
+    READY = "READY"
+    LOADING = "LOADING"
+    UNLOADING = "UNLOADING"
+
+
+class Triton:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._channel = channels.connect(str(address))
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def probe(self, timeout_s: float) -> None:
+        # ServerReady would not do: under strict readiness it is false during every load.
+        reply = await self._call("ServerLive", pb.ServerLiveRequest(), timeout_s)
+        if not reply.live:
+            raise TritonAway(f"Triton at {self.address} is not live", timed_out=False)
+
+    async def server_metadata(self) -> Any:
+        return await self._call("ServerMetadata", pb.ServerMetadataRequest())
+
+    async def index(self) -> dict[str, Loaded | None]:
+        """Every model in the repository; None if it holds no memory."""
+        reply = await self._call("RepositoryIndex", pb.RepositoryIndexRequest())
+        states: dict[str, Loaded | None] = {}
+        for entry in reply.models:
+            state = Loaded(entry.state) if entry.state in Loaded.__members__ else None
+            if states.get(entry.name) in (None, Loaded.READY):  # One entry for each version.
+                states[entry.name] = state or states.get(entry.name)
+        return states
+
+    async def load(self, name: str) -> None:
+        """Cancelling this does not stop the load: Triton has no way to."""
+        await self._call(
+            "RepositoryModelLoad", pb.RepositoryModelLoadRequest(model_name=name), None
+        )
+
+    async def ask_to_unload(self, name: str) -> None:
+        await self._call("RepositoryModelUnload", pb.RepositoryModelUnloadRequest(model_name=name))
+
+    async def unload(self, name: str) -> None:
+        """Returns once the memory is free, which is later than Triton's own call returns."""
+        pause_s, since_asked_s = 0.02, _UNLOAD_AGAIN_S
+        while state := (await self.index()).get(name):
+            if state is Loaded.READY and since_asked_s >= _UNLOAD_AGAIN_S:
+                await self.ask_to_unload(name)
+                since_asked_s = 0.0
+            await asyncio.sleep(pause_s)
+            since_asked_s += pause_s
+            pause_s = min(pause_s * 1.5, 0.5)
+
+    async def config(self, name: str) -> Any:
+        return (await self._call("ModelConfig", pb.ModelConfigRequest(name=name))).config
+
+    async def statistics(self, name: str) -> Any:
+        """One entry for each loaded version."""
+        return (
+            await self._call("ModelStatistics", pb.ModelStatisticsRequest(name=name))
+        ).model_stats
+
+    async def _call(self, method: str, request: Any, timeout_s: float | None = _TIMEOUT_S) -> Any:
+        try:
+            return await getattr(self._stub, method)(request, timeout=timeout_s)
+        except grpc.aio.AioRpcError as error:
+            timed_out = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+            if timed_out or channels.broke(error):
+                cause = "no answer" if timed_out else channels.brief(error)
+                raise TritonAway(f"Triton at {self.address}: {cause}", timed_out) from None
+            raise TritonError(error.details()) from None

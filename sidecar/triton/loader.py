@@ -1,0 +1,97 @@
+"""Loads and unloads the parts of a copy as one, and asks Triton what they came to."""
+
+import asyncio
+import re
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+
+from mesh.fleet import Slot
+from mesh.footprint import instances
+from mesh.spec import Spec
+from mesh.state import Part, Revision, Role
+from sidecar.triton import config
+from sidecar.triton.control import Loaded, Triton, TritonAway, TritonError
+from sidecar.triton.names import for_client, triton_name
+
+_CAUSE_LENGTH = 600
+
+
+class Loader:
+    def __init__(self, triton: Triton) -> None:
+        self._triton = triton
+        self._callers: defaultdict[str, set[Slot]] = defaultdict(set)  # Of each helper.
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def claim(self, model: str, revision: Revision) -> None:
+        for part in _of(revision, Role.HELPER):
+            self._callers[part.name].add((model, revision.id))
+
+    def disclaim(self, model: str, revision: Revision) -> None:
+        for part in _of(revision, Role.HELPER):
+            self._callers[part.name].discard((model, revision.id))
+
+    async def load(self, model: str, revision: Revision) -> None:
+        self.claim(model, revision)
+        try:
+            for part in _of(revision, Role.HELPER):
+                async with self._locks[part.name]:
+                    await self._load_once(part.name)
+            # An ensemble brings its steps with it.
+            await self._load_once(triton_name(model, revision, revision.parts[0]))
+        except TritonAway:
+            raise
+        except TritonError as error:
+            raise TritonError(_tidy(for_client(str(error), model, revision.id))) from None
+
+    async def unload(self, model: str, revision: Revision) -> None:
+        for part in (*_of(revision, Role.MAIN), *_of(revision, Role.STEP)):
+            await self._triton.unload(triton_name(model, revision, part))
+        self.disclaim(model, revision)
+        for part in _of(revision, Role.HELPER):
+            async with self._locks[part.name]:
+                if not self._callers[part.name]:
+                    await self._triton.unload(part.name)
+
+    async def corrected(self, spec: Spec, revision: Revision, gpu_count: int) -> tuple[Part, ...]:
+        """The parts as Triton loaded them, or nothing if the inspection had them right."""
+        with suppress(TritonError):
+            parts = [await self._correct(spec, revision, p, gpu_count) for p in revision.parts]
+            if tuple(parts) != revision.parts:
+                return tuple(parts)
+        return ()
+
+    async def _load_once(self, name: str) -> None:
+        # Loading a loaded Python model would reload it.
+        if (await self._triton.index()).get(name) is not Loaded.READY:
+            await self._triton.load(name)
+
+    async def _correct(self, spec: Spec, revision: Revision, part: Part, gpu_count: int) -> Part:
+        name = triton_name(spec.name, revision, part)
+        versions = await self._triton.statistics(name)
+        loaded = config.as_loaded(part, await self._triton.config(name), len(versions))
+        counted = instances(spec, loaded, gpu_count)
+        if counted == instances(spec, part, gpu_count):
+            # Triton's groups name this node's GPUs; the config's own hold for any node.
+            loaded = replace(loaded, groups=part.groups)
+        usage = [entry for version in versions for entry in version.memory_usage]
+        host_bytes = sum(entry.byte_size for entry in usage if entry.type != "GPU")
+        gpu_bytes = sum(entry.byte_size for entry in usage if entry.type == "GPU")
+        return replace(
+            loaded,
+            measured_bytes=host_bytes // max(counted.total, 1),
+            measured_gpu_bytes=gpu_bytes // max(sum(counted.per_gpu), 1),
+        )
+
+
+def _of(revision: Revision, role: Role) -> list[Part]:
+    return [part for part in revision.parts if part.role is role]
+
+
+def _tidy(cause: str) -> str:
+    """One line, without the traceback or Triton's preamble."""
+    cause = cause.split("\n\nAt:")[0]
+    cause = re.sub(
+        r"^load failed for model '[^']*': version \d+ is at UNAVAILABLE state: ", "", cause
+    )
+    return " ".join(cause.removeprefix("Internal: ").split()).rstrip(";")[:_CAUSE_LENGTH]

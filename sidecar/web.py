@@ -1,0 +1,38 @@
+"""The HTTP port: probes, Triton's pre-stop hook and metrics. Nothing here changes state."""
+
+from collections.abc import Callable
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from mesh.state import Phase
+from sidecar.node.drainer import Drainer
+from sidecar.node.watchdog import Watchdog
+
+
+def create(why_not_ready: Callable[[], str], drainer: Drainer, watchdog: Watchdog) -> web.AppRunner:
+    async def live(_: web.Request) -> web.Response:
+        return web.Response(text="live\n")
+
+    async def ready(_: web.Request) -> web.Response:
+        why_not = why_not_ready()
+        return web.Response(status=503 if why_not else 200, text=f"{why_not or 'ready'}\n")
+
+    async def prestop(_: web.Request) -> web.Response:
+        """Keeps Triton from being signalled while it is needed. It never starts a drain, as the
+        kubelet also runs this hook before restarting a Triton that failed its liveness probe."""
+        while drainer.drain.phase is not Phase.DRAINED:
+            if cause := watchdog.trouble.cause:
+                return web.Response(text=f"{cause}\n")
+            await drainer.changed.wait(0.1)
+        stranded = ", ".join(drainer.drain.stranded)
+        return web.Response(text=f"stranded: {stranded}\n" if stranded else "drained\n")
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application()
+    app.add_routes(
+        web.get(f"/{route.__name__}", route) for route in (live, ready, prestop, metrics)
+    )
+    return web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=2)
