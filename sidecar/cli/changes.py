@@ -1,0 +1,178 @@
+"""Commands that change the mesh."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mesh.spec import Recipe, Spec
+from mesh.state import ModelState, Phase
+from sidecar.admin.client import AdminClient
+from sidecar.cli.common import DEFAULT_SERVER, Model, Server, connected, fail, say
+
+Wait = Annotated[bool, typer.Option("--wait", help="Until it serves; exit 1 if it cannot.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would change, and no more.")]
+Owner = Annotated[str, typer.Option(metavar="NAME", help="Mark the models as this owner's.")]
+
+
+def apply(
+    files: Annotated[
+        list[str],
+        typer.Option("--file", "-f", metavar="FILE", help="A model file, a folder of them, or -."),
+    ],
+    wait: Wait = False,
+    dry_run: DryRun = False,
+    owner: Owner = "",
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete the owner's models that are not listed.")
+    ] = False,
+    server: Server = DEFAULT_SERVER,
+) -> None:
+    """Create or change models."""
+    from sidecar import modelfile
+
+    if prune and not owner:
+        raise typer.BadParameter("it needs --owner, to know whose to delete", param_hint="--prune")
+    try:
+        specs = modelfile.read(files)
+    except modelfile.ModelFileError as error:
+        fail(f"{error}\nNothing was applied.")
+    with connected(server) as client:
+        _apply(client, specs, owner, prune, dry_run, wait)
+
+
+def import_(
+    repository: Annotated[str, typer.Argument(help="A folder or a bucket of model folders.")],
+    on_demand: Annotated[
+        bool, typer.Option("--on-demand", help="Load each model on its first request.")
+    ] = False,
+    storage_key: Annotated[
+        str, typer.Option(metavar="NAME", help="The bucket's credentials.")
+    ] = "",
+    wait: Wait = False,
+    dry_run: DryRun = False,
+    owner: Owner = "",
+    server: Server = DEFAULT_SERVER,
+) -> None:
+    """Register every model of a Triton model repository."""
+    if "://" not in repository and not storage_key:
+        repository = str(Path(repository).expanduser().absolute())
+    with connected(server) as client:
+        specs = repository_specs(client, repository, storage_key, on_demand)
+        _apply(client, specs, owner, False, dry_run, wait)
+
+
+def delete(model: Model, server: Server = DEFAULT_SERVER) -> None:
+    """Delete a model. Its copies finish their requests and unload."""
+    _change("Delete", model, False, server)
+
+
+def retry(model: Model, wait: Wait = False, server: Server = DEFAULT_SERVER) -> None:
+    """Try a failed model again now, with a fresh budget."""
+    _change("Retry", model, wait, server)
+
+
+def reload(model: Model, wait: Wait = False, server: Server = DEFAULT_SERVER) -> None:
+    """Roll out what the model's source holds now, as a new revision."""
+    _change("Reload", model, wait, server)
+
+
+def rollback(model: Model, wait: Wait = False, server: Server = DEFAULT_SERVER) -> None:
+    """Return a model to its previous revision."""
+    _change("Rollback", model, wait, server)
+
+
+def drain(
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Until drained; exit 1 if a model is stranded.")
+    ] = False,
+    cancel: Annotated[
+        bool, typer.Option("--cancel", help="Take copies and traffic again.")
+    ] = False,
+    server: Server = DEFAULT_SERVER,
+) -> None:
+    """Move the copies off the node at --server. It answers throughout."""
+    if wait and cancel:
+        raise typer.BadParameter("choose one of --wait and --cancel")
+    with connected(server) as client:
+        for progress in client.drain(wait, cancel):
+            if progress.stranded:
+                fail(
+                    f"the drain of {progress.node} timed out. It serves these models until it "
+                    f"exits, and no other node does: {', '.join(progress.stranded)}"
+                )
+            if wait and progress.phase == Phase.SERVING:
+                fail(f"the drain of {progress.node} was cancelled")
+            names = ", ".join(progress.waiting_for)
+            say(f"{progress.node} is {progress.phase}" + (f": {names}" if names else ""))
+
+
+def repository_specs(
+    client: AdminClient, repository: str, storage_key: str = "", on_demand: bool = False
+) -> list[Spec]:
+    """Models that are registered already keep their settings."""
+    sources = client.list_repository(repository, storage_key)
+    if not sources:
+        fail(f"{repository} holds no model folders")
+    known = {spec.name: spec for spec in client.export()}
+    specs = []
+    for name, source in sources.items():
+        spec = known.get(name) or Spec(name, Recipe(source))
+        recipe = replace(spec.recipe, source=source, storage_key=storage_key)
+        specs.append(replace(spec, recipe=recipe, min_copies=0 if on_demand else spec.min_copies))
+    return specs
+
+
+def follow(client: AdminClient, models: Sequence[str], patient: bool = True) -> list[str]:
+    """Print each step until every model has settled. Returns what went wrong."""
+    given_up = [ModelState.FAILED, ModelState.BLOCKED, *([] if patient else [ModelState.RETRYING])]
+    started, troubles = time.monotonic(), []
+    pending = dict.fromkeys(models, "")
+    for update in client.watch(models) if models else ():
+        for name in pending.keys() & update.deleted:
+            troubles.append(f"{name} was deleted meanwhile")
+            del pending[name]
+        for report in update.models:
+            if report.name not in pending:
+                continue
+            line = f"{report.name} is {report.state}" + (report.reason and f": {report.reason}")
+            if report.state in given_up:
+                troubles.append(line)
+                del pending[report.name]
+                continue
+            if line != pending[report.name]:
+                pending[report.name] = line
+                say(f"{time.monotonic() - started:5.1f}s  {line}")
+            if report.state in (ModelState.READY, ModelState.IDLE) or report.canary_held:
+                del pending[report.name]
+        if not pending:
+            break
+    if pending:
+        troubles.append(f"{client.server} has stopped. The change stands; ask another node.")
+    return troubles
+
+
+def _apply(
+    client: AdminClient, specs: list[Spec], owner: str, prune: bool, dry_run: bool, wait: bool
+) -> None:
+    for change in client.apply(specs, owner, prune, dry_run):
+        verb = "would be " if dry_run else ""
+        fields = f": {', '.join(change.fields)}" if change.fields else ""
+        say(f"{change.model} {verb}{change.outcome}{fields}")
+    if wait and not dry_run:
+        _wait_for(client, [spec.name for spec in specs])
+
+
+def _change(method: str, model: str, wait: bool, server: str) -> None:
+    with connected(server) as client:
+        say(client.change(method, model))
+        if wait:
+            _wait_for(client, [model])
+
+
+def _wait_for(client: AdminClient, models: Sequence[str]) -> None:
+    if troubles := follow(client, models):
+        fail("\n".join(troubles))

@@ -1,0 +1,187 @@
+"""Starts and stops the processes of a local cluster."""
+
+import http.client
+import secrets
+import signal
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Self
+
+from sidecar.admin.client import AdminClient
+from sidecar.local import tools
+from sidecar.local.process import HOST, Process, free_port, listening, python_module
+from sidecar.local.tools import TritonProgram
+
+
+def http_get(port: int, path: str, timeout_s: float = 5) -> tuple[int, str]:
+    """The status is 0 if nothing answers."""
+    try:
+        with closing(http.client.HTTPConnection(HOST, port, timeout=timeout_s)) as connection:
+            connection.request("GET", path)
+            reply = connection.getresponse()
+            return reply.status, reply.read().decode()
+    except (OSError, http.client.HTTPException) as error:
+        return 0, str(error)
+
+
+class EtcdServer:
+    process: Process
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.port, self._peer_port = free_port(), free_port()
+        self.url = f"http://{HOST}:{self.port}"
+
+    def start(self) -> None:
+        peer_url = f"http://{HOST}:{self._peer_port}"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        command = [
+            tools.etcd(),
+            f"--data-dir={self.folder / 'data'}",
+            f"--listen-client-urls={self.url}",
+            f"--advertise-client-urls={self.url}",
+            f"--listen-peer-urls={peer_url}",
+            f"--initial-advertise-peer-urls={peer_url}",
+            f"--initial-cluster=default={peer_url}",
+            "--auto-compaction-retention=10m",
+            "--heartbeat-interval=20",
+            "--election-timeout=200",
+        ]
+        self.process = Process("etcd", command, self.folder / "etcd.log")
+        self.process.await_ready(lambda: http_get(self.port, "/health")[0] == 200)
+
+    def kill(self) -> None:
+        if hasattr(self, "process"):
+            self.process.kill()
+
+
+class TritonServer:
+    process: Process
+
+    def __init__(self, program: TritonProgram, folder: Path) -> None:
+        self.folder, self.models = folder, folder / "models"
+        self.port, self.http_port, self.metrics_port = free_port(), free_port(), free_port()
+        self.address = f"{HOST}:{self.port}"
+        self._program = program
+        self._shm_prefix = f"triton_mesh_{secrets.token_hex(6)}_"
+        self.models.mkdir(parents=True, exist_ok=True)
+
+    def start(self, mode: str = "explicit") -> None:
+        command = [
+            *self._program.command,
+            f"--model-repository={self.models}",
+            f"--model-control-mode={mode}",
+            "--strict-readiness=false",
+            f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}",
+            *(f"--{kind}-address={HOST}" for kind in ("grpc", "http", "metrics")),
+            f"--grpc-port={self.port}",
+            f"--http-port={self.http_port}",
+            f"--metrics-port={self.metrics_port}",
+        ]
+        log = self.folder / "triton.log"
+        self.process = Process("Triton", command, log, self._program.environment)
+        self.process.await_ready(lambda: listening(self.metrics_port))  # The last that it opens.
+
+    def kill(self) -> None:
+        if hasattr(self, "process"):
+            self.process.kill()
+        for region in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
+            region.unlink(missing_ok=True)
+
+
+class LocalNode:
+    """A Triton and its sidecar."""
+
+    sidecar: Process
+
+    def __init__(self, name: str, triton: TritonServer, flags: Sequence[str], port: int) -> None:
+        self.name, self.triton, self.flags = name, triton, list(flags)
+        self.port, self.http_port = free_port(port), free_port()
+        self.address = f"{HOST}:{self.port}"
+
+    def start_sidecar(self) -> None:
+        command = python_module(
+            "sidecar",
+            "run",
+            f"--node-id={self.name}",
+            f"--listen={self.address}",
+            f"--http-listen={HOST}:{self.http_port}",
+            f"--triton={self.triton.address}",
+            f"--triton-metrics={HOST}:{self.triton.metrics_port}",
+            f"--model-dir={self.triton.models}",
+            *self.flags,
+        )
+        self.sidecar = Process(self.name, command, self.triton.folder / "sidecar.log")
+
+    def start(self) -> None:
+        self.start_sidecar()
+        self.triton.start()
+        self.await_ready()
+
+    def await_ready(self) -> None:
+        self.sidecar.await_ready(lambda: self.get("/ready")[0] == 200)
+
+    def get(self, path: str, timeout_s: float = 5) -> tuple[int, str]:
+        return http_get(self.http_port, path, timeout_s)
+
+    def admin(self) -> AdminClient:
+        return AdminClient(self.address)
+
+    def stop(self, timeout_s: float = 130) -> int:
+        """As the kubelet stops a pod: the sidecar is signalled while Triton's hook waits."""
+        self.sidecar.signal(signal.SIGTERM)
+        self.get("/prestop", timeout_s)
+        self.triton.process.signal(signal.SIGTERM)
+        status = self.sidecar.wait(timeout_s)
+        self.kill()
+        return status
+
+    def kill(self) -> None:
+        if hasattr(self, "sidecar"):
+            self.sidecar.kill()
+        self.triton.kill()
+
+
+class Cluster:
+    """Nothing that it starts outlives its `with` block. `flags` go to every sidecar."""
+
+    def __init__(
+        self, folder: Path, flags: Sequence[str] = (), packages: Sequence[str] = ()
+    ) -> None:
+        self.folder = folder
+        self.etcd = EtcdServer(folder / "etcd")
+        self.nodes: list[LocalNode] = []
+        self._flags = [f"--etcd={self.etcd.url}", *flags]
+        self._triton = tools.triton(packages)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for node in self.nodes:
+            node.kill()
+        self.etcd.kill()
+
+    def __getitem__(self, name: str) -> LocalNode:
+        return next(node for node in self.nodes if node.name == name)
+
+    def start(self, count: int, first_port: int = 0) -> list[LocalNode]:
+        self.etcd.start()
+        nodes = [self.prepare(port=first_port and first_port + i) for i in range(count)]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(LocalNode.start, nodes))
+        return nodes
+
+    def add(self, *flags: str) -> LocalNode:
+        node = self.prepare(*flags)
+        node.start()
+        return node
+
+    def prepare(self, *flags: str, port: int = 0) -> LocalNode:
+        """A node that has its folder and ports, and is not started."""
+        name = f"node-{len(self.nodes) + 1}"
+        triton = TritonServer(self._triton, self.folder / name)
+        self.nodes.append(LocalNode(name, triton, [*self._flags, *flags], port))
+        return self.nodes[-1]

@@ -1,0 +1,168 @@
+"""Finds etcd and Triton on PATH, or installs them into the user's cache without root."""
+
+import fcntl
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from rich.console import Console
+
+# NVIDIA's wheel holds the real server with its Python backend. With numpy 2, that backend
+# returns empty tensors and no error.
+_TRITON_WHEEL = "nvidia-pytriton==0.7.0"
+_NUMPY = "numpy<2"
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+class ToolMissing(Exception):
+    """Says what to install."""
+
+
+@dataclass(frozen=True, slots=True)
+class TritonProgram:
+    command: tuple[str, ...]
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+def cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triton-mesh"
+
+
+def etcd() -> str:
+    return program("etcd", debian="etcd-server", conda="etcd")
+
+
+def program(name: str, debian: str = "", conda: str = "") -> str:
+    """A program from PATH, or else from the Debian or conda-forge package named."""
+    if found := shutil.which(name):
+        return found
+    home = cache() / name
+    ways: list[Callable[[], object]] = []
+    if debian and shutil.which("apt-get") and shutil.which("dpkg"):
+        ways.append(lambda: _unpack_debian(debian, home))
+    if conda and (tool := next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)):
+        create = [tool, "create", "-y", "-p", str(home), "--override-channels", "-c", "conda-forge"]
+        ways.append(lambda: _run([*create, conda]))
+    advice = f"{name} is not on PATH. Install it (Debian: {debian or '-'}; conda: {conda or '-'})."
+    _install(home, name, ways, advice)
+    return str(next(p for d in ("usr/bin", "usr/sbin", "bin") if (p := home / d / name).exists()))
+
+
+def triton(packages: Sequence[str] = ()) -> TritonProgram:
+    """`packages` are for Python models to import. A Triton on PATH is taken as it is."""
+    if found := shutil.which("tritonserver"):
+        return TritonProgram((found,))
+    advice = "Put tritonserver on PATH, or run this inside NVIDIA's Triton image."
+    if why_not := _unsupported():
+        raise ToolMissing(f"Triton cannot be installed here: {why_not}. {advice}")
+    home = cache() / f"triton-python{_PYTHON}"
+    _install(home, "Triton (55 MB)", [lambda: _install_triton(home)], advice)
+    for package in packages:
+        marker = home / "added" / package.replace("/", "_")
+        _install(marker, package, [partial(_pip, home, package, _NUMPY)], "Check its name.")
+    server = _server_folder(home)
+    libraries = [sysconfig.get_config_var("LIBDIR"), os.environ.get("LD_LIBRARY_PATH")]
+    return TritonProgram(
+        (str(server / "bin" / "tritonserver"), f"--backend-directory={server / 'backends'}"),
+        {
+            # The backend takes its packages from the first Python on PATH.
+            "PATH": os.pathsep.join((str(home / "bin"), os.environ.get("PATH", os.defpath))),
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+        },
+    )
+
+
+def _unsupported() -> str:
+    libc, libc_version = platform.libc_ver()
+    if sys.platform != "linux" or libc != "glibc":
+        return "NVIDIA builds it for Linux with glibc only"
+    if tuple(map(int, libc_version.split(".")[:2])) < (2, 35):
+        return f"it needs glibc 2.35, and this is {libc_version}"
+    if sys.version_info >= (3, 13):
+        return f"its Python backend needs {_NUMPY}, and so Python 3.11 or 3.12, not {_PYTHON}"
+    return ""
+
+
+def _server_folder(home: Path) -> Path:
+    return home / "lib" / f"python{_PYTHON}" / "site-packages" / "pytriton" / "tritonserver"
+
+
+def _install_triton(home: Path) -> None:
+    _run([sys.executable, "-m", "venv", str(home)])
+    _pip(home, "--no-deps", _TRITON_WHEEL, _NUMPY)
+    server = _server_folder(home)
+    stub = server / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
+    for path in (
+        shutil.copy(stub, server / "backends" / "python"),
+        server / "bin" / "tritonserver",
+    ):
+        Path(path).chmod(0o755)
+    # The wheel's own Python package is not used, and its unmet requirements would alarm pip.
+    for record in server.parent.parent.glob("nvidia_pytriton-*.dist-info"):
+        shutil.rmtree(record)
+    library = f"libpython{_PYTHON}.so.1.0"
+    if not Path(sysconfig.get_config_var("LIBDIR"), library).exists():
+        if f"{library} => not found" in _run(["ldd", str(stub)]):
+            raise ToolMissing(f"Triton's Python backend needs {library} (libpython{_PYTHON})")
+
+
+def _pip(home: Path, *arguments: str) -> None:
+    _run([str(home / "bin" / "python"), "-m", "pip", "install", "--quiet", *arguments])
+
+
+def _unpack_debian(package: str, home: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        (lists := Path(scratch, "lists", "partial")).mkdir(parents=True)
+        apt = ["apt-get", "-q", "-o", f"Dir::State::Lists={lists.parent}"]
+        apt += ["-o", f"Dir::Cache={scratch}", "-o", "Debug::NoLocking=1"]
+        _run([*apt, "-o", "APT::Update::Post-Invoke::=", "update"], check=False)
+        _run([*apt, "download", package], cwd=scratch)
+        _run(["dpkg", "-x", str(next(Path(scratch).glob("*.deb"))), str(home)])
+
+
+def _install(home: Path, what: str, ways: Sequence[Callable[[], object]], advice: str) -> None:
+    """Try each way until one works. An install that was cut short is started again."""
+    done, console, causes = home / ".installed", Console(stderr=True), []
+    with _locked():
+        for way in () if done.exists() else ways:
+            shutil.rmtree(home, ignore_errors=True)
+            console.print(f"Installing {what} into {cache()} (once)", markup=False, soft_wrap=True)
+            try:
+                with console.status("downloading and unpacking"):
+                    way()
+            except (ToolMissing, OSError) as error:
+                causes.append(f"Installing {what} failed: {error}")
+                continue
+            home.mkdir(parents=True, exist_ok=True)
+            done.touch()
+            break
+    if not done.exists():
+        raise ToolMissing("\n".join((*causes, advice)))
+
+
+@contextmanager
+def _locked() -> Iterator[None]:
+    try:
+        cache().mkdir(parents=True, exist_ok=True)
+        lock = (cache() / ".lock").open("w")
+    except OSError as error:
+        raise ToolMissing(f"cannot write to {cache()}: {error}. Set XDG_CACHE_HOME.") from None
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _run(command: list[str], cwd: str | None = None, check: bool = True) -> str:
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    if check and result.returncode:
+        raise ToolMissing("\n".join((result.stderr or result.stdout).strip().splitlines()[-5:]))
+    return result.stdout
