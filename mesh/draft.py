@@ -27,7 +27,9 @@ from mesh.state import (
     Unreadable,
 )
 
+# etcd takes 128 comparisons in a transaction.
 _GUARDED_SURVIVORS = 4
+_GUARDS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,7 +226,9 @@ class Draft:
         # Also when it is not serving yet: it may be by the time that its node reads the order.
         staying = self.staying()
         self.rely_on(self.name, staying)
-        if not self.serves(assignment) and not any(map(self.ready, staying)):
+        if self.serves(assignment) or any(map(self.ready, staying)):
+            return
+        if len(self._relies_on) < _GUARDS:
             # If it has begun to serve unseen, it is the model's last copy.
             self._relies_on[Key(Kind.COPY, self.name, assignment.node, assignment.revision)] = None
             self._relies_on[Key(Kind.NODE, node=assignment.node)] = None

@@ -11,6 +11,7 @@ from mesh.state import Assignment, Intent, Memory, Node, Revision, clashing_help
 # Against thrashing, a copy stays for as long as it took to load, within these bounds.
 MIN_STAY_S = 1.0
 MAX_STAY_S = 60.0
+AT_ONCE = 16  # Victims in one plan, so that its transaction stays within what etcd takes.
 
 
 class Claim(Enum):
@@ -91,9 +92,9 @@ def make_room(
     return Room(None, reachable, later=_fewest(candidates, must, free - need) is not None)
 
 
-def cost(victims: Sequence[Victim]) -> tuple[int, float, int]:
+def cost(victims: Sequence[Victim]) -> tuple[int, int, float, int]:
     worst = max(victims, key=lambda victim: (victim.tier, victim.last_used_at))
-    return worst.tier, worst.last_used_at, len(victims)
+    return len(victims) // AT_ONCE, worst.tier, worst.last_used_at, len(victims)
 
 
 def carry_out(draft: Draft, victim: Victim) -> None:

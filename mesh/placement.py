@@ -232,8 +232,8 @@ def _by_eviction(
     """Some nodes on which room can be made. Those on which it cannot are added to `barred`."""
     spots: list[Spot] = []
     searched = 0
-    # A search that is cut short starts elsewhere the next time.
-    start = zlib.crc32(str(draft.now).encode()) % max(len(full), 1)
+    # A search that is cut short starts elsewhere in the next second.
+    start = zlib.crc32(b"%d" % draft.now) % max(len(full), 1)
     holders = {assignment.node for assignment in own}
     for node, need in sorted(full[start:] + full[:start], key=lambda n: n[0].id not in holders):
         if len(spots) == _NODES_SEARCHED_FOR_VICTIMS:

@@ -56,8 +56,13 @@ def grow(
                 draft.wake(draft.now + _RECHECK_S[claim])
             return Shortage(revision, no_spot=spot)
         why = _why(draft, revision, failure)
-        for victim in spot.victims:
+        # The model's own old copies go last, together with the order that takes their room.
+        victims = sorted(spot.victims, key=lambda victim: victim.model == draft.name)
+        for victim in victims[: eviction.AT_ONCE]:
             eviction.carry_out(draft, victim)
+        if len(victims) > eviction.AT_ONCE:
+            draft.wake(draft.now)
+            return Shortage(revision, no_spot=NoSpot(placement.Bar.SOON, spot.node))
         draft.assign(spot.node, revision, priority)
         draft.say(Act.LOAD, f"load {revision.id} on {spot.node.id}: {why}")
         if spot.victims:
