@@ -115,8 +115,9 @@ def _consider(draft: Draft, model: str, order: Assignment, claim: Claim) -> Vict
     if spec is None or model in draft.others:
         return None
     usage = draft.fleet.usage(model)
-    kept = ready = 0
+    kept, ready, loading = 0, 0, False
     for other in draft.fleet.statuses[model].assignments:
+        loading = loading or (not other.ready_at and other.intent is not Intent.UNLOAD)
         if other is not order and (other.revision, other.intent) == (order.revision, Intent.KEEP):
             kept += 1
             ready += draft.ready(other, model) and draft.fleet.nodes[other.node].takes_copies
@@ -137,7 +138,7 @@ def _consider(draft: Draft, model: str, order: Assignment, claim: Claim) -> Vict
         due = due and not busy and draft.now - last_used_at >= draft.policy.scale_down_after_s
     if spared:
         return Victim(model, order, Tier.BUSY_SURPLUS if busy else Tier.SURPLUS, last_used_at, due)
-    return Victim(model, order, Tier.ON_DEMAND, last_used_at, due and not busy)
+    return Victim(model, order, Tier.ON_DEMAND, last_used_at, due and not (busy or loading))
 
 
 def _fewest(

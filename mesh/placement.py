@@ -126,8 +126,8 @@ def summary(draft: Draft, revision: Revision, none: NoSpot) -> str:
         case Bar.UNREADABLE:
             return f"no other node can read {revision.recipe.source}"
         case Bar.HELPER:
-            helper = eviction.clashes(draft, revision, node)[0].helper
-            return f"revision {revision.id} needs a node that has no other helper named {helper}"
+            names = " or ".join(helper.partition("@")[0] for helper in revision.helpers)
+            return f"revision {revision.id} needs a node that has no other helper named {names}"
         case Bar.FULL:
             total, _ = _shortfall(draft, revision, node, draft.free(node))
             return f"revision {revision.id} needs {total}, and no node has that much free"
