@@ -25,6 +25,7 @@ def heal(world):
 
 def settle(world):
     """Run until the planner has nothing left to do or to wake up for."""
+    world.step()
     for _ in range(_STEPS_ALLOWED):
         leader = world.store.leader
         if not (leader and leader.idle and all(host.settled for host in world.hosts.values())):
@@ -71,7 +72,6 @@ def drain_one(world):
     host = world.rng.choice(world.running())
     world.say("***", f"drain: {host.id}")
     host.begin_drain(exiting=False)
-    world.step()
     settle(world)
     fleet = world.store.fleet
     for model in host.drain.stranded:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from mesh import drain, node, planner
+from mesh import drain, planner
 from mesh.fleet import key_of
 from mesh.state import Finding, Node, Phase
 from tests.sim.leader import Leader
@@ -172,17 +172,16 @@ class Host:
             self.publish(self.record)
 
     def _step(self):
-        for action in node.step(self.view.fleet, self.record, self.triton.held, MAX_LOADS):
+        held = self.triton.held
+        for action in self.world.core.step(self.view.fleet, self.record, held, MAX_LOADS):
             self.triton.carry_out(action)
         asked = self.view.fleet.book(self.id).inspections
         for model in [model for model in self._findings if model not in asked]:
             self.retract(self._findings.pop(model))
         for model, inspection in asked.items():
             answer = self._findings.get(model)
-            if not answer or (answer.ticket, answer.recipe) != (
-                inspection.ticket,
-                inspection.recipe,
-            ):
+            question = (inspection.ticket, inspection.recipe)
+            if not answer or (answer.ticket, answer.recipe) != question:
                 self._findings[model] = self._inspect(model, inspection)
                 self.publish(self._findings[model])
 

@@ -73,7 +73,8 @@ class Watch:
         fleet = host.view.fleet
         for holder in holders:
             known = (*fleet.copies(model), *fleet.lapsed_copies(model))
-            states = [c.state for c in known if (c.node, c.revision) == holder[::2]]
+            where = (holder.node, holder.revision)
+            states = [copy.state for copy in known if (copy.node, copy.revision) == where]
             if states != [CopyState.READY]:
                 raise Violation(3, f"{host.id} sends {model} to {holder}, which is {states}")
 
@@ -142,53 +143,57 @@ class Watch:
         return all(not u.busy and u.last_used_at <= idle_since for u in seen.usage(model))
 
     def _count_tries(self, seen, old, new):
-        model, now = new.model, self.world.now
-        if old.generation != new.generation:
-            self._tries.pop(model, None)
-            return
+        model = new.model
         tries, policy = self._tries.setdefault(model, Counter()), seen.specs[model].retry
-        if new.target and (not old.target or old.target.id != new.target.id):
+        if not self._note_loads(seen, old, new, tries):
+            self._note_inspection(seen, old, new, tries)
+        if old.generation != new.generation or _target(old) != _target(new):
             tries.clear()
-        self._note_outcomes(seen, old, new, tries)
 
-        for order in new.assignments:
-            if order.ticket > old.last_ticket and order.intent is Intent.KEEP:
-                adopted = seen.copy(model, order.node, order.revision) in serving(seen, model)
-                under_way = sum(
-                    (a.revision, a.intent, a.ready_at) == (order.revision, Intent.KEEP, 0)
-                    and seen.copy(model, a.node, a.revision) is not None
-                    and seen.copy(model, a.node, a.revision).ticket == a.ticket
-                    and a.ticket != order.ticket
-                    for a in new.assignments
-                )
-                if not adopted and tries[order.revision] + under_way >= policy.attempts:
-                    raise Violation(4, f"{model} is loaded again after {dict(tries)} failures")
+        fresh = [a for a in _pending(new) if a.ticket > old.last_ticket]
+        for order in fresh:
+            if seen.copy(model, order.node, order.revision) in serving(seen, model):
+                continue  # Adopted.
+            if tries[order.revision] >= policy.attempts:
+                raise Violation(4, f"{model} is loaded again after {dict(tries)} failures")
         if new.inspection and not old.inspection and tries[""] >= policy.attempts:
             due_at = self._last_try_at[model] + policy.max_backoff_s
             earned = any(usage.last_used_at >= due_at for usage in seen.usage(model))
             if policy.attempts == 1 or not earned:
-                raise Violation(4, f"{model} is tried again at {now} after {dict(tries)} failures")
+                raise Violation(4, f"{model} is inspected again after {dict(tries)} failures")
 
-    def _note_outcomes(self, seen, old, new, tries):
-        """Count what the planner had before it, whatever it made of it."""
-        model = new.model
-        pending = [a for a in old.assignments if a.intent is not Intent.UNLOAD and not a.ready_at]
-        for order in pending:
-            copy = seen.copy(model, order.node, order.revision)
+    def _note_loads(self, seen, old, new, tries):
+        """Count the outcomes that the planner had before it. Returns whether there were any."""
+        still = {order.ticket for order in _pending(new)}
+        ended = [order for order in _pending(old) if order.ticket not in still]
+        copies = [(a, seen.copy(new.model, a.node, a.revision)) for a in ended]
+        for order, copy in copies:
             if copy and copy.ticket == order.ticket:
                 if copy.state is CopyState.READY:
                     tries[order.revision] = tries[""] = 0
                 elif copy.problem and copy.problem.fault is Fault.ERROR:
                     tries[order.revision] += 1
-        if (asked := old.inspection) and new.inspection != asked:
-            for finding in seen.findings(model):
-                if (finding.node, finding.ticket) == (asked.node, asked.ticket):
-                    self._last_try_at[model] = self.world.now
-                    if not finding.problem:
-                        tries[""] = 0
-                    elif finding.problem.fault is Fault.ERROR:
-                        tries[""] += 1
-                        # The listing will have changed if it works again, which earns a download.
-                        if old.target:
-                            attempts = seen.specs[model].retry.attempts
-                            tries[old.target.id] = min(tries[old.target.id], attempts - 1)
+        return bool(ended)
+
+    def _note_inspection(self, seen, old, new, tries):
+        model, asked = new.model, old.inspection
+        if asked is None or new.inspection == asked:
+            return
+        for finding in seen.findings(model):
+            if (finding.node, finding.ticket) == (asked.node, asked.ticket):
+                self._last_try_at[model] = self.world.now
+                if not finding.problem:
+                    tries[""] = 0
+                    continue
+                tries[""] += finding.problem.fault is Fault.ERROR
+                # The listing will have changed if it works again, which earns one download.
+                if target := _target(old):
+                    tries[target] = min(tries[target], seen.specs[model].retry.attempts - 1)
+
+
+def _pending(status):
+    return [a for a in status.assignments if a.intent is not Intent.UNLOAD and not a.ready_at]
+
+
+def _target(status):
+    return status.target and status.target.id

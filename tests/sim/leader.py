@@ -1,6 +1,6 @@
 """The planner's loop. It learns that it has been deposed only when a commit is fenced."""
 
-from mesh import moves, planner
+from mesh import moves
 from mesh.agenda import Agenda
 from mesh.fleet import Key, Kind
 
@@ -40,7 +40,8 @@ class Leader:
             if world.now >= self.rebalance_at:
                 self._rebalance()
             elif model := self.agenda.pop(world.now):
-                plan = planner.plan(view.fleet, model, world.now, world.policy, world.rng.random())
+                jitter = world.rng.random()
+                plan = world.core.plan(view.fleet, model, world.now, world.policy, jitter)
                 self.agenda.planned(plan)  # First, so that room freed during the write wakes it.
                 if not self._commit(plan):
                     self.agenda.add([model])

@@ -1,7 +1,7 @@
 """One seed: faults and changes with the invariants watched, then healing and convergence."""
 
 from tests.sim import convergence, events
-from tests.sim.world import World
+from tests.sim.world import Core, World
 
 STEPS = 200
 _LINES_SHOWN = 80
@@ -17,8 +17,8 @@ class Failed(AssertionError):
         self.invariant = getattr(cause, "invariant", None)
 
 
-def run(seed, steps=STEPS):
-    world = World(seed)
+def run(seed, steps=STEPS, **planted):
+    world = World(seed, Core(**planted))
     try:
         _disturb(world, steps)
         convergence.heal(world)

@@ -52,7 +52,7 @@ class Front:
 
     def _try(self, model):
         world = self.world
-        route = routing.route(self.host.view.fleet, model)
+        route = world.core.route(self.host.view.fleet, model)
         if route is None:
             return Outcome.UNKNOWN
         outcome = Outcome.REFUSED if route.refusal else Outcome.WAITS
@@ -65,7 +65,7 @@ class Front:
                 peer.front.serve(model, holder.revision)
                 outcome = Outcome.ANSWERED
                 break
-            elif known := routing.route(peer.view.fleet, model):
+            elif known := world.core.route(peer.view.fleet, model):
                 world.seen["rerouted request"] += 1
                 tried = set(map(_copy, to_try))
                 to_try += [h for h in peer.front.choices(model, known) if _copy(h) not in tried]

@@ -2,8 +2,10 @@
 
 import random
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
+from mesh import node, planner, routing
 from mesh.draft import Policy
 from mesh.state import CopyState, Memory
 from tests.sim.host import Host
@@ -16,13 +18,22 @@ STEP_S = 0.5
 POLICY = Policy(lease_ttl_s=4, idle_after_s=40, scale_down_after_s=10, rebalance_every_s=10)
 
 
+class Core(NamedTuple):
+    """The decisions under test. A test of the simulator swaps one for a faulty one."""
+
+    plan: Callable = planner.plan
+    step: Callable = node.step
+    route: Callable = routing.route
+
+
 class Crowd(NamedTuple):
     callers: int
     until: float
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, core):
+        self.core = core
         self.rng = random.Random(seed)
         self.now = START
         self.policy = POLICY

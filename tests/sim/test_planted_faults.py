@@ -1,0 +1,106 @@
+"""The simulator is worth only what it catches. Each test gives it a core with one known fault."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from mesh import node, planner, routing
+from mesh.routing import Holder
+from mesh.state import CopyState, Intent, Memory, Phase
+from tests.sim.run import Failed, run
+
+
+def first_failure(**planted):
+    with pytest.raises(Failed) as caught:
+        for seed in range(200):
+            run(seed, **planted)
+    return caught.value
+
+
+def planning_that(amend):
+    """A planner whose every status passes through `amend`."""
+
+    def plan(fleet, *arguments):
+        made = planner.plan(fleet, *arguments)
+        writes = {model: new and amend(fleet, new) for model, new in made.writes.items()}
+        return replace(made, writes=writes)
+
+    return plan
+
+
+def test_unloading_from_a_draining_node_before_the_replacement_is_caught():
+    def hasty(fleet, status):
+        leaving = {n.id for n in fleet.nodes.values() if n.phase is not Phase.SERVING}
+        orders = [
+            replace(a, intent=Intent.UNLOAD) if a.node in leaving else a for a in status.assignments
+        ]
+        return replace(status, assignments=tuple(orders))
+
+    assert first_failure(plan=planning_that(hasty)).invariant == 1
+
+
+def test_a_transaction_that_does_not_compare_the_surviving_copy_is_caught():
+    def plan(*arguments):
+        return replace(planner.plan(*arguments), relies_on=())
+
+    assert first_failure(plan=plan).invariant == 1
+
+
+def test_a_node_that_drops_its_copies_when_it_begins_to_drain_is_caught():
+    def step(fleet, this, held, max_loads):
+        if this.phase is Phase.SERVING:
+            return node.step(fleet, this, held, max_loads)
+        ready = [copy for copy in held.values() if copy.state is CopyState.READY]
+        return [node.Unload(node.moved(copy, CopyState.UNLOADING)) for copy in ready]
+
+    assert first_failure(step=step).invariant == 1
+
+
+def test_a_node_that_trusts_the_planner_on_room_is_caught():
+    def step(fleet, this, held, max_loads):
+        boundless = Memory(2**60, (2**60,) * len(this.capacity.gpu_bytes))
+        return node.step(fleet, replace(this, capacity=boundless), held, max_loads)
+
+    assert first_failure(step=step).invariant == 2
+
+
+def test_routing_to_a_copy_that_is_still_loading_is_caught():
+    def route(fleet, model):
+        found = routing.route(fleet, model)
+        loading = [c for c in fleet.copies(model) if c.state is CopyState.LOADING]
+        early = tuple(Holder(copy.node, "", copy.revision) for copy in loading)
+        return found and replace(found, holders=found.holders + early)
+
+    assert first_failure(route=route).invariant == 3
+
+
+def test_claiming_readiness_for_a_model_that_is_not_loaded_is_caught():
+    def route(fleet, model):
+        found = routing.route(fleet, model)
+        return found and replace(found, on_demand=True)
+
+    assert first_failure(route=route).invariant == 3
+
+
+def test_a_planner_that_loses_count_of_its_tries_is_caught():
+    def forgetful(_, status):
+        return replace(status, failure=status.failure and replace(status.failure, attempts=0))
+
+    assert first_failure(plan=planning_that(forgetful)).invariant == 4
+
+
+@pytest.mark.parametrize("forgotten", [{"wake_at": math.inf}, {"needs_room": False}])
+def test_a_planner_that_never_comes_back_to_a_model_is_caught(forgotten):
+    def plan(*arguments):
+        return replace(planner.plan(*arguments), **forgotten)
+
+    assert first_failure(plan=plan).invariant == 5
+
+
+def test_a_failure_names_its_seed_and_shows_what_led_to_it():
+    failure = first_failure(step=lambda *_: [])
+
+    assert str(failure).startswith("seed 0: invariant 5")
+    assert "the faults stop" in str(failure)
+    assert str(failure).endswith("python -m tests.sim --seed 0")
