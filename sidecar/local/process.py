@@ -39,6 +39,7 @@ class Process:
         with log.open("ab") as output:
             self._child = subprocess.Popen(
                 command,
+                cwd=log.parent,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -1,7 +1,6 @@
 """Callers that keep a model busy with the stock tritonclient, and check every answer."""
 
 import itertools
-import operator
 import threading
 import time
 from collections import Counter
@@ -84,7 +83,9 @@ class Traffic:
     def await_more(self, count: int = 10, timeout_s: float = 60) -> None:
         """Until every caller has finished this many more requests."""
         goals = [done + count for done in self._each]
-        wait_until(lambda: all(map(operator.ge, self._each, goals)), timeout_s)
+        wait_until(
+            lambda: all(n >= goal for n, goal in zip(self._each, goals, strict=True)), timeout_s
+        )
 
     def _call(self, index: int, address: str) -> None:
         with client(address) as connection:

@@ -100,13 +100,21 @@ class Resident:
         except TritonAway as error:
             self.fail(Fault.CRASHED, f"Triton died during the load ({error})")
         except TritonError as error:
-            self.fail(Fault.ERROR, str(error))
+            self.fail(Fault.ERROR, self._explain(str(error)))
         except Exception as error:
             log.exception("cannot load a copy", model=self.copy.model)
             self.fail(Fault.ERROR, repr(error))
         else:
             if self._is(CopyState.LOADING):
                 self.become(replace(moved(self.copy, CopyState.READY), corrected=corrected))
+
+    def _explain(self, cause: str) -> str:
+        if "failed to poll" not in cause:
+            return cause
+        # This is all that Triton says of a config that it cannot take.
+        suspects = ", ".join(self._house.repository.suspects(self.copy.model, self.revision)[:3])
+        hint = f"it may not know {suspects}" if suspects else "its log has the reason"
+        return f"Triton refused config.pbtxt; {hint}"
 
     async def _await_load(self) -> None:
         timeout_s = self._house.load_timeout_s

@@ -14,6 +14,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,6 +91,13 @@ class Repository:
                 self._remove(slot, trash)
             await asyncio.to_thread(shutil.rmtree, trash, ignore_errors=True)
 
+    def suspects(self, model: str, revision: Revision) -> list[str]:
+        """Words in a copy's configs that this release does not know: new, or misspelt."""
+        paths = [folder / "config.pbtxt" for folder in self._folders(model, revision)]
+        with suppress(OSError, config.ConfigError):
+            return [w for p in paths if p.exists() for w in config.unknown_words(p.read_bytes())]
+        return []
+
     def _folders(self, model: str, revision: Revision) -> list[Path]:
         return [self.root / triton_name(model, revision, part) for part in revision.parts]
 
@@ -136,11 +144,11 @@ class Repository:
 
 def _prepare(model: str, revision: Revision, download: Path) -> int:
     """Give each part's config the name that Triton will know it by. Returns the size on disk."""
-    names = {part.name: triton_name(model, revision, part) for part in revision.parts}
+    steps = {p.name: triton_name(model, revision, p) for p in revision.parts if p.role is Role.STEP}
     for part in revision.parts:
         path = download / part.name / "config.pbtxt"
         if path.exists():
-            text = config.renamed(path.read_bytes(), names[part.name], names)
+            text = config.renamed(path.read_bytes(), triton_name(model, revision, part), steps)
             path.unlink()
             path.write_bytes(text)
     return _size_of(download)

@@ -1,0 +1,128 @@
+"""A local cluster, with the questions that tests ask of it."""
+
+import os
+import subprocess
+from contextlib import suppress
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from sidecar.admin.client import AdminError
+from sidecar.local import traffic
+from sidecar.local.cluster import Cluster
+from sidecar.local.process import python_module, wait_until
+from sidecar.local.tools import ToolMissing
+from tests.e2e.puppets import Puppet
+
+MIB = 2**20
+QUICK = ("--drain-linger=300ms", "--lease-ttl=3s")
+
+
+def needing(make, *arguments, **options):
+    try:
+        return make(*arguments, **options)
+    except ToolMissing as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+def cli(*arguments, stdin=None, env=None):
+    return subprocess.run(
+        python_module("sidecar", *map(str, arguments)),
+        capture_output=True,
+        text=True,
+        input=stdin,
+        env={**os.environ, **(env or {})},
+        timeout=120,
+    )
+
+
+def metric(node, name, **labels):
+    families = text_string_to_metric_families(node.get("/metrics")[1])
+    samples = [sample for family in families for sample in family.samples]
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+class Mesh(Cluster):
+    def __init__(self, folder, flags=(), packages=()):
+        super().__init__(folder, [*QUICK, *flags], packages)
+
+    def puppet(self, name):
+        return Puppet(self.folder, name)
+
+    def running(self):
+        return [n for n in self.nodes if hasattr(n, "sidecar") and n.sidecar.running]
+
+    def others(self, *nodes):
+        return [node for node in self.running() if node not in nodes]
+
+    def admin(self, method, *arguments, **options):
+        with self.running()[0].admin() as admin:
+            return getattr(admin, method)(*arguments, **options)
+
+    def cli(self, command, *arguments, **options):
+        return cli(command, *arguments, "--server", self.running()[0].address, **options)
+
+    def apply(self, *specs):
+        return self.admin("apply", specs)
+
+    def deploy(self, *specs):
+        """Apply, and wait until every node sees each model ready or idle."""
+        self.apply(*specs)
+        for spec in specs:
+            self.await_state(spec.name, "ready" if spec.min_copies else "idle")
+
+    def status(self, model):
+        return self.admin("status", model)[0]
+
+    def await_status(self, model, condition, timeout_s=60):
+        """Until it holds as every running node sees it."""
+
+        def holds():
+            with suppress(AdminError):
+                for node in self.running():
+                    with node.admin() as admin:
+                        if not condition(report := admin.status(model)[0]):
+                            return None
+                return report
+
+        try:
+            return wait_until(holds, timeout_s, every_s=0.05)
+        except TimeoutError:
+            pytest.fail(f"{model} never got there:\n{self.status(model)}")
+
+    def await_state(self, model, state):
+        return self.await_status(model, lambda report: report.state == state)
+
+    def await_copies(self, model, *states):
+        """Until the model has exactly these copies."""
+        expected = sorted(states)
+        return self.await_status(model, lambda r: sorted(c.state for c in r.copies) == expected)
+
+    def holders(self, model):
+        return [self[copy.node] for copy in self.status(model).copies if copy.state == "ready"]
+
+    def planner(self):
+        return self[wait_until(lambda: [n.id for n in self.admin("nodes") if n.planner])[0]]
+
+    def phase(self, node):
+        return next((n.phase for n in self.admin("nodes") if n.id == node.name), "gone")
+
+    def ask(self, model, via=None, **options):
+        with traffic.client((via or self.running()[0]).address) as client:
+            return traffic.ask(client, model, **options)
+
+    def traffic(self, model, *nodes, **options):
+        addresses = [node.address for node in nodes or self.running()]
+        return traffic.Traffic(addresses, model, **{"callers": len(addresses), **options})
+
+    def in_triton(self, node):
+        """The folders that Triton sees, and the state of each."""
+        with traffic.client(node.triton.address) as client:
+            models = client.get_model_repository_index().models
+        return {m.name: m.state for m in models if not m.name.startswith(".")}
+
+    def logs(self):
+        files = sorted(self.folder.glob("*/sidecar.log"))
+        return "\n".join(f"--- {f.parent.name}\n{f.read_text()[-9000:]}" for f in files)

@@ -1,0 +1,50 @@
+"""Runs inside Triton: an echo model that a test steers through files. See `puppets.py`."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import triton_python_backend_utils as pb
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        script = json.loads(Path(__file__).with_name("script.json").read_text())
+        self.strings, label = Path(script["strings"]), script["label"]
+        self.who = f"{Path(args['model_repository']).parent.parent.name} {label}"
+        self.note("loads")
+        while (self.strings / "hold-loads").exists() or (self.strings / f"hold-{label}").exists():
+            time.sleep(0.02)
+        if script["broken"] or (self.strings / "broken").exists():
+            raise RuntimeError("the weights are corrupt")
+
+    def finalize(self):
+        self.note("unloads")
+        while (self.strings / "hold-unloads").exists():
+            time.sleep(0.02)
+
+    def execute(self, requests):
+        return [self.answer(request) for request in requests]
+
+    def answer(self, request):
+        asked = json.loads(request.parameters() or "{}")
+        time.sleep(asked.get("work_ms", 0) / 1000)
+        if asked.get("hang"):
+            self.note("hangs")
+            while not request.is_cancelled() and not (self.strings / "wake").exists():
+                time.sleep(0.02)
+            self.note("wakes")
+        if asked.get("die"):
+            os._exit(1)
+        if "fail" in asked:
+            error = pb.TritonError(asked["fail"], getattr(pb.TritonError, asked["code"]))
+            return pb.InferenceResponse(error=error)
+        given = pb.get_input_tensor_by_name(request, "IN").as_numpy()
+        who = np.array([self.who], dtype=object)
+        return pb.InferenceResponse([pb.Tensor("OUT", given), pb.Tensor("WHO", who)])
+
+    def note(self, event):
+        with (self.strings / event).open("a") as journal:
+            journal.write(self.who + "\n")

@@ -1,0 +1,52 @@
+"""Real Python-backend models whose loads a test can count, hold open and break."""
+
+import json
+import shutil
+from pathlib import Path
+
+from mesh.spec import Recipe, Spec
+from sidecar.local import echo
+from sidecar.local.process import wait_until
+
+
+class Puppet:
+    def __init__(self, root, name):
+        self.name, self.root = name, root
+        self.strings = root / "strings" / name
+        self.strings.mkdir(parents=True)
+
+    def source(self, label="v1"):
+        return self.root / "sources" / label / self.name
+
+    def write(self, label="v1", *, at=None, broken=False, instances=1, config=""):
+        folder = at or self.source(label)
+        (folder / "1").mkdir(parents=True, exist_ok=True)
+        group = f"instance_group [{{ kind: KIND_CPU, count: {instances} }}]\n"
+        (folder / "config.pbtxt").write_text(f'name: "{self.name}"\n{echo.CONFIG}{group}{config}')
+        shutil.copy(Path(__file__).with_name("puppet_model.py"), folder / "1" / "model.py")
+        script = {"strings": str(self.strings), "label": label, "broken": broken}
+        (folder / "1" / "script.json").write_text(json.dumps(script))
+        return folder
+
+    def spec(self, label="v1", copies=1, source=None, **fields):
+        """Writes the default files if the source has none and is not given."""
+        if source is None and not self.source(label).exists():
+            self.write(label)
+        fields = {"min_copies": copies, "max_copies": max(copies, 1), **fields}
+        return Spec(self.name, Recipe(str(source or self.source(label))), **fields)
+
+    def pull(self, string):
+        (self.strings / string).touch()
+
+    def release(self, string):
+        (self.strings / string).unlink()
+
+    def journal(self, event):
+        """One "node label" for each of its loads, unloads, hangs or wakes."""
+        path = self.strings / event
+        return path.read_text().splitlines() if path.exists() else []
+
+    def await_event(self, event, count):
+        """Returns the node of the last."""
+        wait_until(lambda: len(self.journal(event)) >= count)
+        return self.journal(event)[count - 1].split()[0]

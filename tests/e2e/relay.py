@@ -1,0 +1,44 @@
+"""A loopback TCP relay that can hold back what a server sends, as a slow network would."""
+
+import socket
+import threading
+from contextlib import suppress
+
+from sidecar.local.process import HOST, free_port
+
+
+class Relay:
+    def __init__(self, port):
+        self.port, self._upstream = free_port(), port
+        self.flowing = threading.Event()
+        self.flowing.set()
+        self._listener = socket.create_server((HOST, self.port))
+        self._sockets = [self._listener]
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.flowing.set()
+        for each in self._sockets:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                far = socket.create_connection((HOST, self._upstream))
+                self._sockets += [near, far]
+                for ends in ((near, far, False), (far, near, True)):
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source, sink, holdable):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                if holdable:
+                    self.flowing.wait()
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)

@@ -1,0 +1,202 @@
+"""A drain costs callers nothing. Each replacement's load is held open, so a request that waited
+for it would never return."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sidecar.local.process import wait_until
+from sidecar.local.traffic import client
+from tests.e2e.harness import cli
+from tests.e2e.relay import Relay
+
+
+@pytest.fixture
+def background():
+    pool = ThreadPoolExecutor(8)
+    yield pool.submit
+    pool.shutdown(wait=False)
+
+
+def deployed(launch, on_planner):
+    """Two nodes, with a puppet's only copy on the planner or on the other."""
+    mesh = launch(0, "--drain-linger=2s")
+    puppet = mesh.puppet("m")
+    first = mesh.add("--label=first=yes")
+    assert mesh.planner() is first
+    second = mesh.add("--label=first=no")
+    mesh.deploy(puppet.spec(node_labels=("first=yes" if on_planner else "first=no",)))
+    mesh.deploy(puppet.spec())
+    holder = first if on_planner else second
+    assert mesh.holders("m") == [holder]
+    return mesh, puppet, holder
+
+
+@pytest.mark.parametrize("on_planner", [False, True], ids=["follower", "planner"])
+def test_a_terminated_node_answers_until_its_replacement_does(launch, background, on_planner):
+    mesh, puppet, holder = deployed(launch, on_planner)
+    [peer] = mesh.others(holder)
+    puppet.pull("hold-loads")
+
+    with mesh.traffic("m", peer, callers=2) as through_peer:
+        with mesh.traffic("m", holder, callers=2) as direct:
+            prestop = background(holder.get, "/prestop", 120)
+            holder.sidecar.signal(signal.SIGTERM)
+            assert puppet.await_event("loads", 2) == peer.name
+            holder.sidecar.signal(signal.SIGTERM)  # Changes nothing.
+            through_peer.await_more(30)
+            direct.await_more(30)
+            assert not prestop.done()
+            assert (holder.get("/ready")[0], holder.get("/live")[0]) == (503, 200)
+            with client(holder.address) as connection:
+                assert connection.is_server_ready()
+                assert connection.is_model_ready("m")
+            assert set(through_peer.answers) == set(direct.answers) == {f"{holder.name} v1"}
+
+            puppet.release("hold-loads")
+            wait_until(lambda: direct.answers[f"{peer.name} v1"] > 10)
+        assert prestop.result() == (200, "drained\n")
+        assert holder.sidecar.wait() == 0
+        through_peer.await_more()
+
+    assert through_peer.failures == direct.failures == []
+    assert "READY" not in mesh.in_triton(holder).values()
+    assert [node.id for node in mesh.admin("nodes")] == [peer.name]
+
+
+def test_the_pre_stop_hook_and_then_sigterm_are_one_drain(launch, background):
+    mesh = launch(2)
+    puppet = mesh.puppet("m")
+    mesh.deploy(puppet.spec())
+    [holder] = mesh.holders("m")
+    [peer] = mesh.others(holder)
+    puppet.pull("hold-loads")
+
+    with mesh.traffic("m", peer) as through_peer:
+        with mesh.traffic("m", holder) as direct:
+            prestop = background(holder.get, "/prestop", 120)
+            direct.await_more()
+            assert holder.get("/ready")[0] == 200, "/prestop must not start a drain"
+            hook = background(cli, "drain", "--wait", "--server", holder.address)
+            puppet.await_event("loads", 2)
+            through_peer.await_more(30)
+            direct.await_more(30)
+            assert not hook.done()
+            assert not prestop.done()
+
+            puppet.release("hold-loads")
+            assert hook.result().returncode == 0
+            assert prestop.result() == (200, "drained\n")
+            holder.triton.process.signal(signal.SIGTERM)
+            holder.triton.process.wait()
+            direct.await_more()  # Drained, without a Triton, and still forwarding.
+        holder.sidecar.signal(signal.SIGTERM)
+        assert holder.sidecar.wait() == 0
+        through_peer.await_more()
+
+    assert through_peer.failures == direct.failures == []
+    assert len(puppet.journal("loads")) == 2
+
+
+def test_two_nodes_drain_to_the_one_that_stays(launch, background):
+    mesh = launch(3)
+    puppet = mesh.puppet("m")
+    mesh.deploy(puppet.spec(copies=2))
+    leaving = mesh.holders("m")
+    [stays] = mesh.others(*leaving)
+
+    with mesh.traffic("m", stays, callers=2) as traffic:
+        exits = [background(node.stop) for node in leaving]
+        assert [status.result() for status in exits] == [0, 0]
+        assert mesh.holders("m") == [stays]
+        traffic.await_more()
+    assert traffic.failures == []
+
+
+def test_when_every_node_drains_all_serve_until_the_timeout_and_name_the_stranded(
+    launch, background
+):
+    mesh = launch(2, "--drain-timeout=3s", "--drain-linger=3s")
+    mesh.deploy(mesh.puppet("m").spec(copies=2))
+
+    with mesh.traffic("m") as traffic:
+        for node in mesh.nodes:
+            with node.admin() as admin:
+                list(admin.drain())
+        hooks = [background(cli, "drain", "--wait", "--server", n.address) for n in mesh.nodes]
+        for hook, node in zip(hooks, mesh.nodes, strict=True):
+            assert hook.result().returncode == 1
+            assert hook.result().stderr.endswith("no other node does: m\n")
+            assert node.get("/prestop") == (200, "stranded: m\n")
+        traffic.await_more()
+    assert traffic.failures == []
+    assert len(mesh.holders("m")) == 2
+
+
+def test_a_replacement_whose_node_is_killed_is_placed_again(launch):
+    mesh = launch(3)
+    puppet = mesh.puppet("m")
+    mesh.deploy(puppet.spec())
+    [holder] = mesh.holders("m")
+    puppet.pull("hold-loads")
+
+    with mesh.traffic("m", holder) as traffic:
+        with holder.admin() as admin:
+            list(admin.drain())
+        doomed = mesh[puppet.await_event("loads", 2)]
+        doomed.kill()
+        [last] = mesh.others(holder)
+        assert puppet.await_event("loads", 3) == last.name
+        traffic.await_more()
+        assert set(traffic.answers) == {f"{holder.name} v1"}
+        puppet.release("hold-loads")
+        assert holder.get("/prestop", 60) == (200, "drained\n")
+        traffic.await_more()
+    assert traffic.failures == []
+    assert mesh.holders("m") == [last]
+
+
+def test_a_node_that_joins_during_a_drain_is_used(launch):
+    mesh = launch(1)
+    mesh.deploy(mesh.puppet("m").spec())
+    [holder] = mesh.nodes
+    holder.sidecar.signal(signal.SIGINT)
+    wait_until(lambda: mesh.phase(holder) == "handing-off")
+    assert "cannot be cancelled" in cli("drain", "--cancel", "--server", holder.address).stderr
+
+    newcomer = mesh.add()
+    assert holder.sidecar.wait() == 0
+    assert mesh.ask("m") == f"{newcomer.name} v1"
+
+    newcomer.sidecar.signal(signal.SIGINT)
+    wait_until(lambda: mesh.phase(newcomer) == "handing-off")
+    newcomer.sidecar.signal(signal.SIGINT)
+    assert newcomer.sidecar.wait(30) == 130, "a second SIGINT does not wait for the drain"
+
+
+def test_a_peer_whose_view_lags_is_rerouted_unseen(launch):
+    mesh = launch(2, "--lease-ttl=60s")
+    mesh.deploy(mesh.puppet("m").spec())
+    [holder] = mesh.holders("m")
+    [heir] = mesh.others(holder)
+    with Relay(mesh.etcd.port) as relay:
+        laggard = mesh.add(f"--etcd=http://127.0.0.1:{relay.port}", "--memory=1Ki")
+        relay.flowing.clear()
+        with mesh.traffic("m", laggard, callers=2) as traffic:
+            with holder.admin() as admin:
+                assert list(admin.drain(wait=True))[-1].phase == "drained"
+            traffic.await_more()
+        with laggard.admin() as admin:
+            assert [copy.node for copy in admin.status("m")[0].copies] == [holder.name]
+    assert traffic.failures == []
+    assert traffic.answers[f"{heir.name} v1"]
+
+
+def test_prestop_returns_at_once_when_triton_is_dead(launch):
+    [node] = launch(1).nodes
+    node.triton.kill()
+    status, text = node.get("/prestop", 30)
+    assert status == 200
+    assert "Triton" in text
+    assert (node.get("/ready")[0], node.get("/live")[0]) == (503, 200)

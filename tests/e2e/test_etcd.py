@@ -1,0 +1,149 @@
+"""The etcd client and the view, against a real etcd."""
+
+import asyncio
+import json
+import urllib.request
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import pytest
+
+from mesh.fleet import Key, Kind, key_of
+from mesh.spec import Recipe, Spec
+from mesh.state import Memory, Node, Status
+from sidecar.etcd.client import Compacted, Etcd, LeaseGone
+from sidecar.local import tools
+from sidecar.local.cluster import EtcdServer
+from sidecar.local.process import free_port
+from sidecar.store import codec
+from sidecar.store.keys import Keys
+from sidecar.store.membership import Membership
+from sidecar.store.view import View
+from tests.e2e.harness import needing
+from tests.e2e.relay import Relay
+
+KEYS = Keys("test")
+
+
+@pytest.fixture
+def server(tmp_path):
+    needing(tools.etcd)
+    server = EtcdServer(tmp_path)
+    try:
+        server.start()
+        yield server
+    finally:
+        server.kill()
+
+
+@pytest.fixture
+async def etcd(server):
+    etcd = Etcd([server.url])
+    yield etcd
+    await etcd.close()
+
+
+@asynccontextmanager
+async def running(*duties):
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(duty.run()) for duty in duties]
+        yield
+        for task in tasks:
+            task.cancel()
+
+
+async def until(view, condition):
+    assert await view.changed.until(condition, timeout_s=30)
+
+
+async def put(etcd, *names):
+    specs = [Spec(name, Recipe("/somewhere")) for name in names]
+    return await etcd.commit({KEYS.path(key_of(spec)): codec.encode(spec) for spec in specs})
+
+
+def compact(server, revision):
+    body = json.dumps({"revision": revision}).encode()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    opener.open(f"{server.url}/v3/kv/compaction", body).close()
+
+
+async def test_a_list_is_paged_at_one_revision(etcd):
+    for start in range(0, 600, 100):
+        revision = await put(etcd, *(f"m{number:03}" for number in range(start, start + 100)))
+    pages = []
+    async for at, page in etcd.pages(KEYS.prefix):
+        pages.append((at, len(page)))
+        await put(etcd, "z-written-meanwhile")
+    assert pages == [(revision, 250), (revision, 250), (revision, 100)]
+
+
+async def test_the_view_resumes_after_a_restart_of_etcd_and_skips_a_dead_endpoint(server, etcd):
+    client = Etcd([f"http://127.0.0.1:{free_port()}", server.url])
+    view = View(client, KEYS)
+    await put(etcd, "before")
+    async with running(view):
+        await until(view, lambda: view.current)
+        server.kill()
+        await until(view, lambda: not view.current)
+        assert set(view.fleet.specs) == {"before"}
+        await asyncio.to_thread(server.start)
+        await until(view, lambda: view.current)
+        await put(client, "after")
+        await until(view, lambda: set(view.fleet.specs) == {"before", "after"})
+    await client.close()
+
+
+async def test_the_view_lists_again_after_compaction(server, etcd):
+    await put(etcd, "kept", "deleted")
+    with Relay(server.port) as relay:
+        client = Etcd([f"http://127.0.0.1:{relay.port}"])
+        view = View(client, KEYS)
+        async with running(view):
+            await until(view, lambda: view.current)
+            relay.flowing.clear()
+            await until(view, lambda: not view.current)
+            await etcd.commit({KEYS.path(Key(Kind.SPEC, "deleted")): None})
+            await put(etcd, "added")
+            compact(server, await put(etcd, "kept"))
+            with pytest.raises(Compacted):
+                async for _ in etcd.watch(KEYS.prefix, view.revision):
+                    pass
+            relay.flowing.set()
+            await until(view, lambda: set(view.fleet.specs) == {"kept", "added"})
+        await client.close()
+
+
+async def test_a_deposed_planner_can_write_nothing(etcd):
+    view, status = View(etcd, KEYS), Status("m")
+    async with running(view):
+        await until(view, lambda: view.current)
+        lease = await etcd.grant(60)
+        fence = await etcd.commit({KEYS.election: b"first"}, [(KEYS.election, 0)], lease)
+        assert await etcd.commit({KEYS.election: b"rival"}, [(KEYS.election, 0)]) is None
+        assert await view.commit({key_of(status): status}, {}, fence)
+        await etcd.revoke(lease)
+        assert await etcd.commit({KEYS.election: b"second"}, [(KEYS.election, 0)])
+        assert not await view.commit({key_of(status): replace(status, wanted=9)}, {}, fence)
+        assert view.fleet.statuses["m"] == status
+        with pytest.raises(LeaseGone):
+            await etcd.renew(lease, timeout_s=5)
+
+
+async def test_a_node_whose_lease_is_lost_registers_again(etcd):
+    view, node = View(etcd, KEYS), Node("a", "127.0.0.1:1", Memory(1))
+    membership = Membership(etcd, KEYS, node, ttl_s=2)
+    async with running(view, membership):
+        assert await membership.changed.until(lambda: membership.lease, timeout_s=30)
+        await until(view, lambda: view.fleet.nodes)
+        await etcd.revoke(membership.lease)
+        await until(view, lambda: view.fleet.lapse_times and view.fleet.nodes == {"a": node})
+
+
+async def test_an_illegible_record_is_left_alone(etcd):
+    view, key = View(etcd, KEYS), Key(Kind.SPEC, "m")
+    await put(etcd, "m")
+    async with running(view):
+        await until(view, lambda: view.current)
+        await etcd.commit({KEYS.path(key): b"\xff\xff", KEYS.prefix + b"from/the/future": b""})
+        await until(view, lambda: not view.legible("m"))
+        assert "m" in view.fleet.specs

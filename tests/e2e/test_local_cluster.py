@@ -1,0 +1,95 @@
+"""`triton-mesh dev` and `demo`, and the example model, as the README has them."""
+
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import tritonclient.grpc as triton
+
+from sidecar.local import tools
+from sidecar.local.cluster import TritonServer
+from sidecar.local.process import Process, python_module, wait_until
+from sidecar.local.traffic import client
+from tests.e2e.harness import cli, needing
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TEXTS = ["The server is restarting.", "The machine is being rebooted.", "Ich mag Pfannkuchen 🥞"]
+
+
+def embed(address):
+    tensor = triton.InferInput("TEXT", [len(TEXTS)], "BYTES")
+    tensor.set_data_from_numpy(np.array(TEXTS, dtype=object))
+    with client(address) as connection:
+        return connection.infer("minilm", [tensor]).as_numpy("EMBEDDING")
+
+
+def processes_in(folder):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            found += [path.parent.name] * (str(folder).encode() in path.read_bytes())
+        except OSError:
+            continue
+    return found
+
+
+def test_dev_serves_minilm_as_triton_itself_does_and_leaves_no_process_behind(tmp_path):
+    needing(tools.etcd)
+    program = needing(tools.triton)
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    command = python_module("sidecar", "dev", "--nodes=2", str(EXAMPLES / "models"))
+    dev = Process("dev", command, tmp_path / "dev.log", {"TMPDIR": str(scratch)})
+    plain = TritonServer(program, tmp_path / "plain")
+    try:
+        dev.await_ready(lambda: "until Ctrl-C" in dev.log.read_text(), timeout_s=200)
+        nodes = dict(re.findall(r"^(node-\d) +(\S+)", dev.log.read_text(), re.MULTILINE))
+        status = cli("status", "--server", nodes["node-1"]).stdout
+        assert re.search(r"minilm +ready", status), dev.log.read_text()
+        [stranger] = [address for name, address in nodes.items() if name not in status]
+
+        shutil.copytree(EXAMPLES / "models" / "minilm", plain.models / "minilm")
+        plain.start(mode="none")
+        through_mesh = embed(stranger)
+        assert np.array_equal(through_mesh, embed(plain.address))
+        alike, unlike = through_mesh[1:] @ through_mesh[0]
+        assert alike > 0.4 > unlike
+
+        example = [sys.executable, EXAMPLES / "client.py", stranger]
+        assert subprocess.check_output(example, text=True).startswith(" 1.00  The server")
+
+        assert len(processes_in(scratch)) >= 6
+        dev.signal(signal.SIGINT)
+        assert dev.wait() == 0
+        wait_until(lambda: not processes_in(scratch))
+        assert list(scratch.glob("triton-mesh-*")) == []
+    finally:
+        plain.kill()
+        dev.kill()
+
+
+def test_a_launcher_that_is_killed_takes_its_processes_with_it(tmp_path):
+    needing(tools.etcd)
+    needing(tools.triton)
+    command = python_module("sidecar", "dev", "--nodes=1")
+    dev = Process("dev", command, tmp_path / "dev.log", {"TMPDIR": str(tmp_path)})
+    try:
+        dev.await_ready(lambda: "until Ctrl-C" in dev.log.read_text())
+        assert len(processes_in(tmp_path)) >= 3
+        dev.signal(signal.SIGKILL)
+        wait_until(lambda: not processes_in(tmp_path))
+    finally:
+        dev.kill()
+
+
+def test_the_demo_reports_no_failure():
+    needing(tools.etcd)
+    needing(tools.triton)
+    demo = cli("demo", "--load-time=0.5")
+    assert demo.returncode == 0, demo.stdout + demo.stderr
+    assert re.search(r"^failures +0$", demo.stdout, re.MULTILINE)
+    assert "lingering" in demo.stdout

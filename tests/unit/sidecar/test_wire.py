@@ -1,0 +1,56 @@
+"""The field reader agrees with protobuf's own parser."""
+
+import pytest
+from google.protobuf.message import DecodeError
+from hypothesis import given
+from hypothesis import strategies as st
+from tritonclient.grpc import service_pb2 as pb
+
+from sidecar.front import wire
+
+requests = st.builds(
+    pb.ModelInferRequest,
+    model_name=st.text(),
+    model_version=st.text(),
+    id=st.text(),
+    raw_input_contents=st.lists(st.binary(max_size=300), max_size=3),
+).map(lambda request: request.SerializeToString())
+
+
+@given(st.lists(requests, max_size=3).map(b"".join))
+def test_the_last_name_wins(message):
+    assert wire.text(message, wire.NAME) == pb.ModelInferRequest.FromString(message).model_name
+
+
+@given(requests, st.text(min_size=1))
+def test_appending_a_name_changes_nothing_else(message, name):
+    expected = pb.ModelInferRequest.FromString(message)
+    old, expected.model_name = expected.model_name, name
+    for changed in (
+        message + wire.field(wire.NAME, name.encode()),
+        wire.renamed(message, old, name),
+    ):
+        assert pb.ModelInferRequest.FromString(changed) == expected
+
+
+@given(st.binary(max_size=40) | st.builds(lambda m, n: m[:n], requests, st.integers(0, 60)))
+def test_any_bytes_give_protobufs_name_or_a_refusal(message):
+    try:
+        name = wire.text(message, wire.NAME)
+        assert name == pb.ModelInferRequest.FromString(message).model_name
+    except (wire.Malformed, DecodeError):
+        pass  # What is wrong inside a field is left for Triton to say.
+
+
+@pytest.mark.parametrize(
+    "message",
+    [b"\x0a\x05abc", b"\x0a", b"\x00\x00", b"\x0b", b"\x0a\x01\xff", b"\x08" + b"\xff" * 11],
+)
+def test_malformed_messages_are_refused(message):
+    with pytest.raises(wire.Malformed):
+        wire.text(message, wire.NAME)
+
+
+def test_a_message_of_countless_fields_is_refused():
+    with pytest.raises(wire.Malformed, match="fields"):
+        wire.text(b"\x08\x00" * 1_000_000, wire.NAME)
