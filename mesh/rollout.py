@@ -108,6 +108,8 @@ def _tend_old(draft: Draft, held_up: Shortage | None) -> None:
     else:
         size = 0  # Nothing old is loaded, and nothing speaks against the new revision.
     size = min(size, status.wanted)
+    if status.inspection and not status.target and not status.failure:
+        size = min(size, len(_old(draft)))  # More copies are for the revision about to be found.
 
     failure = status.serving_failure
     if failure and failure.next_try_at and not retry.spent(failure, draft.spec.retry):
