@@ -65,11 +65,12 @@ def _expendable(draft: Draft) -> list[Assignment]:
 def _takes_over(draft: Draft, shortage: Shortage | None) -> bool:
     status = draft.status
     assert status.target
-    ready = _ready_new(draft)
-    if status.proven or canary(draft) or not ready:
+    if status.proven or canary(draft):
         return False
-    old = sum(map(draft.serves, _old(draft)))
-    if not old or ready >= status.wanted:
+    ready, old = _ready_new(draft), sum(map(draft.serves, _old(draft)))
+    if not old:
+        return any(map(draft.ready, draft.live(status.target.id)))  # Even on a node that drains.
+    if ready >= max(status.wanted, 1):
         return True
     # On a full fleet the last old copy has to go before the last new one can load.
     loading = len(draft.staying(status.target.id)) > ready

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from mesh import planner
@@ -5,7 +7,7 @@ from mesh import spec as specs
 from mesh.fleet import Key, Kind, key_of
 from mesh.node import moved
 from mesh.spec import RetryPolicy, Strategy
-from mesh.state import CopyState, Fault
+from mesh.state import CopyState, Fault, Phase
 from tests.unit.mesh.stage import LINGER_S, POLICY, MiB, Stage
 
 ROOM_FOR_ONE = 400 * MiB
@@ -194,3 +196,15 @@ def test_a_namesake_never_gets_the_copies_of_a_deleted_model():
     mesh.apply("m")
 
     assert (mesh.answers("m"), mesh.loading("m")) == ([], ["a"])
+
+
+def test_a_revision_that_has_served_only_on_a_draining_node_is_the_one_to_fall_back_on():
+    mesh = Stage("a")
+    mesh.apply("m")
+    (copy,) = mesh.fleet.copies("m")
+    mesh.put(moved(copy, CopyState.READY), replace(mesh.fleet.nodes["a"], phase=Phase.HANDING_OFF))
+    returning = mesh.lapse("a")
+    mesh.apply("m", "v2")
+    mesh.put(*returning)
+
+    assert mesh.answers("m") == ["r1 on a"]
