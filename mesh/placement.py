@@ -129,7 +129,7 @@ def summary(draft: Draft, revision: Revision, none: NoSpot) -> str:
             names = " or ".join(helper.partition("@")[0] for helper in revision.helpers)
             return f"revision {revision.id} needs a node that has no other helper named {names}"
         case Bar.FULL:
-            total, _ = _shortfall(draft, revision, node, draft.free(node))
+            total = _needs(draft, revision, node)
             return f"revision {revision.id} needs {total}, and no node has that much free"
         case Bar.SOON:
             return "waiting for room"
@@ -261,6 +261,14 @@ def _closest(barred: Barred) -> NoSpot:
     bar = max(barred)
     node = max(barred[bar], key=lambda n: (sum(n.capacity.gpu_bytes), n.capacity.host_bytes, n.id))
     return NoSpot(bar, node)
+
+
+def _needs(draft: Draft, revision: Revision, node: Node) -> str:
+    """The sums for the GPU that a copy takes most of, if any, and for the host."""
+    on_gpus = draft.footprint(revision, node).gpu_bytes
+    resources = (on_gpus.index(max(on_gpus)), None) if on_gpus else (None,)
+    gpu_count = len(node.capacity.gpu_bytes)
+    return " with ".join(arithmetic(draft.spec, revision.parts, gpu_count, r) for r in resources)
 
 
 def _shortfall(draft: Draft, revision: Revision, node: Node, room: Memory) -> tuple[str, str]:

@@ -28,7 +28,7 @@ def test_each_node_gives_its_reason_for_refusing_with_the_numbers():
 
     headline, nodes = explained(mesh, "m")
     need = "3 instances × 2.0 GiB = 6.0 GiB of GPU 0's memory"
-    assert headline.startswith(f"m is blocked: revision r1 needs {need}, and no node has")
+    assert headline.startswith(f"m is blocked: revision r1 needs {need} with 3 instances × 400")
     assert nodes == {
         "cpu": "has 0 GPUs, needs 1",
         "down": "its Triton is down",
