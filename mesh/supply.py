@@ -100,6 +100,8 @@ def let_go(draft: Draft, pool: list[Assignment], size: int, shortage: Shortage |
         elif phase is None:
             if replaced:
                 draft.unload(assignment, why)
+            elif assignment.intent is Intent.RELEASED:
+                draft.put(replace(assignment, intent=Intent.KEEP))  # Cancelled too, but misplaced.
         elif not (replaced or (stuck and safe)):
             draft.put(replace(assignment, intent=Intent.KEEP))
         elif phase not in (Phase.HANDING_OFF, Phase.LINGERING):

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from mesh import drain, planner
 from mesh.fleet import Key, Kind
-from mesh.state import Fault, Phase
+from mesh.state import Fault, Intent, Phase
 from tests.unit.mesh.stage import DRAIN_TIMEOUT_S, LINGER_S, GiB, MiB, Stage
 
 
@@ -162,6 +162,18 @@ def test_cancelling_a_drain_withdraws_the_replacement():
     mesh.cancel_drain("a")
 
     assert (mesh.ready("m"), mesh.loading("m"), mesh.state("m")) == (["a"], [], "ready")
+
+
+def test_a_second_drain_does_not_trust_what_a_cancelled_one_released():
+    mesh = Stage("a", "b")
+    mesh.serve("m", copies=2)
+    mesh.put(replace(mesh.fleet.nodes["b"], labels=("pool=x",)))
+    mesh.apply("m", node_labels=("pool=x",))
+    mesh.drain("a")
+    assert mesh.phase("a") is Phase.LINGERING
+    mesh.cancel_drain("a")
+
+    assert {order.intent for order in mesh.status("m").assignments} == {Intent.KEEP}
 
 
 def test_a_draining_node_plans_only_as_a_last_resort():
