@@ -1,0 +1,174 @@
+"""Memory is counted by instance, and reserved before Triton is asked to load."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from sidecar.local.process import wait_until
+from sidecar.local.traffic import ask, client
+from tests.e2e.harness import MIB
+
+
+def with_instances(mesh, name, count, **fields):
+    puppet = mesh.puppet(name)
+    puppet.write(instances=count)
+    return puppet, puppet.spec(**{"memory_bytes": 400 * MIB, **fields})
+
+
+def resident(puppets):
+    """By the models' own account, not the mesh's."""
+    return sum(len(p.journal("loads")) - len(p.journal("unloads")) for p in puppets)
+
+
+def test_instances_are_counted_before_the_load(launch):
+    mesh = launch(1, "--memory=1Gi")
+    [node] = mesh.nodes
+    idle = mesh.puppet("idle")
+    mesh.deploy(idle.spec(copies=0, memory_bytes=100 * MIB))
+    mesh.ask("idle")
+
+    triple, spec = with_instances(mesh, "triple", 3)
+    mesh.apply(spec)
+    assert "3 instances × 400 MiB = 1.2 GiB" in mesh.await_state("triple", "blocked").reason
+    assert f"{node.name}  has 1.0 GiB in all" in mesh.cli("explain", "triple").stdout
+    with pytest.raises(InferenceServerException, match="triple is blocked"):
+        mesh.ask("triple")
+
+    first, spec = with_instances(mesh, "first", 2)
+    first.pull("hold-loads")
+    mesh.apply(spec)
+    first.await_event("loads", 1)
+    second, spec = with_instances(mesh, "second", 2)
+    mesh.apply(spec)
+    assert "2 instances × 400 MiB = 800 MiB" in mesh.await_state("second", "blocked").reason
+    assert {name.partition("__")[0] for name in mesh.in_triton(node)} == {"idle", "first"}
+    assert [copy.reserved_bytes for copy in mesh.status("first").copies] == [800 * MIB]
+
+    newcomer = mesh.add()
+    mesh.await_state("second", "ready")
+    assert second.journal("loads") == [f"{newcomer.name} v1"] * 2
+    assert mesh.status("first").state == "loading"
+    assert triple.journal("loads") == []
+    assert idle.journal("unloads") == [], "nothing is evicted for a model that it would not help"
+
+
+def test_the_declared_size_governs_and_a_change_of_it_reloads_nothing(launch):
+    mesh = launch(1, "--memory=4Gi")
+    tiny, spec = with_instances(mesh, "tiny", 1, memory_bytes=3072 * MIB)
+    mesh.deploy(spec)
+    other, other_spec = with_instances(mesh, "other", 1, memory_bytes=2048 * MIB)
+    mesh.apply(other_spec)
+    mesh.await_state("other", "blocked")
+    assert other.journal("loads") == []
+
+    mesh.deploy(replace(spec, memory_bytes=1024 * MIB))
+    mesh.await_state("other", "ready")
+    assert [node.reserved_bytes for node in mesh.admin("nodes")] == [3072 * MIB]
+    assert len(tiny.journal("loads")) == 1
+
+
+def test_a_newcomer_evicts_the_least_recently_used_and_waits_until_the_room_is_really_free(launch):
+    mesh = launch(1, "--memory=1Gi")
+    puppets = [mesh.puppet(name) for name in ("a", "b", "c", "new")]
+    mesh.deploy(*(puppet.spec(copies=0, memory_bytes=300 * MIB) for puppet in puppets))
+    a, b, c, new = puppets
+    with client(mesh.nodes[0].address) as connection:
+        assert connection.is_model_ready("new")
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(mesh.ask, ["a", "b", "c"] * 4))
+        assert [len(puppet.journal("loads")) for puppet in puppets] == [1, 1, 1, 0]
+
+        b.pull("hold-unloads")
+        with mesh.traffic("a") as on_a, mesh.traffic("c") as on_c:
+            on_a.await_more(100)
+            on_c.await_more(100)
+            answer = pool.submit(mesh.ask, "new")
+            b.await_event("unloads", 1)
+            mesh.await_copies("new", "pending")
+            on_a.await_more(50)
+            assert new.journal("loads") == []
+            assert [node.reserved_bytes for node in mesh.admin("nodes")] == [900 * MIB]
+            b.release("hold-unloads")
+            assert answer.result()
+    assert a.journal("unloads") == c.journal("unloads") == []
+    assert mesh.status("b").state == "idle"
+
+
+def test_thirty_models_share_room_for_ten(launch):
+    mesh = launch(2, "--memory=500Mi")
+    puppets = [mesh.puppet(f"m{number}") for number in range(30)]
+    mesh.deploy(*(puppet.spec(copies=0, memory_bytes=100 * MIB) for puppet in puppets))
+    draw, unasked = random.Random(1), [puppet.name for puppet in puppets]
+    names, weights = list(unasked), [1 / rank**2 for rank in range(1, 31)]
+
+    def pick():
+        return (
+            unasked.pop(0) if unasked and draw.random() < 0.2 else draw.choices(names, weights)[0]
+        )
+
+    peaks = []
+
+    def all_have_loaded():
+        nodes = mesh.admin("nodes")
+        assert all(node.reserved_bytes <= node.capacity_bytes for node in nodes)
+        peaks.append(max(sum(map(bool, holding(node))) for node in mesh.nodes))
+        return all(puppet.journal("loads") for puppet in puppets)
+
+    def holding(node):
+        return [
+            state in ("READY", "LOADING", "UNLOADING") for state in mesh.in_triton(node).values()
+        ]
+
+    with mesh.traffic(pick, callers=4, timeout_s=120) as traffic:
+        wait_until(all_have_loaded, timeout_s=200, every_s=0.1)
+    assert traffic.failures == []
+    assert max(peaks) == 5
+    assert resident(puppets) <= 10
+
+
+def test_fifty_cold_models_called_together_load_once_each_across_the_nodes(launch):
+    mesh = launch(3)
+    puppets = [mesh.puppet(f"m{number}") for number in range(50)]
+    mesh.deploy(*(puppet.spec(copies=0) for puppet in puppets))
+    with ThreadPoolExecutor(100) as pool:
+        calls = [(puppet.name, node) for puppet in puppets for node in mesh.nodes[:2]]
+        answers = list(pool.map(lambda call: mesh.ask(*call, timeout_s=200), calls))
+    assert [len(puppet.journal("loads")) for puppet in puppets] == [1] * 50
+    assert all(answers.count(f"{node.name} v1") >= 20 for node in mesh.nodes)
+
+
+def test_copies_follow_the_load_of_one_connection(launch):
+    mesh = launch(2, "--scale-down-after=1s")
+    puppet = mesh.puppet("m")
+    mesh.deploy(puppet.spec(max_copies=2))
+    answered_by = set()
+    with client(mesh.nodes[0].address) as connection, ThreadPoolExecutor(8) as pool:
+
+        def shared():
+            batch = pool.map(lambda _: ask(connection, "m", parameters={"work_ms": 30}), range(40))
+            answered_by.update(batch)
+            return len(answered_by) == 2
+
+        wait_until(shared, every_s=0)
+    mesh.await_copies("m", "ready")
+    assert len(puppet.journal("unloads")) == 1
+
+
+def test_a_node_that_joins_takes_its_share_without_a_gap(launch):
+    mesh = launch(1, "--rebalance-every=300ms")
+    [first], puppets = mesh.nodes, [mesh.puppet(name) for name in "ab"]
+    mesh.deploy(*(puppet.spec() for puppet in puppets))
+    for puppet in puppets:
+        puppet.pull("hold-loads")
+    with mesh.traffic(lambda: random.choice("ab"), first, callers=2) as traffic:
+        mesh.add()
+        [moving] = wait_until(lambda: [p for p in puppets if len(p.journal("loads")) == 2])
+        traffic.await_more(30)
+        assert moving.journal("unloads") == []
+        moving.release("hold-loads")
+        assert moving.await_event("unloads", 1) == first.name
+        traffic.await_more()
+    assert traffic.failures == []

@@ -1,0 +1,92 @@
+"""The command line, against a real sidecar."""
+
+import json
+
+import pytest
+
+from sidecar.local.process import free_port
+from tests.e2e.harness import cli
+
+
+@pytest.fixture(scope="module")
+def mesh(launch_shared):
+    return launch_shared(1, "--label=gpu=none")
+
+
+def names(mesh):
+    return [report.name for report in mesh.admin("status")]
+
+
+def test_apply_waits_and_status_and_nodes_show_the_result(mesh, tmp_path):
+    mesh.puppet("007").write(at=tmp_path / "files")
+    (tmp_path / "m.yaml").write_bytes(
+        b"\xef\xbb\xbfname: 007\r\nsource: files\r\nmemory: 1.5Gi\r\n"
+    )
+    applied = mesh.cli("apply", "-f", tmp_path / "m.yaml", "--wait")
+    assert applied.returncode == 0, applied.stderr
+    assert applied.stdout.startswith("007 created\n")
+    assert applied.stdout.endswith("007 is ready\n")
+    assert mesh.cli("apply", "-f", tmp_path / "m.yaml").stdout == "007 unchanged\n"
+
+    server = {"TRITON_MESH_SERVER": mesh.nodes[0].address}
+    [model] = json.loads(cli("status", "--json", env=server).stdout)["models"]
+    revision = model["serving_revision"]
+    expected = {"name": "007", "state": "ready", "reason": "", "target_revision": revision}
+    assert expected.items() <= model.items()
+    copy = {"node": "node-1", "revision": revision, "state": "ready", "reserved_bytes": 3 * 2**29}
+    assert copy.items() <= model["copies"][0].items()
+    [node] = json.loads(mesh.cli("nodes", "--json").stdout)["nodes"]
+    assert (node["id"], node["planner"], node["labels"]) == ("node-1", True, {"gpu": "none"})
+    assert "1.5 GiB of" in mesh.cli("nodes").stdout
+    assert "1.5 GiB" in mesh.cli("status", "007").stdout
+
+
+def test_a_mistake_applies_nothing(mesh):
+    refused = mesh.cli("apply", "-f", "-", stdin="name: a\nsource: /a\n---\nname: b\nsorce: /b\n")
+    assert refused.returncode == 1
+    assert ":5:" in refused.stderr
+    assert "source" in refused.stderr
+    assert "a" not in names(mesh)
+
+
+def test_import_export_dry_run_and_prune(mesh, tmp_path):
+    for name in ("x", "y"):
+        mesh.puppet(name).write(at=tmp_path / name)
+    assert mesh.cli("import", tmp_path, "--on-demand", "--owner=team", "--wait").returncode == 0
+    mesh.apply(mesh.puppet("z").spec(copies=0))
+    again = mesh.cli("apply", "-f", "-", stdin=mesh.cli("export").stdout).stdout
+    assert again == "".join(f"{name} unchanged\n" for name in names(mesh))
+
+    only_x = f"name: x\nsource: {tmp_path / 'x'}\ncopies: {{min: 0, max: 3}}\n"
+    prune = ("apply", "-f", "-", "--owner=team", "--prune")
+    shown = mesh.cli(*prune, "--dry-run", stdin=only_x).stdout
+    assert shown == "x would be changed: max_copies\ny would be deleted\n"
+    assert {"x", "y", "z"} <= set(names(mesh))
+    assert mesh.cli(*prune, stdin=only_x).returncode == 0
+    assert {"x", "y", "z"} & set(names(mesh)) == {"x", "z"}
+
+
+def test_failures_exit_1_and_wrong_use_exits_2(mesh):
+    for command in ("delete", "explain", "rollback"):
+        refused = mesh.cli(command, "nope")
+        assert (refused.returncode, refused.stderr) == (1, "there is no model named 'nope'\n")
+    unreachable = cli("status", "--server", f"127.0.0.1:{free_port()}")
+    assert unreachable.returncode == 1
+    assert "cannot reach a sidecar" in unreachable.stderr
+    assert mesh.cli("apply", "-f", "-", "--prune").returncode == 2
+    wrong = cli("run", "--model-dir=m", "--listen=127.0.0.1:1", env={"TRITON_MESH_MEMORY": "lots"})
+    assert wrong.returncode == 2
+    assert "--memory" in wrong.stderr
+
+
+def test_with_an_admin_token_changes_need_it_even_from_loopback(mesh):
+    guarded = mesh.add("--admin-token=sesame")
+    server = {"TRITON_MESH_SERVER": guarded.address}
+    assert cli("status", env=server).returncode == 0
+    for token in ("", "wrong"):
+        refused = cli("drain", env={**server, "TRITON_MESH_ADMIN_TOKEN": token})
+        assert refused.returncode == 1
+        assert "admin token" in refused.stderr
+    assert (
+        cli("drain", "--wait", env={**server, "TRITON_MESH_ADMIN_TOKEN": "sesame"}).returncode == 0
+    )

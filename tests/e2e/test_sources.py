@@ -1,0 +1,87 @@
+"""Models from a real bucket, from archives, and from a path that only one node has."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from mesh.spec import Recipe, RetryPolicy
+from sidecar.local.process import wait_until
+from tests.s3 import S3Server
+
+QUICKLY = RetryPolicy(attempts=100, backoff_s=0.1, max_backoff_s=0.3)
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def mesh(launch_shared, s3, tmp_path_factory):
+    secrets = tmp_path_factory.mktemp("storage-config")
+    (secrets / "store").write_text(json.dumps(s3.storage_config("models")))
+    return launch_shared(2, f"--storage-config={secrets}")
+
+
+def from_bucket(puppet, source):
+    return replace(puppet.spec(retry=QUICKLY), recipe=Recipe(source, storage_key="store"))
+
+
+def test_a_missing_bucket_is_named_and_the_model_turns_ready_once_it_exists(mesh, s3):
+    puppet = mesh.puppet("late")
+    mesh.apply(from_bucket(puppet, "s3://not-made-yet/late"))
+    assert "not-made-yet" in mesh.await_state("late", "retrying").reason
+    s3.make_bucket("not-made-yet")
+    s3.upload("not-made-yet", "late", puppet.source())
+    mesh.await_state("late", "ready")
+    assert mesh.ask("late").endswith("v1")
+
+    stored = b"".join(f.read_bytes() for f in mesh.etcd.folder.rglob("*.wal"))
+    assert b"not-made-yet" in stored
+    assert s3.secret_key.encode() not in stored
+    assert s3.secret_key not in mesh.logs()
+
+
+def test_a_repository_in_a_bucket_is_imported(mesh, s3):
+    for name in ("bert", "bert-large"):
+        s3.upload("models", f"repo/{name}", mesh.puppet(name).write(name))
+    imported = mesh.cli("import", "s3://models/repo", "--storage-key=store", "--wait")
+    assert imported.returncode == 0, imported.stderr
+    assert [mesh.ask(name).split()[1] for name in ("bert", "bert-large")] == ["bert", "bert-large"]
+
+
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+def test_an_archive_in_a_bucket_is_served(mesh, s3, tmp_path, kind):
+    puppet = mesh.puppet(kind)
+    archive = Path(shutil.make_archive(str(tmp_path / kind), kind, puppet.write()))
+    s3.put("models", archive.name, archive)
+    mesh.deploy(from_bucket(puppet, archive.name))
+    assert mesh.ask(kind)
+
+
+def test_a_path_that_only_one_node_has_puts_the_copy_there(mesh):
+    # Each sidecar runs in its own folder, so this one path leads somewhere else on each node.
+    for node in mesh.nodes:
+        puppet = mesh.puppet(f"only-on-{node.name}")
+        puppet.write(at=node.triton.folder / "volume" / puppet.name)
+        source = f"/proc/self/cwd/volume/{puppet.name}"
+        mesh.deploy(puppet.spec(source=source, retry=RetryPolicy(attempts=1)))
+        assert mesh.holders(puppet.name) == [node]
+
+
+def test_a_config_reaches_triton_with_only_its_name_changed(mesh):
+    puppet = mesh.puppet("verbatim")
+    config = (
+        '# name: "verbatim"\r\nparameters < key: \'k\' value { string_value: "verbatim" } >\r\n'
+    )
+    written = (puppet.write(config=config) / "config.pbtxt").read_bytes()
+    mesh.deploy(puppet.spec())
+    [node], name = mesh.holders("verbatim"), f"verbatim__{mesh.status('verbatim').serving_revision}"
+    staged = (node.triton.models / name / "config.pbtxt").read_bytes()
+    assert staged == written.replace(b"verbatim", name.encode(), 1)
+    mesh.admin("change", "Delete", "verbatim")
+    wait_until(lambda: not (node.triton.models / name).exists())
