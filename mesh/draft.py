@@ -170,10 +170,16 @@ class Draft:
         )
 
     def unreadable(self, node: str) -> Unreadable | None:
+        """What a node could not read says nothing of it once it has left or restarted."""
         for entry in self.status.unreadable:
             if entry.node == node:
-                return entry
+                now = self.fleet.nodes.get(node)
+                return entry if now and now.boot == entry.boot else None
         return None
+
+    def note_unreadable(self, node: Node) -> None:
+        before = tuple(entry for entry in self.status.unreadable if self.unreadable(entry.node))
+        self.status = replace(self.status, unreadable=retry.unreadable_on(node, before, self.now))
 
     def free(self, node: Node) -> Memory:
         """The room that a node will have once the unloads already ordered are over."""

@@ -122,9 +122,7 @@ def _failed(draft: Draft, assignment: Assignment, problem: Problem) -> None:
         and status.target.seen_by != assignment.node
     ):
         # Probably a volume that only some nodes mount: no fault of the model's.
-        node = draft.fleet.nodes[assignment.node]
-        unreadable = retry.unreadable_on(node, status.unreadable, draft.now)
-        draft.status = replace(status, unreadable=unreadable)
+        draft.note_unreadable(draft.fleet.nodes[assignment.node])
         draft.say(Act.LOSE, f"{assignment.node} cannot load it: {problem.cause}")
     else:
         record_failure(draft, assignment.revision, assignment.node, problem)

@@ -54,7 +54,6 @@ def follow_spec(draft: Draft) -> None:
 
 
 def inspect(draft: Draft) -> None:
-    _forget_unreadable(draft)
     if asked := draft.status.inspection:
         node = draft.fleet.nodes.get(asked.node)
         answers = draft.fleet.findings(draft.name)
@@ -99,7 +98,7 @@ def _ask(draft: Draft) -> None:
 
 def _inspector(draft: Draft) -> Node | None:
     status = draft.status
-    unreadable = {entry.node for entry in status.unreadable}
+    unreadable = {entry.node for entry in status.unreadable if draft.unreadable(entry.node)}
     failed_on = status.failure.nodes if status.failure else ()
     # If one node sees other files than the rest, asking the first witness again keeps the
     # model from swinging between the two.
@@ -126,9 +125,7 @@ def _take(draft: Draft, finding: Finding) -> None:
     if finding.problem:
         if finding.problem.fault is Fault.UNREADABLE:
             # One try asks every node in turn, since the path may be mounted on only one.
-            node = draft.fleet.nodes[finding.node]
-            unreadable = retry.unreadable_on(node, status.unreadable, draft.now)
-            draft.status = replace(status, unreadable=unreadable)
+            draft.note_unreadable(draft.fleet.nodes[finding.node])
             if _inspector(draft):
                 _ask(draft)
                 return
@@ -180,11 +177,3 @@ def _aim_at(draft: Draft, revision: Revision | None) -> None:
 def _others_serve(draft: Draft) -> bool:
     target = draft.status.target
     return any(draft.ready(a) for a in draft.staying() if target and a.revision != target.id)
-
-
-def _forget_unreadable(draft: Draft) -> None:
-    """What a node could not read says nothing of it once it has left or restarted."""
-    if entries := draft.status.unreadable:
-        nodes = draft.fleet.nodes
-        kept = tuple(e for e in entries if e.node in nodes and nodes[e.node].boot == e.boot)
-        draft.status = replace(draft.status, unreadable=kept)

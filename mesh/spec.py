@@ -41,6 +41,7 @@ class Spec:
     strategy: Strategy = Strategy.SURGE
     canary_percent: int = 0
     owner: str = ""
+    unloaded: bool = False  # Registered, but not to be loaded, even on request.
     generation: int = 1  # Counts every write. A new one starts the retry budget afresh.
     rollback_to: str = ""  # The revision that this generation returns to, if any.
 
