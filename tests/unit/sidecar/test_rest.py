@@ -1,0 +1,245 @@
+"""The REST port, in front of a service that records its calls and answers as it is told."""
+
+import asyncio
+import gzip
+import io
+import json
+import time
+from contextlib import asynccontextmanager, closing
+from itertools import pairwise
+
+import aiohttp
+import pytest
+from aiohttp import web
+from grpc import StatusCode
+from tritonclient.grpc import service_pb2 as pb
+
+from sidecar import rest
+from sidecar.admin import rights
+from sidecar.front.calls import CallError
+
+LIMIT = 2**20
+INFER = "/v2/models/m/infer"
+LOAD = "/v2/repository/models/m/load"
+
+
+class Recorder:
+    def __init__(self):
+        self.calls, self.reply, self.error = [], b"", None
+        self.entered, self.released, self.cancelled = (asyncio.Event() for _ in range(3))
+        self.released.set()
+
+    async def call(self, call):
+        self.calls.append(call)
+        self.entered.set()
+        try:
+            await self.released.wait()
+        except asyncio.CancelledError:
+            self.cancelled.set()
+            raise
+        if self.error:
+            raise self.error
+        return self.reply
+
+
+class Port:
+    def __init__(self, service, runner, session):
+        self.service, self.runner, self._session = service, runner, session
+        self.address = runner.addresses[0]
+
+    async def send(self, path, data=b'{"inputs": []}', method="POST", **headers):
+        url = "http://{}:{}".format(*self.address) + path
+        async with self._session.request(method, url, data=data, headers=headers) as reply:
+            return reply.status, json.loads(await reply.read() or "null")
+
+
+@asynccontextmanager
+async def serving(limit_bytes):
+    service = Recorder()
+    runner = rest.create(service, limit_bytes)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    try:
+        async with aiohttp.ClientSession() as session:
+            yield Port(service, runner, session)
+    finally:
+        await runner.cleanup()
+
+
+@pytest.fixture
+async def port():
+    async with serving(LIMIT) as port:
+        yield port
+
+
+def body(datatype, data, count=1, **fields):
+    tensor = {"name": "x", "datatype": datatype, "shape": [count], "data": data}
+    return json.dumps({"inputs": [tensor | fields]}, separators=(",", ":")).encode()
+
+
+async def chunks(data):
+    yield data
+
+
+async def test_only_trace_and_model_headers_are_passed_on(port):
+    passed = dict.fromkeys(("traceparent", "tracestate", "mm-model-id", "mm-vmodel-id"), "a")
+    others = {"triton-mesh-hop": "r1", "Cookie": "c", "Authorization": "Bearer t", "baggage": "é"}
+    await port.send(INFER, **passed, **others)
+    [call] = port.service.calls
+    assert (dict(call.metadata), call.hop, call.authorization) == (passed, "", "Bearer t")
+    assert call.peer.startswith("ipv4:127.0.0.1:")
+    assert not rights.objection(call.peer, "", "")
+
+
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [
+        (StatusCode.UNAUTHENTICATED, 401),
+        (StatusCode.PERMISSION_DENIED, 403),
+        (StatusCode.RESOURCE_EXHAUSTED, 429),
+        (StatusCode.DEADLINE_EXCEEDED, 504),
+        (StatusCode.FAILED_PRECONDITION, 400),
+    ],
+)
+async def test_the_codes_that_only_the_mesh_gives_have_a_status(port, code, status):
+    port.service.error = CallError(code, "why")
+    assert await port.send(LOAD) == (status, {"error": "why"})
+
+
+async def test_a_node_that_is_not_ready_answers_400_as_triton_does(port):
+    assert await port.send("/v2/health/ready", None, "GET") == (400, None)
+
+
+@pytest.mark.parametrize("action", ["load", "unload"])
+async def test_a_web_page_cannot_load_or_unload(port, action):
+    path = f"/v2/repository/models/m/{action}"
+    assert (await port.send(path, Origin="null"))[0] == 403
+    assert (await port.send(path, None, "GET"))[0] == 405
+    assert port.service.calls == []
+    assert await port.send(path, b"") == (200, None)
+    assert [call.method for call in port.service.calls] == [f"RepositoryModel{action.title()}"]
+
+
+async def test_the_overrides_of_a_load_reach_the_service_for_it_to_judge(port):
+    parameters = {"config": "{}", "file:1/model.py": "aGk=", "flag": True}
+    await port.send(LOAD, json.dumps({"parameters": parameters}))
+    assert pb.RepositoryModelLoadRequest.FromString(
+        port.service.calls[0].payload
+    ) == pb.RepositoryModelLoadRequest(
+        model_name="m",
+        parameters={
+            "config": {"string_param": "{}"},
+            "file:1/model.py": {"bytes_param": b"hi"},
+            "flag": {"bool_param": True},
+        },
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "method"),
+    [
+        ("/v2/systemsharedmemory/region/r/register", "SystemSharedMemoryRegister"),
+        ("/v2/cudasharedmemory/region/r/register", "CudaSharedMemoryRegister"),
+        ("/v2/models/m/trace/setting", "TraceSetting"),
+        ("/v2/trace/setting", "TraceSetting"),
+        ("/v2/logging", "LogSettings"),
+    ],
+)
+async def test_what_concerns_one_host_is_refused_in_the_words_of_the_service(port, path, method):
+    port.service.error = CallError(StatusCode.UNIMPLEMENTED, "why")
+    assert await port.send(path) == (501, {"error": "why"})
+    assert port.service.calls[0].method == method
+
+
+@pytest.mark.parametrize("way", ["declared", "chunked", "compressed", "widened"])
+async def test_past_the_limit_the_error_names_the_flag(port, way):
+    data, headers = {
+        "declared": (io.BytesIO(b" " * LIMIT + b"{}"), {}),
+        "chunked": (chunks(b" " * LIMIT + b"{}"), {}),
+        "compressed": (gzip.compress(b" " * 16 * LIMIT), {"Content-Encoding": "gzip"}),
+        "widened": (body("INT64", [0] * (LIMIT // 4), LIMIT // 4), {}),
+    }[way]
+    status, answer = await port.send(INFER, data, **headers)
+    assert status == 413
+    assert "--max-message-size" in answer["error"]
+    assert port.service.calls == []
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param(b"[" * 100_000, id="deep"),
+        pytest.param(b'{"id": "\\ud800", "inputs": []}', id="half a character in the id"),
+        pytest.param(b'{"inputs": [], "parameters": {"\xff": 1}}', id="a key that is not UTF-8"),
+        pytest.param(b'{"inputs": [], "parameters": {"a": 1%b}}' % (b"0" * 400), id="parameter"),
+        pytest.param(body("BYTES", ["\ud800"]), id="half a character in a tensor"),
+        pytest.param(body("FP64", [10**400]), id="huge number"),
+        pytest.param(body("FP64", [1], 2**62), id="huge shape"),
+        pytest.param(body("FP64", [1], shape=[2**62] * 10_000), id="huge rank"),
+        pytest.param(body("FP64", [{}]), id="object"),
+    ],
+)
+async def test_a_body_that_makes_no_sense_is_refused_with_a_reason(port, data):
+    status, answer = await port.send(INFER, data)
+    assert status in (400, 500)
+    assert answer["error"]
+    assert port.service.calls == []
+
+
+async def test_a_compressed_body_that_is_cut_short_is_refused(port):
+    cut = gzip.compress(b'{"inputs": []}')[:-4]
+    assert (await port.send(INFER, cut, **{"Content-Encoding": "gzip"}))[0] == 400
+
+
+async def test_the_parameters_of_a_reply_are_kept(port):
+    parameters = {"a": {"int64_param": 2**62}, "b": {"bool_param": False}}
+    port.service.reply = pb.ModelInferResponse(parameters=parameters).SerializeToString()
+    assert (await port.send(INFER))[1]["parameters"] == {"a": 2**62, "b": False}
+
+
+async def test_a_client_that_disconnects_cancels_the_call(port):
+    port.service.released.clear()
+    request = asyncio.create_task(port.send(INFER))
+    await port.service.entered.wait()
+    request.cancel()
+    await asyncio.wait_for(port.service.cancelled.wait(), 10)
+
+
+async def test_closing_lets_a_call_finish(port):
+    port.service.released.clear()
+    request = asyncio.create_task(port.send(INFER))
+    await port.service.entered.wait()
+    closed = asyncio.create_task(port.runner.cleanup())
+    await asyncio.wait([closed], timeout=1.2)  # Longer than aiohttp alone would wait.
+    assert not closed.done()
+    port.service.released.set()
+    assert (await request)[0] == 200
+    await closed
+
+
+async def test_closing_lets_a_body_arrive(port):
+    reader, writer = await asyncio.open_connection(*port.address)
+    with closing(writer):
+        head = f"POST {LOAD} HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\nExpect: 100-continue"
+        writer.write(f"{head}\r\n\r\n".encode())
+        await reader.readuntil(b"100 Continue\r\n\r\n")
+        closed = asyncio.create_task(port.runner.cleanup())
+        await asyncio.wait([closed], timeout=0.1)
+        writer.write(b"{}")
+        reply = await reader.read()
+    assert reply.startswith(b"HTTP/1.1 200")
+    assert b"Connection: close" in reply
+    await closed
+
+
+async def test_the_event_loop_keeps_turning_while_a_large_body_is_converted():
+    data = body("FP32", [0.123456789] * 2**21, 2**21)
+    async with serving(64 * LIMIT) as port:
+        request = asyncio.create_task(port.send(INFER, chunks(data)))
+        turns = [time.process_time()]
+        while not request.done():
+            await asyncio.wait([request], timeout=0.001)
+            turns.append(time.process_time())
+    assert request.result()[0] == 200
+    longest = max(after - before for before, after in pairwise(turns))
+    assert longest < (turns[-1] - turns[0]) / 4
