@@ -3,21 +3,26 @@
 import asyncio
 import secrets
 import signal
+import time
 from collections.abc import Coroutine
 from importlib.metadata import version
 from typing import Any
 
-from aiohttp.web import TCPSite
+from aiohttp.web import AppRunner, TCPSite
 
 from mesh.state import Memory, Node, Phase
-from sidecar import metrics, web
+from sidecar import metrics, rest, web
+from sidecar.admin.repository_api import RepositoryApi
 from sidecar.admin.service import Admin
 from sidecar.etcd.client import Etcd
 from sidecar.front import server
 from sidecar.front.host import Host
 from sidecar.front.links import Link, Peers
+from sidecar.front.restarts import Restarts
 from sidecar.front.router import Router
+from sidecar.front.routes import Routes
 from sidecar.front.service import Service
+from sidecar.front.waiting import WaitingRoom
 from sidecar.log import log
 from sidecar.node.drainer import Drainer
 from sidecar.node.inspector import Inspector
@@ -26,7 +31,7 @@ from sidecar.node.meter import Meter
 from sidecar.node.watchdog import Watchdog
 from sidecar.pb import admin_pb2_grpc
 from sidecar.planning import Planning
-from sidecar.settings import Settings
+from sidecar.settings import Address, Settings
 from sidecar.storage import Storage
 from sidecar.store.keys import Keys
 from sidecar.store.membership import Membership
@@ -60,6 +65,8 @@ class Sidecar:
         self._membership = membership = Membership(etcd, keys, node, settings.policy.lease_ttl_s)
         self._planning = Planning(etcd, keys, view, membership, settings.policy)
 
+        message_bytes = settings.limits.message_bytes
+        self._triton_link = Link(str(settings.triton), message_bytes, peer=False)
         self._triton = triton = Triton(settings.triton)
         self._repository = repository = Repository(settings.model_dir)
         storage = Storage(
@@ -71,17 +78,22 @@ class Sidecar:
         self._keeper = keeper = Keeper(
             settings, view, membership, repository, storage, Loader(triton)
         )
-        self._watchdog = Watchdog(settings, triton, repository, membership, keeper)
+        self._watchdog = Watchdog(
+            settings, triton, repository, membership, keeper, self._triton_link.sever
+        )
         self._inspector = Inspector(view, membership, storage)
         self._meter = meter = Meter(membership, lambda: {model for model, _ in keeper.residents})
         self._drainer = Drainer(settings, view, membership, keeper)
 
-        message_bytes = settings.limits.message_bytes
-        self._triton_link = Link(str(settings.triton), message_bytes, peer=False)
         self._peers = Peers(message_bytes)
-        host = Host(keeper, meter, self._triton_link)
-        router = Router(node.id, settings.limits, view, host, self._peers, meter)
-        self._service = Service(router, view, self._watchdog)
+        routes = Routes(view)
+        self._restarts = Restarts(routes, self._peers)
+        host = Host(keeper, meter, self._triton_link, self._restarts)
+        waiting = WaitingRoom(settings.limits, routes, meter)
+        router = Router(node.id, settings.limits, view, routes, host, self._peers, waiting)
+        repository_api = RepositoryApi(view, storage, settings.admin_token)
+        self._service = Service(router, view, self._watchdog, repository_api)
+        self._rest = rest.create(self._service, message_bytes)
         self._health = server.Health(self._why_not_ready)
         self._admin = Admin(settings, view, storage, self._drainer)
         self._grpc = server.create(self._service, self._health, message_bytes)
@@ -100,33 +112,29 @@ class Sidecar:
             async with asyncio.TaskGroup() as tasks:
                 running = [tasks.create_task(duty) for duty in self._duties()]
                 await self._drainer.changed.until(self._may_exit)
-                log.info("exiting")
-                self._health.close()
-                self._admin.close()
-                await self._grpc.stop(0 if self._impatient else _LAST_REQUESTS_S)
-                await self._service.tokens.idle(1.0)  # `stop` can return before its handlers do.
-                for task in running:
-                    task.cancel()
+                await self._finish_requests()
+                # A duty that is handling a failure as it is cancelled can miss the cancellation.
+                while running := [task for task in running if task.cancel()]:
+                    await asyncio.wait(running, timeout=0.5)
             await self._membership.leave()
         finally:
             await self._grpc.stop(0)
-            await self._http.cleanup()
+            for runner in (self._rest, self._http):
+                if runner.server:
+                    await runner.cleanup()
             for client in (self._triton_link, self._triton, self._etcd):
                 await client.close()
         return 130 if self._impatient else 0
 
     async def _open(self) -> None:
         settings = self._settings
-        await self._http.setup()
         try:
             self._grpc.add_insecure_port(str(settings.listen))
         except RuntimeError:
             raise CannotStart(f"cannot listen on {settings.listen} (--listen)") from None
-        try:
-            await TCPSite(self._http, *settings.http_listen).start()
-        except OSError as error:
-            where = f"{settings.http_listen} (--http-listen)"
-            raise CannotStart(f"cannot listen on {where}: {error.strerror}") from None
+        await _listen(self._http, settings.http_listen, "--http-listen")
+        if settings.rest_listen:
+            await _listen(self._rest, settings.rest_listen, "--rest-listen")
         # Only now: a second sidecar started by mistake must not clear the first one's downloads.
         try:
             self._repository.open()
@@ -134,6 +142,20 @@ class Sidecar:
             raise CannotStart(f"cannot write to --model-dir: {error}") from None
         await self._grpc.start()
         log.info("listening", grpc=str(settings.listen), http=str(settings.http_listen))
+
+    async def _finish_requests(self) -> None:
+        """Send GOAWAY, and give what is in flight the rest of the drain's time."""
+        log.info("exiting", requests_in_flight=self._service.tokens.held)
+        for watchers in (self._health, self._admin, self._service):
+            watchers.close()
+        left_s = self._drainer.terminated_at + self._settings.drain_timeout_s - time.monotonic()
+        grace_s = max(left_s, _LAST_REQUESTS_S)
+        rest_sites = (site.stop() for site in list(self._rest.sites))
+        stopped = asyncio.gather(self._grpc.stop(grace_s), *rest_sites)
+        # `stop` can return before its handlers do, and knows nothing of REST.
+        done = asyncio.gather(stopped, self._service.tokens.idle(grace_s))
+        done.add_done_callback(lambda _: self._drainer.changed.fire())
+        await self._drainer.changed.until(lambda: done.done() or self._impatient)
 
     def _duties(self) -> list[Coroutine[Any, Any, None]]:
         fleet = self._view.fleet
@@ -148,6 +170,7 @@ class Sidecar:
             self._meter.run(),
             self._drainer.run(),
             self._peers.run(lambda: {node.address for node in fleet.nodes.values()}),
+            self._restarts.run(),
             metrics.watch_loop_lag(),
         ]
 
@@ -173,4 +196,14 @@ class Sidecar:
 
     def _may_exit(self) -> bool:
         drainer = self._drainer
-        return self._impatient or (drainer.terminating and drainer.drain.phase is Phase.DRAINED)
+        return self._impatient or (
+            drainer.terminated_at > 0 and drainer.drain.phase is Phase.DRAINED
+        )
+
+
+async def _listen(runner: AppRunner, address: Address, flag: str) -> None:
+    await runner.setup()
+    try:
+        await TCPSite(runner, *address).start()
+    except OSError as error:
+        raise CannotStart(f"cannot listen on {address} ({flag}): {error.strerror}") from None

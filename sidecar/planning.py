@@ -3,7 +3,9 @@
 import asyncio
 import random
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import ParamSpec
 
 from mesh import moves, planner
 from mesh.agenda import Agenda
@@ -12,10 +14,12 @@ from mesh.fleet import Key, Kind, Record
 from sidecar import metrics
 from sidecar.etcd.client import MAX_OPERATIONS, Etcd, EtcdError
 from sidecar.log import log
+from sidecar.store import codec
 from sidecar.store.keys import Keys
 from sidecar.store.membership import Membership
 from sidecar.store.view import View
 
+P = ParamSpec("P")
 _SLICE_S = 0.002  # Then inference gets the event loop back.
 
 
@@ -87,7 +91,7 @@ class Planning:
                 batch, idle = self._gather(agenda)
                 if idle and not batch.plans and time.time() >= rebalance_at:
                     rebalance_at = time.time() + self._policy.rebalance_every_s
-                    move = moves.rebalance(view.fleet, time.time(), self._policy)
+                    move = _safely(moves.rebalance, view.fleet, time.time(), self._policy)
                     if move and view.legible(move.model):
                         batch.add(move)
                 if batch.plans:
@@ -112,11 +116,8 @@ class Planning:
                 break
             if not view.legible(model):
                 continue
-            try:
-                plan = planner.plan(view.fleet, model, now, self._policy, random.random())
-            except Exception:
-                # One model that trips the planner must not take inference down with it.
-                log.exception("cannot plan a model", model=model)
+            plan = _safely(planner.plan, view.fleet, model, now, self._policy, random.random())
+            if plan is None:
                 continue
             if not plan.writes:
                 agenda.planned(plan)
@@ -143,3 +144,15 @@ class Planning:
             for decision in plan.decisions:
                 metrics.DECISIONS.labels(decision.act).inc()
                 log.info(decision.reason, model=decision.model, act=decision.act)
+
+
+def _safely(decide: Callable[P, Plan | None], *args: P.args, **kwargs: P.kwargs) -> Plan | None:
+    """A model that trips the planner, or cannot be stored, must not bring down node after node."""
+    try:
+        plan = decide(*args, **kwargs)
+        for status in filter(None, plan.writes.values() if plan else ()):
+            codec.encode(status)
+    except Exception:
+        log.exception("cannot plan", about=[arg for arg in args if isinstance(arg, str)])
+        return None
+    return plan

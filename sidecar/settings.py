@@ -42,6 +42,7 @@ class Settings:
     node_id: str
     listen: Address
     http_listen: Address
+    rest_listen: Address | None
     advertise: Address
     etcd: tuple[str, ...]
     mesh: str

@@ -1,8 +1,14 @@
-"""Two small things that asyncio lacks: waiting on a condition, and counting work in flight."""
+"""Sharing one event loop: waiting on a condition, counting work in flight, and taking turns."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+_SLICE_S = 0.002
 
 
 class Pulse:
@@ -52,3 +58,14 @@ class Tokens:
 
     async def idle(self, timeout_s: float | None = None) -> bool:
         return await self._returned.until(lambda: not self.held, timeout_s)
+
+
+async def in_slices(items: Iterable[T], convert: Callable[[T], R]) -> list[R]:
+    """Like `map`, but it lets inference run in between."""
+    results, pause_at = [], time.monotonic() + _SLICE_S
+    for item in items:
+        results.append(convert(item))
+        if time.monotonic() > pause_at:
+            await asyncio.sleep(0)
+            pause_at = time.monotonic() + _SLICE_S
+    return results

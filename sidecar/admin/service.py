@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from typing import TypeVar
 
 from grpc import StatusCode
 
@@ -20,12 +19,10 @@ from sidecar.node.drainer import Drainer
 from sidecar.pb import admin_pb2 as pb
 from sidecar.pb import records_pb2
 from sidecar.settings import Settings
+from sidecar.signals import in_slices
 from sidecar.storage import SourceError, Storage
 from sidecar.store import codec
 from sidecar.store.view import View
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class Admin:
@@ -41,7 +38,7 @@ class Admin:
 
     async def Apply(self, request: pb.ApplyRequest, context: Context) -> pb.ApplyResponse:
         async with self._answering(context, changes=True):
-            specs = await _each(request.specs, lambda message: codec.read(Spec, message))
+            specs = await in_slices(request.specs, lambda message: codec.read(Spec, message))
             changes = await self._specs.apply(specs, request.owner, request.prune, request.dry_run)
             return pb.ApplyResponse(changes=changes)
 
@@ -94,7 +91,7 @@ class Admin:
     async def Export(self, _: pb.ExportRequest, context: Context) -> pb.ExportResponse:
         async with self._answering(context):
             specs = [spec for _, spec in sorted(self._fleet.specs.items())]
-            messages = await _each(specs, lambda spec: codec.fill(records_pb2.Spec(), spec))
+            messages = await in_slices(specs, lambda spec: codec.fill(records_pb2.Spec(), spec))
             return pb.ExportResponse(specs=messages)
 
     async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
@@ -150,7 +147,7 @@ class Admin:
             else:
                 response.deleted.append(name)
 
-        await _each(sorted(names), add)
+        await in_slices(sorted(names), add)
         return response
 
     @asynccontextmanager
@@ -170,13 +167,3 @@ class Admin:
             await context.abort(error.code, error.brief())
         except (codec.Illegible, SourceError) as error:
             await context.abort(StatusCode.INVALID_ARGUMENT, str(error))
-
-
-async def _each(items: Iterable[T], convert: Callable[[T], R]) -> list[R]:
-    """Like `map`, but it lets inference run in between."""
-    results = []
-    for number, item in enumerate(items, start=1):
-        results.append(convert(item))
-        if number % 100 == 0:
-            await asyncio.sleep(0)
-    return results

@@ -13,6 +13,7 @@ from sidecar import modelfile
 from sidecar.etcd.client import MAX_OPERATIONS, EtcdError
 from sidecar.front.calls import CallError
 from sidecar.pb import admin_pb2 as pb
+from sidecar.signals import in_slices
 from sidecar.storage import SourceError, Storage
 from sidecar.store.view import View
 
@@ -32,7 +33,7 @@ class Specs:
     ) -> list[pb.ApplyResponse.Change]:
         if prune and not owner:
             raise CallError(StatusCode.INVALID_ARGUMENT, "pruning needs an owner")
-        wanted = _checked(replace(spec, owner=owner or spec.owner) for spec in asked)
+        wanted = await _checked(replace(spec, owner=owner or spec.owner) for spec in asked)
         stored = self._view.fleet.specs
         unlisted = [n for n, s in stored.items() if prune and s.owner == owner and n not in wanted]
 
@@ -42,18 +43,18 @@ class Specs:
             return None if before and before.owner == owner else before
 
         edited = await self._edit([*wanted, *sorted(unlisted)], edit, dry_run)
-        return [_change(*entry) for entry in edited]
+        return await in_slices(edited, lambda entry: _change(*entry))
 
     async def delete(self, model: str) -> str:
-        await self._edit_one(model, lambda _: None)
+        await self.edit(model, lambda _: None)
         return f"{model} deleted"
 
     async def retry(self, model: str) -> str:
-        await self._edit_one(model, rules.retried)
+        await self.edit(model, rules.retried)
         return f"{model} will be tried again"
 
     async def reload(self, model: str) -> str:
-        await self._edit_one(model, rules.reloaded)
+        await self.edit(model, rules.reloaded)
         return f"{model} will be read from its source again"
 
     async def rollback(self, model: str) -> str:
@@ -75,7 +76,7 @@ class Specs:
                 raise CallError(StatusCode.ABORTED, f"{model} was changed meanwhile. Try again.")
             return rules.rolled_back(spec, back.recipe, back.id)
 
-        await self._edit_one(model, roll_back)
+        await self.edit(model, roll_back)
         return f"{model} is going back to revision {back.id} from {back.recipe.source}"
 
     async def _require_files(self, model: str, revision: str, recipe: Recipe, digest: str) -> None:
@@ -88,7 +89,7 @@ class Specs:
         details = f"cannot roll {model} back to {revision}: {cause}. Restore them, or apply others."
         raise CallError(StatusCode.FAILED_PRECONDITION, details)
 
-    async def _edit_one(self, model: str, change: Callable[[Spec], Spec | None]) -> None:
+    async def edit(self, model: str, change: Callable[[Spec], Spec | None]) -> None:
         [(_, before, _)] = await self._edit([model], lambda _, spec: spec and change(spec))
         if before is None:
             raise unknown_model(model)
@@ -125,15 +126,18 @@ def unknown_model(model: str) -> CallError:
     return CallError(StatusCode.NOT_FOUND, f"there is no model named {model[:200]!r}")
 
 
-def _checked(specs: Iterable[Spec]) -> dict[str, Spec]:
+async def _checked(specs: Iterable[Spec]) -> dict[str, Spec]:
     by_name: dict[str, Spec] = {}
-    for spec in specs:
+
+    def check(spec: Spec) -> None:
         try:
             modelfile.check(spec)
             if by_name.setdefault(spec.name, spec) is not spec:
                 raise ValueError("it is listed twice")
         except ValueError as error:
             raise CallError(StatusCode.INVALID_ARGUMENT, f"{spec.name[:200]!r}: {error}") from None
+
+    await in_slices(specs, check)
     return by_name
 
 

@@ -32,6 +32,9 @@ def run(
     http_listen: Annotated[
         str, _flag("http-listen", "HOST:PORT", "/live, /ready, /prestop, /metrics.")
     ] = "0.0.0.0:8090",
+    rest_listen: Annotated[
+        str, _flag("rest-listen", "HOST:PORT", "KServe v2 over HTTP. Default: off.")
+    ] = "",
     advertise: Annotated[
         str, _flag("advertise", "HOST:PORT", "Where peers reach this node. Default: from --listen.")
     ] = "",
@@ -106,6 +109,7 @@ def run(
         node_id=_parsed("node-id", node_id or socket.gethostname(), _name),
         listen=grpc_at,
         http_listen=_parsed("http-listen", http_listen, Address.parse),
+        rest_listen=_parsed("rest-listen", rest_listen, Address.parse) if rest_listen else None,
         advertise=_parsed("advertise", advertise or listen, _reachable),
         etcd=_parsed("etcd", etcd, _endpoints),
         mesh=_parsed("mesh", mesh, _name),

@@ -15,7 +15,8 @@ Metadata = tuple[tuple[str, str | bytes], ...]
 # Between sidecars.
 OWN_PREFIX = "triton-mesh-"
 HOP = "triton-mesh-hop"  # On a forwarded request: the revision that it is for.
-OUTCOME = "triton-mesh-outcome"  # On its error: "answer", "refused", "full" or "lost".
+FORGET = "triton-mesh-forget"  # Not to be run: its sequence started elsewhere this long ago.
+OUTCOME = "triton-mesh-outcome"  # On an error: the `outcome` of one of the classes below.
 HOLDERS = "triton-mesh-holders"  # On a refusal: where else to try.
 
 _HINTS = 8
@@ -28,7 +29,10 @@ class Call:
     payload: bytes
     metadata: Metadata = ()
     deadline: float | None = None  # On the monotonic clock.
+    peer: str = ""  # The caller's address as gRPC writes it: "ipv4:127.0.0.1:4000".
+    authorization: str = ""
     hop: str = ""
+    forget_age_s: float | None = None
 
     def timeout_s(self) -> float | None:
         return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.0)
@@ -68,6 +72,12 @@ class Refused(CallError):
         return (*super().trailers(), (HOLDERS, json.dumps(hints)))
 
 
+class NotOpen(Refused):
+    """The node was reached, and has no such copy or no such sequence."""
+
+    outcome = "not-open"
+
+
 class Full(Refused):
     """The copy's queue is full. If every copy's is, the caller is told so."""
 
@@ -85,9 +95,9 @@ class Lost(CallError):
 
 def from_peer(code: StatusCode, details: str, outcome: str, holders: str) -> CallError:
     match outcome:
-        case Refused.outcome:
+        case Refused.outcome | NotOpen.outcome:
             hints = [Holder(*hint) for hint in json.loads(holders or "[]")]
-            return Refused(details, hints)
+            return (NotOpen if outcome == NotOpen.outcome else Refused)(details, hints)
         case Full.outcome:
             return Full(details)
         case Lost.outcome:

@@ -1,44 +1,85 @@
 """The last step of a request: into a copy on this node, and back under the client's name."""
 
 import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
+from mesh.sequences import Step
 from mesh.state import CopyState, Fault
-from sidecar.front import wire
-from sidecar.front.calls import Call, CallError, Full, Refused
+from sidecar.front import requests, wire
+from sidecar.front.calls import Call, CallError, Full, NotOpen, Refused
 from sidecar.front.links import Link
+from sidecar.front.restarts import Restarts
 from sidecar.node.keeper import Keeper
 from sidecar.node.meter import Meter
 from sidecar.node.resident import Resident
 from sidecar.triton.names import for_client
 
 _STUB_DIED = re.compile(r"Stub process '(.*)_\d+_\d+' is not healthy")
+_NOT_USE = ("ModelReady", "ModelStatistics")  # Watching a model must not keep it loaded.
 
 
 class Host:
-    def __init__(self, keeper: Keeper, meter: Meter, triton: Link) -> None:
-        self._keeper, self._meter, self._triton = keeper, meter, triton
+    def __init__(self, keeper: Keeper, meter: Meter, triton: Link, restarts: Restarts) -> None:
+        self.triton = triton
+        self._keeper, self._meter, self._restarts = keeper, meter, restarts
 
     async def call(self, call: Call, model: str, revision: str) -> bytes:
-        resident = self._keeper.residents.get((model, revision))
-        if resident is None or resident.copy.state is not CopyState.READY:
-            raise Refused(f"revision {revision} of {model} is not ready on this node")
-        payload = call.payload + wire.field(wire.NAME, resident.name.encode())
-        with resident.tokens, self._meter.dial(model):
+        async with self.admit(call, model, revision) as resident:
+            payload = call.payload + wire.field(wire.NAME, resident.name.encode())
             try:
-                reply = await self._triton.unary(
+                reply = await self.triton.unary(
                     call.method, payload, call.metadata, call.timeout_s()
                 )
             except CallError as error:
-                raise _judge(error, resident) from None
-        if call.method == "ModelConfig":
-            return _config_for_client(reply, model, revision)
-        return reply if call.method == "ModelReady" else wire.renamed(reply, resident.name, model)
+                raise judge(error, resident) from None
+        match call.method:
+            case "ModelConfig":
+                return _config_for_client(reply, model, revision)
+            case "ModelReady" | "ModelStatistics":
+                return reply
+        return wire.renamed(reply, resident.name, model)
+
+    @asynccontextmanager
+    async def admit(self, call: Call, model: str, revision: str) -> AsyncIterator[Resident]:
+        """Hold a token on a copy for one request, or refuse it before anything has run."""
+        resident = self._keeper.residents.get((model, revision))
+        step = requests.step_of(call) if resident and resident.sequences.idle_s else None
+        if resident and step and not step.start:
+            if resident.copy.problem or step.sequence not in resident.sequences:
+                raise NotOpen(f"sequence {step.sequence!r} is not open on this copy")
+        elif resident is None or resident.copy.state is not CopyState.READY:
+            raise NotOpen(f"revision {revision} of {model} is not ready on this node")
+        with resident.tokens:
+            if call.method in _NOT_USE:
+                yield resident
+            elif step is None:
+                with self._meter.dial(model):
+                    yield resident
+            else:
+                with self._meter.dial(model), resident.sequences.running(step):
+                    if step.start:
+                        await self._start(call, resident, step)
+                    yield resident
+
+    def forget(self, call: Call, model: str, revision: str, age_s: float) -> None:
+        if (resident := self._keeper.residents.get((model, revision))) and (
+            step := requests.step_of(call)
+        ):
+            resident.sequences.forget(step.sequence, age_s)
+
+    async def _start(self, call: Call, resident: Resident, step: Step) -> None:
+        copy = resident.copy
+        for other in self._keeper.residents.values():
+            if other.copy.model == copy.model and other is not resident:
+                other.sequences.forget(step.sequence, age_s=0.0)
+        await self._restarts.announce(call, copy.model, copy.node, resident.sequences.idle_s)
 
 
-def _judge(error: CallError, resident: Resident) -> CallError:
+def judge(error: CallError, resident: Resident) -> CallError:
     """Tell Triton's refusals from a model's errors by their text: a model can return any code."""
     if type(error) is not CallError:
         return error
@@ -46,14 +87,15 @@ def _judge(error: CallError, resident: Resident) -> CallError:
     details = for_client(text, resident.copy.model, resident.copy.revision)
     if unknown + "is not found" in text or unknown + "has no available versions" in text:
         resident.fail(Fault.LOST, "Triton no longer has it loaded")
-        return Refused(details)
-    if error.code is StatusCode.UNAVAILABLE:
+        return NotOpen(details)
+    if error.code in (StatusCode.UNAVAILABLE, StatusCode.UNKNOWN):  # A stream gives no code.
         if text.endswith("Exceeds maximum queue size"):
             return Full(details)
         if "Server is stopping" in text or text == "Server exiting":
             return Refused(details)
-    if (died := _STUB_DIED.search(text)) and error.code is StatusCode.INTERNAL:
-        if died[1].startswith(resident.name):
+    if died := _STUB_DIED.search(text):
+        helpers = [helper.partition("@")[0] for helper in resident.copy.helpers]
+        if died[1].startswith(resident.name) or died[1] in helpers:
             resident.fail(Fault.LOST, "the model's process has died")
     return CallError(error.code, details)
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
@@ -25,34 +26,74 @@ _PEER_OPTIONS = (
 )
 
 
+class Stream:
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    async def write(self, payload: bytes) -> None:
+        # If the call is over, reading says why.
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await self._call.write(payload)
+
+    async def read(self) -> bytes | None:
+        data = await self._call.read()
+        return data if isinstance(data, bytes) else None
+
+
 class Link:
     def __init__(self, address: str, max_message_bytes: int, peer: bool) -> None:
         self.address = address
         self.in_flight = 0
         self.used_at = time.monotonic()
         self._max_message_bytes, self._peer = max_message_bytes, peer
-        options = _PEER_OPTIONS if peer else ()
-        self._channel = channels.connect(address, max_message_bytes + _HEADROOM_BYTES, *options)
-        self._methods: dict[str, Any] = {}
         self._silent = False
+        self._open()
 
     async def close(self) -> None:
         await self._channel.close()
 
+    async def sever(self) -> None:
+        """Give up on every call in flight, as if the connection had broken."""
+        old = self._channel
+        self._open()
+        await old.close()
+
     async def unary(
         self, method: str, payload: bytes, metadata: Metadata, timeout_s: float | None
     ) -> bytes:
-        send = self._methods.get(method)
-        if send is None:
-            send = self._methods[method] = self._channel.unary_unary(f"/{calls.SERVICE}/{method}")
+        async with self._calling() as channel:
+            send = channel.unary_unary(f"/{calls.SERVICE}/{method}")
+            reply: bytes = await send(payload, metadata=metadata, timeout=timeout_s)
+            return reply
+
+    @asynccontextmanager
+    async def stream(self, metadata: Metadata, timeout_s: float | None) -> AsyncIterator[Stream]:
+        async with self._calling() as channel:
+            begin = channel.stream_stream(f"/{calls.SERVICE}/ModelStreamInfer")
+            call = begin(metadata=metadata, timeout=timeout_s)
+            try:
+                yield Stream(call)
+            finally:
+                call.cancel()
+
+    def _open(self) -> None:
+        options = _PEER_OPTIONS if self._peer else ()
+        limit_bytes = self._max_message_bytes + _HEADROOM_BYTES
+        self._channel = channels.connect(self.address, limit_bytes, *options)
+
+    @asynccontextmanager
+    async def _calling(self) -> AsyncIterator[Any]:
         self.in_flight += 1
         try:
             if self._channel.get_state() is not ChannelConnectivity.READY:
                 await self._connect()
-            reply: bytes = await send(payload, metadata=metadata, timeout=timeout_s)
-            return reply
+            yield self._channel
         except grpc.aio.AioRpcError as error:
             raise self._translate(error) from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise Lost(f"{self.address} has stopped answering") from None  # By `sever`.
         finally:
             self.in_flight -= 1
             self.used_at = time.monotonic()

@@ -1,58 +1,72 @@
 """Takes a request to a copy that will answer it, wherever that is. Bytes in, bytes out."""
 
 import random
-import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 from grpc import StatusCode
 
-from mesh import words
-from mesh.routing import Holder, Rank, Route, choices
-from sidecar.front import calls, wire
-from sidecar.front.calls import Call, CallError, Full, Lost, Refused
+from mesh import routing, sequences, words
+from mesh.routing import Holder, Route
+from mesh.sequences import Step
+from sidecar.front import calls, requests
+from sidecar.front.calls import Call, CallError, Full, Lost, NotOpen, Refused
 from sidecar.front.host import Host
 from sidecar.front.links import Peers
 from sidecar.front.routes import Routes
-from sidecar.node.meter import Meter
+from sidecar.front.waiting import WaitingRoom
 from sidecar.settings import Limits
 from sidecar.store.view import View
 
-_TRY_AGAIN_S = 0.2  # While the view names copies that do not answer.
+
+@dataclass(slots=True)
+class Attempt:
+    """One request on its way, and what has happened to it so far."""
+
+    call: Call
+    model: str
+    send: Callable[[Call, str, Holder], Awaitable[bytes]]
+    prefers: Callable[[Holder], bool] | None = None  # Among copies that are as good.
+    repeatable: bool = True  # It may be sent once more if a connection breaks under it.
+    last_refusal: str = ""
 
 
 class Router:
     def __init__(
-        self, node_id: str, limits: Limits, view: View, host: Host, peers: Peers, meter: Meter
+        self,
+        node_id: str,
+        limits: Limits,
+        view: View,
+        routes: Routes,
+        host: Host,
+        peers: Peers,
+        waiting: WaitingRoom,
     ) -> None:
-        self.routes = Routes(view)
-        self._node_id, self._limits, self._view = node_id, limits, view
-        self._host, self._peers, self._meter = host, peers, meter
+        self.node_id, self.routes, self.host, self.peers = node_id, routes, host, peers
+        self._limits, self._view, self._waiting = limits, view, waiting
         self._in_flight: Counter[tuple[str, str]] = Counter()
-        self._waiting = self._waiting_bytes = 0
 
     async def call(self, call: Call) -> bytes:
         model = self.model_of(call)
-        if call.hop:
-            return await self._serve_for_peer(call, model)
-        attempt = Attempt(call, model)
-        with ExitStack() as stack:
-            while True:
-                route = self.route(model)
-                if (reply := await self.offer(attempt, route)) is not None:
-                    return reply
-                await self._wait(attempt, route, stack)
+        if not call.hop:
+            return await self.deliver(Attempt(call, model, self.send))
+        # A forwarded request is served here or refused, never forwarded again.
+        try:
+            if call.forget_age_s is not None:
+                self.host.forget(call, model, call.hop, call.forget_age_s)
+                raise NotOpen("forgotten")
+            return await self.host.call(call, model, call.hop)
+        except Refused as refusal:
+            raise self.with_holders(refusal, model) from None
 
     def model_of(self, call: Call) -> str:
         if len(call.payload) > self._limits.message_bytes:
             sizes = words.size(len(call.payload)), words.size(self._limits.message_bytes)
             details = "the request is {}, more than the limit of {} (--max-message-size)"
             raise CallError(StatusCode.RESOURCE_EXHAUSTED, details.format(*sizes))
-        try:
-            return wire.text(call.payload, wire.NAME)
-        except wire.Malformed as error:
-            raise CallError(StatusCode.INVALID_ARGUMENT, f"malformed request: {error}") from None
+        return requests.model_of(call)
 
     def route(self, model: str) -> Route:
         if not self._view.synced:
@@ -63,101 +77,96 @@ class Router:
             raise CallError(StatusCode.NOT_FOUND, details)
         return route
 
-    async def offer(self, attempt: "Attempt", route: Route) -> bytes | None:
+    def with_holders(self, refusal: Refused, model: str) -> Refused:
+        """Name the copies that this node knows, so that a stale view still finds the model."""
+        route = self.routes.get(model)
+        refusal.holders = route.holders if route else ()
+        return refusal
+
+    async def send(self, call: Call, model: str, holder: Holder) -> bytes:
+        if holder.node == self.node_id:
+            return await self.host.call(call, model, holder.revision)
+        metadata = (*call.metadata, (calls.HOP, holder.revision))
+        link = self.peers.link(holder.address)
+        return await link.unary(call.method, call.payload, metadata, call.timeout_s())
+
+    async def deliver(self, attempt: Attempt) -> bytes:
+        """Offer the request until a copy takes it, waiting for a load if need be."""
+        model, until = attempt.model, 0.0
+        with ExitStack() as seated:
+            while True:
+                route = self.route(model)
+                if (reply := await self.offer(attempt, route)) is not None:
+                    return reply
+                if route != self.route(model):
+                    continue
+                self._waiting.turn_away_if_hopeless(model, route)
+                seat = self._waiting.seat(model, len(attempt.call.payload))
+                until = until or seated.enter_context(seat)
+                await self._waiting.wait(model, route, until, self._why_waiting(attempt))
+
+    async def offer(self, attempt: Attempt, route: Route) -> bytes | None:
         """Offer the request to each copy in turn. None if no copy took it."""
-        model = attempt.model
-        holders = choices(
-            route, self._node_id, lambda holder: self._in_flight[model, holder.node], random.random
-        )
-        full = None
+        step = requests.step_of(attempt.call) if route.stateful else None
+        holders = self._choices(attempt, route, step)
+        full, unreached = None, None
         for holder in holders:  # The list grows as refusals name other holders.
             try:
-                return await self._send(attempt.call, model, holder)
+                return await self._counted(attempt, holder)
             except Full as error:
                 full = error
             except Refused as error:
                 attempt.last_refusal = error.details
+                unreached = unreached if isinstance(error, NotOpen) else error
                 known = {(h.node, h.revision) for h in holders}
                 holders += [h for h in error.holders if (h.node, h.revision) not in known]
             except Lost as error:
-                if attempt.lost:
+                if step:
+                    raise _sequence_lost(attempt.model, step, error) from None
+                if not attempt.repeatable:
                     raise CallError(error.code, error.details) from None
-                attempt.lost = True
+                attempt.repeatable = False
         if full:
             raise CallError(full.code, full.details)
+        if step and not step.start:
+            raise _sequence_lost(attempt.model, step, unreached)
         return None
 
-    async def _send(self, call: Call, model: str, holder: Holder) -> bytes:
-        key = model, holder.node
+    def _choices(self, attempt: Attempt, route: Route, step: Step | None) -> list[Holder]:
+        model = attempt.model
+        if step:
+            return sequences.choices(self._view.fleet, model, route, step)
+        holders = routing.choices(
+            route, self.node_id, lambda holder: self._in_flight[model, holder.node], random.random
+        )
+        if attempt.prefers and holders:
+            prefers, best = attempt.prefers, (holders[0].revision, holders[0].rank)
+            holders.sort(key=lambda h: not ((h.revision, h.rank) == best and prefers(h)))
+        return holders
+
+    async def _counted(self, attempt: Attempt, holder: Holder) -> bytes:
+        key = attempt.model, holder.node
         self._in_flight[key] += 1
         try:
-            if holder.node == self._node_id:
-                return await self._host.call(call, model, holder.revision)
-            metadata = (*call.metadata, (calls.HOP, holder.revision))
-            link = self._peers.link(holder.address)
-            return await link.unary(call.method, call.payload, metadata, call.timeout_s())
+            return await attempt.send(attempt.call, attempt.model, holder)
         finally:
             self._in_flight[key] -= 1
             if not self._in_flight[key]:
                 del self._in_flight[key]
 
-    async def _serve_for_peer(self, call: Call, model: str) -> bytes:
-        """A forwarded request is served here or refused, never forwarded again."""
-        try:
-            return await self._host.call(call, model, call.hop)
-        except Refused as refusal:
-            if route := self.routes.get(model):
-                refusal.holders = [h for h in route.holders if h.rank is not Rank.CLOSING]
-            raise
-
-    async def _wait(self, attempt: "Attempt", route: Route, stack: ExitStack) -> None:
-        """Until it is worth offering the request again."""
-        model, now = attempt.model, time.monotonic()
-        self._meter.asked_for(model)
-        if route.refusal:
-            raise CallError(StatusCode.UNAVAILABLE, route.refusal)
-        if not attempt.waiting_since:
-            attempt.waiting_since = now
-            stack.enter_context(self._seat(attempt))
-        left_s = attempt.waiting_since + self._limits.wait_s - now
-        if left_s <= 0:
-            status = self._view.fleet.status(model)
-            why = attempt.last_refusal or (status.reason if status else "waiting for the planner")
-            waited = words.duration(self._limits.wait_s)
-            details = f"{model} had no ready copy for {waited} (--max-wait): {why}"
-            raise CallError(StatusCode.UNAVAILABLE, details)
-        await self.routes.changed(
-            model, route, min(_TRY_AGAIN_S, left_s) if route.holders else left_s
-        )
-
-    @contextmanager
-    def _seat(self, attempt: "Attempt") -> Iterator[None]:
-        size, limits = len(attempt.call.payload), self._limits
-        crowded = ""
-        if self._waiting >= limits.waiting_requests:
-            crowded = f"{self._waiting} requests wait for loads (--max-waiting)"
-        elif self._waiting and self._waiting_bytes + size > limits.waiting_bytes:
-            crowded = f"{words.size(self._waiting_bytes)} wait for loads (--max-waiting-size)"
-        if crowded:
-            details = f"{attempt.model} has no ready copy, and already {crowded}"
-            raise CallError(StatusCode.RESOURCE_EXHAUSTED, details)
-        self._waiting += 1
-        self._waiting_bytes += size
-        try:
-            with self._meter.waiting(attempt.model):
-                yield
-        finally:
-            self._waiting -= 1
-            self._waiting_bytes -= size
+    def _why_waiting(self, attempt: Attempt) -> str:
+        status = self._view.fleet.status(attempt.model)
+        return attempt.last_refusal or (status.reason if status else "waiting for the planner")
 
 
-class Attempt:
-    """What has happened to one request so far."""
-
-    __slots__ = ("call", "last_refusal", "lost", "model", "waiting_since")
-
-    def __init__(self, call: Call, model: str) -> None:
-        self.call, self.model = call, model
-        self.lost = False  # A connection broke under it. That is forgiven once.
-        self.last_refusal = ""
-        self.waiting_since = 0.0
+def _sequence_lost(model: str, step: Step, cause: CallError | None) -> CallError:
+    if cause:
+        details = f"sequence {step.sequence} of model '{model}' is lost: {cause.details}"
+        return CallError(StatusCode.UNAVAILABLE, f"{details}. Start it again.")
+    # It begins with Triton's own words, which clients match.
+    return CallError(
+        StatusCode.INVALID_ARGUMENT,
+        f"inference request for sequence {step.sequence} to model '{model}' must specify the "
+        "START flag on the first request of the sequence. No copy has it open: it never started, "
+        "has ended, went idle, or was lost with its copy.",
+    )

@@ -4,6 +4,7 @@ from collections import Counter
 
 from mesh.fleet import Touched
 from mesh.routing import Route, route
+from mesh.state import Role
 from sidecar.signals import Pulse
 from sidecar.store.view import View
 
@@ -21,6 +22,13 @@ class Routes:
         if found is None and (found := route(self._fleet, model)):
             self._routes[model] = found
         return found
+
+    def decoupled(self, model: str) -> bool:
+        """Whether a request may get any number of replies."""
+        status = self._fleet.status(model)
+        revisions = (status.target, status.serving) if status else ()
+        parts = (part for revision in revisions if revision for part in revision.parts)
+        return any(part.decoupled and part.role is not Role.HELPER for part in parts)
 
     async def changed(self, model: str, seen: Route, timeout_s: float) -> None:
         pulse = self._pulses.setdefault(model, Pulse())

@@ -1,5 +1,6 @@
 """The gRPC port: inference as raw bytes, with health, reflection and the admin API beside it."""
 
+import re
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -20,7 +21,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 # gRPC refuses a message past its limit in its own words. Accepting larger ones than the mesh
 # does lets the error name the flag.
 _OVERSIZE_ACCEPTED = 4
-_NOT_PASSED_ON = (calls.OWN_PREFIX, "grpc-", "user-agent", "authorization", ":")
+_NOT_PASSED_ON = (calls.OWN_PREFIX, "grpc-", "user-agent", ":")
 
 
 def create(service: Service, health: "Health", max_message_bytes: int) -> grpc.aio.Server:
@@ -37,6 +38,7 @@ def create(service: Service, health: "Health", max_message_bytes: int) -> grpc.a
     )
     methods = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods
     handlers = {method.name: _unary(service, method.name) for method in methods}
+    handlers["ModelStreamInfer"] = _streaming(service)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(calls.SERVICE, handlers)])
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
     names = (calls.SERVICE, "tritonmesh.v1.Admin", "grpc.health.v1.Health", reflection.SERVICE_NAME)
@@ -45,11 +47,15 @@ def create(service: Service, health: "Health", max_message_bytes: int) -> grpc.a
 
 
 def call_of(method: str, payload: bytes, context: Context) -> Call:
-    call = Call(method, payload)
+    call = Call(method, payload, peer=context.peer())
     passed_on = []
     for key, value in context.invocation_metadata() or ():
         if key == calls.HOP:
             call.hop = str(value)
+        elif key == calls.FORGET:
+            call.forget_age_s = float(value) if re.fullmatch(r"\d+\.\d+", str(value)) else 0.0
+        elif key == "authorization":
+            call.authorization = str(value)
         elif not key.startswith(_NOT_PASSED_ON):
             passed_on.append((key, value))
     call.metadata = tuple(passed_on)
@@ -64,14 +70,39 @@ def _unary(service: Service, method: str) -> "grpc.RpcMethodHandler[bytes, bytes
         try:
             return await service.call(call)
         except CallError as error:
-            # Not `abort`: its exception would keep the payload alive until a collection.
-            context.set_code(error.code)
-            context.set_details(error.brief())
-            if call.hop:
-                context.set_trailing_metadata(error.trailers())
+            _end_with(error, call, context)
             return b""
 
     return grpc.unary_unary_rpc_method_handler(handle)
+
+
+def _streaming(service: Service) -> "grpc.RpcMethodHandler[bytes, bytes]":
+    async def handle(_: object, context: Context) -> None:
+        async def read() -> bytes | None:
+            data = await context.read()
+            return data if isinstance(data, bytes) else None
+
+        async def write(data: bytes) -> None:
+            try:
+                await context.write(data)
+            except Exception:  # gRPC has no one type for a caller that has gone.
+                raise CallError(grpc.StatusCode.CANCELLED, "the caller has gone") from None
+
+        opening = call_of("ModelStreamInfer", b"", context)
+        try:
+            await service.stream(opening, read, write)
+        except CallError as error:
+            _end_with(error, opening, context)
+
+    return grpc.stream_stream_rpc_method_handler(handle)
+
+
+def _end_with(error: CallError, call: Call, context: Context) -> None:
+    # Not `abort`: its exception would keep the payload alive until a collection.
+    context.set_code(error.code)
+    context.set_details(error.brief())
+    if call.hop:
+        context.set_trailing_metadata(error.trailers())
 
 
 class Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]

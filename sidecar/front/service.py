@@ -1,4 +1,4 @@
-"""Triton's inference service, with a fleet-wide meaning for each call."""
+"""Triton's inference service, with a fleet-wide meaning for each of its calls."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -8,35 +8,84 @@ from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
 from mesh.routing import Rank
+from sidecar.admin.repository_api import RepositoryApi
+from sidecar.front import requests, statistics
 from sidecar.front.calls import Call, CallError
 from sidecar.front.router import Attempt, Router
+from sidecar.front.streams import Session
 from sidecar.node.watchdog import Watchdog
 from sidecar.signals import Tokens
 from sidecar.store.view import View
 
-_EXTENSIONS = ("classification", "model_configuration", "parameters", "schedule_policy")
+Method = Callable[[Call], Awaitable[bytes]]
+
+_EXTENSIONS = (
+    "classification",
+    "sequence",
+    "model_repository",
+    "schedule_policy",
+    "model_configuration",
+    "binary_tensor_data",
+    "parameters",
+    "statistics",
+)
+_ONE_HOST = "shared memory belongs to one host, and a request may be served by any. Send tensors."
+_ONE_SERVER = "this setting belongs to one Triton. Give it to each on its command line."
 
 
 class Service:
-    def __init__(self, router: Router, view: View, watchdog: Watchdog) -> None:
+    def __init__(
+        self, router: Router, view: View, watchdog: Watchdog, repository: RepositoryApi
+    ) -> None:
         self.tokens = Tokens()
         self._router, self._view, self._watchdog = router, view, watchdog
-        self.methods: dict[str, Callable[[Call], Awaitable[bytes]]] = {
+        self._sessions: set[Session] = set()
+        self._closed = False
+        self._methods: dict[str, Method] = {
             "ModelInfer": router.call,
             "ModelMetadata": router.call,
             "ModelConfig": router.call,
             "ModelReady": self._model_ready,
+            "ModelStatistics": self._model_statistics,
             "ServerLive": self._server_live,
             "ServerReady": self._server_ready,
             "ServerMetadata": self._server_metadata,
+            "RepositoryIndex": repository.index,
+            "RepositoryModelLoad": repository.load,
+            "RepositoryModelUnload": repository.unload,
+            "TraceSetting": _refused(_ONE_SERVER),
+            "LogSettings": _refused(_ONE_SERVER),
         }
+        for kind in ("System", "Cuda"):
+            self._methods[f"{kind}SharedMemoryRegister"] = _refused(_ONE_HOST)
+            self._methods[f"{kind}SharedMemoryStatus"] = _nothing
+            self._methods[f"{kind}SharedMemoryUnregister"] = _nothing
 
     async def call(self, call: Call) -> bytes:
-        method = self.methods.get(call.method)
-        if method is None:
-            raise CallError(StatusCode.UNIMPLEMENTED, f"triton-mesh does not serve {call.method}")
+        method = self._methods.get(call.method) or _refused("triton-mesh does not know this call")
         with self.tokens:
             return await method(call)
+
+    async def stream(
+        self,
+        opening: Call,
+        read: Callable[[], Awaitable[bytes | None]],
+        write: Callable[[bytes], Awaitable[None]],
+    ) -> None:
+        session = Session(self._router, self.tokens, opening, read, write)
+        self._sessions.add(session)
+        if self._closed:
+            session.end()
+        try:
+            await session.run()
+        finally:
+            self._sessions.discard(session)
+
+    def close(self) -> None:
+        """End the open streams, each after its pending replies."""
+        self._closed = True
+        for session in self._sessions:
+            session.end()
 
     async def _model_ready(self, call: Call) -> bytes:
         if call.hop:
@@ -47,12 +96,20 @@ class Service:
             return b""
         # Only a copy knows its versions, and only trying shows whether a lapsed node still serves.
         certain = any(holder.rank < Rank.LAPSED for holder in route.holders)
-        if not certain or pb.ModelReadyRequest.FromString(call.payload).version:
+        if not certain or requests.parse(pb.ModelReadyRequest, call.payload).version:
             with suppress(CallError):
-                if (reply := await self._router.offer(Attempt(call, model), route)) is not None:
+                attempt = Attempt(call, model, self._router.send)
+                if (reply := await self._router.offer(attempt, route)) is not None:
                     return reply
             route = replace(route, holders=())
         return bytes(pb.ModelReadyResponse(ready=route.ready).SerializeToString())
+
+    async def _model_statistics(self, call: Call) -> bytes:
+        if call.hop:
+            return await self._router.call(call)
+        fleet = self._view.fleet
+        loaded = (model for node in fleet.nodes for model, _ in fleet.book(node).copies)
+        return await statistics.gather(self._router, call, dict.fromkeys(loaded))
 
     async def _server_live(self, _: Call) -> bytes:
         return bytes(pb.ServerLiveResponse(live=True).SerializeToString())
@@ -64,3 +121,15 @@ class Service:
         version = self._watchdog.triton_version
         reply = pb.ServerMetadataResponse(name="triton", version=version, extensions=_EXTENSIONS)
         return bytes(reply.SerializeToString())
+
+
+def _refused(why: str) -> Method:
+    async def refuse(call: Call) -> bytes:
+        raise CallError(StatusCode.UNIMPLEMENTED, f"{call.method} is refused: {why}")
+
+    return refuse
+
+
+async def _nothing(_: Call) -> bytes:
+    """No region is ever registered, so there is none to list or to unregister."""
+    return b""

@@ -50,7 +50,7 @@ class Traffic:
         self.answers: Counter[str] = Counter()  # By who answered.
         self.failures: list[str] = []
         self.waits_s: list[float] = []
-        self._pick = (lambda: model) if isinstance(model, str) else model
+        self._pick: Callable[[], str] = (lambda: model) if isinstance(model, str) else model
         self._pause_s, self._timeout_s = pause_s, timeout_s
         self._numbers = itertools.count()
         self._lock, self._stop = threading.Lock(), threading.Event()

@@ -51,6 +51,12 @@ def _percent(text: str) -> int:
     raise ValueError(f"{shown(text)} is not a whole percentage. Write 10 for a tenth of requests.")
 
 
+def _truth(text: str) -> bool:
+    if text.strip().lower() not in ("true", "false"):
+        raise ValueError(f"{shown(text)} is neither true nor false. Write one of those.")
+    return text.strip().lower() == "true"
+
+
 def _strategy(text: str) -> Strategy:
     try:
         return Strategy(text.strip().lower())
@@ -146,6 +152,7 @@ class Model(Section):
     helpers: Annotated[tuple[Text, ...], BeforeValidator(_helpers)] = ()
     retry: Retry = Retry()
     rollout: Rollout = Rollout()
+    unloaded: Annotated[bool, _scalar(_truth, "true")] = False
 
     def spec(self) -> Spec:
         return Spec(
@@ -161,6 +168,7 @@ class Model(Section):
             strategy=self.rollout.strategy,
             canary_percent=self.rollout.canary,
             owner=self.owner,
+            unloaded=self.unloaded,
         )
 
 

@@ -56,6 +56,7 @@ def _fields(spec: Spec) -> dict[str, object]:
             "max_backoff": units.format_duration(spec.retry.max_backoff_s),
         },
         "rollout": {"strategy": spec.strategy.value, "canary": spec.canary_percent},
+        "unloaded": spec.unloaded,
     }
 
 

@@ -21,20 +21,21 @@ class Drainer:
         self, settings: Settings, view: View, membership: Membership, keeper: Keeper
     ) -> None:
         self.drain = Drain()
-        self.terminating = False  # The process will exit once drained; nothing can cancel that.
+        self.terminated_at = 0.0  # Once set, the process exits when drained, and cannot go back.
         self.changed = Pulse()
         self._settings, self._view = settings, view
         self._membership, self._keeper = membership, keeper
 
     def begin(self, terminate: bool = False) -> None:
-        self.terminating |= terminate
+        if terminate and not self.terminated_at:
+            self.terminated_at = time.monotonic()
         self._set(rules.begin(self.drain, time.monotonic()))
         self.changed.fire()
 
     def cancel(self) -> bool:
-        if not self.terminating:
+        if not self.terminated_at:
             self._set(Drain())
-        return not self.terminating
+        return not self.terminated_at
 
     async def run(self) -> None:
         settings = self._settings

@@ -52,14 +52,25 @@ class Keeper:
     async def run(self) -> None:
         async with self._tasks:
             self._tasks.create_task(self._tidy())
+            await self._view.changed.until(lambda: self._view.synced)
             while True:
                 await self._stale.wait()
                 self._stale.clear()
-                if self._view.synced:
-                    self._step()
+                self._step()
 
     def held(self) -> dict[Slot, Copy]:
         return {slot: resident.copy for slot, resident in self.residents.items()}
+
+    async def await_losses_noted(self, timeout_s: float) -> None:
+        """The planner answers a lost copy with an order to unload. A copy that turns out to be
+        there after all must not be adopted while such an order stands."""
+
+        def noted() -> bool:
+            orders = self._view.fleet.book(self._membership.node.id).orders
+            return not self._view.current or not (self.residents or orders)
+
+        if self._membership.has_registered:
+            await self._view.changed.until(noted, timeout_s)
 
     def adopt(self, index: Mapping[str, Loaded | None]) -> None:
         """Take over what Triton holds from before. The planner says whether it stays."""

@@ -5,10 +5,12 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from mesh.fleet import key_of
 from mesh.state import Usage
 from mesh.usage import worth_writing
+from sidecar.signals import in_slices
 from sidecar.store.membership import Membership
 
 _TICK_S = 0.25
@@ -53,9 +55,11 @@ class Meter:
     def __init__(self, membership: Membership, held: Callable[[], set[str]]) -> None:
         self._membership, self._held = membership, held
         self._dials: dict[str, Dial] = {}
+        self._moving: set[str] = set()  # The dials that are worth reading.
         self._written: dict[str, Usage] = {}
 
     def dial(self, model: str) -> Dial:
+        self._moving.add(model)
         dial = self._dials.get(model)
         if dial is None:
             dial = self._dials[model] = Dial()
@@ -77,19 +81,34 @@ class Meter:
             dial.waiting -= 1
 
     async def run(self) -> None:
+        swept_at = time.monotonic()
         while True:
             started = time.monotonic()
             await asyncio.sleep(_TICK_S)
-            elapsed_s, held = time.monotonic() - started, self._held()
-            for model, dial in list(self._dials.items()):
-                dial.sample(elapsed_s)
-                if not (model in held or dial.waiting or time.time() - dial.last_used_at < _KEPT_S):
-                    del self._dials[model]
-                    if usage := self._written.pop(model, None):
-                        self._membership.delete(key_of(usage))
-            readings = [self._reading(model, dial) for model, dial in self._dials.items()]
-            for usage in worth_writing(readings, self._written):
-                self._write(usage)
+            await self._read(time.monotonic() - started)
+            if started > swept_at + _KEPT_S / 4:
+                swept_at = started
+                await in_slices(list(self._dials), partial(self._sweep, self._held()))
+
+    async def _read(self, elapsed_s: float) -> None:
+        def read(model: str) -> Usage:
+            dial = self._dials[model]
+            dial.sample(elapsed_s)
+            usage = self._reading(model, dial)
+            at_rest = not (usage.busy or usage.waiting or usage.concurrency)
+            if at_rest and not worth_writing([usage], self._written):
+                self._moving.discard(model)
+            return usage
+
+        for usage in worth_writing(await in_slices(list(self._moving), read), self._written):
+            self._write(usage)
+
+    def _sweep(self, held: set[str], model: str) -> None:
+        recent = time.time() - self._dials[model].last_used_at < _KEPT_S
+        if not (recent or model in held or model in self._moving):
+            del self._dials[model]
+            if usage := self._written.pop(model, None):
+                self._membership.delete(key_of(usage))
 
     def _reading(self, model: str, dial: Dial) -> Usage:
         return Usage(

@@ -10,6 +10,7 @@ from mesh import words
 from mesh.node import moved
 from mesh.state import Copy, CopyState, Fault, Part, Problem, Revision, copy_name
 from sidecar.log import log
+from sidecar.node.sequences import OpenSequences
 from sidecar.signals import Pulse, Tokens
 from sidecar.storage import SourceError, Storage
 from sidecar.triton.control import TritonAway, TritonError
@@ -37,6 +38,8 @@ class Resident:
         self.copy, self.revision = copy, revision
         self.name = copy_name(copy.model, copy.revision)
         self.tokens = Tokens()
+        self.sequences = OpenSequences()
+        self.sequences.idle_s = _sequence_idle_s(copy.corrected or revision.parts)
         self._house = house
         self._changed = Pulse()
         self._triton_gone = False
@@ -45,6 +48,7 @@ class Resident:
         if copy.state is not self.copy.state:
             log.info(f"copy is {copy.state}", model=copy.model, revision=copy.revision)
         self.copy = copy
+        self.sequences.idle_s = _sequence_idle_s(copy.corrected or self.revision.parts)
         self._changed.fire()
         self._house.report(self)
 
@@ -125,10 +129,13 @@ class Resident:
     async def _unload(self, load: asyncio.Task[None] | None) -> None:
         if load:
             await asyncio.wait([load])  # Triton cannot abandon a load; its memory stays reserved.
+        while self.sequences.any() and not self.copy.problem:
+            await self._changed.wait(0.05)
         await self.tokens.idle(_REQUEST_PATIENCE_S)
+        broken = self.copy.problem is not None and self.copy.problem.fault is Fault.LOST
         while True:
             with suppress(TritonError):
-                return await self._house.loader.unload(self.copy.model, self.revision)
+                return await self._house.loader.unload(self.copy.model, self.revision, broken)
             await asyncio.sleep(0.5)
 
     async def _unless(self, stop: Callable[[], bool], work: Coroutine[Any, Any, None]) -> None:
@@ -142,3 +149,7 @@ class Resident:
             await asyncio.wait([task])
         if not task.cancelled():
             task.result()
+
+
+def _sequence_idle_s(parts: tuple[Part, ...]) -> float:
+    return max(part.sequence_idle_s for part in parts)

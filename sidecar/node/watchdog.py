@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -27,7 +28,9 @@ class Watchdog:
         repository: Repository,
         membership: Membership,
         keeper: Keeper,
+        sever: Callable[[], Awaitable[None]],
     ) -> None:
+        self._sever = sever
         self.trouble = Complaint("Triton")
         self.triton_version = ""
         self._settings, self._triton, self._repository = settings, triton, repository
@@ -41,7 +44,7 @@ class Watchdog:
                     tasks.create_task(self._probe())
                     tasks.create_task(self._audit())
             except* (TritonError, OSError) as errors:
-                self._lost(str(errors.exceptions[0]))
+                await self._lost(str(errors.exceptions[0]))
             await asyncio.sleep(_PROBE_EVERY_S)
 
     async def _connect(self) -> None:
@@ -52,6 +55,7 @@ class Watchdog:
         gpus = settings.gpu_memory_bytes
         if gpus is None:
             gpus = await setup.gpu_capacity(settings.triton_metrics)
+        await self._keeper.await_losses_noted(timeout_s=2)
         index = await triton.index()
         capacity = Memory(settings.memory_bytes, gpus)
         self._membership.describe(replace(self._membership.node, capacity=capacity))
@@ -80,8 +84,11 @@ class Watchdog:
                 with suppress(TritonError):  # Control calls can stall while inference goes on.
                     self._keeper.audit(ready, await self._triton.index())
 
-    def _lost(self, cause: str) -> None:
+    async def _lost(self, cause: str) -> None:
+        was_up = self._membership.node.triton_up
         self.trouble.raise_(cause)
         self._membership.describe(replace(self._membership.node, triton_up=False))
         for resident in list(self._keeper.residents.values()):
             resident.triton_lost(cause)
+        if was_up:
+            await self._sever()  # Requests inside a hung Triton may yet be answered elsewhere.

@@ -117,7 +117,8 @@ class Membership:
                         "Its lease will end if it is dead; otherwise set --node-id."
                     )
         # The node comes last, so that the planner never sees it without its copies.
-        self._dirty = dict.fromkeys((*self._records, node_key))
+        self._dirty = {key: None for key in (*self._dirty, *self._records) if key != node_key}
+        self._dirty[node_key] = None
         await self._flush(lease)
         if earlier and earlier.lease != lease:
             with suppress(LeaseGone):

@@ -72,13 +72,15 @@ class Triton:
     async def ask_to_unload(self, name: str) -> None:
         await self._call("RepositoryModelUnload", pb.RepositoryModelUnloadRequest(model_name=name))
 
-    async def unload(self, name: str) -> None:
+    async def unload(self, name: str, broken: bool = False) -> None:
         """Returns once the memory is free, which is later than Triton's own call returns."""
         pause_s, since_asked_s = 0.02, _UNLOAD_AGAIN_S
         while state := (await self.index()).get(name):
             if state is Loaded.READY and since_asked_s >= _UNLOAD_AGAIN_S:
                 await self.ask_to_unload(name)
                 since_asked_s = 0.0
+            elif broken and since_asked_s >= _UNLOAD_AGAIN_S:
+                return  # A model whose process died can stay UNLOADING, though it holds nothing.
             await asyncio.sleep(pause_s)
             since_asked_s += pause_s
             pause_s = min(pause_s * 1.5, 0.5)

@@ -44,14 +44,14 @@ class Loader:
         except TritonError as error:
             raise TritonError(_tidy(for_client(str(error), model, revision.id))) from None
 
-    async def unload(self, model: str, revision: Revision) -> None:
+    async def unload(self, model: str, revision: Revision, broken: bool) -> None:
         for part in (*_of(revision, Role.MAIN), *_of(revision, Role.STEP)):
-            await self._triton.unload(triton_name(model, revision, part))
+            await self._triton.unload(triton_name(model, revision, part), broken)
         self.disclaim(model, revision)
         for part in _of(revision, Role.HELPER):
             async with self._locks[part.name]:
                 if not self._callers[part.name]:
-                    await self._triton.unload(part.name)
+                    await self._triton.unload(part.name, broken)
 
     async def corrected(self, spec: Spec, revision: Revision, gpu_count: int) -> tuple[Part, ...]:
         """The parts as Triton loaded them, or nothing if the inspection had them right."""

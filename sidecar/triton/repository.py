@@ -20,6 +20,7 @@ from pathlib import Path
 
 from mesh.fleet import Slot
 from mesh.state import Revision, Role, Status, copy_name
+from sidecar.signals import in_slices
 from sidecar.storage import SourceError, Storage
 from sidecar.store import codec
 from sidecar.triton import config
@@ -87,8 +88,8 @@ class Repository:
                 doomed.append(slot)
         if doomed:
             trash = Path(tempfile.mkdtemp(dir=self.scratch))
-            for slot in doomed:
-                self._remove(slot, trash)
+            still_unheld = (slot for slot in doomed if not held(slot))
+            await in_slices(still_unheld, lambda slot: self._remove(slot, trash))
             await asyncio.to_thread(shutil.rmtree, trash, ignore_errors=True)
 
     def suspects(self, model: str, revision: Revision) -> list[str]:
@@ -130,7 +131,8 @@ class Repository:
 
     def _remove(self, slot: Slot, trash: Path) -> None:
         revision = self.staged.pop(slot).revision
-        shared = {helper for staged in self.staged.values() for helper in staged.revision.helpers}
+        others = self.staged.values() if revision.helpers else ()
+        shared = {helper for staged in others for helper in staged.revision.helpers}
         for part, folder in zip(revision.parts, self._folders(slot[0], revision), strict=True):
             if part.role is Role.HELPER:
                 ours = self._has_helper(part.name, part.digest)

@@ -36,7 +36,7 @@ def test_a_caller_gets_the_cause_instead_of_waiting_out_the_backoff(mesh):
     puppet.pull("broken")
     mesh.deploy(puppet.spec(copies=0, retry=RetryPolicy(backoff_s=600)))
     for _ in range(2):
-        with pytest.raises(InferenceServerException, match="retrying: .*the weights are corrupt"):
+        with pytest.raises(InferenceServerException, match=r"retrying: .*the weights are corrupt"):
             mesh.ask("corrupt")
     assert len(puppet.journal("loads")) == 1
     assert [node.get("/ready")[0] for node in mesh.nodes] == [200, 200]

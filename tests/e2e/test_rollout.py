@@ -148,7 +148,8 @@ def test_a_broken_revision_leaves_the_old_one_serving_movable_and_scalable(launc
 
 class TestWithRoomToSpare:
     @pytest.fixture(scope="class")
-    def mesh(self, launch_shared):
+    @classmethod
+    def mesh(cls, launch_shared):
         return launch_shared(2)
 
     def test_settings_reload_nothing(self, mesh):

@@ -1,0 +1,105 @@
+"""Triton's repository calls, which here read and change the mesh's specs."""
+
+from dataclasses import replace
+from typing import Any
+
+from grpc import StatusCode
+from tritonclient.grpc import service_pb2 as pb
+
+from mesh import spec as rules
+from mesh.condition import state_of
+from mesh.spec import Spec
+from mesh.state import CopyState, ModelState
+from sidecar.admin import rights
+from sidecar.admin.specs import Specs, unknown_model
+from sidecar.front import requests
+from sidecar.front.calls import Call, CallError
+from sidecar.signals import in_slices
+from sidecar.storage import SourceError, Storage
+from sidecar.store.view import View
+
+_TROUBLE = (ModelState.RETRYING, ModelState.FAILED, ModelState.BLOCKED)
+
+
+class RepositoryApi:
+    def __init__(self, view: View, storage: Storage, admin_token: str) -> None:
+        self._view, self._fleet, self._storage = view, view.fleet, storage
+        self._specs, self._admin_token = Specs(view, storage), admin_token
+
+    async def index(self, call: Call) -> bytes:
+        only_ready = requests.parse(pb.RepositoryIndexRequest, call.payload).ready
+        entries = await in_slices(sorted(self._fleet.specs), self._entry)
+        listed = [e for e in entries if e and (e.state == "READY" or not only_ready)]
+        return bytes(pb.RepositoryIndexResponse(models=listed).SerializeToString())
+
+    async def load(self, call: Call) -> bytes:
+        """Like Triton's, it takes up files that have changed, and returns once the model serves."""
+        request = self._authorized(pb.RepositoryModelLoadRequest, call)
+        if request.parameters:
+            details = "a config or files cannot be sent with a load: other nodes must be able to "
+            details += "fetch them too. Put them at a source, and use triton-mesh apply."
+            raise CallError(StatusCode.INVALID_ARGUMENT, details)
+        model = request.model_name
+        changed = await self._files_changed(model)
+
+        def load(spec: Spec) -> Spec:
+            loaded = replace(spec, unloaded=False, min_copies=max(spec.min_copies, 1))
+            if changed:
+                return rules.reloaded(loaded)
+            in_trouble = state_of(self._fleet, model)[0] in _TROUBLE
+            return rules.retried(loaded) if in_trouble or loaded != spec else spec
+
+        await self._specs.edit(model, load)
+        await self._view.changed.until(lambda: self._settled(model))
+        if model not in self._fleet.specs:
+            raise unknown_model(model)
+        state, reason = state_of(self._fleet, model)
+        if state in _TROUBLE:
+            raise CallError(StatusCode.INVALID_ARGUMENT, f"failed to load '{model}': {reason}")
+        return b""
+
+    async def unload(self, call: Call) -> bytes:
+        def unload(spec: Spec) -> Spec:
+            return spec if spec.unloaded else rules.retried(replace(spec, unloaded=True))
+
+        model = self._authorized(pb.RepositoryModelUnloadRequest, call).model_name
+        if model in self._fleet.specs:  # Triton too lets an unknown name pass.
+            await self._specs.edit(model, unload)
+        return b""
+
+    def _authorized(self, message_type: Any, call: Call) -> Any:
+        if why := rights.objection(call.peer, call.authorization, self._admin_token):
+            raise CallError(StatusCode.PERMISSION_DENIED, why)
+        return requests.parse(message_type, call.payload)
+
+    def _entry(self, model: str) -> Any:
+        if model not in self._fleet.specs:
+            return None
+        state, reason = state_of(self._fleet, model)
+        entry = pb.RepositoryIndexResponse.ModelIndex
+        serves = any(copy.state is CopyState.READY for copy in self._fleet.copies(model))
+        if self._fleet.specs[model].unloaded:
+            return entry(name=model, state="UNAVAILABLE", reason="unloaded")
+        if serves or state is ModelState.IDLE:
+            return entry(name=model, state="READY")
+        return entry(
+            name=model, state="UNAVAILABLE" if state in _TROUBLE else "LOADING", reason=reason
+        )
+
+    def _settled(self, model: str) -> bool:
+        spec, status = self._fleet.specs.get(model), self._fleet.status(model)
+        if spec is None or spec.unloaded:
+            return True
+        under_way = state_of(self._fleet, model)[0] in (ModelState.LOADING, ModelState.UPDATING)
+        return not under_way or (
+            status is not None and 0 < spec.canary_percent == status.target_percent
+        )
+
+    async def _files_changed(self, model: str) -> bool:
+        status = self._fleet.status(model)
+        if status is None or status.target is None:
+            return False
+        try:
+            return await self._storage.digest(status.target.recipe) != status.target.digest
+        except SourceError:
+            return False  # Perhaps only this node cannot read them.

@@ -1,0 +1,70 @@
+"""ModelStatistics, summed over the copies that are loaded now."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from google.protobuf.message import Message
+from tritonclient.grpc import service_pb2 as pb
+
+from mesh.routing import Holder
+from sidecar.front import requests
+from sidecar.front.calls import Call, Lost, Refused
+from sidecar.front.router import Router
+
+_AT_ONCE = 16
+_KEYS = ("name", "version", "batch_size", "type", "id")  # These tell entries apart.
+
+
+async def gather(router: Router, call: Call, every_model: Iterable[str]) -> bytes:
+    asked = router.model_of(call)
+    version = requests.parse(pb.ModelStatisticsRequest, call.payload).version
+    total = pb.ModelStatisticsResponse()
+
+    async def add(model: str, holder: Holder) -> None:
+        payload = pb.ModelStatisticsRequest(name=model, version=version).SerializeToString()
+        with suppress(Refused, Lost):  # A copy that has gone has taken its counts with it.
+            reply = await router.send(replace(call, payload=payload), model, holder)
+            counts = pb.ModelStatisticsResponse.FromString(reply)
+            for entry in counts.model_stats:
+                entry.name = model
+            _add(total, counts)
+
+    routes = (
+        [(asked, router.route(asked))]
+        if asked
+        else [(m, router.routes.get(m)) for m in every_model]
+    )
+    copies = [(model, holder) for model, route in routes if route for holder in route.holders]
+    for start in range(0, len(copies), _AT_ONCE):
+        await asyncio.gather(*(add(*copy) for copy in copies[start : start + _AT_ONCE]))
+    total.model_stats.sort(key=lambda entry: (entry.name, entry.version))
+    return bytes(total.SerializeToString())
+
+
+def _add(total: Any, more: Any) -> None:
+    for field, value in more.ListFields():
+        mine = getattr(total, field.name)
+        if field.name in _KEYS:
+            setattr(total, field.name, value)
+        elif isinstance(value, int):
+            latest = field.name == "last_inference"
+            setattr(total, field.name, max(mine, value) if latest else mine + value)
+        elif isinstance(value, Message):
+            mine.SetInParent()
+            _add(mine, value)
+        elif hasattr(value, "items"):
+            for key, entry in value.items():
+                _add(mine[key], entry)
+        else:
+            for entry in value:
+                same = (
+                    each for each in reversed(mine[-64:]) if _identity(each) == _identity(entry)
+                )
+                _add(next(same, None) or mine.add(), entry)
+
+
+def _identity(entry: Any) -> list[object]:
+    return [getattr(entry, key, None) for key in _KEYS]

@@ -1,0 +1,62 @@
+"""The sequences that are open on one copy."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from mesh.sequences import SequenceId, Step
+
+_MARGIN_S = 1.0  # Triton is the one to expire a sequence; this only has to notice afterwards.
+
+
+@dataclass(slots=True)
+class _Open:
+    started_at: float
+    active_at: float
+    steps: int = 0
+
+
+class OpenSequences:
+    def __init__(self) -> None:
+        self.idle_s = 0.0  # The model's limit; 0 if it keeps no state.
+        self._open: dict[SequenceId, _Open] = {}  # Least recently active first.
+
+    def __contains__(self, sequence: SequenceId) -> bool:
+        entry = self._open.get(sequence)
+        return entry is not None and not self._expired(entry)
+
+    def any(self) -> bool:
+        """Whether any is open. Those that have gone idle are dropped on the way."""
+        while self._open and self._expired(self._open[oldest := next(iter(self._open))]):
+            del self._open[oldest]
+        return bool(self._open)
+
+    def forget(self, sequence: SequenceId, age_s: float) -> None:
+        """It was started again elsewhere, `age_s` ago. A still later start here stands."""
+        entry = self._open.get(sequence)
+        if entry and entry.started_at <= time.monotonic() - age_s:
+            del self._open[sequence]
+
+    @contextmanager
+    def running(self, step: Step) -> Iterator[None]:
+        now = time.monotonic()
+        entry = _Open(now, now) if step.start else self._open[step.sequence]
+        self._open.pop(step.sequence, None)
+        self._open[step.sequence] = entry
+        entry.steps += 1
+        ended = False
+        try:
+            yield
+            ended = step.end  # A last step that Triton rejected has ended nothing.
+        finally:
+            entry.steps -= 1
+            entry.active_at = time.monotonic()
+            if self._open.get(step.sequence) is entry:
+                del self._open[step.sequence]
+                if not ended:
+                    self._open[step.sequence] = entry
+            self.any()
+
+    def _expired(self, entry: _Open) -> bool:
+        return not entry.steps and time.monotonic() > entry.active_at + self.idle_s + _MARGIN_S
