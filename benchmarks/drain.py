@@ -1,0 +1,77 @@
+"""What callers feel when nodes go: python -m benchmarks.drain [--load-time SECONDS]"""
+
+import argparse
+import random
+import statistics
+from collections.abc import Callable
+
+from benchmarks.common import cluster_of, deploy, report
+from benchmarks.haproxy import balancing
+from mesh.spec import Recipe, Spec
+from sidecar.local import echo
+from sidecar.local.cluster import LocalNode
+from sidecar.local.process import wait_until
+from sidecar.local.traffic import Traffic
+
+CALLERS = 8
+
+
+def lose_the_only_copy(load_s: float, end: Callable[[LocalNode], object]) -> Traffic:
+    with cluster_of(3) as cluster:
+        source = echo.write(cluster.folder / "slow", load_s)
+        deploy(cluster.nodes[0], [Spec("slow", Recipe(str(source)), max_copies=1)])
+        with cluster.nodes[0].admin() as admin:
+            holder = cluster[admin.status("slow")[0].copies[0].node]
+        entries = [node.address for node in cluster.nodes if node is not holder]
+        with Traffic(entries, "slow", CALLERS, timeout_s=load_s + 60) as traffic:
+            traffic.await_more(200)
+            end(holder)
+            wait_until(lambda: len(traffic.answers) == 2, load_s + 60)
+            traffic.await_more(200)
+    return traffic
+
+
+def replace_every_node(load_s: float) -> Traffic:
+    with cluster_of(3) as cluster:
+        source = Recipe(str(echo.write(cluster.folder / "slow", load_s)))
+        names = [f"model-{number}" for number in range(12)]
+        old = list(cluster.nodes)
+        deploy(old[0], [Spec(name, source, max_copies=1) for name in names])
+        new = [cluster.prepare() for _ in old]
+        with (
+            balancing(cluster.nodes, cluster.folder) as address,
+            Traffic([address], lambda: random.choice(names), CALLERS) as traffic,
+        ):
+            for leaving, coming in zip(old, new, strict=True):
+                coming.start()
+                if status := leaving.stop():
+                    traffic.failures.append(f"{leaving.name} exited with status {status}")
+            traffic.await_more(200)
+    return traffic
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--load-time", type=float, default=25)
+    load_s = parser.parse_args().load_time
+    drained = lose_the_only_copy(load_s, LocalNode.stop)
+    killed = lose_the_only_copy(load_s, LocalNode.kill)
+    rolled = replace_every_node(load_s)
+    rows = [("", "requests", "failed", "median wait", "longest wait", "of the load time")]
+    for title, traffic in (
+        ("only copy's node drained", drained),
+        ("only copy's node killed", killed),
+        ("3 nodes, 12 models replaced behind HAProxy", rolled),
+    ):
+        median_s, longest_s = statistics.median(traffic.waits_s), traffic.longest_wait_s
+        counts = str(traffic.requests), str(len(traffic.failures))
+        waits = f"{median_s * 1000:.1f} ms", f"{longest_s * 1000:.0f} ms"
+        rows.append((title, *counts, *waits, f"{longest_s / load_s:.2%}"))
+        for failure in traffic.failures[:5]:
+            print(f"{title}: {failure}")
+    report(rows)
+    return int(bool(drained.failures or rolled.failures))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,80 @@
+"""A sidecar and 20,000 on-demand models in real etcd: python -m benchmarks.registry"""
+
+import argparse
+import time
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.common import cluster_of, peak_memory_bytes, report
+from mesh.spec import Recipe, Spec
+from sidecar.local import echo
+from sidecar.local.cluster import LocalNode
+from sidecar.local.process import wait_until
+from sidecar.local.traffic import ask, client
+
+
+def samples(node: LocalNode, name: str) -> dict[str, float]:
+    families = text_string_to_metric_families(node.get("/metrics", 30)[1])
+    return {
+        "".join(sample.labels.values()): sample.value
+        for family in families
+        for sample in family.samples
+        if sample.name == name
+    }
+
+
+def worst(node: LocalNode, histogram: str) -> str:
+    """The bound of the highest bucket that anything fell into."""
+    buckets = samples(node, f"triton_mesh_{histogram}_seconds_bucket")
+    bound = min(float(le) for le, count in buckets.items() if count == buckets["+Inf"])
+    return f"<= {bound * 1000:g} ms"
+
+
+def settle(node: LocalNode) -> None:
+    """Until the planner has nothing more to write."""
+
+    def quiet() -> bool:
+        before = samples(node, "process_cpu_seconds_total")[""]
+        time.sleep(2)
+        return samples(node, "process_cpu_seconds_total")[""] - before < 0.2
+
+    wait_until(quiet, 900)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", type=int, default=20_000)
+    count = parser.parse_args().models
+    rows = [("", "seconds", "peak memory", "longest planning slice", "longest loop lag")]
+
+    def row(title: str, seconds: float) -> None:
+        memory = f"{peak_memory_bytes(node.sidecar.pid) / 1e6:.0f} MB"
+        slices, lag = worst(node, "planning_slice"), worst(node, "event_loop_lag")
+        rows.append((title, f"{seconds:.1f}", memory, slices, lag))
+
+    with cluster_of(1) as cluster:
+        [node] = cluster.nodes
+        source = Recipe(str(echo.write(cluster.folder / "echo")))
+        specs = [Spec(f"model-{number}", source, min_copies=0) for number in range(count)]
+        started = time.monotonic()
+        with node.admin() as admin:
+            for start in range(0, count, 500):
+                admin.apply(specs[start : start + 500])
+            settle(node)
+            row(f"register and inspect {count} models", time.monotonic() - started)
+            assert {model.state for model in admin.status()} == {"idle"}
+
+        node.sidecar.kill()
+        started = time.monotonic()
+        node.start_sidecar()
+        node.await_ready()
+        ready_s = time.monotonic() - started
+        with client(node.address) as connection:
+            ask(connection, specs[-1].name)
+        settle(node)
+        row("restart until ready, then plan them all", ready_s)
+    report(rows)
+
+
+if __name__ == "__main__":
+    main()
