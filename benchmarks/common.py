@@ -27,11 +27,13 @@ def deploy(node: LocalNode, specs: Sequence[Spec], timeout_s: float = 300) -> No
         wait_until(lambda: all(r.state == "ready" for r in admin.status(*names)), timeout_s, 0.2)
 
 
+def memory_bytes(pid: int, field: str = "VmRSS") -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
 def peak_memory_bytes(pid: int) -> int:
-    status = dict(
-        line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
-    )
-    return int(status["VmHWM"].split()[0]) * 1024
+    return memory_bytes(pid, "VmHWM")
 
 
 def report(rows: Sequence[Sequence[str]]) -> None:

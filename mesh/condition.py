@@ -97,7 +97,10 @@ def _progress(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str]
         asked = status.inspection
         return under_way, f"inspecting the source on {asked.node}" if asked else _NO_NODE
     if not status.wanted:
-        return ModelState.IDLE, "loads on its first request"
+        return (
+            ModelState.IDLE,
+            "unloaded on request" if spec.unloaded else "loads on its first request",
+        )
 
     ready = sum(map(draft.ready, draft.live(target.id)))
     loading = [a.node for a in draft.live(target.id) if not draft.ready(a)]

@@ -34,6 +34,7 @@ class Route:
     target_percent: int = 0
     refusal: str = ""  # Why waiting for a copy is pointless.
     on_demand: bool = False
+    unloaded: bool = False  # On request, and it stays so.
     stateful: bool = False  # It may be sent sequences.
 
     @property
@@ -49,6 +50,8 @@ def route(fleet: Fleet, model: str) -> Route | None:
     spec, status = fleet.specs.get(model), fleet.status(model)
     if spec is None:
         return None
+    if spec.unloaded:
+        return Route((), unloaded=True)
     if status is None:
         return Route((), on_demand=not spec.min_copies)
 

@@ -10,7 +10,7 @@ from mesh.footprint import instances
 
 def scale(draft: Draft) -> None:
     status, spec = draft.status, draft.spec
-    floor = spec.min_copies or int(_in_demand(draft))
+    floor = 0 if spec.unloaded else spec.min_copies or int(_in_demand(draft))
     ceiling = (spec.max_copies or max(floor, len(draft.fleet.nodes), status.wanted)) if floor else 0
     concurrency = sum(usage.concurrency for usage in draft.fleet.usage(draft.name))
     # A count that is above the floor only for load must not mask a change of the floor.

@@ -150,6 +150,7 @@ class Node:
     triton_up: bool = True
     boot: str = ""  # Differs for each start of the sidecar.
     version: str = ""
+    remembers: int = 0  # The revision of its view, while etcd has lost what that view holds.
 
     @property
     def takes_copies(self) -> bool:

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Coroutine
 from importlib.metadata import version
+from ssl import SSLContext
 from typing import Any
 
 from aiohttp.web import AppRunner, TCPSite
@@ -60,9 +61,11 @@ class Sidecar:
             version=version("triton-mesh"),
         )
         keys = Keys(settings.mesh)
-        self._etcd = etcd = Etcd(settings.etcd)
+        self._etcd = etcd = Etcd(settings.etcd, settings.etcd_access)
         self._view = view = View(etcd, keys)
-        self._membership = membership = Membership(etcd, keys, node, settings.policy.lease_ttl_s)
+        self._membership = membership = Membership(
+            etcd, keys, view, node, settings.policy.lease_ttl_s
+        )
         self._planning = Planning(etcd, keys, view, membership, settings.policy)
 
         message_bytes = settings.limits.message_bytes
@@ -74,6 +77,7 @@ class Sidecar:
             config_dir=settings.storage_config,
             stall_timeout_s=settings.download_stall_s,
             max_unpacked_bytes=settings.max_model_bytes,
+            allowed=settings.allowed_sources,
         )
         self._keeper = keeper = Keeper(
             settings, view, membership, repository, storage, Loader(triton)
@@ -85,14 +89,16 @@ class Sidecar:
         self._meter = meter = Meter(membership, lambda: {model for model, _ in keeper.residents})
         self._drainer = Drainer(settings, view, membership, keeper)
 
-        self._peers = Peers(message_bytes)
+        self._peers = Peers(message_bytes, settings.tls, settings.rights.inference_token)
         routes = Routes(view)
         self._restarts = Restarts(routes, self._peers)
         host = Host(keeper, meter, self._triton_link, self._restarts)
         waiting = WaitingRoom(settings.limits, routes, meter)
         router = Router(node.id, settings.limits, view, routes, host, self._peers, waiting)
-        repository_api = RepositoryApi(view, storage, settings.admin_token)
-        self._service = Service(router, view, self._watchdog, repository_api)
+        repository_api = RepositoryApi(view, storage, settings.rights)
+        self._service = Service(
+            router, view, self._watchdog, repository_api, settings.rights, settings.limits.streams
+        )
         self._rest = rest.create(self._service, message_bytes)
         self._health = server.Health(self._why_not_ready)
         self._admin = Admin(settings, view, storage, self._drainer)
@@ -100,6 +106,7 @@ class Sidecar:
         admin_pb2_grpc.add_AdminServicer_to_server(self._admin, self._grpc)  # type: ignore[no-untyped-call]
         self._http = web.create(self._why_not_ready, self._drainer, self._watchdog)
         self._was_interrupted = self._impatient = False
+        metrics.ILLEGIBLE.set_function(lambda: len(view.illegible))
         metrics.IN_FLIGHT.set_function(lambda: self._service.tokens.held)
 
     async def run(self) -> int:
@@ -128,13 +135,18 @@ class Sidecar:
 
     async def _open(self) -> None:
         settings = self._settings
+        tls, client_auth = settings.tls, settings.tls_client_auth
         try:
-            self._grpc.add_insecure_port(str(settings.listen))
+            if tls:
+                self._grpc.add_secure_port(str(settings.listen), tls.for_server(client_auth))
+            else:
+                self._grpc.add_insecure_port(str(settings.listen))
         except RuntimeError:
             raise CannotStart(f"cannot listen on {settings.listen} (--listen)") from None
         await _listen(self._http, settings.http_listen, "--http-listen")
         if settings.rest_listen:
-            await _listen(self._rest, settings.rest_listen, "--rest-listen")
+            context = tls.for_http(client_auth) if tls else None
+            await _listen(self._rest, settings.rest_listen, "--rest-listen", context)
         # Only now: a second sidecar started by mistake must not clear the first one's downloads.
         try:
             self._repository.open()
@@ -150,12 +162,16 @@ class Sidecar:
             watchers.close()
         left_s = self._drainer.terminated_at + self._settings.drain_timeout_s - time.monotonic()
         grace_s = max(left_s, _LAST_REQUESTS_S)
-        rest_sites = (site.stop() for site in list(self._rest.sites))
-        stopped = asyncio.gather(self._grpc.stop(grace_s), *rest_sites)
-        # `stop` can return before its handlers do, and knows nothing of REST.
-        done = asyncio.gather(stopped, self._service.tokens.idle(grace_s))
+        done = asyncio.gather(self._grpc.stop(grace_s), self._finish_rest(grace_s))
         done.add_done_callback(lambda _: self._drainer.changed.fire())
         await self._drainer.changed.until(lambda: done.done() or self._impatient)
+
+    async def _finish_rest(self, grace_s: float) -> None:
+        for site in list(self._rest.sites):
+            await site.stop()
+        await self._service.tokens.idle(grace_s)
+        if self._rest.server:
+            await self._rest.cleanup()  # It waits for uploads, which hold no token yet.
 
     def _duties(self) -> list[Coroutine[Any, Any, None]]:
         fleet = self._view.fleet
@@ -201,9 +217,11 @@ class Sidecar:
         )
 
 
-async def _listen(runner: AppRunner, address: Address, flag: str) -> None:
+async def _listen(
+    runner: AppRunner, address: Address, flag: str, context: SSLContext | None = None
+) -> None:
     await runner.setup()
     try:
-        await TCPSite(runner, *address).start()
+        await TCPSite(runner, *address, ssl_context=context).start()
     except OSError as error:
         raise CannotStart(f"cannot listen on {address} ({flag}): {error.strerror}") from None

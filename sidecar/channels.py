@@ -1,8 +1,11 @@
 """gRPC channels as every client in the sidecar wants them."""
 
 import re
+from collections.abc import Sequence
 
 import grpc
+
+from sidecar.tls import Certificates
 
 LARGEST_MESSAGE_BYTES = 2**31 - 1
 _BROKEN_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNKNOWN, grpc.StatusCode.CANCELLED)
@@ -16,9 +19,24 @@ _BROKEN = re.compile(
 
 
 def connect(
-    address: str, max_message_bytes: int = LARGEST_MESSAGE_BYTES, *extra: tuple[str, int]
+    address: str,
+    max_message_bytes: int = LARGEST_MESSAGE_BYTES,
+    extra: Sequence[tuple[str, int]] = (),
+    tls: Certificates | None = None,
 ) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options(max_message_bytes, *extra))
+    if tls is None:
+        return grpc.aio.insecure_channel(address, options(max_message_bytes, *extra))
+    credentials, naming = tls.for_channel()
+    return grpc.aio.secure_channel(
+        address, credentials, [*options(max_message_bytes, *extra), *naming]
+    )
+
+
+def connect_blocking(address: str, tls: Certificates | None) -> grpc.Channel:
+    if tls is None:
+        return grpc.insecure_channel(address, options(LARGEST_MESSAGE_BYTES))
+    credentials, naming = tls.for_channel()
+    return grpc.secure_channel(address, credentials, [*options(LARGEST_MESSAGE_BYTES), *naming])
 
 
 def options(max_message_bytes: int, *extra: tuple[str, int]) -> list[tuple[str, int]]:

@@ -1,17 +1,25 @@
 """Logging: JSON lines, or readable ones on a terminal."""
 
 import logging
+import re
 import sys
 
 import structlog
+from structlog.typing import EventDict
 
 log = structlog.get_logger()
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """A model's error may hold anything. On a terminal it is to be shown, not obeyed."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def configure(level: str, node: str) -> None:
     renderers: list[structlog.typing.Processor]
     if sys.stderr.isatty():
-        renderers = [structlog.dev.ConsoleRenderer(pad_event_to=0, sort_keys=False)]
+        renderers = [_defuse, structlog.dev.ConsoleRenderer(pad_event_to=0, sort_keys=False)]
     else:
         structlog.contextvars.bind_contextvars(node=node)
         renderers = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
@@ -44,6 +52,12 @@ class Complaint:
         if self.cause:
             self.cause = ""
             log.info(f"no longer waiting for {self._waiting_for}")
+
+
+def _defuse(_: object, __: str, event: EventDict) -> EventDict:
+    return {
+        key: printable(value) if isinstance(value, str) else value for key, value in event.items()
+    }
 
 
 class _Forward(logging.Handler):

@@ -8,6 +8,7 @@ from prometheus_client import Counter, Gauge, Histogram
 _SHORT_S = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.5, 2.0)
 
 DECISIONS = Counter("triton_mesh_decisions", "Decisions that this node has written.", ["act"])
+ILLEGIBLE = Gauge("triton_mesh_illegible_records", "Stored records that this node cannot read.")
 IN_FLIGHT = Gauge("triton_mesh_requests_in_flight", "Requests that this node is working on.")
 PLANNING_SLICE = Histogram(
     "triton_mesh_planning_slice_seconds",

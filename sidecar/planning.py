@@ -7,19 +7,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import ParamSpec
 
-from mesh import moves, planner
+from mesh import moves, planner, recovery
 from mesh.agenda import Agenda
 from mesh.draft import Plan, Policy
 from mesh.fleet import Key, Kind, Record
 from sidecar import metrics
 from sidecar.etcd.client import MAX_OPERATIONS, Etcd, EtcdError
 from sidecar.log import log
-from sidecar.store import codec
+from sidecar.store import codec, identity
 from sidecar.store.keys import Keys
 from sidecar.store.membership import Membership
 from sidecar.store.view import View
 
 P = ParamSpec("P")
+_REPAIRS_AT_ONCE = 64
 _SLICE_S = 0.002  # Then inference gets the event loop back.
 
 
@@ -68,6 +69,8 @@ class Planning:
                 elif election and election.lease == lease and not self._stands():
                     key = self._keys.election
                     await self._etcd.commit({key: None}, [(key, election.revision)])
+                elif election and election.lease == lease and (view.loss or not view.mesh_id):
+                    await self._establish(election.revision)
                 elif election and election.lease == lease:
                     log.info("elected planner")
                     await self._lead(election.revision)
@@ -77,14 +80,38 @@ class Planning:
                 await view.changed.wait(0.25)
 
     def _stands(self) -> bool:
-        return planner.should_plan(self._view.fleet, self._membership.node.phase)
+        fleet, node = self._view.fleet, self._membership.node
+        if not recovery.may_lead(fleet, node):
+            return False
+        return node.remembers > 0 or planner.should_plan(fleet, node.phase)
+
+    def _leads(self, fence: int) -> bool:
+        election = self._view.election
+        return election is not None and election.revision == fence and self._stands()
+
+    async def _establish(self, fence: int) -> None:
+        """Give a new store its id. Into one that has lost records, write them back first."""
+        view, loss = self._view, self._view.loss
+        if loss:
+            # Time for the other nodes to register, and say whether they remember more.
+            if await view.changed.until(lambda: not self._leads(fence), self._policy.lease_ttl_s):
+                return
+            writes = list(recovery.repairs(view.fleet, view.stored(), loss.wiped).items())
+            log.warning("writing back what etcd has lost", records=len(writes))
+            for start in range(0, len(writes), _REPAIRS_AT_ONCE):
+                batch = dict(writes[start : start + _REPAIRS_AT_ONCE])
+                if not await view.commit(batch, view.versions(batch), fence):
+                    return
+        new_id = identity.succeeding(view.mesh_id, view.stored_id)
+        if await self._etcd.commit({self._keys.identity: new_id}, [(self._keys.election, fence)]):
+            await view.changed.until(lambda: view.mesh_id == new_id, timeout_s=5)
 
     async def _lead(self, fence: int) -> None:
         view, agenda = self._view, Agenda(self._view.fleet)
         rebalance_at = time.time() + self._policy.rebalance_every_s
         view.listeners.append(agenda.notice)
         try:
-            while view.election and view.election.revision == fence and self._stands():
+            while self._leads(fence) and view.mesh_id and not view.loss:
                 if not view.current:
                     await view.changed.wait(0.25)
                     continue

@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mesh.draft import Policy
+from sidecar.admin.rights import Rights
+from sidecar.etcd.member import Access
+from sidecar.tls import Certificates
 
 
 class Address(NamedTuple):
@@ -32,6 +35,9 @@ class Address(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Limits:
     message_bytes: int
+    requests: int
+    request_bytes: int
+    streams: int
     wait_s: float
     waiting_requests: int
     waiting_bytes: int
@@ -60,6 +66,10 @@ class Settings:
     storage_config: Path | None
     download_stall_s: float
     max_model_bytes: int
-    admin_token: str
+    allowed_sources: tuple[str, ...]
+    rights: Rights
+    tls: Certificates | None
+    tls_client_auth: bool
+    etcd_access: Access
     limits: Limits
     policy: Policy

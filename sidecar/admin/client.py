@@ -11,6 +11,7 @@ from sidecar import channels
 from sidecar.pb import admin_pb2 as pb
 from sidecar.pb import admin_pb2_grpc, records_pb2
 from sidecar.store import codec
+from sidecar.tls import Certificates
 
 _TIMEOUT_S = 300.0
 
@@ -20,11 +21,9 @@ class AdminError(Exception):
 
 
 class AdminClient:
-    def __init__(self, server: str, token: str = "") -> None:
+    def __init__(self, server: str, token: str = "", tls: Certificates | None = None) -> None:
         self.server = server
-        self._channel = grpc.insecure_channel(
-            server, channels.options(channels.LARGEST_MESSAGE_BYTES)
-        )
+        self._channel = channels.connect_blocking(server, tls)
         self._stub = admin_pb2_grpc.AdminStub(self._channel)  # type: ignore[no-untyped-call]
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
 

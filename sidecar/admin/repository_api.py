@@ -10,7 +10,7 @@ from mesh import spec as rules
 from mesh.condition import state_of
 from mesh.spec import Spec
 from mesh.state import CopyState, ModelState
-from sidecar.admin import rights
+from sidecar.admin.rights import Rights
 from sidecar.admin.specs import Specs, unknown_model
 from sidecar.front import requests
 from sidecar.front.calls import Call, CallError
@@ -22,9 +22,9 @@ _TROUBLE = (ModelState.RETRYING, ModelState.FAILED, ModelState.BLOCKED)
 
 
 class RepositoryApi:
-    def __init__(self, view: View, storage: Storage, admin_token: str) -> None:
+    def __init__(self, view: View, storage: Storage, rights: Rights) -> None:
         self._view, self._fleet, self._storage = view, view.fleet, storage
-        self._specs, self._admin_token = Specs(view, storage), admin_token
+        self._specs, self._rights = Specs(view, storage), rights
 
     async def index(self, call: Call) -> bytes:
         only_ready = requests.parse(pb.RepositoryIndexRequest, call.payload).ready
@@ -68,8 +68,7 @@ class RepositoryApi:
         return b""
 
     def _authorized(self, message_type: Any, call: Call) -> Any:
-        if why := rights.objection(call.peer, call.authorization, self._admin_token):
-            raise CallError(StatusCode.PERMISSION_DENIED, why)
+        self._rights.require_admin(call.peer, call.authorization)
         return requests.parse(message_type, call.payload)
 
     def _entry(self, model: str) -> Any:

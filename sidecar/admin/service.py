@@ -11,7 +11,7 @@ from mesh.explain import explain
 from mesh.fleet import Touched
 from mesh.spec import Spec
 from mesh.state import Phase
-from sidecar.admin import reports, rights
+from sidecar.admin import reports
 from sidecar.admin.specs import Specs, unknown_model
 from sidecar.front.calls import CallError
 from sidecar.front.server import Context
@@ -154,14 +154,15 @@ class Admin:
     async def _answering(
         self, context: Context, changes: bool = False, needs_view: bool = True
     ) -> AsyncIterator[None]:
-        if changes:
-            presented = dict(tuple(context.invocation_metadata() or ())).get("authorization", "")
-            if why := rights.objection(context.peer(), str(presented), self._settings.admin_token):
-                await context.abort(StatusCode.PERMISSION_DENIED, why)
-        if needs_view and not self._view.synced:
-            cause = self._view.trouble.cause or "it is reading the mesh"
-            await context.abort(StatusCode.UNAVAILABLE, f"this node is waiting for etcd: {cause}")
+        presented = str(dict(tuple(context.invocation_metadata() or ())).get("authorization", ""))
         try:
+            if changes:
+                self._settings.rights.require_admin(context.peer(), presented)
+            else:
+                self._settings.rights.require_inference(presented)
+            if needs_view and not self._view.synced:
+                cause = self._view.trouble.cause or "it is reading the mesh"
+                raise CallError(StatusCode.UNAVAILABLE, f"this node is waiting for etcd: {cause}")
             yield
         except CallError as error:
             await context.abort(error.code, error.brief())

@@ -95,6 +95,11 @@ class Specs:
             raise unknown_model(model)
 
     async def _edit(self, names: list[str], edit: Edit, dry_run: bool = False) -> list[Edited]:
+        if self._view.loss:
+            details = (
+                "etcd has lost the mesh's records, and they are being written back. Try again."
+            )
+            raise CallError(StatusCode.UNAVAILABLE, details)
         for name in names:
             if Key(Kind.SPEC, name) in self._view.illegible:
                 details = f"the stored spec of {name} is corrupt, or from a later release"

@@ -1,23 +1,23 @@
 """What the commands that talk to a sidecar share: the connection, and how they print."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
 from sidecar.admin.client import AdminClient, AdminError
+from sidecar.log import printable
 from sidecar.settings import Address
+from sidecar.tls import Certificates, TlsFiles
 
 DEFAULT_SERVER = "127.0.0.1:8033"
 Server = Annotated[
     str, typer.Option(metavar="HOST:PORT", envvar="TRITON_MESH_SERVER", help="Any sidecar.")
 ]
 Model = Annotated[str, typer.Argument(metavar="MODEL")]
-
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 @contextmanager
@@ -26,16 +26,33 @@ def connected(server: str) -> Iterator[AdminClient]:
         Address.parse(server)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--server") from None
+    ca, cert, key = (
+        Path(p) if (p := _variable(f"TLS_{n}")) else None for n in ("CA", "CERT", "KEY")
+    )
+    tls = certificates(
+        "TRITON_MESH_TLS_CERT", TlsFiles(ca, cert, key, _variable("TLS_SERVER_NAME"))
+    )
+    token = _variable("ADMIN_TOKEN") or _variable("INFERENCE_TOKEN")
     try:
-        with AdminClient(server, os.environ.get("TRITON_MESH_ADMIN_TOKEN", "").strip()) as client:
+        with AdminClient(server, token, tls) as client:
             yield client
     except AdminError as error:
         fail(str(error))
 
 
+def certificates(named_by: str, files: TlsFiles) -> Certificates | None:
+    try:
+        return Certificates(files) if files.ca or files.cert or files.key else None
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=named_by) from None
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(f"TRITON_MESH_{name}", "").strip()
+
+
 def say(text: str, err: bool = False) -> None:
-    """A model's error text may hold anything, so control characters are shown, not obeyed."""
-    typer.echo(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), err=err)
+    typer.echo("\n".join(map(printable, text.split("\n"))), err=err)
 
 
 def fail(message: str) -> NoReturn:

@@ -10,7 +10,11 @@ import typer
 
 from mesh.draft import Policy
 from sidecar import host_memory
+from sidecar.admin.rights import Rights
+from sidecar.cli.common import certificates
+from sidecar.etcd.member import Access, parse_endpoint
 from sidecar.settings import Address, Limits, Settings
+from sidecar.tls import TlsFiles
 from sidecar.units import parse_duration, parse_size
 
 T = TypeVar("T")
@@ -20,7 +24,7 @@ _LEVELS = ("debug", "info", "warning", "error")
 
 def _flag(name: str, metavar: str, about: str) -> Any:
     variable = "TRITON_MESH_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", metavar=metavar, envvar=variable, help=about)
+    return typer.Option(f"--{name}", metavar=metavar or None, envvar=variable, help=about)
 
 
 def run(
@@ -69,6 +73,15 @@ def run(
     max_message_size: Annotated[
         str, _flag("max-message-size", "SIZE", "The largest request or reply.")
     ] = "256Mi",
+    max_requests: Annotated[
+        int, _flag("max-requests", "N", "Requests in flight. One model gets up to half.")
+    ] = 4096,
+    max_requests_size: Annotated[
+        str, _flag("max-requests-size", "SIZE", "Their size together, with unsent replies.")
+    ] = "1Gi",
+    max_streams: Annotated[
+        int, _flag("max-streams", "N", "Open streams, those from peers included.")
+    ] = 1024,
     max_wait: Annotated[
         str, _flag("max-wait", "TIME", "How long a request waits for a load.")
     ] = "5m",
@@ -100,6 +113,32 @@ def run(
     admin_token: Annotated[
         str, _flag("admin-token", "TOKEN", "Changes then need it, and may come from anywhere.")
     ] = "",
+    inference_token: Annotated[
+        str, _flag("inference-token", "TOKEN", "Callers then need it. It changes nothing.")
+    ] = "",
+    allow_source: Annotated[
+        list[str] | None, _flag("allow-source", "PREFIX", "Load only from here. Repeatable.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, _flag("tls-cert", "FILE", "For gRPC and REST, and towards peers.")
+    ] = None,
+    tls_key: Annotated[Path | None, _flag("tls-key", "FILE", "Its key.")] = None,
+    tls_ca: Annotated[
+        Path | None, _flag("tls-ca", "FILE", "Signs the certificates of peers and clients.")
+    ] = None,
+    tls_client_auth: Annotated[
+        bool, _flag("tls-client-auth", "", "Callers need a certificate too.")
+    ] = False,
+    tls_server_name: Annotated[
+        str, _flag("tls-server-name", "NAME", "In peers' certificates. Default: their address.")
+    ] = "",
+    etcd_ca: Annotated[Path | None, _flag("etcd-ca", "FILE", "Signs etcd's certificate.")] = None,
+    etcd_cert: Annotated[
+        Path | None, _flag("etcd-cert", "FILE", "A client certificate for etcd.")
+    ] = None,
+    etcd_key: Annotated[Path | None, _flag("etcd-key", "FILE", "Its key.")] = None,
+    etcd_user: Annotated[str, _flag("etcd-user", "NAME", "To log in to etcd.")] = "",
+    etcd_password: Annotated[str, _flag("etcd-password", "TEXT", "That user's password.")] = "",
     log_level: Annotated[str, _flag("log-level", "LEVEL", ", ".join(_LEVELS) + ".")] = "info",
 ) -> None:
     """Run the sidecar beside a Triton started with --model-control-mode=explicit."""
@@ -129,9 +168,20 @@ def run(
         storage_config=storage_config,
         download_stall_s=_time("download-stall-timeout", download_stall_timeout),
         max_model_bytes=_size("max-model-size", max_model_size),
-        admin_token=admin_token.strip(),
+        allowed_sources=_parsed("allow-source", ",".join(allow_source or ()), _prefixes),
+        rights=Rights(admin_token.strip(), inference_token.strip()),
+        tls=certificates("--tls-cert", TlsFiles(tls_ca, tls_cert, tls_key, tls_server_name)),
+        tls_client_auth=tls_client_auth,
+        etcd_access=Access(
+            certificates("--etcd-cert", TlsFiles(etcd_ca, etcd_cert, etcd_key)),
+            etcd_user,
+            etcd_password,
+        ),
         limits=Limits(
             message_bytes=min(_size("max-message-size", max_message_size), 2**31 - 2**20),
+            requests=_positive("max-requests", max_requests),
+            request_bytes=_size("max-requests-size", max_requests_size),
+            streams=_positive("max-streams", max_streams),
             wait_s=_parsed("max-wait", max_wait, parse_duration),
             waiting_requests=_positive("max-waiting", max_waiting),
             waiting_bytes=_size("max-waiting-size", max_waiting_size),
@@ -143,8 +193,18 @@ def run(
             rebalance_every_s=_time("rebalance-every", rebalance_every),
         ),
     )
-    if log_level not in _LEVELS:
-        raise typer.BadParameter(f"choose from {', '.join(_LEVELS)}", param_hint="--log-level")
+    plain_etcd = any(url.startswith("http:") for url in settings.etcd)
+    for wrong, flag, why in (
+        (log_level not in _LEVELS, "log-level", f"choose from {', '.join(_LEVELS)}"),
+        (settings.tls and not tls_cert, "tls-ca", "it needs --tls-cert and --tls-key"),
+        (tls_client_auth and not tls_ca, "tls-client-auth", "it needs --tls-ca"),
+        (settings.etcd_access.tls and plain_etcd, "etcd", "certificates need https:// endpoints"),
+        (bool(etcd_user) != bool(etcd_password), "etcd-user", "it goes with --etcd-password"),
+        (admin_token == inference_token != "", "inference-token", "it must not be the admin token"),
+        (not (admin_token + inference_token).isascii(), "admin-token", "tokens must be ASCII"),
+    ):
+        if wrong:
+            raise typer.BadParameter(why, param_hint=f"--{flag}")
     raise typer.Exit(_serve(settings, log_level))
 
 
@@ -202,9 +262,13 @@ def _reachable(text: str) -> Address:
 
 
 def _endpoints(text: str) -> tuple[str, ...]:
-    from sidecar.etcd.client import parse_endpoint
-
     return tuple(parse_endpoint(url.strip()) for url in text.strip(", ").split(","))
+
+
+def _prefixes(text: str) -> tuple[str, ...]:
+    from sidecar.storage.fence import prefix_of
+
+    return tuple(prefix_of(prefix.strip()) for prefix in text.split(",") if prefix.strip())
 
 
 def _gpus(text: str) -> tuple[int, ...]:

@@ -1,23 +1,28 @@
 """Calls to etcd: transactions, paged lists, leases and watches, on whichever endpoint answers."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import asynccontextmanager
 from typing import Any
-from urllib.parse import urlsplit
 
 import grpc
 
 from sidecar import channels
+from sidecar.etcd.member import TIMEOUT_S, Access, Member
 from sidecar.pb import etcd_pb2 as pb
-from sidecar.pb import etcd_pb2_grpc as rpc
 
 MAX_OPERATIONS = 128  # In one transaction; etcd's default.
 _PAGE = 250
-_TIMEOUT_S = 5.0
-_QUIET_S = 2.0
-# Without this, a member that has lost its quorum keeps a watch open and says nothing.
-_NEEDS_LEADER = (("hasleader", "true"),)
+_QUIET_S = 1.0
+_LOGIN_STALE = ("invalid auth token", "revision of auth store is old", "user name is empty")
 
 
 class EtcdError(Exception):
@@ -32,34 +37,29 @@ class LeaseGone(EtcdError):
     pass
 
 
-def parse_endpoint(url: str) -> str:
-    parts = urlsplit(url if "://" in url else f"http://{url}")
-    if parts.scheme != "http" or not parts.hostname or parts.username:
-        raise ValueError("an etcd endpoint looks like http://HOST:PORT")
-    return parts.netloc if parts.port else f"{parts.netloc}:2379"
+class Rewound(EtcdError):
+    """The revision asked for lies in etcd's future."""
 
 
-class _Member:
-    def __init__(self, address: str) -> None:
-        self.address = address
-        self.channel = channels.connect(address)
-        self.kv: Any = rpc.KVStub(self.channel)  # type: ignore[no-untyped-call]
-        self.watch: Any = rpc.WatchStub(self.channel)  # type: ignore[no-untyped-call]
-        self.lease: Any = rpc.LeaseStub(self.channel)  # type: ignore[no-untyped-call]
+class _LoggedOut(EtcdError):
+    pass
+
+
+_MEANINGS = (("lease not found", LeaseGone), ("compacted", Compacted), ("future revision", Rewound))
 
 
 class Etcd:
-    """No call is repeated here. One that fails moves the next to another endpoint."""
+    """A call that fails is not repeated, but moves the next one to another endpoint."""
 
-    def __init__(self, endpoints: Sequence[str]) -> None:
-        self._members = [_Member(parse_endpoint(url)) for url in endpoints]
+    def __init__(self, endpoints: Sequence[str], access: Access | None = None) -> None:
+        self._members = [Member(url, access or Access()) for url in endpoints]
 
     async def close(self) -> None:
         for member in self._members:
             await member.channel.close()
 
-    async def get(self, key: bytes) -> pb.KeyValue | None:
-        reply = await self._range(pb.RangeRequest(key=key))
+    async def get(self, key: bytes, revision: int = 0) -> pb.KeyValue | None:
+        reply = await self._range(pb.RangeRequest(key=key, revision=revision))
         return reply.kvs[0] if reply.kvs else None
 
     async def pages(self, prefix: bytes) -> AsyncIterator[tuple[int, Sequence[pb.KeyValue]]]:
@@ -89,23 +89,20 @@ class Etcd:
                 request.success.add(request_delete_range=pb.DeleteRangeRequest(key=key))
             else:
                 request.success.add(request_put=pb.PutRequest(key=key, value=value, lease=lease))
-        with self._member() as member:
-            reply: pb.TxnResponse = await member.kv.Txn(request, timeout=_TIMEOUT_S)
+        reply: pb.TxnResponse = await self._unary(lambda member: member.kv.Txn, request)
         return reply.header.revision if reply.succeeded else None
 
     async def grant(self, ttl_s: int) -> int:
-        with self._member() as member:
-            request = pb.LeaseGrantRequest(TTL=ttl_s)
-            return int((await member.lease.LeaseGrant(request, timeout=_TIMEOUT_S)).ID)
+        request = pb.LeaseGrantRequest(TTL=ttl_s)
+        return int((await self._unary(lambda member: member.lease.LeaseGrant, request)).ID)
 
     async def revoke(self, lease: int) -> None:
-        with self._member() as member:
-            await member.lease.LeaseRevoke(pb.LeaseRevokeRequest(ID=lease), timeout=_TIMEOUT_S)
+        await self._unary(lambda member: member.lease.LeaseRevoke, pb.LeaseRevokeRequest(ID=lease))
 
     async def renew(self, lease: int, timeout_s: float) -> None:
-        with self._member() as member:
+        async with self._member() as member:
             call = member.lease.LeaseKeepAlive(
-                [pb.LeaseKeepAliveRequest(ID=lease)], timeout=timeout_s, metadata=_NEEDS_LEADER
+                [pb.LeaseKeepAliveRequest(ID=lease)], timeout=timeout_s, metadata=member.metadata
             )
             replies = [reply async for reply in call]
         if not replies:
@@ -119,10 +116,10 @@ class Etcd:
         create = pb.WatchCreateRequest(
             key=prefix, range_end=_end_of(prefix), start_revision=after + 1
         )
-        with self._member() as member:
-            call = member.watch.Watch(metadata=_NEEDS_LEADER)
+        async with self._member() as member:
+            call = member.watch.Watch(metadata=member.metadata)
             try:
-                async with asyncio.timeout(_TIMEOUT_S):
+                async with asyncio.timeout(TIMEOUT_S):
                     await _write(call, pb.WatchRequest(create_request=create))
                 while True:
                     reply = await _read_or_prod(call)
@@ -131,32 +128,45 @@ class Etcd:
                     if reply.compact_revision:
                         raise Compacted(f"etcd has compacted past revision {after}")
                     if reply.canceled:
+                        member.log_out()  # An expired token is the likeliest cause.
                         raise EtcdError(f"etcd refused the watch: {reply.cancel_reason}")
-                    if reply.created and reply.header.revision < after:
-                        raise Compacted(f"etcd has gone back before revision {after}")
                     if reply.created or reply.events:
                         yield reply.events
             finally:
                 call.cancel()
 
     async def _range(self, request: pb.RangeRequest) -> pb.RangeResponse:
-        with self._member() as member:
-            reply: pb.RangeResponse = await member.kv.Range(request, timeout=_TIMEOUT_S)
+        reply: pb.RangeResponse = await self._unary(lambda member: member.kv.Range, request)
         return reply
 
-    @contextmanager
-    def _member(self) -> Iterator[_Member]:
+    async def _unary(
+        self, method: Callable[[Member], Callable[..., Awaitable[Any]]], request: Any
+    ) -> Any:
+        async def once() -> Any:
+            async with self._member() as member:
+                return await method(member)(request, timeout=TIMEOUT_S, metadata=member.metadata)
+
+        try:
+            return await once()
+        except _LoggedOut:
+            return await once()  # It was turned away at the door, so repeating it is safe.
+
+    @asynccontextmanager
+    async def _member(self) -> AsyncIterator[Member]:
         member = self._members[0]
         try:
+            await member.prepare()
             yield member
         except (grpc.aio.AioRpcError, TimeoutError) as error:
             details = "no answer"
             if isinstance(error, grpc.aio.AioRpcError):
                 details = channels.brief(error)
-            if "lease not found" in details:
-                raise LeaseGone("the lease has expired") from None
-            if "compacted" in details:
-                raise Compacted(details) from None
+            for words, kind in _MEANINGS:
+                if words in details:
+                    raise kind(details) from None
+            if any(words in details for words in _LOGIN_STALE):
+                member.log_out()
+                raise _LoggedOut(f"etcd at {member.address}: {details} (--etcd-user)") from None
             if member is self._members[0]:
                 self._members.append(self._members.pop(0))
             raise EtcdError(f"etcd at {member.address}: {details}") from None
@@ -174,7 +184,7 @@ async def _read_or_prod(call: Any) -> Any:
     read = asyncio.ensure_future(call.read())
     try:
         await asyncio.wait([read], timeout=_QUIET_S)
-        async with asyncio.timeout(_TIMEOUT_S):
+        async with asyncio.timeout(TIMEOUT_S):
             if not read.done():
                 await _write(call, pb.WatchRequest(progress_request=pb.WatchProgressRequest()))
             return await read

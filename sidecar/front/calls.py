@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from grpc import StatusCode
@@ -33,6 +33,8 @@ class Call:
     authorization: str = ""
     hop: str = ""
     forget_age_s: float | None = None
+    # Registers a function to be called once the reply has left, however slowly it is read.
+    when_sent: Callable[[Callable[[], None]], None] | None = None
 
     def timeout_s(self) -> float | None:
         return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.0)
@@ -79,9 +81,13 @@ class NotOpen(Refused):
 
 
 class Full(Refused):
-    """The copy's queue is full. If every copy's is, the caller is told so."""
+    """The copy's queue, or its node, is full. If every copy's is, the caller is told so."""
 
     outcome = "full"
+
+    def __init__(self, details: str, code: StatusCode = StatusCode.UNAVAILABLE) -> None:
+        super().__init__(details)
+        self.code = code
 
 
 class Lost(CallError):
@@ -99,7 +105,7 @@ def from_peer(code: StatusCode, details: str, outcome: str, holders: str) -> Cal
             hints = [Holder(*hint) for hint in json.loads(holders or "[]")]
             return (NotOpen if outcome == NotOpen.outcome else Refused)(details, hints)
         case Full.outcome:
-            return Full(details)
+            return Full(details, code)
         case Lost.outcome:
             return Lost(details)
     return CallError(code, details)

@@ -13,16 +13,17 @@ from mesh import words
 from sidecar import channels
 from sidecar.front import calls
 from sidecar.front.calls import CallError, Lost, Metadata, Refused
+from sidecar.tls import Certificates
 
 _CONNECT_S = 1.5
 _HEADROOM_BYTES = 64 * 1024
 _IDLE_S = 60.0
-# Pings find a frozen peer. Triton would hang up on them.
-PING_OPTIONS = (("grpc.keepalive_time_ms", 2000), ("grpc.http2.max_pings_without_data", 0))
+# Pings find a frozen or unreachable peer within 2 s. Triton would hang up on them.
 _PEER_OPTIONS = (
-    *PING_OPTIONS,
-    ("grpc.keepalive_timeout_ms", 4000),
-    ("grpc.http2.ping_timeout_ms", 4000),
+    ("grpc.keepalive_time_ms", 500),
+    ("grpc.keepalive_timeout_ms", 1300),
+    ("grpc.http2.ping_timeout_ms", 1300),
+    ("grpc.http2.max_pings_without_data", 0),
 )
 
 
@@ -41,7 +42,10 @@ class Stream:
 
 
 class Link:
-    def __init__(self, address: str, max_message_bytes: int, peer: bool) -> None:
+    def __init__(
+        self, address: str, max_message_bytes: int, peer: bool, tls: Certificates | None = None
+    ) -> None:
+        self._tls = tls
         self.address = address
         self.in_flight = 0
         self.used_at = time.monotonic()
@@ -79,7 +83,8 @@ class Link:
     def _open(self) -> None:
         options = _PEER_OPTIONS if self._peer else ()
         limit_bytes = self._max_message_bytes + _HEADROOM_BYTES
-        self._channel = channels.connect(self.address, limit_bytes, *options)
+        self._channel = channels.connect(self.address, limit_bytes, options, self._tls)
+        self._pems = self._tls.current() if self._tls else None
 
     @asynccontextmanager
     async def _calling(self) -> AsyncIterator[Any]:
@@ -100,6 +105,8 @@ class Link:
 
     async def _connect(self) -> None:
         """Connecting before sending is what tells a request that never left from a lost one."""
+        if self._tls and self._tls.current() != self._pems:
+            self._open()  # The old channel closes when its last call lets go of it.
         try:
             async with asyncio.timeout(0.05 if self._silent else _CONNECT_S):
                 while (state := self._channel.get_state(True)) is not ChannelConnectivity.READY:
@@ -123,19 +130,25 @@ class Link:
             return Refused(f"cannot connect to {self.address}")
         # A sidecar marks every error of its own, so any other is the connection's.
         if channels.broke(error) or (self._peer and code is not StatusCode.DEADLINE_EXCEEDED):
+            self._silent = self._peer
             return Lost(f"the connection to {self.address} broke: {details}")
         return CallError(code, details)
 
 
 class Peers:
-    def __init__(self, max_message_bytes: int) -> None:
-        self._max_message_bytes = max_message_bytes
+    def __init__(self, max_message_bytes: int, tls: Certificates | None, token: str) -> None:
+        self._max_message_bytes, self._tls = max_message_bytes, tls
+        self._credentials = (("authorization", f"Bearer {token}"),) if token else ()
         self._links: dict[str, Link] = {}
+
+    def metadata(self, revision: str) -> Metadata:
+        """What every forwarded request carries."""
+        return ((calls.HOP, revision), *self._credentials)
 
     def link(self, address: str) -> Link:
         link = self._links.get(address)
         if link is None:
-            link = self._links[address] = Link(address, self._max_message_bytes, peer=True)
+            link = self._links[address] = Link(address, self._max_message_bytes, True, self._tls)
         return link
 
     async def run(self, members: Callable[[], Collection[str]]) -> None:

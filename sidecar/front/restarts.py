@@ -61,7 +61,7 @@ class Restarts:
         return route is not None and any(h[:3] == notice.holder[:3] for h in route.holders)
 
     async def _deliver(self, notice: _Notice, age_s: float) -> list[Holder]:
-        metadata = ((calls.HOP, notice.holder.revision), (calls.FORGET, f"{age_s:.3f}"))
+        metadata = (*self._peers.metadata(notice.holder.revision), (calls.FORGET, f"{age_s:.3f}"))
         try:
             link = self._peers.link(notice.holder.address)
             await link.unary("ModelInfer", notice.head, metadata, _TIMEOUT_S)

@@ -1,6 +1,7 @@
 """Takes a request to a copy that will answer it, wherever that is. Bytes in, bytes out."""
 
 import random
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
@@ -9,9 +10,11 @@ from dataclasses import dataclass
 from grpc import StatusCode
 
 from mesh import routing, sequences, words
+from mesh.resends import Resends
 from mesh.routing import Holder, Route
 from mesh.sequences import Step
-from sidecar.front import calls, requests
+from sidecar.front import requests
+from sidecar.front.admission import Bounds
 from sidecar.front.calls import Call, CallError, Full, Lost, NotOpen, Refused
 from sidecar.front.host import Host
 from sidecar.front.links import Peers
@@ -19,6 +22,8 @@ from sidecar.front.routes import Routes
 from sidecar.front.waiting import WaitingRoom
 from sidecar.settings import Limits
 from sidecar.store.view import View
+
+_SMALL_BYTES = 16 * 1024
 
 
 @dataclass(slots=True)
@@ -29,7 +34,8 @@ class Attempt:
     model: str
     send: Callable[[Call, str, Holder], Awaitable[bytes]]
     prefers: Callable[[Holder], bool] | None = None  # Among copies that are as good.
-    repeatable: bool = True  # It may be sent once more if a connection breaks under it.
+    answered: bool = False  # A part of the answer has gone to the caller.
+    resent: bool = False
     last_refusal: str = ""
 
 
@@ -46,13 +52,27 @@ class Router:
     ) -> None:
         self.node_id, self.routes, self.host, self.peers = node_id, routes, host, peers
         self._limits, self._view, self._waiting = limits, view, waiting
+        self.bounds = Bounds(
+            "in flight",
+            (limits.requests, "--max-requests"),
+            (limits.request_bytes, "--max-requests-size"),
+        )
         self._in_flight: Counter[tuple[str, str]] = Counter()
+        self._resends = Resends()
 
     async def call(self, call: Call) -> bytes:
         model = self.model_of(call)
-        if not call.hop:
-            return await self.deliver(Attempt(call, model, self.send))
-        # A forwarded request is served here or refused, never forwarded again.
+        with self.bounds.holding(model, len(call.payload)):
+            if call.hop:
+                reply = await self._serve_for_peer(call, model)
+            else:
+                reply = await self.deliver(Attempt(call, model, self.send))
+        if len(reply) > _SMALL_BYTES and call.when_sent:
+            call.when_sent(self.bounds.charge(model, len(reply)))
+        return reply
+
+    async def _serve_for_peer(self, call: Call, model: str) -> bytes:
+        """A forwarded request is served here or refused, never forwarded again."""
         try:
             if call.forget_age_s is not None:
                 self.host.forget(call, model, call.hop, call.forget_age_s)
@@ -86,13 +106,14 @@ class Router:
     async def send(self, call: Call, model: str, holder: Holder) -> bytes:
         if holder.node == self.node_id:
             return await self.host.call(call, model, holder.revision)
-        metadata = (*call.metadata, (calls.HOP, holder.revision))
+        metadata = (*call.metadata, *self.peers.metadata(holder.revision))
         link = self.peers.link(holder.address)
         return await link.unary(call.method, call.payload, metadata, call.timeout_s())
 
     async def deliver(self, attempt: Attempt) -> bytes:
         """Offer the request until a copy takes it, waiting for a load if need be."""
         model, until = attempt.model, 0.0
+        self._resends.note_request()
         with ExitStack() as seated:
             while True:
                 route = self.route(model)
@@ -123,14 +144,23 @@ class Router:
             except Lost as error:
                 if step:
                     raise _sequence_lost(attempt.model, step, error) from None
-                if not attempt.repeatable:
-                    raise CallError(error.code, error.details) from None
-                attempt.repeatable = False
+                if why_not := self._why_not_resend(attempt):
+                    details = f"{error.details}. It was not sent again: {why_not}."
+                    raise CallError(error.code, details) from None
+                attempt.resent = True
         if full:
             raise CallError(full.code, full.details)
         if step and not step.start:
             raise _sequence_lost(attempt.model, step, unreached)
         return None
+
+    def _why_not_resend(self, attempt: Attempt) -> str:
+        if attempt.answered:
+            return "its replies had begun"
+        if attempt.resent:
+            self._resends.note_second_break(attempt.model, time.monotonic())
+            return "this is the second copy to die under it"
+        return self._resends.spend(attempt.model, time.monotonic())
 
     def _choices(self, attempt: Attempt, route: Route, step: Step | None) -> list[Holder]:
         model = attempt.model

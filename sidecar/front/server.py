@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any
 
 import grpc
@@ -30,9 +31,10 @@ def create(service: Service, health: "Health", max_message_bytes: int) -> grpc.a
         options=[
             ("grpc.max_receive_message_length", accepted),
             ("grpc.max_send_message_length", -1),
+            ("grpc.max_concurrent_streams", 4096),
             ("grpc.so_reuseport", 0),  # Or two sidecars would share a port without a word.
             ("grpc.keepalive_permit_without_calls", 1),
-            ("grpc.http2.min_ping_interval_without_data_ms", 500),
+            ("grpc.http2.min_ping_interval_without_data_ms", 100),
             ("grpc.http2.max_ping_strikes", 0),
         ]
     )
@@ -67,6 +69,7 @@ def call_of(method: str, payload: bytes, context: Context) -> Call:
 def _unary(service: Service, method: str) -> "grpc.RpcMethodHandler[bytes, bytes]":
     async def handle(payload: bytes, context: Context) -> bytes:
         call = call_of(method, payload, context)
+        call.when_sent = partial(_when_done, context)
         try:
             return await service.call(call)
         except CallError as error:
@@ -95,6 +98,10 @@ def _streaming(service: Service) -> "grpc.RpcMethodHandler[bytes, bytes]":
             _end_with(error, opening, context)
 
     return grpc.stream_stream_rpc_method_handler(handle)
+
+
+def _when_done(context: Any, then: Callable[[], None]) -> None:
+    context.add_done_callback(lambda _: then())
 
 
 def _end_with(error: CallError, call: Call, context: Context) -> None:

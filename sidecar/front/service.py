@@ -9,8 +9,9 @@ from tritonclient.grpc import service_pb2 as pb
 
 from mesh.routing import Rank
 from sidecar.admin.repository_api import RepositoryApi
+from sidecar.admin.rights import Rights
 from sidecar.front import requests, statistics
-from sidecar.front.calls import Call, CallError
+from sidecar.front.calls import Call, CallError, Full
 from sidecar.front.router import Attempt, Router
 from sidecar.front.streams import Session
 from sidecar.node.watchdog import Watchdog
@@ -29,14 +30,22 @@ _EXTENSIONS = (
     "parameters",
     "statistics",
 )
+_OPEN_TO_ALL = ("ServerLive", "ServerReady")
 _ONE_HOST = "shared memory belongs to one host, and a request may be served by any. Send tensors."
 _ONE_SERVER = "this setting belongs to one Triton. Give it to each on its command line."
 
 
 class Service:
     def __init__(
-        self, router: Router, view: View, watchdog: Watchdog, repository: RepositoryApi
+        self,
+        router: Router,
+        view: View,
+        watchdog: Watchdog,
+        repository: RepositoryApi,
+        rights: Rights,
+        max_streams: int,
     ) -> None:
+        self._rights, self._max_streams = rights, max_streams
         self.tokens = Tokens()
         self._router, self._view, self._watchdog = router, view, watchdog
         self._sessions: set[Session] = set()
@@ -63,6 +72,8 @@ class Service:
 
     async def call(self, call: Call) -> bytes:
         method = self._methods.get(call.method) or _refused("triton-mesh does not know this call")
+        if call.method not in _OPEN_TO_ALL:
+            self._rights.require_inference(call.authorization)
         with self.tokens:
             return await method(call)
 
@@ -72,6 +83,10 @@ class Service:
         read: Callable[[], Awaitable[bytes | None]],
         write: Callable[[bytes], Awaitable[None]],
     ) -> None:
+        self._rights.require_inference(opening.authorization)
+        if len(self._sessions) >= self._max_streams:
+            details = f"this node has {self._max_streams} streams open (--max-streams)"
+            raise Full(details, StatusCode.RESOURCE_EXHAUSTED)
         session = Session(self._router, self.tokens, opening, read, write)
         self._sessions.add(session)
         if self._closed:

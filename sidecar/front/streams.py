@@ -16,7 +16,7 @@ from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
 from mesh.routing import Holder
-from sidecar.front import calls, host, requests, wire
+from sidecar.front import host, requests, wire
 from sidecar.front.calls import Call, CallError, Refused
 from sidecar.front.lanes import FINAL, Lane, Sink, StreamEnded
 from sidecar.front.router import Attempt, Router
@@ -24,7 +24,7 @@ from sidecar.node.resident import Resident
 from sidecar.signals import Pulse, Tokens
 from sidecar.triton.names import for_client
 
-_REQUESTS_AHEAD = 256
+_REQUESTS_AHEAD = 128
 _BYTES_AHEAD = 64 * 2**20
 _EMPTY_FINAL = "triton_enable_empty_final_response"
 _ASK_FOR_EMPTY_FINAL = pb.ModelInferRequest(
@@ -117,7 +117,7 @@ class Session:
         try:
             request_id = requests.head(call.payload).id
             model = self._router.model_of(call)
-            with self._turn(model) as turn:
+            with self._router.bounds.holding(model, len(call.payload)), self._turn(model) as turn:
                 await turn.come()
                 holder = Holder(self._router.node_id, "", call.hop)
                 await self._exchange(request_id, turn.go, self._send, call, model, holder)
@@ -145,7 +145,7 @@ class Session:
         call.payload += b"" if wants_empty_final else _ASK_FOR_EMPTY_FINAL
 
         async def sink(reply: Any) -> None:
-            attempt.repeatable = False
+            attempt.answered = True
             response = reply.infer_response
             final = _is_final(response)
             if final and not self._router.routes.decoupled(model):
@@ -163,8 +163,9 @@ class Session:
                 send = partial(self._exchange, request_id, sent, sink)
                 attempt = Attempt(call, model, send, prefers=partial(self._has_work_at, model))
                 try:
-                    await turn.come()
-                    await self._router.deliver(attempt)
+                    with self._router.bounds.holding(model, len(call.payload)):
+                        await turn.come()
+                        await self._router.deliver(attempt)
                 except StreamEnded:
                     await in_order.come()
                     raise
@@ -207,7 +208,7 @@ class Session:
             link, metadata = self._router.host.triton, self._opening.metadata
             if holder.node != self._router.node_id:
                 link = self._router.peers.link(holder.address)
-                metadata = (*metadata, (calls.HOP, holder.revision))
+                metadata = (*metadata, *self._router.peers.metadata(holder.revision))
             lane = self._lanes[key] = Lane(link, metadata, self._opening.timeout_s())
             lane.start(self._tasks)
         return lane

@@ -8,6 +8,7 @@ from grpc import StatusCode
 
 from mesh import words
 from mesh.routing import Route
+from sidecar.front.admission import Bounds
 from sidecar.front.calls import CallError
 from sidecar.front.routes import Routes
 from sidecar.node.meter import Meter
@@ -19,32 +20,25 @@ _TRY_AGAIN_S = 0.2  # While the view names copies that do not answer.
 class WaitingRoom:
     def __init__(self, limits: Limits, routes: Routes, meter: Meter) -> None:
         self._limits, self._routes, self._meter = limits, routes, meter
-        self._requests = self._bytes = 0
+        self._bounds = Bounds(
+            "waiting for loads",
+            (limits.waiting_requests, "--max-waiting"),
+            (limits.waiting_bytes, "--max-waiting-size"),
+        )
 
     def turn_away_if_hopeless(self, model: str, route: Route) -> None:
         self._meter.asked_for(model)
+        if route.unloaded:
+            details = f"Request for unknown model: '{model}' has no available versions"
+            raise CallError(StatusCode.NOT_FOUND, details)
         if route.refusal:
             raise CallError(StatusCode.UNAVAILABLE, route.refusal)
 
     @contextmanager
     def seat(self, model: str, size_bytes: int) -> Iterator[float]:
         """Yields the time at which the request gives up."""
-        limits, crowded = self._limits, ""
-        if self._requests >= limits.waiting_requests:
-            crowded = f"{self._requests} requests wait for loads (--max-waiting)"
-        elif self._requests and self._bytes + size_bytes > limits.waiting_bytes:
-            crowded = f"{words.size(self._bytes)} wait for loads (--max-waiting-size)"
-        if crowded:
-            details = f"{model} has no ready copy, and already {crowded}"
-            raise CallError(StatusCode.RESOURCE_EXHAUSTED, details)
-        self._requests += 1
-        self._bytes += size_bytes
-        try:
-            with self._meter.waiting(model):
-                yield time.monotonic() + limits.wait_s
-        finally:
-            self._requests -= 1
-            self._bytes -= size_bytes
+        with self._bounds.holding(model, size_bytes), self._meter.waiting(model):
+            yield time.monotonic() + self._limits.wait_s
 
     async def wait(self, model: str, route: Route, until: float, why: str) -> None:
         """Until it is worth offering the request again."""

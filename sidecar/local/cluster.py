@@ -31,25 +31,34 @@ class EtcdServer:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.port, self._peer_port = free_port(), free_port()
-        self.url = f"http://{HOST}:{self.port}"
+        self.port = free_port()
+        self.url, self.peer_url = f"http://{HOST}:{self.port}", f"http://{HOST}:{free_port()}"
+        self.members = [self]
 
-    def start(self) -> None:
-        peer_url = f"http://{HOST}:{self._peer_port}"
+    def start(self, *flags: str) -> None:
+        self.spawn(*flags)
+        self.await_ready()
+
+    def spawn(self, *flags: str) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
+        members = ",".join(f"{member.folder.name}={member.peer_url}" for member in self.members)
         command = [
             tools.etcd(),
+            f"--name={self.folder.name}",
             f"--data-dir={self.folder / 'data'}",
             f"--listen-client-urls={self.url}",
             f"--advertise-client-urls={self.url}",
-            f"--listen-peer-urls={peer_url}",
-            f"--initial-advertise-peer-urls={peer_url}",
-            f"--initial-cluster=default={peer_url}",
+            f"--listen-peer-urls={self.peer_url}",
+            f"--initial-advertise-peer-urls={self.peer_url}",
+            f"--initial-cluster={members}",
             "--auto-compaction-retention=10m",
-            "--heartbeat-interval=20",
-            "--election-timeout=200",
+            *flags,
         ]
+        if len(self.members) == 1:  # It has only itself to elect.
+            command += ["--heartbeat-interval=20", "--election-timeout=200"]
         self.process = Process("etcd", command, self.folder / "etcd.log")
+
+    def await_ready(self) -> None:
         self.process.await_ready(lambda: http_get(self.port, "/health")[0] == 200)
 
     def kill(self) -> None:
@@ -148,12 +157,19 @@ class Cluster:
     """Nothing that it starts outlives its `with` block. `flags` go to every sidecar."""
 
     def __init__(
-        self, folder: Path, flags: Sequence[str] = (), packages: Sequence[str] = ()
+        self,
+        folder: Path,
+        flags: Sequence[str] = (),
+        packages: Sequence[str] = (),
+        etcd_members: int = 1,
     ) -> None:
         self.folder = folder
-        self.etcd = EtcdServer(folder / "etcd")
+        members = [EtcdServer(folder / f"etcd-{number + 1}") for number in range(etcd_members)]
+        for member in members:
+            member.members = members
+        self.etcd = members[0]
         self.nodes: list[LocalNode] = []
-        self._flags = [f"--etcd={self.etcd.url}", *flags]
+        self._flags = [f"--etcd={','.join(member.url for member in members)}", *flags]
         self._triton = tools.triton(packages)
 
     def __enter__(self) -> Self:
@@ -162,17 +178,24 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         for node in self.nodes:
             node.kill()
-        self.etcd.kill()
+        for member in self.etcd.members:
+            member.kill()
 
     def __getitem__(self, name: str) -> LocalNode:
         return next(node for node in self.nodes if node.name == name)
 
     def start(self, count: int, first_port: int = 0) -> list[LocalNode]:
-        self.etcd.start()
+        self.start_etcd()
         nodes = [self.prepare(port=first_port and first_port + i) for i in range(count)]
         with ThreadPoolExecutor() as pool:
             list(pool.map(LocalNode.start, nodes))
         return nodes
+
+    def start_etcd(self) -> None:
+        for member in self.etcd.members:
+            member.spawn()
+        for member in self.etcd.members:
+            member.await_ready()
 
     def add(self, *flags: str) -> LocalNode:
         node = self.prepare(*flags)

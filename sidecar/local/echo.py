@@ -29,13 +29,14 @@ class TritonPythonModel:
         return [self.answer(request) for request in requests]
 
     def answer(self, request):
+        time.sleep({work_s})
         given = pb.get_input_tensor_by_name(request, "IN").as_numpy()
         return pb.InferenceResponse([pb.Tensor("OUT", given), pb.Tensor("WHO", self.who)])
 """
 
 
-def write(folder: Path, load_s: float = 0) -> Path:
+def write(folder: Path, load_s: float = 0, work_s: float = 0) -> Path:
     (folder / "1").mkdir(parents=True)
     (folder / "config.pbtxt").write_text(CONFIG + "instance_group [{ kind: KIND_CPU }]\n")
-    (folder / "1" / "model.py").write_text(_MODEL.format(load_s=load_s))
+    (folder / "1" / "model.py").write_text(_MODEL.format(load_s=load_s, work_s=work_s))
     return folder

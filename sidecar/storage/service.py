@@ -1,7 +1,7 @@
 """Inspects sources and fetches their files."""
 
 import posixpath
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from mesh.state import Part, Revision, Role
 from sidecar.storage import archives, local
 from sidecar.storage.clients import Clients
 from sidecar.storage.errors import SourceError, changed, explained
+from sidecar.storage.fence import Fenced
 from sidecar.storage.files import File, Store, Tree, digest_of, is_version
 from sidecar.storage.layout import Folder, described
 from sidecar.storage.sources import child_source, located
@@ -36,11 +37,21 @@ class Storage:
         config_dir: Path | None = None,
         stall_timeout_s: float = 60,
         max_unpacked_bytes: int = 100 * 2**30,
+        allowed: Sequence[str] = (),
     ) -> None:
+        self._allowed = allowed
         self._scratch = scratch
         self._limit_bytes = max_unpacked_bytes
         self._local = local.LocalStore(local.Hashes())
         self._clients = Clients(config_dir, stall_timeout_s, max_unpacked_bytes)
+
+    async def permit(self, recipe: Recipe) -> None:
+        """Files that are still on disk from an earlier load must pass the fence too."""
+        if self._allowed:
+            with explained(recipe.source):
+                store, path = await self._open(recipe.source, recipe.storage_key)
+                assert isinstance(store, Fenced)
+                await store.check(path)
 
     async def digest(self, recipe: Recipe) -> str:
         """Files that `inspect` would refuse have a digest too, so their repair can be seen."""
@@ -103,9 +114,11 @@ class Storage:
             location = located(source, storage_key)
         except ValueError as error:
             raise SourceError(str(error)) from None
-        if location.scheme == "file":
-            return self._local, location.path
-        return await reading(lambda _: self._clients.open(location, storage_key))
+        store: Store = self._local
+        path = location.path
+        if location.scheme != "file":
+            store, path = await reading(lambda _: self._clients.open(location, storage_key))
+        return (Fenced(store, self._allowed) if self._allowed else store), path
 
     def _check_size(self, url: str, found: Survey) -> None:
         if found.size_bytes > self._limit_bytes:

@@ -18,6 +18,7 @@ class Keys:
     def __init__(self, mesh: str) -> None:
         self.prefix = f"/triton-mesh/{mesh}/".encode()
         self.election = self.prefix + b"planner"
+        self.identity = self.prefix + b"id"
 
     def path(self, key: Key) -> bytes:
         names = (getattr(key, field) for field in _FIELDS[key.kind])

@@ -17,6 +17,7 @@ from sidecar.log import Complaint, log
 from sidecar.signals import Pulse
 from sidecar.store import codec
 from sidecar.store.keys import Keys
+from sidecar.store.view import View
 
 
 class _IdTaken(Exception):
@@ -24,7 +25,7 @@ class _IdTaken(Exception):
 
 
 class Membership:
-    def __init__(self, etcd: Etcd, keys: Keys, node: Node, ttl_s: float) -> None:
+    def __init__(self, etcd: Etcd, keys: Keys, view: View, node: Node, ttl_s: float) -> None:
         self.node = node
         self.lease = 0  # 0 while not registered.
         self.has_registered = False
@@ -34,6 +35,8 @@ class Membership:
         self._records: dict[Key, Record] = {}
         self._dirty: dict[Key, None] = {}
         self._marked = self._written = 0
+        self._view, self._rewrite = view, False
+        view.on_new_store.append(self._on_new_store)
 
     def describe(self, node: Node) -> None:
         if node != self.node:
@@ -66,6 +69,9 @@ class Membership:
     async def run(self) -> None:
         while True:
             try:
+                # First: no planner may see this node's copies without knowing what it remembers.
+                await self._view.verify()
+                self._rewrite = False
                 lease = await self._etcd.grant(math.ceil(self._ttl_s))
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._renew(lease))
@@ -93,10 +99,12 @@ class Membership:
     async def _publish(self, lease: int) -> None:
         while True:
             try:
-                if not self.lease:
-                    await self._register(lease)
-                await self.changed.until(lambda: self._dirty)
-                await self._flush(lease)
+                await self.changed.until(lambda: self._dirty or self._rewrite or not self.lease)
+                if self._rewrite:
+                    # A restored store may have this lease, with records that are out of date.
+                    await self._etcd.revoke(lease)
+                    raise LeaseGone
+                await (self._flush(lease) if self.lease else self._register(lease))
                 self.trouble.clear()
             except LeaseGone:
                 raise
@@ -151,6 +159,11 @@ class Membership:
             self._keys.path(key): codec.encode(r) if r else None for key, r in records.items()
         }
         await self._etcd.commit(writes, lease=lease)
+
+    def _on_new_store(self) -> None:
+        loss = self._view.loss
+        self._rewrite |= loss is not None
+        self.describe(replace(self.node, remembers=loss.revision if loss else 0))
 
     def _mark(self, key: Key) -> None:
         self._dirty[key] = None

@@ -12,18 +12,27 @@ from mesh.fleet import Change, Fleet, Key, Kind, Record, Touched, key_of
 from sidecar.etcd.client import Compacted, Etcd, EtcdError
 from sidecar.log import Complaint, log
 from sidecar.pb import etcd_pb2 as pb
-from sidecar.signals import Pulse
-from sidecar.store import codec
+from sidecar.signals import Pulse, in_slices
+from sidecar.store import codec, identity
+from sidecar.store.identity import Landmark, Verdict
 from sidecar.store.keys import Keys
 
 _CHANGES_PER_TURN = 50
 _FREEZE_EVERY = 1000
+_UNLEASED = (Kind.SPEC, Kind.STATUS)
 
 
 class Election(NamedTuple):
     node: str
     lease: int
     revision: int
+
+
+class Loss(NamedTuple):
+    """etcd no longer has the specs and statuses that the view had at this revision."""
+
+    revision: int
+    wiped: bool  # Or else restored from a snapshot.
 
 
 class View:
@@ -34,6 +43,10 @@ class View:
         self.current = False  # It is whole, and the watch stands.
         self.election: Election | None = None
         self.illegible: set[Key] = set()  # Left alone; the fleet has their last legible form.
+        self.mesh_id = b""  # Of the store that the specs and statuses are from.
+        self.stored_id = b""
+        self.loss: Loss | None = None
+        self.on_new_store: list[Callable[[], None]] = []
         self.changed = Pulse()
         self.trouble = Complaint("etcd")
         self.listeners: list[Callable[[Touched], None]] = []
@@ -41,23 +54,48 @@ class View:
         self._versions: dict[Key, int] = {}
         self._with_unknown_fields: dict[Key, bytes] = {}
         self._frozen_at = 0
+        self._listed = False
+        self._landmark: Landmark | None = None
+        self._verifying = asyncio.Lock()
 
     async def run(self) -> None:
-        listed = False
         while True:
             try:
-                if not listed:
+                await self.verify()
+                if not self._listed:
                     await self._list()
-                    listed = True
                 await self._watch()
             except Compacted as error:
                 log.info("listing the mesh again", cause=str(error))
-                listed = False
+                self._listed = False
             except EtcdError as error:
                 self.trouble.raise_(error)
             self.current = False
             self.changed.fire()
             await asyncio.sleep(0.2)
+
+    async def verify(self) -> None:
+        """Check that etcd still holds what this view was built from."""
+        async with self._verifying:
+            known = self.mesh_id
+            verdict = await identity.examine(self._etcd, self._keys.identity, known, self._landmark)
+            if verdict is Verdict.HEIR:
+                self.mesh_id = b""
+                self._start_over(None)
+            elif verdict is not Verdict.SAME and not self.loss:
+                log.error(f"etcd has been {verdict.name.lower()}; serving from the last view")
+                self._start_over(Loss(self.revision, wiped=verdict is Verdict.WIPED))
+
+    def stored(self) -> Mapping[Key, int]:
+        return self._versions
+
+    def _start_over(self, loss: "Loss | None") -> None:
+        self.loss, self._listed, self._landmark = loss, False, None
+        remembered = [Key(Kind.SPEC, model) for model in self.fleet.specs]
+        remembered += [Key(Kind.STATUS, model) for model in self.fleet.statuses]
+        self._versions = dict.fromkeys((*self._versions, *remembered), -1)
+        for listener in self.on_new_store:
+            listener()
 
     async def expire_lapsed(self) -> None:
         while True:
@@ -92,30 +130,47 @@ class View:
 
     async def _list(self) -> None:
         gone = set(self._versions)
-        revision, election = 0, None
-        async for revision, page in self._etcd.pages(self._keys.prefix):
+        revision, election, stored_id, loss = 0, None, b"", self.loss
+        async for revision, page in self._etcd.pages(self._keys.prefix):  # noqa: B007
             changes: list[Change] = []
             for kv in page:
+                self._note_landmark(kv)
                 if kv.key == self._keys.election:
                     election = _election(kv)
+                elif kv.key == self._keys.identity:
+                    stored_id = kv.value
                 elif key := self._keys.parse(kv.key):
                     gone.discard(key)
-                    if self._versions.get(key) != kv.mod_revision or revision < self.revision:
+                    if self._versions.get(key) != kv.mod_revision:
                         changes += self._read(key, kv)
             self._apply(changes)
-        self._apply([self._forget(key) for key in gone])
+        if loss != self.loss or (not loss and self.mesh_id not in (b"", stored_id)):
+            raise Compacted("the store changed while it was being listed")
+        # Nodes first, so that each is seen to lapse while its copies are still known.
+        nodes = [key for key in gone if key.kind is Kind.NODE]
+        await in_slices(
+            (*nodes, *gone.difference(nodes)), lambda key: self._apply([self._forget(key)])
+        )
+        self.stored_id = stored_id
+        self.mesh_id = self.mesh_id or stored_id
         self.revision, self.election = revision, election
         self.fleet.since = time.time()
-        self.synced = True
+        self.synced = self._listed = True
 
     async def _watch(self) -> None:
         async with aclosing(self._etcd.watch(self._keys.prefix, self.revision)) as batches:
             async for events in batches:
+                if not self._listed:
+                    raise Compacted("etcd is not the store that it was")
                 self.current = True
                 self.trouble.clear()
                 since_yield = 0
                 for revision, together in groupby(events, lambda event: event.kv.mod_revision):
-                    changes = [change for event in together for change in self._take(event)]
+                    # The id first: deleting the whole prefix must not be taken for deleting models.
+                    ordered = sorted(
+                        together, key=lambda event: event.kv.key != self._keys.identity
+                    )
+                    changes = [change for event in ordered for change in self._take(event)]
                     self.revision = revision
                     self._apply(changes)
                     since_yield += len(changes)
@@ -126,11 +181,22 @@ class View:
 
     def _take(self, event: pb.Event) -> list[Change]:
         deleted = event.type == pb.Event.DELETE
-        if event.kv.key == self._keys.election:
+        if not deleted:
+            self._note_landmark(event.kv)
+        if event.kv.key == self._keys.identity:
+            self.stored_id = event.kv.value
+            self.mesh_id = self.mesh_id or self.stored_id
+            if self.mesh_id != self.stored_id:
+                raise Compacted("the mesh's id has changed")
+        elif event.kv.key == self._keys.election:
             self.election = None if deleted else _election(event.kv)
         elif key := self._keys.parse(event.kv.key):
             return [self._forget(key)] if deleted else self._read(key, event.kv)
         return []
+
+    def _note_landmark(self, kv: pb.KeyValue) -> None:
+        if not self.loss and (not self._landmark or kv.mod_revision > self._landmark.revision):
+            self._landmark = Landmark(kv.key, kv.mod_revision)
 
     def _read(self, key: Key, kv: pb.KeyValue) -> list[Change]:
         self._forget(key)
@@ -154,6 +220,8 @@ class View:
         return key, None
 
     def _apply(self, changes: list[Change]) -> None:
+        if self.loss:
+            changes = [change for change in changes if change[0].kind not in _UNLEASED]
         self._announce(self.fleet.apply(changes, time.time()))
         if len(self._versions) >= self._frozen_at + _FREEZE_EVERY:
             # A full collection over a large fleet would stall inference for tens of

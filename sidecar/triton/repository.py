@@ -10,6 +10,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -27,6 +28,7 @@ from sidecar.triton import config
 from sidecar.triton.names import triton_name
 
 OWN_FOLDER = ".triton-mesh"
+_COPY_FOLDER = re.compile(r"(.+?__[0-9a-f]{8})(__.+)?")
 
 
 @dataclass(slots=True)
@@ -49,6 +51,10 @@ class Repository:
         shutil.rmtree(self.scratch, ignore_errors=True)
         for folder in (self.scratch, self._manifests, self._helpers):
             folder.mkdir(parents=True, exist_ok=True)
+        for folder in self.root.iterdir():
+            copy = _COPY_FOLDER.fullmatch(folder.name)
+            if copy and not any((self._manifests / name).exists() for name in (copy[1], copy[0])):
+                shutil.rmtree(folder, ignore_errors=True)
         for manifest in self._manifests.iterdir():
             try:
                 status, _ = codec.decode(manifest.read_bytes())
@@ -61,7 +67,7 @@ class Repository:
     async def stage(self, model: str, revision: Revision, storage: Storage) -> None:
         """Put a copy's files in place, unless they are still here from an earlier load."""
         if (model, revision.id) in self.staged and self._whole(model, revision):
-            return
+            return await storage.permit(revision.recipe)
         try:
             download = Path(tempfile.mkdtemp(dir=self.scratch))
             try:

@@ -1,8 +1,11 @@
 """A local cluster, with the questions that tests ask of it."""
 
+import base64
+import http.client
+import json
 import os
 import subprocess
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -36,6 +39,16 @@ def cli(*arguments, stdin=None, env=None):
         env={**os.environ, **(env or {})},
         timeout=120,
     )
+
+
+def etcd_call(server, path, request, token=""):
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=30)) as connection:
+        connection.request(
+            "POST", f"/v3/{path}", json.dumps(request), {"Authorization": token} if token else {}
+        )
+        reply = connection.getresponse()
+        assert reply.status == 200, reply.read()
+        return json.load(reply)
 
 
 def metric(node, name, **labels):
@@ -122,6 +135,14 @@ class Mesh(Cluster):
         with traffic.client(node.triton.address) as client:
             models = client.get_model_repository_index().models
         return {m.name: m.state for m in models if not m.name.startswith(".")}
+
+    def stored(self, kind):
+        """What follows `kind` in etcd's keys."""
+        prefix = f"/triton-mesh/default/{kind}".encode()
+        bounds = {"key": prefix, "range_end": prefix + b"\xff"}
+        request = {name: base64.b64encode(key).decode() for name, key in bounds.items()}
+        found = etcd_call(self.etcd, "kv/range", request).get("kvs", [])
+        return [base64.b64decode(kv["key"])[len(prefix) :].decode() for kv in found]
 
     def logs(self):
         files = sorted(self.folder.glob("*/sidecar.log"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -37,6 +38,10 @@ class TritonPythonModel:
                 time.sleep(0.02)
             self.note("wakes")
         if asked.get("die"):
+            os._exit(1)
+        if asked.get("crash_triton"):
+            self.note("crashes")
+            os.kill(os.getppid(), signal.SIGKILL)
             os._exit(1)
         if "fail" in asked:
             error = pb.TritonError(asked["fail"], getattr(pb.TritonError, asked["code"]))

@@ -1,4 +1,4 @@
-"""A loopback TCP relay that can hold back what a server sends, as a slow network would."""
+"""A loopback TCP relay that can hold back what a server sends, or drop everything."""
 
 import socket
 import threading
@@ -12,6 +12,8 @@ class Relay:
         self.port, self._upstream = free_port(), port
         self.flowing = threading.Event()
         self.flowing.set()
+        self._whole = threading.Event()
+        self._whole.set()
         self._listener = socket.create_server((HOST, self.port))
         self._sockets = [self._listener]
 
@@ -19,8 +21,16 @@ class Relay:
         threading.Thread(target=self._accept, daemon=True).start()
         return self
 
+    def cut(self):
+        """Nothing gets through, and nothing is refused either."""
+        self._whole.clear()
+
+    def mend(self):
+        self._whole.set()
+
     def __exit__(self, *_):
         self.flowing.set()
+        self.mend()
         for each in self._sockets:
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
@@ -30,7 +40,11 @@ class Relay:
         with suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
-                far = socket.create_connection((HOST, self._upstream))
+                try:
+                    far = socket.create_connection((HOST, self._upstream))
+                except OSError:
+                    near.close()
+                    continue
                 self._sockets += [near, far]
                 for ends in ((near, far, False), (far, near, True)):
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
@@ -38,7 +52,9 @@ class Relay:
     def _pump(self, source, sink, holdable):
         with suppress(OSError):
             while data := source.recv(65536):
+                self._whole.wait()
                 if holdable:
                     self.flowing.wait()
                 sink.sendall(data)
-            sink.shutdown(socket.SHUT_WR)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)

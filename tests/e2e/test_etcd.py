@@ -1,17 +1,18 @@
 """The etcd client and the view, against a real etcd."""
 
 import asyncio
-import json
-import urllib.request
+import signal
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import pytest
+import trustme
 
 from mesh.fleet import Key, Kind, key_of
 from mesh.spec import Recipe, Spec
 from mesh.state import Memory, Node, Status
-from sidecar.etcd.client import Compacted, Etcd, LeaseGone
+from sidecar.etcd.client import Compacted, Etcd, EtcdError, LeaseGone
+from sidecar.etcd.member import Access
 from sidecar.local import tools
 from sidecar.local.cluster import EtcdServer
 from sidecar.local.process import free_port
@@ -19,7 +20,9 @@ from sidecar.store import codec
 from sidecar.store.keys import Keys
 from sidecar.store.membership import Membership
 from sidecar.store.view import View
-from tests.e2e.harness import needing
+from sidecar.tls import Certificates, TlsFiles
+from tests.e2e.certificates import issue
+from tests.e2e.harness import etcd_call, needing
 from tests.e2e.relay import Relay
 
 KEYS = Keys("test")
@@ -61,12 +64,6 @@ async def put(etcd, *names):
     return await etcd.commit({KEYS.path(key_of(spec)): codec.encode(spec) for spec in specs})
 
 
-def compact(server, revision):
-    body = json.dumps({"revision": revision}).encode()
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    opener.open(f"{server.url}/v3/kv/compaction", body).close()
-
-
 async def test_a_list_is_paged_at_one_revision(etcd):
     for start in range(0, 600, 100):
         revision = await put(etcd, *(f"m{number:03}" for number in range(start, start + 100)))
@@ -104,7 +101,7 @@ async def test_the_view_lists_again_after_compaction(server, etcd):
             await until(view, lambda: not view.current)
             await etcd.commit({KEYS.path(Key(Kind.SPEC, "deleted")): None})
             await put(etcd, "added")
-            compact(server, await put(etcd, "kept"))
+            etcd_call(server, "kv/compaction", {"revision": await put(etcd, "kept")})
             with pytest.raises(Compacted):
                 async for _ in etcd.watch(KEYS.prefix, view.revision):
                     pass
@@ -131,7 +128,7 @@ async def test_a_deposed_planner_can_write_nothing(etcd):
 
 async def test_a_node_whose_lease_is_lost_registers_again(etcd):
     view, node = View(etcd, KEYS), Node("a", "127.0.0.1:1", Memory(1))
-    membership = Membership(etcd, KEYS, node, ttl_s=2)
+    membership = Membership(etcd, KEYS, view, node, ttl_s=2)
     async with running(view, membership):
         assert await membership.changed.until(lambda: membership.lease, timeout_s=30)
         await until(view, lambda: view.fleet.nodes)
@@ -147,3 +144,73 @@ async def test_an_illegible_record_is_left_alone(etcd):
         await etcd.commit({KEYS.path(key): b"\xff\xff", KEYS.prefix + b"from/the/future": b""})
         await until(view, lambda: not view.legible("m"))
         assert "m" in view.fleet.specs
+
+
+async def test_etcd_is_reached_by_name_over_tls_with_a_client_certificate(tmp_path):
+    needing(tools.etcd)
+    authority, server, port = trustme.CA(), EtcdServer(tmp_path / "etcd"), free_port()
+    ours, theirs = (issue(authority, tmp_path / side, "localhost") for side in ("ours", "theirs"))
+    try:
+        server.start(
+            f"--listen-client-urls={server.url},https://127.0.0.1:{port}",
+            f"--cert-file={theirs.cert}",
+            f"--key-file={theirs.key}",
+            f"--trusted-ca-file={theirs.ca}",
+            "--client-cert-auth",
+        )
+        url = f"https://localhost:{port}"
+        anonymous = Etcd([url], Access(Certificates(TlsFiles(ca=ours.ca))))
+        with pytest.raises(EtcdError):
+            await put(anonymous, "m")
+        known = Etcd([url], Access(Certificates(ours)))
+        assert await put(known, "m")
+        await asyncio.gather(anonymous.close(), known.close())
+    finally:
+        server.kill()
+
+
+async def test_a_login_is_renewed_when_its_token_is_refused(server):
+    root = {"name": "root", "password": "secret"}
+    etcd_call(server, "auth/user/add", root)
+    etcd_call(server, "auth/role/add", {"name": "root"})
+    etcd_call(server, "auth/user/grant", {"user": "root", "role": "root"})
+    etcd_call(server, "auth/enable", {})
+    wrong = Etcd([server.url], Access(user="root", password="guess"))
+    with pytest.raises(EtcdError, match="invalid user ID or password"):
+        await put(wrong, "m")
+
+    client = Etcd([server.url], Access(user="root", password="secret"))
+    view = View(client, KEYS)
+    async with running(view):
+        await put(client, "before")
+        token = etcd_call(server, "auth/authenticate", root)["token"]
+        etcd_call(server, "auth/user/changepw", root, token)  # Ends every token of that user.
+        await put(client, "after")
+        await until(view, lambda: set(view.fleet.specs) == {"before", "after"})
+    await asyncio.gather(wrong.close(), client.close())
+
+
+async def test_the_view_moves_on_from_a_frozen_member_and_notices_a_lost_quorum(tmp_path):
+    needing(tools.etcd)
+    members = [EtcdServer(tmp_path / f"etcd-{number}") for number in range(3)]
+    try:
+        for member in members:
+            member.members = members
+            member.spawn("--heartbeat-interval=50", "--election-timeout=500")
+        for member in members:
+            member.await_ready()
+        client, writer = Etcd([member.url for member in members]), Etcd([members[2].url])
+        view = View(client, KEYS)
+        async with running(view):
+            await until(view, lambda: view.current)
+            members[0].process.signal(signal.SIGSTOP)
+            await until(view, lambda: not view.current)
+            await until(view, lambda: view.current)
+            await put(writer, "m")
+            await until(view, lambda: "m" in view.fleet.specs)
+            members[2].kill()
+            await until(view, lambda: not view.current)
+        await asyncio.gather(client.close(), writer.close())
+    finally:
+        for member in members:
+            member.kill()

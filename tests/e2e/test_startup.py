@@ -69,18 +69,3 @@ def test_copies_outlive_a_restart_of_the_sidecar_and_are_restored_after_one_of_t
     node.triton.start()
     assert mesh.ask("m") == f"{node.name} v1"
     assert len(puppet.journal("loads")) == 2
-
-
-def test_etcd_frozen_for_longer_than_the_lease_unloads_nothing(launch):
-    mesh = launch(2)
-    puppet = mesh.puppet("m")
-    mesh.deploy(puppet.spec())
-    with mesh.traffic("m") as traffic:
-        mesh.etcd.process.signal(signal.SIGSTOP)
-        wait_until(lambda: all("waiting for etcd" in n.sidecar.log.read_text() for n in mesh.nodes))
-        traffic.await_more()
-        assert [node.get("/ready")[0] for node in mesh.nodes] == [200, 200]
-        mesh.etcd.process.signal(signal.SIGCONT)
-        mesh.deploy(mesh.puppet("afterwards").spec())
-    assert traffic.failures == []
-    assert (len(puppet.journal("loads")), puppet.journal("unloads")) == (1, [])

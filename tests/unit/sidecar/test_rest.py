@@ -88,7 +88,7 @@ async def test_only_trace_and_model_headers_are_passed_on(port):
     [call] = port.service.calls
     assert (dict(call.metadata), call.hop, call.authorization) == (passed, "", "Bearer t")
     assert call.peer.startswith("ipv4:127.0.0.1:")
-    assert not rights.objection(call.peer, "", "")
+    rights.Rights().require_admin(call.peer, "")  # Raises unless it is seen as loopback.
 
 
 @pytest.mark.parametrize(

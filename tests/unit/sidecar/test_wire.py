@@ -1,5 +1,7 @@
 """The field reader agrees with protobuf's own parser."""
 
+from contextlib import suppress
+
 import pytest
 from google.protobuf.message import DecodeError
 from hypothesis import given
@@ -33,13 +35,22 @@ def test_appending_a_name_changes_nothing_else(message, name):
         assert pb.ModelInferRequest.FromString(changed) == expected
 
 
-@given(st.binary(max_size=40) | st.builds(lambda m, n: m[:n], requests, st.integers(0, 60)))
-def test_any_bytes_give_protobufs_name_or_a_refusal(message):
+@given(st.binary(max_size=40))
+def test_any_bytes_that_both_accept_have_the_same_name(message):
+    # What is wrong inside a field is left for Triton to say.
+    with suppress(wire.Malformed, DecodeError):
+        assert wire.text(message, wire.NAME) == pb.ModelInferRequest.FromString(message).model_name
+
+
+@given(requests, st.integers(0, 100))
+def test_a_truncated_request_is_refused_exactly_when_protobuf_refuses_it(message, length):
     try:
-        name = wire.text(message, wire.NAME)
-        assert name == pb.ModelInferRequest.FromString(message).model_name
-    except (wire.Malformed, DecodeError):
-        pass  # What is wrong inside a field is left for Triton to say.
+        expected = pb.ModelInferRequest.FromString(message[:length]).model_name
+    except DecodeError:
+        with pytest.raises(wire.Malformed):
+            wire.text(message[:length], wire.NAME)
+    else:
+        assert wire.text(message[:length], wire.NAME) == expected
 
 
 @pytest.mark.parametrize(

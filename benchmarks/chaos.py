@@ -1,0 +1,199 @@
+"""One fault at a time under traffic: python -m benchmarks.chaos [--faults 54] [--seed 1]
+
+Three etcd members, three nodes, two copies of each model. Callers enter by a node that the fault
+leaves alone, with a deadline of 10 s, and check every answer against its request.
+"""
+
+import argparse
+import random
+import signal
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.common import deploy, report
+from mesh.spec import Recipe, Spec
+from sidecar.admin.client import AdminError
+from sidecar.local import echo
+from sidecar.local.cluster import Cluster, LocalNode
+from sidecar.local.process import HOST, Process, wait_until
+from sidecar.local.traffic import Traffic
+from tests.e2e.relay import Relay
+
+MODELS = ("first", "second", "third")
+
+
+@dataclass
+class Outcome:
+    faults: int = 0
+    requests: int = 0
+    failures: list[str] = field(default_factory=list)
+    longest_wait_s: float = 0.0
+    longest_recovery_s: float = 0.0
+
+
+class Chaos:
+    def __init__(self, cluster: Cluster, stack: ExitStack, seed: int, outage_s: float) -> None:
+        self.cluster, self.draw, self.outage_s = cluster, random.Random(seed), outage_s
+        self.relays: dict[str, list[Relay]] = {}
+        cluster.start_etcd()
+        for _ in range(3):
+            relays = [stack.enter_context(Relay(member.port)) for member in cluster.etcd.members]
+            node = cluster.add("--etcd=" + ",".join(f"http://{HOST}:{r.port}" for r in relays))
+            self.relays[node.name] = relays
+        source = Recipe(str(echo.write(cluster.folder / "echo")))
+        deploy(
+            cluster.nodes[0], [Spec(name, source, min_copies=2, max_copies=2) for name in MODELS]
+        )
+        self.faults: dict[str, Callable[[LocalNode], None]] = {
+            "kill a sidecar": self.kill_sidecar,
+            "freeze a sidecar": lambda node: self.freeze(node.sidecar),
+            "kill a Triton": self.kill_triton,
+            "freeze a Triton": lambda node: self.freeze(node.triton.process),
+            "kill the planner": self.kill_sidecar,
+            "freeze the planner": lambda node: self.freeze(node.sidecar),
+            "kill an etcd member": self.kill_member,
+            "freeze an etcd member": lambda _: self.freeze(self.draw.choice(members).process),
+            "cut a node off from etcd": self.cut_off,
+            "stop all of etcd": self.stop_etcd,
+            "drain a node": self.drain,
+            "roll out a model": self.roll_out,
+        }
+        members = cluster.etcd.members
+
+    def inflict(self, kind: str, outcome: Outcome) -> None:
+        with self.cluster.nodes[0].admin() as admin:
+            nodes = admin.nodes()
+        # A planner is one whether or not it has copies; any other victim should have some.
+        eligible = [n for n in nodes if (n.planner if "planner" in kind else n.copies)]
+        victim = self.cluster[self.draw.choice(eligible).id]
+        entries = [node.address for node in self.cluster.nodes if node is not victim]
+        with Traffic(entries, lambda: random.choice(MODELS), 4, 0.02, timeout_s=10) as traffic:
+            traffic.await_more(5)
+            self.faults[kind](victim)
+            healed_at = time.monotonic()
+            wait_until(self.converged, 90, every_s=0.1)
+            outcome.longest_recovery_s = max(
+                outcome.longest_recovery_s, time.monotonic() - healed_at
+            )
+            traffic.await_more(5)
+        outcome.faults += 1
+        outcome.requests += traffic.requests
+        outcome.failures += traffic.failures
+        outcome.longest_wait_s = max(outcome.longest_wait_s, traffic.longest_wait_s)
+
+    def converged(self) -> bool:
+        """Every node sees three healthy nodes, a planner, and exactly two ready copies a model."""
+        with suppress(AdminError):
+            for node in self.cluster.nodes:
+                with node.admin() as admin:
+                    nodes, models = admin.nodes(), admin.status()
+                    admin.apply(admin.export(), dry_run=True)  # Fails unless its view is current.
+                if [(n.phase, n.triton_up) for n in nodes] != [("serving", True)] * 3:
+                    return False
+                copies = {(m.state, *(copy.state for copy in m.copies)) for m in models}
+                if copies != {("ready",) * 3} or not any(n.planner for n in nodes):
+                    return False
+            return True
+        return False
+
+    def hold(self) -> None:
+        """For less than a lease, or for more."""
+        time.sleep(self.draw.choice((0.4, 1.4)) * self.outage_s / 5)
+
+    def freeze(self, process: Process) -> None:
+        process.signal(signal.SIGSTOP)
+        self.hold()
+        process.signal(signal.SIGCONT)
+
+    def kill_sidecar(self, node: LocalNode) -> None:
+        node.sidecar.kill()
+        self.hold()
+        node.start_sidecar()
+        node.await_ready()
+
+    def kill_triton(self, node: LocalNode) -> None:
+        node.triton.kill()
+        node.triton.start()
+        node.await_ready()
+
+    def kill_member(self, _: LocalNode) -> None:
+        member = self.draw.choice(self.cluster.etcd.members)
+        member.kill()
+        self.hold()
+        member.start()
+
+    def cut_off(self, node: LocalNode) -> None:
+        for relay in self.relays[node.name]:
+            relay.cut()
+        self.hold()
+        for relay in self.relays[node.name]:
+            relay.mend()
+
+    def stop_etcd(self, _: LocalNode) -> None:
+        for member in self.cluster.etcd.members:
+            member.kill()
+        time.sleep(self.outage_s)
+        self.cluster.start_etcd()
+
+    def drain(self, node: LocalNode) -> None:
+        if status := node.stop():
+            raise RuntimeError(f"{node.name} exited with status {status}")
+        node.start()
+
+    def roll_out(self, node: LocalNode) -> None:
+        with node.admin() as admin:
+            admin.change("Reload", self.draw.choice(MODELS))
+
+
+@contextmanager
+def arena(folder: Path, seed: int, outage_s: float) -> Iterator[Chaos]:
+    """All of etcd is stopped for `outage_s`, which is five leases."""
+    flags = [f"--lease-ttl={outage_s / 5}s", "--drain-linger=500ms", "--rebalance-every=5s"]
+    with ExitStack() as stack:
+        cluster = stack.enter_context(Cluster(folder, flags, etcd_members=3))
+        yield Chaos(cluster, stack, seed, outage_s)
+
+
+def run(chaos: Chaos, kinds: Sequence[str]) -> dict[str, Outcome]:
+    outcomes: dict[str, Outcome] = defaultdict(Outcome)
+    for number, kind in enumerate(kinds, start=1):
+        print(f"{time.strftime('%H:%M:%S')}  {number}/{len(kinds)}  {kind}", flush=True)
+        chaos.inflict(kind, outcomes[kind])
+    return outcomes
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=54)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--keep", type=Path, help="a new folder in which to leave the logs")
+    options = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        arena(options.keep or Path(scratch), options.seed, outage_s=30) as chaos,
+    ):
+        # Every kind in turn, but the 30 s outage only twice.
+        brief = [kind for kind in chaos.faults if kind != "stop all of etcd"]
+        kinds = (["stop all of etcd"] * 2 + brief * options.faults)[: options.faults]
+        chaos.draw.shuffle(kinds)
+        outcomes = run(chaos, kinds)
+    rows = [("fault", "times", "requests", "wrong", "failed", "longest wait", "longest recovery")]
+    for kind in filter(outcomes.__contains__, chaos.faults):
+        each = outcomes[kind]
+        wrong = sum("asked" in failure for failure in each.failures)
+        counts = (each.faults, each.requests, wrong, len(each.failures) - wrong)
+        times = (f"{each.longest_wait_s * 1000:.0f} ms", f"{each.longest_recovery_s:.1f} s")
+        rows.append((kind, *map(str, counts), *times))
+        for failure in each.failures[:3]:
+            print(f"{kind}: {failure}")
+    report(rows)
+    return int(any(each.failures for each in outcomes.values()))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,35 @@
+"""When a request whose connection broke under it may be sent to another copy.
+
+It may be what broke it. A request that crashes Triton must not be carried round the fleet, and a
+fleet in trouble must not be sent everything twice.
+"""
+
+RESERVE = 512.0  # Enough for all that is in flight to one node when it dies.
+EARNED_PER_REQUEST = 0.2
+EARNED_PER_SECOND = 5.0
+SUSPENDED_S = 300.0
+
+
+class Resends:
+    def __init__(self) -> None:
+        self._balance, self._counted_at = RESERVE, 0.0
+        self._suspended_until: dict[str, float] = {}
+
+    def note_request(self) -> None:
+        self._balance = min(self._balance + EARNED_PER_REQUEST, RESERVE)
+
+    def note_second_break(self, model: str, now: float) -> None:
+        """One request has now been inside two Tritons as they died."""
+        current = {name: until for name, until in self._suspended_until.items() if until > now}
+        self._suspended_until = {**current, model: now + SUSPENDED_S}
+
+    def spend(self, model: str, now: float) -> str:
+        """Take one from the budget, or say why not."""
+        if now < self._suspended_until.get(model, 0.0):
+            return f"requests for {model} have crashed two Tritons"
+        earned = (now - self._counted_at) * EARNED_PER_SECOND
+        self._balance, self._counted_at = min(self._balance + earned, RESERVE), now
+        if self._balance < 1:
+            return "too many requests have been of late"
+        self._balance -= 1
+        return ""

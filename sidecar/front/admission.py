@@ -1,0 +1,42 @@
+"""Bounds on the work in flight. Past them a request is refused at once, naming the flag."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from grpc import StatusCode
+
+from mesh import words
+from mesh.admission import Shares
+from sidecar.front.calls import Full
+
+
+class Bounds:
+    """A limit on requests and one on their bytes, each shared fairly between models."""
+
+    def __init__(self, doing: str, requests: tuple[int, str], size: tuple[int, str]) -> None:
+        self._doing = doing
+        self._requests, self._requests_flag = Shares(requests[0]), requests[1]
+        self._bytes, self._bytes_flag = Shares(size[0]), size[1]
+
+    @contextmanager
+    def holding(self, model: str, size_bytes: int) -> Iterator[None]:
+        if not self._requests.admits(model, 1):
+            raise self._full(model, f"{self._requests.total} requests", self._requests_flag)
+        if not self._bytes.admits(model, size_bytes):
+            raise self._full(model, words.size(self._bytes.total), self._bytes_flag)
+        self._requests.take(model, 1)
+        give_back = self.charge(model, size_bytes)
+        try:
+            yield
+        finally:
+            self._requests.give_back(model, 1)
+            give_back()
+
+    def charge(self, model: str, size_bytes: int) -> Callable[[], None]:
+        """Count bytes that are here already, until the function returned is called."""
+        self._bytes.take(model, size_bytes)
+        return lambda: self._bytes.give_back(model, size_bytes)
+
+    def _full(self, model: str, amount: str, flag: str) -> Full:
+        details = f"this node has {amount} {self._doing}, and no more room for {model} ({flag})"
+        return Full(details, StatusCode.RESOURCE_EXHAUSTED)

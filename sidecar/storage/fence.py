@@ -1,0 +1,60 @@
+"""`--allow-source`: where models, with their steps and helpers, may come from."""
+
+import os.path
+from collections.abc import Sequence
+from pathlib import Path
+
+from sidecar.storage.errors import SourceError
+from sidecar.storage.files import File, Store, Tree
+from sidecar.storage.sources import located
+from sidecar.storage.threads import reading
+
+
+def prefix_of(text: str) -> str:
+    """Raises `ValueError` unless it is a path or a URL."""
+    where = located(text, "")
+    return where.path if where.scheme == "file" else f"{where.scheme}://{where.host}/{where.path}"
+
+
+class Fenced:
+    """A store that shows nothing outside the prefixes. `bert` does not admit `bert-large`."""
+
+    def __init__(self, store: Store, prefixes: Sequence[str]) -> None:
+        self._store, self._prefixes = store, prefixes
+
+    def url(self, path: str) -> str:
+        return self._store.url(path)
+
+    def missing(self, path: str) -> SourceError:
+        return self._store.missing(path)
+
+    async def file(self, path: str) -> File | None:
+        await self.check(path)
+        return await self._store.file(path)
+
+    async def tree(self, path: str) -> Tree | None:
+        await self.check(path)
+        return await self._store.tree(path)
+
+    async def children(self, path: str) -> tuple[list[str], list[str]]:
+        await self.check(path)
+        return await self._store.children(path)
+
+    async def read(self, file: File) -> bytes:
+        return await self._store.read(file)
+
+    async def download(self, files: Sequence[tuple[File, Path]]) -> None:
+        await self._store.download(files)
+
+    async def check(self, path: str) -> None:
+        url = self.url(path)
+        if not await reading(
+            lambda _: any(_real(url).startswith(_real(p)) for p in self._prefixes)
+        ):
+            raise SourceError(
+                f"{url} is outside this node's --allow-source ({', '.join(self._prefixes)})"
+            )
+
+
+def _real(url: str) -> str:
+    return (os.path.realpath(url) if url.startswith("/") else url).rstrip("/") + "/"

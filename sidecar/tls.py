@@ -1,0 +1,95 @@
+"""Certificates, read from disk again whenever they change."""
+
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+
+
+class Pems(NamedTuple):
+    ca: bytes | None
+    cert: bytes | None
+    key: bytes | None
+
+
+@dataclass(frozen=True, slots=True)
+class TlsFiles:
+    ca: Path | None = None
+    cert: Path | None = None
+    key: Path | None = None
+    server_name: str = ""  # What the other end's certificate must say, if not its address.
+
+
+class Certificates:
+    def __init__(self, files: TlsFiles) -> None:
+        """Raises `ValueError` if the files cannot be used."""
+        self._files = files
+        self._pems = Pems(None, None, None)
+        if (files.cert is None) != (files.key is None):
+            raise ValueError("a certificate and its key must be given together")
+        try:
+            self._read()
+        except OSError as error:
+            paths = ", ".join(str(path) for path in (files.ca, files.cert, files.key) if path)
+            raise ValueError(f"cannot use {paths}: {error}") from None
+
+    def current(self) -> Pems:
+        """While a renewal is half written, the last good set stands."""
+        with suppress(OSError):
+            self._read()
+        return self._pems
+
+    def for_channel(self) -> tuple[grpc.ChannelCredentials, list[tuple[str, str]]]:
+        pems, name = self.current(), self._files.server_name
+        options = [("grpc.ssl_target_name_override", name)] if name else []
+        return grpc.ssl_channel_credentials(pems.ca, pems.key, pems.cert), options
+
+    def for_server(self, client_auth: bool) -> grpc.ServerCredentials:
+        offered = None
+
+        def fetch() -> grpc.ServerCertificateConfiguration | None:
+            nonlocal offered
+            if (pems := self.current()) == offered:
+                return None
+            offered = pems
+            assert pems.key and pems.cert
+            return grpc.ssl_server_certificate_configuration([(pems.key, pems.cert)], pems.ca)
+
+        first = fetch()
+        assert first
+        return grpc.dynamic_ssl_server_credentials(first, fetch, client_auth)  # type: ignore[arg-type]
+
+    def for_http(self, client_auth: bool) -> ssl.SSLContext:
+        offered, context = self.current(), self._context(client_auth)
+
+        def on_hello(connection: ssl.SSLObject, *_: object) -> None:
+            nonlocal offered, context
+            if (pems := self.current()) != offered:
+                with suppress(OSError):
+                    offered, context = pems, self._context(client_auth)
+            connection.context = context
+
+        outer = self._context(client_auth)
+        outer.sni_callback = on_hello
+        return outer
+
+    def _read(self) -> None:
+        files = self._files
+        pems = Pems(
+            *(path.read_bytes() if path else None for path in (files.ca, files.cert, files.key))
+        )
+        if pems != self._pems:
+            self._context(client_auth=False)  # Fails unless they parse, and the key is the cert's.
+            self._pems = pems
+
+    def _context(self, client_auth: bool) -> ssl.SSLContext:
+        context, files = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._files
+        if files.cert:
+            context.load_cert_chain(files.cert, files.key, password=b"")
+        if files.ca:
+            context.load_verify_locations(files.ca)
+        context.verify_mode = ssl.CERT_REQUIRED if client_auth else ssl.CERT_NONE
+        return context

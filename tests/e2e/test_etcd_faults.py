@@ -1,0 +1,94 @@
+"""Whatever happens to etcd, serving goes on, nothing is unloaded, and the fleet recovers alone."""
+
+import shutil
+import signal
+from contextlib import contextmanager
+
+from sidecar.local.process import wait_until
+from tests.e2e.relay import Relay
+
+
+@contextmanager
+def undisturbed(mesh, *puppets):
+    """Afterwards the mesh takes changes again, with these models as they were."""
+    before = {puppet.name: mesh.status(puppet.name) for puppet in puppets}
+    with mesh.traffic(puppets[-1].name) as traffic:
+        yield traffic
+        wait_until(lambda: mesh.cli("retry", puppets[0].name).returncode == 0)
+        mesh.deploy(mesh.puppet("afterwards").spec())
+        for name, report in before.items():
+            mesh.await_status(name, report.__eq__)
+        traffic.await_more()
+    assert traffic.failures == []
+    for puppet in puppets:
+        assert (len(puppet.journal("loads")), puppet.journal("unloads")) == (1, [])
+
+
+def logged(mesh, words):
+    wait_until(lambda: all(words in node.sidecar.log.read_text() for node in mesh.running()))
+
+
+def deployed(mesh, *names):
+    puppets = [mesh.puppet(name) for name in names]
+    mesh.deploy(*(puppet.spec() for puppet in puppets))
+    return puppets
+
+
+def test_etcd_frozen_until_every_lease_has_expired(launch):
+    mesh = launch(2, "--lease-ttl=2s")
+    with undisturbed(mesh, *deployed(mesh, "a", "b")) as traffic:
+        mesh.etcd.process.signal(signal.SIGSTOP)
+        refused = mesh.cli("delete", "nothing-much")
+        assert refused.returncode == 1
+        assert "cannot make the change: etcd at" in refused.stderr
+        logged(mesh, "no answer")
+        traffic.await_more()
+        assert [node.get("/ready")[0] for node in mesh.nodes] == [200, 200]
+        mesh.etcd.process.signal(signal.SIGCONT)
+
+
+def test_every_lease_lapses_at_once(launch):
+    mesh = launch(0)
+    with Relay(mesh.etcd.port) as relay:
+        for _ in range(2):
+            mesh.add(f"--etcd=http://127.0.0.1:{relay.port}", "--lease-ttl=2s")
+        with undisturbed(mesh, *deployed(mesh, "a", "b")):
+            relay.cut()
+            wait_until(lambda: not mesh.stored("node/"))
+            relay.mend()
+            logged(mesh, "the lease has lapsed")
+
+
+def test_etcd_restarted_empty_is_mended_from_the_freshest_view(launch):
+    mesh = launch(1)
+    with Relay(mesh.etcd.port) as relay:
+        stale = mesh.add(f"--etcd=http://127.0.0.1:{relay.port}", "--memory=1Ki")
+        [old] = deployed(mesh, "old")
+        relay.cut()
+        newer = mesh.puppet("newer")
+        mesh.apply(newer.spec())
+        wait_until(lambda: mesh.status("newer").state == "ready")
+        with undisturbed(mesh, newer, old):
+            mesh.etcd.kill()
+            shutil.rmtree(mesh.etcd.folder / "data")
+            relay.mend()
+            mesh.etcd.start()
+            logged(mesh, "etcd has been wiped")
+    assert "writing back" not in stale.sidecar.log.read_text()
+
+
+def test_etcd_restored_from_a_snapshot_is_brought_up_to_date(launch, tmp_path):
+    mesh = launch(2)
+    data = mesh.etcd.folder / "data"
+    mesh.deploy(mesh.puppet("deleted").spec(copies=0))
+    mesh.etcd.process.signal(signal.SIGSTOP)
+    shutil.copytree(data, tmp_path / "snapshot")
+    mesh.etcd.process.signal(signal.SIGCONT)
+    mesh.admin("change", "Delete", "deleted")
+    with undisturbed(mesh, *deployed(mesh, "newer")):
+        mesh.etcd.kill()
+        shutil.rmtree(data)
+        (tmp_path / "snapshot").rename(data)
+        mesh.etcd.start()
+        logged(mesh, "etcd has been restored")
+    assert mesh.stored("spec/") == ["afterwards", "newer"]

@@ -1,0 +1,160 @@
+"""Peers and Tritons that die, freeze and misbehave."""
+
+import shutil
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from threading import Event
+
+import grpc
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from mesh.spec import RetryPolicy
+from sidecar.local.process import HOST, free_port, wait_until
+from sidecar.local.tools import ToolMissing
+from sidecar.local.traffic import client
+from tests.e2e.harness import MIB, needing
+
+
+def test_a_frozen_or_dead_peer_is_passed_over_without_waiting_for_its_lease(launch):
+    mesh = launch(3, "--lease-ttl=600s")
+    mesh.deploy(mesh.puppet("m").spec(copies=2))
+    victim, other = mesh.holders("m")
+    with mesh.traffic("m", *mesh.others(victim, other), callers=4) as traffic:
+
+        def answers_again():
+            before = traffic.answers[f"{victim.name} v1"]
+            wait_until(lambda: traffic.answers[f"{victim.name} v1"] > before + 10)
+
+        answers_again()
+        victim.sidecar.signal(signal.SIGSTOP)
+        traffic.await_more(30)
+        victim.sidecar.signal(signal.SIGCONT)
+        answers_again()
+        victim.kill()
+        traffic.await_more(30)
+    assert traffic.failures == []
+
+
+def test_requests_inside_a_hung_triton_are_answered_elsewhere_and_its_copy_is_restored(launch):
+    mesh = launch(2)
+    puppet = mesh.puppet("m")
+    mesh.deploy(puppet.spec(copies=2))
+    hung = mesh.nodes[0]
+    with mesh.traffic("m", hung, callers=2) as traffic:
+        traffic.await_more()
+        hung.triton.process.signal(signal.SIGSTOP)
+        traffic.await_more()
+        assert hung.get("/ready")[0] == 503
+        mesh.await_copies("m", "ready")
+        hung.triton.process.signal(signal.SIGCONT)
+        mesh.await_copies("m", "ready", "ready")
+    assert traffic.failures == []
+    assert len(puppet.journal("loads")) == 2, "the copy that Triton kept is adopted"
+
+
+def test_a_restart_of_triton_between_two_probes_is_noticed(launch):
+    mesh = launch(1, "--lease-ttl=60s")
+    [node], puppet = mesh.nodes, mesh.puppet("m")
+    mesh.deploy(puppet.spec())
+    node.sidecar.signal(signal.SIGSTOP)
+    node.triton.kill()
+    node.triton.start()
+    node.sidecar.signal(signal.SIGCONT)
+    puppet.await_event("loads", 2)
+    mesh.await_copies("m", "ready")
+
+    with client(node.triton.address) as behind_its_back:
+        behind_its_back.unload_model(f"m__{mesh.status('m').serving_revision}")
+    puppet.await_event("loads", 3)
+    assert mesh.ask("m")
+
+
+def test_a_request_that_crashes_triton_cannot_take_down_the_fleet(launch):
+    mesh = launch(4)
+    puppet = mesh.puppet("m")
+    mesh.deploy(puppet.spec(copies=4))
+    for crashes, why_not in ((2, "second copy to die"), (3, "have crashed two Tritons")):
+        with pytest.raises(InferenceServerException, match=why_not):
+            mesh.ask("m", parameters={"crash_triton": True})
+        assert len(puppet.journal("crashes")) == crashes
+    assert mesh.ask("m")
+
+
+@contextmanager
+def stalling_proxy(upstream, flowing):
+    """Passes gRPC calls on, but holds the repository's while `flowing` is clear."""
+
+    class Handler(grpc.GenericRpcHandler):
+        def service(self, details):
+            def forward(payload, context):
+                if "Repository" in details.method and not flowing.is_set():
+                    stalled.append(details.method)
+                    flowing.wait()
+                try:
+                    return channel.unary_unary(details.method)(payload)
+                except grpc.RpcError as error:
+                    context.abort(error.code(), error.details())
+
+            return grpc.unary_unary_rpc_method_handler(forward)
+
+    stalled, address = [], f"{HOST}:{free_port()}"
+    server = grpc.server(ThreadPoolExecutor(16), [Handler()])
+    server.add_insecure_port(address)
+    server.start()
+    with grpc.insecure_channel(upstream) as channel:
+        try:
+            yield address, stalled
+        finally:
+            flowing.set()
+            server.stop(0)
+
+
+def test_serving_goes_on_while_tritons_control_calls_stall(launch):
+    mesh = launch(0)
+    node, puppet, flowing = mesh.prepare(), mesh.puppet("m"), Event()
+    flowing.set()
+    node.triton.start()
+    with stalling_proxy(node.triton.address, flowing) as (address, stalled):
+        node.flags.append(f"--triton={address}")
+        node.start_sidecar()
+        node.await_ready()
+        mesh.deploy(puppet.spec())
+        with mesh.traffic("m") as traffic:
+            flowing.clear()
+            wait_until(lambda: len(stalled) >= 2)  # The first has timed out.
+            traffic.await_more()
+            assert node.get("/ready")[0] == 200
+    assert traffic.failures == []
+    assert len(puppet.journal("loads")) == 1
+
+
+def mount_small_disk(folder):
+    command = ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", str(folder)]
+    if not shutil.which("mount") or subprocess.run(command, capture_output=True).returncode:
+        raise ToolMissing("mounting a small disk needs root")
+
+
+def test_half_staged_files_and_a_full_disk_are_survived_and_explained(launch):
+    mesh = launch(0)
+    node, puppet = mesh.prepare(), mesh.puppet("m")
+    models = node.triton.models
+    needing(mount_small_disk, models)
+    try:
+        leftovers = [models / "m__0badcafe" / "1", models / ".triton-mesh" / "scratch" / "tmp1"]
+        for folder in (*leftovers, models / "not-ours"):
+            folder.mkdir(parents=True)
+        node.start()
+        assert not any(folder.exists() for folder in leftovers)
+        assert (models / "not-ours").exists()
+
+        (weights := puppet.write() / "1" / "weights").write_bytes(bytes(8 * MIB))
+        mesh.apply(puppet.spec(retry=RetryPolicy(attempts=100, backoff_s=0.2, max_backoff_s=0.5)))
+        assert "full" in mesh.await_state("m", "retrying").reason
+        weights.unlink()
+        mesh.await_state("m", "ready")
+    finally:
+        node.kill()
+        subprocess.run(["umount", "--lazy", str(models)], check=True)

@@ -1,0 +1,69 @@
+"""Fair shares of a limit, the budget for resending, and who mends a store."""
+
+from mesh import recovery, resends
+from mesh.admission import Shares
+from mesh.fleet import Fleet, Key, Kind, key_of
+from mesh.resends import Resends
+from mesh.spec import Recipe, Spec
+from mesh.state import Memory, Node
+
+
+def fill(shares, model):
+    taken = 0
+    while shares.admits(model, 1):
+        shares.take(model, 1)
+        taken += 1
+    return taken
+
+
+def test_each_greedy_model_gets_half_of_what_is_left():
+    shares = Shares(64)
+    assert [fill(shares, model) for model in "abc"] == [32, 16, 8]
+    shares.give_back("a", 32)
+    assert fill(shares, "d") == 20
+
+
+def test_a_request_larger_than_the_limit_is_admitted_only_alone():
+    shares = Shares(10)
+    assert shares.admits("a", 11)
+    shares.take("a", 1)
+    assert not shares.admits("b", 11)
+
+
+def test_resending_stops_when_its_budget_is_spent_and_is_earned_back():
+    budget = Resends()
+    assert [budget.spend("m", now=0) for _ in range(int(resends.RESERVE))].count("") == 512
+    assert "too many" in budget.spend("m", now=0)
+    for _ in range(6):
+        budget.note_request()
+    assert budget.spend("m", now=0) == ""
+    assert "too many" in budget.spend("m", now=0)
+    assert budget.spend("m", now=1) == ""
+
+
+def test_a_model_that_crashed_two_tritons_is_not_resent_for_a_while():
+    budget = Resends()
+    budget.note_second_break("poison", now=10)
+    assert "crashed two Tritons" in budget.spend("poison", now=11)
+    assert budget.spend("other", now=11) == ""
+    assert budget.spend("poison", now=10 + resends.SUSPENDED_S) == ""
+
+
+def fleet_of(*records):
+    fleet = Fleet()
+    fleet.apply([(key_of(record), record) for record in records], now=0)
+    return fleet
+
+
+def test_only_the_node_that_remembers_most_may_lead():
+    nodes = [Node(name, "", Memory(), remembers=at) for name, at in (("a", 0), ("b", 7), ("c", 9))]
+    assert [recovery.may_lead(fleet_of(*nodes), node) for node in nodes] == [False, False, True]
+
+
+def test_a_wiped_store_keeps_what_was_applied_since_and_a_restored_one_is_overwritten():
+    lost, both = Spec("lost", Recipe("/a")), Spec("both", Recipe("/b"))
+    theirs = Key(Kind.SPEC, "theirs")
+    fleet, stored = fleet_of(lost, both), {key_of(both): 1, theirs: 2, Key(Kind.NODE, node="a"): 3}
+    assert recovery.repairs(fleet, stored, wiped=True) == {key_of(lost): lost}
+    expected = {key_of(lost): lost, key_of(both): both, theirs: None}
+    assert recovery.repairs(fleet, stored, wiped=False) == expected
