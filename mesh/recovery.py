@@ -19,13 +19,13 @@ def may_lead(fleet: Fleet, node: Node) -> bool:
 def repairs(fleet: Fleet, stored: Mapping[Key, int], wiped: bool) -> dict[Key, Record | None]:
     """What to write. `fleet` has the remembered records, and `stored` the keys that are there.
 
-    What a wiped store holds was applied since, and stands. What a restored one holds is older.
+    A spec in a wiped store was applied since, and stands. What a restored one holds is older.
     """
     writes: dict[Key, Record | None] = {}
     if not wiped:
         writes = {key: None for key in stored if key.kind in (Kind.SPEC, Kind.STATUS)}
     for kind, records in ((Kind.SPEC, fleet.specs), (Kind.STATUS, fleet.statuses)):
         for model, record in records.items():
-            if not wiped or Key(kind, model) not in stored:
+            if not (wiped and Key(Kind.SPEC, model) in stored and Key(kind, model) in stored):
                 writes[Key(kind, model)] = record
     return writes

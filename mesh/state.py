@@ -272,6 +272,16 @@ class Unreadable:
     attempts: int = 1
 
 
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A decision, for people to read. Nothing is decided from it."""
+
+    at: float
+    model: str
+    act: str
+    reason: str
+
+
 class ModelState(StrEnum):
     IDLE = "idle"
     LOADING = "loading"
@@ -306,6 +316,7 @@ class Status:
     oversupplied_since: float = 0.0
     assignments: tuple[Assignment, ...] = ()
     last_ticket: int = 0
+    events: tuple[Event, ...] = ()  # The latest decisions about it.
 
     @property
     def current(self) -> Revision | None:

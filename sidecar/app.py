@@ -10,13 +10,17 @@ from ssl import SSLContext
 from typing import Any
 
 from aiohttp.web import AppRunner, TCPSite
+from prometheus_client import REGISTRY
 
 from mesh.state import Memory, Node, Phase
-from sidecar import metrics, rest, web
+from sidecar import metrics, page, rest, web
+from sidecar.admin.doctor import Doctor
 from sidecar.admin.repository_api import RepositoryApi
 from sidecar.admin.service import Admin
+from sidecar.admin.specs import Specs
 from sidecar.etcd.client import Etcd
 from sidecar.front import server
+from sidecar.front.farewell import Farewell
 from sidecar.front.host import Host
 from sidecar.front.links import Link, Peers
 from sidecar.front.restarts import Restarts
@@ -24,6 +28,7 @@ from sidecar.front.router import Router
 from sidecar.front.routes import Routes
 from sidecar.front.service import Service
 from sidecar.front.waiting import WaitingRoom
+from sidecar.gauges import Gauges
 from sidecar.log import log
 from sidecar.node.drainer import Drainer
 from sidecar.node.inspector import Inspector
@@ -34,6 +39,7 @@ from sidecar.pb import admin_pb2_grpc
 from sidecar.planning import Planning
 from sidecar.settings import Address, Settings
 from sidecar.storage import Storage
+from sidecar.store.events import Events
 from sidecar.store.keys import Keys
 from sidecar.store.membership import Membership
 from sidecar.store.view import View
@@ -101,13 +107,20 @@ class Sidecar:
         )
         self._rest = rest.create(self._service, message_bytes)
         self._health = server.Health(self._why_not_ready)
-        self._admin = Admin(settings, view, storage, self._drainer)
-        self._grpc = server.create(self._service, self._health, message_bytes)
+        events = Events(view)
+        doctor = Doctor(settings, view, membership, triton, repository, self._peers, storage)
+        self._admin = Admin(settings, view, storage, self._drainer, events, doctor)
+        self._farewell = Farewell(settings.limits.connection_age_s)
+        self._grpc = server.create(self._service, self._health, self._farewell, settings.limits)
         admin_pb2_grpc.add_AdminServicer_to_server(self._admin, self._grpc)  # type: ignore[no-untyped-call]
-        self._http = web.create(self._why_not_ready, self._drainer, self._watchdog)
+        self._http = web.create(
+            self._why_not_ready,
+            self._drainer,
+            self._watchdog,
+            page.routes(view, events, Specs(view, storage), settings.rights),
+        )
         self._was_interrupted = self._impatient = False
-        metrics.ILLEGIBLE.set_function(lambda: len(view.illegible))
-        metrics.IN_FLIGHT.set_function(lambda: self._service.tokens.held)
+        REGISTRY.register(Gauges(view, membership, keeper, self._drainer, self._service.tokens))
 
     async def run(self) -> int:
         """Returns the exit status. If any duty fails, all stop, and the error is raised."""
@@ -119,7 +132,10 @@ class Sidecar:
             async with asyncio.TaskGroup() as tasks:
                 running = [tasks.create_task(duty) for duty in self._duties()]
                 await self._drainer.changed.until(self._may_exit)
-                await self._finish_requests()
+                finishing = tasks.create_task(self._finish_requests())
+                finishing.add_done_callback(lambda _: self._drainer.changed.fire())
+                await self._drainer.changed.until(lambda: finishing.done() or self._impatient)
+                running.append(finishing)
                 # A duty that is handling a failure as it is cancelled can miss the cancellation.
                 while running := [task for task in running if task.cancel()]:
                     await asyncio.wait(running, timeout=0.5)
@@ -157,14 +173,16 @@ class Sidecar:
 
     async def _finish_requests(self) -> None:
         """Send GOAWAY, and give what is in flight the rest of the drain's time."""
+        settings, drainer = self._settings, self._drainer
+        deadline = drainer.terminated_at + settings.drain_timeout_s
+        unlisted_at = drainer.drain.started_at + settings.drain_linger_s
+        await self._farewell.outlast_connections(unlisted_at, deadline)
         log.info("exiting", requests_in_flight=self._service.tokens.held)
         for watchers in (self._health, self._admin, self._service):
             watchers.close()
-        left_s = self._drainer.terminated_at + self._settings.drain_timeout_s - time.monotonic()
-        grace_s = max(left_s, _LAST_REQUESTS_S)
-        done = asyncio.gather(self._grpc.stop(grace_s), self._finish_rest(grace_s))
-        done.add_done_callback(lambda _: self._drainer.changed.fire())
-        await self._drainer.changed.until(lambda: done.done() or self._impatient)
+        grace_s = max(deadline - time.monotonic(), _LAST_REQUESTS_S)
+        await self._farewell.make_a_lull()
+        await asyncio.gather(self._grpc.stop(grace_s), self._finish_rest(grace_s))
 
     async def _finish_rest(self, grace_s: float) -> None:
         for site in list(self._rest.sites):

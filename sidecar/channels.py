@@ -8,12 +8,17 @@ import grpc
 from sidecar.tls import Certificates
 
 LARGEST_MESSAGE_BYTES = 2**31 - 1
-_BROKEN_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNKNOWN, grpc.StatusCode.CANCELLED)
+_BROKEN_CODES = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.UNKNOWN,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.INTERNAL,
+)
 _BROKEN = re.compile(
     r"(\S+:\d+: )?(failed to connect|connections to all|errors resolving|DNS resolution"
     r"|Socket closed|Stream removed|recvmsg|sendmsg|Broken pipe|Connection reset|GOAWAY"
     r"|ping timeout|keepalive watchdog|Cancelling all calls|Transport closed|Endpoint closing"
-    r"|CANCELLED$)",
+    r"|Internal error from Core|CANCELLED$)",
     re.IGNORECASE,
 )
 

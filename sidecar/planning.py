@@ -5,12 +5,14 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import ParamSpec
 
 from mesh import moves, planner, recovery
 from mesh.agenda import Agenda
-from mesh.draft import Plan, Policy
+from mesh.draft import Act, Plan, Policy
 from mesh.fleet import Key, Kind, Record
+from mesh.state import Event, Status
 from sidecar import metrics
 from sidecar.etcd.client import MAX_OPERATIONS, Etcd, EtcdError
 from sidecar.log import log
@@ -20,6 +22,7 @@ from sidecar.store.membership import Membership
 from sidecar.store.view import View
 
 P = ParamSpec("P")
+_EVENTS_STORED = 16
 _REPAIRS_AT_ONCE = 64
 _SLICE_S = 0.002  # Then inference gets the event loop back.
 
@@ -41,7 +44,9 @@ class _Batch:
             self.closed = True
             return False
         self.plans.append(plan)
-        self.writes.update({Key(Kind.STATUS, name): status for name, status in plan.writes.items()})
+        self.writes.update(
+            {Key(Kind.STATUS, name): _told(plan, status) for name, status in plan.writes.items()}
+        )
         self.seen.update(seen)
         self.closed = plan.reserves
         return True
@@ -92,11 +97,14 @@ class Planning:
     async def _establish(self, fence: int) -> None:
         """Give a new store its id. Into one that has lost records, write them back first."""
         view, loss = self._view, self._view.loss
-        if loss:
-            # Time for the other nodes to register, and say whether they remember more.
+        # Copies in a store with no id were there before it. Give the other nodes time to register,
+        # and to say whether they remember more.
+        if loss or any(view.fleet.book(node).copies for node in view.fleet.nodes):
             if await view.changed.until(lambda: not self._leads(fence), self._policy.lease_ttl_s):
                 return
-            writes = list(recovery.repairs(view.fleet, view.stored(), loss.wiped).items())
+        if loss:
+            repairs = recovery.repairs(view.fleet, view.stored(), loss.wiped)
+            writes = [(key, record) for key, record in repairs.items() if view.legible(key.model)]
             log.warning("writing back what etcd has lost", records=len(writes))
             for start in range(0, len(writes), _REPAIRS_AT_ONCE):
                 batch = dict(writes[start : start + _REPAIRS_AT_ONCE])
@@ -171,6 +179,16 @@ class Planning:
             for decision in plan.decisions:
                 metrics.DECISIONS.labels(decision.act).inc()
                 log.info(decision.reason, model=decision.model, act=decision.act)
+
+
+def _told(plan: Plan, status: Status | None) -> Status | None:
+    """The status with the decisions that led to it, which is how they reach every node."""
+    if status is None:
+        return None
+    now = time.time()
+    mine = (d for d in plan.decisions if d.model == status.model and d.act is not Act.INSPECT)
+    events = tuple(Event(now, d.model, d.act, d.reason) for d in mine)
+    return replace(status, events=events[-_EVENTS_STORED:] or status.events)
 
 
 def _safely(decide: Callable[P, Plan | None], *args: P.args, **kwargs: P.kwargs) -> Plan | None:

@@ -38,6 +38,7 @@ class Limits:
     requests: int
     request_bytes: int
     streams: int
+    connection_age_s: float  # 0 is no limit.
     wait_s: float
     waiting_requests: int
     waiting_bytes: int

@@ -1,4 +1,4 @@
-"""The HTTP port: probes, Triton's pre-stop hook and metrics. Nothing here changes state."""
+"""The HTTP port: probes, Triton's pre-stop hook, metrics and the status page."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,9 @@ from sidecar.node.drainer import Drainer
 from sidecar.node.watchdog import Watchdog
 
 
-def create(why_not_ready: Callable[[], str], drainer: Drainer, watchdog: Watchdog) -> web.AppRunner:
+def create(
+    why_not_ready: Callable[[], str], drainer: Drainer, watchdog: Watchdog, page: list[web.RouteDef]
+) -> web.AppRunner:
     async def live(_: web.Request) -> web.Response:
         return web.Response(text="live\n")
 
@@ -35,4 +37,5 @@ def create(why_not_ready: Callable[[], str], drainer: Drainer, watchdog: Watchdo
     app.add_routes(
         web.get(f"/{route.__name__}", route) for route in (live, ready, prestop, metrics)
     )
+    app.add_routes(page)
     return web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=2)

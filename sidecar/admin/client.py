@@ -63,6 +63,12 @@ class AdminClient:
     def nodes(self) -> list[pb.NodeReport]:
         return list(self._call("ListNodes", pb.NodesRequest()).nodes)
 
+    def events(self, model: str = "") -> list[records_pb2.Event]:
+        return list(self._call("ListEvents", pb.EventsRequest(model=model)).events)
+
+    def diagnose(self) -> list[pb.Check]:
+        return list(self._call("Diagnose", pb.DiagnoseRequest()).checks)
+
     def explain(self, model: str) -> pb.ExplainResponse:
         reply: pb.ExplainResponse = self._call("Explain", pb.ModelRequest(model=model))
         return reply

@@ -12,6 +12,7 @@ from mesh.fleet import Touched
 from mesh.spec import Spec
 from mesh.state import Phase
 from sidecar.admin import reports
+from sidecar.admin.doctor import Doctor
 from sidecar.admin.specs import Specs, unknown_model
 from sidecar.front.calls import CallError
 from sidecar.front.server import Context
@@ -22,11 +23,21 @@ from sidecar.settings import Settings
 from sidecar.signals import in_slices
 from sidecar.storage import SourceError, Storage
 from sidecar.store import codec
+from sidecar.store.events import Events
 from sidecar.store.view import View
 
 
 class Admin:
-    def __init__(self, settings: Settings, view: View, storage: Storage, drainer: Drainer) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        view: View,
+        storage: Storage,
+        drainer: Drainer,
+        events: Events,
+        doctor: Doctor,
+    ) -> None:
+        self._events, self._doctor = events, doctor
         self._settings, self._view, self._fleet = settings, view, view.fleet
         self._storage, self._drainer = storage, drainer
         self._specs = Specs(view, storage)
@@ -105,7 +116,7 @@ class Admin:
         async with self._answering(context):
             self._require(request.models)
         only = set(request.models)
-        stale = set(only or self._fleet.specs)
+        stale, first = set(only or self._fleet.specs), True
 
         def notice(touched: Touched) -> None:
             stale.update(touched.models & only if only else touched.models)
@@ -115,7 +126,8 @@ class Admin:
             while not self._closed:
                 names = list(stale)
                 stale.clear()
-                if names:
+                if names or first:
+                    first = False
                     yield await self._status(names)
                 await asyncio.sleep(0.05)
         finally:
@@ -125,6 +137,16 @@ class Admin:
         async with self._answering(context):
             planner = self._view.election.node if self._view.election else ""
             return pb.NodesResponse(nodes=reports.node_reports(self._fleet, planner))
+
+    async def ListEvents(self, request: pb.EventsRequest, context: Context) -> pb.EventsResponse:
+        async with self._answering(context):
+            events = [e for e in reversed(self._events.recent()) if request.model in ("", e.model)]
+            messages = await in_slices(events, lambda e: codec.fill(records_pb2.Event(), e))
+            return pb.EventsResponse(events=messages)
+
+    async def Diagnose(self, _: pb.DiagnoseRequest, context: Context) -> pb.DiagnoseResponse:
+        async with self._answering(context, changes=True, needs_view=False):
+            return pb.DiagnoseResponse(checks=await self._doctor.examine())
 
     async def Explain(self, request: pb.ModelRequest, context: Context) -> pb.ExplainResponse:
         async with self._answering(context):

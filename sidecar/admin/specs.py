@@ -95,7 +95,7 @@ class Specs:
             raise unknown_model(model)
 
     async def _edit(self, names: list[str], edit: Edit, dry_run: bool = False) -> list[Edited]:
-        if self._view.loss:
+        if self._view.loss or any(node.remembers for node in self._view.fleet.nodes.values()):
             details = (
                 "etcd has lost the mesh's records, and they are being written back. Try again."
             )

@@ -24,7 +24,8 @@ def build() -> typer.Typer:
         *(local.demo, local.dev, run.run),
         *(changes.apply, changes.import_, changes.delete),
         *(changes.retry, changes.reload, changes.rollback, changes.drain),
-        *(queries.status, queries.nodes, queries.explain, queries.export),
+        *(queries.status, queries.nodes, queries.explain, queries.events),
+        *(queries.doctor, queries.export),
     ]
     for command in commands:
         app.command(command.__name__.rstrip("_"))(command)

@@ -60,7 +60,7 @@ def dev(
         Cluster(folder, flags, packages) as cluster,
     ):
         first = cluster.start(nodes, port)[0]
-        table([("NODE", "GRPC", "HTTP", "SIDECAR PID", "LOGS"), *map(_row, cluster.nodes)])
+        table([("NODE", "GRPC", "STATUS PAGE", "SIDECAR PID", "LOGS"), *map(_row, cluster.nodes)])
         if repository:
             _serve(first, repository)
         server = "" if first.address == DEFAULT_SERVER else f" --server {first.address}"
@@ -71,7 +71,7 @@ def dev(
 
 
 def _row(node: LocalNode) -> tuple[str, ...]:
-    http = f"127.0.0.1:{node.http_port}"
+    http = f"http://127.0.0.1:{node.http_port}"
     return node.name, node.address, http, str(node.sidecar.pid), str(node.triton.folder)
 
 

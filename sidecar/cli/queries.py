@@ -2,32 +2,39 @@
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from google.protobuf.message import Message
 
 from mesh import words
-from sidecar.cli.common import DEFAULT_SERVER, Model, Server, connected, say, table
+from sidecar.admin.client import AdminClient
+from sidecar.cli.common import DEFAULT_SERVER, Model, Server, connected, fail, say, table
 from sidecar.pb import admin_pb2 as pb
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_MODEL_COLUMNS = ("MODEL", "STATE", "COPIES", "REVISION", "NODES", "REASON")
 
 
 def status(
     model: Annotated[str, typer.Argument(metavar="[MODEL]", show_default=False)] = "",
     as_json: Json = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Then print each change, until Ctrl-C.")
+    ] = False,
     server: Server = DEFAULT_SERVER,
 ) -> None:
     """Show each model's state and copies."""
     with connected(server) as client:
+        if watch:
+            _watch(client, [model] if model else [], as_json)
         reports = client.status(*filter(None, [model]))
     if as_json:
         _print_json("models", reports)
     elif not reports:
         say("No models yet. Add some with: triton-mesh apply -f FILE")
     else:
-        table([("MODEL", "STATE", "COPIES", "REVISION", "NODES", "REASON"), *map(_model, reports)])
+        table([_MODEL_COLUMNS, *map(_model, reports)])
         if model and reports[0].copies:
             say("")
             table([("NODE", "REVISION", "STATE", "MEMORY", "GPUS"), *map(_copy, reports[0].copies)])
@@ -52,12 +59,54 @@ def explain(model: Model, server: Server = DEFAULT_SERVER) -> None:
     table(((line.node, line.text) for line in explanation.nodes), indent="  ")
 
 
+def events(
+    model: Annotated[str, typer.Argument(metavar="[MODEL]", show_default=False)] = "",
+    as_json: Json = False,
+    server: Server = DEFAULT_SERVER,
+) -> None:
+    """Show the planner's recent decisions, and why it made them."""
+    with connected(server) as client:
+        recent = client.events(model)
+    if as_json:
+        _print_json("events", recent)
+    else:
+        rows = ((words.moment(e.at), e.model, e.act, e.reason) for e in recent)
+        table([("TIME", "MODEL", "ACT", "REASON"), *rows])
+
+
+def doctor(server: Server = DEFAULT_SERVER) -> None:
+    """Check etcd, Triton, peers and storage as the node at --server finds them."""
+    with connected(server) as client:
+        checks = client.diagnose()
+    rows = []
+    for check in checks:
+        rows.append(("ok" if check.ok else "FAIL", check.name, check.finding))
+        rows += [("", "", check.remedy)] if check.remedy else []
+    table(rows)
+    raise typer.Exit(0 if all(check.ok for check in checks) else 1)
+
+
 def export(server: Server = DEFAULT_SERVER) -> None:
     """Print every spec as a model file that `apply` takes back. This is the backup."""
     from sidecar import modelfile
 
     with connected(server) as client:
         typer.echo(modelfile.write(client.export()), nl=False)
+
+
+def _watch(client: AdminClient, models: list[str], as_json: bool) -> NoReturn:
+    shown: dict[str, object] = {}
+    for number, update in enumerate(client.watch(models)):
+        view = _plain if as_json else _model
+        changed = [report for report in update.models if shown.get(report.name) != view(report)]
+        deleted = [name for name in update.deleted if shown.pop(name, None)]
+        shown.update({report.name: view(report) for report in changed})
+        if as_json and (changed or deleted):
+            typer.echo(json.dumps({"models": list(map(_plain, changed)), "deleted": deleted}))
+        elif not as_json:
+            gone = [(name, "deleted", "", "", "", "") for name in deleted]
+            table([*([] if number else [_MODEL_COLUMNS]), *map(_model, changed), *gone])
+    fail(f"{client.server} has stopped")
 
 
 def _model(report: pb.ModelReport) -> tuple[str, ...]:

@@ -34,7 +34,7 @@ def run(
         str, _flag("listen", "HOST:PORT", "gRPC: inference, peers, admin, health.")
     ] = "0.0.0.0:8033",
     http_listen: Annotated[
-        str, _flag("http-listen", "HOST:PORT", "/live, /ready, /prestop, /metrics.")
+        str, _flag("http-listen", "HOST:PORT", "Probes, /prestop, /metrics, status page.")
     ] = "0.0.0.0:8090",
     rest_listen: Annotated[
         str, _flag("rest-listen", "HOST:PORT", "KServe v2 over HTTP. Default: off.")
@@ -82,6 +82,9 @@ def run(
     max_streams: Annotated[
         int, _flag("max-streams", "N", "Open streams, those from peers included.")
     ] = 1024,
+    max_connection_age: Annotated[
+        str, _flag("max-connection-age", "TIME", "Then a client must reconnect. Default: never.")
+    ] = "",
     max_wait: Annotated[
         str, _flag("max-wait", "TIME", "How long a request waits for a load.")
     ] = "5m",
@@ -182,6 +185,9 @@ def run(
             requests=_positive("max-requests", max_requests),
             request_bytes=_size("max-requests-size", max_requests_size),
             streams=_positive("max-streams", max_streams),
+            connection_age_s=_parsed(
+                "max-connection-age", max_connection_age or "0", parse_duration
+            ),
             wait_s=_parsed("max-wait", max_wait, parse_duration),
             waiting_requests=_positive("max-waiting", max_waiting),
             waiting_bytes=_size("max-waiting-size", max_waiting_size),

@@ -31,6 +31,7 @@ class Call:
     deadline: float | None = None  # On the monotonic clock.
     peer: str = ""  # The caller's address as gRPC writes it: "ipv4:127.0.0.1:4000".
     authorization: str = ""
+    known_model: str = ""  # Set once the name has been found to be a registered model's.
     hop: str = ""
     forget_age_s: float | None = None
     # Registers a function to be called once the reply has left, however slowly it is read.

@@ -60,9 +60,10 @@ class Host:
                 with self._meter.dial(model):
                     yield resident
             else:
-                with self._meter.dial(model), resident.sequences.running(step):
-                    if step.start:
-                        await self._start(call, resident, step)
+                with self._meter.dial(model), resident.sequences.running(step) as starting:
+                    async with starting:
+                        if step.start:
+                            await self._start(call, resident, step)
                     yield resident
 
     def forget(self, call: Call, model: str, revision: str, age_s: float) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
@@ -27,14 +27,23 @@ _PEER_OPTIONS = (
 )
 
 
+def _cancelled() -> bool:
+    """Whether this task is being cancelled. gRPC raises the same error for a cancelled call."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
 class Stream:
     def __init__(self, call: Any) -> None:
         self._call = call
 
     async def write(self, payload: bytes) -> None:
         # If the call is over, reading says why.
-        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        try:
             await self._call.write(payload)
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError, asyncio.CancelledError):
+            if _cancelled():
+                raise
 
     async def read(self) -> bytes | None:
         data = await self._call.read()
@@ -96,7 +105,7 @@ class Link:
         except grpc.aio.AioRpcError as error:
             raise self._translate(error) from None
         except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
+            if _cancelled():
                 raise
             raise Lost(f"{self.address} has stopped answering") from None  # By `sever`.
         finally:

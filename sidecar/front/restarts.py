@@ -45,22 +45,33 @@ class Restarts:
             notices = [_Notice(model, holder, head, now, now + idle_s) for holder in chosen]
             told |= fresh
             answers = await asyncio.gather(*(self._deliver(notice, 0.0) for notice in notices))
-            holders = [holder for named in answers for holder in named]
+            holders = [holder for named in answers for holder in named or ()]
 
     async def run(self) -> None:
         """Keep after the copies that could not be reached, until the old state has gone idle."""
         while True:
             await asyncio.sleep(_AGAIN_S)
-            now, notices = time.monotonic(), list(self._undelivered)
+            by_address: dict[str, deque[_Notice]] = {}
+            for notice in self._undelivered:
+                by_address.setdefault(notice.holder.address, deque()).append(notice)
             self._undelivered.clear()
-            due = [n for n in notices if now < n.expires_at and self._still_holds(n)]
-            await asyncio.gather(*(self._deliver(n, now - n.started_at) for n in due))
+            await asyncio.gather(*map(self._catch_up, by_address.values()))
+
+    async def _catch_up(self, notices: deque[_Notice]) -> None:
+        """One at a time, so that a peer that is still away costs a single try."""
+        while notices:
+            notice, now = notices.popleft(), time.monotonic()
+            if now < notice.expires_at and self._still_holds(notice):
+                if await self._deliver(notice, now - notice.started_at) is None:
+                    self._undelivered.extend(notices)
+                    return
 
     def _still_holds(self, notice: _Notice) -> bool:
         route = self._routes.get(notice.model)
         return route is not None and any(h[:3] == notice.holder[:3] for h in route.holders)
 
-    async def _deliver(self, notice: _Notice, age_s: float) -> list[Holder]:
+    async def _deliver(self, notice: _Notice, age_s: float) -> list[Holder] | None:
+        """Returns the holders that the peer knows, or None if it was not reached."""
         metadata = (*self._peers.metadata(notice.holder.revision), (calls.FORGET, f"{age_s:.3f}"))
         try:
             link = self._peers.link(notice.holder.address)
@@ -69,4 +80,5 @@ class Restarts:
             return list(answer.holders)
         except CallError:
             self._undelivered.append(notice)
+            return None
         return []

@@ -13,6 +13,7 @@ from mesh import routing, sequences, words
 from mesh.resends import Resends
 from mesh.routing import Holder, Route
 from mesh.sequences import Step
+from sidecar import metrics
 from sidecar.front import requests
 from sidecar.front.admission import Bounds
 from sidecar.front.calls import Call, CallError, Full, Lost, NotOpen, Refused
@@ -62,6 +63,8 @@ class Router:
 
     async def call(self, call: Call) -> bytes:
         model = self.model_of(call)
+        if call.hop and (call.forget_age_s is not None or call.method == "ModelStatistics"):
+            return await self._serve_for_peer(call, model)  # Brief, and wrong if it is left out.
         with self.bounds.holding(model, len(call.payload)):
             if call.hop:
                 reply = await self._serve_for_peer(call, model)
@@ -86,7 +89,9 @@ class Router:
             sizes = words.size(len(call.payload)), words.size(self._limits.message_bytes)
             details = "the request is {}, more than the limit of {} (--max-message-size)"
             raise CallError(StatusCode.RESOURCE_EXHAUSTED, details.format(*sizes))
-        return requests.model_of(call)
+        model = requests.model_of(call)
+        call.known_model = model if model in self._view.fleet.specs else ""
+        return model
 
     def route(self, model: str) -> Route:
         if not self._view.synced:
@@ -176,9 +181,14 @@ class Router:
 
     async def _counted(self, attempt: Attempt, holder: Holder) -> bytes:
         key = attempt.model, holder.node
+        if holder.node != self.node_id:
+            metrics.FORWARDS.inc()
         self._in_flight[key] += 1
         try:
             return await attempt.send(attempt.call, attempt.model, holder)
+        except (Refused, Lost) as error:
+            metrics.RETRIES.labels("refused" if isinstance(error, NotOpen) else error.outcome).inc()
+            raise
         finally:
             self._in_flight[key] -= 1
             if not self._in_flight[key]:

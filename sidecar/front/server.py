@@ -14,7 +14,9 @@ from tritonclient.grpc import service_pb2
 from sidecar import channels
 from sidecar.front import calls
 from sidecar.front.calls import Call, CallError
+from sidecar.front.farewell import Farewell
 from sidecar.front.service import Service
+from sidecar.settings import Limits
 from sidecar.signals import Pulse
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -25,10 +27,14 @@ _OVERSIZE_ACCEPTED = 4
 _NOT_PASSED_ON = (calls.OWN_PREFIX, "grpc-", "user-agent", ":")
 
 
-def create(service: Service, health: "Health", max_message_bytes: int) -> grpc.aio.Server:
-    accepted = min(max_message_bytes * _OVERSIZE_ACCEPTED, channels.LARGEST_MESSAGE_BYTES)
+def create(
+    service: Service, health: "Health", farewell: Farewell, limits: Limits
+) -> grpc.aio.Server:
+    accepted = min(limits.message_bytes * _OVERSIZE_ACCEPTED, channels.LARGEST_MESSAGE_BYTES)
+    age_ms = int(limits.connection_age_s * 1000)
     server = grpc.aio.server(
         options=[
+            *([("grpc.max_connection_age_ms", age_ms)] if age_ms else []),
             ("grpc.max_receive_message_length", accepted),
             ("grpc.max_send_message_length", -1),
             ("grpc.max_concurrent_streams", 4096),
@@ -39,7 +45,7 @@ def create(service: Service, health: "Health", max_message_bytes: int) -> grpc.a
         ]
     )
     methods = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods
-    handlers = {method.name: _unary(service, method.name) for method in methods}
+    handlers = {method.name: _unary(service, farewell, method.name) for method in methods}
     handlers["ModelStreamInfer"] = _streaming(service)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(calls.SERVICE, handlers)])
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
@@ -66,15 +72,22 @@ def call_of(method: str, payload: bytes, context: Context) -> Call:
     return call
 
 
-def _unary(service: Service, method: str) -> "grpc.RpcMethodHandler[bytes, bytes]":
+def _unary(
+    service: Service, farewell: Farewell, method: str
+) -> "grpc.RpcMethodHandler[bytes, bytes]":
     async def handle(payload: bytes, context: Context) -> bytes:
         call = call_of(method, payload, context)
         call.when_sent = partial(_when_done, context)
+        if not call.hop:
+            farewell.note_call()
         try:
-            return await service.call(call)
+            reply = await service.call(call)
         except CallError as error:
             _end_with(error, call, context)
-            return b""
+            reply = b""
+        if not call.hop:
+            await farewell.leave_to_reply()
+        return reply
 
     return grpc.unary_unary_rpc_method_handler(handle)
 

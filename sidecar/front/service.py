@@ -12,6 +12,7 @@ from sidecar.admin.repository_api import RepositoryApi
 from sidecar.admin.rights import Rights
 from sidecar.front import requests, statistics
 from sidecar.front.calls import Call, CallError, Full
+from sidecar.front.counting import counted
 from sidecar.front.router import Attempt, Router
 from sidecar.front.streams import Session
 from sidecar.node.watchdog import Watchdog
@@ -72,9 +73,9 @@ class Service:
 
     async def call(self, call: Call) -> bytes:
         method = self._methods.get(call.method) or _refused("triton-mesh does not know this call")
-        if call.method not in _OPEN_TO_ALL:
-            self._rights.require_inference(call.authorization)
-        with self.tokens:
+        with self.tokens, counted(call):
+            if call.method not in _OPEN_TO_ALL:
+                self._rights.require_inference(call.authorization)
             return await method(call)
 
     async def stream(

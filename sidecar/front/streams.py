@@ -1,13 +1,13 @@
 """ModelStreamInfer. Each request is routed on its own, so a stream outlives the copies behind it.
 
 As on Triton, replies of ordinary models keep the order of their requests, and those of decoupled
-models overtake them. Every reply is written before the next is read from its copy, so a slow
+models overtake them. No reply is read from a copy while one is waiting to be written, so a slow
 reader slows the stream.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from tritonclient.grpc import service_pb2 as pb
 from mesh.routing import Holder
 from sidecar.front import host, requests, wire
 from sidecar.front.calls import Call, CallError, Refused
+from sidecar.front.counting import counted
 from sidecar.front.lanes import FINAL, Lane, Sink, StreamEnded
 from sidecar.front.router import Attempt, Router
 from sidecar.node.resident import Resident
@@ -88,7 +89,8 @@ class Session:
         except* CallError as errors:
             raise errors.exceptions[0] from None
         if not self._half_closed:
-            raise CallError(StatusCode.UNAVAILABLE, "this node is exiting; open the stream again")
+            # All that was read has been answered, so a peer may offer the rest elsewhere.
+            raise Refused("this node is exiting; open the stream again")
 
     async def _take_requests(self) -> None:
         while (payload := await self._read()) is not None:
@@ -149,21 +151,24 @@ class Session:
             response = reply.infer_response
             final = _is_final(response)
             if final and not self._router.routes.decoupled(model):
-                replies.append(reply)
+                async with self._writing:  # While the reader is behind, so is the lane.
+                    replies.append(reply)
+                unsent.callback(self._router.bounds.charge(model, reply.ByteSize()))
             elif not final or wants_empty_final or response.outputs or reply.error_message:
                 await self._send(reply)
 
         step = requests.step_of(call)
-        # A step waits for the answer to the one before it; other requests only until it is sent.
+        # A request waits until the one before it is sent. A step waits for its answer, unless the
+        # model is decoupled, and so may not answer before the sequence ends.
         queue = (model, step.sequence) if step else (model,)
         decoupled = self._router.routes.decoupled(model)
-        with self._turn(None if decoupled else "replies") as in_order:
+        with ExitStack() as unsent, self._turn(None if decoupled else "replies") as in_order:
             with self._turn(queue) as turn:
-                sent = (lambda: None) if step else turn.go
+                sent = (lambda: None) if step and not decoupled else turn.go
                 send = partial(self._exchange, request_id, sent, sink)
                 attempt = Attempt(call, model, send, prefers=partial(self._has_work_at, model))
                 try:
-                    with self._router.bounds.holding(model, len(call.payload)):
+                    with counted(call), self._router.bounds.holding(model, len(call.payload)):
                         await turn.come()
                         await self._router.deliver(attempt)
                 except StreamEnded:

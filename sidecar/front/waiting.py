@@ -8,6 +8,7 @@ from grpc import StatusCode
 
 from mesh import words
 from mesh.routing import Route
+from sidecar import metrics
 from sidecar.front.admission import Bounds
 from sidecar.front.calls import CallError
 from sidecar.front.routes import Routes
@@ -37,7 +38,12 @@ class WaitingRoom:
     @contextmanager
     def seat(self, model: str, size_bytes: int) -> Iterator[float]:
         """Yields the time at which the request gives up."""
-        with self._bounds.holding(model, size_bytes), self._meter.waiting(model):
+        with (
+            self._bounds.holding(model, size_bytes),
+            self._meter.waiting(model),
+            metrics.WAITING.track_inprogress(),
+            metrics.LOAD_WAIT.time(),
+        ):
             yield time.monotonic() + self._limits.wait_s
 
     async def wait(self, model: str, route: Route, until: float, why: str) -> None:

@@ -6,13 +6,13 @@ import platform
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import Console
 
@@ -20,7 +20,14 @@ from rich.console import Console
 # returns empty tensors and no error.
 _TRITON_WHEEL = "nvidia-pytriton==0.7.0"
 _NUMPY = "numpy<2"
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_TRITON_PYTHONS = ("3.12", "3.11", "3.10")
+_DESCRIBE = "import sysconfig as s; print(s.get_python_version(), s.get_config_var('LIBDIR'))"
+
+
+class _Python(NamedTuple):
+    path: str
+    version: str
+    library_folder: str
 
 
 class ToolMissing(Exception):
@@ -64,13 +71,17 @@ def triton(packages: Sequence[str] = ()) -> TritonProgram:
     advice = "Put tritonserver on PATH, or run this inside NVIDIA's Triton image."
     if why_not := _unsupported():
         raise ToolMissing(f"Triton cannot be installed here: {why_not}. {advice}")
-    home = cache() / f"triton-python{_PYTHON}"
-    _install(home, "Triton (55 MB)", [lambda: _install_triton(home)], advice)
+    python = _python_for_triton()
+    if python is None:
+        why_not = f"its Python backend needs {_NUMPY}, and so Python 3.10 to 3.12 on PATH"
+        raise ToolMissing(f"Triton cannot be installed here: {why_not}. {advice}")
+    home = cache() / f"triton-python{python.version}"
+    _install(home, "Triton (55 MB)", [partial(_install_triton, python, home)], advice)
     for package in packages:
         marker = home / "added" / package.replace("/", "_")
         _install(marker, package, [partial(_pip, home, package, _NUMPY)], "Check its name.")
-    server = _server_folder(home)
-    libraries = [sysconfig.get_config_var("LIBDIR"), os.environ.get("LD_LIBRARY_PATH")]
+    server = _server_folder(python, home)
+    libraries = [python.library_folder, os.environ.get("LD_LIBRARY_PATH")]
     return TritonProgram(
         (str(server / "bin" / "tritonserver"), f"--backend-directory={server / 'backends'}"),
         {
@@ -87,32 +98,38 @@ def _unsupported() -> str:
         return "NVIDIA builds it for Linux with glibc only"
     if tuple(map(int, libc_version.split(".")[:2])) < (2, 35):
         return f"it needs glibc 2.35, and this is {libc_version}"
-    if sys.version_info >= (3, 13):
-        return f"its Python backend needs {_NUMPY}, and so Python 3.11 or 3.12, not {_PYTHON}"
     return ""
 
 
-def _server_folder(home: Path) -> Path:
-    return home / "lib" / f"python{_PYTHON}" / "site-packages" / "pytriton" / "tritonserver"
+def _python_for_triton() -> _Python | None:
+    """This one if it will do, or else another on PATH."""
+    others = (shutil.which(f"python{version}") for version in _TRITON_PYTHONS)
+    for path in filter(None, (sys.executable, *others)):
+        version, _, libraries = _run([path, "-c", _DESCRIBE], check=False).strip().partition(" ")
+        if version in _TRITON_PYTHONS:
+            return _Python(path, version, libraries)
+    return None
 
 
-def _install_triton(home: Path) -> None:
-    _run([sys.executable, "-m", "venv", str(home)])
+def _server_folder(python: _Python, home: Path) -> Path:
+    return home / "lib" / f"python{python.version}" / "site-packages" / "pytriton" / "tritonserver"
+
+
+def _install_triton(python: _Python, home: Path) -> None:
+    _run([python.path, "-m", "venv", str(home)])
     _pip(home, "--no-deps", _TRITON_WHEEL, _NUMPY)
-    server = _server_folder(home)
-    stub = server / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
-    for path in (
-        shutil.copy(stub, server / "backends" / "python"),
-        server / "bin" / "tritonserver",
-    ):
-        Path(path).chmod(0o755)
+    server = _server_folder(python, home)
+    stub = server / "python_backend_stubs" / python.version / "triton_python_backend_stub"
+    installed_stub = Path(shutil.copy(stub, server / "backends" / "python"))
+    for path in (installed_stub, server / "bin" / "tritonserver"):
+        path.chmod(0o755)
     # The wheel's own Python package is not used, and its unmet requirements would alarm pip.
     for record in server.parent.parent.glob("nvidia_pytriton-*.dist-info"):
         shutil.rmtree(record)
-    library = f"libpython{_PYTHON}.so.1.0"
-    if not Path(sysconfig.get_config_var("LIBDIR"), library).exists():
-        if f"{library} => not found" in _run(["ldd", str(stub)]):
-            raise ToolMissing(f"Triton's Python backend needs {library} (libpython{_PYTHON})")
+    library = f"libpython{python.version}.so.1.0"
+    if not Path(python.library_folder, library).exists():
+        if f"{library} => not found" in _run(["ldd", str(installed_stub)]):
+            raise ToolMissing(f"its Python backend needs {library} (libpython{python.version})")
 
 
 def _pip(home: Path, *arguments: str) -> None:

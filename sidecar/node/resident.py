@@ -1,6 +1,7 @@
 """One copy on this node, from its download to its unload."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any
 from mesh import words
 from mesh.node import moved
 from mesh.state import Copy, CopyState, Fault, Part, Problem, Revision, copy_name
+from sidecar import metrics
 from sidecar.log import log
 from sidecar.node.sequences import OpenSequences
 from sidecar.signals import Pulse, Tokens
@@ -43,10 +45,16 @@ class Resident:
         self._house = house
         self._changed = Pulse()
         self._triton_gone = False
+        self._started_at = time.monotonic()
 
     def become(self, copy: Copy) -> None:
         if copy.state is not self.copy.state:
             log.info(f"copy is {copy.state}", model=copy.model, revision=copy.revision)
+            if copy.state is CopyState.READY:
+                metrics.LOADS.labels("ready").inc()
+                metrics.LOAD_TIME.observe(time.monotonic() - self._started_at)
+            elif copy.state is CopyState.UNLOADING and copy.problem and not copy.served:
+                metrics.LOADS.labels("failed").inc()
         self.copy = copy
         self.sequences.idle_s = _sequence_idle_s(copy.corrected or self.revision.parts)
         self._changed.fire()

@@ -1,12 +1,14 @@
 """The sequences that are open on one copy."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mesh.sequences import SequenceId, Step
 
+_HUNG_AFTER_S = 600.0
 _MARGIN_S = 1.0  # Triton is the one to expire a sequence; this only has to notice afterwards.
 
 
@@ -15,6 +17,7 @@ class _Open:
     started_at: float
     active_at: float
     steps: int = 0
+    starting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class OpenSequences:
@@ -39,15 +42,16 @@ class OpenSequences:
             del self._open[sequence]
 
     @contextmanager
-    def running(self, step: Step) -> Iterator[None]:
+    def running(self, step: Step) -> Iterator[asyncio.Lock]:
+        """Yields a lock that keeps later steps behind a start that is not yet on its way."""
         now = time.monotonic()
         entry = _Open(now, now) if step.start else self._open[step.sequence]
         self._open.pop(step.sequence, None)
         self._open[step.sequence] = entry
-        entry.steps += 1
+        entry.steps, entry.active_at = entry.steps + 1, now
         ended = False
         try:
-            yield
+            yield entry.starting
             ended = step.end  # A last step that Triton rejected has ended nothing.
         finally:
             entry.steps -= 1
@@ -59,4 +63,5 @@ class OpenSequences:
             self.any()
 
     def _expired(self, entry: _Open) -> bool:
-        return not entry.steps and time.monotonic() > entry.active_at + self.idle_s + _MARGIN_S
+        allowed_s = self.idle_s + (_HUNG_AFTER_S if entry.steps else _MARGIN_S)
+        return time.monotonic() > entry.active_at + allowed_s

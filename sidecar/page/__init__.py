@@ -1,12 +1,5 @@
-"""The status page."""
+"""The status page: static files, one document that they poll, and Retry."""
 
-from aiohttp import web
+from sidecar.page.site import routes
 
-from sidecar.admin.rights import Rights
-from sidecar.admin.specs import Specs
-from sidecar.store.events import Events
-from sidecar.store.view import View
-
-
-def routes(view: View, events: Events, specs: Specs, rights: Rights) -> list[web.RouteDef]:
-    return []
+__all__ = ["routes"]

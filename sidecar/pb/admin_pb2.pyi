@@ -228,3 +228,37 @@ class ExplainResponse(_message.Message):
     headline: str
     nodes: _containers.RepeatedCompositeFieldContainer[ExplainResponse.Line]
     def __init__(self, headline: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[ExplainResponse.Line, _Mapping]]] = ...) -> None: ...
+
+class EventsRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class EventsResponse(_message.Message):
+    __slots__ = ("events",)
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[_records_pb2.Event]
+    def __init__(self, events: _Optional[_Iterable[_Union[_records_pb2.Event, _Mapping]]] = ...) -> None: ...
+
+class DiagnoseRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DiagnoseResponse(_message.Message):
+    __slots__ = ("checks",)
+    CHECKS_FIELD_NUMBER: _ClassVar[int]
+    checks: _containers.RepeatedCompositeFieldContainer[Check]
+    def __init__(self, checks: _Optional[_Iterable[_Union[Check, _Mapping]]] = ...) -> None: ...
+
+class Check(_message.Message):
+    __slots__ = ("name", "ok", "finding", "remedy")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OK_FIELD_NUMBER: _ClassVar[int]
+    FINDING_FIELD_NUMBER: _ClassVar[int]
+    REMEDY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    ok: bool
+    finding: str
+    remedy: str
+    def __init__(self, name: _Optional[str] = ..., ok: _Optional[bool] = ..., finding: _Optional[str] = ..., remedy: _Optional[str] = ...) -> None: ...

@@ -64,6 +64,11 @@ class AdminStub:
                 request_serializer=sidecar_dot_pb_dot_admin__pb2.DrainRequest.SerializeToString,
                 response_deserializer=sidecar_dot_pb_dot_admin__pb2.DrainProgress.FromString,
                 _registered_method=True)
+        self.Diagnose = channel.unary_unary(
+                '/tritonmesh.v1.Admin/Diagnose',
+                request_serializer=sidecar_dot_pb_dot_admin__pb2.DiagnoseRequest.SerializeToString,
+                response_deserializer=sidecar_dot_pb_dot_admin__pb2.DiagnoseResponse.FromString,
+                _registered_method=True)
         self.ListRepository = channel.unary_unary(
                 '/tritonmesh.v1.Admin/ListRepository',
                 request_serializer=sidecar_dot_pb_dot_admin__pb2.ListRepositoryRequest.SerializeToString,
@@ -88,6 +93,11 @@ class AdminStub:
                 '/tritonmesh.v1.Admin/ListNodes',
                 request_serializer=sidecar_dot_pb_dot_admin__pb2.NodesRequest.SerializeToString,
                 response_deserializer=sidecar_dot_pb_dot_admin__pb2.NodesResponse.FromString,
+                _registered_method=True)
+        self.ListEvents = channel.unary_unary(
+                '/tritonmesh.v1.Admin/ListEvents',
+                request_serializer=sidecar_dot_pb_dot_admin__pb2.EventsRequest.SerializeToString,
+                response_deserializer=sidecar_dot_pb_dot_admin__pb2.EventsResponse.FromString,
                 _registered_method=True)
         self.Explain = channel.unary_unary(
                 '/tritonmesh.v1.Admin/Explain',
@@ -136,9 +146,15 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def ListRepository(self, request, context):
-        """Changes nothing, but reads with the node's credentials, so it needs them too.
+    def Diagnose(self, request, context):
+        """These change nothing, but read with the node's credentials, so they need them too.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRepository(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -163,6 +179,12 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListNodes(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListEvents(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -207,6 +229,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=sidecar_dot_pb_dot_admin__pb2.DrainRequest.FromString,
                     response_serializer=sidecar_dot_pb_dot_admin__pb2.DrainProgress.SerializeToString,
             ),
+            'Diagnose': grpc.unary_unary_rpc_method_handler(
+                    servicer.Diagnose,
+                    request_deserializer=sidecar_dot_pb_dot_admin__pb2.DiagnoseRequest.FromString,
+                    response_serializer=sidecar_dot_pb_dot_admin__pb2.DiagnoseResponse.SerializeToString,
+            ),
             'ListRepository': grpc.unary_unary_rpc_method_handler(
                     servicer.ListRepository,
                     request_deserializer=sidecar_dot_pb_dot_admin__pb2.ListRepositoryRequest.FromString,
@@ -231,6 +258,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.ListNodes,
                     request_deserializer=sidecar_dot_pb_dot_admin__pb2.NodesRequest.FromString,
                     response_serializer=sidecar_dot_pb_dot_admin__pb2.NodesResponse.SerializeToString,
+            ),
+            'ListEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEvents,
+                    request_deserializer=sidecar_dot_pb_dot_admin__pb2.EventsRequest.FromString,
+                    response_serializer=sidecar_dot_pb_dot_admin__pb2.EventsResponse.SerializeToString,
             ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
@@ -411,6 +443,33 @@ class Admin:
             _registered_method=True)
 
     @staticmethod
+    def Diagnose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/Diagnose',
+            sidecar_dot_pb_dot_admin__pb2.DiagnoseRequest.SerializeToString,
+            sidecar_dot_pb_dot_admin__pb2.DiagnoseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ListRepository(request,
             target,
             options=(),
@@ -535,6 +594,33 @@ class Admin:
             '/tritonmesh.v1.Admin/ListNodes',
             sidecar_dot_pb_dot_admin__pb2.NodesRequest.SerializeToString,
             sidecar_dot_pb_dot_admin__pb2.NodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/ListEvents',
+            sidecar_dot_pb_dot_admin__pb2.EventsRequest.SerializeToString,
+            sidecar_dot_pb_dot_admin__pb2.EventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

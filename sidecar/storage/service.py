@@ -45,13 +45,23 @@ class Storage:
         self._local = local.LocalStore(local.Hashes())
         self._clients = Clients(config_dir, stall_timeout_s, max_unpacked_bytes)
 
-    async def permit(self, recipe: Recipe) -> None:
+    async def permit(self, revision: Revision) -> None:
         """Files that are still on disk from an earlier load must pass the fence too."""
         if self._allowed:
+            recipe = revision.recipe
             with explained(recipe.source):
                 store, path = await self._open(recipe.source, recipe.storage_key)
                 assert isinstance(store, Fenced)
                 await store.check(path)
+                for helper in recipe.helpers:
+                    await store.check(posixpath.join(posixpath.dirname(path), helper))
+
+    async def probe(self, recipe: Recipe) -> None:
+        """Check that a source can be reached, without reading its files."""
+        with explained(recipe.source):
+            store, path = await self._open(recipe.source, recipe.storage_key)
+            if not await store.file(path) and not any(await store.children(path)):
+                raise store.missing(path)
 
     async def digest(self, recipe: Recipe) -> str:
         """Files that `inspect` would refuse have a digest too, so their repair can be seen."""

@@ -62,6 +62,8 @@ class View:
         while True:
             try:
                 await self.verify()
+                if self.loss:
+                    self._distrust()  # With no id to go by, it may be yet another store by now.
                 if not self._listed:
                     await self._list()
                 await self._watch()
@@ -89,13 +91,18 @@ class View:
     def stored(self) -> Mapping[Key, int]:
         return self._versions
 
-    def _start_over(self, loss: "Loss | None") -> None:
-        self.loss, self._listed, self._landmark = loss, False, None
+    def _start_over(self, loss: Loss | None) -> None:
+        self.loss, self._landmark = loss, None
+        self._distrust()
+        for listener in self.on_new_store:
+            listener()
+
+    def _distrust(self) -> None:
+        """Have the next list read every record again, whatever its revision."""
         remembered = [Key(Kind.SPEC, model) for model in self.fleet.specs]
         remembered += [Key(Kind.STATUS, model) for model in self.fleet.statuses]
         self._versions = dict.fromkeys((*self._versions, *remembered), -1)
-        for listener in self.on_new_store:
-            listener()
+        self._listed = False
 
     async def expire_lapsed(self) -> None:
         while True:
@@ -130,7 +137,7 @@ class View:
 
     async def _list(self) -> None:
         gone = set(self._versions)
-        revision, election, stored_id, loss = 0, None, b"", self.loss
+        revision, election, stored_id, versions = 0, None, b"", self._versions
         async for revision, page in self._etcd.pages(self._keys.prefix):  # noqa: B007
             changes: list[Change] = []
             for kv in page:
@@ -144,7 +151,9 @@ class View:
                     if self._versions.get(key) != kv.mod_revision:
                         changes += self._read(key, kv)
             self._apply(changes)
-        if loss != self.loss or (not loss and self.mesh_id not in (b"", stored_id)):
+        verdict = identity.compare(self.mesh_id, stored_id)
+        unverified = verdict is Verdict.HEIR or (verdict is not Verdict.SAME and not self.loss)
+        if unverified or versions is not self._versions:
             raise Compacted("the store changed while it was being listed")
         # Nodes first, so that each is seen to lapse while its copies are still known.
         nodes = [key for key in gone if key.kind is Kind.NODE]
@@ -209,13 +218,14 @@ class View:
             log.error("cannot read a record", key=kv.key.decode(errors="replace"), cause=str(error))
             self.illegible.add(key)
             return []
-        if unknown_fields:
+        if unknown_fields and not self.loss:
             self._with_unknown_fields[key] = kv.value
         return [(key, record)]
 
     def _forget(self, key: Key) -> Change:
         self._versions.pop(key, None)
-        self._with_unknown_fields.pop(key, None)
+        if not self.loss:
+            self._with_unknown_fields.pop(key, None)
         self.illegible.discard(key)
         return key, None
 

@@ -67,7 +67,7 @@ class Repository:
     async def stage(self, model: str, revision: Revision, storage: Storage) -> None:
         """Put a copy's files in place, unless they are still here from an earlier load."""
         if (model, revision.id) in self.staged and self._whole(model, revision):
-            return await storage.permit(revision.recipe)
+            return await storage.permit(revision)
         try:
             download = Path(tempfile.mkdtemp(dir=self.scratch))
             try:

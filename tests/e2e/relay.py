@@ -9,7 +9,7 @@ from sidecar.local.process import HOST, free_port
 
 class Relay:
     def __init__(self, port):
-        self.port, self._upstream = free_port(), port
+        self.port, self.upstream = free_port(), port
         self.flowing = threading.Event()
         self.flowing.set()
         self._whole = threading.Event()
@@ -41,7 +41,7 @@ class Relay:
             while True:
                 near, _ = self._listener.accept()
                 try:
-                    far = socket.create_connection((HOST, self._upstream))
+                    far = socket.create_connection((HOST, self.upstream))
                 except OSError:
                     near.close()
                     continue

@@ -87,6 +87,7 @@ def outputs(response):
 class Connection:
     def __init__(self, address):
         options = [("grpc.enable_retries", 0), ("grpc.use_local_subchannel_pool", 1)]
+        options.append(("grpc.max_receive_message_length", -1))
         self._channel = grpc.insecure_channel(address, options)
         self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 

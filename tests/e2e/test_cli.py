@@ -1,11 +1,15 @@
 """The command line, against a real sidecar."""
 
 import json
+import re
+import shutil
 
 import pytest
+from tritonclient.utils import InferenceServerException
 
-from sidecar.local.process import free_port
-from tests.e2e.harness import cli
+from mesh.spec import RetryPolicy
+from sidecar.local.process import Process, free_port, python_module
+from tests.e2e.harness import cli, metric
 
 
 @pytest.fixture(scope="module")
@@ -90,3 +94,66 @@ def test_with_an_admin_token_changes_need_it_even_from_loopback(mesh):
     assert (
         cli("drain", "--wait", env={**server, "TRITON_MESH_ADMIN_TOKEN": "sesame"}).returncode == 0
     )
+    guarded.kill()
+
+
+def test_events_and_watch_tell_what_happens(mesh):
+    command = python_module("sidecar", "status", "--watch", "--server", mesh.nodes[0].address)
+    watcher = Process("watch", command, mesh.folder / "watch.log")
+    try:
+        watcher.await_ready(lambda: "MODEL" in watcher.log.read_text())
+        mesh.deploy(mesh.puppet("watched").spec())
+        watcher.await_ready(lambda: re.search(r"watched +ready", watcher.log.read_text()))
+        mesh.admin("change", "Delete", "watched")
+        watcher.await_ready(lambda: re.search(r"watched +deleted", watcher.log.read_text()))
+    finally:
+        watcher.kill()
+    events = json.loads(mesh.cli("events", "watched", "--json").stdout)["events"]
+    assert [event["act"] for event in events] == ["load", "unload"]
+    assert events[1]["reason"].endswith("the model was deleted")
+
+
+def test_an_error_is_shown_as_text_and_callers_cannot_add_series(mesh):
+    puppet = mesh.puppet("loud")
+    script = puppet.write() / "1" / "model.py"
+    script.write_text(script.read_text().replace("the weights are corrupt", r"\x1b[2Jgone"))
+    puppet.pull("broken")
+    mesh.apply(puppet.spec(retry=RetryPolicy(attempts=1)))
+    mesh.await_state("loud", "failed")
+    assert r"\x1b[2Jgone" in mesh.cli("status", "loud").stdout
+    for name in ("made-up-1", "made-up-2", "loud"):
+        with pytest.raises(InferenceServerException):
+            mesh.ask(name)
+    node = mesh.nodes[0]
+    assert "made-up" not in node.get("/metrics")[1]
+    assert metric(node, "triton_mesh_requests_total", code="NOT_FOUND") == 2
+    assert metric(node, "triton_mesh_model_requests_total", model="loud", outcome="error") == 1
+    assert metric(node, "triton_mesh_loads_total", outcome="failed") == 1
+    assert "\x1b" not in node.sidecar.log.read_text()
+
+
+def test_doctor_says_what_is_wrong_and_how_to_mend_it(launch):
+    mesh = launch(1)
+    mesh.deploy(mesh.puppet("m").spec(copies=0))
+    healthy = mesh.cli("doctor")
+    assert healthy.returncode == 0, healthy.stdout
+    assert [line.split()[1] for line in healthy.stdout.splitlines()] == [
+        "etcd",
+        "Triton",
+        "disk",
+        "storage",
+    ]
+
+    mesh.add(f"--advertise=127.0.0.1:{free_port()}")
+    shutil.rmtree(mesh.folder / "sources")
+    mesh.nodes[0].triton.kill()
+    mesh.etcd.kill()
+    ill = mesh.cli("doctor")
+    assert ill.returncode == 1
+    assert re.findall(r"^FAIL +(\S+)", ill.stdout, re.MULTILINE) == [
+        "etcd",
+        "Triton",
+        "peer",
+        "storage",
+    ]
+    assert all(flag in ill.stdout for flag in ("--etcd", "--triton", "--advertise"))

@@ -4,12 +4,15 @@ for it would never return."""
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from sidecar.local.process import wait_until
-from sidecar.local.traffic import client
-from tests.e2e.harness import cli
+from sidecar.local.traffic import Traffic, client
+from tests.e2e.harness import cli, metric
 from tests.e2e.relay import Relay
+from tests.e2e.stateful import request
 
 
 @pytest.fixture
@@ -200,3 +203,36 @@ def test_prestop_returns_at_once_when_triton_is_dead(launch):
     assert status == 200
     assert "Triton" in text
     assert (node.get("/ready")[0], node.get("/live")[0]) == (503, 200)
+
+
+def test_clients_still_connected_at_the_exit_move_on_without_a_failure(launch):
+    mesh = launch(0)
+    stays = mesh.add()
+    mesh.deploy(mesh.puppet("m").spec())
+    plain, ageing = mesh.add(), mesh.add("--max-connection-age=2s")
+
+    def behind_a_service(node):
+        """A client stays with the first address that answers, and then takes the next."""
+        return f"ipv4:{node.address},{stays.address}"
+
+    with Traffic([behind_a_service(plain)], "m", callers=8) as traffic:
+        traffic.await_more()
+        assert metric(plain, "triton_mesh_forwards_total") >= 80
+        assert plain.stop() == 0
+        traffic.await_more()
+    assert traffic.failures == []
+
+    # This one sends without waiting for answers, by a balancer that drops a node that is not ready.
+    with (
+        Relay(ageing.port) as service,
+        grpc.insecure_channel(f"127.0.0.1:{service.port}") as channel,
+    ):
+        infer, calls = GRPCInferenceServiceStub(channel).ModelInfer, []
+        infer(request("m", 1))
+        service.upstream = stays.port
+        ageing.sidecar.signal(signal.SIGTERM)
+        wait_until(
+            lambda: calls.append(infer.future(request("m", 1))) or not ageing.sidecar.running,
+            every_s=0.004,
+        )
+        assert {call.code() for call in calls} == {grpc.StatusCode.OK}

@@ -77,6 +77,27 @@ def test_etcd_restarted_empty_is_mended_from_the_freshest_view(launch):
     assert "writing back" not in stale.sidecar.log.read_text()
 
 
+def test_a_sidecar_that_restarts_while_etcd_is_wiped_takes_its_emptiness_for_no_order(launch):
+    mesh = launch(0)
+    forgetful = mesh.add()
+    [puppet] = deployed(mesh, "m")
+    with Relay(mesh.etcd.port) as relay:
+        mindful = mesh.add(f"--etcd=http://127.0.0.1:{relay.port}", "--memory=1Ki")
+        before = mesh.await_state("m", "ready")
+        relay.cut()
+        mesh.etcd.kill()
+        shutil.rmtree(mesh.etcd.folder / "data")
+        forgetful.sidecar.kill()
+        forgetful.flags.append("--lease-ttl=30s")  # So long does it wait for the others.
+        forgetful.start_sidecar()
+        mesh.etcd.start()
+        wait_until(lambda: mesh.stored("planner"))
+        relay.mend()
+        mesh.await_status("m", before.__eq__)
+        assert mesh.ask("m", mindful)
+    assert (len(puppet.journal("loads")), puppet.journal("unloads")) == (1, [])
+
+
 def test_etcd_restored_from_a_snapshot_is_brought_up_to_date(launch, tmp_path):
     mesh = launch(2)
     data = mesh.etcd.folder / "data"

@@ -1,6 +1,7 @@
 """`triton-mesh dev` and `demo`, and the example model, as the README has them."""
 
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -16,7 +17,7 @@ from sidecar.local.process import Process, python_module, wait_until
 from sidecar.local.traffic import client
 from tests.e2e.harness import cli, needing
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+ROOT = Path(__file__).parents[2]
 TEXTS = ["The server is restarting.", "The machine is being rebooted.", "Ich mag Pfannkuchen 🥞"]
 
 
@@ -37,30 +38,38 @@ def processes_in(folder):
     return found
 
 
-def test_dev_serves_minilm_as_triton_itself_does_and_leaves_no_process_behind(tmp_path):
+def test_the_readme_serves_minilm_as_triton_itself_does_and_leaves_no_process_behind(tmp_path):
     needing(tools.etcd)
     program = needing(tools.triton)
     scratch = tmp_path / "scratch"
     scratch.mkdir()
-    command = python_module("sidecar", "dev", "--nodes=2", str(EXAMPLES / "models"))
-    dev = Process("dev", command, tmp_path / "dev.log", {"TMPDIR": str(scratch)})
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    start, *session = re.findall(r"^\.venv/.*", "".join(blocks), re.MULTILINE)
+    dev = Process("dev", shlex.split(start), tmp_path / "dev.log", {"TMPDIR": str(scratch)})
     plain = TritonServer(program, tmp_path / "plain")
     try:
         dev.await_ready(lambda: "until Ctrl-C" in dev.log.read_text(), timeout_s=200)
         nodes = dict(re.findall(r"^(node-\d) +(\S+)", dev.log.read_text(), re.MULTILINE))
         status = cli("status", "--server", nodes["node-1"]).stdout
         assert re.search(r"minilm +ready", status), dev.log.read_text()
-        [stranger] = [address for name, address in nodes.items() if name not in status]
+        [stranger, _] = [address for name, address in nodes.items() if name not in status]
 
-        shutil.copytree(EXAMPLES / "models" / "minilm", plain.models / "minilm")
+        shutil.copytree(ROOT / "examples" / "models" / "minilm", plain.models / "minilm")
         plain.start(mode="none")
         through_mesh = embed(stranger)
         assert np.array_equal(through_mesh, embed(plain.address))
         alike, unlike = through_mesh[1:] @ through_mesh[0]
         assert alike > 0.4 > unlike
 
-        example = [sys.executable, EXAMPLES / "client.py", stranger]
-        assert subprocess.check_output(example, text=True).startswith(" 1.00  The server")
+        assert nodes["node-1"] == "127.0.0.1:8033", "the README's commands need this port free"
+        said = [
+            subprocess.check_output(line, shell=True, cwd=tmp_path, text=True) for line in session
+        ]
+        assert said[0].startswith(" 1.00  The server")
+        assert said[3] == said[0]
+        assert "node-1  draining" in said[4]
 
         assert len(processes_in(scratch)) >= 6
         dev.signal(signal.SIGINT)

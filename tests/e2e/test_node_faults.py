@@ -16,6 +16,7 @@ from sidecar.local.process import HOST, free_port, wait_until
 from sidecar.local.tools import ToolMissing
 from sidecar.local.traffic import client
 from tests.e2e.harness import MIB, needing
+from tests.e2e.stateful import Connection, request
 
 
 def test_a_frozen_or_dead_peer_is_passed_over_without_waiting_for_its_lease(launch):
@@ -43,9 +44,13 @@ def test_requests_inside_a_hung_triton_are_answered_elsewhere_and_its_copy_is_re
     puppet = mesh.puppet("m")
     mesh.deploy(puppet.spec(copies=2))
     hung = mesh.nodes[0]
-    with mesh.traffic("m", hung, callers=2) as traffic:
+    bulky = request("m", 1)
+    bulky.inputs[0].shape[0], bulky.raw_input_contents[0] = MIB, bytes(8 * MIB)
+    with mesh.traffic("m", hung, callers=2) as traffic, Connection(hung.address) as connection:
         traffic.await_more()
         hung.triton.process.signal(signal.SIGSTOP)
+        streamed = connection.stub.ModelStreamInfer(iter([bulky] * 3), timeout=60)
+        assert [reply.error_message for reply in streamed] == [""] * 3
         traffic.await_more()
         assert hung.get("/ready")[0] == 503
         mesh.await_copies("m", "ready")
@@ -84,12 +89,13 @@ def test_a_request_that_crashes_triton_cannot_take_down_the_fleet(launch):
 
 
 @contextmanager
-def stalling_proxy(upstream, flowing):
+def stalling_proxy(upstream, flowing, headers):
     """Passes gRPC calls on, but holds the repository's while `flowing` is clear."""
 
     class Handler(grpc.GenericRpcHandler):
         def service(self, details):
             def forward(payload, context):
+                headers.update(context.invocation_metadata())
                 if "Repository" in details.method and not flowing.is_set():
                     stalled.append(details.method)
                     flowing.wait()
@@ -112,16 +118,20 @@ def stalling_proxy(upstream, flowing):
             server.stop(0)
 
 
-def test_serving_goes_on_while_tritons_control_calls_stall(launch):
+def test_serving_goes_on_while_tritons_control_calls_stall_and_trace_headers_reach_it(launch):
     mesh = launch(0)
     node, puppet, flowing = mesh.prepare(), mesh.puppet("m"), Event()
     flowing.set()
     node.triton.start()
-    with stalling_proxy(node.triton.address, flowing) as (address, stalled):
+    seen = set()
+    with stalling_proxy(node.triton.address, flowing, seen) as (address, stalled):
         node.flags.append(f"--triton={address}")
         node.start_sidecar()
         node.await_ready()
         mesh.deploy(puppet.spec())
+        mesh.ask("m", headers={"traceparent": "00-ab-cd-01", "authorization": "Bearer t"})
+        assert ("traceparent", "00-ab-cd-01") in seen
+        assert "authorization" not in dict(seen)
         with mesh.traffic("m") as traffic:
             flowing.clear()
             wait_until(lambda: len(stalled) >= 2)  # The first has timed out.

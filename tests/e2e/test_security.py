@@ -22,7 +22,7 @@ from tests.e2e.harness import cli
 from tests.e2e.stateful import outputs, request
 
 NAME = "mesh.test"
-READ_ONLY = {"Export", "GetStatus", "WatchStatus", "ListNodes", "Explain"}
+READ_ONLY = {"Export", "GetStatus", "WatchStatus", "ListNodes", "ListEvents", "Explain"}
 ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
 CHANGING = [f"/{ADMIN.full_name}/{m.name}" for m in ADMIN.methods if m.name not in READ_ONLY] + [
     f"/inference.GRPCInferenceService/RepositoryModel{verb}" for verb in ("Load", "Unload")

@@ -1,5 +1,6 @@
 import dataclasses
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -72,3 +73,11 @@ def test_corrupt_records_and_later_formats_are_illegible():
     for data in (b"\xff", b"", later.SerializeToString(), strange.SerializeToString()):
         with pytest.raises(codec.Illegible):
             codec.decode(data)
+
+
+def test_records_of_the_first_format_still_open():
+    lines = Path(__file__).with_name("format-1.txt").read_text().splitlines()[1:]
+    for line, expected in zip(lines, RECORDS, strict=True):
+        path, value = line.split()
+        assert Keys("default").parse(path.encode()) == key_of(expected)
+        assert codec.decode(bytes.fromhex(value)) == (expected, False)

@@ -1,0 +1,125 @@
+"""Checks what a node depends on, from where it stands, and says how to mend each thing."""
+
+import asyncio
+import shutil
+from collections.abc import Awaitable
+
+from mesh import words
+from mesh.spec import Recipe
+from mesh.state import Node
+from sidecar.etcd.client import EtcdError
+from sidecar.front.calls import CallError
+from sidecar.front.links import Peers
+from sidecar.pb import admin_pb2 as pb
+from sidecar.settings import Settings
+from sidecar.storage import SourceError, Storage
+from sidecar.store.membership import Membership
+from sidecar.store.view import View
+from sidecar.triton import setup
+from sidecar.triton.control import Triton, TritonAway, TritonError
+from sidecar.triton.repository import Repository
+
+_TIMEOUT_S = 10.0
+_STORES_TRIED = 8
+_LOW_DISK_BYTES = 2**30
+
+
+class _Ill(Exception):
+    def __init__(self, finding: object, remedy: str = "") -> None:
+        self.finding, self.remedy = str(finding), remedy
+
+
+class Doctor:
+    def __init__(
+        self,
+        settings: Settings,
+        view: View,
+        membership: Membership,
+        triton: Triton,
+        repository: Repository,
+        peers: Peers,
+        storage: Storage,
+    ) -> None:
+        self._settings, self._view, self._membership = settings, view, membership
+        self._triton, self._repository = triton, repository
+        self._peers, self._storage = peers, storage
+
+    async def examine(self) -> list[pb.Check]:
+        fleet = self._view.fleet
+        peers = [node for node in fleet.nodes.values() if node.id != self._settings.node_id]
+        stores = {_store_of(spec.recipe): spec.recipe for spec in fleet.specs.values()}
+        return await asyncio.gather(
+            _check("etcd", self._etcd()),
+            _check("Triton", self._own_triton()),
+            _check("disk", self._disk()),
+            *(_check(f"peer {node.id}", self._peer(node)) for node in peers),
+            *(
+                _check(f"storage {store}", self._store(recipe))
+                for store, recipe in list(stores.items())[:_STORES_TRIED]
+            ),
+        )
+
+    async def _etcd(self) -> str:
+        view = self._view
+        try:
+            await view.verify()
+        except EtcdError as error:
+            raise _Ill(error, "Check that etcd runs and has a quorum, and --etcd.") from None
+        if view.loss:
+            raise _Ill("it has lost the mesh's records", "Wait: a node is writing them back.")
+        if cause := self._membership.trouble.cause:
+            raise _Ill(f"this node is not registered: {cause}")
+        if view.illegible:
+            finding = f"{words.count(len(view.illegible), 'record')} cannot be read"
+            raise _Ill(finding, "Upgrade this node, or delete the keys that its log names.")
+        planner = f"the planner is {view.election.node}" if view.election else "no planner yet"
+        return f"{words.count(len(view.fleet.nodes), 'node')}; {planner}"
+
+    async def _own_triton(self) -> str:
+        try:
+            await setup.verify(self._triton, self._repository)
+        except TritonAway as error:
+            raise _Ill(error, "Start it, or set --triton to its gRPC port.") from None
+        except (TritonError, OSError) as error:
+            raise _Ill(error) from None
+        return f"in explicit mode, and serves {self._repository.root}"
+
+    async def _disk(self) -> str:
+        free_bytes = shutil.disk_usage(self._repository.root).free
+        finding = f"{words.size(free_bytes)} free in {self._repository.root}"
+        if free_bytes < _LOW_DISK_BYTES:
+            raise _Ill(finding, "Give it a larger volume, or lower --disk-cache.")
+        return finding
+
+    async def _peer(self, node: Node) -> str:
+        try:
+            await self._peers.link(node.address).unary("ServerLive", b"", (), _TIMEOUT_S / 2)
+        except CallError as error:
+            remedy = "Check its --advertise, the network between the two, and their --tls flags."
+            raise _Ill(error, remedy) from None
+        if not node.triton_up:
+            raise _Ill("its Triton is down", f"Run: triton-mesh doctor --server {node.address}")
+        return f"answers at {node.address}"
+
+    async def _store(self, recipe: Recipe) -> str:
+        try:
+            await self._storage.probe(recipe)
+        except SourceError as error:
+            raise _Ill(error) from None  # Its text has the way out.
+        return f"can read {recipe.source}"
+
+
+def _store_of(recipe: Recipe) -> str:
+    if recipe.storage_key:
+        return f"key {recipe.storage_key}"
+    return "/".join(recipe.source.split("/")[:3]) if "://" in recipe.source else "paths"
+
+
+async def _check(name: str, examination: Awaitable[str]) -> pb.Check:
+    try:
+        async with asyncio.timeout(_TIMEOUT_S):
+            return pb.Check(name=name, ok=True, finding=await examination)
+    except _Ill as ill:
+        return pb.Check(name=name, finding=ill.finding, remedy=ill.remedy)
+    except (TimeoutError, OSError) as error:
+        return pb.Check(name=name, finding=str(error) or "no answer", remedy="See this node's log.")
