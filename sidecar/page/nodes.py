@@ -1,0 +1,77 @@
+"""A node as bars of its copies: one for the host's memory, and one for each GPU's."""
+
+import asyncio
+import heapq
+from collections import Counter
+
+from mesh.fleet import Fleet
+from mesh.state import Copy, Node, Phase
+from sidecar.page.models import Json, look
+from sidecar.signals import in_slices
+
+_SEGMENTS = 24  # In one bar. Smaller copies than these are drawn together.
+
+
+def troubled_first(fleet: Fleet) -> list[Node]:
+    lapsed = [lapse.node for lapse in fleet.lapsed.values() if lapse.node.phase is not Phase.GONE]
+    nodes = [*lapsed, *fleet.nodes.values()]
+    return sorted(nodes, key=lambda n: (n.id in fleet.nodes, n.triton_up, n.takes_copies, n.id))
+
+
+def matches(node: Node, words: list[str]) -> bool:
+    text = " ".join((node.id, node.address, *node.labels)).lower()
+    return all(word in text for word in words)
+
+
+async def row(fleet: Fleet, node: Node) -> Json:
+    await asyncio.sleep(0)
+    lapse = fleet.lapsed.get(node.id)
+    copies = lapse.copies if lapse else tuple(fleet.book(node.id).copies.values())
+    bars = [_Bar("host", node.capacity.host_bytes)]
+    bars += [_Bar(f"GPU {index}", size) for index, size in enumerate(node.capacity.gpu_bytes)]
+
+    def draw(copy: Copy) -> None:
+        drawn_as = look(fleet, copy)
+        sizes = (copy.reserved.host_bytes, *copy.reserved.gpu_bytes)
+        for bar, size_bytes in zip(bars, sizes, strict=False):
+            if size_bytes:
+                bar.add(size_bytes, copy.model, drawn_as)
+
+    await in_slices(copies, draw)
+    return {
+        "id": node.id,
+        "address": node.address,
+        "labels": node.labels,
+        "phase": "lapsed" if lapse else node.phase,
+        "triton_up": node.triton_up,
+        "copy_count": len(copies),
+        "bars": [bar.drawn() for bar in bars],
+    }
+
+
+class _Bar:
+    def __init__(self, name: str, capacity_bytes: int) -> None:
+        self._name, self._capacity_bytes = name, capacity_bytes
+        self._largest: list[tuple[int, str, str]] = []  # A heap.
+        self._rest_bytes, self._rest_count = Counter[str](), Counter[str]()  # By look.
+
+    def add(self, size_bytes: int, model: str, drawn_as: str) -> None:
+        heapq.heappush(self._largest, (size_bytes, model, drawn_as))
+        if len(self._largest) > _SEGMENTS:
+            size_bytes, _, drawn_as = heapq.heappop(self._largest)
+            self._rest_bytes[drawn_as] += size_bytes
+            self._rest_count[drawn_as] += 1
+
+    def drawn(self) -> Json:
+        largest = sorted(self._largest, key=lambda entry: (entry[2] == "loading", -entry[0], entry))
+        segments = [{"model": name, "bytes": size, "look": kind} for size, name, kind in largest]
+        segments += [
+            {"count": self._rest_count[kind], "bytes": size, "look": kind}
+            for kind, size in sorted(self._rest_bytes.items())
+        ]
+        return {
+            "name": self._name,
+            "capacity_bytes": self._capacity_bytes,
+            "reserved_bytes": sum(entry[0] for entry in largest) + self._rest_bytes.total(),
+            "segments": segments,
+        }

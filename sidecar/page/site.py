@@ -1,0 +1,63 @@
+"""The page's addresses, and what each answers."""
+
+from importlib.resources import files
+from pathlib import PurePath
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from sidecar.admin.rights import Rights
+from sidecar.admin.specs import Specs, unknown_model
+from sidecar.page import guard
+from sidecar.page.census import Censuses
+from sidecar.page.document import Query, document
+from sidecar.store.events import Events
+from sidecar.store.view import View
+
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+
+
+def routes(view: View, events: Events, specs: Specs, rights: Rights) -> list[web.RouteDef]:
+    censuses = Censuses(view.fleet)
+
+    async def state(request: web.Request) -> web.Response:
+        guard.require_reader(request, rights)
+        query = Query.parse(request.query)
+        return web.json_response(await document(view, await censuses.recent(), events, query))
+
+    async def retry(request: web.Request) -> web.Response:
+        guard.require_admin(request, rights)
+        model = request.query.get("model", "")
+        if model not in view.fleet.specs:
+            raise unknown_model(model)
+        return web.json_response({"message": await specs.retry(model)})
+
+    return [
+        web.get("/page/state", guard.guarded(state)),
+        web.post("/page/retry", guard.guarded(retry)),
+        *_static_files(),
+    ]
+
+
+def _static_files() -> list[web.RouteDef]:
+    """They hold no data, so anyone may have them: it is the page that asks for a token."""
+    return [
+        web.get(
+            "/" if file.name == "index.html" else f"/page/{file.name}",
+            guard.guarded(_constant(file.read_bytes(), kind)),
+        )
+        for file in (files("sidecar.page") / "static").iterdir()
+        if (kind := _TYPES.get(PurePath(file.name).suffix))
+    ]
+
+
+def _constant(body: bytes, kind: str) -> Handler:
+    async def answer(_: web.Request) -> web.Response:
+        return web.Response(body=body, content_type=kind, charset="utf-8")
+
+    return answer

@@ -1,0 +1,58 @@
+// Calls the sidecar. The token lives in this variable and nowhere else.
+
+import { byId } from "./dom.js";
+
+const TIMEOUT_MS = 15000;
+let token = "";
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.wantsToken = status === 401;
+  }
+}
+
+// `candidate` replaces the token only if it is accepted, so a slip does not lock the page.
+export async function call(method, path, query, candidate = "") {
+  const headers = { "X-Triton-Mesh-Page": "1" };
+  if (candidate || token) headers.Authorization = `Bearer ${candidate || token}`;
+  const signal = AbortSignal.timeout(TIMEOUT_MS);
+  const reply = await fetch(`page/${path}?${new URLSearchParams(query)}`, { method, headers, signal });
+  const body = await reply.json();
+  if (!reply.ok) throw new Refusal(reply.status, body.error);
+  if (candidate) token = candidate;
+  return body;
+}
+
+// The same, asking for a token for as long as one is wanted and the user offers one.
+export async function callAsking(question, method, path, query) {
+  for (let candidate = ""; ; ) {
+    try {
+      return await call(method, path, query, candidate);
+    } catch (error) {
+      if (!error.wantsToken) throw error;
+      candidate = await ask(candidate ? `That token was refused. ${question}` : question);
+      if (!candidate) throw error;
+    }
+  }
+}
+
+function ask(question) {
+  const [dialog, input] = [byId("token-dialog"), byId("token")];
+  if (dialog.open) return "";
+  byId("token-label").textContent = question;
+  dialog.showModal();
+  return new Promise((resolve) => {
+    let answer = "";
+    byId("token-cancel").onclick = () => dialog.close();
+    byId("token-form").onsubmit = (event) => {
+      event.preventDefault();
+      answer = input.value.trim();
+      dialog.close();
+    };
+    dialog.onclose = () => {
+      input.value = "";
+      resolve(answer);
+    };
+  });
+}

@@ -1,0 +1,48 @@
+// Drains, rollouts and the planner's decisions.
+
+import { badge, clock, counted, el, number, wide } from "./dom.js";
+
+const AFTER_HANDING_OFF = {
+  lingering: "Traffic has moved. Waiting for load balancers to catch up.",
+  unloading: "Its copies are finishing their work.",
+  drained: "Safe to stop.",
+};
+
+const link = (model, actions) =>
+  el("button", { className: "link", onclick: () => actions.find(model) }, model);
+const progress = (share) => el("div", "progress", wide(el("div", ""), share));
+
+export function drawDrain(drain, actions) {
+  const { node, phase, released, waiting } = drain;
+  const total = released + waiting;
+  const unnamed = waiting - drain.waiting_for.length;
+  const stranded = phase === "drained" && waiting > 0;
+  let summary = `${number(released)} of ${counted(total, "copy", "copies")} handed off`;
+  if (stranded) summary = `Timed out, with ${counted(waiting, "copy", "copies")} not replaced`;
+  else if (!waiting) summary = AFTER_HANDING_OFF[phase] ?? summary;
+  return el("article", "",
+    el("h3", "", el("span", "", `Drain of ${node}`), badge(stranded ? "stranded" : phase)),
+    progress(total ? released / total : 1),
+    el("p", "", summary),
+    el("ul", "",
+      ...drain.waiting_for.map(({ model, why }) => el("li", "", link(model, actions), ` ${why}`)),
+      unnamed > 0 && el("li", "", `and ${number(unnamed)} more`)));
+}
+
+export function drawRollout(rollout, actions) {
+  const { model, from, to, percent, ready, wanted } = rollout;
+  return el("article", "",
+    el("h3", "", el("span", "", "Rollout of ", link(model, actions)), badge(rollout.state)),
+    progress(percent / 100),
+    el("p", "",
+      el("code", "", `${from} → ${to || "…"}`),
+      ` · ${ready} of ${counted(wanted, "copy", "copies")} ready`),
+    el("p", "why", rollout.reason));
+}
+
+export function drawDecision({ at, model, act, reason }, actions) {
+  const date = new Date(at * 1000);
+  return el("li", `act-${act}`,
+    el("time", { title: date.toISOString() }, clock(date)),
+    el("p", { title: reason }, link(model, actions), ` ${reason}`));
+}

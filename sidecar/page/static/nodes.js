@@ -1,0 +1,38 @@
+// A node, with its memory as bars of copies.
+
+import { badge, counted, el, number, size, wide } from "./dom.js";
+
+const NAMED_FROM = 0.1; // The share of a bar that has room for a name.
+
+export function drawNode(node, actions) {
+  const title = [node.id, node.address, ...node.labels].join("\n");
+  const facts = [counted(node.copy_count, "copy", "copies"), node.planner && "planner"];
+  return el("div", "node",
+    el("div", "",
+      el("strong", { title }, node.id),
+      el("div", "facts",
+        node.triton_up ? badge(node.phase) : el("span", "badge failed", "Triton is down"),
+        facts.filter(Boolean).join(" · "))),
+    el("div", "bars", ...node.bars.flatMap((bar) => drawBar(bar, actions))));
+}
+
+function drawBar(bar, actions) {
+  const whole = Math.max(bar.capacity_bytes, bar.reserved_bytes, 1);
+  const over = bar.reserved_bytes > bar.capacity_bytes;
+  return [
+    el("span", "", bar.name),
+    el("div", "bar", ...bar.segments.map((segment) => drawSegment(segment, whole, actions))),
+    el("span", over ? "amount over" : "amount",
+      `${size(bar.reserved_bytes)} / ${size(bar.capacity_bytes)}`),
+  ];
+}
+
+function drawSegment({ model, count, bytes, look }, whole, actions) {
+  const name = model ?? `${number(count)} more`;
+  const properties = {
+    className: `segment ${look}`,
+    title: `${name}: ${size(bytes)}, ${look}`,
+    onclick: model ? () => actions.find(model) : null,
+  };
+  return wide(el("div", properties, bytes / whole >= NAMED_FROM && name), bytes / whole);
+}

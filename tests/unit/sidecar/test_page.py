@@ -1,0 +1,293 @@
+"""What the status page is told, and who may press Retry, on a fleet that lives in this process."""
+
+import asyncio
+import re
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+import pytest
+from aiohttp import ClientSession, TCPConnector, web
+from aiohttp.test_utils import TestServer as Server
+
+from mesh.fleet import Key, Kind, key_of
+from mesh.spec import Recipe, Spec
+from mesh.state import (
+    Assignment,
+    Copy,
+    CopyState,
+    Event,
+    Intent,
+    Memory,
+    ModelState,
+    Node,
+    Phase,
+    Revision,
+    Status,
+)
+from sidecar import page
+from sidecar.admin.rights import Rights
+from sidecar.store.events import Events
+from sidecar.store.keys import Keys
+from sidecar.store.view import Election, View
+from tests.e2e.browser import Browser
+from tests.e2e.harness import needing
+
+GIB = 2**30
+FROM_THE_PAGE = {"X-Triton-Mesh-Page": "1", "Sec-Fetch-Site": "same-origin"}
+
+
+class Site:
+    """The page's routes over records that a test puts in. It stands in for `Specs` too."""
+
+    def __init__(self, rights):
+        self.view = View(etcd=None, keys=Keys("default"))
+        self.view.synced = self.view.current = True
+        self.view.election = Election("a", 1, 1)
+        self.retried = []
+        app = web.Application()
+        app.add_routes(page.routes(self.view, Events(self.view), self, rights))
+        self.server = Server(app, host="127.0.0.1")
+
+    async def retry(self, model):
+        self.retried.append(model)
+        return f"{model} will be tried again"
+
+    def put(self, *records):
+        touched = self.view.fleet.apply([(key_of(record), record) for record in records], 0)
+        for listener in self.view.listeners:
+            listener(touched)
+
+    def node(self, name, gpus=(), **fields):
+        self.put(Node(name, f"{name}:8033", Memory(200 * GIB, gpus), **fields))
+
+    def model(self, name, state="ready", on=None, size=None, **fields):
+        """`on` maps each node to the planner's intent, or to None for a copy that still loads."""
+        on, size = on or {}, size or Memory(GIB)
+        orders = tuple(
+            Assignment(node, "r1", 1, intent=intent or Intent.KEEP, ready_at=bool(intent))
+            for node, intent in on.items()
+        )
+        self.put(
+            Spec(name, Recipe(name)),
+            Status(name, generation=1, state=ModelState(state), assignments=orders, **fields),
+            *(
+                Copy(name, "r1", node, CopyState("ready" if intent else "loading"), reserved=size)
+                for node, intent in on.items()
+            ),
+        )
+
+    async def ask(self, method, path, headers=None, source="127.0.0.1", **query):
+        async with ClientSession(connector=TCPConnector(local_addr=(source, 0))) as client:
+            url = self.server.make_url(path)
+            async with client.request(method, url, headers=headers, params=query) as reply:
+                await reply.read()
+                return reply
+
+    async def state(self, **query):
+        return await (await self.ask("GET", "/page/state", **query)).json()
+
+    async def names(self, **query):
+        return [row["name"] for row in (await self.state(**query))["models"]["rows"]]
+
+    async def press_retry(self, headers, model="m", **options):
+        return (await self.ask("POST", "/page/retry", headers, model=model, **options)).status
+
+
+@pytest.fixture
+async def serve():
+    async with AsyncExitStack() as stack:
+
+        async def serve(**tokens):
+            site = Site(Rights(**tokens))
+            await stack.enter_async_context(site.server)
+            return site
+
+        yield serve
+
+
+@pytest.fixture
+async def site(serve):
+    return await serve()
+
+
+async def test_troubled_models_come_first_and_are_found_by_name_reason_or_state(site):
+    site.model("b")
+    site.model("a")
+    site.model("Slow", "loading", reason="loading on node-1")
+    site.model("zed", "failed", reason="the weights are Corrupt on node-1")
+    assert await site.names() == ["zed", "Slow", "a", "b"]
+    assert await site.names(models="sLO") == ["Slow"]
+    assert await site.names(models="node-1 corrupt") == ["zed"]
+    assert await site.names(state="ready") == ["a", "b"]
+    assert [r["can_retry"] for r in (await site.state())["models"]["rows"]] == [True] + [False] * 3
+
+
+async def test_a_page_past_either_end_gives_the_nearest_and_nonsense_is_refused(site):
+    for number in range(120):
+        site.model(f"m{number:03}")
+    assert (await site.names(model_page=1))[0] == "m050"
+    assert await site.names(model_page=99) == [f"m{number}" for number in range(100, 120)]
+    assert (await site.names(model_page=-1))[0] == "m000"
+    for nonsense in ({"model_page": "x"}, {"state": "happy"}):
+        assert (await site.ask("GET", "/page/state", **nonsense)).status == 400
+
+
+async def test_a_bar_adds_up_to_its_copies_however_many_are_drawn_together(site):
+    site.node("a", gpus=(8 * GIB, 8 * GIB))
+    site.model("big", on={"a": None}, size=Memory(5 * GIB, (0, 3 * GIB)))
+    for number in range(100):
+        site.model(f"m{number}", on={"a": Intent.KEEP})
+    host, first, second = (await site.state())["nodes"]["rows"][0]["bars"]
+    assert host["reserved_bytes"] == sum(s["bytes"] for s in host["segments"]) == 105 * GIB
+    assert host["segments"][-1] == {"count": 77, "bytes": 77 * GIB, "look": "ready"}
+    assert first["segments"] == []
+    assert second["segments"] == [{"model": "big", "bytes": 3 * GIB, "look": "loading"}]
+
+
+async def test_troubled_nodes_come_first_and_are_found_by_label(site):
+    site.node("a", labels=("gpu=a100",))
+    site.node("b", phase=Phase.HANDING_OFF)
+    site.node("c", triton_up=False)
+    site.node("d")
+    site.node("e", phase=Phase.GONE)
+    site.view.fleet.apply([(Key(Kind.NODE, node=name), None) for name in "de"], 0)
+    rows = (await site.state())["nodes"]["rows"]
+    assert [row["id"] for row in rows] == ["d", "c", "b", "a"]
+    assert rows[0]["phase"] == "lapsed"
+    assert [row["id"] for row in (await site.state(nodes="A100"))["nodes"]["rows"]] == ["a"]
+
+
+async def test_a_drain_says_what_it_waits_for_and_a_rollout_how_far_it_is(site):
+    site.node("a", phase=Phase.HANDING_OFF)
+    site.node("b")
+    site.model("moved", on={"a": Intent.RELEASED, "b": Intent.KEEP})
+    site.model("moving", on={"a": Intent.MOVE, "b": None})
+    site.model("stuck", on={"a": Intent.KEEP}, reason="no node has room")
+    new = Revision("r1", Recipe("new"), "", ())
+    revisions = {"serving": replace(new, id="r0"), "target": new, "target_percent": 10}
+    site.model("canary", "updating", on={"b": Intent.KEEP}, wanted=2, **revisions)
+
+    state = await site.state()
+    [drain], [rollout] = state["drains"]["rows"], state["rollouts"]["rows"]
+    assert (drain["node"], drain["released"], drain["waiting"]) == ("a", 1, 2)
+    assert [entry["why"] for entry in drain["waiting_for"]] == ["loading on b", "no node has room"]
+    expected = {"from": "r0", "to": "r1", "percent": 10, "ready": 1, "wanted": 2}
+    assert expected.items() <= rollout.items()
+
+
+async def test_a_stale_view_is_said_to_be_stale(site):
+    assert (await site.state())["warning"] == ""
+    site.view.current = False
+    assert "cut off from etcd" in (await site.state())["warning"]
+
+
+async def test_a_large_fleet_gives_a_small_answer_while_models_come_and_go(site):
+    for number in range(200):
+        site.node(f"n{number}")
+    for number in range(20_000):
+        site.model(f"m{number:05}", on={f"n{number % 200}": Intent.KEEP})
+    site.model("zed", "failed")
+
+    asking, deleted = asyncio.create_task(site.ask("GET", "/page/state")), 0
+    while not asking.done():  # One deletion for each turn of the loop that the page leaves free.
+        site.view.fleet.apply([(Key(Kind.SPEC, f"m{19_999 - deleted:05}"), None)], 0)
+        deleted += 1
+        await asyncio.sleep(0)
+    reply = asking.result()
+    assert reply.content_length < 50_000
+    assert (await reply.json())["models"]["rows"][0]["name"] == "zed"
+
+
+async def test_the_files_come_with_a_strict_policy_and_name_no_other_site(serve):
+    site = await serve(inference_token="reader")
+    paths, fetched = ["/"], set()
+    while paths:
+        fetched.add(path := paths.pop())
+        reply = await site.ask("GET", path)
+        assert reply.status == 200
+        policy = reply.headers["Content-Security-Policy"]
+        assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy
+        text = await reply.text()
+        assert path.endswith(".svg") or "://" not in text
+        named = re.findall(r'"(?:page|\.)/([\w.]+)"', text)
+        paths += {f"/page/{name}" for name in named} - fetched
+    assert {"/page/page.css", "/page/main.js", "/page/dom.js"} <= fetched
+
+
+@pytest.mark.parametrize(("token", "status"), [("", 401), ("x", 401), ("r", 200), ("a", 200)])
+async def test_the_data_needs_the_inference_token_or_the_admins(serve, token, status):
+    site = await serve(inference_token="r", admin_token="a")
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    assert (await site.ask("GET", "/page/state", headers)).status == status
+
+
+@pytest.mark.parametrize("host", ["localhost:8090", "127.0.0.1", "[::1]:8090"])
+async def test_retry_works_from_the_page_on_loopback(site, host):
+    site.model("m", "failed")
+    headers = {"X-Triton-Mesh-Page": "1", "Host": host, "Origin": f"http://{host}"}
+    assert await site.press_retry(headers) == 200
+    assert await site.press_retry(headers, model="unknown") == 404
+    assert site.retried == ["m"]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        pytest.param({"Sec-Fetch-Site": "same-origin"}, id="a form"),
+        pytest.param({"X-Triton-Mesh-Page": "1"}, id="no origin"),
+        pytest.param({"X-Triton-Mesh-Page": "1", "Origin": "http://other.test"}, id="other origin"),
+        pytest.param(FROM_THE_PAGE | {"Sec-Fetch-Site": "same-site"}, id="other port"),
+        pytest.param(FROM_THE_PAGE | {"Host": "other.test:8090"}, id="rebound name"),
+        pytest.param(FROM_THE_PAGE | {"Host": "localhost.other.test"}, id="lookalike name"),
+    ],
+)
+async def test_retry_is_refused_to_other_sites(site, headers):
+    site.model("m", "failed")
+    assert await site.press_retry(headers) == 403
+    assert site.retried == []
+
+
+async def test_no_preflight_is_granted_and_a_link_cannot_retry(site):
+    for method in ("OPTIONS", "GET"):
+        assert (await site.ask(method, "/page/retry", FROM_THE_PAGE, model="m")).status == 405
+
+
+async def test_retry_from_another_address_needs_a_token_and_then_loopback_counts_for_nothing(serve):
+    without, guarded = await serve(), await serve(admin_token="a", inference_token="r")
+    for site in (without, guarded):
+        site.model("m", "failed")
+    assert await without.press_retry(FROM_THE_PAGE, source="127.0.0.2") == 403
+    assert await guarded.press_retry(FROM_THE_PAGE) == 401
+    assert await guarded.press_retry(FROM_THE_PAGE | {"Authorization": "Bearer r"}) == 401
+    assert without.retried == guarded.retried == []
+    headers = FROM_THE_PAGE | {"Authorization": "Bearer a", "Host": "mesh.test"}
+    assert await guarded.press_retry(headers, source="127.0.0.2") == 200
+
+
+async def test_a_browser_asks_for_tokens_keeps_none_and_shows_markup_as_text(serve, tmp_path):
+    site = await serve(admin_token="admin", inference_token="reader")
+    markup = "<img src=x><b>bold</b>"
+    site.model("m", "failed", reason=markup, events=(Event(1, "m", "fail", markup),))
+
+    def visit():
+        with needing(Browser, tmp_path / "browser") as browser:
+
+            def answer(question, token):
+                browser.await_text("#token-label", question)
+                browser.type("#token", token)
+                browser.click("#token-submit")
+
+            browser.open(site.server.port)
+            answer("inference or admin token", "reader")
+            browser.await_text("#models", markup)
+            assert markup in browser.text("#decisions")
+            browser.click(".retry")
+            answer("Enter the admin token", "wrong")
+            answer("That token was refused", "admin")
+            browser.await_text("#outcome", "m will be tried again")
+            kept = "localStorage.length + sessionStorage.length + document.cookie + location.search"
+            assert browser.evaluate(kept) == "0"
+            assert browser.complaints == []
+
+    await asyncio.to_thread(visit)
+    assert site.retried == ["m"]
