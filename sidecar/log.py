@@ -3,6 +3,7 @@
 import logging
 import re
 import sys
+from collections import deque
 
 import structlog
 from structlog.typing import EventDict
@@ -37,20 +38,23 @@ def configure(level: str, node: str) -> None:
 
 
 class Complaint:
-    """A trouble that is retried: logged when it starts, changes and ends, not on every try."""
+    """A trouble that is retried: each of its causes is logged once, and so is its end."""
 
     def __init__(self, waiting_for: str) -> None:
         self._waiting_for = waiting_for
+        self._logged: deque[str] = deque(maxlen=16)
         self.cause = ""
 
     def raise_(self, cause: object) -> None:
-        if str(cause) != self.cause:
-            self.cause = str(cause)
+        self.cause = str(cause)
+        if self.cause not in self._logged:
+            self._logged.append(self.cause)
             log.warning(f"waiting for {self._waiting_for}", cause=self.cause)
 
     def clear(self) -> None:
         if self.cause:
             self.cause = ""
+            self._logged.clear()
             log.info(f"no longer waiting for {self._waiting_for}")
 
 

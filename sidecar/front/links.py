@@ -20,9 +20,9 @@ _HEADROOM_BYTES = 64 * 1024
 _IDLE_S = 60.0
 # Pings find a frozen or unreachable peer within 2 s. Triton would hang up on them.
 _PEER_OPTIONS = (
-    ("grpc.keepalive_time_ms", 500),
-    ("grpc.keepalive_timeout_ms", 1300),
-    ("grpc.http2.ping_timeout_ms", 1300),
+    ("grpc.keepalive_time_ms", 300),
+    ("grpc.keepalive_timeout_ms", 1200),
+    ("grpc.http2.ping_timeout_ms", 1200),
     ("grpc.http2.max_pings_without_data", 0),
 )
 
