@@ -87,7 +87,8 @@ async def _drains(view: View, _: Census, __: Query) -> Json:
     leaving = [n for n in view.fleet.nodes.values() if n.phase not in (Phase.SERVING, Phase.GONE)]
     leaving.sort(key=lambda node: (node.phase is Phase.DRAINED, node.id))
     rows = [await drains.row(view.fleet, node) for node in leaving[:_CHANGES]]
-    return {"drains": {"total": len(leaving), "rows": rows}}
+    unfinished = sum(node.phase is not Phase.DRAINED for node in leaving)
+    return {"drains": {"total": len(leaving), "unfinished": unfinished, "rows": rows}}
 
 
 async def _decisions(events: Events, words: list[str]) -> list[Json]:

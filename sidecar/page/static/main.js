@@ -73,7 +73,7 @@ function draw(state) {
     counted(state.node_count, "node"),
     counted(total, "model"),
     troubled && `${number(troubled)} in trouble`,
-    drains.total && `${number(drains.total)} draining`,
+    drains.unfinished && `${number(drains.unfinished)} draining`,
     rollouts.total && `${number(rollouts.total)} rolling out`,
   ].filter(Boolean).join(" · "));
 
