@@ -35,6 +35,7 @@ format: $(READY)
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
+	@echo "Installing into $(VENV) (once, about a minute)"
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -13,7 +13,7 @@ _WAYS_OUT = {
     Bar.HOLDS_IT: "Add a node, or ask for fewer copies.",
     Bar.LABELS: "Start a node with --label, or change node_labels.",
     Bar.GPUS: "Add such a node, or change instance_group.",
-    Bar.TOO_SMALL: "Add a larger node, or lower instance_group.count.",
+    Bar.TOO_SMALL: "Add a larger node, or lower memory or instance_group.count.",
     Bar.UNREADABLE: "Mount it on more nodes, or move it to a bucket.",
     Bar.HELPER: "Add a node, or rename the helper.",
     Bar.FULL: "Add a node, lower instance_group.count, or set copies.min: 0 on other models.",

@@ -134,4 +134,4 @@ def _why(draft: Draft, revision: Revision, failure: Failure | None) -> str:
         return "callers are waiting"
     if leaving := next(filter(None, map(draft.why_leaving, draft.live(revision.id))), ""):
         return leaving
-    return f"it has {len(draft.staying(revision.id))} of {draft.status.wanted}"
+    return f"copy {len(draft.staying(revision.id)) + 1} of {draft.status.wanted}"

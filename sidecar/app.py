@@ -136,6 +136,8 @@ class Sidecar:
                 finishing.add_done_callback(lambda _: self._drainer.changed.fire())
                 await self._drainer.changed.until(lambda: finishing.done() or self._impatient)
                 running.append(finishing)
+                # A write that is cancelled can still land, and after the one that says goodbye.
+                await self._membership.flushed(timeout_s=1)
                 # A duty that is handling a failure as it is cancelled can miss the cancellation.
                 while running := [task for task in running if task.cancel()]:
                     await asyncio.wait(running, timeout=0.5)

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Awaitable
 
 from mesh import words
-from mesh.spec import Recipe
+from mesh.spec import Recipe, Spec
 from mesh.state import Node
 from sidecar.etcd.client import EtcdError
 from sidecar.front.calls import CallError
@@ -47,15 +47,17 @@ class Doctor:
     async def examine(self) -> list[pb.Check]:
         fleet = self._view.fleet
         peers = [node for node in fleet.nodes.values() if node.id != self._settings.node_id]
-        stores = {_store_of(spec.recipe): spec.recipe for spec in fleet.specs.values()}
+        # One model stands for each store: one that is in trouble, if there is any.
+        specs = sorted(fleet.specs.values(), key=self._failing)
+        stores = {_store_of(spec.recipe): spec for spec in specs}
         return await asyncio.gather(
             _check("etcd", self._etcd()),
             _check("Triton", self._own_triton()),
             _check("disk", self._disk()),
             *(_check(f"peer {node.id}", self._peer(node)) for node in peers),
             *(
-                _check(f"storage {store}", self._store(recipe))
-                for store, recipe in list(stores.items())[:_STORES_TRIED]
+                _check(f"storage {store}", self._store(spec))
+                for store, spec in list(stores.items())[:_STORES_TRIED]
             ),
         )
 
@@ -101,12 +103,16 @@ class Doctor:
             raise _Ill("its Triton is down", f"Run: triton-mesh doctor --server {node.address}")
         return f"answers at {node.address}"
 
-    async def _store(self, recipe: Recipe) -> str:
+    def _failing(self, spec: Spec) -> bool:
+        status = self._view.fleet.statuses.get(spec.name)
+        return status is not None and status.failure is not None
+
+    async def _store(self, spec: Spec) -> str:
         try:
-            await self._storage.probe(recipe)
+            await self._storage.probe(spec.recipe)
         except SourceError as error:
-            raise _Ill(error) from None  # Its text has the way out.
-        return f"can read {recipe.source}"
+            raise _Ill(f"{spec.name}: {error}") from None  # Its text has the way out.
+        return f"can read {spec.name} at {spec.recipe.source}"
 
 
 def _store_of(recipe: Recipe) -> str:

@@ -141,6 +141,8 @@ class Admin:
     async def ListEvents(self, request: pb.EventsRequest, context: Context) -> pb.EventsResponse:
         async with self._answering(context):
             events = [e for e in reversed(self._events.recent()) if request.model in ("", e.model)]
+            if request.model and not events:
+                self._require([request.model])
             messages = await in_slices(events, lambda e: codec.fill(records_pb2.Event(), e))
             return pb.EventsResponse(events=messages)
 

@@ -19,6 +19,13 @@ from sidecar.store.view import View
 
 _TRIES = 10
 _BOOKKEEPING = ("recipe", "generation", "rollback_to")
+_IN_FILES = {
+    "min_copies": "copies.min",
+    "max_copies": "copies.max",
+    "concurrency": "copies.concurrency",
+    "strategy": "rollout.strategy",
+    "canary_percent": "rollout.canary",
+}
 
 Edit = Callable[[str, Spec | None], Spec | None]
 Edited = tuple[str, Spec | None, Spec | None]  # A name, and its spec before and after.
@@ -51,7 +58,7 @@ class Specs:
 
     async def retry(self, model: str) -> str:
         await self.edit(model, rules.retried)
-        return f"{model} will be tried again"
+        return f"{model} has a fresh budget, and any failed load is tried again now"
 
     async def reload(self, model: str) -> str:
         await self.edit(model, rules.reloaded)
@@ -152,7 +159,7 @@ def _change(name: str, before: Spec | None, after: Spec | None) -> pb.ApplyRespo
     if before is None or after is None:
         return pb.ApplyResponse.Change(model=name, outcome="deleted" if before else "created")
     changed = [
-        field.name.removesuffix("_bytes").removesuffix("_percent")
+        _IN_FILES.get(field.name, field.name.removesuffix("_bytes"))
         for old, new in ((before.recipe, after.recipe), (before, after))
         for field in fields(old)
         if field.name not in _BOOKKEEPING and getattr(old, field.name) != getattr(new, field.name)

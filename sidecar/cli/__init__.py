@@ -18,7 +18,12 @@ def main() -> None:
 def build() -> typer.Typer:
     from sidecar.cli import changes, local, queries, run
 
-    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
     app.callback()(_root)
     commands: list[Callable[..., None]] = [
         *(local.demo, local.dev, run.run),
@@ -28,7 +33,9 @@ def build() -> typer.Typer:
         *(queries.doctor, queries.export),
     ]
     for command in commands:
-        app.command(command.__name__.rstrip("_"))(command)
+        app.command(
+            command.__name__.rstrip("_"), short_help=(command.__doc__ or "").split("\n")[0]
+        )(command)
     return app
 
 

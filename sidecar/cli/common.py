@@ -60,10 +60,11 @@ def fail(message: str) -> NoReturn:
     raise typer.Exit(1)
 
 
-def table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
-    """Plain columns that are never cut or wrapped, so that grep and awk can read them."""
+def table(rows: Iterable[Sequence[str]], indent: str = "", widths: Sequence[int] = ()) -> None:
+    """Plain columns, at least `widths` wide and never cut, so that grep and awk can read them."""
     rows = list(rows)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    needed = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = list(map(max, needed, widths or needed))
     for row in rows:
         cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
         say((indent + "  ".join(cells)).rstrip())

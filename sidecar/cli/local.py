@@ -1,7 +1,7 @@
 """Commands that run a cluster on this machine."""
 
-import shlex
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from sidecar.admin.client import AdminError
 from sidecar.cli.changes import follow, repository_specs
 from sidecar.cli.common import DEFAULT_SERVER, fail, say, table
 from sidecar.local.cluster import Cluster, LocalNode
-from sidecar.local.process import LaunchError
+from sidecar.local.process import HOST, LaunchError
 from sidecar.local.tools import ToolMissing
 
 
@@ -43,6 +43,7 @@ def dev(
     port: Annotated[
         int, typer.Option(min=1, max=65000, help="The first node's gRPC port, if it is free.")
     ] = 8033,
+    rest: Annotated[int, typer.Option(metavar="PORT", help="Serve REST on the first node.")] = 0,
     pip: Annotated[
         list[str] | None,
         typer.Option(metavar="PACKAGE", help="Install this for Python models. Repeatable."),
@@ -59,27 +60,27 @@ def dev(
         _workspace() as folder,
         Cluster(folder, flags, packages) as cluster,
     ):
-        first = cluster.start(nodes, port)[0]
+        rest_flags = [f"--rest-listen={HOST}:{rest}"] if rest else []
+        first = cluster.start(nodes, port, rest_flags)[0]
         table([("NODE", "GRPC", "STATUS PAGE", "SIDECAR PID", "LOGS"), *map(_row, cluster.nodes)])
         if repository:
             _serve(first, repository)
         server = "" if first.address == DEFAULT_SERVER else f" --server {first.address}"
-        say(f"\nServing on {first.address} until Ctrl-C. Try: triton-mesh status{server}")
+        say(f"\nServing on {first.address} until Ctrl-C. Try: {sys.argv[0]} status{server}")
         while any(node.sidecar.running for node in cluster.nodes):
             time.sleep(0.5)
         fail("Every sidecar has exited.")
 
 
 def _row(node: LocalNode) -> tuple[str, ...]:
-    http = f"http://127.0.0.1:{node.http_port}"
+    http = f"http://{HOST}:{node.http_port}"
     return node.name, node.address, http, str(node.sidecar.pid), str(node.triton.folder)
 
 
 def _requirements(repository: Path | None) -> list[str]:
     if repository is None or not (path := repository / "requirements.txt").exists():
         return []
-    lines = path.read_text(encoding="utf-8-sig").splitlines()
-    return [package for line in lines if (package := "".join(shlex.split(line, comments=True)))]
+    return ["--requirement", str(path.absolute())]
 
 
 def _serve(node: LocalNode, repository: Path) -> None:

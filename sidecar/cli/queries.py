@@ -17,7 +17,7 @@ _MODEL_COLUMNS = ("MODEL", "STATE", "COPIES", "REVISION", "NODES", "REASON")
 
 
 def status(
-    model: Annotated[str, typer.Argument(metavar="[MODEL]", show_default=False)] = "",
+    model: Annotated[str, typer.Argument(metavar="MODEL", show_default=False)] = "",
     as_json: Json = False,
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Then print each change, until Ctrl-C.")
@@ -60,7 +60,7 @@ def explain(model: Model, server: Server = DEFAULT_SERVER) -> None:
 
 
 def events(
-    model: Annotated[str, typer.Argument(metavar="[MODEL]", show_default=False)] = "",
+    model: Annotated[str, typer.Argument(metavar="MODEL", show_default=False)] = "",
     as_json: Json = False,
     server: Server = DEFAULT_SERVER,
 ) -> None:
@@ -96,6 +96,7 @@ def export(server: Server = DEFAULT_SERVER) -> None:
 
 def _watch(client: AdminClient, models: list[str], as_json: bool) -> NoReturn:
     shown: dict[str, object] = {}
+    widths = [16, 8, 6, 18, 16, 0]
     for number, update in enumerate(client.watch(models)):
         view = _plain if as_json else _model
         changed = [report for report in update.models if shown.get(report.name) != view(report)]
@@ -105,7 +106,9 @@ def _watch(client: AdminClient, models: list[str], as_json: bool) -> NoReturn:
             typer.echo(json.dumps({"models": list(map(_plain, changed)), "deleted": deleted}))
         elif not as_json:
             gone = [(name, "deleted", "", "", "", "") for name in deleted]
-            table([*([] if number else [_MODEL_COLUMNS]), *map(_model, changed), *gone])
+            table(
+                [*([] if number else [_MODEL_COLUMNS]), *map(_model, changed), *gone], widths=widths
+            )
     fail(f"{client.server} has stopped")
 
 

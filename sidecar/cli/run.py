@@ -78,7 +78,7 @@ def run(
     ] = 4096,
     max_requests_size: Annotated[
         str, _flag("max-requests-size", "SIZE", "Their size together, with unsent replies.")
-    ] = "1Gi",
+    ] = "512Mi",
     max_streams: Annotated[
         int, _flag("max-streams", "N", "Open streams, those from peers included.")
     ] = 1024,
@@ -117,7 +117,7 @@ def run(
         str, _flag("admin-token", "TOKEN", "Changes then need it, and may come from anywhere.")
     ] = "",
     inference_token: Annotated[
-        str, _flag("inference-token", "TOKEN", "Callers then need it. It changes nothing.")
+        str, _flag("inference-token", "TOKEN", "Callers then need it. Not an admin right.")
     ] = "",
     allow_source: Annotated[
         list[str] | None, _flag("allow-source", "PREFIX", "Load only from here. Repeatable.")

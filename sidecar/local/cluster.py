@@ -184,9 +184,13 @@ class Cluster:
     def __getitem__(self, name: str) -> LocalNode:
         return next(node for node in self.nodes if node.name == name)
 
-    def start(self, count: int, first_port: int = 0) -> list[LocalNode]:
+    def start(
+        self, count: int, first_port: int = 0, first_flags: Sequence[str] = ()
+    ) -> list[LocalNode]:
         self.start_etcd()
         nodes = [self.prepare(port=first_port and first_port + i) for i in range(count)]
+        for first in nodes[:1]:
+            first.flags += first_flags
         with ThreadPoolExecutor() as pool:
             list(pool.map(LocalNode.start, nodes))
         return nodes

@@ -1,6 +1,7 @@
 """Finds etcd and Triton on PATH, or installs them into the user's cache without root."""
 
 import fcntl
+import hashlib
 import os
 import platform
 import shutil
@@ -65,7 +66,7 @@ def program(name: str, debian: str = "", conda: str = "") -> str:
 
 
 def triton(packages: Sequence[str] = ()) -> TritonProgram:
-    """`packages` are for Python models to import. A Triton on PATH is taken as it is."""
+    """`packages` is what pip installs for Python models. A Triton on PATH is taken as it is."""
     if found := shutil.which("tritonserver"):
         return TritonProgram((found,))
     advice = "Put tritonserver on PATH, or run this inside NVIDIA's Triton image."
@@ -77,9 +78,11 @@ def triton(packages: Sequence[str] = ()) -> TritonProgram:
         raise ToolMissing(f"Triton cannot be installed here: {why_not}. {advice}")
     home = cache() / f"triton-python{python.version}"
     _install(home, "Triton (55 MB)", [partial(_install_triton, python, home)], advice)
-    for package in packages:
-        marker = home / "added" / package.replace("/", "_")
-        _install(marker, package, [partial(_pip, home, package, _NUMPY)], "Check its name.")
+    if packages:
+        asked = [Path(word).read_bytes() if Path(word).is_file() else word for word in packages]
+        marker = home / "added" / hashlib.sha256(repr(asked).encode()).hexdigest()
+        add = partial(_pip, home, *packages, _NUMPY)
+        _install(marker, "the models' packages", [add], f"They must work with {_NUMPY}.")
     server = _server_folder(python, home)
     libraries = [python.library_folder, os.environ.get("LD_LIBRARY_PATH")]
     return TritonProgram(

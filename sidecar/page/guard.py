@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
-from sidecar.admin.rights import Rights
+from sidecar.admin.rights import Rights, http_peer
 from sidecar.front.calls import CallError
 from sidecar.rest.errors import Forbidden, as_json
 
@@ -48,7 +48,7 @@ def require_admin(request: web.Request, rights: Rights) -> None:
     if _PAGE_HEADER not in request.headers or not _same_origin(request, host):
         raise Forbidden("only the status page itself may ask for this. Use: triton-mesh retry")
     try:
-        rights.require_admin(_peer(request), request.headers.get("Authorization", ""))
+        rights.require_admin(http_peer(request.remote), request.headers.get("Authorization", ""))
     except CallError:
         if rights.admin_token:
             raise CallError(StatusCode.UNAUTHENTICATED, "Retry needs the admin token") from None
@@ -63,8 +63,3 @@ def _same_origin(request: web.Request, host: str) -> bool:
     if site := request.headers.get("Sec-Fetch-Site"):
         return site == "same-origin"
     return request.headers.get("Origin") in (f"http://{host}", f"https://{host}")
-
-
-def _peer(request: web.Request) -> str:
-    address = request.remote or ""
-    return f"ipv6:[{address}]:0" if ":" in address else f"ipv4:{address}:0"

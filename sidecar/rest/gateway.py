@@ -5,6 +5,7 @@ from typing import Any
 from aiohttp import web
 from tritonclient.grpc import service_pb2 as pb
 
+from sidecar.admin.rights import http_peer
 from sidecar.front.calls import Call
 from sidecar.front.service import Service
 
@@ -26,7 +27,9 @@ class Gateway:
             if value.isascii() and value.isprintable()  # gRPC carries nothing else.
         )
         authorization = request.headers.get("Authorization", "").encode(errors="replace").decode()
-        call = Call(method, payload, metadata, peer=_peer(request), authorization=authorization)
+        call = Call(
+            method, payload, metadata, peer=http_peer(request.remote), authorization=authorization
+        )
         return await self._service.call(call)
 
     async def ask(self, request: web.Request, method: str, **fields: object) -> Any:
@@ -40,12 +43,3 @@ def named(request: web.Request) -> dict[str, str]:
     """The model in the path, as the fields of a request about it."""
     path = request.match_info
     return {"name": path.get("model", ""), "version": path.get("version", "")}
-
-
-def _peer(request: web.Request) -> str:
-    match request.get_extra_info("peername"):
-        case (host, port):
-            return f"ipv4:{host}:{port}"
-        case (host, port, _, _):
-            return f"ipv6:[{host}]:{port}"
-    return ""

@@ -69,7 +69,7 @@ def test_the_readme_serves_minilm_as_triton_itself_does_and_leaves_no_process_be
         ]
         assert said[0].startswith(" 1.00  The server")
         assert said[3] == said[0]
-        assert "node-1  draining" in said[4]
+        assert re.search(r"minilm +load .* is draining", said[4])
 
         assert len(processes_in(scratch)) >= 6
         dev.signal(signal.SIGINT)

@@ -31,18 +31,18 @@ def test_instances_are_counted_and_reserved_before_the_load():
     mesh.apply("thrice", parts=files(Group(Device.CPU, 3)))
     assert mesh.state("thrice") == (
         "blocked: revision r1 needs 3 instances × 400 MiB = 1.2 GiB of memory, and the largest "
-        "node has 1.0 GiB. Add a larger node, or lower instance_group.count."
+        "node has 1.0 GiB. Add a larger node, or lower memory or instance_group.count."
     )
 
     mesh.apply("first", parts=files(Group(Device.CPU, 2)))
     mesh.apply("second", parts=files(Group(Device.CPU, 2)))
-    assert mesh.said() == ["first: load r1 on a: it has 0 of 1"]
+    assert mesh.said() == ["first: load r1 on a: copy 1 of 1"]
     assert mesh.state("second").startswith(
         "blocked: revision r1 needs 2 instances × 400 MiB = 800 MiB of memory, and no node has "
     )
 
     mesh.join("b")
-    assert mesh.said() == ["second: load r1 on b: it has 0 of 1"]
+    assert mesh.said() == ["second: load r1 on b: copy 1 of 1"]
     assert mesh.loads == [("first", "a"), ("second", "b")]
 
 
@@ -85,14 +85,14 @@ def test_updates_in_a_row_on_two_gpus_end_on_the_latest_spec():
     assert mesh.answers("llm") == ["r1 on a"]
 
     mesh.apply("llm", "v2", copies=2)
-    assert mesh.said() == ["llm: roll out r2", "llm: load r2 on b: it has 0 of 2"]
+    assert mesh.said() == ["llm: roll out r2", "llm: load r2 on b: copy 1 of 2"]
     assert mesh.answers("llm") == ["r1 on a"]
 
     mesh.apply("llm", "v3", copies=1)
     assert mesh.said() == [
         "llm: unload r2 from b: a newer spec has superseded it",
         "llm: roll out r3",
-        "llm: load r3 on b: it has 0 of 1",
+        "llm: load r3 on b: copy 1 of 1",
     ]
     assert mesh.answers("llm") == ["r1 on a"]
 
@@ -127,7 +127,7 @@ def test_readiness_and_answers_agree_through_a_version_change():
     assert seen() == (True, ["r3 on a"])
     assert mesh.said()[-4:] == [
         "bert: roll out r3",
-        "bert: load r3 on a: it has 0 of 1",
+        "bert: load r3 on a: copy 1 of 1",
         "bert: r3 takes all traffic from r1",
         "bert: unload r1 from a: its revision has been replaced",
     ]

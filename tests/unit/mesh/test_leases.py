@@ -9,7 +9,7 @@ def test_one_lost_lease_is_replaced_at_once_while_its_copy_is_still_tried():
     mesh.join("b")
     mesh.lapse("a")
 
-    assert mesh.said() == ["m: lost r1: a is gone", "m: load r1 on b: it has 0 of 1"]
+    assert mesh.said() == ["m: lost r1: a is gone", "m: load r1 on b: copy 1 of 1"]
     assert mesh.answers("m") == ["r1 on a"]
 
 

@@ -143,4 +143,4 @@ def test_a_node_whose_triton_is_down_is_passed_over():
     mesh.put(replace(mesh.fleet.nodes["a"], triton_up=False))
     mesh.fail("m", "Triton died", Fault.LOST)
 
-    assert mesh.said() == ["m: lost r1 on a: Triton died", "m: load r1 on b: it has 0 of 1"]
+    assert mesh.said() == ["m: lost r1 on a: Triton died", "m: load r1 on b: copy 1 of 1"]

@@ -61,7 +61,7 @@ def test_scaling_down_keeps_the_copy_that_serves_over_one_that_loads():
     mesh.apply("m", copies=1)
 
     assert mesh.said() == [
-        "m: load r1 on b: it has 1 of 2",
+        "m: load r1 on b: copy 2 of 2",
         "m: unload r1 from b: the model needs only 1",
     ]
 
