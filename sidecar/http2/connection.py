@@ -1,0 +1,320 @@
+"""One connection, as a server or as a client. Give it what arrives; take from its outbox."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sidecar.http2 import frames, headers
+from sidecar.http2.frames import (
+    ACK,
+    CONTINUATION,
+    DATA,
+    END_HEADERS,
+    END_STREAM,
+    HEADERS,
+    LARGEST,
+    PADDED,
+    PRIORITIZED,
+    WORD,
+    Breach,
+    Code,
+    Frame,
+)
+from sidecar.http2.headers import Headers
+from sidecar.http2.outbox import Outbox
+from sidecar.http2.patience import Patience
+from sidecar.http2.stream import Handler, Reset, Stream
+
+Accept = Callable[[Stream, Headers], Handler]
+
+_EFFORT = 4096  # For one call of `receive`. A unit is roughly a microsecond.
+_REQUEST_EFFORT = 32
+_TINY_BYTES = 16
+_LEAVING = b"goodbye!"
+
+
+class Terms(NamedTuple):
+    """What this end accepts."""
+
+    window_bytes: int  # Of each stream. No less than the default, which holds until it is heard.
+    header_bytes: int
+    streams: int = 0  # That a client may have open.
+
+
+class Connection:
+    def __init__(self, terms: Terms, wake: Callable[[], None], accept: Accept | None = None):
+        """With `accept`, which gives each new stream its handler, this end is the server."""
+        self.outbox = Outbox(wake)
+        self.streams: dict[int, Stream] = {}
+        self.patience = Patience() if accept else None
+        self.greeted = False  # The other end's first settings have come.
+        self.leaving = False  # No stream should be opened any more.
+        self.failure = ""
+        self._terms, self._accept = terms, accept
+        self._reader = frames.Reader(frames.PREFACE if accept else b"")
+        self._decoder = headers.Decoder(terms.header_bytes)
+        self._backlog: deque[Frame] = deque()
+        self._effort = self._finished_streams = self._uncredited_bytes = 0
+        self._last_id = 0
+        self._last_served: int | None = None  # As the final GOAWAY gave it.
+        self._unfinished: tuple[int, int, bytearray] | None = None  # Flags, stream, header block.
+        self._send_window, self._open_limit = frames.DEFAULT_WINDOW_BYTES, LARGEST
+        self._greet()
+
+    @property
+    def finished(self) -> bool:
+        """Nothing more will happen here. Send what the outbox holds, and close."""
+        if self._accept:
+            return self._last_served is not None and not self.streams
+        return self.leaving and not self.streams
+
+    @property
+    def can_open(self) -> bool:
+        return (
+            not self.leaving
+            and len(self.streams) < self._open_limit
+            and self._last_id < LARGEST - 2
+        )
+
+    def open(self, block: bytes, handler: Handler, end: bool = False) -> Stream:
+        self._last_id += 2 if self._last_id else 1
+        stream = self._add(self._last_id)
+        stream.handler = handler
+        stream.send_headers(block, end)
+        return stream
+
+    def receive(self, data: bytes) -> bool:
+        """Returns whether frames are left over. If so, let others run, and call again."""
+        backlog, self._effort = self._backlog, 0
+        try:
+            if not self.failure:
+                backlog += self._reader.read(data)
+            while backlog and self._effort < _EFFORT:
+                kind, flags, stream_id, payload = backlog.popleft()
+                self._effort += 1
+                if self._unfinished:
+                    self._on_continuation(kind, flags, stream_id, payload)
+                elif kind == DATA:
+                    self._on_data(flags, stream_id, payload)
+                elif kind == HEADERS and self.greeted:
+                    self._on_headers(flags, stream_id, payload)
+                else:
+                    self._on_control(kind, flags, stream_id, payload)
+        except Breach as breach:
+            self._say_goaway(breach.code, str(breach))
+            self.fail(str(breach))
+        return bool(backlog)
+
+    def ping(self, payload: bytes = bytes(8)) -> None:
+        self.outbox.frame(frames.PING, 0, 0, payload)
+
+    def go_away(self) -> None:
+        """Ask the client to open no more streams. Those already on their way are still served:
+        the door shuts only when it has answered a ping sent behind the request."""
+        if not self.leaving:
+            self.leaving = True
+            self.outbox.frame(frames.GOAWAY, 0, 0, WORD.pack(LARGEST) + WORD.pack(Code.NO_ERROR))
+            self.ping(_LEAVING)
+
+    def shut_door(self) -> None:
+        if self._last_served is None:
+            self._say_goaway(Code.NO_ERROR)
+
+    def fail(self, reason: str) -> None:
+        """End every stream, as the connection is lost."""
+        self.failure, self.leaving = self.failure or reason, True
+        self._last_served = self._last_served or 0
+        self._backlog.clear()
+        for stream in list(self.streams.values()):
+            stream.close(Reset(Code.INTERNAL_ERROR, self.failure))
+
+    def _greet(self) -> None:
+        terms = self._terms
+        settings = {
+            frames.INITIAL_WINDOW_SIZE: terms.window_bytes,
+            frames.MAX_FRAME_SIZE: frames.ACCEPTED_FRAME_BYTES,
+            frames.MAX_HEADER_LIST_SIZE: terms.header_bytes,
+        }
+        if self._accept:
+            settings[frames.MAX_CONCURRENT_STREAMS] = terms.streams
+        else:
+            settings[frames.ENABLE_PUSH] = 0
+            self.outbox.pieces.append(frames.PREFACE)
+        payload = b"".join(frames.SETTING.pack(*setting) for setting in settings.items())
+        self.outbox.frame(frames.SETTINGS, 0, 0, payload)
+        # Only the streams' windows hold a sender back, so one slow stream stops no other.
+        self._credit(LARGEST - frames.DEFAULT_WINDOW_BYTES)
+
+    def _on_data(self, flags: int, stream_id: int, payload: bytes) -> None:
+        self._uncredited_bytes += len(payload)
+        if self._uncredited_bytes > LARGEST // 2:
+            self._credit(self._uncredited_bytes)
+        data, end = frames.unpadded(payload) if flags & PADDED else payload, flags & END_STREAM > 0
+        stream = self.streams.get(stream_id) or self._closed(stream_id)
+        if len(data) < _TINY_BYTES and not (end and stream):
+            self._tolerate("tiny DATA frames")
+        if stream:
+            stream.receive_data(data, len(payload), end)
+
+    def _on_headers(self, flags: int, stream_id: int, block: bytes) -> None:
+        if flags & PADDED:
+            block = frames.unpadded(block)
+        if flags & PRIORITIZED:
+            if len(block) < 5:
+                raise Breach("HEADERS cut short", Code.FRAME_SIZE_ERROR)
+            block = block[5:]
+        if flags & END_HEADERS:
+            self._on_block(flags, stream_id, block)
+        else:
+            self._unfinished = flags, stream_id, bytearray(block)
+
+    def _on_continuation(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
+        assert self._unfinished
+        first_flags, first_id, block = self._unfinished
+        if (kind, stream_id) != (CONTINUATION, first_id):
+            raise Breach("a header block is interrupted")
+        self._tolerate("CONTINUATION frames")
+        block += payload
+        if len(block) > (limit := self._terms.header_bytes):
+            raise Breach(f"more than {limit} bytes of headers", Code.ENHANCE_YOUR_CALM)
+        if flags & END_HEADERS:
+            self._unfinished = None
+            self._on_block(first_flags, stream_id, bytes(block))
+
+    def _on_block(self, flags: int, stream_id: int, block: bytes) -> None:
+        found = self._decoder.known.get(block)
+        if found is None:  # Even for a stream that is gone: it may change the table.
+            found = self._decoder.decode(block)
+            self._effort += len(block) + 2 * len(found)
+        stream = self.streams.get(stream_id)
+        if stream is None and self._accept and stream_id > self._last_id and stream_id % 2:
+            self._last_id = stream_id
+            self._effort += _REQUEST_EFFORT
+            stream = self._add(stream_id)
+            if self._last_served is not None or len(self.streams) > self._terms.streams:
+                stream.reset(Code.REFUSED_STREAM)
+                self._tolerate("streams")
+                return
+            stream.handler = self._accept(stream, found)
+        elif stream is None:
+            self._closed(stream_id)
+            self._tolerate("frames for closed streams")
+            return
+        elif self._accept and not flags & END_STREAM:
+            raise Breach("trailers that do not end their stream")
+        stream.receive_headers(found, flags & END_STREAM > 0)
+
+    def _on_control(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
+        if not self.greeted and (kind != frames.SETTINGS or flags & ACK):
+            raise Breach("the first frame is not SETTINGS")
+        if stream_id and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY):
+            raise Breach(f"a frame of kind {kind} on a stream")
+        match kind:
+            case frames.WINDOW_UPDATE:
+                self._tolerate("window updates")
+                self._on_window_update(stream_id, frames.word_of(payload) & LARGEST)
+            case frames.RST_STREAM:
+                self._tolerate("resets")
+                code = frames.word_of(payload)
+                if stream := self.streams.get(stream_id) or self._closed(stream_id):
+                    stream.close(Reset(code, f"the stream was reset with code {code}"))
+            case frames.PING:
+                self._tolerate("pings")
+                self._on_ping(flags, payload)
+            case frames.SETTINGS:
+                self._tolerate("settings", 1 + (len(payload) + len(self.streams)) // 64)
+                self._on_settings(flags, payload)
+            case frames.GOAWAY:
+                self._tolerate("GOAWAY frames")
+                self._on_goaway(payload)
+            case frames.PUSH_PROMISE | frames.CONTINUATION:
+                raise Breach(f"a frame of kind {kind} out of place")
+            case _:  # PRIORITY, and extensions.
+                self._tolerate("frames that mean nothing here")
+
+    def _on_window_update(self, stream_id: int, increment: int) -> None:
+        if not increment:
+            raise Breach("a window update of zero")
+        if not stream_id:
+            self.outbox.widen(increment)
+            if self.outbox.window > LARGEST:
+                raise Breach("the connection's window overflows", Code.FLOW_CONTROL_ERROR)
+        elif stream := self.streams.get(stream_id) or self._closed(stream_id):
+            stream.widen(increment)
+
+    def _on_ping(self, flags: int, payload: bytes) -> None:
+        if len(payload) != 8:
+            raise Breach(f"a ping of {len(payload)} bytes", Code.FRAME_SIZE_ERROR)
+        if not flags & ACK:
+            self.outbox.frame(frames.PING, ACK, 0, payload)
+        elif payload == _LEAVING and self.leaving:
+            self.shut_door()
+
+    def _on_settings(self, flags: int, payload: bytes) -> None:
+        if len(payload) % frames.SETTING.size or (flags & ACK and payload):
+            raise Breach(f"settings of {len(payload)} bytes", Code.FRAME_SIZE_ERROR)
+        if flags & ACK:
+            return
+        window = self._send_window
+        for setting, value in frames.SETTING.iter_unpack(payload):
+            match setting:
+                case frames.HEADER_TABLE_SIZE if value < headers.TABLE_BYTES:
+                    self.outbox.give_up_table()
+                case frames.ENABLE_PUSH if value > 1:
+                    raise Breach(f"ENABLE_PUSH is {value}")
+                case frames.MAX_CONCURRENT_STREAMS:
+                    self._open_limit = value
+                case frames.INITIAL_WINDOW_SIZE if value > LARGEST:
+                    raise Breach(f"a window of {value} bytes", Code.FLOW_CONTROL_ERROR)
+                case frames.INITIAL_WINDOW_SIZE:
+                    window = value
+                case frames.MAX_FRAME_SIZE if not frames.DEFAULT_FRAME_BYTES <= value < 2**24:
+                    raise Breach(f"MAX_FRAME_SIZE is {value}")
+                case frames.MAX_FRAME_SIZE:
+                    self.outbox.frame_bytes = value
+        change, self._send_window = window - self._send_window, window
+        self._effort += len(payload) // 16 + len(self.streams)
+        for stream in self.streams.values() if change else ():
+            stream.widen(change)
+        self.greeted = True
+        self.outbox.frame(frames.SETTINGS, ACK, 0)
+
+    def _on_goaway(self, payload: bytes) -> None:
+        if len(payload) < 8:
+            raise Breach("GOAWAY cut short", Code.FRAME_SIZE_ERROR)
+        if not self._accept:  # A client's says only that it takes no pushes.
+            self.leaving, last_id = True, frames.word_of(payload[:4]) & LARGEST
+            for stream in [s for s in self.streams.values() if s.id > last_id]:
+                stream.close(Reset(Code.REFUSED_STREAM, "the server is going away"))
+
+    def _add(self, stream_id: int) -> Stream:
+        serving, window = self._accept is not None, self._terms.window_bytes
+        stream = Stream(stream_id, serving, self.outbox, self._send_window, window, self._forget)
+        self.streams[stream_id] = stream
+        return stream
+
+    def _forget(self, stream_id: int, finished: bool) -> None:
+        del self.streams[stream_id]
+        self._finished_streams += finished
+
+    def _closed(self, stream_id: int) -> Stream | None:
+        """Frames can cross a reset, and are dropped. A stream that was never open is a breach."""
+        if stream_id > self._last_id or not stream_id % 2:
+            raise Breach(f"stream {stream_id} was never opened")
+        return None
+
+    def _tolerate(self, what: str, amount: int = 1) -> None:
+        work = self._finished_streams + self.outbox.data_frames
+        if self.patience and not self.patience.spend(amount, what, work):
+            self.go_away()  # It costs an honest client nothing but a new connection.
+
+    def _credit(self, size_bytes: int) -> None:
+        self._uncredited_bytes = 0
+        self.outbox.frame(frames.WINDOW_UPDATE, 0, 0, WORD.pack(size_bytes))
+
+    def _say_goaway(self, code: Code, reason: str = "") -> None:
+        if self._last_served is None:
+            self._last_served = self._last_id if self._accept else 0
+        self.leaving = True
+        payload = WORD.pack(self._last_served) + WORD.pack(code) + reason.encode()
+        self.outbox.frame(frames.GOAWAY, 0, 0, payload)

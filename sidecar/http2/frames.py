@@ -1,0 +1,93 @@
+"""The frame layer: its numbers, and a reader that cuts bytes into frames."""
+
+from enum import IntEnum
+from struct import Struct
+
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+
+# Kinds of frame.
+DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS = 0, 1, 2, 3, 4
+PUSH_PROMISE, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = 5, 6, 7, 8, 9
+# Flags.
+END_STREAM, ACK, END_HEADERS, PADDED, PRIORITIZED = 0x1, 0x1, 0x4, 0x8, 0x20
+# Settings.
+HEADER_TABLE_SIZE, ENABLE_PUSH, MAX_CONCURRENT_STREAMS = 1, 2, 3
+INITIAL_WINDOW_SIZE, MAX_FRAME_SIZE, MAX_HEADER_LIST_SIZE = 4, 5, 6
+
+LARGEST = 2**31 - 1  # Of windows and of stream ids.
+DEFAULT_WINDOW_BYTES = 65_535
+DEFAULT_FRAME_BYTES = 16_384
+ACCEPTED_FRAME_BYTES = 65_536
+
+HEAD = Struct(">IBI")  # Length and kind, flags, stream.
+SETTING = Struct(">HI")
+WORD = Struct(">I")
+
+Frame = tuple[int, int, int, bytes]  # Kind, flags, stream, payload.
+
+
+class Code(IntEnum):
+    NO_ERROR = 0
+    PROTOCOL_ERROR = 1
+    INTERNAL_ERROR = 2
+    FLOW_CONTROL_ERROR = 3
+    FRAME_SIZE_ERROR = 6
+    REFUSED_STREAM = 7
+    CANCEL = 8
+    COMPRESSION_ERROR = 9
+    ENHANCE_YOUR_CALM = 11
+
+
+class Breach(Exception):
+    """The other end has broken the protocol or a limit, and the connection cannot go on."""
+
+    def __init__(self, reason: str, code: Code = Code.PROTOCOL_ERROR) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
+class Reader:
+    """It keeps less than one frame between calls."""
+
+    def __init__(self, preface: bytes = b"") -> None:
+        self._preface = preface  # What has yet to come of it.
+        self._rest = b""
+
+    def read(self, data: bytes) -> list[Frame]:
+        if self._preface:
+            data = self._past_preface(data)
+        if self._rest:
+            data = self._rest + data
+        frames, at, size = [], 0, len(data)
+        while size - at >= 9:
+            word, flags, stream_id = HEAD.unpack_from(data, at)
+            length = word >> 8
+            if length > ACCEPTED_FRAME_BYTES:
+                raise Breach(f"a frame of {length} bytes", Code.FRAME_SIZE_ERROR)
+            end = at + 9 + length
+            if end > size:
+                break
+            frames.append((word & 0xFF, flags, stream_id & LARGEST, data[at + 9 : end]))
+            at = end
+        self._rest = data[at:]
+        return frames
+
+    def _past_preface(self, data: bytes) -> bytes:
+        common = min(len(self._preface), len(data))
+        if data[:common] != self._preface[:common]:
+            raise Breach("this port speaks HTTP/2 only")
+        self._preface = self._preface[common:]
+        return data[common:]
+
+
+def unpadded(payload: bytes) -> bytes:
+    if not payload or payload[0] >= len(payload):
+        raise Breach("more padding than frame")
+    return payload[1 : len(payload) - payload[0]]
+
+
+def word_of(payload: bytes) -> int:
+    """The payload of RST_STREAM or WINDOW_UPDATE."""
+    if len(payload) != 4:
+        raise Breach(f"{len(payload)} bytes where four belong", Code.FRAME_SIZE_ERROR)
+    return int.from_bytes(payload)

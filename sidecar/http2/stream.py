@@ -1,0 +1,244 @@
+"""One stream: its two halves, and the window of each.
+
+As in gRPC, a stream is over once the server has ended its half. If the client has not ended its
+own by then, the stream is reset without an error.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sidecar.http2.frames import (
+    DATA,
+    END_STREAM,
+    HEAD,
+    LARGEST,
+    RST_STREAM,
+    WINDOW_UPDATE,
+    WORD,
+    Breach,
+    Code,
+)
+from sidecar.http2.headers import Headers
+from sidecar.http2.outbox import Outbox, Piece
+
+_TURN_BYTES = 256 * 1024
+
+
+class Reset(NamedTuple):
+    code: int
+    reason: str
+
+    @property
+    def unprocessed(self) -> bool:
+        """The server promises that it did nothing with the request."""
+        return self.code == Code.REFUSED_STREAM
+
+
+class Handler:
+    """Told what happens on a stream. `on_close` comes once, and last."""
+
+    __slots__ = ()
+
+    def on_headers(self, headers: Headers, end: bool) -> None:
+        pass
+
+    def on_data(self, data: bytes, end: bool) -> None:
+        """No more than the window will come, unless the handler calls `grant`."""
+
+    def on_sent(self, size_bytes: int) -> None:
+        """So much of what was given to `send_data` has left."""
+
+    def on_close(self, reset: Reset | None) -> None:
+        pass
+
+
+_NOBODY = Handler()
+
+
+class Stream:
+    """Sending on a stream that is closed does nothing."""
+
+    __slots__ = (
+        "_ending",
+        "_forget",
+        "_got_end",
+        "_in_line",
+        "_outbox",
+        "_owed",
+        "_queue",
+        "_receive_window",
+        "_send_window",
+        "_sent_end",
+        "_serving",
+        "_trailers",
+        "closed",
+        "handler",
+        "id",
+        "queued_bytes",
+    )
+
+    def __init__(
+        self,
+        stream_id: int,
+        serving: bool,
+        outbox: Outbox,
+        send_window: int,
+        receive_window: int,
+        forget: Callable[[int, bool], None],
+    ) -> None:
+        self.id, self.handler = stream_id, _NOBODY
+        self._serving, self._outbox, self._forget = serving, outbox, forget
+        self._send_window, self._receive_window = send_window, receive_window
+        self._owed = self.queued_bytes = 0
+        self._queue: deque[Piece] | None = None
+        self._trailers: bytes | None = None
+        self.closed = self._got_end = self._sent_end = self._ending = self._in_line = False
+
+    # For the handler.
+
+    def send_headers(self, block: bytes, end: bool = False) -> None:
+        """Headers that follow DATA are trailers: they end the stream, and wait for that DATA."""
+        if self.closed:
+            return
+        if self.queued_bytes:
+            self._ending, self._trailers = True, block
+            return
+        self._outbox.headers(self.id, block, END_STREAM if end else 0)
+        if end:
+            self._ended_here()
+
+    def send_data(self, data: bytes, end: bool = False, prefix: bytes = b"") -> None:
+        """`prefix` goes before `data`, which is then not copied."""
+        if self.closed:
+            return
+        outbox, size = self._outbox, len(prefix) + len(data)
+        fits = min(self._send_window, outbox.window, outbox.frame_bytes, outbox.room)
+        if self.queued_bytes or (size > fits and size):
+            if self._queue is None:
+                self._queue = deque()
+            self._queue.extend(memoryview(piece) for piece in (prefix, data) if piece)
+            self.queued_bytes += size
+            self._ending = end
+            self._line_up()
+            return
+        outbox.frame(DATA, END_STREAM if end else 0, self.id, prefix + data)
+        self._spent(size, 1)
+        if end:
+            self._ended_here()
+
+    def grant(self, size_bytes: int) -> None:
+        """Let the other end send so much more. It is told once that is worth a frame."""
+        self._owed += size_bytes
+        if self._owed >= self._receive_window and self._owed:
+            increment = min(self._owed, LARGEST - self._receive_window)
+            if increment and not (self._got_end or self.closed):
+                self._outbox.frame(WINDOW_UPDATE, 0, self.id, WORD.pack(increment))
+                self._receive_window += increment
+                self._owed -= increment
+
+    def reset(self, code: int, reason: str = "reset here") -> None:
+        if not self.closed:
+            self._outbox.frame(RST_STREAM, 0, self.id, WORD.pack(code))
+            self.close(Reset(code, reason))
+
+    # For the connection.
+
+    def receive_headers(self, headers: Headers, end: bool) -> None:
+        if self._got_end:
+            raise Breach(f"HEADERS after the end of stream {self.id}")
+        self._got_end = end
+        self.handler.on_headers(headers, end)
+        if end:
+            self._ended_there()
+
+    def receive_data(self, data: bytes, frame_bytes: int, end: bool) -> None:
+        if self._got_end:
+            raise Breach(f"DATA after the end of stream {self.id}")
+        self._receive_window -= frame_bytes
+        if self._receive_window < 0:
+            raise Breach(f"DATA past the window of stream {self.id}", Code.FLOW_CONTROL_ERROR)
+        self._got_end = end
+        self.handler.on_data(data, end)
+        if end:
+            self._ended_there()
+        else:
+            self.grant(frame_bytes - len(data))  # Padding, which no handler sees.
+
+    def widen(self, size_bytes: int) -> None:
+        """A change of settings can narrow it too, to below zero."""
+        self._send_window += size_bytes
+        if self._send_window > LARGEST:
+            raise Breach(f"the window of stream {self.id} overflows", Code.FLOW_CONTROL_ERROR)
+        if self.queued_bytes:
+            self._line_up()
+
+    def close(self, reset: Reset | None) -> None:
+        if self.closed:
+            return
+        self.closed, self._queue, self.queued_bytes = True, None, 0
+        if self._in_line:
+            self._outbox.leave_line(self)
+        self._forget(self.id, reset is None)
+        handler, self.handler = self.handler, _NOBODY  # No cycle is left for the collector.
+        handler.on_close(reset)
+
+    def take_turn(self) -> bool:
+        outbox = self._outbox
+        size = left = max(min(self.queued_bytes, self._send_window, outbox.window, _TURN_BYTES), 0)
+        self.queued_bytes -= size
+        last = self._ending and not self.queued_bytes
+        count = 0
+        while left:
+            length = min(left, outbox.frame_bytes)
+            left -= length
+            count += 1
+            flags = END_STREAM if last and not left and self._trailers is None else 0
+            outbox.pieces.append(HEAD.pack(length << 8 | DATA, flags, self.id))
+            self._move(length)
+        self._spent(size, count)
+        if last and self._trailers is not None:
+            self.send_headers(self._trailers, end=True)
+        elif last:
+            self._ended_here()
+        self._in_line = self.queued_bytes > 0 and self._send_window > 0
+        return self._in_line
+
+    def _move(self, size_bytes: int) -> None:
+        """From the queue to the outbox."""
+        queue, pieces = self._queue, self._outbox.pieces
+        assert queue
+        while size_bytes:
+            piece = queue.popleft()
+            if len(piece) > size_bytes:
+                queue.appendleft(piece[size_bytes:])
+                piece = piece[:size_bytes]
+            pieces.append(piece)
+            size_bytes -= len(piece)
+
+    def _spent(self, size_bytes: int, frame_count: int) -> None:
+        outbox = self._outbox
+        self._send_window -= size_bytes
+        outbox.window -= size_bytes
+        outbox.room -= size_bytes
+        outbox.data_frames += frame_count
+        self.handler.on_sent(size_bytes)
+
+    def _line_up(self) -> None:
+        if not self._in_line and self._send_window > 0:
+            self._in_line = True
+            self._outbox.line_up(self)
+
+    def _ended_here(self) -> None:
+        self._sent_end = True
+        if self._serving:
+            self._finish(self._got_end)
+
+    def _ended_there(self) -> None:
+        if not self._serving:
+            self._finish(self._sent_end)
+
+    def _finish(self, client_has_ended: bool) -> None:
+        if not (client_has_ended or self.closed):
+            self._outbox.frame(RST_STREAM, 0, self.id, WORD.pack(Code.NO_ERROR))
+        self.close(None)
