@@ -1,15 +1,18 @@
 # The sidecar's image. From the repository's root:
-#   docker build -f deploy/Dockerfile -t triton-mesh .
+#   docker build -f deploy/Dockerfile -t triton-mesh:0.1.0 .
 FROM python:3.12-slim AS build
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY mesh /source/mesh
 COPY sidecar /source/sidecar
-RUN python -m venv /app && /app/bin/pip install --no-cache-dir -c /source/constraints.txt /source
+RUN python -m venv --without-pip /app \
+    && pip --python /app/bin/python install --no-cache-dir -c /source/constraints.txt /source
 
 FROM python:3.12-slim
+# The user's id is that of `triton-server` in NVIDIA's image, as both write to the model folder.
+RUN useradd --uid 1000 --user-group mesh && install -d -o mesh -g mesh /models
 COPY --from=build /app /app
 ENV PATH=/app/bin:$PATH
 USER 1000:1000
 EXPOSE 8033 8090
 ENTRYPOINT ["triton-mesh"]
-CMD ["run"]
+CMD ["run", "--model-dir=/models"]

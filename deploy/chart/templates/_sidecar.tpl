@@ -1,0 +1,116 @@
+{{- define "mesh.sidecar" -}}
+{{- $etcd := .Values.etcd -}}
+name: sidecar
+image: {{ include "mesh.image" . }}
+args:
+  - run
+  - --node-id=$(POD_NAME)
+  - --mesh={{ .Values.mesh | default (printf "%s.%s" .Release.Namespace .Release.Name) }}
+  - --listen=0.0.0.0:8033
+  - --http-listen=0.0.0.0:8090
+  {{- if .Values.service.rest }}
+  - --rest-listen=0.0.0.0:8008
+  {{- end }}
+  - --advertise=$(POD_IP):8033
+  - --triton=127.0.0.1:8001
+  - --triton-metrics=127.0.0.1:8002
+  - --model-dir=/models
+  - --memory={{ include "mesh.modelMemory" . }}
+  {{- if not (include "mesh.hasGpu" .) }}
+  - --gpu-memory=0
+  {{- else if .Values.triton.gpuMemory }}
+  - --gpu-memory={{ .Values.triton.gpuMemory }}
+  {{- end }}
+  - --drain-timeout={{ int .Values.drain.timeoutSeconds }}s
+  - --drain-linger={{ int .Values.drain.lingerSeconds }}s
+  - --etcd={{ join "," $etcd.endpoints | default (printf "http://%s-etcd:2379" (include "mesh.name" .)) }}
+  {{- if $etcd.tlsSecret }}
+  - --etcd-ca=/etc/triton-mesh/etcd/ca.crt
+  {{- end }}
+  {{- if $etcd.clientCertificate }}
+  - --etcd-cert=/etc/triton-mesh/etcd/tls.crt
+  - --etcd-key=/etc/triton-mesh/etcd/tls.key
+  {{- end }}
+  {{- if .Values.tls.clientAuth }}
+  - --tls-client-auth
+  {{- end }}
+  {{- if .Values.storage.keysSecret }}
+  - --storage-config=/etc/triton-mesh/storage
+  {{- end }}
+  {{- range .Values.storage.allowedSources }}
+  - {{ printf "--allow-source=%s" . | quote }}
+  {{- end }}
+  {{- range $key, $value := .Values.sidecar.labels }}
+  - {{ printf "--label=%s=%s" $key $value | quote }}
+  {{- end }}
+  {{- range .Values.sidecar.extraArgs }}
+  - {{ quote . }}
+  {{- end }}
+env:
+  - name: POD_NAME
+    valueFrom:
+      fieldRef: {fieldPath: metadata.name}
+  - name: POD_IP
+    valueFrom:
+      fieldRef: {fieldPath: status.podIP}
+  {{- include "mesh.credentials" . | nindent 2 }}
+  {{- if .Values.tokens.requireForInference }}
+  - name: TRITON_MESH_INFERENCE_TOKEN
+    valueFrom:
+      secretKeyRef: {name: {{ include "mesh.tokenSecret" . | quote }}, key: inference-token}
+  {{- end }}
+  {{- with $etcd.loginSecret }}
+  - name: TRITON_MESH_ETCD_USER
+    valueFrom:
+      secretKeyRef: {name: {{ quote . }}, key: username}
+  - name: TRITON_MESH_ETCD_PASSWORD
+    valueFrom:
+      secretKeyRef: {name: {{ quote . }}, key: password}
+  {{- end }}
+  {{- with .Values.sidecar.env }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- with .Values.storage.envSecret }}
+envFrom:
+  - secretRef: {name: {{ quote . }}}
+{{- end }}
+ports:
+  - {name: grpc, containerPort: 8033}
+  - {name: http, containerPort: 8090}
+  {{- if .Values.service.rest }}
+  - {name: rest, containerPort: 8008}
+  {{- end }}
+startupProbe:
+  httpGet: {path: /live, port: http}
+  periodSeconds: 1
+  failureThreshold: 120
+livenessProbe:
+  httpGet: {path: /live, port: http}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 3
+  terminationGracePeriodSeconds: 10  # A hung sidecar cannot drain.
+readinessProbe:
+  httpGet: {path: /ready, port: http}
+  periodSeconds: 2
+  timeoutSeconds: 2
+  failureThreshold: 2
+resources: {{- toYaml .Values.sidecar.resources | nindent 2 }}
+securityContext:
+  {{- include "mesh.unprivileged" . | nindent 2 }}
+  readOnlyRootFilesystem: true
+volumeMounts:
+  - {name: models, mountPath: /models}
+  - {name: tmp, mountPath: /tmp}
+  {{- range $name, $_ := include "mesh.secretFolders" . | fromYaml }}
+  - {name: {{ $name }}, mountPath: /etc/triton-mesh/{{ $name }}, readOnly: true}
+  {{- end }}
+  {{- with .Values.sidecar.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end }}
+
+{{/* Each folder under /etc/triton-mesh, and its secret. Mounted whole, so that renewals arrive. */}}
+{{- define "mesh.secretFolders" -}}
+{{- range $name, $secret := dict "tls" .Values.tls.secret "etcd" .Values.etcd.tlsSecret "storage" .Values.storage.keysSecret }}
+{{- if $secret }}
+{{ $name }}: {{ quote $secret }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,53 @@
+{{- define "mesh.triton" -}}
+name: triton
+image: {{ .Values.triton.image | quote }}
+args:
+  - tritonserver
+  - --model-repository=/models
+  - --model-control-mode=explicit
+  - --strict-readiness=false
+  # Triton's ports check nothing, so only this pod may reach them.
+  - --http-address=127.0.0.1
+  - --http-port=8000
+  - --grpc-address=127.0.0.1
+  - --grpc-port=8001
+  - --metrics-address=127.0.0.1
+  - --metrics-port=8002
+  {{- range .Values.triton.extraArgs }}
+  - {{ quote . }}
+  {{- end }}
+env:
+  - {name: HOME, value: /tmp}
+  {{- if not (include "mesh.hasGpu" .) }}
+  # The image's own setting would show it every GPU of the host.
+  - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+  {{- end }}
+  {{- with .Values.triton.env }}{{ toYaml . | nindent 2 }}{{ end }}
+lifecycle:
+  # Holds back Triton's SIGTERM until the sidecar has drained. The port is the sidecar's, and is
+  # a number because a name would be looked up in this container.
+  preStop:
+    httpGet: {path: /prestop, port: 8090}
+# An httpGet probe would go to the pod's address, where Triton does not listen.
+startupProbe:
+  {{- include "mesh.tritonIsLive" . | nindent 2 }}
+  periodSeconds: 2
+  failureThreshold: 150
+livenessProbe:
+  {{- include "mesh.tritonIsLive" . | nindent 2 }}
+  periodSeconds: 10
+  failureThreshold: 3
+  terminationGracePeriodSeconds: 10  # A hung Triton has nothing to drain.
+resources: {{- toYaml .Values.triton.resources | nindent 2 }}
+securityContext: {{- include "mesh.unprivileged" . | nindent 2 }}
+volumeMounts:
+  - {name: models, mountPath: /models}
+  - {name: shm, mountPath: /dev/shm}
+  {{- with .Values.triton.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end }}
+
+{{- define "mesh.tritonIsLive" -}}
+exec:
+  command: [curl, -fsS, --noproxy, "*", --max-time, "5", "http://127.0.0.1:8000/v2/health/live"]
+timeoutSeconds: 6
+{{- end }}

@@ -1,0 +1,57 @@
+{{- include "mesh.check" . -}}
+{{- $grace := include "mesh.graceSeconds" . | int -}}
+{{- $node := list . "node" -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "mesh.name" . }}
+  labels: {{- include "mesh.labels" $node | nindent 4 }}
+spec:
+  replicas: {{ int .Values.replicas }}
+  # A Deployment does not wait for a terminating pod. With this, one has gone before the next is stopped.
+  minReadySeconds: {{ $grace }}
+  # A step may wait for a drain, the pull of Triton's image, and then minReadySeconds.
+  progressDeadlineSeconds: {{ add $grace 1200 $grace }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: {{ ternary 1 0 .Values.rollingUpdate.surge }}
+      maxUnavailable: {{ ternary 0 1 .Values.rollingUpdate.surge }}
+  selector:
+    matchLabels: {{- include "mesh.selector" $node | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (include "mesh.selector" $node | fromYaml) .Values.pod.labels | toYaml | nindent 8 }}
+      annotations: {{- merge (dict) .Values.pod.annotations (dict "kubectl.kubernetes.io/default-container" "sidecar") | toYaml | nindent 8 }}
+    spec:
+      terminationGracePeriodSeconds: {{ $grace }}
+      serviceAccountName: {{ include "mesh.serviceAccount" . }}
+      {{- include "mesh.podBasics" . | nindent 6 }}
+      {{- range $field, $value := pick .Values.pod "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+      {{- if $value }}
+      {{- dict $field $value | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: {{ .Values.pod.spread }}
+          nodeTaintsPolicy: Honor
+          matchLabelKeys: [pod-template-hash]  # Pods on their way out do not count.
+          labelSelector:
+            matchLabels: {{- include "mesh.selector" $node | nindent 14 }}
+      containers:
+        - {{ include "mesh.triton" . | indent 10 | trim }}
+        - {{ include "mesh.sidecar" . | indent 10 | trim }}
+      volumes:
+        - name: models
+          {{- .Values.storage.modelFolder | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ .Values.triton.sharedMemory }}}
+        - name: tmp
+          emptyDir: {}
+        {{- range $name, $secret := include "mesh.secretFolders" . | fromYaml }}
+        - name: {{ $name }}
+          secret: {secretName: {{ quote $secret }}}
+        {{- end }}
+        {{- with .Values.pod.volumes }}{{ toYaml . | nindent 8 }}{{ end }}

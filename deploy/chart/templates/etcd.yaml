@@ -1,0 +1,68 @@
+{{- if not .Values.etcd.endpoints }}
+{{- $name := printf "%s-etcd" (include "mesh.name" .) }}
+{{- $etcd := list . "etcd" }}
+{{- $bundled := .Values.etcd.bundled }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- include "mesh.labels" $etcd | nindent 4 }}
+spec:
+  selector: {{- include "mesh.selector" $etcd | nindent 4 }}
+  ports:
+    - {name: client, port: 2379, targetPort: client}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $name }}
+  labels: {{- include "mesh.labels" $etcd | nindent 4 }}
+spec:
+  serviceName: {{ $name }}
+  replicas: 1
+  selector:
+    matchLabels: {{- include "mesh.selector" $etcd | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "mesh.selector" $etcd | nindent 8 }}
+    spec:
+      {{- include "mesh.podBasics" . | nindent 6 }}
+      containers:
+        - name: etcd
+          image: {{ $bundled.image | quote }}
+          command:
+            - etcd
+            - --data-dir=/data/etcd
+            - --listen-client-urls=http://0.0.0.0:2379
+            - --advertise-client-urls=http://{{ $name }}:2379
+            - --listen-peer-urls=http://127.0.0.1:2380
+            - --initial-advertise-peer-urls=http://127.0.0.1:2380
+            - --initial-cluster=default=http://127.0.0.1:2380
+            - --auto-compaction-retention=10m  # Or usage figures fill its quota.
+          ports:
+            - {name: client, containerPort: 2379}
+          readinessProbe:
+            httpGet: {path: /health, port: client}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          resources: {{- toYaml $bundled.resources | nindent 12 }}
+          securityContext:
+            {{- include "mesh.unprivileged" . | nindent 12 }}
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: data, mountPath: /data}
+  {{- if not $bundled.volumeSize }}
+      volumes:
+        - {name: data, emptyDir: {}}
+  {{- else }}
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with $bundled.storageClass }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ quote $bundled.volumeSize }}}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,70 @@
+{{- $name := include "mesh.name" . }}
+{{- $apply := list . "apply" }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}-models
+  labels: {{- include "mesh.labels" $apply | nindent 4 }}
+data:
+  models.yaml: | {{- .Values.models | default list | toYaml | nindent 4 }}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: {{ $name }}-apply
+  labels: {{- include "mesh.labels" $apply | nindent 4 }}
+  annotations:
+    # An upgrade that lists no model may still have some to prune. An install has none.
+    helm.sh/hook: {{ if .Values.models }}post-install,{{ end }}post-upgrade,post-rollback
+    helm.sh/hook-delete-policy: before-hook-creation
+spec:
+  activeDeadlineSeconds: {{ int .Values.apply.timeoutSeconds }}
+  backoffLimit: 3
+  ttlSecondsAfterFinished: 86400
+  template:
+    metadata:
+      labels: {{- include "mesh.selector" $apply | nindent 8 }}
+    spec:
+      restartPolicy: Never
+      {{- include "mesh.podBasics" . | nindent 6 }}
+      {{- with .Values.pod.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: apply
+          image: {{ include "mesh.image" . }}
+          # Helm starts this as soon as the Deployment exists, long before a sidecar answers.
+          command:
+            - sh
+            - -c
+            - until triton-mesh nodes; do sleep 1; done; exec triton-mesh "$@"
+            - sh
+          args:
+            - apply
+            - --file=/etc/triton-mesh/models/models.yaml
+            - --owner=helm.{{ .Release.Namespace }}.{{ .Release.Name }}
+            - --prune
+            {{- if .Values.apply.wait }}
+            - --wait
+            {{- end }}
+          env:
+            - {name: TRITON_MESH_SERVER, value: "{{ $name }}:8033"}
+            {{- include "mesh.credentials" . | nindent 12 }}
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+            limits: {memory: 512Mi}
+          securityContext:
+            {{- include "mesh.unprivileged" . | nindent 12 }}
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: list, mountPath: /etc/triton-mesh/models, readOnly: true}
+            {{- if .Values.tls.secret }}
+            - {name: tls, mountPath: /etc/triton-mesh/tls, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: list
+          configMap: {name: {{ $name }}-models}
+        {{- with .Values.tls.secret }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}

@@ -1,0 +1,46 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $node := list . "node" }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "mesh.name" . }}
+  labels: {{- include "mesh.labels" $node | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "mesh.selector" $node | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "mesh.selector" $node | nindent 14 }}
+        - podSelector:
+            matchLabels: {{- include "mesh.selector" (list . "apply") | nindent 14 }}
+      ports: [{port: 8033}]
+    {{- /* A rule with an empty `from` would admit everyone. */}}
+    {{- with .Values.networkPolicy.clients }}
+    - from: {{- toYaml . | nindent 8 }}
+      ports: [{port: 8033}{{ if $.Values.service.rest }}, {port: 8008}{{ end }}]
+    {{- end }}
+    {{- with .Values.networkPolicy.observers }}
+    - from: {{- toYaml . | nindent 8 }}
+      ports: [{port: 8090}]
+    {{- end }}
+{{- if not .Values.etcd.endpoints }}
+---
+# Whoever can write to etcd can run code on the nodes.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "mesh.name" . }}-etcd
+  labels: {{- include "mesh.labels" (list . "etcd") | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "mesh.selector" (list . "etcd") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "mesh.selector" $node | nindent 14 }}
+      ports: [{port: 2379}]
+{{- end }}
+{{- end }}

@@ -1,0 +1,119 @@
+replicas: 3
+
+# Entries of a model file. A Job applies them after each install, upgrade and rollback, and
+# deletes those that this release applied before and no longer lists.
+models: []
+apply:
+  # Fail the release unless every model comes to serve. Give Helm --wait as well, or the Job
+  # starts when only the first pod is there to hold them.
+  wait: false
+  timeoutSeconds: 1200
+
+# The pod's grace period is these two and 15 s.
+drain:
+  timeoutSeconds: 110
+  lingerSeconds: 5
+
+rollingUpdate:
+  # true: a new pod starts before an old one drains, which takes a spare GPU.
+  # false: an old pod drains to the others first, which must have room for its copies.
+  surge: true
+
+triton:
+  image: nvcr.io/nvidia/tritonserver:24.10-py3
+  resources:
+    requests: {cpu: "1"}
+    limits: {memory: 8Gi}  # For a GPU, add nvidia.com/gpu: 1.
+  sharedMemory: 1Gi  # /dev/shm, through which Python models get their tensors.
+  modelMemoryPercent: 85  # Models may take this much of the memory limit less sharedMemory.
+  gpuMemory: ""  # Per GPU, comma-separated. Default: from Triton's metrics.
+  extraArgs: []
+  env: []
+  volumeMounts: []
+
+sidecar:
+  image: ""  # Default: triton-mesh:<appVersion>. Build it from deploy/Dockerfile.
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+    limits: {memory: 4Gi}  # Over three times --max-requests-size.
+  labels: {}  # What a model's node_labels select.
+  extraArgs: []
+  env: []
+  volumeMounts: []
+
+mesh: ""  # Meshes that share an etcd stay apart. Default: <namespace>.<release>.
+
+etcd:
+  endpoints: []  # With none, the bundled etcd is installed.
+  tlsSecret: ""  # Holds ca.crt.
+  clientCertificate: false  # That secret also holds tls.crt and tls.key.
+  loginSecret: ""  # Holds username and password.
+  bundled:  # One member without authentication, for trying the mesh out.
+    image: gcr.io/etcd-development/etcd:v3.5.21
+    volumeSize: ""  # With none, its data lasts as long as its pod.
+    storageClass: ""
+    resources:
+      requests: {cpu: 100m, memory: 128Mi}
+      limits: {memory: 1Gi}
+
+tokens:
+  secret: ""  # Holds admin-token, and inference-token if required. Default: generated once.
+  requireForInference: false
+
+tls:
+  secret: ""  # Holds tls.crt, tls.key and ca.crt.
+  serverName: ""  # A name in that certificate. Default: <service>.<namespace>.svc.
+  clientAuth: false
+
+storage:
+  keysSecret: ""  # One JSON entry for each storage_key, as in ModelMesh's storage-config.
+  envSecret: ""  # AWS_*, AZURE_* or GOOGLE_* variables.
+  allowedSources: []  # With none, models may come from anywhere.
+  modelFolder: {}  # The volume that Triton loads from, one for each pod. Default: an emptyDir.
+
+service:
+  type: ClusterIP
+  rest: false  # Also serve KServe v2 over HTTP, on port 8008.
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  clients:  # May reach the gRPC and REST ports.
+    - podSelector: {}
+  observers:  # May reach the metrics and the status page.
+    - podSelector: {}
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+monitoring:
+  podMonitor: false
+  alerts: false  # A PrometheusRule. It covers every mesh, so one release is enough.
+  dashboard: false  # A ConfigMap labelled grafana_dashboard. Likewise.
+  labels: {}  # What your Prometheus selects by.
+
+serviceAccount:
+  name: ""  # An existing one. Default: one is made.
+  annotations: {}  # For workload identity.
+
+pod:
+  spread: ScheduleAnyway  # Over hosts. DoNotSchedule insists.
+  labels: {}
+  annotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+  volumes: []
+  # These two hold for the Job and the bundled etcd as well.
+  imagePullSecrets: []
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 1000
+    runAsGroup: 1000
+    fsGroup: 1000
+    seccompProfile: {type: RuntimeDefault}

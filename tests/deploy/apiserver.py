@@ -1,0 +1,121 @@
+"""A real kube-apiserver on loopback, with no controller or kubelet behind it."""
+
+import http.client
+import json
+import secrets
+import ssl
+from contextlib import closing, contextmanager, suppress
+
+import trustme
+
+from sidecar.local import tools
+from sidecar.local.cluster import EtcdServer
+from sidecar.local.process import HOST, Process, free_port, wait_until
+from tests.deploy.chart import NAMESPACE
+from tests.e2e.certificates import issue
+from tests.e2e.harness import needing
+
+_MONITORING = "monitoring.coreos.com"
+
+
+class ApiServer:
+    def __init__(self, folder):
+        self.kubeconfig = folder / "kubeconfig"
+        self._folder, self._port, self._token = folder, free_port(), secrets.token_hex()
+        self._tls = issue(trustme.CA(), folder / "tls", HOST)
+
+    @contextmanager
+    def running(self):
+        program = needing(tools.program, "kube-apiserver", conda="kubernetes-server")
+        needing(tools.etcd)
+        etcd, process = EtcdServer(self._folder / "etcd"), None
+        try:
+            etcd.start()
+            process = Process("kube-apiserver", self._command(program, etcd), self._folder / "log")
+            process.await_ready(self._is_ready)
+            self._prepare()
+            yield self
+        finally:
+            if process:
+                process.kill()
+            etcd.kill()
+
+    def call(self, method, path, body=None):
+        """The status, the text and the warnings."""
+        trust = ssl.create_default_context(cafile=self._tls.ca)
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
+        with closing(http.client.HTTPSConnection(HOST, self._port, timeout=30, context=trust)) as c:
+            c.request(method, path, body and json.dumps(body), headers)
+            reply = c.getresponse()
+            return reply.status, reply.read().decode(), reply.headers.get_all("Warning", [])
+
+    def objections(self, manifest):
+        """Errors and warnings from a server-side dry run, in which an unknown field is an error."""
+        version, kind = manifest["apiVersion"], manifest["kind"].lower()
+        plural = f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s"
+        path = f"/{'api' if version == 'v1' else 'apis'}/{version}/namespaces/{NAMESPACE}/{plural}"
+        status, text, warnings = self.call(
+            "POST", f"{path}?dryRun=All&fieldValidation=Strict", manifest
+        )
+        return warnings if status == 201 else [text]
+
+    def _command(self, program, etcd):
+        (tokens := self._folder / "tokens.csv").write_text(f"{self._token},me,me,system:masters\n")
+        return [
+            program,
+            f"--etcd-servers={etcd.url}",
+            f"--bind-address={HOST}",
+            f"--advertise-address={HOST}",
+            f"--secure-port={self._port}",
+            "--endpoint-reconciler-type=none",
+            f"--tls-cert-file={self._tls.cert}",
+            f"--tls-private-key-file={self._tls.key}",
+            f"--token-auth-file={tokens}",
+            f"--service-account-key-file={self._tls.key}",
+            f"--service-account-signing-key-file={self._tls.key}",
+            f"--service-account-issuer=https://{HOST}:{self._port}",
+            "--service-cluster-ip-range=10.96.0.0/24",
+        ]
+
+    def _is_ready(self):
+        with suppress(OSError):
+            return self.call("GET", "/readyz")[0] == 200
+
+    def _prepare(self):
+        strictest = {"pod-security.kubernetes.io/warn": "restricted"}
+        self._create("/api/v1/namespaces", {"metadata": {"name": NAMESPACE, "labels": strictest}})
+        for kind in ("PodMonitor", "PrometheusRule"):
+            self._define(kind)
+        cluster = {
+            "server": f"https://{HOST}:{self._port}",
+            "certificate-authority": str(self._tls.ca),
+        }
+        config = {
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": "test", "user": {"token": self._token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "current-context": "test",
+        }
+        self.kubeconfig.touch(0o600)
+        self.kubeconfig.write_text(json.dumps(config))
+
+    def _define(self, kind):
+        """Stands in for one of the Prometheus operator's types, and takes any spec."""
+        plural = f"{kind.lower()}s"
+        schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        version = {"name": "v1", "served": True, "storage": True}
+        spec = {
+            "group": _MONITORING,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{**version, "schema": {"openAPIV3Schema": schema}}],
+        }
+        self._create(
+            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+            {"metadata": {"name": f"{plural}.{_MONITORING}"}, "spec": spec},
+        )
+        wait_until(lambda: self.call("GET", f"/apis/{_MONITORING}/v1/{plural}")[0] == 200)
+
+    def _create(self, path, body):
+        status, text, _ = self.call("POST", path, body)
+        assert status == 201, text

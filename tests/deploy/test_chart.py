@@ -1,0 +1,181 @@
+"""Helm and a real kube-apiserver accept the chart, and it derives what the drain depends on."""
+
+import json
+import re
+from importlib.metadata import version
+
+import pytest
+import typer
+import yaml
+
+from sidecar.cli import build
+from tests.deploy.apiserver import ApiServer
+from tests.deploy.chart import CHART, NAMESPACE, containers, find, helm, render, template
+
+MANUAL = CHART.parents[1] / "docs" / "kubernetes.md"
+RUN = typer.main.get_command(build()).commands["run"]
+GPU = {"limits": {"memory": "32Gi", "nvidia.com/gpu": 1}}
+CONFIGURATIONS = {
+    "defaults": {},
+    "the manual's": yaml.safe_load(re.search(r"```yaml\n(.*?)```", MANUAL.read_text(), re.S)[1]),
+    "no spare GPU": {
+        "triton": {"resources": GPU, "gpuMemory": "20Gi"},
+        "rollingUpdate": {"surge": False},
+        "etcd": {"bundled": {"volumeSize": "2Gi", "storageClass": "fast"}},
+        "pod": {
+            "spread": "DoNotSchedule",
+            "nodeSelector": {"gpu": "a100"},
+            "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+            "runtimeClassName": "nvidia",
+        },
+    },
+    "every secret": {
+        "etcd": {
+            "endpoints": ["https://etcd-0:2379", "https://etcd-1:2379"],
+            "tlsSecret": "etcd-tls",
+            "clientCertificate": True,
+            "loginSecret": "etcd-login",
+        },
+        "tokens": {"secret": "tokens", "requireForInference": True},
+        "tls": {"secret": "mesh-tls", "clientAuth": True},
+        "storage": {"keysSecret": "keys", "envSecret": "aws", "allowedSources": ["s3://models"]},
+        "service": {"type": "LoadBalancer", "rest": True, "annotations": {"internal": "true"}},
+        "serviceAccount": {"annotations": {"role": "reader"}},
+        "monitoring": {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"a": "b"}},
+    },
+    "additions": {
+        "triton": {
+            "extraArgs": ["--log-verbose=1"],
+            "env": [{"name": "A", "value": "1"}],
+            "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
+        },
+        "sidecar": {
+            "labels": {"zone": "a"},
+            "extraArgs": ["--max-loads=8"],
+            "env": [{"name": "A", "value": "1"}],
+            "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
+        },
+        "pod": {
+            "labels": {"team": "ml"},
+            "annotations": {"note": "any"},
+            "volumes": [{"name": "shared", "persistentVolumeClaim": {"claimName": "models"}}],
+            "imagePullSecrets": [{"name": "registry"}],
+        },
+        "storage": {"modelFolder": {"emptyDir": {"sizeLimit": "200Gi"}}},
+        "serviceAccount": {"name": "mine"},
+        "networkPolicy": {"enabled": False},
+        "disruptionBudget": {"maxUnavailable": "10%"},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def apiserver(tmp_path_factory):
+    with ApiServer(tmp_path_factory.mktemp("kubernetes")).running() as server:
+        yield server
+
+
+def sidecar_flags(manifests):
+    arguments = containers(find(manifests, "Deployment"))["sidecar"]["args"]
+    return dict(argument.partition("=")[::2] for argument in arguments[1:])
+
+
+@pytest.mark.parametrize("name", CONFIGURATIONS)
+def test_helm_the_apiserver_and_the_sidecar_accept_each_configuration(apiserver, name):
+    lint = helm("lint", "--strict", CHART, values=CONFIGURATIONS[name])
+    assert lint.returncode == 0, lint.stdout
+
+    manifests = render(CONFIGURATIONS[name])
+    for manifest in manifests:
+        assert apiserver.objections(manifest) == []
+
+    options = RUN.params
+    assert sidecar_flags(manifests).keys() <= {flag for option in options for flag in option.opts}
+    variables = {v["name"] for v in containers(find(manifests, "Deployment"))["sidecar"]["env"]}
+    assert {v for v in variables if v.startswith("TRITON_MESH_")} <= {o.envvar for o in options}
+    assert "TRITON_MESH_ADMIN_TOKEN" in variables
+
+
+def test_the_dry_run_objects_to_a_misspelt_field_and_to_a_privileged_pod(apiserver):
+    deployment = find(render(), "Deployment")
+    triton = containers(deployment)["triton"]
+    del triton["securityContext"]
+    assert "restricted" in apiserver.objections(deployment)[0]
+    triton["lifeCycle"] = triton.pop("lifecycle")
+    assert "unknown field" in apiserver.objections(deployment)[0]
+
+
+def test_an_upgrade_keeps_the_generated_tokens(apiserver):
+    def tokens_after(command, values):
+        arguments = (command, "kept", CHART, "--no-hooks")
+        result = helm(*arguments, values=values, kubeconfig=apiserver.kubeconfig)
+        assert result.returncode == 0, result.stderr
+        path = f"/api/v1/namespaces/{NAMESPACE}/secrets/kept-triton-mesh-tokens"
+        return json.loads(apiserver.call("GET", path)[1])["data"]
+
+    first = tokens_after("install", {})
+    assert first["admin-token"] != first["inference-token"]
+    assert tokens_after("upgrade", {"replicas": 4}) == first
+
+
+@pytest.mark.parametrize(("surge", "steps"), [(True, (1, 0)), (False, (0, 1))])
+def test_the_grace_period_and_the_pace_of_an_update_follow_from_the_drain(surge, steps):
+    drain = {"timeoutSeconds": 900, "lingerSeconds": 20}
+    manifests = render({"drain": drain, "rollingUpdate": {"surge": surge}})
+    spec, flags = find(manifests, "Deployment")["spec"], sidecar_flags(manifests)
+    assert (flags["--drain-timeout"], flags["--drain-linger"]) == ("900s", "20s")
+    assert spec["template"]["spec"]["terminationGracePeriodSeconds"] == 935
+    assert spec["minReadySeconds"] == 935
+    assert spec["progressDeadlineSeconds"] > 2 * 935
+    update = spec["strategy"]["rollingUpdate"]
+    assert (update["maxSurge"], update["maxUnavailable"]) == steps
+
+
+@pytest.mark.parametrize(
+    ("limits", "memory", "gpu_memory"),
+    [
+        ({"memory": "11Gi"}, "8704Mi", "0"),
+        ({"memory": "1.5Gi", "nvidia.com/gpu": 0}, "435Mi", "0"),
+        ({"memory": "200G", "nvidia.com/gpu": "2"}, "161254Mi", None),
+    ],
+)
+def test_capacity_follows_from_tritons_limits(limits, memory, gpu_memory):
+    flags = sidecar_flags(render({"triton": {"resources": {"limits": limits}}}))
+    assert (flags["--memory"], flags.get("--gpu-memory")) == (memory, gpu_memory)
+
+
+def test_no_pod_gets_variables_from_services():
+    pods = [m["spec"]["template"]["spec"] for m in render() if "template" in m.get("spec", {})]
+    assert [pod["enableServiceLinks"] for pod in pods] == [False] * 3
+
+
+def test_empty_lists_of_callers_admit_only_the_meshs_own_pods():
+    manifests = render({"networkPolicy": {"clients": [], "observers": []}})
+    [rule] = find(manifests, "NetworkPolicy", "triton-mesh")["spec"]["ingress"]
+    pods = [find(manifests, kind)["spec"]["template"] for kind in ("Deployment", "Job")]
+    admitted = [peer["podSelector"]["matchLabels"] for peer in rule["from"]]
+    assert admitted == [pod["metadata"]["labels"] for pod in pods]
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"replica": 2}, "replica"),
+        ({"models": [{"name": "m"}]}, "source"),
+        ({"triton": {"resources": {"limits": {"memory": None}}}}, "memory"),
+        ({"triton": {"sharedMemory": "8Gi"}}, "leaves no memory for models"),
+        ({"sidecar": {"extraArgs": ["--drain-timeout=1h"]}}, "extraArgs"),
+        ({"replicas": 1, "rollingUpdate": {"surge": False}}, "nowhere to drain to"),
+        ({"tls": {"clientAuth": True}}, "needs tls.secret"),
+        ({"etcd": {"endpoints": ["http://etcd:2379"], "tlsSecret": "s"}}, "needs https://"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(values, complaint):
+    result = template(values)
+    assert result.returncode != 0
+    assert complaint in result.stderr
+
+
+def test_the_chart_names_this_release_of_the_sidecar():
+    image = containers(find(render(), "Deployment"))["sidecar"]["image"]
+    assert image == f"triton-mesh:{version('triton-mesh')}"
