@@ -22,7 +22,7 @@ from sidecar.local import echo
 from sidecar.local.cluster import Cluster, LocalNode
 from sidecar.local.process import HOST, Process, wait_until
 from sidecar.local.traffic import Traffic
-from tests.e2e.relay import Relay
+from tests.e2e.tap import Tap
 
 MODELS = ("first", "second", "third")
 
@@ -39,12 +39,12 @@ class Outcome:
 class Chaos:
     def __init__(self, cluster: Cluster, stack: ExitStack, seed: int, outage_s: float) -> None:
         self.cluster, self.draw, self.outage_s = cluster, random.Random(seed), outage_s
-        self.relays: dict[str, list[Relay]] = {}
+        self.taps: dict[str, list[Tap]] = {}
         cluster.start_etcd()
         for _ in range(3):
-            relays = [stack.enter_context(Relay(member.port)) for member in cluster.etcd.members]
-            node = cluster.add("--etcd=" + ",".join(f"http://{HOST}:{r.port}" for r in relays))
-            self.relays[node.name] = relays
+            taps = [stack.enter_context(Tap(member.port)) for member in cluster.etcd.members]
+            node = cluster.add("--etcd=" + ",".join(f"http://{HOST}:{r.port}" for r in taps))
+            self.taps[node.name] = taps
         source = Recipe(str(echo.write(cluster.folder / "echo")))
         deploy(
             cluster.nodes[0], [Spec(name, source, min_copies=2, max_copies=2) for name in MODELS]
@@ -128,11 +128,11 @@ class Chaos:
         member.start()
 
     def cut_off(self, node: LocalNode) -> None:
-        for relay in self.relays[node.name]:
-            relay.cut()
+        for tap in self.taps[node.name]:
+            tap.cut()
         self.hold()
-        for relay in self.relays[node.name]:
-            relay.mend()
+        for tap in self.taps[node.name]:
+            tap.mend()
 
     def stop_etcd(self, _: LocalNode) -> None:
         for member in self.cluster.etcd.members:

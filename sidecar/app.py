@@ -37,7 +37,9 @@ from sidecar.node.meter import Meter
 from sidecar.node.watchdog import Watchdog
 from sidecar.pb import admin_pb2_grpc
 from sidecar.planning import Planning
-from sidecar.settings import Address, Settings
+from sidecar.port import Port
+from sidecar.relay.link import RelayLink
+from sidecar.settings import Address, Settings, Transport
 from sidecar.storage import Storage
 from sidecar.store.events import Events
 from sidecar.store.keys import Keys
@@ -75,7 +77,8 @@ class Sidecar:
         self._planning = Planning(etcd, keys, view, membership, settings.policy)
 
         message_bytes = settings.limits.message_bytes
-        self._triton_link = Link(str(settings.triton), message_bytes, peer=False)
+        link = RelayLink if settings.transport is Transport.RELAY else Link
+        self._triton_link = link(str(settings.triton), message_bytes, peer=False)
         self._triton = triton = Triton(settings.triton)
         self._repository = repository = Repository(settings.model_dir)
         storage = Storage(
@@ -95,7 +98,10 @@ class Sidecar:
         self._meter = meter = Meter(membership, lambda: {model for model, _ in keeper.residents})
         self._drainer = Drainer(settings, view, membership, keeper)
 
-        self._peers = Peers(message_bytes, settings.tls, settings.rights.inference_token)
+        self._peers = Peers(
+            lambda address: link(address, message_bytes, peer=True, tls=settings.tls),
+            settings.rights.inference_token,
+        )
         routes = Routes(view)
         self._restarts = Restarts(routes, self._peers)
         host = Host(keeper, meter, self._triton_link, self._restarts)
@@ -111,8 +117,8 @@ class Sidecar:
         doctor = Doctor(settings, view, membership, triton, repository, self._peers, storage)
         self._admin = Admin(settings, view, storage, self._drainer, events, doctor)
         self._farewell = Farewell(settings.limits.connection_age_s)
-        self._grpc = server.create(self._service, self._health, self._farewell, settings.limits)
-        admin_pb2_grpc.add_AdminServicer_to_server(self._admin, self._grpc)  # type: ignore[no-untyped-call]
+        self._port = Port(settings, self._service, self._health, self._farewell)
+        admin_pb2_grpc.add_AdminServicer_to_server(self._admin, self._port.grpc)  # type: ignore[no-untyped-call]
         self._http = web.create(
             self._why_not_ready,
             self._drainer,
@@ -143,7 +149,7 @@ class Sidecar:
                     await asyncio.wait(running, timeout=0.5)
             await self._membership.leave()
         finally:
-            await self._grpc.stop(0)
+            await self._port.stop(0)
             for runner in (self._rest, self._http):
                 if runner.server:
                     await runner.cleanup()
@@ -155,12 +161,11 @@ class Sidecar:
         settings = self._settings
         tls, client_auth = settings.tls, settings.tls_client_auth
         try:
-            if tls:
-                self._grpc.add_secure_port(str(settings.listen), tls.for_server(client_auth))
-            else:
-                self._grpc.add_insecure_port(str(settings.listen))
-        except RuntimeError:
-            raise CannotStart(f"cannot listen on {settings.listen} (--listen)") from None
+            await self._port.open()
+        except OSError as error:
+            raise CannotStart(
+                f"cannot listen on {settings.listen} (--listen): {error.strerror}"
+            ) from None
         await _listen(self._http, settings.http_listen, "--http-listen")
         if settings.rest_listen:
             context = tls.for_http(client_auth) if tls else None
@@ -170,7 +175,6 @@ class Sidecar:
             self._repository.open()
         except OSError as error:
             raise CannotStart(f"cannot write to --model-dir: {error}") from None
-        await self._grpc.start()
         log.info("listening", grpc=str(settings.listen), http=str(settings.http_listen))
 
     async def _finish_requests(self) -> None:
@@ -184,7 +188,7 @@ class Sidecar:
             watchers.close()
         grace_s = max(deadline - time.monotonic(), _LAST_REQUESTS_S)
         await self._farewell.make_a_lull()
-        await asyncio.gather(self._grpc.stop(grace_s), self._finish_rest(grace_s))
+        await asyncio.gather(self._port.stop(grace_s), self._finish_rest(grace_s))
 
     async def _finish_rest(self, grace_s: float) -> None:
         for site in list(self._rest.sites):
@@ -196,6 +200,7 @@ class Sidecar:
     def _duties(self) -> list[Coroutine[Any, Any, None]]:
         fleet = self._view.fleet
         return [
+            self._port.run(),
             self._view.run(),
             self._view.expire_lapsed(),
             self._watchdog.run(),

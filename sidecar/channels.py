@@ -65,6 +65,10 @@ def brief(error: grpc.RpcError) -> str:
 
 
 def broke(error: grpc.RpcError) -> bool:
+    return means_broken(error.code(), error.details() or "")
+
+
+def means_broken(code: grpc.StatusCode, details: str) -> bool:
     """Whether the error is the connection's. A server may answer UNAVAILABLE itself, and only
     the wording tells the two apart."""
-    return error.code() in _BROKEN_CODES and bool(_BROKEN.match(error.details() or ""))
+    return code in _BROKEN_CODES and bool(_BROKEN.match(details))

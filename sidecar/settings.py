@@ -2,6 +2,7 @@
 
 import socket
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,11 @@ from mesh.draft import Policy
 from sidecar.admin.rights import Rights
 from sidecar.etcd.member import Access
 from sidecar.tls import Certificates
+
+
+class Transport(StrEnum):
+    RELAY = "relay"
+    GRPCIO = "grpcio"
 
 
 class Address(NamedTuple):
@@ -25,9 +31,13 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
     def reachable(self) -> "Address":
         """Where peers reach a server that listens here."""
-        if self.host not in ("0.0.0.0", "::"):
+        if not self.is_wildcard:
             return self
         return Address(socket.gethostbyname(socket.gethostname()), self.port)
 
@@ -51,6 +61,7 @@ class Settings:
     http_listen: Address
     rest_listen: Address | None
     advertise: Address
+    transport: Transport
     etcd: tuple[str, ...]
     mesh: str
     triton: Address

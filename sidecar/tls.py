@@ -1,6 +1,7 @@
 """Certificates, read from disk again whenever they change."""
 
 import ssl
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,7 @@ class Certificates:
         """Raises `ValueError` if the files cannot be used."""
         self._files = files
         self._pems = Pems(None, None, None)
+        self._dialling: tuple[Pems, ssl.SSLContext] | None = None
         if (files.cert is None) != (files.key is None):
             raise ValueError("a certificate and its key must be given together")
         try:
@@ -62,17 +64,36 @@ class Certificates:
         assert first
         return grpc.dynamic_ssl_server_credentials(first, fetch, client_auth)  # type: ignore[arg-type]
 
-    def for_http(self, client_auth: bool) -> ssl.SSLContext:
-        offered, context = self.current(), self._context(client_auth)
+    def for_connection(self) -> tuple[ssl.SSLContext, str]:
+        """For the relay's connections to peers: the context, and the name to ask for, if any."""
+        pems, files = self.current(), self._files
+        if self._dialling is None or self._dialling[0] != pems:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.set_alpn_protocols(["h2"])
+            if pems.ca:
+                context.load_verify_locations(cadata=pems.ca.decode("ascii", errors="ignore"))
+            else:
+                context.load_default_certs()
+            try:
+                if files.cert:
+                    context.load_cert_chain(files.cert, files.key, password=b"")
+                self._dialling = pems, context
+            except OSError:  # A renewal is half written.
+                context = self._dialling[1] if self._dialling else context
+            return context, files.server_name
+        return self._dialling[1], files.server_name
+
+    def for_http(self, client_auth: bool, *protocols: str) -> ssl.SSLContext:
+        offered, context = self.current(), self._context(client_auth, protocols)
 
         def on_hello(connection: ssl.SSLObject, *_: object) -> None:
             nonlocal offered, context
             if (pems := self.current()) != offered:
                 with suppress(OSError):
-                    offered, context = pems, self._context(client_auth)
+                    offered, context = pems, self._context(client_auth, protocols)
             connection.context = context
 
-        outer = self._context(client_auth)
+        outer = self._context(client_auth, protocols)
         outer.sni_callback = on_hello
         return outer
 
@@ -85,11 +106,13 @@ class Certificates:
             self._context(client_auth=False)  # Fails unless they parse, and the key is the cert's.
             self._pems = pems
 
-    def _context(self, client_auth: bool) -> ssl.SSLContext:
+    def _context(self, client_auth: bool, protocols: Sequence[str] = ()) -> ssl.SSLContext:
         context, files = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._files
         if files.cert:
             context.load_cert_chain(files.cert, files.key, password=b"")
         if files.ca:
             context.load_verify_locations(files.ca)
+        if protocols:
+            context.set_alpn_protocols(protocols)
         context.verify_mode = ssl.CERT_REQUIRED if client_auth else ssl.CERT_NONE
         return context

@@ -35,11 +35,6 @@ class Rights:
             raise CallError(StatusCode.UNAUTHENTICATED, details)
 
 
-def http_peer(address: str | None) -> str:
-    """An HTTP caller's address, as gRPC would give it."""
-    return f"ipv6:[{address}]:0" if ":" in (address or "") else f"ipv4:{address}:0"
-
-
 def _presents(authorization: str, token: str) -> bool:
     presented = authorization.encode(errors="replace")
     return bool(token) and hmac.compare_digest(presented, f"Bearer {token}".encode())

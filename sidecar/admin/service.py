@@ -14,6 +14,7 @@ from mesh.state import Phase
 from sidecar.admin import reports
 from sidecar.admin.doctor import Doctor
 from sidecar.admin.specs import Specs, unknown_model
+from sidecar.front import caller
 from sidecar.front.calls import CallError
 from sidecar.front.server import Context
 from sidecar.node.drainer import Drainer
@@ -181,7 +182,7 @@ class Admin:
         presented = str(dict(tuple(context.invocation_metadata() or ())).get("authorization", ""))
         try:
             if changes:
-                self._settings.rights.require_admin(context.peer(), presented)
+                self._settings.rights.require_admin(caller.of(context), presented)
             else:
                 self._settings.rights.require_inference(presented)
             if needs_view and not self._view.synced:

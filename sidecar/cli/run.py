@@ -13,7 +13,7 @@ from sidecar import host_memory
 from sidecar.admin.rights import Rights
 from sidecar.cli.common import certificates
 from sidecar.etcd.member import Access, parse_endpoint
-from sidecar.settings import Address, Limits, Settings
+from sidecar.settings import Address, Limits, Settings, Transport
 from sidecar.tls import TlsFiles
 from sidecar.units import parse_duration, parse_size
 
@@ -42,6 +42,9 @@ def run(
     advertise: Annotated[
         str, _flag("advertise", "HOST:PORT", "Where peers reach this node. Default: from --listen.")
     ] = "",
+    transport: Annotated[
+        str, _flag("transport", "NAME", "What carries ModelInfer: relay or grpcio.")
+    ] = "grpcio",
     etcd: Annotated[str, _flag("etcd", "URLS", "Comma-separated.")] = "http://127.0.0.1:2379",
     mesh: Annotated[
         str, _flag("mesh", "NAME", "Meshes that share an etcd stay apart.")
@@ -153,6 +156,7 @@ def run(
         http_listen=_parsed("http-listen", http_listen, Address.parse),
         rest_listen=_parsed("rest-listen", rest_listen, Address.parse) if rest_listen else None,
         advertise=_parsed("advertise", advertise or listen, _reachable),
+        transport=_parsed("transport", transport, _transport),
         etcd=_parsed("etcd", etcd, _endpoints),
         mesh=_parsed("mesh", mesh, _name),
         triton=triton_at,
@@ -265,6 +269,12 @@ def _reachable(text: str) -> Address:
         return Address.parse(text).reachable()
     except OSError:
         raise ValueError("this host's name does not resolve; say where peers reach it") from None
+
+
+def _transport(text: str) -> Transport:
+    if text not in tuple(Transport):
+        raise ValueError(f"choose from {', '.join(Transport)}")
+    return Transport(text)
 
 
 def _endpoints(text: str) -> tuple[str, ...]:

@@ -1,9 +1,11 @@
 """A call as the router sees it, whatever transport carried it, and the ways it can end."""
 
 import json
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from grpc import StatusCode
 
@@ -19,8 +21,35 @@ FORGET = "triton-mesh-forget"  # Not to be run: its sequence started elsewhere t
 OUTCOME = "triton-mesh-outcome"  # On an error: the `outcome` of one of the classes below.
 HOLDERS = "triton-mesh-holders"  # On a refusal: where else to try.
 
+SMALL_BYTES = 16 * 1024  # A message that is not worth holding against a limit on bytes.
+
+_OWN_PREFIXES = (OWN_PREFIX, "grpc-", ":")
+_OF_ONE_CONNECTION = ("user-agent", "content-type", "content-length", "te", "host")
 _HINTS = 8
 _DETAILS_BYTES = 2000  # Escaped, a status must fit in the 8 KiB of trailers that clients accept.
+
+
+class Envelope(NamedTuple):
+    """What a call's metadata says. These are `Call`'s fields, in its order."""
+
+    metadata: Metadata  # What is passed on to Triton.
+    authorization: str
+    hop: str
+    forget_age_s: float | None
+
+
+def envelope_of(metadata: Iterable[tuple[str, str | bytes]]) -> Envelope:
+    passed_on, authorization, hop, forget_age_s = [], "", "", None
+    for key, value in metadata:
+        if key == HOP:
+            hop = str(value)
+        elif key == FORGET:
+            forget_age_s = float(value) if re.fullmatch(r"\d+\.\d+", str(value)) else 0.0
+        elif key == "authorization":
+            authorization = str(value)
+        elif not key.startswith(_OWN_PREFIXES) and key not in _OF_ONE_CONNECTION:
+            passed_on.append((key, value))
+    return Envelope(tuple(passed_on), authorization, hop, forget_age_s)
 
 
 @dataclass(slots=True)
@@ -28,12 +57,12 @@ class Call:
     method: str
     payload: bytes
     metadata: Metadata = ()
-    deadline: float | None = None  # On the monotonic clock.
-    peer: str = ""  # The caller's address as gRPC writes it: "ipv4:127.0.0.1:4000".
     authorization: str = ""
-    known_model: str = ""  # Set once the name has been found to be a registered model's.
     hop: str = ""
     forget_age_s: float | None = None
+    deadline: float | None = None  # On the monotonic clock.
+    peer: str = ""  # The caller's address as gRPC writes it: "ipv4:127.0.0.1:4000".
+    known_model: str = ""  # Set once the name has been found to be a registered model's.
     # Registers a function to be called once the reply has left, however slowly it is read.
     when_sent: Callable[[Callable[[], None]], None] | None = None
 

@@ -24,7 +24,11 @@ def counted(call: Call) -> Iterator[None]:
         code = "DEADLINE_EXCEEDED" if late else "CANCELLED"
         raise
     finally:
-        if not call.hop:
-            metrics.REQUESTS.labels(call.method, code).inc()
-            if call.known_model and call.method in requests.INFERENCE:
-                metrics.count_inference(call.known_model, code == "OK", time.monotonic() - started)
+        count(call, code, time.monotonic() - started)
+
+
+def count(call: Call, code: str, elapsed_s: float) -> None:
+    if not call.hop:
+        metrics.REQUESTS.labels(call.method, code).inc()
+        if call.known_model and call.method in requests.INFERENCE:
+            metrics.count_inference(call.known_model, code == "OK", elapsed_s)

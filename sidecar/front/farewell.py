@@ -20,15 +20,15 @@ class Farewell:
     def __init__(self, max_connection_age_s: float) -> None:
         self._age_s = max_connection_age_s
         self._called_at = 0.0
-        self._holding = False
+        self.holding = False
         self._released = Pulse()
 
     def note_call(self) -> None:
         self._called_at = time.monotonic()
 
     async def leave_to_reply(self) -> None:
-        if self._holding:
-            await self._released.until(lambda: not self._holding)
+        if self.holding:
+            await self._released.until(lambda: not self.holding)
 
     async def outlast_connections(self, unlisted_at: float, deadline: float) -> None:
         """With an age limit, every connection opened by `unlisted_at` soon gets a GOAWAY that
@@ -39,7 +39,7 @@ class Farewell:
     async def make_a_lull(self) -> None:
         """Hold replies for an instant: a client that waits for one is not sending. Shut down as
         soon as this returns. The replies follow the GOAWAY."""
-        self._holding = True
+        self.holding = True
         started = time.monotonic()
         if started - self._called_at < _GONE_S:
             self._called_at = started
@@ -47,7 +47,7 @@ class Farewell:
         asyncio.get_running_loop().call_later(_LULL_S, self._release)
 
     def _release(self) -> None:
-        self._holding = False
+        self.holding = False
         self._released.fire()
 
     async def _quiet(self, for_s: float, deadline: float) -> None:

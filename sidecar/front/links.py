@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -59,6 +59,7 @@ class Link:
         self.in_flight = 0
         self.used_at = time.monotonic()
         self._max_message_bytes, self._peer = max_message_bytes, peer
+        self._limit_bytes = max_message_bytes + _HEADROOM_BYTES
         self._silent = False
         self._open()
 
@@ -91,8 +92,7 @@ class Link:
 
     def _open(self) -> None:
         options = _PEER_OPTIONS if self._peer else ()
-        limit_bytes = self._max_message_bytes + _HEADROOM_BYTES
-        self._channel = channels.connect(self.address, limit_bytes, options, self._tls)
+        self._channel = channels.connect(self.address, self._limit_bytes, options, self._tls)
         self._pems = self._tls.current() if self._tls else None
 
     @asynccontextmanager
@@ -103,7 +103,8 @@ class Link:
                 await self._connect()
             yield self._channel
         except grpc.aio.AioRpcError as error:
-            raise self._translate(error) from None
+            trailers = {key: str(value) for key, value in error.trailing_metadata() or ()}
+            raise self._error_of(error.code(), error.details() or "", trailers) from None
         except asyncio.CancelledError:
             if _cancelled():
                 raise
@@ -117,36 +118,48 @@ class Link:
         if self._tls and self._tls.current() != self._pems:
             self._open()  # The old channel closes when its last call lets go of it.
         try:
-            async with asyncio.timeout(0.05 if self._silent else _CONNECT_S):
+            async with asyncio.timeout(self._connect_s()):
                 while (state := self._channel.get_state(True)) is not ChannelConnectivity.READY:
                     if state is ChannelConnectivity.TRANSIENT_FAILURE:
                         raise Refused(f"cannot connect to {self.address}")
                     await asyncio.sleep(0.002)
         except TimeoutError:
-            self._silent = True
-            raise Refused(f"{self.address} does not answer") from None
+            raise self._unanswered() from None
         self._silent = False
 
-    def _translate(self, error: grpc.aio.AioRpcError) -> CallError:
-        code, details = error.code(), error.details() or ""
-        trailers = {key: str(value) for key, value in error.trailing_metadata() or ()}
+    def _connect_s(self) -> float:
+        """Only the first request waits for an address that has gone silent."""
+        return 0.05 if self._silent else _CONNECT_S
+
+    def _error_of(self, code: StatusCode, details: str, trailers: Mapping[str, str]) -> CallError:
         if outcome := trailers.get(calls.OUTCOME):
             return calls.from_peer(code, details, outcome, trailers.get(calls.HOLDERS, ""))
         if code is StatusCode.RESOURCE_EXHAUSTED and "message larger than max" in details:
-            limit = words.size(self._max_message_bytes)
-            return CallError(code, f"the reply is larger than {limit} (--max-message-size)")
-        if "failed to connect" in details and channels.broke(error):
+            return self._too_large()
+        broken = channels.means_broken(code, details)
+        if broken and "failed to connect" in details:
             return Refused(f"cannot connect to {self.address}")
         # A sidecar marks every error of its own, so any other is the connection's.
-        if channels.broke(error) or (self._peer and code is not StatusCode.DEADLINE_EXCEEDED):
-            self._silent = self._peer
-            return Lost(f"the connection to {self.address} broke: {details}")
+        if broken or (self._peer and code is not StatusCode.DEADLINE_EXCEEDED):
+            return self._lost(details)
         return CallError(code, details)
+
+    def _unanswered(self) -> Refused:
+        self._silent = True
+        return Refused(f"{self.address} does not answer")
+
+    def _lost(self, cause: str) -> Lost:
+        self._silent = self._peer
+        return Lost(f"the connection to {self.address} broke: {cause}")
+
+    def _too_large(self) -> CallError:
+        details = f"the reply is larger than {words.size(self._max_message_bytes)}"
+        return CallError(StatusCode.RESOURCE_EXHAUSTED, f"{details} (--max-message-size)")
 
 
 class Peers:
-    def __init__(self, max_message_bytes: int, tls: Certificates | None, token: str) -> None:
-        self._max_message_bytes, self._tls = max_message_bytes, tls
+    def __init__(self, link_to: Callable[[str], Link], token: str) -> None:
+        self._link_to = link_to
         self._credentials = (("authorization", f"Bearer {token}"),) if token else ()
         self._links: dict[str, Link] = {}
 
@@ -157,7 +170,7 @@ class Peers:
     def link(self, address: str) -> Link:
         link = self._links.get(address)
         if link is None:
-            link = self._links[address] = Link(address, self._max_message_bytes, True, self._tls)
+            link = self._links[address] = self._link_to(address)
         return link
 
     async def run(self, members: Callable[[], Collection[str]]) -> None:

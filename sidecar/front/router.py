@@ -16,15 +16,13 @@ from mesh.sequences import Step
 from sidecar import metrics
 from sidecar.front import requests
 from sidecar.front.admission import Bounds
-from sidecar.front.calls import Call, CallError, Full, Lost, NotOpen, Refused
+from sidecar.front.calls import SMALL_BYTES, Call, CallError, Full, Lost, NotOpen, Refused
 from sidecar.front.host import Host
 from sidecar.front.links import Peers
 from sidecar.front.routes import Routes
 from sidecar.front.waiting import WaitingRoom
 from sidecar.settings import Limits
 from sidecar.store.view import View
-
-_SMALL_BYTES = 16 * 1024
 
 
 @dataclass(slots=True)
@@ -70,7 +68,7 @@ class Router:
                 reply = await self._serve_for_peer(call, model)
             else:
                 reply = await self.deliver(Attempt(call, model, self.send))
-        if len(reply) > _SMALL_BYTES and call.when_sent:
+        if len(reply) > SMALL_BYTES and call.when_sent:
             call.when_sent(self.bounds.charge(model, len(reply)))
         return reply
 
@@ -84,11 +82,14 @@ class Router:
         except Refused as refusal:
             raise self.with_holders(refusal, model) from None
 
-    def model_of(self, call: Call) -> str:
-        if len(call.payload) > self._limits.message_bytes:
-            sizes = words.size(len(call.payload)), words.size(self._limits.message_bytes)
+    def check_size(self, size_bytes: int) -> None:
+        if size_bytes > self._limits.message_bytes:
+            sizes = words.size(size_bytes), words.size(self._limits.message_bytes)
             details = "the request is {}, more than the limit of {} (--max-message-size)"
             raise CallError(StatusCode.RESOURCE_EXHAUSTED, details.format(*sizes))
+
+    def model_of(self, call: Call) -> str:
+        self.check_size(len(call.payload))
         model = requests.model_of(call)
         call.known_model = model if model in self._view.fleet.specs else ""
         return model

@@ -1,8 +1,7 @@
-"""The gRPC port: inference as raw bytes, with health, reflection and the admin API beside it."""
+"""The grpcio server: inference as raw bytes, with health, reflection and the admin API."""
 
-import re
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,10 @@ from grpc_reflection.v1alpha import reflection
 from tritonclient.grpc import service_pb2
 
 from sidecar import channels
-from sidecar.front import calls
+from sidecar.front import caller, calls
 from sidecar.front.calls import Call, CallError
 from sidecar.front.farewell import Farewell
 from sidecar.front.service import Service
-from sidecar.settings import Limits
 from sidecar.signals import Pulse
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -24,15 +22,20 @@ Context = grpc.aio.ServicerContext[Any, Any]
 # gRPC refuses a message past its limit in its own words. Accepting larger ones than the mesh
 # does lets the error name the flag.
 _OVERSIZE_ACCEPTED = 4
-_NOT_PASSED_ON = (calls.OWN_PREFIX, "grpc-", "user-agent", ":")
 
 
 def create(
-    service: Service, health: "Health", farewell: Farewell, limits: Limits
+    service: Service,
+    health: "Health",
+    farewell: Farewell,
+    max_message_bytes: int,
+    connection_age_s: float,
+    interceptors: Sequence[grpc.aio.ServerInterceptor],
 ) -> grpc.aio.Server:
-    accepted = min(limits.message_bytes * _OVERSIZE_ACCEPTED, channels.LARGEST_MESSAGE_BYTES)
-    age_ms = int(limits.connection_age_s * 1000)
+    accepted = min(max_message_bytes * _OVERSIZE_ACCEPTED, channels.LARGEST_MESSAGE_BYTES)
+    age_ms = int(connection_age_s * 1000)
     server = grpc.aio.server(
+        interceptors=interceptors,
         options=[
             *([("grpc.max_connection_age_ms", age_ms)] if age_ms else []),
             ("grpc.max_receive_message_length", accepted),
@@ -42,7 +45,7 @@ def create(
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.min_ping_interval_without_data_ms", 100),
             ("grpc.http2.max_ping_strikes", 0),
-        ]
+        ],
     )
     methods = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods
     handlers = {method.name: _unary(service, farewell, method.name) for method in methods}
@@ -55,21 +58,12 @@ def create(
 
 
 def call_of(method: str, payload: bytes, context: Context) -> Call:
-    call = Call(method, payload, peer=context.peer())
-    passed_on = []
-    for key, value in context.invocation_metadata() or ():
-        if key == calls.HOP:
-            call.hop = str(value)
-        elif key == calls.FORGET:
-            call.forget_age_s = float(value) if re.fullmatch(r"\d+\.\d+", str(value)) else 0.0
-        elif key == "authorization":
-            call.authorization = str(value)
-        elif not key.startswith(_NOT_PASSED_ON):
-            passed_on.append((key, value))
-    call.metadata = tuple(passed_on)
-    if (remaining_s := context.time_remaining()) is not None:
-        call.deadline = time.monotonic() + remaining_s
-    return call
+    envelope, remaining_s = (
+        calls.envelope_of(context.invocation_metadata() or ()),
+        context.time_remaining(),
+    )
+    deadline = None if remaining_s is None else time.monotonic() + remaining_s
+    return Call(method, payload, *envelope, deadline, caller.of(context))
 
 
 def _unary(

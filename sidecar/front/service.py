@@ -78,6 +78,11 @@ class Service:
                 self._rights.require_inference(call.authorization)
             return await method(call)
 
+    def screen(self, call: Call, size_bytes: int) -> None:
+        """Refuse a request that has only begun to arrive, if it is sure to be refused."""
+        self._rights.require_inference(call.authorization)
+        self._router.check_size(size_bytes)
+
     async def stream(
         self,
         opening: Call,

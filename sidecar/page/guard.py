@@ -6,7 +6,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
-from sidecar.admin.rights import Rights, http_peer
+from sidecar.admin.rights import Rights
+from sidecar.front import caller
 from sidecar.front.calls import CallError
 from sidecar.rest.errors import Forbidden, as_json
 
@@ -48,7 +49,9 @@ def require_admin(request: web.Request, rights: Rights) -> None:
     if _PAGE_HEADER not in request.headers or not _same_origin(request, host):
         raise Forbidden("only the status page itself may ask for this. Use: triton-mesh retry")
     try:
-        rights.require_admin(http_peer(request.remote), request.headers.get("Authorization", ""))
+        rights.require_admin(
+            caller.address(request.remote), request.headers.get("Authorization", "")
+        )
     except CallError:
         if rights.admin_token:
             raise CallError(StatusCode.UNAUTHENTICATED, "Retry needs the admin token") from None

@@ -5,7 +5,7 @@ from typing import Any
 from aiohttp import web
 from tritonclient.grpc import service_pb2 as pb
 
-from sidecar.admin.rights import http_peer
+from sidecar.front import caller
 from sidecar.front.calls import Call
 from sidecar.front.service import Service
 
@@ -28,7 +28,11 @@ class Gateway:
         )
         authorization = request.headers.get("Authorization", "").encode(errors="replace").decode()
         call = Call(
-            method, payload, metadata, peer=http_peer(request.remote), authorization=authorization
+            method,
+            payload,
+            metadata,
+            peer=caller.address(request.remote),
+            authorization=authorization,
         )
         return await self._service.call(call)
 

@@ -18,7 +18,7 @@ from sidecar.local.tools import ToolMissing
 from tests.e2e.puppets import Puppet
 
 MIB = 2**20
-QUICK = ("--drain-linger=300ms", "--lease-ttl=3s")
+QUICK = ("--drain-linger=300ms", "--lease-ttl=3s", "--transport=relay")
 
 
 def needing(make, *arguments, **options):

@@ -11,8 +11,8 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from sidecar.local.process import wait_until
 from sidecar.local.traffic import Traffic, client
 from tests.e2e.harness import cli, metric
-from tests.e2e.relay import Relay
 from tests.e2e.stateful import request
+from tests.e2e.tap import Tap
 
 
 @pytest.fixture
@@ -183,9 +183,9 @@ def test_a_peer_whose_view_lags_is_rerouted_unseen(launch):
     mesh.deploy(mesh.puppet("m").spec())
     [holder] = mesh.holders("m")
     [heir] = mesh.others(holder)
-    with Relay(mesh.etcd.port) as relay:
-        laggard = mesh.add(f"--etcd=http://127.0.0.1:{relay.port}", "--memory=1Ki")
-        relay.flowing.clear()
+    with Tap(mesh.etcd.port) as tap:
+        laggard = mesh.add(f"--etcd=http://127.0.0.1:{tap.port}", "--memory=1Ki")
+        tap.flowing.clear()
         with mesh.traffic("m", laggard, callers=2) as traffic:
             with holder.admin() as admin:
                 assert list(admin.drain(wait=True))[-1].phase == "drained"
@@ -224,7 +224,7 @@ def test_clients_still_connected_at_the_exit_move_on_without_a_failure(launch):
 
     # This one sends without waiting for answers, by a balancer that drops a node that is not ready.
     with (
-        Relay(ageing.port) as service,
+        Tap(ageing.port) as service,
         grpc.insecure_channel(f"127.0.0.1:{service.port}") as channel,
     ):
         infer, calls = GRPCInferenceServiceStub(channel).ModelInfer, []

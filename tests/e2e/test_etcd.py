@@ -23,7 +23,7 @@ from sidecar.store.view import View
 from sidecar.tls import Certificates, TlsFiles
 from tests.e2e.certificates import issue
 from tests.e2e.harness import etcd_call, needing
-from tests.e2e.relay import Relay
+from tests.e2e.tap import Tap
 
 KEYS = Keys("test")
 
@@ -92,12 +92,12 @@ async def test_the_view_resumes_after_a_restart_of_etcd_and_skips_a_dead_endpoin
 
 async def test_the_view_lists_again_after_compaction(server, etcd):
     await put(etcd, "kept", "deleted")
-    with Relay(server.port) as relay:
-        client = Etcd([f"http://127.0.0.1:{relay.port}"])
+    with Tap(server.port) as tap:
+        client = Etcd([f"http://127.0.0.1:{tap.port}"])
         view = View(client, KEYS)
         async with running(view):
             await until(view, lambda: view.current)
-            relay.flowing.clear()
+            tap.flowing.clear()
             await until(view, lambda: not view.current)
             await etcd.commit({KEYS.path(Key(Kind.SPEC, "deleted")): None})
             await put(etcd, "added")
@@ -105,7 +105,7 @@ async def test_the_view_lists_again_after_compaction(server, etcd):
             with pytest.raises(Compacted):
                 async for _ in etcd.watch(KEYS.prefix, view.revision):
                     pass
-            relay.flowing.set()
+            tap.flowing.set()
             await until(view, lambda: set(view.fleet.specs) == {"kept", "added"})
         await client.close()
 

@@ -5,7 +5,7 @@ import signal
 from contextlib import contextmanager
 
 from sidecar.local.process import wait_until
-from tests.e2e.relay import Relay
+from tests.e2e.tap import Tap
 
 
 @contextmanager
@@ -49,29 +49,29 @@ def test_etcd_frozen_until_every_lease_has_expired(launch):
 
 def test_every_lease_lapses_at_once(launch):
     mesh = launch(0)
-    with Relay(mesh.etcd.port) as relay:
+    with Tap(mesh.etcd.port) as tap:
         for _ in range(2):
-            mesh.add(f"--etcd=http://127.0.0.1:{relay.port}", "--lease-ttl=2s")
+            mesh.add(f"--etcd=http://127.0.0.1:{tap.port}", "--lease-ttl=2s")
         with undisturbed(mesh, *deployed(mesh, "a", "b")):
-            relay.cut()
+            tap.cut()
             wait_until(lambda: not mesh.stored("node/"))
-            relay.mend()
+            tap.mend()
             logged(mesh, "the lease has lapsed")
 
 
 def test_etcd_restarted_empty_is_mended_from_the_freshest_view(launch):
     mesh = launch(1)
-    with Relay(mesh.etcd.port) as relay:
-        stale = mesh.add(f"--etcd=http://127.0.0.1:{relay.port}", "--memory=1Ki")
+    with Tap(mesh.etcd.port) as tap:
+        stale = mesh.add(f"--etcd=http://127.0.0.1:{tap.port}", "--memory=1Ki")
         [old] = deployed(mesh, "old")
-        relay.cut()
+        tap.cut()
         newer = mesh.puppet("newer")
         mesh.apply(newer.spec())
         wait_until(lambda: mesh.status("newer").state == "ready")
         with undisturbed(mesh, newer, old):
             mesh.etcd.kill()
             shutil.rmtree(mesh.etcd.folder / "data")
-            relay.mend()
+            tap.mend()
             mesh.etcd.start()
             logged(mesh, "etcd has been wiped")
     assert "writing back" not in stale.sidecar.log.read_text()
@@ -81,10 +81,10 @@ def test_a_sidecar_that_restarts_while_etcd_is_wiped_takes_its_emptiness_for_no_
     mesh = launch(0)
     forgetful = mesh.add()
     [puppet] = deployed(mesh, "m")
-    with Relay(mesh.etcd.port) as relay:
-        mindful = mesh.add(f"--etcd=http://127.0.0.1:{relay.port}", "--memory=1Ki")
+    with Tap(mesh.etcd.port) as tap:
+        mindful = mesh.add(f"--etcd=http://127.0.0.1:{tap.port}", "--memory=1Ki")
         before = mesh.await_state("m", "ready")
-        relay.cut()
+        tap.cut()
         mesh.etcd.kill()
         shutil.rmtree(mesh.etcd.folder / "data")
         forgetful.sidecar.kill()
@@ -92,7 +92,7 @@ def test_a_sidecar_that_restarts_while_etcd_is_wiped_takes_its_emptiness_for_no_
         forgetful.start_sidecar()
         mesh.etcd.start()
         wait_until(lambda: mesh.stored("planner"))
-        relay.mend()
+        tap.mend()
         mesh.await_status("m", before.__eq__)
         assert mesh.ask("m", mindful)
     assert (len(puppet.journal("loads")), puppet.journal("unloads")) == (1, [])

@@ -47,7 +47,7 @@ def test_the_page_shows_a_drain_as_it_happens_and_retry_revives_a_model(launch, 
         assert "the weights are corrupt" in browser.text("#models")
         fraud.release("broken")
         browser.click("[data-model=fraud] .retry")
-        browser.await_text("#outcome", "fraud will be tried again")
+        browser.await_text("#outcome", "fraud has a fresh budget")
         browser.await_text("[data-model=fraud] .badge", "ready")
         browser.screenshot(tmp_path / "revived.png")
         assert mesh.ask("fraud")

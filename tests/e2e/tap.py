@@ -1,4 +1,4 @@
-"""A loopback TCP relay that can hold back what a server sends, or drop everything."""
+"""A loopback TCP tap that can hold back what a server sends, or drop everything."""
 
 import socket
 import threading
@@ -7,7 +7,7 @@ from contextlib import suppress
 from sidecar.local.process import HOST, free_port
 
 
-class Relay:
+class Tap:
     def __init__(self, port):
         self.port, self.upstream = free_port(), port
         self.flowing = threading.Event()

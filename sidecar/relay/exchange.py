@@ -1,0 +1,171 @@
+"""One unary ModelInfer from a client: its upload, its call to the service, and its reply."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Protocol
+
+from grpc import StatusCode
+
+from mesh import words
+from mesh.admission import Shares
+from sidecar.front import counting
+from sidecar.front.calls import SMALL_BYTES, Call, CallError, Full
+from sidecar.front.farewell import Farewell
+from sidecar.http2.frames import Code
+from sidecar.http2.headers import Headers
+from sidecar.http2.stream import Handler, Reset, Stream
+from sidecar.log import log
+from sidecar.relay import messages
+from sidecar.relay.messages import PREFIX, Message, Opening
+
+STALL_S = 60.0
+
+
+class Answering(Protocol):
+    async def call(self, call: Call) -> bytes: ...
+
+    def screen(self, call: Call, size_bytes: int) -> None:
+        """Raises what `call` would, as far as that is known before the payload has come."""
+
+
+@dataclass(frozen=True, slots=True)
+class Desk:
+    """What all exchanges share. The bytes that the router cannot see, because they are still
+    arriving or have yet to leave, are shared out between connections."""
+
+    service: Answering
+    farewell: Farewell
+    uploads: Shares
+    replies: Shares
+
+
+class Exchange(Handler):
+    __slots__ = (
+        "_call",
+        "_desk",
+        "_message",
+        "_reply_bytes",
+        "_screened",
+        "_stalled_s",
+        "_stream",
+        "_task",
+        "_upload_bytes",
+    )
+
+    def __init__(self, desk: Desk, stream: Stream, opening: Opening, peer: str) -> None:
+        self._desk, self._stream = desk, stream
+        envelope, timeout_s = opening
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        self._call = Call(messages.METHOD, b"", *envelope, deadline, peer)
+        self._message = Message()
+        self._task: asyncio.Task[None] | None = None
+        self._upload_bytes = self._reply_bytes = 0
+        self._stalled_s, self._screened = 0.0, False
+
+    def on_headers(self, headers: Headers, end: bool) -> None:
+        if end:
+            self.on_data(b"", True)
+
+    def on_data(self, data: bytes, end: bool) -> None:
+        try:
+            self._message.add(data)
+            if end:
+                self._begin()
+            elif data:
+                self._keep(len(data))
+        except CallError as error:
+            counting.count(self._call, error.code.name, 0.0)
+            self._fail(error)
+
+    def on_sent(self, size_bytes: int) -> None:
+        self._stalled_s = 0.0
+
+    def on_close(self, reset: Reset | None) -> None:
+        if self._task:
+            self._task.cancel()
+        if self._upload_bytes:
+            self._release_upload()
+        if self._reply_bytes:
+            self._desk.replies.give_back(self._call.peer, self._reply_bytes)
+
+    def tick(self, now: float, elapsed_s: float) -> None:
+        """Clients keep their own deadlines, and reset the stream. This is for those that don't."""
+        late = self._call.deadline is not None and now >= self._call.deadline
+        self._stalled_s = 0.0 if self._task else self._stalled_s + elapsed_s
+        if late and not self._reply_bytes:
+            self._fail(CallError(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded"))
+        elif late or self._stalled_s > STALL_S:
+            self._stream.reset(Code.CANCEL)
+
+    def _keep(self, size_bytes: int) -> None:
+        """More is to come. Refuse it now if it will be refused, or else ask for the rest."""
+        call, uploads, declared = self._call, self._desk.uploads, self._message.size_bytes
+        if not self._screened and declared >= 0:
+            self._screened = True
+            self._desk.service.screen(call, declared)
+            if declared > SMALL_BYTES:
+                self._stream.grant(declared)
+        alone = uploads.total == self._upload_bytes
+        if not (declared <= SMALL_BYTES or alone or uploads.admits(call.peer, size_bytes)):
+            raise _full(uploads, "of requests arriving")
+        uploads.take(call.peer, size_bytes)
+        self._upload_bytes += size_bytes
+        self._stalled_s = 0.0
+
+    def _begin(self) -> None:
+        call, replies = self._call, self._desk.replies
+        call.payload = self._message.take()
+        if self._upload_bytes:
+            self._release_upload()
+        if replies.total and replies.held(call.peer) and not replies.admits(call.peer, 0):
+            raise _full(replies, "of replies unread")
+        self._task = asyncio.get_running_loop().create_task(self._answer())
+
+    async def _answer(self) -> None:
+        call, farewell = self._call, self._desk.farewell
+        if not call.hop:
+            farewell.note_call()
+        outcome: bytes | CallError
+        try:
+            outcome = await self._desk.service.call(call)
+        except CallError as error:
+            outcome = error.with_traceback(None)  # Its frames hold the payload.
+        except Exception:
+            log.exception("a request has failed in the sidecar")
+            outcome = CallError(StatusCode.INTERNAL, "the sidecar has failed; its log says why")
+        call.payload = b""
+        if farewell.holding and not call.hop:
+            await farewell.leave_to_reply()
+        self._task = None
+        if isinstance(outcome, bytes):
+            self._reply(outcome)
+        else:
+            self._fail(outcome)
+
+    def _reply(self, reply: bytes) -> None:
+        stream, replies, peer = self._stream, self._desk.replies, self._call.peer
+        if replies.total >= replies.limit and replies.held(peer):
+            details = _full(replies, "of replies unread").details
+            self._fail(CallError(StatusCode.RESOURCE_EXHAUSTED, f"it ran, but {details}"))
+            return
+        stream.send_headers(messages.REPLY_HEAD)
+        stream.send_data(reply, False, PREFIX.pack(0, len(reply)))
+        if stream.queued_bytes:
+            self._reply_bytes = stream.queued_bytes
+            replies.take(peer, self._reply_bytes)
+        stream.send_headers(messages.REPLY_OK, True)
+
+    def _fail(self, error: CallError) -> None:
+        self._stream.send_headers(messages.error_head(error, bool(self._call.hop)), True)
+
+    def _release_upload(self) -> None:
+        self._desk.uploads.give_back(self._call.peer, self._upload_bytes)
+        self._upload_bytes = 0
+
+
+def _full(shares: Shares, what: str) -> Full:
+    details = f"this node has {words.size(shares.total)} {what}, and no more room"
+    return Full(
+        f"{details} for this connection (--max-requests-size)", StatusCode.RESOURCE_EXHAUSTED
+    )

@@ -1,0 +1,180 @@
+"""A link whose ModelInfer goes by the relay's own connection. Other calls use grpcio's."""
+
+import asyncio
+import math
+import time
+from weakref import WeakSet
+
+from grpc import StatusCode
+
+from sidecar.front.calls import CallError, Metadata, Refused
+from sidecar.front.links import Link
+from sidecar.http2.connection import Terms
+from sidecar.http2.frames import LARGEST, Code
+from sidecar.http2.headers import Headers
+from sidecar.http2.stream import Handler, Reset, Stream
+from sidecar.relay import messages
+from sidecar.relay.endpoint import Endpoint
+from sidecar.relay.messages import PREFIX, Message
+from sidecar.settings import Address
+from sidecar.signals import Pulse
+from sidecar.tls import Certificates
+
+# A reply is wanted whole, so nothing holds it back. An error can be a whole traceback.
+_TERMS = Terms(window_bytes=LARGEST, header_bytes=4 * 2**20)
+_OK = (b"grpc-status", b"0")
+_REDIAL_S = 0.1
+_EARLY_S = 0.01  # The other end's clock for a deadline is not quite this one's.
+# Time is counted in ticks, so that a stall of this process is not held against the peer.
+_TICK_S = 0.3
+_SILENT_TICKS = 5
+_GREETING_TICKS = 16
+
+
+class RelayLink(Link):
+    def __init__(
+        self, address: str, max_message_bytes: int, peer: bool, tls: Certificates | None = None
+    ) -> None:
+        super().__init__(address, max_message_bytes, peer, tls)
+        self._upstream: _Upstream | None = None
+        self._upstreams: WeakSet[_Upstream] = WeakSet()  # With those that are being let go.
+
+    async def close(self) -> None:
+        self._abort("it was closed here")
+        await super().close()
+
+    async def sever(self) -> None:
+        self._abort("it has stopped answering")
+        await super().sever()
+
+    async def unary(
+        self, method: str, payload: bytes, metadata: Metadata, timeout_s: float | None
+    ) -> bytes:
+        if method != messages.METHOD:
+            return await super().unary(method, payload, metadata, timeout_s)
+        timeout = messages.timeout_text(timeout_s)
+        head = messages.request_head(self.address, self._tls is not None, metadata, timeout)
+        self.used_at = now = time.monotonic()
+        deadline = math.inf if timeout_s is None else now + timeout_s
+        self.in_flight += 1
+        try:
+            for _ in range(2):  # A request that crosses a GOAWAY has not run.
+                upstream = self._upstream
+                if upstream is None or not (upstream.http2.greeted and upstream.http2.can_open):
+                    upstream = await self._reconnect()
+                reply = _Reply(self._limit_bytes, deadline)
+                reply.stream = stream = upstream.http2.open(head, reply)
+                stream.send_data(payload, True, PREFIX.pack(0, len(payload)))
+                try:
+                    reset = await reply.closed
+                finally:
+                    stream.reset(Code.CANCEL)
+                if reset is None and _OK in reply.trailers:
+                    return reply.message.take()
+                if not (reset and reset.unprocessed):
+                    raise self._why_not(reply, reset)
+            raise Refused(f"{self.address} takes no more requests")
+        finally:
+            self.in_flight -= 1
+
+    def _why_not(self, reply: "_Reply", reset: Reset | None) -> CallError:
+        if reply.message.size_bytes > self._limit_bytes:
+            return self._too_large()
+        code, details, trailers = messages.status_of(reply.trailers)
+        if code in (None, StatusCode.CANCELLED) and time.monotonic() > reply.deadline - _EARLY_S:
+            return CallError(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")
+        if code is None:
+            return self._lost(reset.reason if reset else "its reply is not gRPC")
+        return self._error_of(code, details, trailers)
+
+    async def _reconnect(self) -> "_Upstream":
+        """Wait for the server's greeting: a frozen process's kernel accepts connections too."""
+        upstream = self._upstream
+        if upstream is None or upstream.spent:
+            if upstream:
+                upstream.retire()
+            upstream = self._upstream = _Upstream(pings=self._peer)
+            self._upstreams.add(upstream)
+            security = self._tls.for_connection() if self._tls else (None, "")
+            upstream.dial(Address.parse(self.address), *security)
+        http2 = upstream.http2
+        if not await upstream.changed.until(
+            lambda: http2.greeted or http2.failure, self._connect_s()
+        ):
+            raise self._unanswered()
+        if not (http2.greeted and http2.can_open):
+            raise Refused(f"cannot connect to {self.address}")
+        self._silent = False
+        return upstream
+
+    def _abort(self, reason: str) -> None:
+        for upstream in list(self._upstreams):
+            upstream.abort(reason)
+
+
+class _Reply(Handler):
+    __slots__ = ("_limit_bytes", "closed", "deadline", "message", "stream", "trailers")
+    stream: Stream
+
+    def __init__(self, limit_bytes: int, deadline: float) -> None:
+        self._limit_bytes, self.deadline = limit_bytes, deadline
+        self.message = Message()
+        self.trailers: Headers = ()
+        self.closed: asyncio.Future[Reset | None] = asyncio.Future()
+
+    def on_headers(self, headers: Headers, end: bool) -> None:
+        if end:
+            self.trailers = headers
+
+    def on_data(self, data: bytes, end: bool) -> None:
+        try:
+            self.message.add(data)
+        except CallError as error:
+            self.stream.reset(Code.CANCEL, error.details)
+        if self.message.size_bytes > self._limit_bytes:
+            self.stream.reset(Code.CANCEL)
+
+    def on_close(self, reset: Reset | None) -> None:
+        if not self.closed.done():
+            self.closed.set_result(reset)
+
+
+class _Upstream(Endpoint):
+    def __init__(self, pings: bool) -> None:
+        """Pings find a frozen or unreachable peer within 2 s. Triton would hang up on them."""
+        super().__init__(_TERMS)
+        self.changed = Pulse()
+        self._pings, self._opened_at = pings, time.monotonic()
+        self._silent_ticks = 0
+        self._timer = self._loop.call_later(_TICK_S, self._tick)
+
+    @property
+    def spent(self) -> bool:
+        """Whether it is time for another connection."""
+        if self.http2.greeted:
+            return not self.http2.can_open
+        return self.http2.leaving and time.monotonic() > self._opened_at + _REDIAL_S
+
+    def data_received(self, data: bytes) -> None:
+        self._silent_ticks, waited_for = -1, not self.http2.greeted
+        super().data_received(data)
+        if waited_for:
+            self.changed.fire()
+
+    def abort(self, reason: str) -> None:
+        super().abort(reason)
+        self._timer.cancel()
+        self.changed.fire()
+
+    def _tick(self) -> None:
+        self._timer = self._loop.call_later(_TICK_S, self._tick)
+        http2, now = self.http2, time.monotonic()
+        for stream in list(http2.streams.values()):
+            if isinstance(stream.handler, _Reply) and now > stream.handler.deadline:
+                stream.reset(Code.CANCEL)
+        expecting = not http2.greeted or (self._pings and http2.streams)
+        self._silent_ticks = self._silent_ticks + 1 if expecting else 0
+        if self._silent_ticks >= (_SILENT_TICKS if http2.greeted else _GREETING_TICKS):
+            self.abort("it has stopped answering")
+        elif self._silent_ticks == 1 and http2.greeted:
+            http2.ping()

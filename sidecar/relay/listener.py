@@ -1,0 +1,134 @@
+"""The gRPC port under the relay: it takes connections, sorts their streams, and lets them go."""
+
+import asyncio
+import math
+import random
+import socket
+import time
+from ssl import SSLContext
+
+from mesh.admission import Shares
+from sidecar.front import caller
+from sidecar.front.farewell import Farewell
+from sidecar.http2.connection import Terms
+from sidecar.http2.headers import Headers
+from sidecar.http2.stream import Handler, Stream
+from sidecar.relay import messages
+from sidecar.relay.endpoint import Endpoint
+from sidecar.relay.exchange import STALL_S, Answering, Desk, Exchange
+from sidecar.relay.pipe import Pipes
+from sidecar.settings import Address, Limits
+from sidecar.signals import Pulse, in_slices
+
+_TERMS = Terms(window_bytes=256 * 1024, header_bytes=64 * 1024, streams=4096)
+_TICK_S = 0.25
+_GREETING_S = 20.0
+_GOAWAY_S = 2.0  # For the answer to the ping behind the first GOAWAY.
+_LINGER_S = 2.0
+
+
+class Listener:
+    def __init__(self, service: Answering, farewell: Farewell, limits: Limits) -> None:
+        shares = Shares(limits.request_bytes), Shares(limits.request_bytes)
+        self._desk = Desk(service, farewell, *shares)
+        self._age_s = limits.connection_age_s or math.inf
+        self._server: asyncio.Server | None = None
+        self._clients: set[_Client] = set()
+        self._left = Pulse()
+        self._stopping = False
+
+    async def open(self, address: Address, inner: Address, tls: SSLContext | None) -> None:
+        """Every call but ModelInfer goes to the grpcio server at `inner`."""
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: _Client(self, self._desk, inner, self._age_s * random.uniform(0.9, 1.0)),
+            None if address.is_wildcard else address.host,  # IPv4 and IPv6, as with grpcio.
+            address.port,
+            backlog=socket.SOMAXCONN,
+            ssl=tls,
+        )
+
+    async def run(self) -> None:
+        """One timer serves every connection and deadline. A timer for each would cost more."""
+        while True:
+            await asyncio.sleep(_TICK_S)
+            await in_slices(list(self._clients), _Client.tick)
+
+    async def stop(self, grace_s: float) -> None:
+        self._stopping = True
+        if self._server:
+            self._server.close()
+        for client in self._clients:
+            client.http2.go_away()
+        await self._left.until(lambda: not self._clients, grace_s)
+        for client in list(self._clients):
+            client.abort("the sidecar is exiting")
+
+    def note_arrival(self, client: "_Client") -> None:
+        self._clients.add(client)
+        if self._stopping:
+            client.http2.go_away()
+
+    def note_departure(self, client: "_Client") -> None:
+        self._clients.discard(client)
+        self._left.fire()
+
+
+class _Client(Endpoint):
+    def __init__(self, listener: Listener, desk: Desk, inner: Address, max_age_s: float) -> None:
+        super().__init__(_TERMS, self._accept)
+        self._listener, self._desk, self._pipes = listener, desk, Pipes(inner)
+        self._peer, self._opened_at, self._max_age_s = "", time.monotonic(), max_age_s
+        self._leaving_s = self._unread_s = self._lingered_s = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        if address := transport.get_extra_info("peername"):  # None if it has gone already.
+            self._peer = caller.address(*address[:2])
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._listener.note_arrival(self)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._unread_s = 0.0
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._pipes.close()
+        self._listener.note_departure(self)
+
+    def tick(self) -> None:
+        http2, now = self.http2, time.monotonic()
+        if self._transport is None:
+            return
+        assert http2.patience
+        http2.patience.let_pass(_TICK_S)
+        for handler in [stream.handler for stream in http2.streams.values()]:
+            if isinstance(handler, Exchange):
+                handler.tick(now, _TICK_S)
+
+        unread = self._transport.get_write_buffer_size() > 0
+        self._unread_s += _TICK_S if self._paused or (unread and self._hung_up) else 0
+        self._lingered_s += _TICK_S if self._hung_up and not unread else 0
+        self._leaving_s += _TICK_S if http2.leaving else 0
+        age_s = now - self._opened_at
+        if self._unread_s > STALL_S or self._lingered_s > _LINGER_S:
+            self.abort("it does not read")
+        elif age_s > _GREETING_S and not http2.greeted:
+            self.abort("it says nothing")
+        elif self._leaving_s > _GOAWAY_S:
+            http2.shut_door()
+        elif age_s > self._max_age_s:
+            http2.go_away()
+
+    def _accept(self, stream: Stream, headers: Headers) -> Handler:
+        if opening := messages.opening_of(headers):
+            return Exchange(self._desk, stream, opening, self._peer)
+        return self._pipes.open(stream, headers, self._peer)
+
+    def _hang_up(self, transport: asyncio.Transport) -> None:
+        """The client closes. If this end did, a late frame would make the kernel send a reset,
+        which destroys the replies that the client has yet to read."""
+        if transport.can_write_eof():
+            transport.write_eof()
+        else:
+            transport.close()  # TLS has such a wait of its own.

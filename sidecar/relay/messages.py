@@ -1,0 +1,161 @@
+"""How gRPC is written in HTTP/2: a message's prefix, metadata, timeouts and statuses."""
+
+import binascii
+import math
+import re
+from base64 import b64decode, b64encode
+from functools import lru_cache
+from struct import Struct
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from grpc import StatusCode
+
+from sidecar.front import calls
+from sidecar.front.calls import CallError, Envelope, Metadata
+from sidecar.http2.headers import Headers, encode
+
+METHOD = "ModelInfer"
+PREFIX = Struct(">BI")  # Whether a message is compressed, and its size.
+
+_PATH = f"/{calls.SERVICE}/{METHOD}".encode()
+_CONTENT_TYPE = (b"content-type", b"application/grpc")
+_REPLY = ((b":status", b"200"), _CONTENT_TYPE)
+REPLY_HEAD = encode(_REPLY)
+REPLY_OK = encode([(b"grpc-status", b"0")])
+
+_METADATA_BYTES = 8192  # What gRPC's own servers take. Each header counts 32 more than its text.
+_NAME = re.compile(rb":?[0-9a-z_.\-]+")
+_VALUE = re.compile(rb"[ -~]*")
+_TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
+_UNITS_S = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_ESCAPED = re.compile(rb"[^ -~]|%|^ | \Z")
+_CODES = {b"%d" % code.value[0]: code for code in StatusCode}
+
+
+class Opening(NamedTuple):
+    envelope: Envelope
+    timeout_s: float | None
+
+
+class Message:
+    """The one message of a unary request or reply, as its frames arrive."""
+
+    __slots__ = ("_head", "_missing", "_parts", "size_bytes")
+
+    def __init__(self) -> None:
+        self.size_bytes = self._missing = -1  # Until the prefix has come.
+        self._head = b""
+        self._parts: list[bytes] = []
+
+    def add(self, data: bytes) -> None:
+        if self.size_bytes < 0:
+            data = self._head + data
+            if len(data) < PREFIX.size:
+                self._head = data
+                return
+            compressed, self.size_bytes = PREFIX.unpack_from(data)
+            if compressed:
+                raise _malformed("it is compressed, and no encoding was agreed")
+            self._missing, data = self.size_bytes, data[PREFIX.size :]
+        self._parts.append(data)
+        self._missing -= len(data)
+        if self._missing < 0:
+            raise _malformed("a unary call has one message, and more follows it")
+
+    def take(self) -> bytes:
+        if self._missing:
+            raise _malformed("it is cut short")
+        parts, self._parts = self._parts, []
+        return b"".join(parts)
+
+
+@lru_cache(maxsize=256)
+def opening_of(headers: Headers) -> Opening | None:
+    """None unless this is a plain, well-formed ModelInfer. Anything else is for grpcio to judge."""
+    found = dict(headers)
+    timeout = _TIMEOUT.fullmatch(found.get(b"grpc-timeout", b""))
+    plain = (
+        found.get(b":path") == _PATH
+        and found.get(b":method") == b"POST"
+        and found.get(b"content-type") in (b"application/grpc", b"application/grpc+proto")
+        and found.get(b"grpc-encoding", b"identity") == b"identity"
+        and (timeout or b"grpc-timeout" not in found)
+        and sum(len(name) + len(value) + 32 for name, value in headers) <= _METADATA_BYTES
+        and all(_legal(name, value) for name, value in headers)
+    )
+    if not plain:
+        return None
+    try:
+        envelope = calls.envelope_of(_read(name, value) for name, value in headers)
+    except binascii.Error:
+        return None
+    return Opening(envelope, int(timeout[1]) * _UNITS_S[timeout[2]] if timeout else None)
+
+
+@lru_cache(maxsize=256)
+def request_head(address: str, secure: bool, metadata: Metadata, timeout: bytes) -> bytes:
+    headers = [
+        (b":method", b"POST"),
+        (b":scheme", b"https" if secure else b"http"),
+        (b":path", _PATH),
+        (b":authority", address.encode()),
+        _CONTENT_TYPE,
+        (b"te", b"trailers"),
+        (b"grpc-accept-encoding", b"identity"),
+        *([(b"grpc-timeout", timeout)] if timeout else []),
+        *_written(metadata),
+    ]
+    if len(block := encode(headers)) > 2 * _METADATA_BYTES:  # It could cost the connection.
+        raise CallError(StatusCode.RESOURCE_EXHAUSTED, "the request's headers are too large")
+    return block
+
+
+def timeout_text(timeout_s: float | None) -> bytes:
+    """Rounded up to three digits, so that the headers of one caller's requests repeat."""
+    if timeout_s is None:
+        return b""
+    if timeout_s >= 100:
+        return b"%dS" % min(math.ceil(timeout_s), 99_999_999)
+    step_ms = 100 if timeout_s >= 10 else 10 if timeout_s >= 1 else 1
+    return b"%dm" % (max(math.ceil(timeout_s * 1000 / step_ms), 1) * step_ms)
+
+
+def error_head(error: CallError, for_peer: bool) -> bytes:
+    """A whole reply: headers and trailers in one block."""
+    text = _ESCAPED.sub(lambda match: b"%%%02X" % match[0][0], error.brief().encode())
+    status = (b"grpc-status", b"%d" % error.code.value[0]), (b"grpc-message", text)
+    return encode([*_REPLY, *status, *_written(error.trailers() if for_peer else ())])
+
+
+def status_of(trailers: Headers) -> tuple[StatusCode | None, str, dict[str, str]]:
+    """The code, if there is one, with the message and the other trailers."""
+    found = {name.decode("latin-1"): value.decode(errors="replace") for name, value in trailers}
+    code = _CODES.get(found.get("grpc-status", "").encode())
+    return code, unquote(found.get("grpc-message", "")), found
+
+
+def _legal(name: bytes, value: bytes) -> bool:
+    return bool(_NAME.fullmatch(name) and _VALUE.fullmatch(value))
+
+
+def _read(name: bytes, value: bytes) -> tuple[str, str | bytes]:
+    if name.endswith(b"-bin"):
+        return name.decode(), b64decode(value + b"=" * (-len(value) % 4), validate=True)
+    return name.decode(), value.decode()
+
+
+def _written(metadata: Metadata) -> list[tuple[bytes, bytes]]:
+    pairs = [
+        (name.encode(), b64encode(value).rstrip(b"=") if type(value) is bytes else _text(value))
+        for name, value in metadata
+    ]
+    return [pair for pair in pairs if _legal(*pair)]
+
+
+def _text(value: object) -> bytes:
+    return str(value).encode(errors="replace")
+
+
+def _malformed(why: str) -> CallError:
+    return CallError(StatusCode.INTERNAL, f"malformed gRPC message: {why}")

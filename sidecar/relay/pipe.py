@@ -1,0 +1,70 @@
+"""Joins a client's stream to one of the grpcio server in this process, frame for frame.
+
+Each side is granted only what the other has taken, so a slow reader slows the sender.
+"""
+
+from sidecar.front import caller
+from sidecar.http2.connection import Terms
+from sidecar.http2.frames import Code
+from sidecar.http2.headers import Headers, encode
+from sidecar.http2.stream import Handler, Reset, Stream
+from sidecar.relay.endpoint import Endpoint
+from sidecar.settings import Address
+
+_TERMS = Terms(window_bytes=256 * 1024, header_bytes=2**20)
+_CALLER = caller.HEADER.encode()
+
+
+class Pipes:
+    """Each client has an inner connection of its own, so it can do no harm to another's."""
+
+    def __init__(self, inner: Address) -> None:
+        self._inner = inner
+        self._endpoint: Endpoint | None = None
+
+    def open(self, outer: Stream, headers: Headers, peer: str) -> Handler:
+        if self._endpoint is None or not self._endpoint.http2.can_open:
+            self.close()
+            self._endpoint = Endpoint(_TERMS)
+            self._endpoint.dial(self._inner)
+        passed_on = [(name, value) for name, value in headers if name != _CALLER]
+        block = encode([*passed_on, (_CALLER, caller.stamp(peer).encode())])
+        return _Inbound(self._endpoint.http2.open(block, _Half(outer)))
+
+    def close(self) -> None:
+        if self._endpoint:
+            self._endpoint.retire()
+
+
+class _Half(Handler):
+    """Does to the other stream what happens to its own."""
+
+    __slots__ = ("_other",)
+
+    def __init__(self, other: Stream) -> None:
+        self._other = other
+
+    def on_headers(self, headers: Headers, end: bool) -> None:
+        self._other.send_headers(encode(headers), end)
+
+    def on_data(self, data: bytes, end: bool) -> None:
+        if data or end:
+            self._other.send_data(data, end)
+
+    def on_sent(self, size_bytes: int) -> None:
+        self._other.grant(size_bytes)
+
+    def on_close(self, reset: Reset | None) -> None:
+        if reset:
+            self._other.reset(reset.code)
+
+
+class _Inbound(_Half):
+    __slots__ = ()
+
+    def on_headers(self, headers: Headers, end: bool) -> None:
+        """The first have been passed on already, and gRPC has no use for a client's trailers."""
+        self.on_data(b"", end)
+
+    def on_close(self, reset: Reset | None) -> None:
+        self._other.reset(Code.CANCEL)
