@@ -4,6 +4,8 @@ import fcntl
 import hashlib
 import os
 import platform
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -56,13 +58,13 @@ def program(name: str, debian: str = "", conda: str = "") -> str:
     home = cache() / name
     ways: list[Callable[[], object]] = []
     if debian and shutil.which("apt-get") and shutil.which("dpkg"):
-        ways.append(lambda: _unpack_debian(debian, home))
+        ways.append(lambda: _unpack_debian(debian, home, name))
     if conda and (tool := next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)):
         create = [tool, "create", "-y", "-p", str(home), "--override-channels", "-c", "conda-forge"]
         ways.append(lambda: _run([*create, conda]))
     advice = f"{name} is not on PATH. Install it (Debian: {debian or '-'}; conda: {conda or '-'})."
     _install(home, name, ways, advice)
-    return str(next(p for d in ("usr/bin", "usr/sbin", "bin") if (p := home / d / name).exists()))
+    return str(_find(home, name))
 
 
 def triton(packages: Sequence[str] = ()) -> TritonProgram:
@@ -139,14 +141,29 @@ def _pip(home: Path, *arguments: str) -> None:
     _run([str(home / "bin" / "python"), "-m", "pip", "install", "--quiet", *arguments])
 
 
-def _unpack_debian(package: str, home: Path) -> None:
+def _find(home: Path, name: str) -> Path:
+    return next(p for d in ("bin", "usr/bin", "usr/sbin") if (p := home / d / name).exists())
+
+
+def _unpack_debian(package: str, home: Path, name: str) -> None:
+    """With the libraries that this machine lacks, and a launcher that finds them."""
     with tempfile.TemporaryDirectory() as scratch:
         (lists := Path(scratch, "lists", "partial")).mkdir(parents=True)
         apt = ["apt-get", "-q", "-o", f"Dir::State::Lists={lists.parent}"]
         apt += ["-o", f"Dir::Cache={scratch}", "-o", "Debug::NoLocking=1"]
         _run([*apt, "-o", "APT::Update::Post-Invoke::=", "update"], check=False)
-        _run([*apt, "download", package], cwd=scratch)
-        _run(["dpkg", "-x", str(next(Path(scratch).glob("*.deb"))), str(home)])
+        plan = _run(
+            [*apt, "install", "--simulate", "--no-install-recommends", package], check=False
+        )
+        absent = re.findall(r"^Inst (lib\S+) \(", plan, re.MULTILINE)  # Upgrades have a "[".
+        _run([*apt, "download", package, *absent], cwd=scratch)
+        for archive in Path(scratch).glob("*.deb"):
+            _run(["dpkg", "-x", str(archive), str(home)])
+    if folders := sorted({str(library.parent) for library in home.rglob("lib*.so.*")}):
+        path, real = shlex.quote(os.pathsep.join(folders)), shlex.quote(str(_find(home, name)))
+        (launcher := home / "bin" / name).parent.mkdir(exist_ok=True)
+        launcher.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={path} exec {real} "$@"\n')
+        launcher.chmod(0o755)
 
 
 def _install(home: Path, what: str, ways: Sequence[Callable[[], object]], advice: str) -> None:
