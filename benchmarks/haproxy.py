@@ -1,14 +1,16 @@
-"""Debian's HAProxy in front of a local cluster, checking each node's /ready."""
+"""Debian's HAProxy in front of a local cluster, or of one gRPC server."""
 
+import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks.common import Proxy
 from sidecar.local import tools
 from sidecar.local.cluster import LocalNode
 from sidecar.local.process import HOST, Process, free_port, listening
 
-_CONFIG = """\
+_COMMON = """\
 defaults
   mode http
   timeout connect 2s
@@ -17,30 +19,56 @@ defaults
   retries 0
 frontend callers
   bind {host}:{port} proto h2
-  default_backend mesh
-backend mesh
-  option httpchk GET /ready
-{servers}
+  default_backend servers
+backend servers
 """
-_SERVER = (
+_CHECKED = (
     "  server {n.name} {n.address} proto h2"
-    " check port {n.http_port} check-proto h1 inter 500ms fall 1 rise 1"
+    " check port {n.http_port} check-proto h1 inter 500ms fall 1 rise 1\n"
 )
+_TUNED = """\
+  http-reuse always
+  server only {address} proto h2
+global
+  nbthread 1
+  maxconn 256
+  tune.bufsize 65536
+"""
+
+
+def version() -> str:
+    return subprocess.check_output([_program(), "-v"], text=True).split()[2].split("-")[0]
 
 
 @contextmanager
 def balancing(nodes: Sequence[LocalNode], folder: Path) -> Iterator[str]:
     """Yields its address. It retries nothing, so every failure reaches the caller."""
-    port, config = free_port(), folder / "haproxy.cfg"
-    servers = "\n".join(_SERVER.format(n=node) for node in nodes)
-    config.write_text(_CONFIG.format(host=HOST, port=port, servers=servers))
-    log = folder / "haproxy.log"
-    command = [tools.program("haproxy", debian="haproxy"), "-db", "-f", str(config)]
-    process = Process("HAProxy", command, log)
-    try:
+    backend = "  option httpchk GET /ready\n" + "".join(_CHECKED.format(n=node) for node in nodes)
+    with _started(backend, folder) as (address, process):
         # It takes every server to be up until its first check.
         absent = sum(node.get("/ready")[0] != 200 for node in nodes)
-        process.await_ready(lambda: listening(port) and log.read_text().count("is DOWN") >= absent)
-        yield f"{HOST}:{port}"
+        process.await_ready(lambda: process.log.read_text().count("is DOWN") >= absent)
+        yield address
+
+
+@contextmanager
+def proxying(address: str, folder: Path) -> Iterator[Proxy]:
+    """With one thread."""
+    with _started(_TUNED.format(address=address), folder) as (front, process):
+        yield Proxy(front, process.pid)
+
+
+@contextmanager
+def _started(backend: str, folder: Path) -> Iterator[tuple[str, Process]]:
+    port, config = free_port(), folder / "haproxy.cfg"
+    config.write_text(_COMMON.format(host=HOST, port=port) + backend)
+    process = Process("HAProxy", [_program(), "-db", "-f", str(config)], folder / "haproxy.log")
+    try:
+        process.await_ready(lambda: listening(port))
+        yield f"{HOST}:{port}", process
     finally:
         process.kill()
+
+
+def _program() -> str:
+    return tools.program("haproxy", debian="haproxy")

@@ -3,24 +3,11 @@
 import argparse
 import time
 
-from prometheus_client.parser import text_string_to_metric_families
-
-from benchmarks.common import cluster_of, peak_memory_bytes, report
+from benchmarks.common import cluster_of, peak_memory_bytes, report, samples, settle
 from mesh.spec import Recipe, Spec
 from sidecar.local import echo
 from sidecar.local.cluster import LocalNode
-from sidecar.local.process import wait_until
 from sidecar.local.traffic import ask, client
-
-
-def samples(node: LocalNode, name: str) -> dict[str, float]:
-    families = text_string_to_metric_families(node.get("/metrics", 30)[1])
-    return {
-        "".join(sample.labels.values()): sample.value
-        for family in families
-        for sample in family.samples
-        if sample.name == name
-    }
 
 
 def worst(node: LocalNode, histogram: str) -> str:
@@ -28,17 +15,6 @@ def worst(node: LocalNode, histogram: str) -> str:
     buckets = samples(node, f"triton_mesh_{histogram}_seconds_bucket")
     bound = min(float(le) for le, count in buckets.items() if count == buckets["+Inf"])
     return f"<= {bound * 1000:g} ms"
-
-
-def settle(node: LocalNode) -> None:
-    """Until the planner has nothing more to write."""
-
-    def quiet() -> bool:
-        before = samples(node, "process_cpu_seconds_total")[""]
-        time.sleep(2)
-        return samples(node, "process_cpu_seconds_total")[""] - before < 0.2
-
-    wait_until(quiet, 900)
 
 
 def main() -> None:

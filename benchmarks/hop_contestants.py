@@ -1,0 +1,105 @@
+"""Starts each way of reaching a Triton that serves the cheapest of Python models."""
+
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import envoy, haproxy, nginx
+from benchmarks.common import cluster_of, deploy, samples, settle
+from mesh.spec import Recipe, Spec
+from mesh.state import copy_name
+from sidecar.local.cluster import LocalNode
+from sidecar.local.process import wait_until
+
+MODEL = "echo"
+FEW_MODELS, MANY_MODELS = 10, 10_000
+PROXIES = {"nginx": nginx, "haproxy": haproxy, "envoy": envoy}
+TITLES = {
+    "direct": "no proxy",
+    "nginx": "nginx",
+    "haproxy": "HAProxy",
+    "envoy": "Envoy",
+    "relay": "relay",
+    "crowded": f"relay, {MANY_MODELS:,} models",
+    "peer": "relay, through a peer",
+    "grpcio": "grpcio",
+}
+
+_CONFIG = """\
+backend: "python"
+input [{ name: "IN", data_type: TYPE_UINT8, dims: [-1] }]
+output [{ name: "OUT", data_type: TYPE_UINT8, dims: [-1] }]
+instance_group [{ kind: KIND_CPU }]
+"""
+_MODEL = """\
+import triton_python_backend_utils as pb
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [
+            pb.InferenceResponse([pb.Tensor("OUT", request.inputs()[0].as_numpy())])
+            for request in requests
+        ]
+"""
+
+
+class Contestant(NamedTuple):
+    name: str
+    address: str
+    model: str  # As its requests must name it.
+    pids: tuple[int, ...]  # Of every process between the caller and Triton.
+    triton: str
+    copy: str  # The model's name in that Triton.
+
+
+@contextmanager
+def started(names: Collection[str]) -> Iterator[list[Contestant]]:
+    """Those named, and always "direct". Only "crowded" and "grpcio" have a Triton of their own."""
+    with cluster_of(0) as cluster, ExitStack() as stack:
+        flags = {
+            "relay": ("--mesh=main", "--transport=relay"),
+            "peer": ("--mesh=main", "--transport=relay", "--memory=1Ki"),
+            "crowded": ("--mesh=crowded", "--transport=relay"),
+            "grpcio": ("--mesh=grpcio", "--transport=grpcio"),
+        }
+        nodes = {name: cluster.prepare(*flags[name]) for name in flags if name in {"relay", *names}}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(LocalNode.start, nodes.values()))
+
+        recipe, found = _write_model(cluster.folder / MODEL), {}
+        for name, node in nodes.items():
+            if name != "peer":
+                copy = _register(node, recipe, MANY_MODELS if name == "crowded" else FEW_MODELS)
+                pids: tuple[int, ...] = (node.sidecar.pid,)
+                found[name] = Contestant(name, node.address, MODEL, pids, node.triton.address, copy)
+        relay = found["relay"]
+        if entry := nodes.get("peer"):
+            pids = (entry.sidecar.pid, *relay.pids)
+            found["peer"] = relay._replace(name="peer", address=entry.address, pids=pids)
+        direct = relay._replace(name="direct", address=relay.triton, model=relay.copy, pids=())
+        for name in PROXIES.keys() & names:
+            proxy = stack.enter_context(PROXIES[name].proxying(direct.address, cluster.folder))
+            found[name] = direct._replace(name=name, address=proxy.address, pids=(proxy.pid,))
+        yield [direct, *(found[name] for name in TITLES if name in names and name != "direct")]
+
+
+def _write_model(folder: Path) -> Recipe:
+    (folder / "1").mkdir(parents=True)
+    (folder / "config.pbtxt").write_text(_CONFIG)
+    (folder / "1" / "model.py").write_text(_MODEL)
+    return Recipe(str(folder))
+
+
+def _register(node: LocalNode, recipe: Recipe, models: int) -> str:
+    """One is loaded and the rest are on demand. Returns Triton's name for the one."""
+    deploy(node, [Spec(MODEL, recipe, max_copies=1)])
+    idle = [Spec(f"idle-{number}", recipe, min_copies=0) for number in range(models - 1)]
+    with node.admin() as admin:
+        for start in range(0, len(idle), 500):
+            admin.apply(idle[start : start + 500])
+        wait_until(lambda: samples(node, "triton_mesh_models")["idle"] == len(idle), 900, 0.5)
+        settle(node)
+        return copy_name(MODEL, admin.status(MODEL)[0].serving_revision)

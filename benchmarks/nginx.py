@@ -1,0 +1,78 @@
+"""Debian's nginx in front of one gRPC server, as a single process."""
+
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.common import Proxy
+from sidecar.local import tools
+from sidecar.local.process import HOST, Process, free_port, listening
+
+# With its default buffers, a large message costs it three times the CPU.
+_CONFIG = """\
+daemon off;
+master_process off;
+pid nginx.pid;
+error_log stderr warn;
+events {{ worker_connections 1024; }}
+http {{
+  access_log off;
+  client_body_temp_path temp;
+  fastcgi_temp_path temp;
+  proxy_temp_path temp;
+  scgi_temp_path temp;
+  uwsgi_temp_path temp;
+
+  keepalive_requests 1000000000;
+  client_max_body_size 0;
+  client_body_buffer_size 1m;
+  http2_chunk_size 16k;
+  grpc_buffer_size 256k;
+
+  upstream only {{
+    server {address};
+    keepalive 128;
+    keepalive_requests 1000000000;
+    keepalive_timeout 1h;
+  }}
+  server {{
+    listen {host}:{port} http2;
+    location / {{
+      grpc_pass grpc://only;
+      grpc_next_upstream off;
+    }}
+  }}
+}}
+"""
+
+
+def version() -> str:
+    output = subprocess.check_output([_program(), "-v"], stderr=subprocess.STDOUT, text=True)
+    return output.partition("/")[2].split()[0]
+
+
+@contextmanager
+def proxying(address: str, folder: Path) -> Iterator[Proxy]:
+    """It retries nothing, so every failure reaches the caller."""
+    port = free_port()
+    (home := folder.absolute() / f"nginx-{port}").mkdir()
+    (home / "nginx.conf").write_text(_CONFIG.format(host=HOST, port=port, address=address))
+    command = [_program(), "-p", str(home), "-c", "nginx.conf", "-e", "stderr"]
+    process = Process("nginx", command, home / "nginx.log")
+    try:
+        process.await_ready(lambda: listening(port))
+        yield Proxy(f"{HOST}:{port}", process.pid)
+    finally:
+        process.kill()
+
+
+@contextmanager
+def in_front_of(address: str, folder: Path) -> Iterator[str]:
+    """Yields its address."""
+    with proxying(address, folder) as proxy:
+        yield proxy.address
+
+
+def _program() -> str:
+    return tools.program("nginx", debian="nginx")
