@@ -15,7 +15,9 @@ class Port:
     ) -> None:
         self._settings, limits = settings, settings.limits
         relayed = settings.transport is Transport.RELAY
-        self._relay = Listener(service, farewell, limits) if relayed else None
+        self._relay = None
+        if relayed:
+            self._relay = Listener(service, farewell, limits.request_bytes, limits.connection_age_s)
         self.grpc = server.create(
             service,
             health,

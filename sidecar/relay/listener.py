@@ -17,7 +17,7 @@ from sidecar.relay import messages
 from sidecar.relay.endpoint import Endpoint
 from sidecar.relay.exchange import STALL_S, Answering, Desk, Exchange
 from sidecar.relay.pipe import Pipes
-from sidecar.settings import Address, Limits
+from sidecar.settings import Address
 from sidecar.signals import Pulse, in_slices
 
 _TERMS = Terms(window_bytes=256 * 1024, header_bytes=64 * 1024, streams=4096)
@@ -28,10 +28,11 @@ _LINGER_S = 2.0
 
 
 class Listener:
-    def __init__(self, service: Answering, farewell: Farewell, limits: Limits) -> None:
-        shares = Shares(limits.request_bytes), Shares(limits.request_bytes)
-        self._desk = Desk(service, farewell, *shares)
-        self._age_s = limits.connection_age_s or math.inf
+    def __init__(
+        self, service: Answering, farewell: Farewell, limit_bytes: int, max_age_s: float
+    ) -> None:
+        self._desk = Desk(service, farewell, Shares(limit_bytes), Shares(limit_bytes))
+        self._age_s = max_age_s or math.inf
         self._server: asyncio.Server | None = None
         self._clients: set[_Client] = set()
         self._left = Pulse()

@@ -1,0 +1,94 @@
+"""The relay before a service that obeys its requests: python -m tests.relay.server PORT"""
+
+import asyncio
+import sys
+from contextlib import asynccontextmanager
+
+import grpc
+import uvloop
+
+from sidecar.front import caller
+from sidecar.front.calls import CallError
+from sidecar.front.farewell import Farewell
+from sidecar.local.process import HOST, free_port
+from sidecar.relay.listener import Listener
+from sidecar.settings import Address
+
+MIB = 2**20
+LIMIT_BYTES = 16 * MIB
+MESSAGE_BYTES = 64 * MIB
+
+
+class Obliging:
+    """`hang` does, `size N` gets N bytes, `fail TEXT` an error, and all else an echo."""
+
+    def __init__(self):
+        self.last_call = None
+        self.hanging = self.streamed_bytes = 0
+
+    def screen(self, call, size_bytes):
+        if size_bytes > MESSAGE_BYTES:
+            raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, "too large")
+
+    async def call(self, call):
+        self.last_call = call
+        order, _, rest = call.payload.partition(b" ")
+        if order == b"hang":
+            self.hanging += 1
+            try:
+                await asyncio.Future()
+            finally:
+                self.hanging -= 1
+        if order == b"fail":
+            raise CallError(grpc.StatusCode.NOT_FOUND, rest.decode())
+        return b"x" * int(rest) if order == b"size" else call.payload
+
+    async def who(self, _, context):
+        return caller.of(context).encode()
+
+    async def mirror(self, requests, _):
+        async for request in requests:
+            yield request
+
+    async def endless(self, *_):
+        self.hanging += 1
+        try:
+            while True:
+                yield b"x" * 100_000
+                self.streamed_bytes += 100_000
+        finally:
+            self.hanging -= 1
+
+
+@asynccontextmanager
+async def serving(port=0, max_age_s=0):
+    """Yields the service, which is told its `address`, `inner` address and `listener`."""
+    service = Obliging()
+    inner = grpc.aio.server(interceptors=[caller.RelayOnly()])
+    handlers = {
+        "Who": grpc.unary_unary_rpc_method_handler(service.who),
+        "Mirror": grpc.stream_stream_rpc_method_handler(service.mirror),
+        "Endless": grpc.unary_stream_rpc_method_handler(service.endless),
+    }
+    inner.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", handlers)])
+    service.inner = Address(HOST, inner.add_insecure_port(f"{HOST}:0"))
+    service.address = Address(HOST, port or free_port())
+    service.listener = Listener(service, Farewell(0), LIMIT_BYTES, max_age_s)
+    await inner.start()
+    await service.listener.open(service.address, service.inner, None)
+    ticking = asyncio.create_task(service.listener.run())
+    try:
+        yield service
+    finally:
+        await service.listener.stop(0)
+        await inner.stop(0)
+        ticking.cancel()
+
+
+async def main():
+    async with serving(int(sys.argv[1])):
+        await asyncio.Future()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

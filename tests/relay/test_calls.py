@@ -1,0 +1,178 @@
+"""Calls through the relay's two ends, and through its pipe to grpcio."""
+
+import asyncio
+
+import grpc
+import pytest
+from hyperframe import frame
+
+from sidecar import channels
+from sidecar.front import caller
+from sidecar.front.calls import HOP, CallError, Lost, Refused
+from sidecar.local.process import HOST, free_port
+from sidecar.relay import messages
+from sidecar.relay.link import RelayLink
+from tests.relay import raw
+from tests.relay.raw import Raw
+from tests.relay.server import MESSAGE_BYTES, MIB, serving
+
+AS_A_PEER = ((HOP, "r1"),)
+
+
+@pytest.fixture
+async def service():
+    async with serving() as service:
+        yield service
+
+
+@pytest.fixture
+async def link(service):
+    link = RelayLink(str(service.address), 4 * MIB, peer=True)
+    yield link
+    await link.close()
+
+
+@pytest.fixture
+async def channel(service):
+    async with channels.connect(str(service.address)) as channel:
+        yield channel
+
+
+def infer(link, payload, metadata=AS_A_PEER, timeout_s=None):
+    return link.unary("ModelInfer", payload, metadata, timeout_s)
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
+async def raw_reply(service, *frames, source=HOST):
+    def converse():
+        with Raw(service.address.port, source=source) as client:
+            client.send(*frames)
+            return client.reply()
+
+    return await asyncio.to_thread(converse)
+
+
+async def test_metadata_and_deadlines_cross_whole(service, link, channel):
+    metadata = (("traceparent", "00-ab-01"), ("key-bin", bytes(range(256))), ("tenant", "a b"))
+    await infer(link, b"", (*metadata, ("authorization", "Bearer t"), *AS_A_PEER), 30)
+    call = service.last_call
+    assert (call.metadata, call.authorization, call.hop) == (metadata, "Bearer t", "r1")
+    assert 0 < call.timeout_s() <= 30
+    await channel.unary_unary(raw.INFER)(b"", metadata=metadata)
+    assert (service.last_call.metadata, service.last_call.deadline) == (metadata, None)
+
+
+@pytest.mark.parametrize("text", [" 100%20 é\nnext ", ""])
+async def test_an_errors_text_crosses_whole(link, channel, text):
+    with pytest.raises(CallError) as ours:
+        await infer(link, f"fail {text}".encode())
+    with pytest.raises(grpc.RpcError) as theirs:
+        await channel.unary_unary(raw.INFER)(f"fail {text}".encode())
+    assert (ours.value.code, ours.value.details) == (theirs.value.code(), theirs.value.details())
+    assert (ours.value.code, ours.value.details) == (grpc.StatusCode.NOT_FOUND, text)
+
+
+@pytest.mark.parametrize(
+    ("timeout_s", "text"),
+    [(0, b"1m"), (0.0301, b"31m"), (4.9991, b"5000m"), (59.99, b"60000m"), (1e12, b"99999999S")],
+)
+def test_a_timeout_is_never_passed_on_shorter(timeout_s, text):
+    assert messages.timeout_text(timeout_s) == text
+
+
+async def test_a_reply_past_the_limit_costs_that_call_only(service, link):
+    other = asyncio.ensure_future(infer(link, b"hang"))
+    await until(lambda: service.hanging)
+    with pytest.raises(CallError, match="--max-message-size"):
+        await infer(link, b"size 5000000")
+    assert len(await infer(link, b"size 4000000")) == 4_000_000
+    assert not other.done()
+    other.cancel()
+    await until(lambda: not service.hanging)
+
+
+async def test_a_request_that_never_left_is_refused_and_one_under_way_is_lost(service, link):
+    dead = RelayLink(f"{HOST}:{free_port()}", MIB, peer=True)
+    with pytest.raises(Refused):
+        await infer(dead, b"")
+    await dead.close()
+    for cut in (link.sever, lambda: service.listener.stop(0)):
+        call = asyncio.ensure_future(infer(link, b"hang"))
+        await until(lambda: service.hanging)
+        await cut()
+        with pytest.raises(Lost):
+            await call
+        await until(lambda: not service.hanging)
+
+
+async def test_connections_age_out_under_load_without_a_failure():
+    async with serving(max_age_s=0.01) as service:
+        link, peers = RelayLink(str(service.address), MIB, peer=True), set()
+
+        async def call(payload):
+            while len(peers) < 5:
+                assert await infer(link, payload) == payload
+                peers.add(service.last_call.peer)
+
+        await asyncio.gather(*(call(bytes([n]) * n**4) for n in range(30)))
+        await link.close()
+
+
+async def test_a_deadline_is_kept_for_a_client_that_does_not_keep_it(service):
+    head = raw.block(extra=[("grpc-timeout", "50m")])
+    _, trailers = await raw_reply(service, raw.request(1, b"hang", head))
+    assert trailers["grpc-status"] == "4"
+    await until(lambda: not service.hanging)
+
+
+@pytest.mark.parametrize(
+    ("body", "end", "cause"),
+    [
+        (b"", True, "cut short"),
+        (raw.prefix(9) + b"1234", True, "cut short"),
+        (raw.prefix(0) * 2, True, "more follows"),
+        (b"\x01" + raw.prefix(0)[1:], True, "compressed"),
+        (raw.prefix(MESSAGE_BYTES + 1), False, "too large"),
+    ],
+)
+async def test_a_bad_message_is_refused_as_soon_as_that_shows(service, body, end, cause):
+    _, trailers = await raw_reply(service, raw.headers(1, raw.block()), raw.data(1, body, end))
+    assert cause in trailers["grpc-message"]
+    assert service.last_call is None
+
+
+async def test_a_piped_call_has_its_true_address_whatever_it_claims(service):
+    claims = [(caller.HEADER, "guess ipv4:127.0.0.1:1"), (caller.HEADER, caller.stamp("stolen"))]
+    call = raw.request(1, b"", raw.block("/test/Who", claims))
+    who, _ = await raw_reply(service, call, source="127.0.0.2")
+    assert who.startswith(b"ipv4:127.0.0.2:")
+
+
+async def test_the_inner_port_answers_only_the_relay(service):
+    async with channels.connect(str(service.inner)) as direct:
+        with pytest.raises(grpc.RpcError) as raised:
+            await direct.unary_unary("/test/Who")(b"", metadata=[(caller.HEADER, "guess x")])
+    assert raised.value.code() is grpc.StatusCode.UNIMPLEMENTED
+
+
+async def test_a_piped_stream_carries_far_more_than_its_windows(channel):
+    sent = [bytes([n]) * n**4 for n in range(40)]
+    assert [each async for each in channel.stream_stream("/test/Mirror")(iter(sent))] == sent
+
+
+async def test_a_piped_stream_that_is_not_read_waits_and_its_reset_is_passed_on(service, channel):
+    with Raw(service.address.port, window=0) as client:
+        client.send(raw.request(1, b"", raw.block("/test/Endless")))
+        await until(lambda: service.streamed_bytes)
+        reader = channel.unary_stream("/test/Endless")(b"")
+        for _ in range(1000):
+            await reader.read()
+        assert service.streamed_bytes < 150_000_000  # Not twice what the one reader took.
+        reader.cancel()
+        client.send(frame.RstStreamFrame(1, 8).serialize())
+        await until(lambda: not service.hanging)
