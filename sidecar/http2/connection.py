@@ -70,14 +70,12 @@ class Connection:
 
     @property
     def can_open(self) -> bool:
-        return (
-            not self.leaving
-            and len(self.streams) < self._open_limit
-            and self._last_id < LARGEST - 2
-        )
+        return not self.leaving and len(self.streams) < self._open_limit
 
     def open(self, block: bytes, handler: Handler, end: bool = False) -> Stream:
         self._last_id += 2 if self._last_id else 1
+        if self._last_id == LARGEST:
+            self.leaving = True
         stream = self._add(self._last_id)
         stream.handler = handler
         stream.send_headers(block, end)
@@ -139,9 +137,10 @@ class Connection:
             settings[frames.MAX_CONCURRENT_STREAMS] = terms.streams
         else:
             settings[frames.ENABLE_PUSH] = 0
-            self.outbox.pieces.append(frames.PREFACE)
         payload = b"".join(frames.SETTING.pack(*setting) for setting in settings.items())
         self.outbox.frame(frames.SETTINGS, 0, 0, payload)
+        if not self._accept:  # Only now: an outbox that holds something wakes nobody.
+            self.outbox.pieces.insert(0, frames.PREFACE)
         # Only the streams' windows hold a sender back, so one slow stream stops no other.
         self._credit(LARGEST - frames.DEFAULT_WINDOW_BYTES)
 
@@ -175,8 +174,8 @@ class Connection:
             raise Breach("a header block is interrupted")
         self._tolerate("CONTINUATION frames")
         block += payload
-        if len(block) > (limit := self._terms.header_bytes):
-            raise Breach(f"more than {limit} bytes of headers", Code.ENHANCE_YOUR_CALM)
+        if len(block) > self._terms.header_bytes:
+            raise self._decoder.too_large()
         if flags & END_HEADERS:
             self._unfinished = None
             self._on_block(first_flags, stream_id, bytes(block))
@@ -195,7 +194,11 @@ class Connection:
                 stream.reset(Code.REFUSED_STREAM)
                 self._tolerate("streams")
                 return
-            stream.handler = self._accept(stream, found)
+            handler = self._accept(stream, found)
+            if stream.closed:  # By `accept` itself.
+                handler.on_close(stream.outcome)
+                return
+            stream.handler = handler
         elif stream is None:
             self._closed(stream_id)
             self._tolerate("frames for closed streams")
@@ -229,6 +232,10 @@ class Connection:
                 self._on_goaway(payload)
             case frames.PUSH_PROMISE | frames.CONTINUATION:
                 raise Breach(f"a frame of kind {kind} out of place")
+            case frames.PRIORITY if not stream_id:
+                raise Breach("PRIORITY for no stream")
+            case frames.PRIORITY if len(payload) != 5:
+                raise Breach(f"PRIORITY of {len(payload)} bytes", Code.FRAME_SIZE_ERROR)
             case _:  # PRIORITY, and extensions.
                 self._tolerate("frames that mean nothing here")
 
@@ -260,7 +267,7 @@ class Connection:
             match setting:
                 case frames.HEADER_TABLE_SIZE if value < headers.TABLE_BYTES:
                     self.outbox.give_up_table()
-                case frames.ENABLE_PUSH if value > 1:
+                case frames.ENABLE_PUSH if value > (1 if self._accept else 0):
                     raise Breach(f"ENABLE_PUSH is {value}")
                 case frames.MAX_CONCURRENT_STREAMS:
                     self._open_limit = value

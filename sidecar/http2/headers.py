@@ -31,13 +31,14 @@ class Decoder:
         self.known: dict[bytes, Headers] = {}
 
     def decode(self, block: bytes) -> Headers:
+        if len(block) > self._limit_bytes:  # Resizes take time, and `hpack` counts none of them.
+            raise self.too_large()
         entries = self._decoder.header_table.dynamic_entries
         newest = entries[0] if entries else None
         try:
             headers = cast(Headers, tuple(self._decoder.decode(block, raw=True)))
         except hpack.OversizedHeaderListError:
-            reason = f"more than {self._limit_bytes} bytes of headers"
-            raise Breach(reason, Code.ENHANCE_YOUR_CALM) from None
+            raise self.too_large() from None
         except hpack.HPACKError:
             raise Breach("headers that cannot be decoded", Code.COMPRESSION_ERROR) from None
         # Each insertion makes a new first entry, or empties the table. A resize comes first.
@@ -49,3 +50,6 @@ class Decoder:
                 self.known.clear()
             self.known[block] = headers
         return headers
+
+    def too_large(self) -> Breach:
+        return Breach(f"more than {self._limit_bytes} bytes of headers", Code.ENHANCE_YOUR_CALM)

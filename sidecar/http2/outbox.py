@@ -20,7 +20,7 @@ class Sender(Protocol):
 
 class Outbox:
     def __init__(self, wake: Callable[[], None]) -> None:
-        """`wake` is called when there is something to take."""
+        """`wake` is called when there is something to take. It must take later, not at once."""
         self.window = frames.DEFAULT_WINDOW_BYTES
         self.frame_bytes = frames.DEFAULT_FRAME_BYTES
         self.room = _BATCH_BYTES

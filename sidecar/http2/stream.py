@@ -63,6 +63,7 @@ class Stream:
         "_ending",
         "_forget",
         "_got_end",
+        "_got_headers",
         "_in_line",
         "_outbox",
         "_owed",
@@ -75,6 +76,7 @@ class Stream:
         "closed",
         "handler",
         "id",
+        "outcome",
         "queued_bytes",
     )
 
@@ -93,7 +95,9 @@ class Stream:
         self._owed = self.queued_bytes = 0
         self._queue: deque[Piece] | None = None
         self._trailers: bytes | None = None
-        self.closed = self._got_end = self._sent_end = self._ending = self._in_line = False
+        self.outcome: Reset | None = None  # Once closed: what `on_close` is told.
+        self.closed = self._got_headers = self._got_end = False
+        self._sent_end = self._ending = self._in_line = False
 
     # For the handler.
 
@@ -110,7 +114,7 @@ class Stream:
 
     def send_data(self, data: bytes, end: bool = False, prefix: bytes = b"") -> None:
         """`prefix` goes before `data`, which is then not copied."""
-        if self.closed:
+        if self.closed or not (data or end or prefix):
             return
         outbox, size = self._outbox, len(prefix) + len(data)
         fits = min(self._send_window, outbox.window, outbox.frame_bytes, outbox.room)
@@ -147,7 +151,7 @@ class Stream:
     def receive_headers(self, headers: Headers, end: bool) -> None:
         if self._got_end:
             raise Breach(f"HEADERS after the end of stream {self.id}")
-        self._got_end = end
+        self._got_headers, self._got_end = True, end
         self.handler.on_headers(headers, end)
         if end:
             self._ended_there()
@@ -155,6 +159,8 @@ class Stream:
     def receive_data(self, data: bytes, frame_bytes: int, end: bool) -> None:
         if self._got_end:
             raise Breach(f"DATA after the end of stream {self.id}")
+        if not self._got_headers:
+            raise Breach(f"DATA before the headers of stream {self.id}")
         self._receive_window -= frame_bytes
         if self._receive_window < 0:
             raise Breach(f"DATA past the window of stream {self.id}", Code.FLOW_CONTROL_ERROR)
@@ -177,6 +183,7 @@ class Stream:
         if self.closed:
             return
         self.closed, self._queue, self.queued_bytes = True, None, 0
+        self.outcome = reset
         if self._in_line:
             self._outbox.leave_line(self)
         self._forget(self.id, reset is None)
