@@ -39,7 +39,7 @@ class Decoder:
             headers = cast(Headers, tuple(self._decoder.decode(block, raw=True)))
         except hpack.OversizedHeaderListError:
             raise self.too_large() from None
-        except hpack.HPACKError:
+        except (hpack.HPACKError, ValueError):  # The latter from hpack 4.1, for a huge index.
             raise Breach("headers that cannot be decoded", Code.COMPRESSION_ERROR) from None
         # Each insertion makes a new first entry, or empties the table. A resize comes first.
         resized = block[:1] != b"" and block[0] >> 5 == 1
