@@ -41,6 +41,9 @@ def create(
             ("grpc.max_receive_message_length", accepted),
             ("grpc.max_send_message_length", -1),
             ("grpc.max_concurrent_streams", 4096),
+            # Past these, calls that Python has yet to pick up are cancelled without a reason.
+            ("grpc.server.max_pending_requests", 16_384),
+            ("grpc.server.max_pending_requests_hard_limit", 32_768),
             ("grpc.so_reuseport", 0),  # Or two sidecars would share a port without a word.
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.min_ping_interval_without_data_ms", 100),

@@ -103,6 +103,7 @@ class _Client(Endpoint):
             return
         assert http2.patience
         http2.patience.let_pass(_TICK_S)
+        self._pipes.tick()
         for handler in [stream.handler for stream in http2.streams.values()]:
             if isinstance(handler, Exchange):
                 handler.tick(now, _TICK_S)

@@ -12,6 +12,8 @@ from sidecar.relay.endpoint import Endpoint
 from sidecar.settings import Address
 
 _TERMS = Terms(window_bytes=256 * 1024, header_bytes=2**20)
+# grpcio queues a call even if it is reset at once, and all clients share that queue.
+_ABANDONED_PER_TICK = 256
 _CALLER = caller.HEADER.encode()
 
 
@@ -21,15 +23,22 @@ class Pipes:
     def __init__(self, inner: Address) -> None:
         self._inner = inner
         self._endpoint: Endpoint | None = None
+        self.abandoned = 0
+
+    def tick(self) -> None:
+        self.abandoned = 0
 
     def open(self, outer: Stream, headers: Headers, peer: str) -> Handler:
+        if self.abandoned >= _ABANDONED_PER_TICK:
+            outer.reset(Code.REFUSED_STREAM)
+            return Handler()
         if self._endpoint is None or not self._endpoint.http2.can_open:
             self.close()
             self._endpoint = Endpoint(_TERMS)
             self._endpoint.dial(self._inner)
         passed_on = [(name, value) for name, value in headers if name != _CALLER]
         block = encode([*passed_on, (_CALLER, caller.stamp(peer).encode())])
-        return _Inbound(self._endpoint.http2.open(block, _Half(outer)))
+        return _Inbound(self._endpoint.http2.open(block, _Half(outer)), self)
 
     def close(self) -> None:
         if self._endpoint:
@@ -60,11 +69,16 @@ class _Half(Handler):
 
 
 class _Inbound(_Half):
-    __slots__ = ()
+    __slots__ = ("_pipes",)
+
+    def __init__(self, other: Stream, pipes: Pipes) -> None:
+        super().__init__(other)
+        self._pipes = pipes
 
     def on_headers(self, headers: Headers, end: bool) -> None:
         """The first have been passed on already, and gRPC has no use for a client's trailers."""
         self.on_data(b"", end)
 
     def on_close(self, reset: Reset | None) -> None:
+        self._pipes.abandoned += not self._other.closed
         self._other.reset(Code.CANCEL)
