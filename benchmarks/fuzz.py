@@ -206,7 +206,8 @@ class Case:
         for chunk in chunks:
             while not self.serving and connection.can_open and len(connection.streams) < 12:
                 whim = Whim(self)
-                whim.stream = connection.open(BLOCKS[0], whim)
+                whim.stream = connection.open(whim)
+                whim.stream.send_headers(BLOCKS[0])
             more = connection.receive(chunk)
             if not connection.failure:
                 self.tally.counts["frames"] += len(counter.read(chunk))

@@ -15,14 +15,21 @@ class Shares:
     def held(self, holder: str) -> int:
         return self._held.get(holder, 0)
 
-    def admits(self, holder: str, amount: int) -> bool:
-        free = self.limit - self.total
-        return not self.total or (amount <= free and self._held.get(holder, 0) < free)
+    def claim(self, holder: str, amount: int) -> bool:
+        """Take so much, if the holder may."""
+        free, held = self.limit - self.total, self._held.get(holder, 0)
+        if self.total and (amount > free or held >= free):
+            return False
+        self.total += amount
+        self._held[holder] = held + amount
+        return True
 
     def take(self, holder: str, amount: int) -> None:
+        """Whether or not it may: what is counted is here already."""
         self.total += amount
-        if held := self._held.pop(holder, 0) + amount:
-            self._held[holder] = held
+        self._held[holder] = self._held.get(holder, 0) + amount
 
     def give_back(self, holder: str, amount: int) -> None:
-        self.take(holder, -amount)
+        self.total -= amount
+        if left := self._held.pop(holder, 0) - amount:
+            self._held[holder] = left

@@ -16,7 +16,8 @@ class Resends:
         self._suspended_until: dict[str, float] = {}
 
     def note_request(self) -> None:
-        self._balance = min(self._balance + EARNED_PER_REQUEST, RESERVE)
+        if self._balance < RESERVE:
+            self._balance = min(self._balance + EARNED_PER_REQUEST, RESERVE)
 
     def note_second_break(self, model: str, now: float) -> None:
         """One request has now been inside two Tritons as they died."""

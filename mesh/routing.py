@@ -1,7 +1,7 @@
 """Where a request goes: every copy that might answer it, best first."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ class Route:
     on_demand: bool = False
     unloaded: bool = False  # On request, and it stays so.
     stateful: bool = False  # It may be sent sequences.
+    no_choice: bool = field(default=False, compare=False)  # Its one holder takes every request.
 
     @property
     def ready(self) -> bool:
@@ -70,13 +71,16 @@ def route(fleet: Fleet, model: str) -> Route | None:
     found = [holder(c, fleet.nodes[c.node], Rank.READY) for c in fleet.copies(model)]
     found += [holder(c, fleet.lapsed[c.node].node, Rank.LAPSED) for c in fleet.lapsed_copies(model)]
     revisions = [r for r in (status.target, status.serving, status.previous) if r]
+    holders = tuple(sorted(filter(None, found), key=lambda h: (h.rank, h.node, h.revision)))
+    stateful = any(part.sequence_idle_s for r in revisions for part in r.parts)
     return Route(
-        tuple(sorted(filter(None, found), key=lambda h: (h.rank, h.node, h.revision))),
+        holders,
         target=status.target.id if status.target and (status.serving or status.proven) else "",
         target_percent=100 if status.proven else status.target_percent,
         refusal=status.refusal if status.generation == spec.generation else "",
         on_demand=not spec.min_copies,
-        stateful=any(part.sequence_idle_s for r in revisions for part in r.parts),
+        stateful=stateful,
+        no_choice=len(holders) == 1 and holders[0].rank is not Rank.CLOSING and not stateful,
     )
 
 

@@ -46,17 +46,18 @@ class Tokens:
 
     def __init__(self) -> None:
         self.held = 0
-        self._returned = Pulse()
+        self._returned, self._awaited = Pulse(), False
 
     def __enter__(self) -> None:
         self.held += 1
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
         self.held -= 1
-        if not self.held:
+        if self._awaited and not self.held:
             self._returned.fire()
 
     async def idle(self, timeout_s: float | None = None) -> bool:
+        self._awaited = True
         return await self._returned.until(lambda: not self.held, timeout_s)
 
 

@@ -221,13 +221,14 @@ def run(
 def _serve(settings: Settings, log_level: str) -> int:
     import uvloop
 
-    from sidecar import log
+    from sidecar import log, runtime
     from sidecar.app import CannotStart, Sidecar
 
     async def serve() -> int:
         return await Sidecar(settings).run()
 
     log.configure(log_level, settings.node_id)
+    runtime.tune()
     try:
         return uvloop.run(serve())
     except CannotStart as error:

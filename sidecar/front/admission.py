@@ -18,19 +18,24 @@ class Bounds:
         self._requests, self._requests_flag = Shares(requests[0]), requests[1]
         self._bytes, self._bytes_flag = Shares(size[0]), size[1]
 
+    def claim(self, model: str, size_bytes: int) -> None:
+        if not self._requests.claim(model, 1):
+            raise self._full(model, f"{self._requests.total} requests", self._requests_flag)
+        if not self._bytes.claim(model, size_bytes):
+            self._requests.give_back(model, 1)
+            raise self._full(model, words.size(self._bytes.total), self._bytes_flag)
+
+    def give_back(self, model: str, size_bytes: int) -> None:
+        self._requests.give_back(model, 1)
+        self._bytes.give_back(model, size_bytes)
+
     @contextmanager
     def holding(self, model: str, size_bytes: int) -> Iterator[None]:
-        if not self._requests.admits(model, 1):
-            raise self._full(model, f"{self._requests.total} requests", self._requests_flag)
-        if not self._bytes.admits(model, size_bytes):
-            raise self._full(model, words.size(self._bytes.total), self._bytes_flag)
-        self._requests.take(model, 1)
-        give_back = self.charge(model, size_bytes)
+        self.claim(model, size_bytes)
         try:
             yield
         finally:
-            self._requests.give_back(model, 1)
-            give_back()
+            self.give_back(model, size_bytes)
 
     def charge(self, model: str, size_bytes: int) -> Callable[[], None]:
         """Count bytes that are here already, until the function returned is called."""

@@ -1,34 +1,95 @@
-"""Counts each client's request once, at the node that it entered by."""
+"""Counts each client's request once, at the node that it entered by.
+
+The counts are plain numbers, turned into metrics at each scrape: the locks and label lookups of
+`prometheus_client` would be a tenth of what a request costs.
+"""
 
 import asyncio
 import time
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 
-from sidecar import metrics
-from sidecar.front import requests
+from prometheus_client import REGISTRY, Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
 from sidecar.front.calls import Call, CallError
+from sidecar.front.requests import INFERENCE
+
+_MODELS_LABELLED = 500
+_OTHER_MODELS = "(other)"
+_BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+# A series that starts at its first event hides that event.
+_EXPECTED = ("OK", "UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "INTERNAL")
 
 
-@contextmanager
-def counted(call: Call) -> Iterator[None]:
-    started, code = time.monotonic(), "UNKNOWN"
-    try:
-        yield
-        code = "OK"
-    except CallError as error:
-        code = error.code.name
-        raise
-    except asyncio.CancelledError:
+class Tally(Collector):
+    def __init__(self) -> None:
+        self.forwards = 0
+        self._requests = defaultdict(int, {("ModelInfer", code): 0 for code in _EXPECTED})
+        self._models: dict[str, list[int]] = {}  # Answers and errors.
+        self._buckets, self._total_s = [0] * (len(_BOUNDS_S) + 1), 0.0
+
+    def count(self, call: Call, elapsed_s: float, error: BaseException | None = None) -> None:
+        if call.hop:
+            return
+        self._requests[call.method, "OK" if error is None else _code_of(error, call)] += 1
+        if call.known_model and call.method in INFERENCE:
+            outcomes = self._models.get(call.known_model) or self._label(call.known_model)
+            outcomes[0 if error is None else 1] += 1
+            self._buckets[bisect_left(_BOUNDS_S, elapsed_s)] += 1
+            self._total_s += elapsed_s
+
+    @contextmanager
+    def counting(self, call: Call) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        except BaseException as error:
+            self.count(call, time.monotonic() - started, error)
+            raise
+        self.count(call, time.monotonic() - started)
+
+    def collect(self) -> Iterator[Metric]:
+        requests = _counter("requests", "Requests from clients.", "method", "code")
+        for labels, count in list(self._requests.items()):
+            requests.add_metric(labels, count)
+        models = _counter("model_requests", "Inference requests from clients.", "model", "outcome")
+        for model, (answers, errors) in list(self._models.items()):
+            models.add_metric((model, "ok"), answers)
+            models.add_metric((model, "error"), errors)
+        yield from (requests, models)
+        yield CounterMetricFamily(
+            "triton_mesh_forwards", "Requests offered to a peer.", self.forwards
+        )
+        yield HistogramMetricFamily(
+            "triton_mesh_request_seconds",
+            "Inference, as clients wait for it.",
+            list(zip((*map(str, _BOUNDS_S), "+Inf"), accumulate(self._buckets), strict=True)),
+            self._total_s,
+        )
+
+    def _label(self, model: str) -> list[int]:
+        """Only so many models get a series of their own."""
+        label = model if len(self._models) < _MODELS_LABELLED else _OTHER_MODELS
+        return self._models.setdefault(label, [0, 0])
+
+
+def _counter(name: str, about: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"triton_mesh_{name}", about, labels=labels)
+
+
+def _code_of(error: BaseException, call: Call) -> str:
+    if isinstance(error, CallError):
+        return error.code.name
+    if isinstance(error, asyncio.CancelledError):
         late = call.deadline is not None and time.monotonic() >= call.deadline - 0.01
-        code = "DEADLINE_EXCEEDED" if late else "CANCELLED"
-        raise
-    finally:
-        count(call, code, time.monotonic() - started)
+        return "DEADLINE_EXCEEDED" if late else "CANCELLED"
+    return "UNKNOWN"
 
 
-def count(call: Call, code: str, elapsed_s: float) -> None:
-    if not call.hop:
-        metrics.REQUESTS.labels(call.method, code).inc()
-        if call.known_model and call.method in requests.INFERENCE:
-            metrics.count_inference(call.known_model, code == "OK", elapsed_s)
+TALLY = Tally()
+REGISTRY.register(TALLY)

@@ -19,6 +19,7 @@ from sidecar.node.resident import Resident
 from sidecar.triton.names import for_client
 
 _STUB_DIED = re.compile(r"Stub process '(.*)_\d+_\d+' is not healthy")
+_INFER, _READY = "ModelInfer", CopyState.READY
 _NOT_USE = ("ModelReady", "ModelStatistics")  # Watching a model must not keep it loaded.
 
 
@@ -28,8 +29,22 @@ class Host:
         self._keeper, self._meter, self._restarts = keeper, meter, restarts
 
     async def call(self, call: Call, model: str, revision: str) -> bytes:
+        resident = self._keeper.residents.get((model, revision))
+        stateless = resident is not None and not resident.sequences.idle_s
+        if not (resident and stateless and resident.copy.state is _READY and call.method == _INFER):
+            return await self._call_of_any_kind(call, model, revision)
+        # Nearly every request comes this way. It is `admit`, less what does not apply.
+        with resident.tokens, self._meter.dial(model):
+            payload = call.payload + wire.name_field(resident.name)
+            try:
+                reply = await self.triton.unary(_INFER, payload, call.metadata, call.timeout_s())
+            except CallError as error:
+                raise judge(error, resident) from None
+        return wire.renamed(reply, resident.name, model)
+
+    async def _call_of_any_kind(self, call: Call, model: str, revision: str) -> bytes:
         async with self.admit(call, model, revision) as resident:
-            payload = call.payload + wire.field(wire.NAME, resident.name.encode())
+            payload = call.payload + wire.name_field(resident.name)
             try:
                 reply = await self.triton.unary(
                     call.method, payload, call.metadata, call.timeout_s()
@@ -51,7 +66,7 @@ class Host:
         if resident and step and not step.start:
             if resident.copy.problem or step.sequence not in resident.sequences:
                 raise NotOpen(f"sequence {step.sequence!r} is not open on this copy")
-        elif resident is None or resident.copy.state is not CopyState.READY:
+        elif resident is None or resident.copy.state is not _READY:
             raise NotOpen(f"revision {revision} of {model} is not ready on this node")
         with resident.tokens:
             if call.method in _NOT_USE:

@@ -2,7 +2,6 @@
 
 import random
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from sidecar import metrics
 from sidecar.front import requests
 from sidecar.front.admission import Bounds
 from sidecar.front.calls import SMALL_BYTES, Call, CallError, Full, Lost, NotOpen, Refused
+from sidecar.front.counting import TALLY
 from sidecar.front.host import Host
 from sidecar.front.links import Peers
 from sidecar.front.routes import Routes
@@ -56,19 +56,23 @@ class Router:
             (limits.requests, "--max-requests"),
             (limits.request_bytes, "--max-requests-size"),
         )
-        self._in_flight: Counter[tuple[str, str]] = Counter()
+        self._in_flight: dict[tuple[str, str], int] = {}  # By model and node.
         self._resends = Resends()
 
     async def call(self, call: Call) -> bytes:
         model = self.model_of(call)
         if call.hop and (call.forget_age_s is not None or call.method == "ModelStatistics"):
             return await self._serve_for_peer(call, model)  # Brief, and wrong if it is left out.
-        with self.bounds.holding(model, len(call.payload)):
+        size_bytes = len(call.payload)
+        self.bounds.claim(model, size_bytes)
+        try:
             if call.hop:
                 reply = await self._serve_for_peer(call, model)
             else:
                 reply = await self.deliver(Attempt(call, model, self.send))
-        if len(reply) > SMALL_BYTES and call.when_sent:
+        finally:
+            self.bounds.give_back(model, size_bytes)
+        if call.when_sent and len(reply) > SMALL_BYTES:
             call.when_sent(self.bounds.charge(model, len(reply)))
         return reply
 
@@ -109,53 +113,67 @@ class Router:
         refusal.holders = route.holders if route else ()
         return refusal
 
-    async def send(self, call: Call, model: str, holder: Holder) -> bytes:
+    def send(self, call: Call, model: str, holder: Holder) -> Awaitable[bytes]:
         if holder.node == self.node_id:
-            return await self.host.call(call, model, holder.revision)
+            return self.host.call(call, model, holder.revision)
         metadata = (*call.metadata, *self.peers.metadata(holder.revision))
         link = self.peers.link(holder.address)
-        return await link.unary(call.method, call.payload, metadata, call.timeout_s())
+        return link.unary(call.method, call.payload, metadata, call.timeout_s())
 
     async def deliver(self, attempt: Attempt) -> bytes:
         """Offer the request until a copy takes it, waiting for a load if need be."""
-        model, until = attempt.model, 0.0
         self._resends.note_request()
+        route = self.route(attempt.model)
+        reply = await self.offer(attempt, route)
+        return await self._persist(attempt, route) if reply is None else reply
+
+    async def _persist(self, attempt: Attempt, tried: Route) -> bytes:
+        model, until = attempt.model, 0.0
         with ExitStack() as seated:
             while True:
-                route = self.route(model)
-                if (reply := await self.offer(attempt, route)) is not None:
+                if tried == self.route(model):
+                    self._waiting.turn_away_if_hopeless(model, tried)
+                    seat = self._waiting.seat(model, len(attempt.call.payload))
+                    until = until or seated.enter_context(seat)
+                    await self._waiting.wait(model, tried, until, self._why_waiting(attempt))
+                tried = self.route(model)
+                if (reply := await self.offer(attempt, tried)) is not None:
                     return reply
-                if route != self.route(model):
-                    continue
-                self._waiting.turn_away_if_hopeless(model, route)
-                seat = self._waiting.seat(model, len(attempt.call.payload))
-                until = until or seated.enter_context(seat)
-                await self._waiting.wait(model, route, until, self._why_waiting(attempt))
 
     async def offer(self, attempt: Attempt, route: Route) -> bytes | None:
         """Offer the request to each copy in turn. None if no copy took it."""
         step = requests.step_of(attempt.call) if route.stateful else None
-        holders = self._choices(attempt, route, step)
-        full, unreached = None, None
+        holders = [*route.holders] if route.no_choice else self._choices(attempt, route, step)
+        full, unreached, in_flight = None, None, self._in_flight
         for holder in holders:  # The list grows as refusals name other holders.
+            key = attempt.model, holder.node
+            in_flight[key] = in_flight.get(key, 0) + 1
+            if holder.node != self.node_id:
+                TALLY.forwards += 1
             try:
-                return await self._counted(attempt, holder)
+                return await attempt.send(attempt.call, attempt.model, holder)
             except Full as error:
-                full = error
+                metrics.RETRIES.labels("full").inc()
+                full = error.code, error.details
             except Refused as error:
+                metrics.RETRIES.labels("refused").inc()
                 attempt.last_refusal = error.details
-                unreached = unreached if isinstance(error, NotOpen) else error
+                unreached = unreached if isinstance(error, NotOpen) else error.details
                 known = {(h.node, h.revision) for h in holders}
                 holders += [h for h in error.holders if (h.node, h.revision) not in known]
             except Lost as error:
+                metrics.RETRIES.labels("lost").inc()
                 if step:
-                    raise _sequence_lost(attempt.model, step, error) from None
+                    raise _sequence_lost(attempt.model, step, error.details) from None
                 if why_not := self._why_not_resend(attempt):
                     details = f"{error.details}. It was not sent again: {why_not}."
                     raise CallError(error.code, details) from None
                 attempt.resent = True
+            finally:
+                if others := in_flight.pop(key) - 1:
+                    in_flight[key] = others
         if full:
-            raise CallError(full.code, full.details)
+            raise CallError(*full)
         if step and not step.start:
             raise _sequence_lost(attempt.model, step, unreached)
         return None
@@ -172,37 +190,23 @@ class Router:
         model = attempt.model
         if step:
             return sequences.choices(self._view.fleet, model, route, step)
+        busy = self._in_flight.get
         holders = routing.choices(
-            route, self.node_id, lambda holder: self._in_flight[model, holder.node], random.random
+            route, self.node_id, lambda holder: busy((model, holder.node), 0), random.random
         )
         if attempt.prefers and holders:
             prefers, best = attempt.prefers, (holders[0].revision, holders[0].rank)
             holders.sort(key=lambda h: not ((h.revision, h.rank) == best and prefers(h)))
         return holders
 
-    async def _counted(self, attempt: Attempt, holder: Holder) -> bytes:
-        key = attempt.model, holder.node
-        if holder.node != self.node_id:
-            metrics.FORWARDS.inc()
-        self._in_flight[key] += 1
-        try:
-            return await attempt.send(attempt.call, attempt.model, holder)
-        except (Refused, Lost) as error:
-            metrics.RETRIES.labels("refused" if isinstance(error, NotOpen) else error.outcome).inc()
-            raise
-        finally:
-            self._in_flight[key] -= 1
-            if not self._in_flight[key]:
-                del self._in_flight[key]
-
     def _why_waiting(self, attempt: Attempt) -> str:
         status = self._view.fleet.status(attempt.model)
         return attempt.last_refusal or (status.reason if status else "waiting for the planner")
 
 
-def _sequence_lost(model: str, step: Step, cause: CallError | None) -> CallError:
+def _sequence_lost(model: str, step: Step, cause: str | None) -> CallError:
     if cause:
-        details = f"sequence {step.sequence} of model '{model}' is lost: {cause.details}"
+        details = f"sequence {step.sequence} of model '{model}' is lost: {cause}"
         return CallError(StatusCode.UNAVAILABLE, f"{details}. Start it again.")
     # It begins with Triton's own words, which clients match.
     return CallError(

@@ -1,5 +1,6 @@
 """Triton's inference service, with a fleet-wide meaning for each of its calls."""
 
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from sidecar.admin.repository_api import RepositoryApi
 from sidecar.admin.rights import Rights
 from sidecar.front import requests, statistics
 from sidecar.front.calls import Call, CallError, Full
-from sidecar.front.counting import counted
+from sidecar.front.counting import TALLY
 from sidecar.front.router import Attempt, Router
 from sidecar.front.streams import Session
 from sidecar.node.watchdog import Watchdog
@@ -73,10 +74,17 @@ class Service:
 
     async def call(self, call: Call) -> bytes:
         method = self._methods.get(call.method) or _refused("triton-mesh does not know this call")
-        with self.tokens, counted(call):
-            if call.method not in _OPEN_TO_ALL:
-                self._rights.require_inference(call.authorization)
-            return await method(call)
+        started = time.monotonic()
+        try:
+            with self.tokens:
+                if self._rights.inference_token and call.method not in _OPEN_TO_ALL:
+                    self._rights.require_inference(call.authorization)
+                reply = await method(call)
+        except BaseException as error:
+            TALLY.count(call, time.monotonic() - started, error)
+            raise
+        TALLY.count(call, time.monotonic() - started)
+        return reply
 
     def screen(self, call: Call, size_bytes: int) -> None:
         """Refuse a request that has only begun to arrive, if it is sure to be refused."""

@@ -18,7 +18,7 @@ from tritonclient.grpc import service_pb2 as pb
 from mesh.routing import Holder
 from sidecar.front import host, requests, wire
 from sidecar.front.calls import Call, CallError, Refused
-from sidecar.front.counting import counted
+from sidecar.front.counting import TALLY
 from sidecar.front.lanes import FINAL, Lane, Sink, StreamEnded
 from sidecar.front.router import Attempt, Router
 from sidecar.node.resident import Resident
@@ -168,7 +168,10 @@ class Session:
                 send = partial(self._exchange, request_id, sent, sink)
                 attempt = Attempt(call, model, send, prefers=partial(self._has_work_at, model))
                 try:
-                    with counted(call), self._router.bounds.holding(model, len(call.payload)):
+                    with (
+                        TALLY.counting(call),
+                        self._router.bounds.holding(model, len(call.payload)),
+                    ):
                         await turn.come()
                         await self._router.deliver(attempt)
                 except StreamEnded:
@@ -193,7 +196,7 @@ class Session:
             await self._lane(model, holder).exchange(call.payload, request_id, sent, sink)
             return b""
         async with self._router.host.admit(call, model, holder.revision) as resident:
-            payload = call.payload + wire.field(wire.NAME, resident.name.encode())
+            payload = call.payload + wire.name_field(resident.name)
             try:
                 renaming = partial(_as_the_clients, resident, sink)
                 await self._lane(model, holder).exchange(payload, request_id, sent, renaming)

@@ -1,6 +1,6 @@
 """Reads and sets top-level fields of a serialized protobuf message. Tensors are skipped over."""
 
-from collections.abc import Iterator
+from functools import lru_cache
 
 NAME = 1  # The model's name, in every request and reply that has one.
 VERSION = 2
@@ -13,30 +13,37 @@ class Malformed(ValueError):
     pass
 
 
-def delimited(message: bytes) -> Iterator[tuple[int, int, int]]:
+def delimited(message: bytes) -> list[tuple[int, int, int]]:
     """The number, start and end of each string, bytes or message field."""
-    at, size = 0, len(message)
-    for _ in range(_MAX_FIELDS):
-        if at == size:
-            return
-        tag, at = _varint(message, at)
-        number, kind = tag >> 3, tag & 7
-        if kind == _DELIMITED:
-            length, start = _varint(message, at)
-            at = start + length
-        elif kind == _VARINT:
-            _, at = _varint(message, at)
-        elif kind in (_FIXED64, _FIXED32):
-            at += 8 if kind == _FIXED64 else 4
-        else:
-            raise Malformed(f"field {number} has wire type {kind}")
-        if not 0 < number < 2**29:
-            raise Malformed(f"{number} is not a field number")
-        if at > size:
-            raise Malformed(f"field {number} is cut short")
-        if kind == _DELIMITED:
-            yield number, start, at
-    raise Malformed(f"it has more than {_MAX_FIELDS} fields")
+    fields: list[tuple[int, int, int]] = []
+    at, size, allowed = 0, len(message), _MAX_FIELDS
+    try:
+        while at < size and allowed:
+            allowed -= 1
+            tag, at = message[at], at + 1
+            if tag >= 0x80 or tag < 8:
+                tag, at = _varint(message, at - 1)
+                if not 0 < tag >> 3 < 2**29:
+                    raise Malformed(f"{tag >> 3} is not a field number")
+            if tag & 7 == _DELIMITED:
+                length, start = message[at], at + 1
+                if length >= 0x80:
+                    length, start = _varint(message, at)
+                at = start + length
+                fields.append((tag >> 3, start, at))
+            elif tag & 7 == _VARINT:
+                _, at = _varint(message, at)
+            elif tag & 7 in (_FIXED64, _FIXED32):
+                at += 8 if tag & 7 == _FIXED64 else 4
+            else:
+                raise Malformed(f"field {tag >> 3} has wire type {tag & 7}")
+    except IndexError:
+        raise Malformed("it ends in the middle of a field") from None
+    if at > size:
+        raise Malformed(f"field {tag >> 3} is cut short")
+    if at < size:
+        raise Malformed(f"it has more than {_MAX_FIELDS} fields")
+    return fields
 
 
 def text(message: bytes, wanted: int) -> str:
@@ -56,27 +63,28 @@ def field(number: int, value: bytes) -> bytes:
     return _encode(number << 3 | _DELIMITED) + _encode(len(value)) + value
 
 
+@lru_cache(maxsize=4096)
+def name_field(name: str) -> bytes:
+    return field(NAME, name.encode())
+
+
 def renamed(message: bytes, old: str, new: str) -> bytes:
     """A reply from Triton, under another model name."""
-    head = field(NAME, old.encode())
+    head = name_field(old)
     if message.startswith(head):
-        return b"".join((field(NAME, new.encode()), memoryview(message)[len(head) :]))
-    return message + field(NAME, new.encode())
+        return message.replace(head, name_field(new), 1)
+    return message + name_field(new)
 
 
 def _varint(message: bytes, at: int) -> tuple[int, int]:
-    try:
-        value = message[at]
-        if value < 0x80:
-            return value, at + 1
-        value &= 0x7F
-        for step in range(1, 10):
-            byte = message[at + step]
-            value |= (byte & 0x7F) << 7 * step
-            if byte < 0x80:
-                return value, at + step + 1
-    except IndexError:
-        raise Malformed("it ends in the middle of a field") from None
+    value = shift = 0
+    while shift < 70:
+        byte = message[at]
+        value |= (byte & 0x7F) << shift
+        at += 1
+        if byte < 0x80:
+            return value, at
+        shift += 7
     raise Malformed("a number is longer than ten bytes")
 
 

@@ -30,6 +30,8 @@ Accept = Callable[[Stream, Headers], Handler]
 _EFFORT = 4096  # For one call of `receive`. A unit is roughly a microsecond.
 _REQUEST_EFFORT = 32
 _TINY_BYTES = 16
+_WHOLE_AND_BARE = END_HEADERS | END_STREAM  # No padding, no priority, no CONTINUATION.
+_CREDIT_BYTES = LARGEST // 2
 _LEAVING = b"goodbye!"
 
 
@@ -54,7 +56,7 @@ class Connection:
         self._reader = frames.Reader(frames.PREFACE if accept else b"")
         self._decoder = headers.Decoder(terms.header_bytes)
         self._backlog: deque[Frame] = deque()
-        self._effort = self._finished_streams = self._uncredited_bytes = 0
+        self._effort = self._uncredited_bytes = 0
         self._last_id = 0
         self._last_served: int | None = None  # As the final GOAWAY gave it.
         self._unfinished: tuple[int, int, bytearray] | None = None  # Flags, stream, header block.
@@ -72,13 +74,13 @@ class Connection:
     def can_open(self) -> bool:
         return not self.leaving and len(self.streams) < self._open_limit
 
-    def open(self, block: bytes, handler: Handler, end: bool = False) -> Stream:
+    def open(self, handler: Handler) -> Stream:
+        """Only while `can_open`. Send its headers before opening another."""
         self._last_id += 2 if self._last_id else 1
         if self._last_id == LARGEST:
             self.leaving = True
         stream = self._add(self._last_id)
         stream.handler = handler
-        stream.send_headers(block, end)
         return stream
 
     def receive(self, data: bytes) -> bool:
@@ -94,8 +96,14 @@ class Connection:
                     self._on_continuation(kind, flags, stream_id, payload)
                 elif kind == DATA:
                     self._on_data(flags, stream_id, payload)
-                elif kind == HEADERS and self.greeted:
+                elif not self.greeted and (kind != frames.SETTINGS or flags & ACK):
+                    raise Breach("the first frame is not SETTINGS")
+                elif kind == HEADERS and flags | END_STREAM == _WHOLE_AND_BARE:
+                    self._on_block(flags, stream_id, payload)
+                elif kind == HEADERS:
                     self._on_headers(flags, stream_id, payload)
+                elif kind == frames.WINDOW_UPDATE:
+                    self._on_window_update(stream_id, frames.word_of(payload) & LARGEST)
                 else:
                     self._on_control(kind, flags, stream_id, payload)
         except Breach as breach:
@@ -145,15 +153,16 @@ class Connection:
         self._credit(LARGEST - frames.DEFAULT_WINDOW_BYTES)
 
     def _on_data(self, flags: int, stream_id: int, payload: bytes) -> None:
-        self._uncredited_bytes += len(payload)
-        if self._uncredited_bytes > LARGEST // 2:
+        size = len(payload)
+        self._uncredited_bytes += size
+        if self._uncredited_bytes > _CREDIT_BYTES:
             self._credit(self._uncredited_bytes)
         data, end = frames.unpadded(payload) if flags & PADDED else payload, flags & END_STREAM > 0
         stream = self.streams.get(stream_id) or self._closed(stream_id)
         if len(data) < _TINY_BYTES and not (end and stream):
             self._tolerate("tiny DATA frames")
         if stream:
-            stream.receive_data(data, len(payload), end)
+            stream.receive_data(data, size, end)
 
     def _on_headers(self, flags: int, stream_id: int, block: bytes) -> None:
         if flags & PADDED:
@@ -208,14 +217,9 @@ class Connection:
         stream.receive_headers(found, flags & END_STREAM > 0)
 
     def _on_control(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
-        if not self.greeted and (kind != frames.SETTINGS or flags & ACK):
-            raise Breach("the first frame is not SETTINGS")
         if stream_id and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY):
             raise Breach(f"a frame of kind {kind} on a stream")
         match kind:
-            case frames.WINDOW_UPDATE:
-                self._tolerate("window updates")
-                self._on_window_update(stream_id, frames.word_of(payload) & LARGEST)
             case frames.RST_STREAM:
                 self._tolerate("resets")
                 code = frames.word_of(payload)
@@ -240,6 +244,8 @@ class Connection:
                 self._tolerate("frames that mean nothing here")
 
     def _on_window_update(self, stream_id: int, increment: int) -> None:
+        if self.patience:
+            self._tolerate("window updates")
         if not increment:
             raise Breach("a window update of zero")
         if not stream_id:
@@ -296,13 +302,9 @@ class Connection:
 
     def _add(self, stream_id: int) -> Stream:
         serving, window = self._accept is not None, self._terms.window_bytes
-        stream = Stream(stream_id, serving, self.outbox, self._send_window, window, self._forget)
+        stream = Stream(stream_id, serving, self.outbox, self._send_window, window, self.streams)
         self.streams[stream_id] = stream
         return stream
-
-    def _forget(self, stream_id: int, finished: bool) -> None:
-        del self.streams[stream_id]
-        self._finished_streams += finished
 
     def _closed(self, stream_id: int) -> Stream | None:
         """Frames can cross a reset, and are dropped. A stream that was never open is a breach."""
@@ -311,8 +313,7 @@ class Connection:
         return None
 
     def _tolerate(self, what: str, amount: int = 1) -> None:
-        work = self._finished_streams + self.outbox.data_frames
-        if self.patience and not self.patience.spend(amount, what, work):
+        if self.patience and not self.patience.spend(amount, what, self.outbox.work):
             self.go_away()  # It costs an honest client nothing but a new connection.
 
     def _credit(self, size_bytes: int) -> None:

@@ -22,6 +22,8 @@ ACCEPTED_FRAME_BYTES = 65_536
 HEAD = Struct(">IBI")  # Length and kind, flags, stream.
 SETTING = Struct(">HI")
 WORD = Struct(">I")
+_unpack_head = HEAD.unpack_from
+_TOO_LONG = (ACCEPTED_FRAME_BYTES + 1) << 8
 
 Frame = tuple[int, int, int, bytes]  # Kind, flags, stream, payload.
 
@@ -56,20 +58,26 @@ class Reader:
     def read(self, data: bytes) -> list[Frame]:
         if self._preface:
             data = self._past_preface(data)
-        if self._rest:
-            data = self._rest + data
-        frames, at, size = [], 0, len(data)
-        while size - at >= 9:
-            word, flags, stream_id = HEAD.unpack_from(data, at)
-            length = word >> 8
-            if length > ACCEPTED_FRAME_BYTES:
-                raise Breach(f"a frame of {length} bytes", Code.FRAME_SIZE_ERROR)
-            end = at + 9 + length
+        frames: list[Frame] = []
+        at, size = 0, len(data)
+        if self._rest:  # Finish that frame alone, so as not to copy all that follows it.
+            rest, self._rest = self._rest, b""
+            at = 9 + int.from_bytes((rest + data[:3])[:3]) - len(rest)
+            frames = self.read(rest + data[:at])
+            if self._rest:
+                return frames
+        while at + 9 <= size:
+            word, flags, stream_id = _unpack_head(data, at)
+            if word >= _TOO_LONG:
+                raise Breach(f"a frame of {word >> 8} bytes", Code.FRAME_SIZE_ERROR)
+            start = at + 9
+            end = start + (word >> 8)
             if end > size:
                 break
-            frames.append((word & 0xFF, flags, stream_id & LARGEST, data[at + 9 : end]))
+            frames.append((word & 0xFF, flags, stream_id & LARGEST, data[start:end]))
             at = end
-        self._rest = data[at:]
+        if at < size:
+            self._rest = data[at:]
         return frames
 
     def _past_preface(self, data: bytes) -> bytes:

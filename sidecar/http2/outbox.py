@@ -25,20 +25,22 @@ class Outbox:
         self.frame_bytes = frames.DEFAULT_FRAME_BYTES
         self.room = _BATCH_BYTES
         self.pieces: list[Piece] = []
-        self.data_frames = 0  # Ever sent.
-        self._wake = wake
+        self.took_turns = False  # The last `take` had DATA that did not fit in one frame.
+        self.work = 0  # The DATA frames sent and the streams finished so far.
+        self.wake = wake
         self._turns: deque[Sender] = deque()
         self._paused = False
-        self._has_table, self._block_prefix = True, b""
+        self._has_table = True
+        self.block_prefix = b""  # What the next header block must start with.
 
     def frame(self, kind: int, flags: int, stream_id: int, payload: bytes = b"") -> None:
         if not self.pieces:
-            self._wake()
+            self.wake()
         self.pieces.append(HEAD.pack(len(payload) << 8 | kind, flags, stream_id) + payload)
 
     def headers(self, stream_id: int, block: bytes, flags: int) -> None:
-        if self._block_prefix:
-            block, self._block_prefix = self._block_prefix + block, b""
+        if self.block_prefix:
+            block, self.block_prefix = self.block_prefix + block, b""
         kind = HEADERS
         while len(block) > self.frame_bytes:
             self.frame(kind, flags, stream_id, block[: self.frame_bytes])
@@ -48,7 +50,7 @@ class Outbox:
     def give_up_table(self) -> None:
         """The other end wants a smaller header table, and must be told of it. None is used."""
         if self._has_table:
-            self._has_table, self._block_prefix = False, NO_TABLE
+            self._has_table, self.block_prefix = False, NO_TABLE
 
     def line_up(self, sender: Sender) -> None:
         self._turns.append(sender)
@@ -69,6 +71,7 @@ class Outbox:
 
     def take(self) -> list[Piece]:
         turns = self._turns
+        self.took_turns = bool(turns)
         while turns and self.window > 0 and self.room > 0:
             sender = turns.popleft()
             if sender.take_turn():
@@ -82,4 +85,4 @@ class Outbox:
 
     def _wake_for_turns(self) -> None:
         if self._turns and self.window > 0 and not self._paused:
-            self._wake()
+            self.wake()

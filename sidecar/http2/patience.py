@@ -20,7 +20,7 @@ class Patience:
         self._balance = min(self._balance + elapsed_s * _PER_SECOND, _RESERVE)
 
     def spend(self, amount: int, what: str, work: int) -> bool:
-        """Whether any is left. `work` counts the DATA frames sent and streams finished so far."""
+        """Whether any is left. `work` is all that has been done so far."""
         earned, self._work_counted = (work - self._work_counted) * _PER_WORK, work
         self._balance = min(self._balance + earned, _RESERVE) - amount
         if self._balance < -_OVERDRAFT:

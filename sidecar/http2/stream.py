@@ -5,13 +5,14 @@ own by then, the stream is reset without an error.
 """
 
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
 from sidecar.http2.frames import (
     DATA,
+    END_HEADERS,
     END_STREAM,
     HEAD,
+    HEADERS,
     LARGEST,
     RST_STREAM,
     WINDOW_UPDATE,
@@ -61,10 +62,10 @@ class Stream:
 
     __slots__ = (
         "_ending",
-        "_forget",
         "_got_end",
         "_got_headers",
         "_in_line",
+        "_open_streams",
         "_outbox",
         "_owed",
         "_queue",
@@ -87,10 +88,10 @@ class Stream:
         outbox: Outbox,
         send_window: int,
         receive_window: int,
-        forget: Callable[[int, bool], None],
+        open_streams: "dict[int, Stream]",
     ) -> None:
         self.id, self.handler = stream_id, _NOBODY
-        self._serving, self._outbox, self._forget = serving, outbox, forget
+        self._serving, self._outbox, self._open_streams = serving, outbox, open_streams
         self._send_window, self._receive_window = send_window, receive_window
         self._owed = self.queued_bytes = 0
         self._queue: deque[Piece] | None = None
@@ -131,6 +132,39 @@ class Stream:
         if end:
             self._ended_here()
 
+    def send_whole(self, head: bytes, prefix: bytes, data: bytes, trailers: bytes = b"") -> None:
+        """All of this end's half. It is the calls above, made cheap for when everything fits."""
+        outbox, size = self._outbox, len(prefix) + len(data)
+        if not (
+            0 < size <= self._send_window
+            and size <= outbox.window
+            and size <= outbox.room
+            and size + len(head) + len(trailers) <= outbox.frame_bytes
+            and not (self.closed or outbox.block_prefix)
+        ):
+            self.send_headers(head)
+            self.send_data(data, not trailers, prefix)
+            if trailers:
+                self.send_headers(trailers, True)
+            return
+        pieces, pack = outbox.pieces, HEAD.pack
+        if not pieces:
+            outbox.wake()
+        pieces += (
+            pack(len(head) << 8 | HEADERS, END_HEADERS, self.id),
+            head,
+            pack(size << 8 | DATA, 0 if trailers else END_STREAM, self.id),
+            prefix,
+            data,
+        )
+        if trailers:
+            pieces += (
+                pack(len(trailers) << 8 | HEADERS, END_HEADERS | END_STREAM, self.id),
+                trailers,
+            )
+        self._spent(size, 1)
+        self._ended_here()
+
     def grant(self, size_bytes: int) -> None:
         """Let the other end send so much more. It is told once that is worth a frame."""
         self._owed += size_bytes
@@ -153,8 +187,8 @@ class Stream:
             raise Breach(f"HEADERS after the end of stream {self.id}")
         self._got_headers, self._got_end = True, end
         self.handler.on_headers(headers, end)
-        if end:
-            self._ended_there()
+        if end and not self._serving:
+            self._finish(self._sent_end)
 
     def receive_data(self, data: bytes, frame_bytes: int, end: bool) -> None:
         if self._got_end:
@@ -166,10 +200,11 @@ class Stream:
             raise Breach(f"DATA past the window of stream {self.id}", Code.FLOW_CONTROL_ERROR)
         self._got_end = end
         self.handler.on_data(data, end)
-        if end:
-            self._ended_there()
-        else:
-            self.grant(frame_bytes - len(data))  # Padding, which no handler sees.
+        if not end:
+            if self._owed >= self._receive_window or frame_bytes > len(data):
+                self.grant(frame_bytes - len(data))  # With the padding, which no handler sees.
+        elif not self._serving:
+            self._finish(self._sent_end)
 
     def widen(self, size_bytes: int) -> None:
         """A change of settings can narrow it too, to below zero."""
@@ -186,7 +221,9 @@ class Stream:
         self.outcome = reset
         if self._in_line:
             self._outbox.leave_line(self)
-        self._forget(self.id, reset is None)
+        del self._open_streams[self.id]
+        if reset is None:
+            self._outbox.work += 1
         handler, self.handler = self.handler, _NOBODY  # No cycle is left for the collector.
         handler.on_close(reset)
 
@@ -195,14 +232,18 @@ class Stream:
         size = left = max(min(self.queued_bytes, self._send_window, outbox.window, _TURN_BYTES), 0)
         self.queued_bytes -= size
         last = self._ending and not self.queued_bytes
-        count = 0
+        count, pieces, queue = -(-size // outbox.frame_bytes), outbox.pieces, self._queue
+        assert queue
         while left:
-            length = min(left, outbox.frame_bytes)
+            length = outbox.frame_bytes if left > outbox.frame_bytes else left
             left -= length
-            count += 1
             flags = END_STREAM if last and not left and self._trailers is None else 0
-            outbox.pieces.append(HEAD.pack(length << 8 | DATA, flags, self.id))
-            self._move(length)
+            pieces.append(HEAD.pack(length << 8 | DATA, flags, self.id))
+            if len(piece := queue[0]) > length:
+                pieces.append(piece[:length])
+                queue[0] = piece[length:]
+            else:
+                self._move(length)
         self._spent(size, count)
         if last and self._trailers is not None:
             self.send_headers(self._trailers, end=True)
@@ -228,7 +269,7 @@ class Stream:
         self._send_window -= size_bytes
         outbox.window -= size_bytes
         outbox.room -= size_bytes
-        outbox.data_frames += frame_count
+        outbox.work += frame_count
         self.handler.on_sent(size_bytes)
 
     def _line_up(self) -> None:
@@ -240,10 +281,6 @@ class Stream:
         self._sent_end = True
         if self._serving:
             self._finish(self._got_end)
-
-    def _ended_there(self) -> None:
-        if not self._serving:
-            self._finish(self._sent_end)
 
     def _finish(self, client_has_ended: bool) -> None:
         if not (client_has_ended or self.closed):

@@ -21,34 +21,29 @@ _KEPT_S = 60.0  # For a model that has no copy here.
 class Dial:
     """One model's use. Work at its copy runs inside `with dial:`."""
 
-    __slots__ = ("_since", "_work_s", "concurrency", "in_flight", "last_used_at", "waiting")
+    __slots__ = ("_work_s", "concurrency", "in_flight", "last_used_at", "waiting")
 
     def __init__(self) -> None:
         self.in_flight = self.waiting = 0
         self.concurrency = self.last_used_at = 0.0
-        self._work_s, self._since = 0.0, time.monotonic()
+        self._work_s = 0.0  # Since the last sample: the times of ends, less those of starts.
 
     def __enter__(self) -> None:
-        self._accrue()
+        self._work_s -= time.monotonic()
         self.in_flight += 1
 
-    def __exit__(self, *_: object) -> None:
-        self._accrue()
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        self._work_s += time.monotonic()
         self.in_flight -= 1
         self.last_used_at = time.time()
 
     def sample(self, elapsed_s: float) -> None:
-        self._accrue()
+        cut_s = self.in_flight * time.monotonic()  # As if all work ended now, and started again.
+        work_s, self._work_s = max(self._work_s + cut_s, 0.0), -cut_s
         weight = 1 - math.exp(-elapsed_s / _SMOOTHING_S)
-        self.concurrency += weight * (self._work_s / elapsed_s - self.concurrency)
-        self._work_s = 0.0
+        self.concurrency += weight * (work_s / elapsed_s - self.concurrency)
         if self.in_flight:
             self.last_used_at = time.time()
-
-    def _accrue(self) -> None:
-        now = time.monotonic()
-        self._work_s += self.in_flight * (now - self._since)
-        self._since = now
 
 
 class Meter:

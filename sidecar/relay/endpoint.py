@@ -1,10 +1,12 @@
 """An HTTP/2 connection on a socket. All that one turn of the loop has to say is one write."""
 
 import asyncio
+from functools import lru_cache, partial
 from ssl import SSLContext
 from typing import cast
 
 from sidecar.http2.connection import Accept, Connection, Terms
+from sidecar.log import log
 from sidecar.settings import Address
 
 _PAUSE_BYTES = 256 * 1024
@@ -12,17 +14,51 @@ _PAUSE_BYTES = 256 * 1024
 _UNREAD_BYTES = 8 * 2**20
 
 
+class _Flusher:
+    """Flushes every endpoint of one loop that has something to send."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._scheduled = loop, False
+        self._due: dict[Endpoint, None] = {}
+
+    def add(self, endpoint: "Endpoint") -> None:
+        self._due[endpoint] = None
+        if not self._scheduled:
+            self.schedule()
+
+    def schedule(self) -> None:
+        """Called after a read, it runs just behind the tasks that the read woke. Left for them to
+        ask for, it would take the loop another turn."""
+        if not self._scheduled:
+            self._scheduled = True
+            self._loop.call_soon(self._run)
+
+    def _run(self) -> None:
+        due, self._due, self._scheduled = self._due, {}, False
+        for endpoint in due:
+            try:
+                endpoint.flush()
+            except Exception:
+                endpoint.crash()
+
+
+_flusher_of = lru_cache(maxsize=1)(_Flusher)
+
+
 class Endpoint(asyncio.Protocol):
     def __init__(self, terms: Terms, accept: Accept | None = None) -> None:
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._dialling: asyncio.Task[None] | None = None
-        self._flush_due = self._catching_up = self._paused = self._hung_up = False
+        self._catching_up = self._paused = self._hung_up = False
+        self._encrypted = False  # Each piece would then be a TLS record of its own.
+        self._flusher = _flusher_of(self.loop)
+        self._wake = partial(self._flusher.add, self)
         self.http2 = Connection(terms, self._wake, accept)
 
     def dial(self, address: Address, tls: SSLContext | None = None, name: str = "") -> None:
         """Streams may be opened at once. If this fails, they are reset."""
-        self._dialling = self._loop.create_task(self._dial(address, tls, name))
+        self._dialling = self.loop.create_task(self._dial(address, tls, name))
 
     def retire(self) -> None:
         """As a client: close once the open streams have ended."""
@@ -37,8 +73,14 @@ class Endpoint(asyncio.Protocol):
         if self._transport:
             self._transport.abort()
 
+    def crash(self) -> None:
+        """An error of this program's has left the connection in an unknown state."""
+        log.exception("a connection has failed in the sidecar")
+        self.abort("the sidecar has failed")
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._encrypted = transport.get_extra_info("sslcontext") is not None
         self._transport.set_write_buffer_limits(_PAUSE_BYTES)
         self._wake()
 
@@ -47,9 +89,10 @@ class Endpoint(asyncio.Protocol):
             assert self._transport
             self._catching_up = True
             self._transport.pause_reading()
-            self._loop.call_soon(self._catch_up)
+            self.loop.call_soon(self._catch_up)
         if self.http2.leaving:
             self._wake()
+        self._flusher.schedule()
 
     def pause_writing(self) -> None:
         self._paused = True
@@ -69,7 +112,7 @@ class Endpoint(asyncio.Protocol):
     async def _dial(self, address: Address, tls: SSLContext | None, name: str) -> None:
         name = name or address.host
         try:
-            await self._loop.create_connection(
+            await self.loop.create_connection(
                 lambda: self, *address, ssl=tls, server_hostname=name if tls else None
             )
         except OSError as error:
@@ -77,28 +120,27 @@ class Endpoint(asyncio.Protocol):
             self.abort(str(error))
 
     def _catch_up(self) -> None:
-        if self.http2.receive(b""):
-            self._loop.call_soon(self._catch_up)
-            return
+        try:
+            if self.http2.receive(b""):
+                self.loop.call_soon(self._catch_up)
+                return
+        except Exception:
+            self.crash()
         self._catching_up = False
         if self._transport and not self._transport.is_closing():
             self._transport.resume_reading()
             self._wake()
 
-    def _wake(self) -> None:
-        if not self._flush_due:
-            self._flush_due = True
-            self._loop.call_soon(self._flush)
-
-    def _flush(self) -> None:
-        self._flush_due = False
+    def flush(self) -> None:
         transport, http2 = self._transport, self.http2
         if transport is None:
             return
         pieces = http2.outbox.take()
         if self._hung_up or transport.is_closing():
             return
-        if pieces:
+        if pieces and not self._encrypted and http2.outbox.took_turns:
+            transport.writelines(pieces)  # Large DATA is not copied again.
+        elif pieces:
             transport.write(b"".join(pieces))
         if self._paused and transport.get_write_buffer_size() > _UNREAD_BYTES:
             self.abort("it does not read")

@@ -9,15 +9,15 @@ from grpc import StatusCode
 
 from mesh import words
 from mesh.admission import Shares
-from sidecar.front import counting
 from sidecar.front.calls import SMALL_BYTES, Call, CallError, Full
+from sidecar.front.counting import TALLY
 from sidecar.front.farewell import Farewell
 from sidecar.http2.frames import Code
 from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Reset, Stream
 from sidecar.log import log
 from sidecar.relay import messages
-from sidecar.relay.messages import PREFIX, Message, Opening
+from sidecar.relay.messages import PREFIX, REPLY_HEAD, REPLY_OK, Message, Opening
 
 STALL_S = 60.0
 
@@ -34,6 +34,7 @@ class Desk:
     """What all exchanges share. The bytes that the router cannot see, because they are still
     arriving or have yet to leave, are shared out between connections."""
 
+    loop: asyncio.AbstractEventLoop
     service: Answering
     farewell: Farewell
     uploads: Shares
@@ -55,9 +56,11 @@ class Exchange(Handler):
 
     def __init__(self, desk: Desk, stream: Stream, opening: Opening, peer: str) -> None:
         self._desk, self._stream = desk, stream
-        envelope, timeout_s = opening
+        (metadata, authorization, hop, forget_age_s), timeout_s = opening
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        self._call = Call(messages.METHOD, b"", *envelope, deadline, peer)
+        self._call = Call(
+            messages.METHOD, b"", metadata, authorization, hop, forget_age_s, deadline, peer
+        )
         self._message = Message()
         self._task: asyncio.Task[None] | None = None
         self._upload_bytes = self._reply_bytes = 0
@@ -75,7 +78,7 @@ class Exchange(Handler):
             elif data:
                 self._keep(len(data))
         except CallError as error:
-            counting.count(self._call, error.code.name, 0.0)
+            TALLY.count(self._call, 0.0, error)
             self._fail(error)
 
     def on_sent(self, size_bytes: int) -> None:
@@ -106,10 +109,10 @@ class Exchange(Handler):
             self._desk.service.screen(call, declared)
             if declared > SMALL_BYTES:
                 self._stream.grant(declared)
-        alone = uploads.total == self._upload_bytes
-        if not (declared <= SMALL_BYTES or alone or uploads.admits(call.peer, size_bytes)):
+        if declared <= SMALL_BYTES or uploads.total == self._upload_bytes:  # Small, or alone.
+            uploads.take(call.peer, size_bytes)
+        elif not uploads.claim(call.peer, size_bytes):
             raise _full(uploads, "of requests arriving")
-        uploads.take(call.peer, size_bytes)
         self._upload_bytes += size_bytes
         self._stalled_s = 0.0
 
@@ -118,9 +121,9 @@ class Exchange(Handler):
         call.payload = self._message.take()
         if self._upload_bytes:
             self._release_upload()
-        if replies.total and replies.held(call.peer) and not replies.admits(call.peer, 0):
+        if replies.total and replies.held(call.peer) > max(replies.limit - replies.total, 0):
             raise _full(replies, "of replies unread")
-        self._task = asyncio.get_running_loop().create_task(self._answer())
+        self._task = self._desk.loop.create_task(self._answer())
 
     async def _answer(self) -> None:
         call, farewell = self._call, self._desk.farewell
@@ -149,12 +152,10 @@ class Exchange(Handler):
             details = _full(replies, "of replies unread").details
             self._fail(CallError(StatusCode.RESOURCE_EXHAUSTED, f"it ran, but {details}"))
             return
-        stream.send_headers(messages.REPLY_HEAD)
-        stream.send_data(reply, False, PREFIX.pack(0, len(reply)))
+        stream.send_whole(REPLY_HEAD, PREFIX.pack(0, len(reply)), reply, REPLY_OK)
         if stream.queued_bytes:
             self._reply_bytes = stream.queued_bytes
             replies.take(peer, self._reply_bytes)
-        stream.send_headers(messages.REPLY_OK, True)
 
     def _fail(self, error: CallError) -> None:
         self._stream.send_headers(messages.error_head(error, bool(self._call.hop)), True)

@@ -23,6 +23,7 @@ from sidecar.tls import Certificates
 # A reply is wanted whole, so nothing holds it back. An error can be a whole traceback.
 _TERMS = Terms(window_bytes=LARGEST, header_bytes=4 * 2**20)
 _OK = (b"grpc-status", b"0")
+_TRIES = (1, 2)  # A request that crosses a GOAWAY has not run, and goes on a new connection.
 _REDIAL_S = 0.1
 _EARLY_S = 0.01  # The other end's clock for a deadline is not quite this one's.
 # Time is counted in ticks, so that a stall of this process is not held against the peer.
@@ -52,23 +53,24 @@ class RelayLink(Link):
     ) -> bytes:
         if method != messages.METHOD:
             return await super().unary(method, payload, metadata, timeout_s)
-        timeout = messages.timeout_text(timeout_s)
-        head = messages.request_head(self.address, self._tls is not None, metadata, timeout)
+        timeout_ms = messages.rounded_ms(timeout_s)
+        head = messages.request_head(self.address, self._tls is not None, metadata, timeout_ms)
         self.used_at = now = time.monotonic()
         deadline = math.inf if timeout_s is None else now + timeout_s
         self.in_flight += 1
         try:
-            for _ in range(2):  # A request that crosses a GOAWAY has not run.
+            for _ in _TRIES:
                 upstream = self._upstream
                 if upstream is None or not (upstream.http2.greeted and upstream.http2.can_open):
                     upstream = await self._reconnect()
-                reply = _Reply(self._limit_bytes, deadline)
-                reply.stream = stream = upstream.http2.open(head, reply)
-                stream.send_data(payload, True, PREFIX.pack(0, len(payload)))
+                reply = _Reply(self._limit_bytes, deadline, upstream.loop.create_future())
+                reply.stream = stream = upstream.http2.open(reply)
+                stream.send_whole(head, PREFIX.pack(0, len(payload)), payload)
                 try:
                     reset = await reply.closed
-                finally:
+                except asyncio.CancelledError:
                     stream.reset(Code.CANCEL)
+                    raise
                 if reset is None and _OK in reply.trailers:
                     return reply.message.take()
                 if not (reset and reset.unprocessed):
@@ -116,11 +118,12 @@ class _Reply(Handler):
     __slots__ = ("_limit_bytes", "closed", "deadline", "message", "stream", "trailers")
     stream: Stream
 
-    def __init__(self, limit_bytes: int, deadline: float) -> None:
-        self._limit_bytes, self.deadline = limit_bytes, deadline
+    def __init__(
+        self, limit_bytes: int, deadline: float, closed: asyncio.Future[Reset | None]
+    ) -> None:
+        self._limit_bytes, self.deadline, self.closed = limit_bytes, deadline, closed
         self.message = Message()
         self.trailers: Headers = ()
-        self.closed: asyncio.Future[Reset | None] = asyncio.Future()
 
     def on_headers(self, headers: Headers, end: bool) -> None:
         if end:
@@ -146,7 +149,7 @@ class _Upstream(Endpoint):
         self.changed = Pulse()
         self._pings, self._opened_at = pings, time.monotonic()
         self._silent_ticks = 0
-        self._timer = self._loop.call_later(_TICK_S, self._tick)
+        self._timer = self.loop.call_later(_TICK_S, self._tick)
 
     @property
     def spent(self) -> bool:
@@ -156,10 +159,10 @@ class _Upstream(Endpoint):
         return self.http2.leaving and time.monotonic() > self._opened_at + _REDIAL_S
 
     def data_received(self, data: bytes) -> None:
-        self._silent_ticks, waited_for = -1, not self.http2.greeted
-        super().data_received(data)
-        if waited_for:
-            self.changed.fire()
+        self._silent_ticks = -1
+        if not self.http2.greeted:
+            self.loop.call_soon(self.changed.fire)
+        Endpoint.data_received(self, data)
 
     def abort(self, reason: str) -> None:
         super().abort(reason)
@@ -167,7 +170,7 @@ class _Upstream(Endpoint):
         self.changed.fire()
 
     def _tick(self) -> None:
-        self._timer = self._loop.call_later(_TICK_S, self._tick)
+        self._timer = self.loop.call_later(_TICK_S, self._tick)
         http2, now = self.http2, time.monotonic()
         for stream in list(http2.streams.values()):
             if isinstance(stream.handler, _Reply) and now > stream.handler.deadline:

@@ -31,7 +31,9 @@ class Listener:
     def __init__(
         self, service: Answering, farewell: Farewell, limit_bytes: int, max_age_s: float
     ) -> None:
-        self._desk = Desk(service, farewell, Shares(limit_bytes), Shares(limit_bytes))
+        self._desk = Desk(
+            asyncio.get_running_loop(), service, farewell, Shares(limit_bytes), Shares(limit_bytes)
+        )
         self._age_s = max_age_s or math.inf
         self._server: asyncio.Server | None = None
         self._clients: set[_Client] = set()
@@ -40,7 +42,7 @@ class Listener:
 
     async def open(self, address: Address, inner: Address, tls: SSLContext | None) -> None:
         """Every call but ModelInfer goes to the grpcio server at `inner`."""
-        self._server = await asyncio.get_running_loop().create_server(
+        self._server = await self._desk.loop.create_server(
             lambda: _Client(self, self._desk, inner, self._age_s * random.uniform(0.9, 1.0)),
             None if address.is_wildcard else address.host,  # IPv4 and IPv6, as with grpcio.
             address.port,

@@ -94,7 +94,9 @@ def opening_of(headers: Headers) -> Opening | None:
 
 
 @lru_cache(maxsize=256)
-def request_head(address: str, secure: bool, metadata: Metadata, timeout: bytes) -> bytes:
+def request_head(address: str, secure: bool, metadata: Metadata, timeout_ms: int) -> bytes:
+    seconds = min(math.ceil(timeout_ms / 1000), 99_999_999)  # A timeout has eight digits at most.
+    timeout = b"%dm" % timeout_ms if timeout_ms < 100_000 else b"%dS" % seconds
     headers = [
         (b":method", b"POST"),
         (b":scheme", b"https" if secure else b"http"),
@@ -103,7 +105,7 @@ def request_head(address: str, secure: bool, metadata: Metadata, timeout: bytes)
         _CONTENT_TYPE,
         (b"te", b"trailers"),
         (b"grpc-accept-encoding", b"identity"),
-        *([(b"grpc-timeout", timeout)] if timeout else []),
+        *([(b"grpc-timeout", timeout)] if timeout_ms else []),
         *_written(metadata),
     ]
     if len(block := encode(headers)) > 2 * _METADATA_BYTES:  # It could cost the connection.
@@ -111,14 +113,12 @@ def request_head(address: str, secure: bool, metadata: Metadata, timeout: bytes)
     return block
 
 
-def timeout_text(timeout_s: float | None) -> bytes:
-    """Rounded up to three digits, so that the headers of one caller's requests repeat."""
+def rounded_ms(timeout_s: float | None) -> int:
+    """Up to three digits, so that the headers of one caller's requests repeat. 0 is for None."""
     if timeout_s is None:
-        return b""
-    if timeout_s >= 100:
-        return b"%dS" % min(math.ceil(timeout_s), 99_999_999)
-    step_ms = 100 if timeout_s >= 10 else 10 if timeout_s >= 1 else 1
-    return b"%dm" % (max(math.ceil(timeout_s * 1000 / step_ms), 1) * step_ms)
+        return 0
+    step_ms = 1 if timeout_s < 1 else 10 if timeout_s < 10 else 100 if timeout_s < 100 else 1000
+    return math.ceil(timeout_s * 1000 / step_ms) * step_ms or 1
 
 
 def error_head(error: CallError, for_peer: bool) -> bytes:

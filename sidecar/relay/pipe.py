@@ -38,7 +38,9 @@ class Pipes:
             self._endpoint.dial(self._inner)
         passed_on = [(name, value) for name, value in headers if name != _CALLER]
         block = encode([*passed_on, (_CALLER, caller.stamp(peer).encode())])
-        return _Inbound(self._endpoint.http2.open(block, _Half(outer)), self)
+        inner = self._endpoint.http2.open(_Half(outer))
+        inner.send_headers(block)
+        return _Inbound(inner, self)
 
     def close(self) -> None:
         if self._endpoint:

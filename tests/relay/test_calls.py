@@ -82,7 +82,7 @@ async def test_an_errors_text_crosses_whole(link, channel, text):
     [(0, b"1m"), (0.0301, b"31m"), (4.9991, b"5000m"), (59.99, b"60000m"), (1e12, b"99999999S")],
 )
 def test_a_timeout_is_never_passed_on_shorter(timeout_s, text):
-    assert messages.timeout_text(timeout_s) == text
+    assert messages.request_head("", False, (), messages.rounded_ms(timeout_s)).endswith(text)
 
 
 async def test_a_reply_past_the_limit_costs_that_call_only(service, link):

@@ -51,7 +51,8 @@ class End:
 
     def open(self, block=REQUEST, end=False):
         call = Recorder()
-        call.stream = self.connection.open(block, call, end)
+        call.stream = self.connection.open(call)
+        call.stream.send_headers(block, end)
         self.calls[call.stream.id] = call
         return call
 

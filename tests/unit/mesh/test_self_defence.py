@@ -10,8 +10,7 @@ from mesh.state import Memory, Node
 
 def fill(shares, model):
     taken = 0
-    while shares.admits(model, 1):
-        shares.take(model, 1)
+    while shares.claim(model, 1):
         taken += 1
     return taken
 
@@ -25,9 +24,9 @@ def test_each_greedy_model_gets_half_of_what_is_left():
 
 def test_a_request_larger_than_the_limit_is_admitted_only_alone():
     shares = Shares(10)
-    assert shares.admits("a", 11)
-    shares.take("a", 1)
-    assert not shares.admits("b", 11)
+    assert shares.claim("a", 11)
+    shares.give_back("a", 10)
+    assert not shares.claim("b", 11)
 
 
 def test_resending_stops_when_its_budget_is_spent_and_is_earned_back():
