@@ -1,6 +1,5 @@
 """One connection, as a server or as a client. Give it what arrives; take from its outbox."""
 
-from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from sidecar.http2.frames import (
     LARGEST,
     PADDED,
     PRIORITIZED,
+    WINDOW_UPDATE,
     WORD,
     Breach,
     Code,
@@ -55,7 +55,7 @@ class Connection:
         self._terms, self._accept = terms, accept
         self._reader = frames.Reader(frames.PREFACE if accept else b"")
         self._decoder = headers.Decoder(terms.header_bytes)
-        self._backlog: deque[Frame] = deque()
+        self._backlog: list[Frame] = []
         self._effort = self._uncredited_bytes = 0
         self._last_id = 0
         self._last_served: int | None = None  # As the final GOAWAY gave it.
@@ -85,31 +85,34 @@ class Connection:
 
     def receive(self, data: bytes) -> bool:
         """Returns whether frames are left over. If so, let others run, and call again."""
-        backlog, self._effort = self._backlog, 0
+        self._effort = 0
         try:
-            if not self.failure:
-                backlog += self._reader.read(data)
-            while backlog and self._effort < _EFFORT:
-                kind, flags, stream_id, payload = backlog.popleft()
-                self._effort += 1
+            arrived = [] if self.failure else self._reader.read(data)
+            if self._backlog:
+                arrived, self._backlog = self._backlog + arrived, []
+            if not self.greeted and arrived:
+                if arrived[0][0] != frames.SETTINGS or arrived[0][1] & ACK:
+                    raise Breach("the first frame is not SETTINGS")
+            for kind, flags, stream_id, payload in (rest := iter(arrived)):
                 if self._unfinished:
                     self._on_continuation(kind, flags, stream_id, payload)
                 elif kind == DATA:
                     self._on_data(flags, stream_id, payload)
-                elif not self.greeted and (kind != frames.SETTINGS or flags & ACK):
-                    raise Breach("the first frame is not SETTINGS")
                 elif kind == HEADERS and flags | END_STREAM == _WHOLE_AND_BARE:
                     self._on_block(flags, stream_id, payload)
+                elif kind == WINDOW_UPDATE:
+                    self._on_window_update(stream_id, frames.word_of(payload) & LARGEST)
                 elif kind == HEADERS:
                     self._on_headers(flags, stream_id, payload)
-                elif kind == frames.WINDOW_UPDATE:
-                    self._on_window_update(stream_id, frames.word_of(payload) & LARGEST)
                 else:
                     self._on_control(kind, flags, stream_id, payload)
+                if self._effort >= _EFFORT:
+                    self._backlog = [] if self.failure else list(rest)
+                    return bool(self._backlog)
         except Breach as breach:
             self._say_goaway(breach.code, str(breach))
             self.fail(str(breach))
-        return bool(backlog)
+        return False
 
     def ping(self, payload: bytes = bytes(8)) -> None:
         self.outbox.frame(frames.PING, 0, 0, payload)
@@ -130,7 +133,7 @@ class Connection:
         """End every stream, as the connection is lost."""
         self.failure, self.leaving = self.failure or reason, True
         self._last_served = self._last_served or 0
-        self._backlog.clear()
+        self._backlog, self._effort = [], _EFFORT  # If `receive` is under way, it stops.
         for stream in list(self.streams.values()):
             stream.close(Reset(Code.INTERNAL_ERROR, self.failure))
 
@@ -313,12 +316,13 @@ class Connection:
         return None
 
     def _tolerate(self, what: str, amount: int = 1) -> None:
+        self._effort += amount
         if self.patience and not self.patience.spend(amount, what, self.outbox.work):
             self.go_away()  # It costs an honest client nothing but a new connection.
 
     def _credit(self, size_bytes: int) -> None:
         self._uncredited_bytes = 0
-        self.outbox.frame(frames.WINDOW_UPDATE, 0, 0, WORD.pack(size_bytes))
+        self.outbox.frame(WINDOW_UPDATE, 0, 0, WORD.pack(size_bytes))
 
     def _say_goaway(self, code: Code, reason: str = "") -> None:
         if self._last_served is None:

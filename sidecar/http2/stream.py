@@ -133,7 +133,8 @@ class Stream:
             self._ended_here()
 
     def send_whole(self, head: bytes, prefix: bytes, data: bytes, trailers: bytes = b"") -> None:
-        """All of this end's half. It is the calls above, made cheap for when everything fits."""
+        """All of this end's half. It is the calls above, made cheap for when everything fits:
+        the handler is then not told `on_sent`."""
         outbox, size = self._outbox, len(prefix) + len(data)
         if not (
             0 < size <= self._send_window
@@ -162,7 +163,9 @@ class Stream:
                 pack(len(trailers) << 8 | HEADERS, END_HEADERS | END_STREAM, self.id),
                 trailers,
             )
-        self._spent(size, 1)
+        outbox.window -= size
+        outbox.room -= size
+        outbox.work += 1
         self._ended_here()
 
     def grant(self, size_bytes: int) -> None:

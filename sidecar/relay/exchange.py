@@ -17,7 +17,7 @@ from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Reset, Stream
 from sidecar.log import log
 from sidecar.relay import messages
-from sidecar.relay.messages import PREFIX, REPLY_HEAD, REPLY_OK, Message, Opening
+from sidecar.relay.messages import PREFIX, PREFIX_BYTES, REPLY_HEAD, REPLY_OK, Opening
 
 STALL_S = 60.0
 
@@ -44,10 +44,10 @@ class Desk:
 class Exchange(Handler):
     __slots__ = (
         "_call",
+        "_declared_bytes",
         "_desk",
-        "_message",
+        "_parts",
         "_reply_bytes",
-        "_screened",
         "_stalled_s",
         "_stream",
         "_task",
@@ -61,18 +61,18 @@ class Exchange(Handler):
         self._call = Call(
             messages.METHOD, b"", metadata, authorization, hop, forget_age_s, deadline, peer
         )
-        self._message = Message()
+        self._parts: list[bytes] = []
         self._task: asyncio.Task[None] | None = None
         self._upload_bytes = self._reply_bytes = 0
-        self._stalled_s, self._screened = 0.0, False
+        self._declared_bytes, self._stalled_s = -1, 0.0
 
     def on_headers(self, headers: Headers, end: bool) -> None:
         if end:
             self.on_data(b"", True)
 
     def on_data(self, data: bytes, end: bool) -> None:
+        self._parts.append(data)
         try:
-            self._message.add(data)
             if end:
                 self._begin()
             elif data:
@@ -103,12 +103,15 @@ class Exchange(Handler):
 
     def _keep(self, size_bytes: int) -> None:
         """More is to come. Refuse it now if it will be refused, or else ask for the rest."""
-        call, uploads, declared = self._call, self._desk.uploads, self._message.size_bytes
-        if not self._screened and declared >= 0:
-            self._screened = True
+        call, uploads, declared = self._call, self._desk.uploads, self._declared_bytes
+        if declared < 0 and self._upload_bytes + size_bytes >= PREFIX_BYTES:
+            _, declared = PREFIX.unpack_from(b"".join(self._parts))
+            self._declared_bytes = declared
             self._desk.service.screen(call, declared)
             if declared > SMALL_BYTES:
                 self._stream.grant(declared)
+        if self._upload_bytes + size_bytes > PREFIX_BYTES + declared:
+            raise messages.malformed(messages.MORE_FOLLOWS)
         if declared <= SMALL_BYTES or uploads.total == self._upload_bytes:  # Small, or alone.
             uploads.take(call.peer, size_bytes)
         elif not uploads.claim(call.peer, size_bytes):
@@ -118,7 +121,7 @@ class Exchange(Handler):
 
     def _begin(self) -> None:
         call, replies = self._call, self._desk.replies
-        call.payload = self._message.take()
+        call.payload = messages.unframed(self._parts)
         if self._upload_bytes:
             self._release_upload()
         if replies.total and replies.held(call.peer) > max(replies.limit - replies.total, 0):

@@ -15,7 +15,7 @@ from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Reset, Stream
 from sidecar.relay import messages
 from sidecar.relay.endpoint import Endpoint
-from sidecar.relay.messages import PREFIX, Message
+from sidecar.relay.messages import PREFIX
 from sidecar.settings import Address
 from sidecar.signals import Pulse
 from sidecar.tls import Certificates
@@ -72,7 +72,7 @@ class RelayLink(Link):
                     stream.reset(Code.CANCEL)
                     raise
                 if reset is None and _OK in reply.trailers:
-                    return reply.message.take()
+                    return messages.unframed(reply.parts)
                 if not (reset and reset.unprocessed):
                     raise self._why_not(reply, reset)
             raise Refused(f"{self.address} takes no more requests")
@@ -80,7 +80,7 @@ class RelayLink(Link):
             self.in_flight -= 1
 
     def _why_not(self, reply: "_Reply", reset: Reset | None) -> CallError:
-        if reply.message.size_bytes > self._limit_bytes:
+        if reply.room_bytes < 0:
             return self._too_large()
         code, details, trailers = messages.status_of(reply.trailers)
         if code in (None, StatusCode.CANCELLED) and time.monotonic() > reply.deadline - _EARLY_S:
@@ -115,14 +115,14 @@ class RelayLink(Link):
 
 
 class _Reply(Handler):
-    __slots__ = ("_limit_bytes", "closed", "deadline", "message", "stream", "trailers")
+    __slots__ = ("closed", "deadline", "parts", "room_bytes", "stream", "trailers")
     stream: Stream
 
     def __init__(
         self, limit_bytes: int, deadline: float, closed: asyncio.Future[Reset | None]
     ) -> None:
-        self._limit_bytes, self.deadline, self.closed = limit_bytes, deadline, closed
-        self.message = Message()
+        self.room_bytes, self.deadline, self.closed = limit_bytes, deadline, closed
+        self.parts: list[bytes] = []
         self.trailers: Headers = ()
 
     def on_headers(self, headers: Headers, end: bool) -> None:
@@ -130,11 +130,9 @@ class _Reply(Handler):
             self.trailers = headers
 
     def on_data(self, data: bytes, end: bool) -> None:
-        try:
-            self.message.add(data)
-        except CallError as error:
-            self.stream.reset(Code.CANCEL, error.details)
-        if self.message.size_bytes > self._limit_bytes:
+        self.parts.append(data)
+        self.room_bytes -= len(data)
+        if self.room_bytes < 0:
             self.stream.reset(Code.CANCEL)
 
     def on_close(self, reset: Reset | None) -> None:

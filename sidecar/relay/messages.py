@@ -17,6 +17,8 @@ from sidecar.http2.headers import Headers, encode
 
 METHOD = "ModelInfer"
 PREFIX = Struct(">BI")  # Whether a message is compressed, and its size.
+PREFIX_BYTES = PREFIX.size
+MORE_FOLLOWS = "a unary call has one message, and more follows it"
 
 _PATH = f"/{calls.SERVICE}/{METHOD}".encode()
 _CONTENT_TYPE = (b"content-type", b"application/grpc")
@@ -38,36 +40,22 @@ class Opening(NamedTuple):
     timeout_s: float | None
 
 
-class Message:
-    """The one message of a unary request or reply, as its frames arrive."""
-
-    __slots__ = ("_head", "_missing", "_parts", "size_bytes")
-
-    def __init__(self) -> None:
-        self.size_bytes = self._missing = -1  # Until the prefix has come.
-        self._head = b""
-        self._parts: list[bytes] = []
-
-    def add(self, data: bytes) -> None:
-        if self.size_bytes < 0:
-            data = self._head + data
-            if len(data) < PREFIX.size:
-                self._head = data
-                return
-            compressed, self.size_bytes = PREFIX.unpack_from(data)
-            if compressed:
-                raise _malformed("it is compressed, and no encoding was agreed")
-            self._missing, data = self.size_bytes, data[PREFIX.size :]
-        self._parts.append(data)
-        self._missing -= len(data)
-        if self._missing < 0:
-            raise _malformed("a unary call has one message, and more follows it")
-
-    def take(self) -> bytes:
-        if self._missing:
-            raise _malformed("it is cut short")
-        parts, self._parts = self._parts, []
-        return b"".join(parts)
+def unframed(parts: list[bytes]) -> bytes:
+    """The one message of a unary request or reply, from the payloads of its DATA frames."""
+    first = parts[0] if parts else b""
+    if len(first) < PREFIX_BYTES:
+        parts = [first := b"".join(parts)]
+        if len(first) < PREFIX_BYTES:
+            raise malformed("it is cut short")
+    compressed, size_bytes = PREFIX.unpack_from(first)
+    parts[0] = first[PREFIX_BYTES:]
+    message = b"".join(parts)
+    parts.clear()
+    if compressed:
+        raise malformed("it is compressed, and no encoding was agreed")
+    if len(message) != size_bytes:
+        raise malformed("it is cut short" if len(message) < size_bytes else MORE_FOLLOWS)
+    return message
 
 
 @lru_cache(maxsize=256)
@@ -157,5 +145,5 @@ def _text(value: object) -> bytes:
     return str(value).encode(errors="replace")
 
 
-def _malformed(why: str) -> CallError:
+def malformed(why: str) -> CallError:
     return CallError(StatusCode.INTERNAL, f"malformed gRPC message: {why}")
