@@ -204,7 +204,7 @@ class Case:
         assert read(chunks, preface) == read([data], preface), "the split changed the frames"
         counter = frames.Reader(preface)
         for chunk in chunks:
-            while not self.serving and connection.can_open and len(connection.streams) < 12:
+            while not self.serving and connection.can_open() and len(connection.streams) < 12:
                 whim = Whim(self)
                 whim.stream = connection.open(whim)
                 whim.stream.send_headers(BLOCKS[0])

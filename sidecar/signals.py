@@ -48,13 +48,19 @@ class Tokens:
         self.held = 0
         self._returned, self._awaited = Pulse(), False
 
-    def __enter__(self) -> None:
+    def take(self) -> None:
         self.held += 1
 
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
+    def give_back(self) -> None:
         self.held -= 1
         if self._awaited and not self.held:
             self._returned.fire()
+
+    def __enter__(self) -> None:
+        self.take()
+
+    def __exit__(self, *_: object) -> None:
+        self.give_back()
 
     async def idle(self, timeout_s: float | None = None) -> bool:
         self._awaited = True

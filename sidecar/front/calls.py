@@ -67,7 +67,10 @@ class Call:
     when_sent: Callable[[Callable[[], None]], None] | None = None
 
     def timeout_s(self) -> float | None:
-        return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.0)
+        if self.deadline is None:
+            return None
+        left_s = self.deadline - time.monotonic()
+        return left_s if left_s > 0 else 0.0
 
 
 class CallError(Exception):

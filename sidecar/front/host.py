@@ -34,12 +34,16 @@ class Host:
         if not (resident and stateless and resident.copy.state is _READY and call.method == _INFER):
             return await self._call_of_any_kind(call, model, revision)
         # Nearly every request comes this way. It is `admit`, less what does not apply.
-        with resident.tokens, self._meter.dial(model):
-            payload = call.payload + wire.name_field(resident.name)
-            try:
-                reply = await self.triton.unary(_INFER, payload, call.metadata, call.timeout_s())
-            except CallError as error:
-                raise judge(error, resident) from None
+        payload, dial = call.payload + wire.name_field(resident.name), self._meter.dial(model)
+        resident.tokens.take()
+        dial.start()
+        try:
+            reply = await self.triton.unary(_INFER, payload, call.metadata, call.timeout_s())
+        except CallError as error:
+            raise judge(error, resident) from None
+        finally:
+            dial.end()
+            resident.tokens.give_back()
         return wire.renamed(reply, resident.name, model)
 
     async def _call_of_any_kind(self, call: Call, model: str, revision: str) -> bytes:

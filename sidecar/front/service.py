@@ -75,14 +75,16 @@ class Service:
     async def call(self, call: Call) -> bytes:
         method = self._methods.get(call.method) or _refused("triton-mesh does not know this call")
         started = time.monotonic()
+        self.tokens.take()
         try:
-            with self.tokens:
-                if self._rights.inference_token and call.method not in _OPEN_TO_ALL:
-                    self._rights.require_inference(call.authorization)
-                reply = await method(call)
+            if self._rights.inference_token and call.method not in _OPEN_TO_ALL:
+                self._rights.require_inference(call.authorization)
+            reply = await method(call)
         except BaseException as error:
             TALLY.count(call, time.monotonic() - started, error)
             raise
+        finally:
+            self.tokens.give_back()
         TALLY.count(call, time.monotonic() - started)
         return reply
 

@@ -70,7 +70,6 @@ class Connection:
             return self._last_served is not None and not self.streams
         return self.leaving and not self.streams
 
-    @property
     def can_open(self) -> bool:
         return not self.leaving and len(self.streams) < self._open_limit
 

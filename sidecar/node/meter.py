@@ -28,14 +28,20 @@ class Dial:
         self.concurrency = self.last_used_at = 0.0
         self._work_s = 0.0  # Since the last sample: the times of ends, less those of starts.
 
-    def __enter__(self) -> None:
+    def start(self) -> None:
         self._work_s -= time.monotonic()
         self.in_flight += 1
 
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
+    def end(self) -> None:
         self._work_s += time.monotonic()
         self.in_flight -= 1
         self.last_used_at = time.time()
+
+    def __enter__(self) -> None:
+        self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.end()
 
     def sample(self, elapsed_s: float) -> None:
         cut_s = self.in_flight * time.monotonic()  # As if all work ended now, and started again.

@@ -8,6 +8,7 @@ from typing import cast
 from sidecar.http2.connection import Accept, Connection, Terms
 from sidecar.log import log
 from sidecar.settings import Address
+from sidecar.signals import Pulse
 
 _PAUSE_BYTES = 256 * 1024
 # DATA stops at the pause, so only an end that provokes replies and reads none gets this far.
@@ -54,6 +55,8 @@ class Endpoint(asyncio.Protocol):
         self._encrypted = False  # Each piece would then be a TLS record of its own.
         self._flusher = _flusher_of(self.loop)
         self._wake = partial(self._flusher.add, self)
+        self.heard = False  # Set by every read.
+        self.changed = Pulse()  # The greeting may have come, or the connection has failed.
         self.http2 = Connection(terms, self._wake, accept)
 
     def dial(self, address: Address, tls: SSLContext | None = None, name: str = "") -> None:
@@ -68,6 +71,7 @@ class Endpoint(asyncio.Protocol):
     def abort(self, reason: str) -> None:
         self._hung_up = True
         self.http2.fail(reason)
+        self.changed.fire()
         if self._dialling:
             self._dialling.cancel()
         if self._transport:
@@ -85,6 +89,9 @@ class Endpoint(asyncio.Protocol):
         self._wake()
 
     def data_received(self, data: bytes) -> None:
+        self.heard = True
+        if not self.http2.greeted:
+            self.loop.call_soon(self.changed.fire)
         if self.http2.receive(data) and not self._catching_up:
             assert self._transport
             self._catching_up = True

@@ -17,7 +17,6 @@ from sidecar.relay import messages
 from sidecar.relay.endpoint import Endpoint
 from sidecar.relay.messages import PREFIX
 from sidecar.settings import Address
-from sidecar.signals import Pulse
 from sidecar.tls import Certificates
 
 # A reply is wanted whole, so nothing holds it back. An error can be a whole traceback.
@@ -61,7 +60,7 @@ class RelayLink(Link):
         try:
             for _ in _TRIES:
                 upstream = self._upstream
-                if upstream is None or not (upstream.http2.greeted and upstream.http2.can_open):
+                if upstream is None or not (upstream.http2.greeted and upstream.http2.can_open()):
                     upstream = await self._reconnect()
                 reply = _Reply(self._limit_bytes, deadline, upstream.loop.create_future())
                 reply.stream = stream = upstream.http2.open(reply)
@@ -104,7 +103,7 @@ class RelayLink(Link):
             lambda: http2.greeted or http2.failure, self._connect_s()
         ):
             raise self._unanswered()
-        if not (http2.greeted and http2.can_open):
+        if not (http2.greeted and http2.can_open()):
             raise Refused(f"cannot connect to {self.address}")
         self._silent = False
         return upstream
@@ -144,7 +143,6 @@ class _Upstream(Endpoint):
     def __init__(self, pings: bool) -> None:
         """Pings find a frozen or unreachable peer within 2 s. Triton would hang up on them."""
         super().__init__(_TERMS)
-        self.changed = Pulse()
         self._pings, self._opened_at = pings, time.monotonic()
         self._silent_ticks = 0
         self._timer = self.loop.call_later(_TICK_S, self._tick)
@@ -153,19 +151,12 @@ class _Upstream(Endpoint):
     def spent(self) -> bool:
         """Whether it is time for another connection."""
         if self.http2.greeted:
-            return not self.http2.can_open
+            return not self.http2.can_open()
         return self.http2.leaving and time.monotonic() > self._opened_at + _REDIAL_S
-
-    def data_received(self, data: bytes) -> None:
-        self._silent_ticks = -1
-        if not self.http2.greeted:
-            self.loop.call_soon(self.changed.fire)
-        Endpoint.data_received(self, data)
 
     def abort(self, reason: str) -> None:
         super().abort(reason)
         self._timer.cancel()
-        self.changed.fire()
 
     def _tick(self) -> None:
         self._timer = self.loop.call_later(_TICK_S, self._tick)
@@ -174,7 +165,8 @@ class _Upstream(Endpoint):
             if isinstance(stream.handler, _Reply) and now > stream.handler.deadline:
                 stream.reset(Code.CANCEL)
         expecting = not http2.greeted or (self._pings and http2.streams)
-        self._silent_ticks = self._silent_ticks + 1 if expecting else 0
+        self._silent_ticks = self._silent_ticks + 1 if expecting and not self.heard else 0
+        self.heard = False
         if self._silent_ticks >= (_SILENT_TICKS if http2.greeted else _GREETING_TICKS):
             self.abort("it has stopped answering")
         elif self._silent_ticks == 1 and http2.greeted:

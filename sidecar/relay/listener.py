@@ -81,6 +81,8 @@ class _Client(Endpoint):
         super().__init__(_TERMS, self._accept)
         self._listener, self._desk, self._pipes = listener, desk, Pipes(inner)
         self._peer, self._opened_at, self._max_age_s = "", time.monotonic(), max_age_s
+        self._headers: Headers = ()
+        self._opening: messages.Opening | None = None
         self._leaving_s = self._unread_s = self._lingered_s = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -125,8 +127,10 @@ class _Client(Endpoint):
             http2.go_away()
 
     def _accept(self, stream: Stream, headers: Headers) -> Handler:
-        if opening := messages.opening_of(headers):
-            return Exchange(self._desk, stream, opening, self._peer)
+        if headers is not self._headers:  # Most clients send the same with every request.
+            self._headers, self._opening = headers, messages.opening_of(headers)
+        if self._opening:
+            return Exchange(self._desk, stream, self._opening, self._peer)
         return self._pipes.open(stream, headers, self._peer)
 
     def _hang_up(self, transport: asyncio.Transport) -> None:

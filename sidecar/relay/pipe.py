@@ -32,7 +32,7 @@ class Pipes:
         if self.abandoned >= _ABANDONED_PER_TICK:
             outer.reset(Code.REFUSED_STREAM)
             return Handler()
-        if self._endpoint is None or not self._endpoint.http2.can_open:
+        if self._endpoint is None or not self._endpoint.http2.can_open():
             self.close()
             self._endpoint = Endpoint(_TERMS)
             self._endpoint.dial(self._inner)

@@ -66,7 +66,7 @@ def test_a_client_takes_streams_above_the_last_id_as_unprocessed():
     end = client()
     served, dropped = end.open(end=True), end.open(end=True)
     end.hear(rig.goaway(LARGEST))
-    assert not (end.connection.can_open or dropped.closed)
+    assert not (end.connection.can_open() or dropped.closed)
     end.hear(rig.goaway(1))
     assert dropped.reset.unprocessed
     assert not end.connection.finished
@@ -86,7 +86,7 @@ def test_a_client_that_runs_out_of_stream_ids_leaves():
     end = client()
     end.connection._last_id = LARGEST - 2
     end.open(end=True)
-    assert not end.connection.can_open
+    assert not end.connection.can_open()
     end.hear(headers(LARGEST, OK, end=True))
     assert end.connection.finished
 
@@ -103,9 +103,9 @@ def test_a_client_keeps_to_the_limit_of_its_server():
     end = client()
     end.hear(settings((frames.MAX_CONCURRENT_STREAMS, 1)))
     end.open(end=True)
-    assert not end.connection.can_open
+    assert not end.connection.can_open()
     end.hear(headers(1, OK, end=True))
-    assert end.connection.can_open
+    assert end.connection.can_open()
 
 
 def test_the_headers_of_a_refused_stream_still_enter_the_table():
