@@ -25,6 +25,11 @@ from sidecar.local.traffic import Traffic
 from tests.e2e.tap import Tap
 
 MODELS = ("first", "second", "third")
+TRANSPORTS = {
+    "relay": ["relay"] * 3,
+    "grpcio": ["grpcio"] * 3,
+    "mixed": ["relay", "grpcio", "relay"],
+}
 
 
 @dataclass
@@ -37,13 +42,18 @@ class Outcome:
 
 
 class Chaos:
-    def __init__(self, cluster: Cluster, stack: ExitStack, seed: int, outage_s: float) -> None:
+    def __init__(
+        self, cluster: Cluster, stack: ExitStack, seed: int, outage_s: float, transport: str
+    ) -> None:
         self.cluster, self.draw, self.outage_s = cluster, random.Random(seed), outage_s
         self.taps: dict[str, list[Tap]] = {}
         cluster.start_etcd()
-        for _ in range(3):
+        for kind in TRANSPORTS[transport]:
             taps = [stack.enter_context(Tap(member.port)) for member in cluster.etcd.members]
-            node = cluster.add("--etcd=" + ",".join(f"http://{HOST}:{r.port}" for r in taps))
+            node = cluster.add(
+                "--etcd=" + ",".join(f"http://{HOST}:{tap.port}" for tap in taps),
+                f"--transport={kind}",
+            )
             self.taps[node.name] = taps
         source = Recipe(str(echo.write(cluster.folder / "echo")))
         deploy(
@@ -151,12 +161,12 @@ class Chaos:
 
 
 @contextmanager
-def arena(folder: Path, seed: int, outage_s: float) -> Iterator[Chaos]:
+def arena(folder: Path, seed: int, outage_s: float, transport: str) -> Iterator[Chaos]:
     """All of etcd is stopped for `outage_s`, which is five leases."""
     flags = [f"--lease-ttl={outage_s / 5}s", "--drain-linger=500ms", "--rebalance-every=5s"]
     with ExitStack() as stack:
         cluster = stack.enter_context(Cluster(folder, flags, etcd_members=3))
-        yield Chaos(cluster, stack, seed, outage_s)
+        yield Chaos(cluster, stack, seed, outage_s, transport)
 
 
 def run(chaos: Chaos, kinds: Sequence[str]) -> dict[str, Outcome]:
@@ -171,11 +181,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=54)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--transport", choices=TRANSPORTS, default="relay")
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the logs")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as scratch,
-        arena(options.keep or Path(scratch), options.seed, outage_s=30) as chaos,
+        arena(options.keep or Path(scratch), options.seed, 30, options.transport) as chaos,
     ):
         # Every kind in turn, but the 30 s outage only twice.
         brief = [kind for kind in chaos.faults if kind != "stop all of etcd"]

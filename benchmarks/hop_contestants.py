@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ PROXIES = {"nginx": nginx, "haproxy": haproxy, "envoy": envoy}
 TITLES = {
     "direct": "no proxy",
     "nginx": "nginx",
+    "tuned": "nginx, large buffers",
     "haproxy": "HAProxy",
     "envoy": "Envoy",
     "relay": "relay",
@@ -80,8 +82,10 @@ def started(names: Collection[str]) -> Iterator[list[Contestant]]:
             pids = (entry.sidecar.pid, *relay.pids)
             found["peer"] = relay._replace(name="peer", address=entry.address, pids=pids)
         direct = relay._replace(name="direct", address=relay.triton, model=relay.copy, pids=())
-        for name in PROXIES.keys() & names:
-            proxy = stack.enter_context(PROXIES[name].proxying(direct.address, cluster.folder))
+        starters = {name: module.proxying for name, module in PROXIES.items()}
+        starters["tuned"] = partial(nginx.proxying, tuned=True)
+        for name in starters.keys() & names:
+            proxy = stack.enter_context(starters[name](direct.address, cluster.folder))
             found[name] = direct._replace(name=name, address=proxy.address, pids=(proxy.pid,))
         yield [direct, *(found[name] for name in TITLES if name in names and name != "direct")]
 

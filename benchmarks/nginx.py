@@ -9,7 +9,6 @@ from benchmarks.common import Proxy
 from sidecar.local import tools
 from sidecar.local.process import HOST, Process, free_port, listening
 
-# With its default buffers, a large message costs it three times the CPU.
 _CONFIG = """\
 daemon off;
 master_process off;
@@ -26,9 +25,7 @@ http {{
 
   keepalive_requests 1000000000;
   client_max_body_size 0;
-  client_body_buffer_size 1m;
-  http2_chunk_size 16k;
-  grpc_buffer_size 256k;
+  {buffers}
 
   upstream only {{
     server {address};
@@ -45,6 +42,8 @@ http {{
   }}
 }}
 """
+# With its default buffers, a large message costs it well over twice the CPU.
+_LARGE_BUFFERS = "client_body_buffer_size 1m; http2_chunk_size 16k; grpc_buffer_size 256k;"
 
 
 def version() -> str:
@@ -53,11 +52,13 @@ def version() -> str:
 
 
 @contextmanager
-def proxying(address: str, folder: Path) -> Iterator[Proxy]:
+def proxying(address: str, folder: Path, tuned: bool = False) -> Iterator[Proxy]:
     """It retries nothing, so every failure reaches the caller."""
     port = free_port()
     (home := folder.absolute() / f"nginx-{port}").mkdir()
-    (home / "nginx.conf").write_text(_CONFIG.format(host=HOST, port=port, address=address))
+    buffers = _LARGE_BUFFERS if tuned else ""
+    config = _CONFIG.format(host=HOST, port=port, address=address, buffers=buffers)
+    (home / "nginx.conf").write_text(config)
     command = [_program(), "-p", str(home), "-c", "nginx.conf", "-e", "stderr"]
     process = Process("nginx", command, home / "nginx.log")
     try:

@@ -8,24 +8,17 @@ from tritonclient.grpc import service_pb2 as pb
 
 from mesh.sequences import Step
 from sidecar.front import wire
-from sidecar.front.calls import SMALL_BYTES, Call, CallError
+from sidecar.front.calls import Call, CallError
 
 ID = 3
 _PARAMETERS = 4
 INFERENCE = ("ModelInfer", "ModelStreamInfer")
 # How clients written for ModelMesh name the model.
 _NAMING_HEADERS = ("mm-vmodel-id", "mm-vmodel-id-bin", "mm-model-id", "mm-model-id-bin")
-_read_name_and_version = pb.ModelReadyRequest.FromString  # Every request begins as this one.
 
 
 def model_of(call: Call) -> str:
     """The model that a call is for. One named only by a header is written into the payload."""
-    if len(call.payload) <= SMALL_BYTES:  # Protobuf's parser is quicker, but it copies tensors.
-        try:
-            if name := _read_name_and_version(call.payload).name:
-                return str(name)
-        except DecodeError:
-            pass  # The reader below says why.
     try:
         if model := wire.text(call.payload, wire.NAME):
             return model

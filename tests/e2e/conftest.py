@@ -7,7 +7,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from sidecar.local import tools
-from tests.e2e.harness import Mesh, needing
+from tests.e2e.harness import TRANSPORTS, Mesh, needing
 
 
 @contextmanager
@@ -36,6 +36,12 @@ def launch(tmp_path):
     """Starts a cluster for this test alone: `launch(3, "--memory=1Gi")`."""
     with _launcher(tmp_path) as launch:
         yield launch
+
+
+@pytest.fixture(scope="module", params=TRANSPORTS)
+def launch_shared_on_each_transport(request, tmp_path_factory):
+    with _launcher(tmp_path_factory.mktemp("mesh")) as launch:
+        yield lambda nodes, *flags: launch(nodes, f"--transport={request.param}", *flags)
 
 
 @pytest.fixture(scope="module")

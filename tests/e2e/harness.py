@@ -18,7 +18,9 @@ from sidecar.local.tools import ToolMissing
 from tests.e2e.puppets import Puppet
 
 MIB = 2**20
-QUICK = ("--drain-linger=300ms", "--lease-ttl=3s", "--transport=relay")
+TRANSPORTS = ("relay", "grpcio")
+TRANSPORT = os.environ.get("TRANSPORT", "relay")  # For every test that does not choose.
+QUICK = ("--drain-linger=300ms", "--lease-ttl=3s", f"--transport={TRANSPORT}")
 
 
 def needing(make, *arguments, **options):

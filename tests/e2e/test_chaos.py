@@ -14,7 +14,7 @@ def test_no_request_fails_and_the_fleet_converges_after_each_fault(tmp_path):
         "kill an etcd member",
         "cut a node off from etcd",
     ]
-    with chaos.arena(tmp_path, seed=5, outage_s=15) as arena:
+    with chaos.arena(tmp_path, seed=5, outage_s=15, transport="mixed") as arena:
         outcomes = chaos.run(arena, kinds)
     assert {kind: outcome.failures for kind, outcome in outcomes.items()} == {k: [] for k in kinds}
     assert all(outcome.requests for outcome in outcomes.values())

@@ -10,7 +10,7 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from sidecar.local.process import wait_until
 from sidecar.local.traffic import Traffic, client
-from tests.e2e.harness import cli, metric
+from tests.e2e.harness import TRANSPORT, cli, metric
 from tests.e2e.stateful import request
 from tests.e2e.tap import Tap
 
@@ -22,9 +22,9 @@ def background():
     pool.shutdown(wait=False)
 
 
-def deployed(launch, on_planner):
+def deployed(launch, on_planner, transport=TRANSPORT):
     """Two nodes, with a puppet's only copy on the planner or on the other."""
-    mesh = launch(0, "--drain-linger=2s")
+    mesh = launch(0, "--drain-linger=2s", f"--transport={transport}")
     puppet = mesh.puppet("m")
     first = mesh.add("--label=first=yes")
     assert mesh.planner() is first
@@ -36,9 +36,11 @@ def deployed(launch, on_planner):
     return mesh, puppet, holder
 
 
-@pytest.mark.parametrize("on_planner", [False, True], ids=["follower", "planner"])
-def test_a_terminated_node_answers_until_its_replacement_does(launch, background, on_planner):
-    mesh, puppet, holder = deployed(launch, on_planner)
+@pytest.mark.parametrize(
+    ("role", "transport"), [("follower", "relay"), ("planner", "relay"), ("planner", "grpcio")]
+)
+def test_a_terminated_node_answers_until_its_replacement_does(launch, background, role, transport):
+    mesh, puppet, holder = deployed(launch, role == "planner", transport)
     [peer] = mesh.others(holder)
     puppet.pull("hold-loads")
 

@@ -9,7 +9,7 @@ from sidecar.local import tools
 from sidecar.local.cluster import LocalNode, TritonServer
 from sidecar.local.process import HOST, free_port
 from tests.e2e.differential import models
-from tests.e2e.harness import Mesh, needing
+from tests.e2e.harness import TRANSPORTS, Mesh, needing
 
 
 class Side(NamedTuple):
@@ -22,13 +22,14 @@ class Sides(NamedTuple):
     mesh: Side
 
 
-@pytest.fixture(scope="package")
-def sides(tmp_path_factory):
+@pytest.fixture(scope="package", params=TRANSPORTS)
+def sides(request, tmp_path_factory):
     """A plain Triton, and a node that holds none of the models."""
     folder, rest = tmp_path_factory.mktemp("differential"), f"{HOST}:{free_port()}"
     needing(tools.etcd)
     with ExitStack() as stack:
-        mesh = stack.enter_context(needing(Mesh, folder, ["--max-message-size=8Mi"]))
+        flags = ["--max-message-size=8Mi", f"--transport={request.param}"]
+        mesh = stack.enter_context(needing(Mesh, folder, flags))
         plain = TritonServer(tools.triton(), folder / "plain")
         stack.callback(plain.kill)
         models.write(plain.models)

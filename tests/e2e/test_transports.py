@@ -1,0 +1,74 @@
+"""Nodes on the two transports share a mesh, and other HTTP/2 programs work with the relay."""
+
+import grpc
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
+
+from benchmarks import h2load, nginx
+from sidecar.local import tools
+from sidecar.local.traffic import ask, client
+from tests.e2e.harness import MIB, TRANSPORTS, metric, needing
+from tests.e2e.stateful import outputs, request
+from tests.relay import raw
+
+
+@pytest.fixture(scope="module")
+def nodes(launch_shared):
+    """By transport. Each holds a model of that name."""
+    mesh = launch_shared(0)
+    nodes = {kind: mesh.add(f"--transport={kind}", f"--label=on={kind}") for kind in TRANSPORTS}
+    mesh.deploy(*(mesh.puppet(kind).spec(node_labels=(f"on={kind}",)) for kind in TRANSPORTS))
+    return nodes
+
+
+def exercise(address, model, holder):
+    values = np.arange(3 * MIB // 8)
+    tensor = triton.InferInput("IN", values.shape, "INT64").set_data_from_numpy(values)
+    with client(address) as connection:
+        assert ask(connection, model) == f"{holder.name} v1"
+        for compression in (None, "gzip"):
+            reply = connection.infer(model, [tensor], compression_algorithm=compression)
+            assert np.array_equal(reply.as_numpy("OUT"), values)
+        with pytest.raises(triton.InferenceServerException, match=r"UNAVAILABLE.* 100% é$"):
+            ask(connection, model, parameters={"fail": "100% é", "code": "UNAVAILABLE"})
+        assert connection.get_model_metadata(model).name == model
+    with grpc.insecure_channel(address) as channel:
+        requests = (request(model, number) for number in range(20))
+        replies = GRPCInferenceServiceStub(channel).ModelStreamInfer(requests)
+        assert [outputs(reply.infer_response)[0] for reply in replies] == list(range(20))
+
+
+@pytest.mark.parametrize(("entry", "holder"), [TRANSPORTS, TRANSPORTS[::-1]])
+def test_a_node_forwards_to_one_on_the_other_transport(nodes, entry, holder):
+    exercise(nodes[entry].address, holder, nodes[holder])
+
+
+def test_nginx_works_in_front_of_the_relay(nodes, tmp_path):
+    needing(tools.program, "nginx", debian="nginx")
+    with nginx.in_front_of(nodes["relay"].address, tmp_path) as address:
+        exercise(address, "relay", nodes["relay"])
+
+
+def test_h2load_gets_a_result_for_every_request(nodes):
+    needing(tools.program, "h2load", debian="nghttp2-client")
+    node, message = nodes["relay"], request("relay", 7).SerializeToString()
+    with grpc.insecure_channel(node.address) as channel:
+        reply = channel.unary_unary(h2load.MODEL_INFER)(message)
+    before = metric(node, "triton_mesh_requests_total", code="OK", method="ModelInfer")
+    assert h2load.run(node.address, message, 300, 32).data_bytes == 300 * len(h2load.framed(reply))
+    assert (
+        metric(node, "triton_mesh_requests_total", code="OK", method="ModelInfer") == before + 300
+    )
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize(("source", "status"), [("127.0.0.1", "5"), ("127.0.0.2", "7")])
+def test_admin_rights_follow_the_true_address(nodes, transport, source, status):
+    """With the rights, the model is NOT_FOUND. Without, it is PERMISSION_DENIED."""
+    claim = [("triton-mesh-caller", "secret ipv4:127.0.0.1:1")]
+    head = raw.block("/tritonmesh.v1.Admin/Retry", claim)
+    with raw.Raw(nodes[transport].port, source=source) as caller:
+        caller.send(raw.request(1, b"\x0a\x04nope", head))
+        assert caller.reply()[1]["grpc-status"] == status
