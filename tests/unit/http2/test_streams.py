@@ -2,8 +2,11 @@
 
 import pytest
 from hyperframe.frame import DataFrame, HeadersFrame, RstStreamFrame, WindowUpdateFrame
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
 
-from sidecar.http2.frames import INITIAL_WINDOW_SIZE, Code
+from sidecar.http2.frames import HEADER_TABLE_SIZE, INITIAL_WINDOW_SIZE, Code
 from tests.unit.http2 import rig
 from tests.unit.http2.rig import OK, Recorder, client, data, headers, server, settings, window
 
@@ -126,3 +129,40 @@ def test_a_long_block_has_end_stream_on_its_first_frame_only():
     end = client()
     end.open(bytes(40_000), end=True)
     assert [(raw[3], raw[4]) for raw in rig.cut(end.take())] == [(1, 0x1), (9, 0), (9, 0x4)]
+
+
+@given(
+    serving=st.booleans(),
+    window_bytes=st.sampled_from([0, 5, 105, 65_535, MiB]),
+    body_bytes=st.sampled_from([0, 100, 16_379, 16_380, 70_000]),
+    head_bytes=st.sampled_from([1, 20_000]),
+    table_bytes=st.sampled_from([0, 4096]),
+    paused=st.booleans(),
+)
+@hypothesis_settings(deadline=None, max_examples=300)
+def test_sending_a_half_whole_is_sending_it_piece_by_piece(
+    serving, window_bytes, body_bytes, head_bytes, table_bytes, paused
+):
+    head, body, trailers = b"\x88" * head_bytes, bytes(body_bytes), OK if serving else b""
+
+    def in_pieces(stream):
+        stream.send_headers(head)
+        stream.send_data(body, not trailers, b"12345")
+        if trailers:
+            stream.send_headers(trailers, end=True)
+
+    def outcome(send):
+        end = server() if serving else client()
+        end.hear(settings((INITIAL_WINDOW_SIZE, window_bytes), (HEADER_TABLE_SIZE, table_bytes)))
+        if serving:
+            end.hear(headers(1, end=True))
+        end.said()
+        outbox = end.connection.outbox
+        outbox.pause(paused)
+        stream = end.calls[1].stream if serving else end.connection.open(Recorder())
+        send(stream)
+        said = [frame.serialize() for frame in end.said()]
+        return said, stream.closed, stream.queued_bytes, outbox.window, outbox.work
+
+    whole = outcome(lambda stream: stream.send_whole(head, b"12345", body, trailers))
+    assert whole == outcome(in_pieces)
