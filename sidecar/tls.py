@@ -114,5 +114,9 @@ class Certificates:
             context.load_verify_locations(files.ca)
         if protocols:
             context.set_alpn_protocols(protocols)
-        context.verify_mode = ssl.CERT_REQUIRED if client_auth else ssl.CERT_NONE
+        if client_auth:
+            context.verify_mode = ssl.CERT_REQUIRED
+            # A resumed session shows no certificate, so it would outlive a change of the CA.
+            context.options |= ssl.OP_NO_TICKET
+            context.num_tickets = 0
         return context

@@ -80,7 +80,7 @@ def run(
         int, _flag("max-requests", "N", "Requests in flight. One model gets up to half.")
     ] = 4096,
     max_requests_size: Annotated[
-        str, _flag("max-requests-size", "SIZE", "Their size together, with unsent replies.")
+        str, _flag("max-requests-size", "SIZE", "Their size. Uploads and unread replies count too.")
     ] = "512Mi",
     max_streams: Annotated[
         int, _flag("max-streams", "N", "Open streams, those from peers included.")

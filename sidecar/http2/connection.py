@@ -29,7 +29,9 @@ Accept = Callable[[Stream, Headers], Handler]
 
 _EFFORT = 4096  # For one call of `receive`. A unit is roughly a microsecond.
 _REQUEST_EFFORT = 32
+_DATA_EFFORT = 4
 _TINY_BYTES = 16
+_STRAY_BYTES = 1024  # An upload that crosses a reset comes in larger frames.
 _WHOLE_AND_BARE = END_HEADERS | END_STREAM  # No padding, no priority, no CONTINUATION.
 _CREDIT_BYTES = LARGEST // 2
 _LEAVING = b"goodbye!"
@@ -97,7 +99,7 @@ class Connection:
                     self._on_continuation(kind, flags, stream_id, payload)
                 elif kind == DATA:
                     self._on_data(flags, stream_id, payload)
-                elif kind == HEADERS and flags | END_STREAM == _WHOLE_AND_BARE:
+                elif kind == HEADERS and (flags | END_STREAM) == _WHOLE_AND_BARE:
                     self._on_block(flags, stream_id, payload)
                 elif kind == WINDOW_UPDATE:
                     self._on_window_update(stream_id, frames.word_of(payload) & LARGEST)
@@ -105,7 +107,7 @@ class Connection:
                     self._on_headers(flags, stream_id, payload)
                 else:
                     self._on_control(kind, flags, stream_id, payload)
-                if self._effort >= _EFFORT:
+                if self._effort >= _EFFORT or self.failure:
                     self._backlog = [] if self.failure else list(rest)
                     return bool(self._backlog)
         except Breach as breach:
@@ -132,7 +134,7 @@ class Connection:
         """End every stream, as the connection is lost."""
         self.failure, self.leaving = self.failure or reason, True
         self._last_served = self._last_served or 0
-        self._backlog, self._effort = [], _EFFORT  # If `receive` is under way, it stops.
+        self._backlog = []
         for stream in list(self.streams.values()):
             stream.close(Reset(Code.INTERNAL_ERROR, self.failure))
 
@@ -159,12 +161,18 @@ class Connection:
         self._uncredited_bytes += size
         if self._uncredited_bytes > _CREDIT_BYTES:
             self._credit(self._uncredited_bytes)
-        data, end = frames.unpadded(payload) if flags & PADDED else payload, flags & END_STREAM > 0
+        data, end = (
+            frames.unpadded(payload) if flags & PADDED else payload,
+            (flags & END_STREAM) != 0,
+        )
         stream = self.streams.get(stream_id) or self._closed(stream_id)
-        if len(data) < _TINY_BYTES and not (end and stream):
-            self._tolerate("tiny DATA frames")
+        self._effort += _DATA_EFFORT
         if stream:
+            if len(data) < _TINY_BYTES and not end:
+                self._tolerate("tiny DATA frames")
             stream.receive_data(data, size, end)
+        elif len(data) < _STRAY_BYTES:
+            self._tolerate("frames for closed streams")
 
     def _on_headers(self, flags: int, stream_id: int, block: bytes) -> None:
         if flags & PADDED:
@@ -216,7 +224,7 @@ class Connection:
             return
         elif self._accept and not flags & END_STREAM:
             raise Breach("trailers that do not end their stream")
-        stream.receive_headers(found, flags & END_STREAM > 0)
+        stream.receive_headers(found, (flags & END_STREAM) != 0)
 
     def _on_control(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
         if stream_id and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY):

@@ -122,7 +122,7 @@ class Endpoint(asyncio.Protocol):
             await self.loop.create_connection(
                 lambda: self, *address, ssl=tls, server_hostname=name if tls else None
             )
-        except OSError as error:
+        except (OSError, ValueError) as error:  # The second is for a name that is none.
             self._dialling = None
             self.abort(str(error))
 

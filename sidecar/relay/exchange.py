@@ -64,7 +64,8 @@ class Exchange(Handler):
         self._parts: list[bytes] = []
         self._task: asyncio.Task[None] | None = None
         self._upload_bytes = self._reply_bytes = 0
-        self._declared_bytes, self._stalled_s = -1, 0.0
+        self._declared_bytes: int | None = None
+        self._stalled_s = 0.0
 
     def on_headers(self, headers: Headers, end: bool) -> None:
         if end:
@@ -102,22 +103,32 @@ class Exchange(Handler):
             self._stream.reset(Code.CANCEL)
 
     def _keep(self, size_bytes: int) -> None:
-        """More is to come. Refuse it now if it will be refused, or else ask for the rest."""
-        call, uploads, declared = self._call, self._desk.uploads, self._declared_bytes
-        if declared < 0 and self._upload_bytes + size_bytes >= PREFIX_BYTES:
-            _, declared = PREFIX.unpack_from(b"".join(self._parts))
-            self._declared_bytes = declared
-            self._desk.service.screen(call, declared)
-            if declared > SMALL_BYTES:
-                self._stream.grant(declared)
-        if self._upload_bytes + size_bytes > PREFIX_BYTES + declared:
+        """A part of the upload has come, and more is to follow."""
+        so_far = self._upload_bytes + size_bytes - PREFIX_BYTES
+        if self._declared_bytes is None and so_far >= 0:
+            self._read_prefix()
+        declared = self._declared_bytes or 0
+        if so_far > declared:
             raise messages.malformed(messages.MORE_FOLLOWS)
-        if declared <= SMALL_BYTES or uploads.total == self._upload_bytes:  # Small, or alone.
-            uploads.take(call.peer, size_bytes)
-        elif not uploads.claim(call.peer, size_bytes):
+
+        uploads, peer = self._desk.uploads, self._call.peer
+        alone = uploads.total == self._upload_bytes
+        # A peer's one connection carries every model. Its large uploads must not stop small ones.
+        excused = declared <= SMALL_BYTES and uploads.total < uploads.limit * 3 // 4
+        if alone or excused:
+            uploads.take(peer, size_bytes)
+        elif not uploads.claim(peer, size_bytes):
             raise _full(uploads, "of requests arriving")
         self._upload_bytes += size_bytes
         self._stalled_s = 0.0
+
+    def _read_prefix(self) -> None:
+        """Refuse the request now if it will be refused, or else ask for the rest of it."""
+        _, declared = PREFIX.unpack_from(b"".join(self._parts))
+        self._declared_bytes = declared
+        self._desk.service.screen(self._call, declared)
+        if declared > SMALL_BYTES:
+            self._stream.grant(declared)
 
     def _begin(self) -> None:
         call, replies = self._call, self._desk.replies

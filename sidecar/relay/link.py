@@ -23,6 +23,7 @@ from sidecar.tls import Certificates
 _TERMS = Terms(window_bytes=LARGEST, header_bytes=4 * 2**20)
 _OK = (b"grpc-status", b"0")
 _TRIES = (1, 2)  # A request that crosses a GOAWAY has not run, and goes on a new connection.
+_SILENCE = "it has stopped answering"
 _REDIAL_S = 0.1
 _EARLY_S = 0.01  # The other end's clock for a deadline is not quite this one's.
 # Time is counted in ticks, so that a stall of this process is not held against the peer.
@@ -44,7 +45,7 @@ class RelayLink(Link):
         await super().close()
 
     async def sever(self) -> None:
-        self._abort("it has stopped answering")
+        self._abort(_SILENCE)
         await super().sever()
 
     async def unary(
@@ -90,22 +91,27 @@ class RelayLink(Link):
 
     async def _reconnect(self) -> "_Upstream":
         """Wait for the server's greeting: a frozen process's kernel accepts connections too."""
-        upstream = self._upstream
-        if upstream is None or upstream.spent:
-            if upstream:
-                upstream.retire()
-            upstream = self._upstream = _Upstream(pings=self._peer)
-            self._upstreams.add(upstream)
-            security = self._tls.for_connection() if self._tls else (None, "")
-            upstream.dial(Address.parse(self.address), *security)
-        http2 = upstream.http2
-        if not await upstream.changed.until(
-            lambda: http2.greeted or http2.failure, self._connect_s()
-        ):
-            raise self._unanswered()
-        if not (http2.greeted and http2.can_open()):
-            raise Refused(f"cannot connect to {self.address}")
-        self._silent = False
+        while True:
+            upstream = self._upstream
+            if upstream is None or upstream.spent:
+                upstream = self._upstream = self._dial(replacing=upstream)
+            http2 = upstream.http2
+            if not await upstream.changed.until(upstream.has_answered, self._connect_s()):
+                raise self._unanswered()
+            if http2.greeted and http2.can_open():
+                self._silent = False
+                return upstream
+            if not http2.streams:  # Or else those who waited with this request have filled it.
+                raise Refused(f"cannot connect to {self.address}")
+
+    def _dial(self, replacing: "_Upstream | None") -> "_Upstream":
+        if replacing:
+            self._silent |= self._peer and replacing.http2.failure == _SILENCE
+            replacing.retire()
+        upstream = _Upstream(pings=self._peer)
+        self._upstreams.add(upstream)
+        security = self._tls.for_connection() if self._tls else (None, "")
+        upstream.dial(Address.parse(self.address), *security)
         return upstream
 
     def _abort(self, reason: str) -> None:
@@ -154,6 +160,9 @@ class _Upstream(Endpoint):
             return not self.http2.can_open()
         return self.http2.leaving and time.monotonic() > self._opened_at + _REDIAL_S
 
+    def has_answered(self) -> bool:
+        return self.http2.greeted or bool(self.http2.failure)
+
     def abort(self, reason: str) -> None:
         super().abort(reason)
         self._timer.cancel()
@@ -164,10 +173,10 @@ class _Upstream(Endpoint):
         for stream in list(http2.streams.values()):
             if isinstance(stream.handler, _Reply) and now > stream.handler.deadline:
                 stream.reset(Code.CANCEL)
-        expecting = not http2.greeted or (self._pings and http2.streams)
+        expecting = not http2.greeted or (self._pings and (http2.streams or self._silent_ticks))
         self._silent_ticks = self._silent_ticks + 1 if expecting and not self.heard else 0
         self.heard = False
         if self._silent_ticks >= (_SILENT_TICKS if http2.greeted else _GREETING_TICKS):
-            self.abort("it has stopped answering")
+            self.abort(_SILENCE)
         elif self._silent_ticks == 1 and http2.greeted:
             http2.ping()

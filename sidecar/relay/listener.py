@@ -83,7 +83,7 @@ class _Client(Endpoint):
         self._peer, self._opened_at, self._max_age_s = "", time.monotonic(), max_age_s
         self._headers: Headers = ()
         self._opening: messages.Opening | None = None
-        self._leaving_s = self._unread_s = self._lingered_s = 0.0
+        self._leaving_s = self._unread_s = self._lingered_s = self._quiet_s = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -102,9 +102,16 @@ class _Client(Endpoint):
         self._listener.note_departure(self)
 
     def tick(self) -> None:
-        http2, now = self.http2, time.monotonic()
-        if self._transport is None:
-            return
+        try:
+            if self._transport and self._hung_up:
+                self._linger(self._transport)
+            elif self._transport:
+                self._keep_time(time.monotonic())
+        except Exception:
+            self.crash()
+
+    def _keep_time(self, now: float) -> None:
+        http2, age_s = self.http2, now - self._opened_at
         assert http2.patience
         http2.patience.let_pass(_TICK_S)
         self._pipes.tick()
@@ -112,12 +119,9 @@ class _Client(Endpoint):
             if isinstance(handler, Exchange):
                 handler.tick(now, _TICK_S)
 
-        unread = self._transport.get_write_buffer_size() > 0
-        self._unread_s += _TICK_S if self._paused or (unread and self._hung_up) else 0
-        self._lingered_s += _TICK_S if self._hung_up and not unread else 0
-        self._leaving_s += _TICK_S if http2.leaving else 0
-        age_s = now - self._opened_at
-        if self._unread_s > STALL_S or self._lingered_s > _LINGER_S:
+        self._unread_s = self._unread_s + _TICK_S if self._paused else 0.0
+        self._leaving_s = self._leaving_s + _TICK_S if http2.leaving else 0.0
+        if self._unread_s > STALL_S:
             self.abort("it does not read")
         elif age_s > _GREETING_S and not http2.greeted:
             self.abort("it says nothing")
@@ -125,6 +129,16 @@ class _Client(Endpoint):
             http2.shut_door()
         elif age_s > self._max_age_s:
             http2.go_away()
+
+    def _linger(self, transport: asyncio.Transport) -> None:
+        """Wait for the client to close, for as long as it seems to be reading. If this end closed
+        first, a late frame would make the kernel reset the connection, and drop what it holds."""
+        reading = (self.heard or transport.get_write_buffer_size()) and not self.http2.failure
+        self.heard = False
+        self._lingered_s += _TICK_S
+        self._quiet_s = 0.0 if reading else self._quiet_s + _TICK_S
+        if self._quiet_s > _LINGER_S or self._lingered_s > STALL_S:
+            self.abort("it does not close")
 
     def _accept(self, stream: Stream, headers: Headers) -> Handler:
         if headers is not self._headers:  # Most clients send the same with every request.
@@ -134,9 +148,5 @@ class _Client(Endpoint):
         return self._pipes.open(stream, headers, self._peer)
 
     def _hang_up(self, transport: asyncio.Transport) -> None:
-        """The client closes. If this end did, a late frame would make the kernel send a reset,
-        which destroys the replies that the client has yet to read."""
-        if transport.can_write_eof():
+        if transport.can_write_eof():  # Not under TLS.
             transport.write_eof()
-        else:
-            transport.close()  # TLS has such a wait of its own.

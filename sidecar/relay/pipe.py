@@ -5,13 +5,14 @@ Each side is granted only what the other has taken, so a slow reader slows the s
 
 from sidecar.front import caller
 from sidecar.http2.connection import Terms
-from sidecar.http2.frames import Code
+from sidecar.http2.frames import DEFAULT_WINDOW_BYTES, Code
 from sidecar.http2.headers import Headers, encode
 from sidecar.http2.stream import Handler, Reset, Stream
 from sidecar.relay.endpoint import Endpoint
 from sidecar.settings import Address
 
-_TERMS = Terms(window_bytes=256 * 1024, header_bytes=2**20)
+# The window is all that the relay holds of a reply that its client does not read.
+_TERMS = Terms(window_bytes=DEFAULT_WINDOW_BYTES, header_bytes=2**20)
 # grpcio queues a call even if it is reset at once, and all clients share that queue.
 _ABANDONED_PER_TICK = 256
 _CALLER = caller.HEADER.encode()
@@ -82,5 +83,6 @@ class _Inbound(_Half):
         self.on_data(b"", end)
 
     def on_close(self, reset: Reset | None) -> None:
-        self._pipes.abandoned += not self._other.closed
-        self._other.reset(Code.CANCEL)
+        if reset and not self._other.closed:
+            self._pipes.abandoned += 1
+            self._other.reset(Code.CANCEL)

@@ -50,11 +50,11 @@ class Obliging:
         async for request in requests:
             yield request
 
-    async def endless(self, *_):
+    async def endless(self, _, context):
         self.hanging += 1
         try:
             while True:
-                yield b"x" * 100_000
+                await context.write(b"x" * 100_000)
                 self.streamed_bytes += 100_000
         finally:
             self.hanging -= 1

@@ -1,6 +1,8 @@
 """Calls through the relay's two ends, and through its pipe to grpcio."""
 
 import asyncio
+import time
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -160,6 +162,51 @@ async def test_the_inner_port_answers_only_the_relay(service):
     assert raised.value.code() is grpc.StatusCode.UNIMPLEMENTED
 
 
+async def test_piped_calls_that_end_well_are_never_held_against_their_client(channel):
+    for _ in range(10):
+        assert all(
+            await asyncio.gather(*(channel.unary_unary("/test/Who")(b"") for _ in range(200)))
+        )
+
+
+async def test_a_slow_reader_gets_its_last_reply_after_goaway(service):
+    def read_slowly():
+        with Raw(service.address.port) as client:
+            client.send(raw.request(1, b"size 1000000"))
+            size_bytes = 0
+            for each in client.frames():
+                if isinstance(each, frame.DataFrame):
+                    size_bytes += len(each.data)
+                    time.sleep(0.09)  # It takes longer than the waits for a ping and for a close.
+                    client.send(frame.WindowUpdateFrame(0, len(each.data)).serialize())
+            return size_bytes
+
+    reading = asyncio.ensure_future(asyncio.to_thread(read_slowly))
+    await until(lambda: service.last_call)
+    await service.listener.stop(60)
+    assert await reading == 5 + 1_000_000
+
+
+async def test_a_frozen_peer_is_found_even_by_requests_that_give_up_sooner():
+    async def greet_and_freeze(_, writer):
+        if not writers:
+            writer.write(frame.SettingsFrame(0).serialize())
+        writers.append(writer)
+
+    writers = []
+    async with await asyncio.start_server(greet_and_freeze, HOST, port := free_port()):
+        link = RelayLink(f"{HOST}:{port}", MIB, peer=True)
+        async with asyncio.timeout(30):
+            with pytest.raises((Refused, Lost)):
+                while True:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(infer(link, b""), 0.4)
+                    await asyncio.sleep(0.35)
+        await link.close()
+        for writer in writers:
+            writer.close()
+
+
 async def test_a_piped_stream_carries_far_more_than_its_windows(channel):
     sent = [bytes([n]) * n**4 for n in range(40)]
     assert [each async for each in channel.stream_stream("/test/Mirror")(iter(sent))] == sent
@@ -168,7 +215,7 @@ async def test_a_piped_stream_carries_far_more_than_its_windows(channel):
 async def test_a_piped_stream_that_is_not_read_waits_and_its_reset_is_passed_on(service, channel):
     with Raw(service.address.port, window=0) as client:
         client.send(raw.request(1, b"", raw.block("/test/Endless")))
-        await until(lambda: service.streamed_bytes)
+        await until(lambda: service.hanging)
         reader = channel.unary_stream("/test/Endless")(b"")
         for _ in range(1000):
             await reader.read()

@@ -47,6 +47,9 @@ FLOODS = {
     "full CONTINUATION": lambda: forever(frame.ContinuationFrame(1, bytes(16_000)), UNFINISHED),
     "a header list that unpacks to 40 MB": header_bomb,
     "empty DATA": lambda: forever(frame.DataFrame(1), raw.headers(1, INFER)),
+    "DATA for a closed stream": lambda: forever(
+        frame.DataFrame(1, bytes(16)), raw.request(1, b"hang") + frame.RstStreamFrame(1).serialize()
+    ),
     "window updates": lambda: forever(
         frame.WindowUpdateFrame(0, 1), raw.request(1, b"size 999999")
     ),
@@ -76,6 +79,7 @@ def unharmed(server):
     def call():
         while not done.wait(0.002):
             assert channel.unary_unary(raw.INFER)(b"size 100000", timeout=30) == b"x" * 100_000
+            assert channel.unary_unary(raw.INFER)(bytes(200_000), timeout=30) == bytes(200_000)
             answers.append(channel.unary_unary("/test/Who")(b"", timeout=30))
 
     def await_answers():
@@ -136,9 +140,10 @@ def test_a_client_that_provokes_errors_and_reads_none_is_dropped(server):
             client.send(raw.request(stream, b"fail " + b"x" * 5000, INFER))
 
 
-def test_uploads_that_never_end_stop_at_the_limit(server):
+@pytest.mark.parametrize(("size_bytes", "frames"), [(MIB, 12), (16_001, 1)])
+def test_uploads_that_never_end_stop_at_the_limit(server, size_bytes, frames):
     with unharmed(server), Raw(server.port) as client:
         for stream in range(1, 2000, 2):
-            client.send(raw.headers(stream, INFER), raw.data(stream, raw.prefix(MIB)))
-            client.send(raw.data(stream, bytes(16_000)) * 12)
+            client.send(raw.headers(stream, INFER), raw.data(stream, raw.prefix(size_bytes)))
+            client.send(raw.data(stream, bytes(16_000)) * frames)
         assert client.reply()[1]["grpc-message"].endswith("(--max-requests-size)")
