@@ -13,7 +13,9 @@ protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=sidecar/pb=proto \
 demo: $(READY)
 	$(BIN)/triton-mesh demo
 
+# Compiled first: each of some hundred sidecars would do it again under PYTHONDONTWRITEBYTECODE.
 test: check
+	$(BIN)/python -m compileall -q mesh sidecar
 	$(BIN)/pytest $(ARGS)
 
 check: $(READY)

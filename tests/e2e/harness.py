@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -60,8 +61,12 @@ def metric(node, name, **labels):
 
 
 class Mesh(Cluster):
-    def __init__(self, folder, flags=(), packages=()):
+    def __init__(self, folder, flags=(), packages=(), auto_complete=False):
+        """To complete a config, Triton starts the model's process once more for each load."""
         super().__init__(folder, [*QUICK, *flags], packages)
+        if not auto_complete:
+            command = (*self._triton.command, "--disable-auto-complete-config")
+            self._triton = replace(self._triton, command=command)
 
     def puppet(self, name):
         return Puppet(self.folder, name)

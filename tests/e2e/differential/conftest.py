@@ -29,7 +29,7 @@ def sides(request, tmp_path_factory):
     needing(tools.etcd)
     with ExitStack() as stack:
         flags = ["--max-message-size=8Mi", f"--transport={request.param}"]
-        mesh = stack.enter_context(needing(Mesh, folder, flags))
+        mesh = stack.enter_context(needing(Mesh, folder, flags, auto_complete=True))
         plain = TritonServer(tools.triton(), folder / "plain")
         stack.callback(plain.kill)
         models.write(plain.models)
