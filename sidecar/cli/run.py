@@ -44,7 +44,7 @@ def run(
     ] = "",
     transport: Annotated[
         str, _flag("transport", "NAME", "What carries ModelInfer: relay or grpcio.")
-    ] = "grpcio",
+    ] = "relay",
     etcd: Annotated[str, _flag("etcd", "URLS", "Comma-separated.")] = "http://127.0.0.1:2379",
     mesh: Annotated[
         str, _flag("mesh", "NAME", "Meshes that share an etcd stay apart.")

@@ -105,8 +105,8 @@ class RelayLink(Link):
                 raise Refused(f"cannot connect to {self.address}")
 
     def _dial(self, replacing: "_Upstream | None") -> "_Upstream":
-        if replacing:
-            self._silent |= self._peer and replacing.http2.failure == _SILENCE
+        if replacing and replacing.http2.greeted:
+            self._silent = self._peer and replacing.http2.failure == _SILENCE
             replacing.retire()
         upstream = _Upstream(pings=self._peer)
         self._upstreams.add(upstream)
