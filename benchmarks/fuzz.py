@@ -186,7 +186,7 @@ class Whim(Handler):
             data, prefix = bytes(random.choice((*SIZES, 300_000))), bytes(random.choice((0, 5)))
             self.given_bytes += len(prefix) + len(data)
             self.ended = random.random() < 0.2
-            stream.send_data(data, self.ended, prefix)
+            stream.send_data(prefix, data, end=self.ended)
 
 
 class Case:

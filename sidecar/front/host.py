@@ -34,11 +34,13 @@ class Host:
         if not (resident and stateless and resident.copy.state is _READY and call.method == _INFER):
             return await self._call_of_any_kind(call, model, revision)
         # Nearly every request comes this way. It is `admit`, less what does not apply.
-        payload, dial = call.payload + wire.name_field(resident.name), self._meter.dial(model)
+        name, dial = wire.name_field(resident.name), self._meter.dial(model)
         resident.tokens.take()
         dial.start()
         try:
-            reply = await self.triton.unary(_INFER, payload, call.metadata, call.timeout_s())
+            reply = await self.triton.unary(
+                _INFER, call.payload, call.metadata, call.timeout_s(), name
+            )
         except CallError as error:
             raise judge(error, resident) from None
         finally:
@@ -48,10 +50,10 @@ class Host:
 
     async def _call_of_any_kind(self, call: Call, model: str, revision: str) -> bytes:
         async with self.admit(call, model, revision) as resident:
-            payload = call.payload + wire.name_field(resident.name)
+            name = wire.name_field(resident.name)
             try:
                 reply = await self.triton.unary(
-                    call.method, payload, call.metadata, call.timeout_s()
+                    call.method, call.payload, call.metadata, call.timeout_s(), name
                 )
             except CallError as error:
                 raise judge(error, resident) from None

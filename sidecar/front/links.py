@@ -73,11 +73,17 @@ class Link:
         await old.close()
 
     async def unary(
-        self, method: str, payload: bytes, metadata: Metadata, timeout_s: float | None
+        self,
+        method: str,
+        payload: bytes,
+        metadata: Metadata,
+        timeout_s: float | None,
+        suffix: bytes = b"",
     ) -> bytes:
+        """The request is `payload + suffix`."""
         async with self._calling() as channel:
             send = channel.unary_unary(f"/{calls.SERVICE}/{method}")
-            reply: bytes = await send(payload, metadata=metadata, timeout=timeout_s)
+            reply: bytes = await send(payload + suffix, metadata=metadata, timeout=timeout_s)
             return reply
 
     @asynccontextmanager

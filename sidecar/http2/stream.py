@@ -113,29 +113,31 @@ class Stream:
         if end:
             self._ended_here()
 
-    def send_data(self, data: bytes, end: bool = False, prefix: bytes = b"") -> None:
-        """`prefix` goes before `data`, which is then not copied."""
-        if self.closed or not (data or end or prefix):
+    def send_data(self, *pieces: bytes, end: bool = False) -> None:
+        """Large pieces are not copied to join them."""
+        outbox, size = self._outbox, sum(map(len, pieces))
+        if self.closed or not (size or end):
             return
-        outbox, size = self._outbox, len(prefix) + len(data)
         fits = min(self._send_window, outbox.window, outbox.frame_bytes, outbox.room)
         if self.queued_bytes or (size > fits and size):
             if self._queue is None:
                 self._queue = deque()
-            self._queue.extend(memoryview(piece) for piece in (prefix, data) if piece)
+            self._queue.extend(memoryview(piece) for piece in pieces if piece)
             self.queued_bytes += size
             self._ending = end
             self._line_up()
             return
-        outbox.frame(DATA, END_STREAM if end else 0, self.id, prefix + data)
+        outbox.frame(DATA, END_STREAM if end else 0, self.id, b"".join(pieces))
         self._spent(size, 1)
         if end:
             self._ended_here()
 
-    def send_whole(self, head: bytes, prefix: bytes, data: bytes, trailers: bytes = b"") -> None:
-        """All of this end's half. It is the calls above, made cheap for when everything fits:
-        the handler is then not told `on_sent`."""
-        outbox, size = self._outbox, len(prefix) + len(data)
+    def send_whole(
+        self, head: bytes, body: tuple[bytes, ...], size: int, trailers: bytes = b""
+    ) -> None:
+        """All of this end's half; `size` is that of the body's pieces together. It is the calls
+        above, made cheap for when everything fits: the handler is then not told `on_sent`."""
+        outbox = self._outbox
         if not (
             0 < size <= self._send_window
             and size <= outbox.window
@@ -144,7 +146,7 @@ class Stream:
             and not (self.closed or outbox.block_prefix)
         ):
             self.send_headers(head)
-            self.send_data(data, not trailers, prefix)
+            self.send_data(*body, end=not trailers)
             if trailers:
                 self.send_headers(trailers, True)
             return
@@ -155,9 +157,8 @@ class Stream:
             pack(len(head) << 8 | HEADERS, END_HEADERS, self.id),
             head,
             pack(size << 8 | DATA, 0 if trailers else END_STREAM, self.id),
-            prefix,
-            data,
         )
+        pieces += body
         if trailers:
             pieces += (
                 pack(len(trailers) << 8 | HEADERS, END_HEADERS | END_STREAM, self.id),

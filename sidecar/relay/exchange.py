@@ -20,6 +20,7 @@ from sidecar.relay import messages
 from sidecar.relay.messages import PREFIX, PREFIX_BYTES, REPLY_HEAD, REPLY_OK, Opening
 
 STALL_S = 60.0
+_AHEAD_BYTES = 128 * 1024
 
 
 class Answering(Protocol):
@@ -47,6 +48,7 @@ class Exchange(Handler):
         "_declared_bytes",
         "_desk",
         "_parts",
+        "_received_bytes",
         "_reply_bytes",
         "_stalled_s",
         "_stream",
@@ -63,7 +65,8 @@ class Exchange(Handler):
         )
         self._parts: list[bytes] = []
         self._task: asyncio.Task[None] | None = None
-        self._upload_bytes = self._reply_bytes = 0
+        self._received_bytes = 0
+        self._upload_bytes = self._reply_bytes = 0  # What it holds of the two shares.
         self._declared_bytes: int | None = None
         self._stalled_s = 0.0
 
@@ -73,11 +76,13 @@ class Exchange(Handler):
 
     def on_data(self, data: bytes, end: bool) -> None:
         self._parts.append(data)
+        self._received_bytes += len(data)
+        self._stalled_s = 0.0
         try:
             if end:
                 self._begin()
-            elif data:
-                self._keep(len(data))
+            elif self._received_bytes > self._upload_bytes:
+                self._make_room()
         except CallError as error:
             TALLY.count(self._call, 0.0, error)
             self._fail(error)
@@ -102,14 +107,15 @@ class Exchange(Handler):
         elif late or self._stalled_s > STALL_S:
             self._stream.reset(Code.CANCEL)
 
-    def _keep(self, size_bytes: int) -> None:
-        """A part of the upload has come, and more is to follow."""
-        so_far = self._upload_bytes + size_bytes - PREFIX_BYTES
-        if self._declared_bytes is None and so_far >= 0:
+    def _make_room(self) -> None:
+        """For an upload that is not over: what has come, and a little of what is to follow."""
+        if self._declared_bytes is None and self._received_bytes >= PREFIX_BYTES:
             self._read_prefix()
         declared = self._declared_bytes or 0
-        if so_far > declared:
+        if self._received_bytes > PREFIX_BYTES + declared:
             raise messages.malformed(messages.MORE_FOLLOWS)
+        left = 0 if self._declared_bytes is None else PREFIX_BYTES + declared - self._received_bytes
+        size_bytes = self._received_bytes - self._upload_bytes + min(left, _AHEAD_BYTES)
 
         uploads, peer = self._desk.uploads, self._call.peer
         alone = uploads.total == self._upload_bytes
@@ -120,7 +126,6 @@ class Exchange(Handler):
         elif not uploads.claim(peer, size_bytes):
             raise _full(uploads, "of requests arriving")
         self._upload_bytes += size_bytes
-        self._stalled_s = 0.0
 
     def _read_prefix(self) -> None:
         """Refuse the request now if it will be refused, or else ask for the rest of it."""
@@ -166,7 +171,8 @@ class Exchange(Handler):
             details = _full(replies, "of replies unread").details
             self._fail(CallError(StatusCode.RESOURCE_EXHAUSTED, f"it ran, but {details}"))
             return
-        stream.send_whole(REPLY_HEAD, PREFIX.pack(0, len(reply)), reply, REPLY_OK)
+        body = PREFIX.pack(0, len(reply)), reply
+        stream.send_whole(REPLY_HEAD, body, PREFIX_BYTES + len(reply), REPLY_OK)
         if stream.queued_bytes:
             self._reply_bytes = stream.queued_bytes
             replies.take(peer, self._reply_bytes)

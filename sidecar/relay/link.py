@@ -15,7 +15,7 @@ from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Reset, Stream
 from sidecar.relay import messages
 from sidecar.relay.endpoint import Endpoint
-from sidecar.relay.messages import PREFIX
+from sidecar.relay.messages import PREFIX, PREFIX_BYTES
 from sidecar.settings import Address
 from sidecar.tls import Certificates
 
@@ -49,14 +49,21 @@ class RelayLink(Link):
         await super().sever()
 
     async def unary(
-        self, method: str, payload: bytes, metadata: Metadata, timeout_s: float | None
+        self,
+        method: str,
+        payload: bytes,
+        metadata: Metadata,
+        timeout_s: float | None,
+        suffix: bytes = b"",
     ) -> bytes:
         if method != messages.METHOD:
-            return await super().unary(method, payload, metadata, timeout_s)
+            return await super().unary(method, payload, metadata, timeout_s, suffix)
         timeout_ms = messages.rounded_ms(timeout_s)
         head = messages.request_head(self.address, self._tls is not None, metadata, timeout_ms)
         self.used_at = now = time.monotonic()
         deadline = math.inf if timeout_s is None else now + timeout_s
+        size_bytes = len(payload) + len(suffix)
+        body = PREFIX.pack(0, size_bytes), payload, suffix
         self.in_flight += 1
         try:
             for _ in _TRIES:
@@ -65,7 +72,7 @@ class RelayLink(Link):
                     upstream = await self._reconnect()
                 reply = _Reply(self._limit_bytes, deadline, upstream.loop.create_future())
                 reply.stream = stream = upstream.http2.open(reply)
-                stream.send_whole(head, PREFIX.pack(0, len(payload)), payload)
+                stream.send_whole(head, body, PREFIX_BYTES + size_bytes)
                 try:
                     reset = await reply.closed
                 except asyncio.CancelledError:

@@ -60,8 +60,7 @@ class _Half(Handler):
         self._other.send_headers(encode(headers), end)
 
     def on_data(self, data: bytes, end: bool) -> None:
-        if data or end:
-            self._other.send_data(data, end)
+        self._other.send_data(data, end=end)
 
     def on_sent(self, size_bytes: int) -> None:
         self._other.grant(size_bytes)

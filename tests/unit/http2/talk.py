@@ -89,7 +89,7 @@ class Talk:
             call.stream.send_headers(encode(step), end)
         else:
             at = self.random.choice((0, 5))
-            call.stream.send_data(step[at:], end, prefix=step[:at])
+            call.stream.send_data(step[:at], step[at:], end=end)
 
     def h2_sends(self, exchange, size=0):
         steps, seen = exchange.their_steps, exchange.at_h2

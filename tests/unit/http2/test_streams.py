@@ -147,7 +147,7 @@ def test_sending_a_half_whole_is_sending_it_piece_by_piece(
 
     def in_pieces(stream):
         stream.send_headers(head)
-        stream.send_data(body, not trailers, b"12345")
+        stream.send_data(b"12345", body, end=not trailers)
         if trailers:
             stream.send_headers(trailers, end=True)
 
@@ -164,5 +164,7 @@ def test_sending_a_half_whole_is_sending_it_piece_by_piece(
         said = [frame.serialize() for frame in end.said()]
         return said, stream.closed, stream.queued_bytes, outbox.window, outbox.work
 
-    whole = outcome(lambda stream: stream.send_whole(head, b"12345", body, trailers))
+    whole = outcome(
+        lambda stream: stream.send_whole(head, (b"12345", body), 5 + len(body), trailers)
+    )
     assert whole == outcome(in_pieces)
