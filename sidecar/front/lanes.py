@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
 from sidecar.front import calls, requests, wire
-from sidecar.front.calls import CallError, Lost, Metadata, Refused
+from sidecar.front.calls import Call, CallError, Lost, Metadata, Refused
 from sidecar.front.links import Link, Stream
 
 FINAL = "triton_final_response"
@@ -56,16 +57,17 @@ class Lane:
             self._task.cancel()
 
     async def exchange(
-        self, payload: bytes, given_id: str, sent: Callable[[], None], sink: Sink
+        self, call: Call, suffix: bytes, given_id: str, sent: Callable[[], None], sink: Sink
     ) -> None:
-        """Send one request, and hand its replies to `sink`. Returns after the last of them, or
-        raises the error that took its place. The lane reads no further while `sink` waits."""
+        """Send one request with `suffix` appended, and hand its replies to `sink`. Returns after
+        the last of them, or raises the error that took its place. The lane reads no further while
+        `sink` waits."""
         # Replies are matched by id, so a request needs one that no other on the lane has.
         lane_id = given_id
         while not lane_id or lane_id in self._exchanges:
             lane_id = next(self._spare_ids)
         if lane_id != given_id:
-            payload += wire.field(requests.ID, lane_id.encode())
+            suffix += wire.field(requests.ID, lane_id.encode())
         exchange = self._exchanges[lane_id] = _Exchange(given_id, sink)
         if self._idle:
             self._idle.cancel()
@@ -74,7 +76,7 @@ class Lane:
                 either: list[asyncio.Future[Any]] = [self._stream, exchange.over]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if not exchange.over.done():
-                    await self._stream.result().write(payload)
+                    await self._stream.result().write(call.payload + suffix)
             sent()
             await exchange.over
         finally:
@@ -92,9 +94,10 @@ class Lane:
         except (Refused, Lost) as broken:
             error = broken
         except CallError as status:
+            traceback.clear_frames(status.__traceback__)  # They hold a reply, in a cycle.
             error = StreamEnded(status.code, status.details)
         finally:
-            self.closed = True
+            self.closed, data = True, None
             for exchange in self._exchanges.values():
                 with suppress(asyncio.InvalidStateError):
                     exchange.over.set_exception(error)

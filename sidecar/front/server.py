@@ -100,6 +100,8 @@ def _streaming(service: Service) -> "grpc.RpcMethodHandler[bytes, bytes]":
                 await context.write(data)
             except Exception:  # gRPC has no one type for a caller that has gone.
                 raise CallError(grpc.StatusCode.CANCELLED, "the caller has gone") from None
+            finally:
+                del data  # A traceback may keep this frame until a collection.
 
         opening = call_of("ModelStreamInfer", b"", context)
         try:

@@ -98,6 +98,7 @@ class Session:
             self._pending_bytes += len(payload)
             # Tasks start in order, and each takes its turns before it first waits.
             self._tasks.create_task(self._serve(replace(self._opening, payload=payload)))
+            del payload
             await self._changed.until(
                 lambda: self._pending < _REQUESTS_AHEAD and self._pending_bytes < _BYTES_AHEAD
             )
@@ -110,6 +111,8 @@ class Session:
             with self._tokens:
                 await (self._serve_peer(call) if call.hop else self._serve_client(call))
         finally:
+            # Callbacks and tracebacks leave cycles, and the collector is blind to their size.
+            call.payload = b""
             self._pending -= 1
             self._pending_bytes -= size_bytes
             self._changed.fire()
@@ -131,7 +134,8 @@ class Session:
             await self._send(_error_reply(request_id, error, for_peer=True))
 
     async def _serve_client(self, call: Call) -> None:
-        request_id, replies = "", []
+        request_id = ""
+        replies: list[Any] = []
         try:
             head = requests.head(call.payload)
             request_id, model = head.id, self._router.model_of(call)
@@ -163,6 +167,7 @@ class Session:
         queue = (model, step.sequence) if step else (model,)
         decoupled = self._router.routes.decoupled(model)
         with ExitStack() as unsent, self._turn(None if decoupled else "replies") as in_order:
+            unsent.callback(replies.clear)
             with self._turn(queue) as turn:
                 sent = (lambda: None) if step and not decoupled else turn.go
                 send = partial(self._exchange, request_id, sent, sink)
@@ -180,8 +185,8 @@ class Session:
                 except CallError as error:
                     replies.append(_error_reply(request_id, error))
             await in_order.come()
-            for reply in replies:
-                await self._send(reply)
+            while replies:
+                await self._send(replies.pop(0))
 
     async def _exchange(
         self,
@@ -193,13 +198,13 @@ class Session:
         holder: Holder,
     ) -> bytes:
         if holder.node != self._router.node_id:
-            await self._lane(model, holder).exchange(call.payload, request_id, sent, sink)
+            await self._lane(model, holder).exchange(call, b"", request_id, sent, sink)
             return b""
         async with self._router.host.admit(call, model, holder.revision) as resident:
-            payload = call.payload + wire.name_field(resident.name)
+            name = wire.name_field(resident.name)
             try:
                 renaming = partial(_as_the_clients, resident, sink)
-                await self._lane(model, holder).exchange(payload, request_id, sent, renaming)
+                await self._lane(model, holder).exchange(call, name, request_id, sent, renaming)
             except StreamEnded as error:
                 raise StreamEnded(
                     error.code, for_client(error.details, model, holder.revision)
@@ -243,8 +248,11 @@ class Session:
             del self._last_turn[queue]
 
     async def _send(self, reply: Any) -> None:
-        async with self._writing:
-            await self._write(reply.SerializeToString())
+        try:
+            async with self._writing:
+                await self._write(reply.SerializeToString())
+        finally:
+            del reply  # A traceback may keep this frame until a collection.
 
 
 async def _as_the_clients(resident: Resident, sink: Sink, reply: Any) -> None:

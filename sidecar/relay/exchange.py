@@ -93,6 +93,7 @@ class Exchange(Handler):
     def on_close(self, reset: Reset | None) -> None:
         if self._task:
             self._task.cancel()
+            self._task = None  # Its traceback would lead back here, and keep the payload.
         if self._upload_bytes:
             self._release_upload()
         if self._reply_bytes:
