@@ -13,7 +13,7 @@ from aiohttp.web import AppRunner, TCPSite
 from prometheus_client import REGISTRY
 
 from mesh.state import Memory, Node, Phase
-from sidecar import metrics, page, rest, web
+from sidecar import metrics, page, rest, runtime, web
 from sidecar.admin.doctor import Doctor
 from sidecar.admin.repository_api import RepositoryApi
 from sidecar.admin.service import Admin
@@ -213,6 +213,7 @@ class Sidecar:
             self._peers.run(lambda: {node.address for node in fleet.nodes.values()}),
             self._restarts.run(),
             metrics.watch_loop_lag(),
+            runtime.give_memory_back(),
         ]
 
     async def _join(self) -> None:

@@ -1,15 +1,32 @@
-"""Sets the interpreter and the allocator up for a process that passes large buffers along."""
+"""Sets the interpreter and the allocator up for a process that passes large buffers along.
 
+The calls are glibc's. Other C libraries lack them, or ignore them.
+"""
+
+import asyncio
 import ctypes
 import gc
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_GIVE_BACK_EVERY_S = 10.0
+_libc = ctypes.CDLL(None)
 
 
 def tune() -> None:
-    # By default glibc gives each tensor's memory back to the kernel, and the next one pays a
-    # page fault for every 4 KiB. Other C libraries have no such call, or ignore it.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    # By default each tensor's memory goes back to the kernel at once, and the next one pays a
+    # page fault for every 4 KiB.
+    if mallopt := getattr(_libc, "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
     gc.freeze()  # What has been imported stays, and need not be searched for cycles.
+
+
+async def give_memory_back() -> None:
+    """The collector counts objects, not bytes, and a cancelled grpcio call leaves a few objects
+    that hold whole messages. A collection is brief, as imports and records are frozen."""
+    trim = getattr(_libc, "malloc_trim", None)
+    while True:
+        await asyncio.sleep(_GIVE_BACK_EVERY_S)
+        gc.collect()
+        if trim:  # Or the holes that tensors leave in the heap stay resident.
+            await asyncio.to_thread(trim, ctypes.c_size_t(0))
