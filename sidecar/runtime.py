@@ -7,7 +7,7 @@ import asyncio
 import ctypes
 import gc
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _GIVE_BACK_EVERY_S = 10.0
 _libc = ctypes.CDLL(None)
 
@@ -18,6 +18,7 @@ def tune() -> None:
     if mallopt := getattr(_libc, "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        mallopt(_M_ARENA_MAX, 1)  # Or each of gRPC's threads would come to keep that much.
     gc.freeze()  # What has been imported stays, and need not be searched for cycles.
 
 
