@@ -1,7 +1,9 @@
 """gRPC channels as every client in the sidecar wants them."""
 
+import asyncio
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import grpc
 
@@ -56,6 +58,24 @@ def options(max_message_bytes: int, *extra: tuple[str, int]) -> list[tuple[str, 
         ("grpc.use_local_subchannel_pool", 1),
         *extra,
     ]
+
+
+async def read(stream: Any) -> bytes | None:
+    """The next message of a call or a server's context, or None at its end.
+
+    grpcio never frees a message that arrives for a cancelled read (grpc/grpc#43360), so the read
+    outlives a caller that is cancelled. It ends with the call at the latest.
+    """
+    reading = asyncio.ensure_future(stream.read())
+    reading.add_done_callback(_mark_seen)
+    await asyncio.wait([reading])
+    data = reading.result()
+    return data if isinstance(data, bytes) else None
+
+
+def _mark_seen(task: asyncio.Future[Any]) -> None:
+    if not task.cancelled():
+        task.exception()
 
 
 def brief(error: grpc.RpcError) -> str:

@@ -46,8 +46,7 @@ class Stream:
                 raise
 
     async def read(self) -> bytes | None:
-        data = await self._call.read()
-        return data if isinstance(data, bytes) else None
+        return await channels.read(self._call)
 
 
 class Link:

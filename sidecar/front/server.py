@@ -91,10 +91,6 @@ def _unary(
 
 def _streaming(service: Service) -> "grpc.RpcMethodHandler[bytes, bytes]":
     async def handle(_: object, context: Context) -> None:
-        async def read() -> bytes | None:
-            data = await context.read()
-            return data if isinstance(data, bytes) else None
-
         async def write(data: bytes) -> None:
             try:
                 await context.write(data)
@@ -105,7 +101,7 @@ def _streaming(service: Service) -> "grpc.RpcMethodHandler[bytes, bytes]":
 
         opening = call_of("ModelStreamInfer", b"", context)
         try:
-            await service.stream(opening, read, write)
+            await service.stream(opening, partial(channels.read, context), write)
         except CallError as error:
             _end_with(error, opening, context)
 
