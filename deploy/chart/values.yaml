@@ -35,7 +35,7 @@ sidecar:
   image: ""  # Default: triton-mesh:<appVersion>. Build it from deploy/Dockerfile.
   resources:
     requests: {cpu: 500m, memory: 512Mi}
-    limits: {memory: 4Gi}  # Over three times --max-requests-size.
+    limits: {memory: 4Gi}  # At least four times --max-requests-size.
   labels: {}  # What a model's node_labels select.
   extraArgs: []
   env: []
