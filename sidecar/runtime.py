@@ -6,9 +6,12 @@ The calls are glibc's. Other C libraries lack them, or ignore them.
 import asyncio
 import ctypes
 import gc
+from collections.abc import Hashable, Iterable
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _GIVE_BACK_EVERY_S = 10.0
+_FREEZE_EVERY_RECORDS = 500
+_THAW_EVERY_FREEZES = 1000
 _libc = ctypes.CDLL(None)
 
 
@@ -20,6 +23,27 @@ def tune() -> None:
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
         mallopt(_M_ARENA_MAX, 1)  # Or each of gRPC's threads would come to keep that much.
     gc.freeze()  # What has been imported stays, and need not be searched for cycles.
+
+
+class Freezer:
+    """Keeps records out of the collector's way. They hold no cycles, and searching a large
+    fleet's would stall inference for a tenth of a second at every collection."""
+
+    def __init__(self) -> None:
+        self._unfrozen: set[Hashable] = set()
+        self._freezes = 0
+
+    def note(self, written: Iterable[Hashable]) -> None:
+        """Takes the keys of records that are new or replaced."""
+        self._unfrozen.update(written)
+        if len(self._unfrozen) < _FREEZE_EVERY_RECORDS:
+            return
+        self._unfrozen.clear()
+        self._freezes += 1
+        if self._freezes % _THAW_EVERY_FREEZES == 0:
+            gc.unfreeze()  # Each freeze also catches the calls in flight, and their cycles.
+        gc.collect()
+        gc.freeze()
 
 
 async def give_memory_back() -> None:

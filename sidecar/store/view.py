@@ -1,7 +1,6 @@
 """Keeps a `Fleet` in step with etcd, from one paged list and one watch."""
 
 import asyncio
-import gc
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing
@@ -12,13 +11,13 @@ from mesh.fleet import Change, Fleet, Key, Kind, Record, Touched, key_of
 from sidecar.etcd.client import Compacted, Etcd, EtcdError
 from sidecar.log import Complaint, log
 from sidecar.pb import etcd_pb2 as pb
+from sidecar.runtime import Freezer
 from sidecar.signals import Pulse, in_slices
 from sidecar.store import codec, identity
 from sidecar.store.identity import Landmark, Verdict
 from sidecar.store.keys import Keys
 
 _CHANGES_PER_TURN = 50
-_FREEZE_EVERY = 1000
 _UNLEASED = (Kind.SPEC, Kind.STATUS)
 
 
@@ -53,7 +52,7 @@ class View:
         self._etcd, self._keys = etcd, keys
         self._versions: dict[Key, int] = {}
         self._with_unknown_fields: dict[Key, bytes] = {}
-        self._frozen_at = 0
+        self._freezer = Freezer()
         self._listed = False
         self._landmark: Landmark | None = None
         self._verifying = asyncio.Lock()
@@ -233,12 +232,7 @@ class View:
         if self.loss:
             changes = [change for change in changes if change[0].kind not in _UNLEASED]
         self._announce(self.fleet.apply(changes, time.time()))
-        if len(self._versions) >= self._frozen_at + _FREEZE_EVERY:
-            # A full collection over a large fleet would stall inference for tens of
-            # milliseconds. Records hold no cycles, so they need not be looked at again.
-            self._frozen_at = len(self._versions)
-            gc.collect()
-            gc.freeze()
+        self._freezer.note(key for key, _ in changes)
 
     def _announce(self, touched: Touched) -> None:
         for listener in self.listeners:
