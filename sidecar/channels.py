@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from sidecar.signals import mark_seen
 from sidecar.tls import Certificates
 
 LARGEST_MESSAGE_BYTES = 2**31 - 1
@@ -67,15 +68,10 @@ async def read(stream: Any) -> bytes | None:
     outlives a caller that is cancelled. It ends with the call at the latest.
     """
     reading = asyncio.ensure_future(stream.read())
-    reading.add_done_callback(_mark_seen)
+    reading.add_done_callback(mark_seen)
     await asyncio.wait([reading])
     data = reading.result()
     return data if isinstance(data, bytes) else None
-
-
-def _mark_seen(task: asyncio.Future[Any]) -> None:
-    if not task.cancelled():
-        task.exception()
 
 
 def brief(error: grpc.RpcError) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -65,6 +65,12 @@ class Tokens:
     async def idle(self, timeout_s: float | None = None) -> bool:
         self._awaited = True
         return await self._returned.until(lambda: not self.held, timeout_s)
+
+
+def mark_seen(done: asyncio.Future[Any]) -> None:
+    """Keeps asyncio from logging an exception that nobody is left to await."""
+    if not done.cancelled():
+        done.exception()
 
 
 async def in_slices(items: Iterable[T], convert: Callable[[T], R]) -> list[R]:

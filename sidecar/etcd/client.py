@@ -18,6 +18,7 @@ import grpc
 from sidecar import channels
 from sidecar.etcd.member import TIMEOUT_S, Access, Member
 from sidecar.pb import etcd_pb2 as pb
+from sidecar.signals import mark_seen
 
 MAX_OPERATIONS = 128  # In one transaction; etcd's default.
 _PAGE = 250
@@ -189,8 +190,8 @@ async def _read_or_prod(call: Any) -> Any:
                 await _write(call, pb.WatchRequest(progress_request=pb.WatchProgressRequest()))
             return await read
     finally:
-        if not read.cancel() and not read.cancelled():
-            read.exception()  # Seen, even if the write raised first.
+        if not read.cancel():
+            mark_seen(read)  # The write may have raised first.
 
 
 def _end_of(prefix: bytes) -> bytes:

@@ -10,6 +10,8 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sidecar.signals import mark_seen
+
 T = TypeVar("T")
 
 # Not the loop's own pool, where a few long hashes would hold up name lookups.
@@ -72,8 +74,7 @@ async def _outlast(future: asyncio.Future[Any]) -> None:
             await asyncio.wait([future])
         except asyncio.CancelledError:
             cancelled = True
-    if not future.cancelled():
-        future.exception()  # Marks it as seen.
+    mark_seen(future)
     if cancelled:
         raise asyncio.CancelledError
 
