@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2 as pb
 from benchmarks import h2load
 from benchmarks.common import cpu_s, memory_bytes
 from benchmarks.hop_contestants import Contestant
-from sidecar import channels
+from sidecar.base import channels
 from sidecar.local.process import wait_until
 from sidecar.local.traffic import client
 

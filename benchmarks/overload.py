@@ -18,8 +18,8 @@ from tritonclient.grpc import service_pb2 as pb
 
 from benchmarks.common import cluster_of, deploy, memory_bytes, report
 from mesh.spec import Recipe, Spec
-from sidecar import channels
-from sidecar.front.calls import SERVICE
+from sidecar.base import channels
+from sidecar.calls.call import SERVICE
 from sidecar.local import echo
 from sidecar.local.cluster import LocalNode
 

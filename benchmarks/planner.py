@@ -13,10 +13,11 @@ from dataclasses import replace
 from statistics import median
 from typing import TypeVar
 
-from mesh import explain, moves, node, planner
-from mesh.agenda import Agenda
-from mesh.draft import Plan, Policy
+from mesh import node
 from mesh.fleet import Change, Fleet, Key, Kind, Record, Touched, key_of
+from mesh.plan import explain, moves, planner
+from mesh.plan.draft import Plan, Policy
+from mesh.plan.work_queue import Agenda
 from mesh.spec import Recipe, Spec
 from mesh.state import Copy, CopyState, Finding, Intent, Memory, Node, Part, Phase, Usage
 

@@ -4,8 +4,13 @@ Nothing here touches a network, a disk, a clock or a random source. Time and jit
 arguments, and what should happen comes back as data with its reason.
 
     spec, state, fleet    what is known
-    planner.plan          what the elected node writes for one model
+    changes               what a command does to a spec, and when the change has settled
     node.step             what a node does about its assignments
     drain.advance         how a node leaves
-    routing.choices       where a request goes
+    plan/                 where copies go
+    traffic/              where requests go
 """
+
+from mesh import _renamed
+
+_renamed.install()

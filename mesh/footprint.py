@@ -7,7 +7,7 @@ weights. The GPUs of a group depend on the node, so the footprint does too.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mesh import words
+from mesh import humanize
 from mesh.spec import Spec
 from mesh.state import NO_MEMORY, Device, Group, Memory, Part
 
@@ -63,10 +63,10 @@ def arithmetic(spec: Spec, parts: Iterable[Part], gpu_count: int, gpu: int | Non
         number = counted.total if gpu is None else counted.per_gpu[gpu]
         each = _per_instance(spec, part)[gpu is not None]
         if number:
-            terms.append(f"{words.count(number, 'instance')} × {words.size(each)}")
+            terms.append(f"{humanize.count(number, 'instance')} × {humanize.size(each)}")
             total += number * each
     resource = "memory" if gpu is None else f"GPU {gpu}'s memory"
-    return f"{' + '.join(terms) or '0 instances'} = {words.size(total)} of {resource}"
+    return f"{' + '.join(terms) or '0 instances'} = {humanize.size(total)} of {resource}"
 
 
 def _groups(part: Part) -> tuple[Group, ...]:

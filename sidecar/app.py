@@ -13,38 +13,40 @@ from aiohttp.web import AppRunner, TCPSite
 from prometheus_client import REGISTRY
 
 from mesh.state import Memory, Node, Phase
-from sidecar import metrics, page, rest, runtime, web
+from sidecar import page, rest
 from sidecar.admin.doctor import Doctor
 from sidecar.admin.repository_api import RepositoryApi
 from sidecar.admin.service import Admin
 from sidecar.admin.specs import Specs
+from sidecar.base import metrics, runtime
+from sidecar.base.log import log
 from sidecar.etcd.client import Etcd
-from sidecar.front import server
-from sidecar.front.farewell import Farewell
 from sidecar.front.host import Host
 from sidecar.front.links import Link, Peers
-from sidecar.front.restarts import Restarts
 from sidecar.front.router import Router
 from sidecar.front.routes import Routes
+from sidecar.front.sequence_starts import Restarts
 from sidecar.front.service import Service
+from sidecar.front.shutdown import Farewell
 from sidecar.front.waiting import WaitingRoom
-from sidecar.gauges import Gauges
-from sidecar.log import log
+from sidecar.grpc_port import server
+from sidecar.grpc_port.port import Port
+from sidecar.node.copy_manager import Keeper
 from sidecar.node.drainer import Drainer
 from sidecar.node.inspector import Inspector
-from sidecar.node.keeper import Keeper
 from sidecar.node.meter import Meter
 from sidecar.node.watchdog import Watchdog
 from sidecar.pb import admin_pb2_grpc
 from sidecar.planning import Planning
-from sidecar.port import Port
+from sidecar.probes import endpoints
+from sidecar.probes.gauges import Gauges
+from sidecar.records.events import Events
+from sidecar.records.keys import Keys
+from sidecar.records.membership import Membership
+from sidecar.records.view import View
 from sidecar.relay.link import RelayLink
 from sidecar.settings import Address, Settings, Transport
 from sidecar.storage import Storage
-from sidecar.store.events import Events
-from sidecar.store.keys import Keys
-from sidecar.store.membership import Membership
-from sidecar.store.view import View
 from sidecar.triton.control import Triton
 from sidecar.triton.loader import Loader
 from sidecar.triton.repository import Repository
@@ -119,7 +121,7 @@ class Sidecar:
         self._farewell = Farewell(settings.limits.connection_age_s)
         self._port = Port(settings, self._service, self._health, self._farewell)
         admin_pb2_grpc.add_AdminServicer_to_server(self._admin, self._port.grpc)  # type: ignore[no-untyped-call]
-        self._http = web.create(
+        self._http = endpoints.create(
             self._why_not_ready,
             self._drainer,
             self._watchdog,

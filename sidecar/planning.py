@@ -8,18 +8,19 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import ParamSpec
 
-from mesh import moves, planner, recovery
-from mesh.agenda import Agenda
-from mesh.draft import Act, Plan, Policy
+from mesh import recovery
 from mesh.fleet import Key, Kind, Record
+from mesh.plan import moves, planner
+from mesh.plan.draft import Act, Plan, Policy
+from mesh.plan.work_queue import Agenda
 from mesh.state import Event, Status
-from sidecar import metrics
+from sidecar.base import metrics
+from sidecar.base.log import log
 from sidecar.etcd.client import MAX_OPERATIONS, Etcd, EtcdError
-from sidecar.log import log
-from sidecar.store import codec, identity
-from sidecar.store.keys import Keys
-from sidecar.store.membership import Membership
-from sidecar.store.view import View
+from sidecar.records import codec, identity
+from sidecar.records.keys import Keys
+from sidecar.records.membership import Membership
+from sidecar.records.view import View
 
 P = ParamSpec("P")
 _EVENTS_STORED = 16

@@ -6,10 +6,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from mesh.draft import Policy
-from sidecar.admin.rights import Rights
+from mesh.plan.draft import Policy
+from sidecar.base.tls import Certificates
+from sidecar.calls.rights import Rights
 from sidecar.etcd.member import Access
-from sidecar.tls import Certificates
 
 
 class Transport(StrEnum):

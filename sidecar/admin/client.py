@@ -7,11 +7,11 @@ from typing import Any, Self
 import grpc
 
 from mesh.spec import Spec
-from sidecar import channels
+from sidecar.base import channels
+from sidecar.base.tls import Certificates
 from sidecar.pb import admin_pb2 as pb
 from sidecar.pb import admin_pb2_grpc, records_pb2
-from sidecar.store import codec
-from sidecar.tls import Certificates
+from sidecar.records import codec
 
 _TIMEOUT_S = 300.0
 

@@ -4,17 +4,17 @@ import asyncio
 import shutil
 from collections.abc import Awaitable
 
-from mesh import words
+from mesh import humanize
 from mesh.spec import Recipe, Spec
 from mesh.state import Node
+from sidecar.calls.call import CallError
 from sidecar.etcd.client import EtcdError
-from sidecar.front.calls import CallError
 from sidecar.front.links import Peers
 from sidecar.pb import admin_pb2 as pb
+from sidecar.records.membership import Membership
+from sidecar.records.view import View
 from sidecar.settings import Settings
 from sidecar.storage import SourceError, Storage
-from sidecar.store.membership import Membership
-from sidecar.store.view import View
 from sidecar.triton import setup
 from sidecar.triton.control import Triton, TritonAway, TritonError
 from sidecar.triton.repository import Repository
@@ -72,10 +72,10 @@ class Doctor:
         if cause := self._membership.trouble.cause:
             raise _Ill(f"this node is not registered: {cause}")
         if view.illegible:
-            finding = f"{words.count(len(view.illegible), 'record')} cannot be read"
+            finding = f"{humanize.count(len(view.illegible), 'record')} cannot be read"
             raise _Ill(finding, "Upgrade this node, or delete the keys that its log names.")
         planner = f"the planner is {view.election.node}" if view.election else "no planner yet"
-        return f"{words.count(len(view.fleet.nodes), 'node')}; {planner}"
+        return f"{humanize.count(len(view.fleet.nodes), 'node')}; {planner}"
 
     async def _own_triton(self) -> str:
         try:
@@ -88,7 +88,7 @@ class Doctor:
 
     async def _disk(self) -> str:
         free_bytes = shutil.disk_usage(self._repository.root).free
-        finding = f"{words.size(free_bytes)} free in {self._repository.root}"
+        finding = f"{humanize.size(free_bytes)} free in {self._repository.root}"
         if free_bytes < _LOW_DISK_BYTES:
             raise _Ill(finding, "Give it a larger volume, or lower --disk-cache.")
         return finding

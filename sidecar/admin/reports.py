@@ -1,8 +1,9 @@
 """The fleet as users see it."""
 
-from mesh import retry, words
-from mesh.condition import state_of
+from mesh import humanize
 from mesh.fleet import Fleet
+from mesh.plan import retry
+from mesh.plan.condition import state_of
 from mesh.spec import Spec
 from mesh.state import NO_MEMORY, Copy, Failure, Intent, Node, Phase, Status
 from sidecar.pb import admin_pb2 as pb
@@ -62,10 +63,10 @@ def _failure(failure: Failure, spec: Spec) -> pb.FailureReport:
     return pb.FailureReport(
         cause=failure.cause,
         node=failure.node,
-        at=words.moment(failure.at),
+        at=humanize.moment(failure.at),
         attempts=failure.attempts,
         max_attempts=spec.retry.attempts,
-        next_try_at=words.moment(failure.next_try_at) if scheduled else "",
+        next_try_at=humanize.moment(failure.next_try_at) if scheduled else "",
     )
 
 

@@ -7,16 +7,16 @@ from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
 from mesh import spec as rules
-from mesh.condition import state_of
+from mesh.plan.condition import state_of
 from mesh.spec import Spec
 from mesh.state import CopyState, ModelState
-from sidecar.admin.rights import Rights
 from sidecar.admin.specs import Specs, unknown_model
-from sidecar.front import requests
-from sidecar.front.calls import Call, CallError
-from sidecar.signals import in_slices
+from sidecar.base.concurrency import in_slices
+from sidecar.calls import requests
+from sidecar.calls.call import Call, CallError
+from sidecar.calls.rights import Rights
+from sidecar.records.view import View
 from sidecar.storage import SourceError, Storage
-from sidecar.store.view import View
 
 _TROUBLE = (ModelState.RETRYING, ModelState.FAILED, ModelState.BLOCKED)
 

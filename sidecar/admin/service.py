@@ -7,25 +7,25 @@ from contextlib import asynccontextmanager
 
 from grpc import StatusCode
 
-from mesh.explain import explain
 from mesh.fleet import Touched
+from mesh.plan.explain import explain
 from mesh.spec import Spec
 from mesh.state import Phase
 from sidecar.admin import reports
 from sidecar.admin.doctor import Doctor
 from sidecar.admin.specs import Specs, unknown_model
-from sidecar.front import caller
-from sidecar.front.calls import CallError
-from sidecar.front.server import Context
+from sidecar.base.concurrency import in_slices
+from sidecar.calls import caller
+from sidecar.calls.call import CallError
+from sidecar.grpc_port.server import Context
 from sidecar.node.drainer import Drainer
 from sidecar.pb import admin_pb2 as pb
 from sidecar.pb import records_pb2
+from sidecar.records import codec
+from sidecar.records.events import Events
+from sidecar.records.view import View
 from sidecar.settings import Settings
-from sidecar.signals import in_slices
 from sidecar.storage import SourceError, Storage
-from sidecar.store import codec
-from sidecar.store.events import Events
-from sidecar.store.view import View
 
 
 class Admin:

@@ -10,12 +10,12 @@ from mesh import spec as rules
 from mesh.fleet import Key, Kind
 from mesh.spec import Recipe, Spec
 from sidecar import modelfile
+from sidecar.base.concurrency import in_slices
+from sidecar.calls.call import CallError
 from sidecar.etcd.client import MAX_OPERATIONS, EtcdError
-from sidecar.front.calls import CallError
 from sidecar.pb import admin_pb2 as pb
-from sidecar.signals import in_slices
+from sidecar.records.view import View
 from sidecar.storage import SourceError, Storage
-from sidecar.store.view import View
 
 _TRIES = 10
 _BOOKKEEPING = ("recipe", "generation", "rollback_to")

@@ -9,9 +9,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from sidecar.admin.client import AdminClient, AdminError
-from sidecar.log import printable
+from sidecar.base.log import printable
+from sidecar.base.tls import Certificates, TlsFiles
 from sidecar.settings import Address
-from sidecar.tls import Certificates, TlsFiles
 
 DEFAULT_SERVER = "127.0.0.1:8033"
 Server = Annotated[

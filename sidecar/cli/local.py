@@ -12,8 +12,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from sidecar import host_memory
 from sidecar.admin.client import AdminError
+from sidecar.base import host_memory
 from sidecar.cli.changes import follow, repository_specs
 from sidecar.cli.common import DEFAULT_SERVER, fail, say, table
 from sidecar.local.cluster import Cluster, LocalNode

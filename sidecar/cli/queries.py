@@ -7,7 +7,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from google.protobuf.message import Message
 
-from mesh import words
+from mesh import humanize
 from sidecar.admin.client import AdminClient
 from sidecar.cli.common import DEFAULT_SERVER, Model, Server, connected, fail, say, table
 from sidecar.pb import admin_pb2 as pb
@@ -70,7 +70,7 @@ def events(
     if as_json:
         _print_json("events", recent)
     else:
-        rows = ((words.moment(e.at), e.model, e.act, e.reason) for e in recent)
+        rows = ((humanize.moment(e.at), e.model, e.act, e.reason) for e in recent)
         table([("TIME", "MODEL", "ACT", "REASON"), *rows])
 
 
@@ -127,8 +127,8 @@ def _model(report: pb.ModelReport) -> tuple[str, ...]:
 
 def _copy(copy: pb.CopyReport) -> tuple[str, ...]:
     state = f"{copy.state}, leaving" if copy.leaving and copy.state == "ready" else copy.state
-    gpus = ", ".join(map(words.size, copy.reserved_gpu_bytes)) or "-"
-    return copy.node, copy.revision, state, words.size(copy.reserved_bytes), gpus
+    gpus = ", ".join(map(humanize.size, copy.reserved_gpu_bytes)) or "-"
+    return copy.node, copy.revision, state, humanize.size(copy.reserved_bytes), gpus
 
 
 def _node(node: pb.NodeReport) -> tuple[str, ...]:
@@ -148,7 +148,7 @@ def _node(node: pb.NodeReport) -> tuple[str, ...]:
 
 
 def _of(used_bytes: int, total_bytes: int) -> str:
-    return f"{words.size(used_bytes)} of {words.size(total_bytes)}"
+    return f"{humanize.size(used_bytes)} of {humanize.size(total_bytes)}"
 
 
 def _print_json(key: str, reports: Sequence[Message]) -> None:

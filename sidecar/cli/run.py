@@ -8,14 +8,14 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from mesh.draft import Policy
-from sidecar import host_memory
-from sidecar.admin.rights import Rights
+from mesh.plan.draft import Policy
+from sidecar.base import host_memory
+from sidecar.base.tls import TlsFiles
+from sidecar.base.units import parse_duration, parse_size
+from sidecar.calls.rights import Rights
 from sidecar.cli.common import certificates
 from sidecar.etcd.member import Access, parse_endpoint
 from sidecar.settings import Address, Limits, Settings, Transport
-from sidecar.tls import TlsFiles
-from sidecar.units import parse_duration, parse_size
 
 T = TypeVar("T")
 N = TypeVar("N", int, float)
@@ -221,8 +221,8 @@ def run(
 def _serve(settings: Settings, log_level: str) -> int:
     import uvloop
 
-    from sidecar import log, runtime
     from sidecar.app import CannotStart, Sidecar
+    from sidecar.base import log, runtime
 
     async def serve() -> int:
         return await Sidecar(settings).run()

@@ -15,10 +15,10 @@ from typing import Any
 
 import grpc
 
-from sidecar import channels
+from sidecar.base import channels
+from sidecar.base.concurrency import mark_seen
 from sidecar.etcd.member import TIMEOUT_S, Access, Member
 from sidecar.pb import etcd_pb2 as pb
-from sidecar.signals import mark_seen
 
 MAX_OPERATIONS = 128  # In one transaction; etcd's default.
 _PAGE = 250

@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from sidecar import channels
+from sidecar.base import channels
+from sidecar.base.tls import Certificates, TlsFiles
 from sidecar.pb import etcd_pb2 as pb
 from sidecar.pb import etcd_pb2_grpc as rpc
-from sidecar.tls import Certificates, TlsFiles
 
 TIMEOUT_S = 3.0
 # Without this, a member that has lost its quorum keeps a call open and says nothing.

@@ -16,8 +16,8 @@ from prometheus_client import REGISTRY, Metric
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from sidecar.front.calls import Call, CallError
-from sidecar.front.requests import INFERENCE
+from sidecar.calls.call import Call, CallError
+from sidecar.calls.requests import INFERENCE
 
 _MODELS_LABELLED = 500
 _OTHER_MODELS = "(other)"

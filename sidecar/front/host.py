@@ -7,15 +7,15 @@ from contextlib import asynccontextmanager
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
-from mesh.sequences import Step
 from mesh.state import CopyState, Fault
-from sidecar.front import requests, wire
-from sidecar.front.calls import Call, CallError, Full, NotOpen, Refused
+from mesh.traffic.sequences import Step
+from sidecar.calls import requests, wire
+from sidecar.calls.call import Call, CallError, Full, NotOpen, Refused
 from sidecar.front.links import Link
-from sidecar.front.restarts import Restarts
-from sidecar.node.keeper import Keeper
+from sidecar.front.sequence_starts import Restarts
+from sidecar.node.copy_manager import Keeper
+from sidecar.node.local_copy import Resident
 from sidecar.node.meter import Meter
-from sidecar.node.resident import Resident
 from sidecar.triton.names import for_client
 
 _STUB_DIED = re.compile(r"Stub process '(.*)_\d+_\d+' is not healthy")

@@ -11,8 +11,9 @@ from typing import Any
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
-from sidecar.front import calls, requests, wire
-from sidecar.front.calls import Call, CallError, Lost, Metadata, Refused
+from sidecar.calls import call as calls
+from sidecar.calls import requests, wire
+from sidecar.calls.call import Call, CallError, Lost, Metadata, Refused
 from sidecar.front.links import Link, Stream
 
 FINAL = "triton_final_response"

@@ -9,11 +9,11 @@ from typing import Any
 import grpc
 from grpc import ChannelConnectivity, StatusCode
 
-from mesh import words
-from sidecar import channels
-from sidecar.front import calls
-from sidecar.front.calls import CallError, Lost, Metadata, Refused
-from sidecar.tls import Certificates
+from mesh import humanize
+from sidecar.base import channels
+from sidecar.base.tls import Certificates
+from sidecar.calls import call as calls
+from sidecar.calls.call import CallError, Lost, Metadata, Refused
 
 _CONNECT_S = 1.5
 _HEADROOM_BYTES = 64 * 1024
@@ -158,7 +158,7 @@ class Link:
         return Lost(f"the connection to {self.address} broke: {cause}")
 
     def _too_large(self) -> CallError:
-        details = f"the reply is larger than {words.size(self._max_message_bytes)}"
+        details = f"the reply is larger than {humanize.size(self._max_message_bytes)}"
         return CallError(StatusCode.RESOURCE_EXHAUSTED, f"{details} (--max-message-size)")
 
 

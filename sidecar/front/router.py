@@ -8,21 +8,22 @@ from dataclasses import dataclass
 
 from grpc import StatusCode
 
-from mesh import routing, sequences, words
-from mesh.resends import Resends
-from mesh.routing import Holder, Route
-from mesh.sequences import Step
-from sidecar import metrics
-from sidecar.front import requests
-from sidecar.front.admission import Bounds
-from sidecar.front.calls import SMALL_BYTES, Call, CallError, Full, Lost, NotOpen, Refused
+from mesh import humanize
+from mesh.traffic import routing, sequences
+from mesh.traffic.resends import Resends
+from mesh.traffic.routing import Holder, Route
+from mesh.traffic.sequences import Step
+from sidecar.base import metrics
+from sidecar.calls import requests
+from sidecar.calls.call import SMALL_BYTES, Call, CallError, Full, Lost, NotOpen, Refused
 from sidecar.front.counting import TALLY
 from sidecar.front.host import Host
+from sidecar.front.limits import Bounds
 from sidecar.front.links import Peers
 from sidecar.front.routes import Routes
 from sidecar.front.waiting import WaitingRoom
+from sidecar.records.view import View
 from sidecar.settings import Limits
-from sidecar.store.view import View
 
 
 @dataclass(slots=True)
@@ -88,7 +89,7 @@ class Router:
 
     def check_size(self, size_bytes: int) -> None:
         if size_bytes > self._limits.message_bytes:
-            sizes = words.size(size_bytes), words.size(self._limits.message_bytes)
+            sizes = humanize.size(size_bytes), humanize.size(self._limits.message_bytes)
             details = "the request is {}, more than the limit of {} (--max-message-size)"
             raise CallError(StatusCode.RESOURCE_EXHAUSTED, details.format(*sizes))
 

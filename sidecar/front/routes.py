@@ -3,10 +3,10 @@
 from collections import Counter
 
 from mesh.fleet import Touched
-from mesh.routing import Route, route
 from mesh.state import Role
-from sidecar.signals import Pulse
-from sidecar.store.view import View
+from mesh.traffic.routing import Route, route
+from sidecar.base.concurrency import Pulse
+from sidecar.records.view import View
 
 
 class Routes:

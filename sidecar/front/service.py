@@ -8,17 +8,18 @@ from dataclasses import replace
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
-from mesh.routing import Rank
+from mesh.traffic.routing import Rank
 from sidecar.admin.repository_api import RepositoryApi
-from sidecar.admin.rights import Rights
-from sidecar.front import requests, statistics
-from sidecar.front.calls import Call, CallError, Full
+from sidecar.base.concurrency import Tokens
+from sidecar.calls import requests
+from sidecar.calls.call import Call, CallError, Full
+from sidecar.calls.rights import Rights
+from sidecar.front import statistics
 from sidecar.front.counting import TALLY
 from sidecar.front.router import Attempt, Router
 from sidecar.front.streams import Session
 from sidecar.node.watchdog import Watchdog
-from sidecar.signals import Tokens
-from sidecar.store.view import View
+from sidecar.records.view import View
 
 Method = Callable[[Call], Awaitable[bytes]]
 

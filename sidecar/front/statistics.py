@@ -9,9 +9,9 @@ from typing import Any
 from google.protobuf.message import Message
 from tritonclient.grpc import service_pb2 as pb
 
-from mesh.routing import Holder
-from sidecar.front import requests
-from sidecar.front.calls import Call, Lost, Refused
+from mesh.traffic.routing import Holder
+from sidecar.calls import requests
+from sidecar.calls.call import Call, Lost, Refused
 from sidecar.front.router import Router
 
 _AT_ONCE = 16

@@ -15,14 +15,15 @@ from typing import Any
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
-from mesh.routing import Holder
-from sidecar.front import host, requests, wire
-from sidecar.front.calls import Call, CallError, Refused
+from mesh.traffic.routing import Holder
+from sidecar.base.concurrency import Pulse, Tokens
+from sidecar.calls import requests, wire
+from sidecar.calls.call import Call, CallError, Refused
+from sidecar.front import host
 from sidecar.front.counting import TALLY
 from sidecar.front.lanes import FINAL, Lane, Sink, StreamEnded
 from sidecar.front.router import Attempt, Router
-from sidecar.node.resident import Resident
-from sidecar.signals import Pulse, Tokens
+from sidecar.node.local_copy import Resident
 from sidecar.triton.names import for_client
 
 _REQUESTS_AHEAD = 128

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 from grpc import StatusCode
 
-from mesh import words
-from mesh.routing import Route
-from sidecar import metrics
-from sidecar.front.admission import Bounds
-from sidecar.front.calls import CallError
+from mesh import humanize
+from mesh.traffic.routing import Route
+from sidecar.base import metrics
+from sidecar.calls.call import CallError
+from sidecar.front.limits import Bounds
 from sidecar.front.routes import Routes
 from sidecar.node.meter import Meter
 from sidecar.settings import Limits
@@ -50,7 +50,7 @@ class WaitingRoom:
         """Until it is worth offering the request again."""
         left_s = until - time.monotonic()
         if left_s <= 0:
-            waited = words.duration(self._limits.wait_s)
+            waited = humanize.duration(self._limits.wait_s)
             details = f"{model} had no ready copy for {waited} (--max-wait): {why}"
             raise CallError(StatusCode.UNAVAILABLE, details)
         await self._routes.changed(

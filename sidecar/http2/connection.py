@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sidecar.http2 import frames, headers
+from sidecar.http2.flood_budget import Patience
 from sidecar.http2.frames import (
     ACK,
     CONTINUATION,
@@ -22,7 +23,6 @@ from sidecar.http2.frames import (
 )
 from sidecar.http2.headers import Headers
 from sidecar.http2.outbox import Outbox
-from sidecar.http2.patience import Patience
 from sidecar.http2.stream import Handler, Reset, Stream
 
 Accept = Callable[[Stream, Headers], Handler]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from mesh.spec import RetryPolicy, Spec
-from sidecar import units
+from sidecar.base import units
 from sidecar.modelfile.mistakes import Field, Flaw, dotted, shown
 from sidecar.storage import check_source
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
 
 from mesh.spec import Recipe, RetryPolicy, Spec, Strategy
-from sidecar import units
+from sidecar.base import units
 from sidecar.modelfile.mistakes import shown, suggestion
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import yaml
 
 from mesh.spec import Spec
-from sidecar import units
+from sidecar.base import units
 from sidecar.modelfile.schema import DEFAULT
 
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)

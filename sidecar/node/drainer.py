@@ -6,12 +6,12 @@ from dataclasses import replace
 from mesh import drain as rules
 from mesh.drain import Drain
 from mesh.state import Phase
-from sidecar.log import log
-from sidecar.node.keeper import Keeper
+from sidecar.base.concurrency import Pulse
+from sidecar.base.log import log
+from sidecar.node.copy_manager import Keeper
+from sidecar.records.membership import Membership
+from sidecar.records.view import View
 from sidecar.settings import Settings
-from sidecar.signals import Pulse
-from sidecar.store.membership import Membership
-from sidecar.store.view import View
 
 _TICK_S = 0.05
 

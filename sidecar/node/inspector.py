@@ -5,11 +5,11 @@ from collections import OrderedDict
 
 from mesh.fleet import Key, Kind, Touched
 from mesh.state import Fault, Finding, Inspection, Problem
-from sidecar.log import log
-from sidecar.signals import Pulse
+from sidecar.base.concurrency import Pulse
+from sidecar.base.log import log
+from sidecar.records.membership import Membership
+from sidecar.records.view import View
 from sidecar.storage import SourceError, Storage
-from sidecar.store.membership import Membership
-from sidecar.store.view import View
 
 _AT_ONCE = 4
 

@@ -10,8 +10,8 @@ from functools import partial
 from mesh.fleet import key_of
 from mesh.state import Usage
 from mesh.usage import worth_writing
-from sidecar.signals import in_slices
-from sidecar.store.membership import Membership
+from sidecar.base.concurrency import in_slices
+from sidecar.records.membership import Membership
 
 _TICK_S = 0.25
 _SMOOTHING_S = 2.0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from mesh.sequences import SequenceId, Step
+from mesh.traffic.sequences import SequenceId, Step
 
 _HUNG_AFTER_S = 600.0
 _MARGIN_S = 1.0  # Triton is the one to expire a sequence; this only has to notice afterwards.

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mesh.state import CopyState, Memory
-from sidecar.log import Complaint, log
-from sidecar.node.keeper import Keeper
+from sidecar.base.log import Complaint, log
+from sidecar.node.copy_manager import Keeper
+from sidecar.records.membership import Membership
 from sidecar.settings import Settings
-from sidecar.store.membership import Membership
 from sidecar.triton import setup
 from sidecar.triton.control import Triton, TritonAway, TritonError
 from sidecar.triton.repository import Repository

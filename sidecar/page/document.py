@@ -7,13 +7,13 @@ from itertools import islice
 from typing import Self, TypeVar
 
 from mesh.state import ModelState, Phase
+from sidecar.base.concurrency import in_slices
 from sidecar.page import drains, models, nodes
-from sidecar.page.census import Census
+from sidecar.page.model_index import Census
 from sidecar.page.models import Json
+from sidecar.records.events import Events
+from sidecar.records.view import View
 from sidecar.rest.errors import HttpError
-from sidecar.signals import in_slices
-from sidecar.store.events import Events
-from sidecar.store.view import View
 
 T = TypeVar("T")
 _MODELS_PER_PAGE = 50

@@ -2,11 +2,11 @@
 
 import asyncio
 
-from mesh.condition import state_of
 from mesh.fleet import Fleet
+from mesh.plan.condition import state_of
 from mesh.state import Intent, Node
+from sidecar.base.concurrency import in_slices
 from sidecar.page.models import Json, clipped, look
-from sidecar.signals import in_slices
 
 _MODELS_NAMED = 5
 

@@ -6,9 +6,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
-from sidecar.admin.rights import Rights
-from sidecar.front import caller
-from sidecar.front.calls import CallError
+from sidecar.calls import caller
+from sidecar.calls.call import CallError
+from sidecar.calls.rights import Rights
 from sidecar.rest.errors import Forbidden, as_json
 
 # Another site can send this only after a preflight, and none is ever granted.

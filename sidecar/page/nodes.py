@@ -6,8 +6,8 @@ from collections import Counter
 
 from mesh.fleet import Fleet
 from mesh.state import Copy, Node, Phase
+from sidecar.base.concurrency import in_slices
 from sidecar.page.models import Json, look
-from sidecar.signals import in_slices
 
 _SEGMENTS = 24  # In one bar. Smaller copies than these are drawn together.
 

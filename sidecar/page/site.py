@@ -6,13 +6,13 @@ from pathlib import PurePath
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from sidecar.admin.rights import Rights
 from sidecar.admin.specs import Specs, unknown_model
+from sidecar.calls.rights import Rights
 from sidecar.page import guard
-from sidecar.page.census import Censuses
 from sidecar.page.document import Query, document
-from sidecar.store.events import Events
-from sidecar.store.view import View
+from sidecar.page.model_index import Censuses
+from sidecar.records.events import Events
+from sidecar.records.view import View
 
 _TYPES = {
     ".html": "text/html",

@@ -5,10 +5,10 @@ from functools import lru_cache, partial
 from ssl import SSLContext
 from typing import cast
 
+from sidecar.base.concurrency import Pulse
+from sidecar.base.log import log
 from sidecar.http2.connection import Accept, Connection, Terms
-from sidecar.log import log
 from sidecar.settings import Address
-from sidecar.signals import Pulse
 
 _PAUSE_BYTES = 256 * 1024
 # DATA stops at the pause, so only an end that provokes replies and reads none gets this far.

@@ -7,15 +7,15 @@ from typing import Protocol
 
 from grpc import StatusCode
 
-from mesh import words
-from mesh.admission import Shares
-from sidecar.front.calls import SMALL_BYTES, Call, CallError, Full
+from mesh import humanize
+from mesh.traffic.shares import Shares
+from sidecar.base.log import log
+from sidecar.calls.call import SMALL_BYTES, Call, CallError, Full
 from sidecar.front.counting import TALLY
-from sidecar.front.farewell import Farewell
+from sidecar.front.shutdown import Farewell
 from sidecar.http2.frames import Code
 from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Reset, Stream
-from sidecar.log import log
 from sidecar.relay import messages
 from sidecar.relay.messages import PREFIX, PREFIX_BYTES, REPLY_HEAD, REPLY_OK, Opening
 
@@ -187,7 +187,7 @@ class Exchange(Handler):
 
 
 def _full(shares: Shares, what: str) -> Full:
-    details = f"this node has {words.size(shares.total)} {what}, and no more room"
+    details = f"this node has {humanize.size(shares.total)} {what}, and no more room"
     return Full(
         f"{details} for this connection (--max-requests-size)", StatusCode.RESOURCE_EXHAUSTED
     )

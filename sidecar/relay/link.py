@@ -7,7 +7,8 @@ from weakref import WeakSet
 
 from grpc import StatusCode
 
-from sidecar.front.calls import CallError, Metadata, Refused
+from sidecar.base.tls import Certificates
+from sidecar.calls.call import CallError, Metadata, Refused
 from sidecar.front.links import Link
 from sidecar.http2.connection import Terms
 from sidecar.http2.frames import LARGEST, Code
@@ -17,7 +18,6 @@ from sidecar.relay import messages
 from sidecar.relay.endpoint import Endpoint
 from sidecar.relay.messages import PREFIX, PREFIX_BYTES
 from sidecar.settings import Address
-from sidecar.tls import Certificates
 
 # A reply is wanted whole, so nothing holds it back. An error can be a whole traceback.
 _TERMS = Terms(window_bytes=LARGEST, header_bytes=4 * 2**20)

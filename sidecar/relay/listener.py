@@ -7,9 +7,10 @@ import socket
 import time
 from ssl import SSLContext
 
-from mesh.admission import Shares
-from sidecar.front import caller
-from sidecar.front.farewell import Farewell
+from mesh.traffic.shares import Shares
+from sidecar.base.concurrency import Pulse, in_slices
+from sidecar.calls import caller
+from sidecar.front.shutdown import Farewell
 from sidecar.http2.connection import Terms
 from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Stream
@@ -18,7 +19,6 @@ from sidecar.relay.endpoint import Endpoint
 from sidecar.relay.exchange import STALL_S, Answering, Desk, Exchange
 from sidecar.relay.pipe import Pipes
 from sidecar.settings import Address
-from sidecar.signals import Pulse, in_slices
 
 _TERMS = Terms(window_bytes=256 * 1024, header_bytes=64 * 1024, streams=4096)
 _TICK_S = 0.25

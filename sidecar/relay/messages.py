@@ -11,8 +11,8 @@ from urllib.parse import unquote
 
 from grpc import StatusCode
 
-from sidecar.front import calls
-from sidecar.front.calls import CallError, Envelope, Metadata
+from sidecar.calls import call as calls
+from sidecar.calls.call import CallError, Envelope, Metadata
 from sidecar.http2.headers import Headers, encode
 
 METHOD = "ModelInfer"

@@ -3,7 +3,7 @@
 Each side is granted only what the other has taken, so a slow reader slows the sender.
 """
 
-from sidecar.front import caller
+from sidecar.calls import caller
 from sidecar.http2.connection import Terms
 from sidecar.http2.frames import DEFAULT_WINDOW_BYTES, Code
 from sidecar.http2.headers import Headers, encode

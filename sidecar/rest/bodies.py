@@ -10,7 +10,7 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from mesh import words
+from mesh import humanize
 from sidecar.rest.errors import HttpError, TooLarge, Unsupported
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Bodies:
 
     def check(self, size_bytes: int, what: str) -> None:
         if size_bytes > self._limit_bytes:
-            limit = words.size(self._limit_bytes)
+            limit = humanize.size(self._limit_bytes)
             raise TooLarge(f"{what} is more than the limit of {limit} (--max-message-size)")
 
     async def read(self, request: web.Request) -> bytes:

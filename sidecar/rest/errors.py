@@ -4,7 +4,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
-from sidecar.front.calls import CallError
+from sidecar.calls.call import CallError
 
 # Triton answers 400 for every code that it has no status for.
 _STATUS = {

@@ -5,8 +5,8 @@ from typing import Any
 from aiohttp import web
 from tritonclient.grpc import service_pb2 as pb
 
-from sidecar.front import caller
-from sidecar.front.calls import Call
+from sidecar.calls import caller
+from sidecar.calls.call import Call
 from sidecar.front.service import Service
 
 MODEL = "/v2/models/{model}"

@@ -7,7 +7,7 @@ from typing import Any
 from tritonclient.grpc import model_config_pb2
 from tritonclient.grpc import service_pb2 as pb
 
-from sidecar.front import wire
+from sidecar.calls import wire
 from sidecar.rest import documents, tensors
 from sidecar.rest.documents import Document, checked, member, unsigned
 from sidecar.rest.errors import HttpError, Unreadable

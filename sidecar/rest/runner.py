@@ -5,7 +5,7 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from sidecar.signals import Tokens
+from sidecar.base.concurrency import Tokens
 
 _FINISH_S = 10
 _FLUSH_S = 0.5

@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path
 from typing import IO, cast
 
-from mesh import words
+from mesh import humanize
 from sidecar.storage.errors import SourceError
 from sidecar.storage.files import (
     BLOCK_BYTES,
@@ -103,7 +103,7 @@ class Unpacker:
             raise too_many_files(self._url)
         if self._total_bytes > self._limit_bytes:
             raise SourceError(
-                f"{self._url} unpacks to more than {words.size(self._limit_bytes)}. "
+                f"{self._url} unpacks to more than {humanize.size(self._limit_bytes)}. "
                 "Raise --max-model-size if that is meant."
             )
         names = [part for part in name.split("/") if part not in ("", ".")]

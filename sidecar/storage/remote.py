@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
 
-from mesh import words
+from mesh import humanize
 from sidecar.storage.errors import SourceError, changed
 from sidecar.storage.failures import Absent, Access, Refused, failure, no_bucket, odd_key
 from sidecar.storage.files import (
@@ -184,7 +184,7 @@ class RemoteStore:
                 return await request
         except TimeoutError:
             raise SourceError(
-                f"reading {self.url(path)} stalled for {words.duration(self._stall_timeout_s)}. "
+                f"reading {self.url(path)} stalled for {humanize.duration(self._stall_timeout_s)}. "
                 "Check the network and the store, or raise --download-stall-timeout."
             ) from None
         except Exception as error:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mesh import words
+from mesh import humanize
 from mesh.spec import Recipe
 from mesh.state import Part, Revision, Role
 from sidecar.storage import archives, local
@@ -133,8 +133,8 @@ class Storage:
     def _check_size(self, url: str, found: Survey) -> None:
         if found.size_bytes > self._limit_bytes:
             raise SourceError(
-                f"{url} holds {words.size(found.size_bytes)}, over the limit of "
-                f"{words.size(self._limit_bytes)}. Raise --max-model-size if that is meant."
+                f"{url} holds {humanize.size(found.size_bytes)}, over the limit of "
+                f"{humanize.size(self._limit_bytes)}. Raise --max-model-size if that is meant."
             )
 
     @asynccontextmanager

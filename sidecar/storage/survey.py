@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mesh import words
+from mesh import humanize
 from mesh.state import Role
 from sidecar.storage import archives
 from sidecar.storage.errors import SourceError
@@ -101,7 +101,7 @@ async def opened(
         return folder
     where = f"{url}/{config.FILE_NAME}"
     if file.size_bytes > _MAX_CONFIG_BYTES:
-        limit = words.size(_MAX_CONFIG_BYTES)
+        limit = humanize.size(_MAX_CONFIG_BYTES)
         return replace(folder, flaw=f"{where} is over {limit}. Move its data to another file.")
     parse = partial(config.parsed, await read(file))
     try:

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sidecar.signals import mark_seen
+from sidecar.base.concurrency import mark_seen
 
 T = TypeVar("T")
 

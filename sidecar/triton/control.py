@@ -8,7 +8,7 @@ import grpc
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 
-from sidecar import channels
+from sidecar.base import channels
 from sidecar.settings import Address
 
 _TIMEOUT_S = 10.0

@@ -21,9 +21,9 @@ from pathlib import Path
 
 from mesh.fleet import Slot
 from mesh.state import Revision, Role, Status, copy_name
-from sidecar.signals import in_slices
+from sidecar.base.concurrency import in_slices
+from sidecar.records import codec
 from sidecar.storage import SourceError, Storage
-from sidecar.store import codec
 from sidecar.triton import config
 from sidecar.triton.names import triton_name
 

@@ -1,4 +1,4 @@
-from sidecar.tls import TlsFiles
+from sidecar.base.tls import TlsFiles
 
 
 def issue(authority, folder, name="mesh.test"):

@@ -11,16 +11,16 @@ import trustme
 from mesh.fleet import Key, Kind, key_of
 from mesh.spec import Recipe, Spec
 from mesh.state import Memory, Node, Status
+from sidecar.base.tls import Certificates, TlsFiles
 from sidecar.etcd.client import Compacted, Etcd, EtcdError, LeaseGone
 from sidecar.etcd.member import Access
 from sidecar.local import tools
 from sidecar.local.cluster import EtcdServer
 from sidecar.local.process import free_port
-from sidecar.store import codec
-from sidecar.store.keys import Keys
-from sidecar.store.membership import Membership
-from sidecar.store.view import View
-from sidecar.tls import Certificates, TlsFiles
+from sidecar.records import codec
+from sidecar.records.keys import Keys
+from sidecar.records.membership import Membership
+from sidecar.records.view import View
 from tests.e2e.certificates import issue
 from tests.e2e.harness import etcd_call, needing
 from tests.e2e.tap import Tap

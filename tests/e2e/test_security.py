@@ -12,11 +12,11 @@ import trustme
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from mesh.spec import Recipe, RetryPolicy
-from sidecar import channels
 from sidecar.admin.client import AdminClient
+from sidecar.base import channels
+from sidecar.base.tls import Certificates
 from sidecar.local.process import HOST, free_port, wait_until
 from sidecar.pb import admin_pb2
-from sidecar.tls import Certificates
 from tests.e2e.certificates import issue
 from tests.e2e.harness import cli
 from tests.e2e.stateful import outputs, request

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 import grpc
 import uvloop
 
-from sidecar.front import caller
-from sidecar.front.calls import CallError
-from sidecar.front.farewell import Farewell
+from sidecar.calls import caller
+from sidecar.calls.call import CallError
+from sidecar.front.shutdown import Farewell
 from sidecar.local.process import HOST, free_port
 from sidecar.relay.listener import Listener
 from sidecar.settings import Address

@@ -8,9 +8,9 @@ import grpc
 import pytest
 from hyperframe import frame
 
-from sidecar import channels
-from sidecar.front import caller
-from sidecar.front.calls import HOP, CallError, Lost, Refused
+from sidecar.base import channels
+from sidecar.calls import caller
+from sidecar.calls.call import HOP, CallError, Lost, Refused
 from sidecar.local.process import HOST, free_port
 from sidecar.relay import messages
 from sidecar.relay.link import RelayLink

@@ -2,9 +2,10 @@
 
 import math
 
-from mesh import planner, routing
 from mesh.footprint import footprint, gpus_needed
+from mesh.plan import planner
 from mesh.state import NO_MEMORY, CopyState, Intent, ModelState, Phase, clashing_helper
+from mesh.traffic import routing
 from tests.sim.invariants import Violation
 from tests.sim.traffic import Outcome
 from tests.sim.world import STEP_S

@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 
-from mesh import drain, planner
+from mesh import drain
 from mesh.fleet import key_of
+from mesh.plan import planner
 from mesh.state import Finding, Node, Phase
 from tests.sim.leader import Leader
 from tests.sim.store import View

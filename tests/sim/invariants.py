@@ -11,7 +11,7 @@ The fifth, that the fleet converges, is in `convergence`.
 from collections import Counter
 from contextlib import contextmanager
 
-from mesh.draft import Act
+from mesh.plan.draft import Act
 from mesh.spec import Strategy
 from mesh.state import NO_MEMORY, CopyState, Fault, Intent
 from tests.sim.host import LINGER_S

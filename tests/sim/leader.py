@@ -1,8 +1,8 @@
 """The planner's loop. It learns that it has been deposed only when a commit is fenced."""
 
-from mesh import moves
-from mesh.agenda import Agenda
 from mesh.fleet import Key, Kind
+from mesh.plan import moves
+from mesh.plan.work_queue import Agenda
 
 PLANS_PER_TICK = 12
 

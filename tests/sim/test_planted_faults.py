@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from mesh import node, planner, routing
-from mesh.routing import Holder
+from mesh import node
+from mesh.plan import planner
 from mesh.state import CopyState, Intent, Memory, Phase
+from mesh.traffic import routing
+from mesh.traffic.routing import Holder
 from tests.sim.run import Failed, run
 
 

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from mesh.draft import Act
+from mesh.plan.draft import Act
 from tests.sim.events import EVENTS
 from tests.sim.run import run
 from tests.sim.traffic import Outcome

@@ -2,8 +2,9 @@
 
 from enum import StrEnum
 
-from mesh import routing, usage
+from mesh import usage
 from mesh.state import Usage
+from mesh.traffic import routing
 
 PATIENCE_S = 20.0
 

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mesh import node, planner, routing
-from mesh.draft import Policy
+from mesh import node
+from mesh.plan import planner
+from mesh.plan.draft import Policy
 from mesh.state import CopyState, Memory
+from mesh.traffic import routing
 from tests.sim.host import Host
 from tests.sim.invariants import Watch
 from tests.sim.sources import UNIT, Sources

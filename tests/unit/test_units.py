@@ -2,7 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.units import MAX_SIZE_BYTES, format_duration, format_size, parse_duration, parse_size
+from sidecar.base.units import (
+    MAX_SIZE_BYTES,
+    format_duration,
+    format_size,
+    parse_duration,
+    parse_size,
+)
 
 
 @pytest.mark.parametrize(

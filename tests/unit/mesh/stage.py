@@ -6,13 +6,15 @@ the test ends it. What the planner did, and why, is read with `said`.
 
 from dataclasses import replace
 
-from mesh import condition, drain, moves, node, planner, routing
+from mesh import drain, node
 from mesh import spec as specs
-from mesh.agenda import Agenda
-from mesh.draft import Act, Policy
 from mesh.fleet import Fleet, Key, Kind, key_of
+from mesh.plan import condition, moves, planner
+from mesh.plan.draft import Act, Policy
+from mesh.plan.work_queue import Agenda
 from mesh.spec import Recipe, Spec
 from mesh.state import CopyState, Fault, Finding, Group, Memory, Node, Part, Phase, Problem, Usage
+from mesh.traffic import routing
 
 MiB, GiB = 2**20, 2**30
 START = 1_700_000_000.0  # 2023-11-14T22:13:20Z

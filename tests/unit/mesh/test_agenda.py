@@ -1,9 +1,9 @@
 import math
 from dataclasses import replace
 
-from mesh.agenda import Agenda
-from mesh.draft import Plan
 from mesh.fleet import Touched, key_of
+from mesh.plan.draft import Plan
+from mesh.plan.work_queue import Agenda
 from mesh.state import Phase, Usage
 from tests.unit.mesh.stage import GiB, Stage
 

@@ -1,5 +1,5 @@
-from mesh.eviction import AT_ONCE
 from mesh.fleet import Key, Kind
+from mesh.plan.eviction import AT_ONCE
 from tests.unit.mesh.stage import GiB, MiB, Stage
 
 

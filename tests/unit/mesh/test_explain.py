@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from mesh.explain import explain
+from mesh.plan.explain import explain
 from mesh.state import Device, Group
 from tests.unit.mesh.stage import POLICY, GiB, MiB, Stage, files
 

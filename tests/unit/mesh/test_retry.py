@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from mesh import retry
+from mesh.plan import retry
 from mesh.spec import RetryPolicy
 from mesh.state import Fault, Problem
 from tests.unit.mesh.stage import MiB, Stage

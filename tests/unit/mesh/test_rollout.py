@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from mesh import planner
 from mesh import spec as specs
 from mesh.fleet import Key, Kind, key_of
 from mesh.node import moved
+from mesh.plan import planner
 from mesh.spec import RetryPolicy, Strategy
 from mesh.state import CopyState, Fault, Phase
 from tests.unit.mesh.stage import LINGER_S, POLICY, MiB, Stage

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from mesh.routing import Holder, Rank, Route, choices
+from mesh.traffic.routing import Holder, Rank, Route, choices
 from tests.unit.mesh.stage import Stage, files
 
 

@@ -1,11 +1,12 @@
 """Fair shares of a limit, the budget for resending, and who mends a store."""
 
-from mesh import recovery, resends
-from mesh.admission import Shares
+from mesh import recovery
 from mesh.fleet import Fleet, Key, Kind, key_of
-from mesh.resends import Resends
 from mesh.spec import Recipe, Spec
 from mesh.state import Memory, Node
+from mesh.traffic import resends
+from mesh.traffic.resends import Resends
+from mesh.traffic.shares import Shares
 
 
 def fill(shares, model):

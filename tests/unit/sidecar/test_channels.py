@@ -3,7 +3,7 @@ import asyncio
 import grpc
 import pytest
 
-from sidecar import channels
+from sidecar.base import channels
 
 
 class Stream:

@@ -8,10 +8,10 @@ from mesh import spec, state
 from mesh.fleet import key_of
 from mesh.spec import Recipe, Spec
 from mesh.state import Assignment, Copy, CopyState, Failure, Fault, Memory, Problem, Status
-from sidecar.front import wire
+from sidecar.calls import wire
 from sidecar.pb import records_pb2
-from sidecar.store import codec
-from sidecar.store.keys import Keys
+from sidecar.records import codec
+from sidecar.records.keys import Keys
 
 PART = state.Part("m", groups=(state.Group(state.Device.GPU, 2, (0, 1)),))
 REVISION = state.Revision(

@@ -25,10 +25,10 @@ from mesh.state import (
     Status,
 )
 from sidecar import page
-from sidecar.admin.rights import Rights
-from sidecar.store.events import Events
-from sidecar.store.keys import Keys
-from sidecar.store.view import Election, View
+from sidecar.calls.rights import Rights
+from sidecar.records.events import Events
+from sidecar.records.keys import Keys
+from sidecar.records.view import Election, View
 from tests.e2e.browser import Browser
 from tests.e2e.harness import needing
 

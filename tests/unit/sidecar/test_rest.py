@@ -15,8 +15,8 @@ from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
 from sidecar import rest
-from sidecar.admin import rights
-from sidecar.front.calls import CallError
+from sidecar.calls import rights
+from sidecar.calls.call import CallError
 
 LIMIT = 2**20
 INFER = "/v2/models/m/infer"

@@ -1,7 +1,7 @@
 import pytest
 
-from sidecar.admin.rights import Rights
-from sidecar.front.calls import CallError
+from sidecar.calls.call import CallError
+from sidecar.calls.rights import Rights
 
 LOCAL, REMOTE = "ipv4:127.0.0.1:4000", "ipv4:192.0.2.1:4000"
 

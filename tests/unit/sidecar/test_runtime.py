@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 
-from sidecar import runtime
+from sidecar.base import runtime
 
 
 class Cycle:

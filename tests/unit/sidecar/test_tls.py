@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 import trustme
 
-from sidecar.tls import Certificates
+from sidecar.base.tls import Certificates
 from tests.e2e.certificates import issue
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2 as pb
 
-from sidecar.front import wire
+from sidecar.calls import wire
 
 requests = st.builds(
     pb.ModelInferRequest,

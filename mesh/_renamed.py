@@ -1,0 +1,113 @@
+"""Old Python names, and where each has gone. Whatever a release offered keeps importing.
+
+An old module path gives the same module object as the new one. An old name is looked up when it
+is first used, so nothing here imports a module that the program did not ask for.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+
+MODULES = {
+    "mesh.admission": "mesh.traffic.shares",
+    "mesh.agenda": "mesh.plan.work_queue",
+    "mesh.condition": "mesh.plan.condition",
+    "mesh.draft": "mesh.plan.draft",
+    "mesh.eviction": "mesh.plan.eviction",
+    "mesh.explain": "mesh.plan.explain",
+    "mesh.moves": "mesh.plan.moves",
+    "mesh.observe": "mesh.plan.observe",
+    "mesh.placement": "mesh.plan.placement",
+    "mesh.planner": "mesh.plan.planner",
+    "mesh.resends": "mesh.traffic.resends",
+    "mesh.retry": "mesh.plan.retry",
+    "mesh.revisions": "mesh.plan.revisions",
+    "mesh.rollout": "mesh.plan.rollout",
+    "mesh.routing": "mesh.traffic.routing",
+    "mesh.scaling": "mesh.plan.scaling",
+    "mesh.sequences": "mesh.traffic.sequences",
+    "mesh.supply": "mesh.plan.supply",
+    "mesh.words": "mesh.humanize",
+    "sidecar.admin.rights": "sidecar.calls.rights",
+    "sidecar.channels": "sidecar.base.channels",
+    "sidecar.front.admission": "sidecar.front.limits",
+    "sidecar.front.caller": "sidecar.calls.caller",
+    "sidecar.front.calls": "sidecar.calls.call",
+    "sidecar.front.farewell": "sidecar.front.shutdown",
+    "sidecar.front.requests": "sidecar.calls.requests",
+    "sidecar.front.restarts": "sidecar.front.sequence_starts",
+    "sidecar.front.server": "sidecar.grpc_port.server",
+    "sidecar.front.wire": "sidecar.calls.wire",
+    "sidecar.gauges": "sidecar.probes.gauges",
+    "sidecar.host_memory": "sidecar.base.host_memory",
+    "sidecar.http2.patience": "sidecar.http2.flood_budget",
+    "sidecar.log": "sidecar.base.log",
+    "sidecar.metrics": "sidecar.base.metrics",
+    "sidecar.node.keeper": "sidecar.node.copy_manager",
+    "sidecar.node.resident": "sidecar.node.local_copy",
+    "sidecar.page.census": "sidecar.page.model_index",
+    "sidecar.port": "sidecar.grpc_port.port",
+    "sidecar.runtime": "sidecar.base.runtime",
+    "sidecar.signals": "sidecar.base.concurrency",
+    "sidecar.store": "sidecar.records",
+    "sidecar.store.codec": "sidecar.records.codec",
+    "sidecar.store.events": "sidecar.records.events",
+    "sidecar.store.identity": "sidecar.records.identity",
+    "sidecar.store.keys": "sidecar.records.keys",
+    "sidecar.store.membership": "sidecar.records.membership",
+    "sidecar.store.view": "sidecar.records.view",
+    "sidecar.tls": "sidecar.base.tls",
+    "sidecar.units": "sidecar.base.units",
+    "sidecar.web": "sidecar.probes.endpoints",
+}
+
+# By the module's present path. A new name without a path is in the same module.
+NAMES: dict[str, dict[str, str]] = {}
+
+# Methods and attributes, as "Class.old": "new".
+MEMBERS: dict[str, dict[str, str]] = {}
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+
+
+class _Finder(MetaPathFinder):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name in MODULES:
+            return ModuleSpec(name, _Alias())
+        spec = PathFinder.find_spec(name, path) if name in NAMES or name in MEMBERS else None
+        if spec and spec.origin:
+            spec.loader = _WithOldNames(name, spec.origin)
+        return spec
+
+
+class _Alias(Loader):
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = import_module(MODULES[module.__name__])
+
+
+class _WithOldNames(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        names = NAMES.get(self.name, {})
+
+        def look_up(old: str) -> object:
+            if old not in names:
+                raise AttributeError(f"module {self.name!r} has no attribute {old!r}")
+            path, _, new = names[old].rpartition(".")
+            return getattr(import_module(path or self.name), new)
+
+        vars(module)["__getattr__"] = look_up
+        for old, new in MEMBERS.get(self.name, {}).items():
+            owner, _, member = old.partition(".")
+            setattr(getattr(module, owner), member, _forwarding_to(new))
+
+
+def _forwarding_to(member: str) -> property:
+    return property(lambda self: getattr(self, member))

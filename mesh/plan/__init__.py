@@ -1,0 +1,1 @@
+"""Where copies go: what the elected node writes for each model. Start at `planner`."""

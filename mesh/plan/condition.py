@@ -1,0 +1,127 @@
+"""Sum a model up in a state and a sentence, and say whether callers should wait for it."""
+
+from dataclasses import replace
+
+from mesh import humanize
+from mesh.fleet import Fleet
+from mesh.plan import placement, retry, rollout
+from mesh.plan.draft import Draft
+from mesh.plan.placement import Bar, NoSpot
+from mesh.plan.supply import Shortage
+from mesh.state import Intent, ModelState, Revision
+
+_WAYS_OUT = {
+    Bar.HOLDS_IT: "Add a node, or ask for fewer copies.",
+    Bar.LABELS: "Start a node with --label, or change node_labels.",
+    Bar.GPUS: "Add such a node, or change instance_group.",
+    Bar.TOO_SMALL: "Add a larger node, or lower memory or instance_group.count.",
+    Bar.UNREADABLE: "Mount it on more nodes, or move it to a bucket.",
+    Bar.HELPER: "Add a node, or rename the helper.",
+    Bar.FULL: "Add a node, lower instance_group.count, or set copies.min: 0 on other models.",
+}
+_TROUBLE = (ModelState.RETRYING, ModelState.FAILED, ModelState.BLOCKED)
+
+
+def describe(draft: Draft, shortage: Shortage | None) -> None:
+    state, reason = _trouble(draft, shortage) or _progress(draft, shortage)
+    status = draft.status
+    if status.target and status.target.note and state is not ModelState.FAILED:
+        reason = f"{reason}; {status.target.note}" if reason else status.target.note
+    # An idle model whose new revision is in trouble can still load its old one.
+    fallback = status.serving is not None and not status.wanted and not status.serving_failure
+    hopeless = state in _TROUBLE and not draft.live() and not fallback
+    refusal = f"{draft.name} is {state}: {reason}" if hopeless else ""
+    draft.status = replace(status, state=state, reason=reason, refusal=refusal)
+
+
+def state_of(fleet: Fleet, model: str) -> tuple[ModelState, str]:
+    """What to tell a user, also while the planner has yet to see the latest spec."""
+    status = fleet.status(model)
+    if status and status.generation == fleet.specs[model].generation:
+        return status.state, status.reason
+    serves = status is not None and status.current is not None
+    return ModelState.UPDATING if serves else ModelState.LOADING, "waiting for the planner"
+
+
+def _trouble(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str] | None:
+    status, spec = draft.status, draft.spec
+    target = status.target
+    if target and status.proven and status.wanted and _has_its_minimum(draft, target):
+        return None
+    failure = status.failure
+    loading = target is not None and any(not a.ready_at for a in draft.live(target.id))
+    if failure and failure.next_try_at and not (loading and not failure.attempts):
+        reason = retry.describe(failure, spec.retry)
+        if retry.spent(failure, spec.retry):
+            return ModelState.FAILED, f"{reason}. Mend it, then run: triton-mesh retry {spec.name}"
+        return (ModelState.RETRYING, reason) if failure.attempts else None
+    if target is None:
+        return None
+    none = shortage.no_spot if shortage else None
+    if not status.wanted:
+        none = placement.could_fit(draft, target)
+        if none:
+            draft.wait_for_room()
+    if none is None or none.passing or loading:
+        return None
+    return ModelState.BLOCKED, _blocked(draft, target, none)
+
+
+def _has_its_minimum(draft: Draft, revision: Revision) -> bool:
+    """Copies that a drain has yet to replace still count; those in the wrong place do not."""
+    counted = [
+        a
+        for a in draft.live(revision.id)
+        if draft.ready(a) and (not draft.why_leaving(a) or draft.draining(a))
+    ]
+    return len(counted) >= max(draft.spec.min_copies, 1)
+
+
+def _blocked(draft: Draft, target: Revision, none: NoSpot) -> str:
+    reason = placement.summary(draft, target, none)
+    if ready := sum(map(draft.ready, draft.staying(target.id))):
+        reason = f"{ready} of {draft.status.wanted} copies are ready; {reason}"
+    old = [a for a in draft.staying() if a.revision != target.id]
+    if old and none.bar in (Bar.FULL, Bar.HELPER):
+        return (
+            f"{reason}. Revision {old[0].revision} keeps serving. "
+            "Add a node, or allow a gap with rollout.strategy: replace."
+        )
+    return f"{reason}. {_WAYS_OUT[none.bar]}"
+
+
+def _progress(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str]:
+    status, spec = draft.status, draft.spec
+    target = status.target
+    under_way = ModelState.UPDATING if status.serving else ModelState.LOADING
+    if target is None:
+        asked = status.inspection
+        return under_way, f"inspecting the source on {asked.node}" if asked else _NO_NODE
+    if not status.wanted:
+        return (
+            ModelState.IDLE,
+            "unloaded on request" if spec.unloaded else "loads on its first request",
+        )
+
+    ready = sum(map(draft.ready, draft.live(target.id)))
+    loading = [a.node for a in draft.live(target.id) if not draft.ready(a)]
+    notes = []
+    if status.serving:
+        held = "is held at" if rollout.canary(draft) == status.target_percent > 0 else "has"
+        notes.append(f"revision {target.id} {held} {status.target_percent}% of requests")
+    elif 0 < ready < status.wanted:
+        notes.append(f"{ready} of {status.wanted} copies are ready")
+    if loading:
+        notes.append(f"loading on {', '.join(loading[:8])}")
+    leaving = [a for a in draft.live() if a.intent is not Intent.RELEASED]
+    notes += sorted(set(filter(None, map(draft.why_leaving, leaving))))[:2]
+    if shortage and shortage.no_spot:
+        notes.append(placement.summary(draft, target, shortage.no_spot))
+    if status.failure and (shortage or loading):
+        tries = humanize.count(status.failure.attempts, "failed attempt")
+        notes.append(f"{tries}, the last with: {status.failure.cause}")
+    enough = status.proven and ready >= max(spec.min_copies, 1)
+    return ModelState.READY if enough else under_way, "; ".join(notes)
+
+
+_NO_NODE = "no node is taking copies"

@@ -1,0 +1,265 @@
+"""The planner's scratch paper for one model, and the `Plan` that comes of it.
+
+The rules in the neighbouring modules read and amend a `Draft`. It never outlives one call of
+`planner.plan`, and it never changes the fleet.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from mesh.fleet import Fleet, Key, Kind
+from mesh.footprint import footprint
+from mesh.plan import retry
+from mesh.spec import Spec
+from mesh.state import (
+    NO_MEMORY,
+    Assignment,
+    Copy,
+    CopyState,
+    Intent,
+    Memory,
+    Node,
+    Phase,
+    Revision,
+    Status,
+    Unreadable,
+)
+
+# etcd takes 128 comparisons in a transaction.
+_GUARDED_SURVIVORS = 4
+_GUARDS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    lease_ttl_s: float = 6.0
+    idle_after_s: float = 600.0  # An on-demand copy idle for longer is not worth moving.
+    scale_down_after_s: float = 60.0
+    rebalance_every_s: float = 30.0
+
+
+class Act(StrEnum):
+    INSPECT = "inspect"
+    LOAD = "load"
+    ADOPT = "adopt"
+    UNLOAD = "unload"
+    EVICT = "evict"
+    RELEASE = "release"
+    MOVE = "move"
+    LOSE = "lose"
+    FAIL = "fail"
+    SCALE = "scale"
+    ROLLOUT = "rollout"
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    act: Act
+    model: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Statuses to write together, provided that the specs and statuses of those models and the
+    records in `relies_on` are still as the planner saw them."""
+
+    model: str
+    writes: Mapping[str, Status | None]
+    relies_on: tuple[Key, ...]
+    decisions: tuple[Decision, ...]
+    reserves: bool  # It takes room, so no other plan may be made until it shows in the fleet.
+    wake_at: float  # Plan again then, even if nothing changes.
+    needs_room: bool  # Plan again when room is freed or a node changes.
+
+
+class Draft:
+    def __init__(self, fleet: Fleet, spec: Spec, now: float, policy: Policy, jitter: float) -> None:
+        self.fleet, self.spec, self.now, self.policy, self.jitter = fleet, spec, now, policy, jitter
+        self.name = spec.name
+        self.status = fleet.statuses.get(spec.name) or Status(spec.name)
+        self.others: dict[str, Status] = {}  # Models that this one evicts.
+        self.needs_room = False
+        self._decisions: list[Decision] = []
+        self._relies_on: dict[Key, None] = {}
+        self._taken: dict[str, Memory] = {}
+        self._reserves = False
+        self._wake_at = math.inf
+
+    def plan(self, delete: bool = False) -> Plan:
+        writes: dict[str, Status | None] = dict(self.others)
+        status = None if delete else self.status
+        if status != self.fleet.statuses.get(self.name):
+            writes[self.name] = status
+        return Plan(
+            self.name,
+            writes,
+            tuple(self._relies_on),
+            tuple(self._decisions),
+            self._reserves,
+            self._wake_at,
+            self.needs_room,
+        )
+
+    def say(self, act: Act, reason: str, model: str = "") -> None:
+        self._decisions.append(Decision(act, model or self.name, reason))
+
+    def wake(self, at: float) -> None:
+        self._wake_at = min(self._wake_at, at)
+
+    def wait_for_room(self) -> None:
+        self.needs_room = True
+        for entry in self.status.unreadable:
+            if (at := retry.reads_again_at(entry, self.spec.retry)) > self.now:
+                self.wake(at)
+
+    def ticket(self) -> int:
+        self.status = replace(self.status, last_ticket=self.status.last_ticket + 1)
+        return self.status.last_ticket
+
+    # Reading assignments.
+
+    def live(self, revision: str = "") -> list[Assignment]:
+        return [
+            a
+            for a in self.status.assignments
+            if a.intent is not Intent.UNLOAD and revision in ("", a.revision)
+        ]
+
+    def staying(self, revision: str = "") -> list[Assignment]:
+        return [a for a in self.live(revision) if not self.why_leaving(a)]
+
+    def why_leaving(self, assignment: Assignment) -> str:
+        node = self.fleet.last_known(assignment.node)
+        if node is None:
+            return ""  # It is given time to register.
+        if node.phase is not Phase.SERVING:
+            return f"{node.id} is draining"
+        if not set(self.spec.node_labels) <= set(node.labels):
+            return f"{node.id} lacks the labels asked for"
+        if assignment.intent is Intent.MOVE:
+            crowded = self.fleet.overfull(node.id)
+            return (
+                f"{node.id} is over capacity" if crowded else f"{node.id} has more than its share"
+            )
+        return ""
+
+    def report(self, assignment: Assignment, model: str = "") -> Copy | None:
+        return self.fleet.copy(model or self.name, assignment.node, assignment.revision)
+
+    def serves(self, assignment: Assignment) -> bool:
+        """Whether taking it away could be felt."""
+        if assignment.node not in self.fleet.nodes:
+            return assignment.ready_at > 0  # A node serves on without its lease.
+        copy = self.report(assignment)
+        return copy is not None and copy.state is CopyState.READY
+
+    def draining(self, assignment: Assignment) -> Phase | None:
+        """The phase of its node's drain, if there is one."""
+        node = self.fleet.last_known(assignment.node)
+        return node.phase if node and node.phase is not Phase.SERVING else None
+
+    def ready(self, assignment: Assignment, model: str = "") -> bool:
+        """Whether it can be counted on: it serves, and its node has seen this very order."""
+        copy = self.report(assignment, model)
+        return copy is not None and (copy.state, copy.ticket) == (
+            CopyState.READY,
+            assignment.ticket,
+        )
+
+    def unreadable(self, node: str) -> Unreadable | None:
+        """What a node could not read says nothing of it once it has left or restarted."""
+        for entry in self.status.unreadable:
+            if entry.node == node:
+                now = self.fleet.nodes.get(node)
+                return entry if now and now.boot == entry.boot else None
+        return None
+
+    def note_unreadable(self, node: Node) -> None:
+        before = tuple(entry for entry in self.status.unreadable if self.unreadable(entry.node))
+        self.status = replace(self.status, unreadable=retry.unreadable_on(node, before, self.now))
+
+    def free(self, node: Node) -> Memory:
+        """The room that a node will have once the unloads already ordered are over."""
+        free = node.capacity - self.fleet.book(node.id).kept
+        return free - self._taken[node.id] if node.id in self._taken else free
+
+    def has_room(self, node: Node, need: Memory) -> bool:
+        if node.id not in self._taken:  # Most nodes of a full fleet are ruled out here, cheaply.
+            kept = self.fleet.book(node.id).kept
+            if kept.host_bytes + need.host_bytes > node.capacity.host_bytes:
+                return False
+        return need.fits(self.free(node))
+
+    def footprint(self, revision: Revision, node: Node) -> Memory:
+        return footprint(self.spec, revision.parts, len(node.capacity.gpu_bytes))
+
+    # Changing assignments.
+
+    def assign(self, node: Node, revision: Revision, priority: float = 0.0) -> None:
+        self.put(
+            Assignment(
+                node.id,
+                revision.id,
+                self.ticket(),
+                node.boot,
+                footprint=self.footprint(revision, node),
+                helpers=revision.helpers,
+                priority=priority,
+                assigned_at=self.now,
+            )
+        )
+        self._reserves = True
+
+    def put(self, assignment: Assignment) -> None:
+        old = self.status.assignment(assignment.node, assignment.revision)
+        if old != assignment:
+            self._account(old, assignment)
+            rest = [a for a in self.status.assignments if a is not old]
+            ordered = sorted((*rest, assignment), key=lambda a: a.ticket)
+            self.status = replace(self.status, assignments=tuple(ordered))
+
+    def drop(self, assignment: Assignment) -> None:
+        self._account(assignment, None)
+        rest = tuple(a for a in self.status.assignments if a.ticket != assignment.ticket)
+        self.status = replace(self.status, assignments=rest)
+
+    def unload(self, assignment: Assignment, why: str) -> None:
+        self.put(replace(assignment, intent=Intent.UNLOAD))
+        self.say(Act.UNLOAD, f"unload {assignment.revision} from {assignment.node}: {why}")
+        # Also when it is not serving yet: it may be by the time that its node reads the order.
+        staying = self.staying()
+        self.rely_on(self.name, staying)
+        if self.serves(assignment) or any(map(self.ready, staying)):
+            return
+        if len(self._relies_on) < _GUARDS:
+            # If it has begun to serve unseen, it is the model's last copy.
+            self._relies_on[Key(Kind.COPY, self.name, assignment.node, assignment.revision)] = None
+            self._relies_on[Key(Kind.NODE, node=assignment.node)] = None
+
+    def evict(self, model: str, victims: list[Assignment], why: str) -> None:
+        status = self.others.get(model) or self.fleet.statuses[model]
+        kept = [a for a in status.assignments if a not in victims]
+        live = [a for a in kept if a.intent is not Intent.UNLOAD]
+        gone = [replace(victim, intent=Intent.UNLOAD) for victim in victims]
+        self.others[model] = replace(
+            status,
+            assignments=tuple(sorted(kept + gone, key=lambda a: a.ticket)),
+            wanted=min(status.wanted, len(live)),
+        )
+        self.rely_on(model, live)
+        for victim in victims:
+            self._account(victim, None)
+            self.say(Act.EVICT, f"evict {victim.revision} from {victim.node}: {why}", model)
+
+    def rely_on(self, model: str, survivors: list[Assignment]) -> None:
+        for assignment in [a for a in survivors if self.ready(a, model)][:_GUARDED_SURVIVORS]:
+            self._relies_on[Key(Kind.COPY, model, assignment.node, assignment.revision)] = None
+
+    def _account(self, old: Assignment | None, new: Assignment | None) -> None:
+        if old and old.intent is not Intent.UNLOAD:
+            self._taken[old.node] = self._taken.get(old.node, NO_MEMORY) - old.footprint
+        if new and new.intent is not Intent.UNLOAD:
+            self._taken[new.node] = self._taken.get(new.node, NO_MEMORY) + new.footprint

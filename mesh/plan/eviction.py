@@ -1,0 +1,169 @@
+"""Which copies give way on a full node: as few as will do, and the least missed."""
+
+from collections.abc import Sequence
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple
+
+from mesh import humanize
+from mesh.plan.draft import Draft
+from mesh.state import Assignment, Intent, Memory, Node, Revision, clashing_helper
+
+# Against thrashing, a copy stays for as long as it took to load, within these bounds.
+MIN_STAY_S = 1.0
+MAX_STAY_S = 60.0
+AT_ONCE = 16  # Victims in one plan, so that its transaction stays within what etcd takes.
+
+
+class Claim(Enum):
+    REQUIRED = auto()  # A model's minimum, or its first copy.
+    EXTRA = auto()  # For load. Displaces only what has been idle for a while.
+
+
+class Tier(IntEnum):
+    SURPLUS = 0  # Idle, and its model has other copies.
+    ON_DEMAND = 1
+    OLD_REVISION = 2
+    BUSY_SURPLUS = 3  # Or one hot model could keep every other out. Its work finishes first.
+
+
+class Victim(NamedTuple):
+    model: str
+    assignment: Assignment
+    tier: Tier
+    last_used_at: float
+    due: bool  # False while it is at work or has only just loaded.
+
+
+class Room(NamedTuple):
+    victims: tuple[Victim, ...] | None  # None if they would not be enough.
+    reachable: Memory  # Free once every idle candidate has gone.
+    later: bool  # There will be enough when others fall idle.
+
+
+class Clash(NamedTuple):
+    model: str
+    assignment: Assignment
+    helper: str
+
+
+def clashes(draft: Draft, revision: Revision, node: Node) -> list[Clash]:
+    """Copies on the node that have other files under the name of one of this revision's helpers."""
+    theirs = draft.fleet.book(node.id).with_helpers
+    if not (theirs and (ours := revision.helpers)):
+        return []
+    found = []
+    for (model, revision_id), other in theirs.items():
+        if not (helper := clashing_helper(ours, other.helpers)):
+            continue
+        status = draft.status if model == draft.name else draft.others.get(model)
+        order = (status or draft.fleet.statuses[model]).assignment(node.id, revision_id)
+        if order and order.intent is not Intent.UNLOAD:
+            found.append(Clash(model, order, helper))
+    return found
+
+
+def worth_searching(draft: Draft, node: Node, need: Memory) -> bool:
+    """Whether there would be room if every copy that might give way did."""
+    book = draft.fleet.book(node.id)
+    return bool(book.spare) and need.fits(draft.free(node) + book.kept - book.pinned)
+
+
+def make_room(
+    draft: Draft,
+    revision: Revision,
+    node: Node,
+    need: Memory,
+    claim: Claim,
+    own: Sequence[Assignment],
+) -> Room:
+    candidates = [
+        Victim(draft.name, old, Tier.OLD_REVISION, 0.0, True) for old in own if old.node == node.id
+    ]
+    for (model, _), order in draft.fleet.book(node.id).spare.items():
+        if model != draft.name and (victim := _consider(draft, model, order, claim)):
+            candidates.append(victim)
+    candidates.sort(key=lambda victim: (victim.tier, victim.last_used_at))
+    due = [victim for victim in candidates if victim.due]
+    must = [clash.assignment for clash in clashes(draft, revision, node)]
+    free = draft.free(node)
+    if (victims := _fewest(due, must, free - need)) is not None:
+        return Room(victims, free, later=False)
+    reachable = sum((victim.assignment.footprint for victim in due), free)
+    return Room(None, reachable, later=_fewest(candidates, must, free - need) is not None)
+
+
+def cost(victims: Sequence[Victim]) -> tuple[int, int, float, int]:
+    worst = max(victims, key=lambda victim: (victim.tier, victim.last_used_at))
+    return len(victims) // AT_ONCE, worst.tier, worst.last_used_at, len(victims)
+
+
+def carry_out(draft: Draft, victim: Victim) -> None:
+    assignment = victim.assignment
+    if victim.tier is Tier.OLD_REVISION:
+        draft.unload(assignment, "the new revision needs its room")
+    elif victim.tier is Tier.ON_DEMAND:
+        idle = humanize.duration(max(draft.now - victim.last_used_at, 0))
+        status = draft.others.get(victim.model) or draft.fleet.statuses[victim.model]
+        whole = [a for a in status.assignments if a.intent is not Intent.UNLOAD]
+        draft.evict(victim.model, whole, f"idle for {idle}, and {draft.name} needs the room")
+    else:
+        draft.evict(victim.model, [assignment], f"surplus, and {draft.name} needs the room")
+
+
+def _consider(draft: Draft, model: str, order: Assignment, claim: Claim) -> Victim | None:
+    spec = draft.fleet.specs.get(model)
+    if spec is None or model in draft.others:
+        return None
+    usage = draft.fleet.usage(model)
+    kept, ready, loading = 0, 0, False
+    for other in draft.fleet.statuses[model].assignments:
+        loading = loading or (not other.ready_at and other.intent is not Intent.UNLOAD)
+        if other is not order and (other.revision, other.intent) == (order.revision, Intent.KEEP):
+            kept += 1
+            ready += draft.ready(other, model) and draft.fleet.nodes[other.node].takes_copies
+    if spared := ready >= (spec.min_copies or 1):
+        usage = [u for u in usage if u.node == order.node]
+    elif spec.min_copies:
+        # It will be surplus once the others have loaded, if there are enough of them.
+        enough = kept >= spec.min_copies
+        return Victim(model, order, Tier.SURPLUS, draft.now, due=False) if enough else None
+
+    busy, last_used_at = False, order.ready_at
+    for entry in usage:
+        busy = busy or entry.busy or entry.waiting
+        last_used_at = max(last_used_at, entry.last_used_at)
+    stay_s = min(max(order.ready_at - order.assigned_at, MIN_STAY_S), MAX_STAY_S)
+    due = order.ready_at > 0 and draft.now >= order.ready_at + stay_s
+    if claim is Claim.EXTRA:
+        due = due and not busy and draft.now - last_used_at >= draft.policy.scale_down_after_s
+    if spared:
+        return Victim(model, order, Tier.BUSY_SURPLUS if busy else Tier.SURPLUS, last_used_at, due)
+    return Victim(model, order, Tier.ON_DEMAND, last_used_at, due and not (busy or loading))
+
+
+def _fewest(
+    candidates: list[Victim], must: list[Assignment], left: Memory
+) -> tuple[Victim, ...] | None:
+    """Take candidates in order until nothing is overdrawn, then spare those not needed."""
+    forced = [victim for victim in candidates if victim.assignment in must] if must else []
+    if len(forced) < len(must):
+        return None
+    left = sum((victim.assignment.footprint for victim in forced), left)
+    taken = []
+    for victim in candidates:
+        if _whole(left):
+            break
+        if victim not in forced and victim.assignment.footprint.eases(left):
+            taken.append(victim)
+            left += victim.assignment.footprint
+    if not _whole(left):
+        return None
+    for victim in reversed(taken[:-1]):
+        if _whole(left - victim.assignment.footprint):
+            taken.remove(victim)
+            left -= victim.assignment.footprint
+    return (*forced, *taken)
+
+
+def _whole(left: Memory) -> bool:
+    return left.host_bytes >= 0 and all(rest >= 0 for rest in left.gpu_bytes)

@@ -1,0 +1,281 @@
+"""Where one more copy goes: filter the nodes, score those left, and keep each refusal's reason."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum, auto
+
+from mesh import humanize
+from mesh.fleet import Fleet
+from mesh.footprint import arithmetic, gpus_needed
+from mesh.plan import eviction, retry
+from mesh.plan.draft import Draft
+from mesh.plan.eviction import Claim, Victim
+from mesh.state import Assignment, Intent, Memory, Node, Phase, Revision
+
+# Like kube-scheduler, look at a sample, so that a decision costs the same in a fleet of any size.
+_NODES_SCORED = 12
+_NODES_SEARCHED_FOR_VICTIMS = 4
+_COPIES_SEARCHED_FOR_VICTIMS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Spot:
+    node: Node
+    victims: tuple[Victim, ...] = ()
+
+
+class Bar(IntEnum):
+    """Why a node will not take a copy, from the least to the most telling."""
+
+    ABSENT = auto()
+    HOLDS_IT = auto()
+    LABELS = auto()
+    GPUS = auto()
+    TOO_SMALL = auto()
+    UNREADABLE = auto()
+    HELPER = auto()
+    FULL = auto()
+    SOON = auto()  # Time alone will clear it.
+
+
+Barred = defaultdict[Bar, list[Node]]
+
+
+@dataclass(frozen=True, slots=True)
+class NoSpot:
+    bar: Bar
+    node: Node | None  # The node that came closest.
+
+    @property
+    def passing(self) -> bool:
+        return self.bar in (Bar.SOON, Bar.ABSENT)
+
+
+def around(fleet: Fleet, seed: str) -> Iterator[Node]:
+    """Every node, in an order that differs from seed to seed."""
+    ids = fleet.node_ids
+    start = zlib.crc32(seed.encode())
+    for step in range(len(ids)):
+        yield fleet.nodes[ids[(start + step) % len(ids)]]
+
+
+def find(
+    draft: Draft,
+    revision: Revision,
+    claim: Claim,
+    avoid: Sequence[str] = (),
+    own: Sequence[Assignment] = (),
+) -> Spot | NoSpot:
+    """The best place for a copy. It may displace `own`, the model's older copies."""
+    open_nodes: list[tuple[Node, Memory]] = []
+    full: list[tuple[Node, Memory]] = []
+    barred: Barred = defaultdict(list)
+    for node, need, bar in _survey(draft, revision, f"{draft.name}/{draft.status.last_ticket}"):
+        if bar:
+            barred[bar].append(node)
+        elif draft.has_room(node, need) and not eviction.clashes(draft, revision, node):
+            open_nodes.append((node, need))
+            if len(open_nodes) == _NODES_SCORED:
+                break
+        else:
+            full.append((node, need))
+    if open_nodes:
+        return Spot(min(open_nodes, key=lambda fit: _score(draft, fit[0], fit[1], avoid))[0])
+    if spots := _by_eviction(draft, revision, claim, own, full, barred):
+        return min(spots, key=lambda s: (_failed_there(s.node, avoid), eviction.cost(s.victims)))
+    return _closest(barred)
+
+
+def could_fit(draft: Draft, revision: Revision) -> NoSpot | None:
+    """Why no node could take a copy even if it were empty, or None if one could."""
+    barred: Barred = defaultdict(list)
+    for node, _, bar in _survey(draft, revision, draft.name):
+        if bar is None or bar in (Bar.SOON, Bar.HOLDS_IT):
+            return None
+        barred[bar].append(node)
+    closest = _closest(barred)
+    return None if closest.passing else closest
+
+
+def accepts(draft: Draft, revision: Revision, node: Node) -> bool:
+    """Whether this node can take a copy as it stands."""
+    need = draft.footprint(revision, node)
+    bar = _bar(draft, revision, node, need, gpus_needed(revision.parts))
+    if bar or eviction.clashes(draft, revision, node):
+        return False
+    return need.fits(draft.free(node)) and not draft.unreadable(node.id)
+
+
+def summary(draft: Draft, revision: Revision, none: NoSpot) -> str:
+    """Why there is no place, in words that stay the same while the fleet churns."""
+    node = none.node
+    if node is None or none.bar is Bar.ABSENT:
+        return "no node is taking copies"
+    match none.bar:
+        case Bar.HOLDS_IT:
+            return "every node that takes copies already has one"
+        case Bar.LABELS:
+            return f"no free node has the labels {', '.join(draft.spec.node_labels)}"
+        case Bar.GPUS:
+            gpus = humanize.count(gpus_needed(revision.parts), "GPU")
+            return f"revision {revision.id} needs a node with {gpus}"
+        case Bar.TOO_SMALL:
+            total, has = _shortfall(draft, revision, node, node.capacity)
+            return f"revision {revision.id} needs {total}, and the largest node has {has}"
+        case Bar.UNREADABLE:
+            return f"no other node can read {revision.recipe.source}"
+        case Bar.HELPER:
+            names = " or ".join(helper.partition("@")[0] for helper in revision.helpers)
+            return f"revision {revision.id} needs a node that has no other helper named {names}"
+        case Bar.FULL:
+            total = _needs(draft, revision, node)
+            return f"revision {revision.id} needs {total}, and no node has that much free"
+        case Bar.SOON:
+            return "waiting for room"
+
+
+def verdict(draft: Draft, revision: Revision, node: Node, search: bool = True) -> str:
+    """What one node would say to one more copy, with the numbers.
+
+    Without `search` it does not work out what could be evicted, which costs by the copy.
+    """
+    need = draft.footprint(revision, node)
+    match _bar(draft, revision, node, need, gpus_needed(revision.parts)):
+        case Bar.ABSENT:
+            return "draining" if node.phase is not Phase.SERVING else "its Triton is down"
+        case Bar.HOLDS_IT:
+            return "has a copy"
+        case Bar.SOON:
+            return "still unloading a copy of it"
+        case Bar.LABELS:
+            return "lacks " + ", ".join(sorted(set(draft.spec.node_labels) - set(node.labels)))
+        case Bar.GPUS:
+            has = humanize.count(len(node.capacity.gpu_bytes), "GPU")
+            return f"has {has}, needs {gpus_needed(revision.parts)}"
+        case Bar.UNREADABLE:
+            return f"cannot read {revision.recipe.source}"
+        case Bar.TOO_SMALL:
+            total, has = _shortfall(draft, revision, node, node.capacity)
+            return f"has {has} in all, needs {total}"
+    if clashes := eviction.clashes(draft, revision, node):
+        return f"{clashes[0].model} has a different helper named {clashes[0].helper} there"
+    if need.fits(draft.free(node)):
+        return f"has room: {_shortfall(draft, revision, node, draft.free(node))[1]} free"
+    if not search:
+        total, has = _shortfall(draft, revision, node, draft.free(node))
+        return f"{has} free before any eviction, needs {total}"
+    room = eviction.make_room(draft, revision, node, need, Claim.REQUIRED, ())
+    if room.victims is not None:
+        return "has room after evicting " + ", ".join(victim.model for victim in room.victims)
+    total, has = _shortfall(draft, revision, node, room.reachable)
+    return f"{has} free after evicting idle models, needs {total}"
+
+
+def _survey(
+    draft: Draft, revision: Revision, seed: str
+) -> Iterator[tuple[Node, Memory, Bar | None]]:
+    """Each node, what a copy would take of it, and what stands in the way other than its load."""
+    needs: dict[int, Memory] = {}
+    gpus = gpus_needed(revision.parts)
+    for node in around(draft.fleet, seed):
+        gpu_count = len(node.capacity.gpu_bytes)
+        if gpu_count not in needs:
+            needs[gpu_count] = draft.footprint(revision, node)
+        yield node, needs[gpu_count], _bar(draft, revision, node, needs[gpu_count], gpus)
+
+
+def _bar(draft: Draft, revision: Revision, node: Node, need: Memory, gpus: int) -> Bar | None:
+    if not node.takes_copies:
+        return Bar.ABSENT
+    if held := draft.status.assignment(node.id, revision.id):
+        if held.intent is not Intent.UNLOAD and not draft.why_leaving(held):
+            return Bar.HOLDS_IT
+    if draft.spec.node_labels and not set(draft.spec.node_labels) <= set(node.labels):
+        return Bar.LABELS
+    if len(node.capacity.gpu_bytes) < gpus:
+        return Bar.GPUS
+    if not need.fits(node.capacity):
+        return Bar.TOO_SMALL
+    if revision is draft.status.target and (entry := draft.unreadable(node.id)):
+        if draft.now < retry.reads_again_at(entry, draft.spec.retry):
+            return Bar.UNREADABLE
+    if held:
+        return Bar.SOON if held.intent is Intent.UNLOAD else Bar.HOLDS_IT
+    return None
+
+
+def _score(draft: Draft, node: Node, need: Memory, avoid: Sequence[str]) -> tuple[float, ...]:
+    """Lower is better: has not failed there, starts at once, queues behind little, is empty."""
+    book = draft.fleet.book(node.id)
+    left = draft.free(node) - need
+    return (
+        _failed_there(node, avoid),
+        not book.unloading.fits(left),
+        book.loading,
+        (node.capacity - left).share_of(node.capacity),
+    )
+
+
+def _failed_there(node: Node, avoid: Sequence[str]) -> int:
+    return avoid.index(node.id) + 1 if node.id in avoid else 0
+
+
+def _by_eviction(
+    draft: Draft,
+    revision: Revision,
+    claim: Claim,
+    own: Sequence[Assignment],
+    full: list[tuple[Node, Memory]],
+    barred: Barred,
+) -> list[Spot]:
+    """Some nodes on which room can be made. Those on which it cannot are added to `barred`."""
+    spots: list[Spot] = []
+    searched = 0
+    # A search that is cut short starts elsewhere in the next second.
+    start = zlib.crc32(b"%d" % draft.now) % max(len(full), 1)
+    holders = {assignment.node for assignment in own}
+    for node, need in sorted(full[start:] + full[:start], key=lambda n: n[0].id not in holders):
+        if len(spots) == _NODES_SEARCHED_FOR_VICTIMS:
+            break
+        if node.id in holders or eviction.worth_searching(draft, node, need):
+            if searched >= _COPIES_SEARCHED_FOR_VICTIMS:
+                barred[Bar.SOON].append(node)
+                break
+            searched += len(draft.fleet.book(node.id).spare)
+            room = eviction.make_room(draft, revision, node, need, claim, own)
+            if room.victims is not None:
+                spots.append(Spot(node, room.victims))
+                continue
+            if room.later:
+                barred[Bar.SOON].append(node)
+                continue
+        barred[Bar.HELPER if eviction.clashes(draft, revision, node) else Bar.FULL].append(node)
+    return spots
+
+
+def _closest(barred: Barred) -> NoSpot:
+    """The most telling refusal, from the largest node that gave it."""
+    if not barred:
+        return NoSpot(Bar.ABSENT, None)
+    bar = max(barred)
+    node = max(barred[bar], key=lambda n: (sum(n.capacity.gpu_bytes), n.capacity.host_bytes, n.id))
+    return NoSpot(bar, node)
+
+
+def _needs(draft: Draft, revision: Revision, node: Node) -> str:
+    """The sums for the GPU that a copy takes most of, if any, and for the host."""
+    on_gpus = draft.footprint(revision, node).gpu_bytes
+    resources = (on_gpus.index(max(on_gpus)), None) if on_gpus else (None,)
+    gpu_count = len(node.capacity.gpu_bytes)
+    return " with ".join(arithmetic(draft.spec, revision.parts, gpu_count, r) for r in resources)
+
+
+def _shortfall(draft: Draft, revision: Revision, node: Node, room: Memory) -> tuple[str, str]:
+    """The sum for the resource that `room` is short of, and how much of it there is."""
+    gpu_count = len(node.capacity.gpu_bytes)
+    left = room - draft.footprint(revision, node)
+    gpu = next((index for index, rest in enumerate(left.gpu_bytes) if rest < 0), None)
+    has = room.host_bytes if gpu is None else room.gpu_bytes[gpu]
+    return arithmetic(draft.spec, revision.parts, gpu_count, gpu), humanize.size(max(has, 0))

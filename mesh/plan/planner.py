@@ -1,0 +1,46 @@
+"""The planner's step for one model.
+
+It decides from the present state alone, so any node can take over at any moment. Planning a
+model again once its plan shows in the fleet is always safe, and soon changes nothing.
+"""
+
+from mesh.fleet import Fleet
+from mesh.plan import condition, moves, revisions, rollout, scaling
+from mesh.plan.draft import Draft, Plan, Policy
+from mesh.plan.observe import observe
+from mesh.spec import Recipe, Spec
+from mesh.state import Phase, Status
+
+
+def plan(fleet: Fleet, model: str, now: float, policy: Policy, jitter: float = 0.0) -> Plan:
+    spec = fleet.specs.get(model)
+    if spec is None:
+        return _deleted(fleet, model, now, policy)
+    draft = Draft(fleet, spec, now, policy, jitter)
+    observe(draft)  # First, so that a new spec finds every copy that serves accounted for.
+    revisions.follow_spec(draft)
+    revisions.inspect(draft)
+    moves.mark(draft)
+    scaling.scale(draft)
+    shortage = rollout.tend(draft)
+    condition.describe(draft, shortage)
+    return draft.plan()
+
+
+def should_plan(fleet: Fleet, phase: Phase) -> bool:
+    """Whether a node in this phase stands for planner. One that drains does so as a last resort."""
+    if phase is Phase.SERVING:
+        return True
+    return phase is not Phase.GONE and all(
+        n.phase is not Phase.SERVING for n in fleet.nodes.values()
+    )
+
+
+def _deleted(fleet: Fleet, model: str, now: float, policy: Policy) -> Plan:
+    draft = Draft(fleet, Spec(model, Recipe(source="")), now, policy, jitter=0.0)
+    status = draft.status
+    draft.status = Status(model, assignments=status.assignments, last_ticket=status.last_ticket)
+    for assignment in draft.live():
+        draft.unload(assignment, "the model was deleted")
+    observe(draft)
+    return draft.plan(delete=not draft.status.assignments)

@@ -1,0 +1,179 @@
+"""Which revision a model aims for: follow the spec, and have its source inspected.
+
+Every try starts with an inspection. That is how a source that was mended, or changed under a
+revision, is noticed without anything being downloaded.
+"""
+
+from dataclasses import replace
+
+from mesh.plan import retry
+from mesh.plan.draft import Act, Draft
+from mesh.plan.observe import record_failure
+from mesh.plan.placement import around
+from mesh.state import (
+    Fault,
+    Finding,
+    Inspection,
+    Node,
+    Phase,
+    Revision,
+    Status,
+    revision_id,
+)
+
+
+def follow_spec(draft: Draft) -> None:
+    spec, status = draft.spec, draft.status
+    if status.uid != spec.recipe.uid:
+        for assignment in draft.live():
+            draft.unload(assignment, "the model was deleted")
+        status = Status(
+            spec.name,
+            spec.recipe.uid,
+            assignments=draft.status.assignments,
+            last_ticket=status.last_ticket,
+        )
+    if status.generation == spec.generation:
+        return
+    draft.status = replace(
+        status,
+        generation=spec.generation,
+        failure=None,
+        serving_failure=None,
+        unreadable=(),
+        inspection=None,
+    )
+    known = (status.target, status.serving, status.previous)
+    if back := next((r for r in known if r and r.id == spec.rollback_to), None):
+        draft.say(Act.ROLLOUT, f"roll back to {back.id}")
+        _aim_at(draft, back)
+    elif status.target and status.target.recipe != spec.recipe:
+        _aim_at(draft, None)
+    elif status.failure:
+        _ask(draft)  # The files may have been mended in place.
+
+
+def inspect(draft: Draft) -> None:
+    if asked := draft.status.inspection:
+        node = draft.fleet.nodes.get(asked.node)
+        answers = draft.fleet.findings(draft.name)
+        question = (asked.node, asked.ticket, asked.recipe)
+        finding = next((f for f in answers if (f.node, f.ticket, f.recipe) == question), None)
+        if node and finding:
+            draft.status = replace(draft.status, inspection=None)
+            _take(draft, finding)
+        elif node is None or node.phase is not Phase.SERVING:
+            _ask(draft)
+    if not draft.status.inspection and _inspection_due(draft):
+        _ask(draft)
+
+
+def _inspection_due(draft: Draft) -> bool:
+    failure = draft.status.failure
+    if failure is None or failure.next_try_at == 0:
+        return draft.status.target is None
+    if retry.spent(failure, draft.spec.retry):
+        return retry.earned(failure, draft.spec.retry, draft.fleet.usage(draft.name))
+    target = draft.status.target
+    if target and any(not a.ready_at for a in draft.live(target.id)):
+        return False  # Another load is under way, and its outcome says more.
+    if draft.now < failure.next_try_at:
+        draft.wake(failure.next_try_at)
+        return False
+    return True
+
+
+def _ask(draft: Draft) -> None:
+    status = draft.status
+    node = _inspector(draft)
+    if node is None:
+        draft.status = replace(status, inspection=None)
+        draft.needs_room = True
+        return
+    known = status.target.digest if status.target else ""
+    inspection = Inspection(node.id, draft.ticket(), draft.spec.recipe, known)
+    draft.status = replace(draft.status, inspection=inspection)
+    draft.say(Act.INSPECT, f"inspect {draft.spec.recipe.source} on {node.id}")
+
+
+def _inspector(draft: Draft) -> Node | None:
+    status = draft.status
+    unreadable = {entry.node for entry in status.unreadable if draft.unreadable(entry.node)}
+    failed_on = status.failure.nodes if status.failure else ()
+    # If one node sees other files than the rest, asking the first witness again keeps the
+    # model from swinging between the two.
+    witness = draft.fleet.nodes.get(status.target.seen_by) if status.target else None
+    if witness and witness.phase is Phase.SERVING and witness.id not in unreadable:
+        if not status.failure or status.failure.node != witness.id:
+            return witness
+
+    def rank(node: Node) -> tuple[bool, int]:
+        mislabelled = not set(draft.spec.node_labels) <= set(node.labels)
+        return mislabelled, failed_on.index(node.id) + 1 if node.id in failed_on else 0
+
+    best = None
+    for node in around(draft.fleet, draft.name):
+        if node.phase is Phase.SERVING and node.id not in unreadable:
+            if rank(node) == (False, 0):
+                return node
+            best = min(best or node, node, key=rank)
+    return best
+
+
+def _take(draft: Draft, finding: Finding) -> None:
+    status, failure = draft.status, draft.status.failure
+    if finding.problem:
+        if finding.problem.fault is Fault.UNREADABLE:
+            # One try asks every node in turn, since the path may be mounted on only one.
+            draft.note_unreadable(draft.fleet.nodes[finding.node])
+            if _inspector(draft):
+                _ask(draft)
+                return
+            draft.status = replace(draft.status, unreadable=())
+        record_failure(draft, "", finding.node, finding.problem)
+        return
+
+    if failure and retry.spent(failure, draft.spec.retry) and finding.digest == failure.digest:
+        draft.status = replace(status, failure=replace(failure, at=draft.now))
+        draft.say(Act.INSPECT, "not trying again: the files are those that failed")
+        return
+    if failure:
+        draft.status = replace(status, failure=replace(failure, next_try_at=0.0))
+    if status.target and status.target.digest == finding.digest:
+        draft.status = replace(draft.status, target=replace(status.target, seen_by=finding.node))
+        return
+    if not status.wanted:
+        draft.status = replace(draft.status, failure=None)  # Mended, and there is nothing to load.
+    note = f"the files of {status.target.id} changed at the source" if status.target else ""
+    found = revision_id(finding.recipe, finding.digest)
+    _aim_at(
+        draft, Revision(found, finding.recipe, finding.digest, finding.parts, finding.node, note)
+    )
+    if status.current:
+        draft.say(Act.ROLLOUT, f"roll out {found}" + (f": {note}" if note else ""))
+
+
+def _aim_at(draft: Draft, revision: Revision | None) -> None:
+    """Make `revision` the target. Whichever holds the route keeps it for now."""
+    status = draft.status
+    current = status.current
+    if not current and status.target and any(map(draft.serves, draft.live(status.target.id))):
+        current = status.target  # Its first copy has only just loaded.
+    elif superseded := status.target if not status.proven else None:
+        carries_traffic = status.target_percent > 0 and not draft.spec.canary_percent
+        for assignment in draft.live(superseded.id):
+            if revision and revision.id == superseded.id:
+                break
+            if not (draft.serves(assignment) and (carries_traffic or not _others_serve(draft))):
+                draft.unload(assignment, "a newer spec has superseded it")
+    if current and revision and current.id == revision.id:
+        draft.status = replace(
+            draft.status, target=current, serving=None, proven=True, serving_failure=None
+        )
+    else:
+        draft.status = replace(draft.status, target=revision, serving=current, proven=False)
+
+
+def _others_serve(draft: Draft) -> bool:
+    target = draft.status.target
+    return any(draft.ready(a) for a in draft.staying() if target and a.revision != target.id)

@@ -1,0 +1,134 @@
+"""Share a model's copies and traffic between the revision that serves and the one it aims for."""
+
+import math
+from dataclasses import replace
+
+from mesh.plan import retry, supply
+from mesh.plan.draft import Act, Draft
+from mesh.plan.supply import Shortage
+from mesh.spec import Strategy
+from mesh.state import Assignment
+
+
+def tend(draft: Draft) -> Shortage | None:
+    """Bring every pool towards its size. Returns what holds up the target, if anything."""
+    target = draft.status.target
+    shortage = None
+    if target:
+        size = _target_size(draft)
+        missing = size - len(draft.staying(target.id))
+        shortage = supply.grow(draft, target, missing, draft.status.failure, _expendable(draft))
+        if _takes_over(draft, shortage):
+            _promote(draft)
+        supply.trim(draft, draft.staying(target.id), size)
+        supply.let_go(draft, draft.live(target.id), size, shortage)
+    if draft.status.proven or draft.status.serving is None:
+        _retire_old(draft)
+    else:
+        _tend_old(draft, shortage)
+    draft.status = replace(draft.status, target_percent=_target_percent(draft))
+    return shortage
+
+
+def canary(draft: Draft) -> int:
+    return draft.spec.canary_percent if draft.status.serving else 0
+
+
+def _target_size(draft: Draft) -> int:
+    return math.ceil(draft.status.wanted * (canary(draft) or 100) / 100)
+
+
+def _old(draft: Draft) -> list[Assignment]:
+    """The serving revision's copies, and those of superseded ones that still carry traffic."""
+    target = draft.status.target
+    return [a for a in draft.live() if not target or a.revision != target.id]
+
+
+def _staying_old(draft: Draft) -> list[Assignment]:
+    return [a for a in _old(draft) if not draft.why_leaving(a)]
+
+
+def _ready_new(draft: Draft) -> int:
+    target = draft.status.target
+    return sum(map(draft.ready, draft.staying(target.id))) if target else 0
+
+
+def _expendable(draft: Draft) -> list[Assignment]:
+    """Old copies that may make way for a new one: any, so long as another node serves on."""
+    old = _staying_old(draft)
+    if draft.spec.strategy is Strategy.REPLACE and not canary(draft) and not _ready_new(draft):
+        return old
+    holders = {a.node for a in old if draft.ready(a)}
+    return [a for a in old if holders - {a.node} or not draft.serves(a)]
+
+
+def _takes_over(draft: Draft, shortage: Shortage | None) -> bool:
+    status = draft.status
+    assert status.target
+    if status.proven or canary(draft):
+        return False
+    ready, old = _ready_new(draft), sum(map(draft.serves, _old(draft)))
+    if not old:
+        return any(map(draft.ready, draft.live(status.target.id)))  # Even on a node that drains.
+    if ready >= max(status.wanted, 1):
+        return True
+    # On a full fleet the last old copy has to go before the last new one can load.
+    loading = len(draft.staying(status.target.id)) > ready
+    return shortage is not None and not loading and ready >= old
+
+
+def _promote(draft: Draft) -> None:
+    status = draft.status
+    assert status.target
+    if status.serving:
+        draft.say(Act.ROLLOUT, f"{status.target.id} takes all traffic from {status.serving.id}")
+    draft.status = replace(
+        status,
+        proven=True,
+        serving=None,
+        serving_failure=None,
+        previous=status.serving or status.previous,
+    )
+
+
+def _retire_old(draft: Draft) -> None:
+    covered = _ready_new(draft) > 0 or not draft.status.wanted
+    for assignment in _old(draft):
+        if covered or not draft.serves(assignment):
+            draft.unload(assignment, "its revision has been replaced")
+
+
+def _tend_old(draft: Draft, held_up: Shortage | None) -> None:
+    status = draft.status
+    assert status.serving
+    new = len(draft.staying(status.target.id)) if status.target else 0
+    if canary(draft):
+        size = max(status.wanted - status.wanted * canary(draft) // 100, 1)
+    elif _old(draft) or status.failure or held_up:
+        size = max(status.wanted - new, 1)
+    else:
+        size = 0  # Nothing old is loaded, and nothing speaks against the new revision.
+    size = min(size, status.wanted)
+    if status.inspection and not status.target and not status.failure:
+        size = min(size, len(_old(draft)))  # More copies are for the revision about to be found.
+
+    failure = status.serving_failure
+    if failure and failure.next_try_at and not retry.spent(failure, draft.spec.retry):
+        if draft.now >= failure.next_try_at:
+            failure = replace(failure, next_try_at=0.0)
+            draft.status = replace(status, serving_failure=failure)
+        else:
+            draft.wake(failure.next_try_at)
+    shortage = supply.grow(draft, status.serving, size - len(_staying_old(draft)), failure)
+    supply.trim(draft, _staying_old(draft), status.wanted)
+    supply.let_go(draft, _old(draft), size, shortage)
+
+
+def _target_percent(draft: Draft) -> int:
+    """The target gets as much traffic as it has ready copies to carry."""
+    status = draft.status
+    if status.serving is None or status.target is None:
+        return 0
+    ready = sum(map(draft.ready, draft.live(status.target.id)))
+    carried = math.ceil(100 * ready / max(status.wanted, 1))
+    return min(carried, canary(draft) or 100)

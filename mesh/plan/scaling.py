@@ -1,0 +1,64 @@
+"""How many copies a model should have: up at once, down one at a time."""
+
+import math
+from dataclasses import replace
+
+from mesh import humanize
+from mesh.footprint import instances
+from mesh.plan.draft import Act, Draft
+
+
+def scale(draft: Draft) -> None:
+    status, spec = draft.status, draft.spec
+    floor = 0 if spec.unloaded else spec.min_copies or int(_in_demand(draft))
+    ceiling = (spec.max_copies or max(floor, len(draft.fleet.nodes), status.wanted)) if floor else 0
+    concurrency = sum(usage.concurrency for usage in draft.fleet.usage(draft.name))
+    # A count that is above the floor only for load must not mask a change of the floor.
+    wanted = min(max(status.wanted, floor), ceiling)
+    needed = min(max(math.ceil(concurrency / _per_copy(draft)), floor), ceiling)
+    if not any(draft.ready(a) for a in draft.live()):
+        needed = min(needed, wanted)  # Nothing serves, so the figures are left over.
+
+    since = 0.0
+    if needed > wanted:
+        wanted = needed
+        draft.say(Act.SCALE, f"scale up to {wanted}: {concurrency:.1f} requests at a time")
+    elif needed < wanted:
+        since = status.oversupplied_since or draft.now
+        if draft.now >= since + draft.policy.scale_down_after_s:
+            wanted = max(min(wanted - 1, len(draft.staying())), needed)
+            since = draft.now if needed < wanted else 0.0
+            quiet = humanize.duration(draft.policy.scale_down_after_s)
+            draft.say(Act.SCALE, f"scale down to {wanted}: it needed fewer for {quiet}")
+        if since:
+            draft.wake(since + draft.policy.scale_down_after_s)
+    draft.status = replace(status, wanted=wanted, oversupplied_since=since)
+
+
+def callers_wait(draft: Draft) -> bool:
+    return any(usage.waiting for usage in draft.fleet.usage(draft.name))
+
+
+def _in_demand(draft: Draft) -> bool:
+    """Whether an on-demand model should be loaded, or stay so."""
+    if draft.staying() or callers_wait(draft):
+        return True
+    usage = draft.fleet.usage(draft.name)
+    used_at = max((draft.now if u.busy else u.last_used_at for u in usage), default=0.0)
+    if draft.now - used_at >= draft.policy.idle_after_s:
+        return draft.status.wanted > 0 and draft.status.failure is not None
+    if draft.status.wanted or draft.live():
+        draft.wake(used_at + draft.policy.idle_after_s)
+        return True
+    return False
+
+
+def _per_copy(draft: Draft) -> float:
+    """By default, enough to keep every instance busy with as many again queued."""
+    revision = draft.status.current or draft.status.target
+    if draft.spec.concurrency or revision is None:
+        return draft.spec.concurrency or math.inf
+    nodes = [draft.fleet.nodes[a.node] for a in draft.live() if a.node in draft.fleet.nodes]
+    gpu_count = len(nodes[0].capacity.gpu_bytes) if nodes else 0
+    slots = (instances(draft.spec, p, gpu_count).total * p.batch for p in revision.parts)
+    return 2.0 * min(filter(None, slots), default=1)

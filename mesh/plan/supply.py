@@ -1,0 +1,137 @@
+"""Keep a pool of copies at its size: add what is missing, trim what is over, let leavers go.
+
+Drains, moves, scaling and rollouts all come down to this. A copy that serves goes only when
+those that stay are ready.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mesh.plan import eviction, placement, retry, scaling
+from mesh.plan.draft import Act, Draft
+from mesh.plan.eviction import Claim
+from mesh.plan.placement import NoSpot
+from mesh.state import Assignment, Failure, Intent, Phase, Revision
+
+CALLER_WAITS = 2e6
+HAND_OFF = 1e6
+_WORTH_WAITING_S = 30.0  # A drain waits out a backoff this long for a model that is safe anyway.
+_RECHECK_S = {Claim.REQUIRED: 0.25, Claim.EXTRA: 5.0}
+_ADDED_AT_ONCE = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Shortage:
+    """Why a pool is not growing to its size."""
+
+    revision: Revision
+    failure: Failure | None = None
+    no_spot: NoSpot | None = None
+
+
+def grow(
+    draft: Draft,
+    revision: Revision,
+    missing: int,
+    failure: Failure | None,
+    give_up: Sequence[Assignment] = (),
+) -> Shortage | None:
+    """Assign up to `missing` more copies. One of them may take the place of some of `give_up`."""
+    priority = _priority(draft)
+    for pending in draft.live(revision.id):
+        if not draft.report(pending) and priority >= HAND_OFF + pending.priority:
+            draft.put(replace(pending, priority=priority))
+
+    for _ in range(min(missing, _ADDED_AT_ONCE)):
+        loading = sum(not a.ready_at and not draft.serves(a) for a in draft.live(revision.id))
+        if loading >= retry.loads_allowed(failure, draft.spec.retry):
+            return None if loading else Shortage(revision, failure=failure)
+        required = len(draft.staying(revision.id)) < max(draft.spec.min_copies, 1)
+        claim = Claim.REQUIRED if required else Claim.EXTRA
+        avoid = (*(failure.nodes if failure else ()), *(e.node for e in draft.status.unreadable))
+        spot = placement.find(draft, revision, claim, avoid, () if loading else give_up)
+        if isinstance(spot, NoSpot):
+            draft.wait_for_room()
+            if spot.bar is placement.Bar.SOON:
+                draft.wake(draft.now + _RECHECK_S[claim])
+            return Shortage(revision, no_spot=spot)
+        why = _why(draft, revision, failure)
+        # The model's own old copies go last, together with the order that takes their room.
+        victims = sorted(spot.victims, key=lambda victim: victim.model == draft.name)
+        for victim in victims[: eviction.AT_ONCE]:
+            eviction.carry_out(draft, victim)
+        if len(victims) > eviction.AT_ONCE:
+            draft.wake(draft.now)
+            return Shortage(revision, no_spot=NoSpot(placement.Bar.SOON, spot.node))
+        draft.assign(spot.node, revision, priority)
+        draft.say(Act.LOAD, f"load {revision.id} on {spot.node.id}: {why}")
+        if spot.victims:
+            break  # One eviction a plan keeps its transaction small.
+    return None
+
+
+def trim(draft: Draft, staying: list[Assignment], size: int) -> None:
+    def keenness(assignment: Assignment) -> tuple[bool, bool, float]:
+        node = draft.fleet.nodes.get(assignment.node)
+        crowding = draft.fleet.book(node.id).kept.share_of(node.capacity) if node else 0.0
+        return not draft.serves(assignment), not draft.ready(assignment), crowding
+
+    ranked = sorted(staying, key=keenness)
+    kept_is_ready = any(draft.ready(a) for a in ranked[:size])
+    for assignment in ranked[size:]:
+        if kept_is_ready or not size or not draft.serves(assignment):
+            draft.unload(assignment, f"the model needs only {size}")
+
+
+def let_go(draft: Draft, pool: list[Assignment], size: int, shortage: Shortage | None) -> None:
+    """Release the pool's leaving copies, if those that stay can do without them."""
+    staying = [a for a in pool if not draft.why_leaving(a)]
+    replaced = sum(map(draft.ready, staying)) >= size
+    settled = all(map(draft.ready, staying))
+    stuck = settled and shortage is not None and not _soon_over(draft, shortage)
+    safe = any(draft.ready(a) for a in draft.staying())
+    for assignment in pool:
+        why = draft.why_leaving(assignment)
+        phase = draft.draining(assignment)
+        if not why:
+            draft.put(replace(assignment, intent=Intent.KEEP))  # Its drain was cancelled.
+        elif not draft.serves(assignment):
+            draft.unload(assignment, why)
+        elif phase is None:
+            if replaced:
+                draft.unload(assignment, why)
+            elif assignment.intent is Intent.RELEASED:
+                draft.put(replace(assignment, intent=Intent.KEEP))  # Cancelled too, but misplaced.
+        elif not (replaced or (stuck and safe)):
+            draft.put(replace(assignment, intent=Intent.KEEP))
+        elif phase not in (Phase.HANDING_OFF, Phase.LINGERING):
+            draft.unload(assignment, why)
+        elif assignment.intent is not Intent.RELEASED:
+            draft.put(replace(assignment, intent=Intent.RELEASED))
+            cover = "the copies that stay are ready" if size else "it is not needed"
+            draft.say(Act.RELEASE, f"release {assignment.revision} on {assignment.node}: {cover}")
+
+
+def _soon_over(draft: Draft, shortage: Shortage) -> bool:
+    failure = shortage.failure
+    if failure is None or retry.spent(failure, draft.spec.retry):
+        return False
+    return failure.next_try_at < failure.at + _WORTH_WAITING_S
+
+
+def _priority(draft: Draft) -> float:
+    if scaling.callers_wait(draft):
+        return CALLER_WAITS
+    if any(draft.why_leaving(a) and a.intent is Intent.KEEP for a in draft.live()):
+        return HAND_OFF + sum(usage.concurrency for usage in draft.fleet.usage(draft.name))
+    return 0.0
+
+
+def _why(draft: Draft, revision: Revision, failure: Failure | None) -> str:
+    if failure:
+        return f"trying again after the failure on {failure.node}"
+    if scaling.callers_wait(draft):
+        return "callers are waiting"
+    if leaving := next(filter(None, map(draft.why_leaving, draft.live(revision.id))), ""):
+        return leaving
+    return f"copy {len(draft.staying(revision.id)) + 1} of {draft.status.wanted}"

@@ -1,0 +1,103 @@
+"""Which model the planner looks at next: those with waiting callers, then drains, then the rest.
+
+No call costs by the size of the fleet, beyond copying a list of names: the models of a node
+that has changed are looked up one node at a time, as the planner gets to them.
+"""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Iterable
+
+from mesh.fleet import Fleet, Touched
+from mesh.plan.draft import Plan
+
+_TIMERS_AT_ONCE = 256
+
+
+class Agenda:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._queued: dict[str, float] = {}  # Each model's urgency.
+        self._urgent: list[tuple[float, str]] = []
+        self._changed: deque[str] = deque()
+        self._backlog = deque(dict.fromkeys(fleet.models()))  # For when nothing else waits.
+        self._leaving: dict[str, None] = {}
+        self._other_nodes: dict[str, None] = {}
+        self._timers: list[tuple[float, str]] = []
+        self._wake_at: dict[str, float] = {}
+        self._need_room: dict[str, None] = {}
+        self._may_have_room: deque[str] = deque()
+        self._room_freed = False
+        self._backlogs_turn = False
+        self.notice(Touched(nodes=set(fleet.nodes)))
+        self._other_nodes.clear()  # The backlog has their models.
+
+    def notice(self, touched: Touched) -> None:
+        self.add(sorted(touched.models))
+        for node_id in sorted(touched.nodes):
+            node = self._fleet.nodes.get(node_id)
+            (self._other_nodes if node and node.takes_copies else self._leaving)[node_id] = None
+        self._room_freed |= touched.room_freed and bool(self._need_room)
+
+    def add(self, models: Iterable[str], leaving: bool = False) -> None:
+        for model in models:
+            urgency = float(leaving)
+            for usage in self._fleet.usage(model):
+                urgency += 1e6 * usage.waiting + leaving * usage.concurrency
+            if urgency > self._queued.get(model, -1.0):
+                self._queued[model] = urgency
+                if urgency:
+                    heapq.heappush(self._urgent, (-urgency, model))
+                else:
+                    self._changed.append(model)
+
+    def pop(self, now: float) -> str | None:
+        self._ring_timers(now)
+        while self._leaving:
+            if models := self._take_models(self._leaving):
+                self.add(models, leaving=True)
+                break
+        while self._urgent or self._changed:
+            model = heapq.heappop(self._urgent)[1] if self._urgent else self._changed.popleft()
+            if self._queued.pop(model, None) is not None:
+                return model
+        return self._pop_background()
+
+    def planned(self, plan: Plan) -> None:
+        if plan.needs_room:
+            self._need_room[plan.model] = None
+        else:
+            self._need_room.pop(plan.model, None)
+        if plan.wake_at < self._wake_at.get(plan.model, math.inf):
+            self._wake_at[plan.model] = plan.wake_at
+            heapq.heappush(self._timers, (plan.wake_at, plan.model))
+
+    def next_timer_at(self) -> float:
+        return self._timers[0][0] if self._timers else math.inf
+
+    def _ring_timers(self, now: float) -> None:
+        rung = 0
+        while self._timers and self._timers[0][0] <= now and rung < _TIMERS_AT_ONCE:
+            at, model = heapq.heappop(self._timers)
+            if self._wake_at.get(model) == at:
+                del self._wake_at[model]
+                self.add([model])
+                rung += 1
+
+    def _pop_background(self) -> str | None:
+        """The backlog and the models that wait for room take turns, so that neither starves."""
+        if self._room_freed and not self._may_have_room:
+            self._may_have_room.extend(self._need_room)
+            self._room_freed = False
+        while self._other_nodes and not self._backlog:
+            self._backlog.extend(self._take_models(self._other_nodes))
+        self._backlogs_turn = not self._backlogs_turn
+        if self._backlog and (self._backlogs_turn or not self._may_have_room):
+            return self._backlog.popleft()
+        return self._may_have_room.popleft() if self._may_have_room else None
+
+    def _take_models(self, nodes: dict[str, None]) -> list[str]:
+        node_id = next(iter(nodes))
+        del nodes[node_id]
+        return sorted(self._fleet.book(node_id).models())

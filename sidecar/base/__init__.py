@@ -1,0 +1,1 @@
+"""What every layer above may use: logs, metrics, TLS, units, addresses and concurrency."""

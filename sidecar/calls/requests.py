@@ -1,0 +1,63 @@
+"""What the mesh reads from an inference request, short of its tensors."""
+
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from grpc import StatusCode
+from tritonclient.grpc import service_pb2 as pb
+
+from mesh.traffic.sequences import Step
+from sidecar.calls import wire
+from sidecar.calls.call import Call, CallError
+
+ID = 3
+_PARAMETERS = 4
+INFERENCE = ("ModelInfer", "ModelStreamInfer")
+# How clients written for ModelMesh name the model.
+_NAMING_HEADERS = ("mm-vmodel-id", "mm-vmodel-id-bin", "mm-model-id", "mm-model-id-bin")
+
+
+def model_of(call: Call) -> str:
+    """The model that a call is for. One named only by a header is written into the payload."""
+    try:
+        if model := wire.text(call.payload, wire.NAME):
+            return model
+    except wire.Malformed as error:
+        raise malformed(error) from None
+    headers = dict(call.metadata)
+    named = next((headers[key] for key in _NAMING_HEADERS if key in headers), "")
+    model = named.decode(errors="replace") if isinstance(named, bytes) else named
+    call.payload += wire.field(wire.NAME, model.encode())
+    return model
+
+
+def head(payload: bytes) -> Any:
+    """The request with only its name, version, id and parameters."""
+    try:
+        fields = [(n, payload[a:b]) for n, a, b in wire.delimited(payload) if n <= _PARAMETERS]
+        return pb.ModelInferRequest.FromString(b"".join(wire.field(*each) for each in fields))
+    except (wire.Malformed, DecodeError) as error:
+        raise malformed(error) from None
+
+
+def parse(message_type: Any, payload: bytes) -> Any:
+    try:
+        return message_type.FromString(payload)
+    except DecodeError as error:
+        raise malformed(error) from None
+
+
+def step_of(call: Call) -> Step | None:
+    if call.method not in INFERENCE:
+        return None
+    parameters = head(call.payload).parameters
+    named = parameters["sequence_id"]
+    if not (sequence := named.int64_param or named.string_param):
+        return None
+    return Step(
+        sequence, parameters["sequence_start"].bool_param, parameters["sequence_end"].bool_param
+    )
+
+
+def malformed(cause: Exception) -> CallError:
+    return CallError(StatusCode.INVALID_ARGUMENT, f"malformed request: {cause}")

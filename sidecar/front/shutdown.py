@@ -1,0 +1,55 @@
+"""Picks the moment for GOAWAY.
+
+Behind a balancer that works on connections, such as a Kubernetes Service, clients are still
+sending when their node exits. grpcio cancels the calls that reach it between the start of its
+shutdown and the client's hearing of it, and has no way to say GOAWAY first.
+"""
+
+import asyncio
+import time
+
+from sidecar.base.concurrency import Pulse
+
+_AGE_JITTER = 1.1  # gRPC's own.
+_GONE_S = 1.0
+_LULL_S = 0.03
+_LONGEST_HOLD_S = 0.15
+
+
+class Farewell:
+    def __init__(self, max_connection_age_s: float) -> None:
+        self._age_s = max_connection_age_s
+        self._called_at = 0.0
+        self.holding = False
+        self._released = Pulse()
+
+    def note_call(self) -> None:
+        self._called_at = time.monotonic()
+
+    async def leave_to_reply(self) -> None:
+        if self.holding:
+            await self._released.until(lambda: not self.holding)
+
+    async def outlast_connections(self, unlisted_at: float, deadline: float) -> None:
+        """With an age limit, every connection opened by `unlisted_at` soon gets a GOAWAY that
+        costs nothing. Wait for that, unless clients have stopped calling anyway."""
+        if self._age_s:
+            await self._quiet(_GONE_S, min(unlisted_at + self._age_s * _AGE_JITTER, deadline))
+
+    async def make_a_lull(self) -> None:
+        """Hold replies for an instant: a client that waits for one is not sending. Shut down as
+        soon as this returns. The replies follow the GOAWAY."""
+        self.holding = True
+        started = time.monotonic()
+        if started - self._called_at < _GONE_S:
+            self._called_at = started
+            await self._quiet(_LULL_S, started + _LONGEST_HOLD_S)
+        asyncio.get_running_loop().call_later(_LULL_S, self._release)
+
+    def _release(self) -> None:
+        self.holding = False
+        self._released.fire()
+
+    async def _quiet(self, for_s: float, deadline: float) -> None:
+        while (left_s := min(self._called_at + for_s, deadline) - time.monotonic()) > 0:
+            await self._released.wait(left_s)

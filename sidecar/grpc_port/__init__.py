@@ -1,0 +1,1 @@
+"""The gRPC port: the grpcio server, alone or behind the relay."""

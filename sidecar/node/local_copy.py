@@ -1,0 +1,163 @@
+"""One copy on this node, from its download to its unload."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mesh import humanize
+from mesh.node import moved
+from mesh.state import Copy, CopyState, Fault, Part, Problem, Revision, copy_name
+from sidecar.base import metrics
+from sidecar.base.concurrency import Pulse, Tokens
+from sidecar.base.log import log
+from sidecar.node.sequences import OpenSequences
+from sidecar.storage import SourceError, Storage
+from sidecar.triton.control import TritonAway, TritonError
+from sidecar.triton.loader import Loader
+from sidecar.triton.repository import Repository
+
+_REQUEST_PATIENCE_S = 300.0  # Then the unload goes ahead, and Triton finishes what it has.
+
+
+@dataclass(frozen=True, slots=True)
+class Household:
+    """What every resident of a node shares."""
+
+    repository: Repository
+    storage: Storage
+    loader: Loader
+    load_timeout_s: float
+    report: Callable[["Resident"], None]
+    reported: Callable[[], Awaitable[None]]
+    correct: Callable[[str, Revision], Awaitable[tuple[Part, ...]]]
+
+
+class Resident:
+    def __init__(self, copy: Copy, revision: Revision, house: Household) -> None:
+        self.copy, self.revision = copy, revision
+        self.name = copy_name(copy.model, copy.revision)
+        self.tokens = Tokens()
+        self.sequences = OpenSequences()
+        self.sequences.idle_s = _sequence_idle_s(copy.corrected or revision.parts)
+        self._house = house
+        self._changed = Pulse()
+        self._triton_gone = False
+        self._started_at = time.monotonic()
+
+    def become(self, copy: Copy) -> None:
+        if copy.state is not self.copy.state:
+            log.info(f"copy is {copy.state}", model=copy.model, revision=copy.revision)
+            if copy.state is CopyState.READY:
+                metrics.LOADS.labels("ready").inc()
+                metrics.LOAD_TIME.observe(time.monotonic() - self._started_at)
+            elif copy.state is CopyState.UNLOADING and copy.problem and not copy.served:
+                metrics.LOADS.labels("failed").inc()
+        self.copy = copy
+        self.sequences.idle_s = _sequence_idle_s(copy.corrected or self.revision.parts)
+        self._changed.fire()
+        self._house.report(self)
+
+    def fail(self, fault: Fault, cause: str) -> None:
+        """Withdraw the copy. It is reported as failed, and then cleared away."""
+        if self.copy.state not in (CopyState.UNLOADING, CopyState.FAILED):
+            log.warning("copy has failed", model=self.copy.model, fault=fault, cause=cause)
+            self.become(
+                replace(moved(self.copy, CopyState.UNLOADING), problem=Problem(fault, cause))
+            )
+
+    def triton_lost(self, cause: str) -> None:
+        if self.copy.state is CopyState.LOADING:
+            self.fail(Fault.CRASHED, f"Triton died during the load ({cause})")
+        self.fail(Fault.LOST, cause)
+        self._triton_gone = True
+        self._changed.fire()
+
+    async def live(self) -> None:
+        """Returns once nothing of the copy is left in Triton."""
+        load = None
+        try:
+            if self._is(CopyState.STAGING):
+                await self._stage()
+            if self._is(CopyState.LOADING):
+                load = asyncio.create_task(self._load())
+                await self._await_load()
+            await self._changed.until(lambda: self._is(CopyState.UNLOADING))
+            await self._unless(lambda: self._triton_gone, self._unload(load))
+        finally:
+            self._house.loader.disclaim(self.copy.model, self.revision)
+            if load:
+                load.cancel()
+
+    def _is(self, state: CopyState) -> bool:
+        return self.copy.state is state
+
+    async def _stage(self) -> None:
+        house = self._house
+        staging = house.repository.stage(self.copy.model, self.revision, house.storage)
+        try:
+            await self._unless(lambda: not self._is(CopyState.STAGING), staging)
+        except SourceError as error:
+            self.fail(error.problem.fault, error.problem.cause)
+        if self._is(CopyState.STAGING):
+            self.become(moved(self.copy, CopyState.LOADING))
+            await house.reported()  # If the load kills the node, the planner must know of it.
+
+    async def _load(self) -> None:
+        try:
+            await self._house.loader.load(self.copy.model, self.revision)
+            corrected = await self._house.correct(self.copy.model, self.revision)
+        except TritonAway as error:
+            self.fail(Fault.CRASHED, f"Triton died during the load ({error})")
+        except TritonError as error:
+            self.fail(Fault.ERROR, self._explain(str(error)))
+        except Exception as error:
+            log.exception("cannot load a copy", model=self.copy.model)
+            self.fail(Fault.ERROR, repr(error))
+        else:
+            if self._is(CopyState.LOADING):
+                self.become(replace(moved(self.copy, CopyState.READY), corrected=corrected))
+
+    def _explain(self, cause: str) -> str:
+        if "failed to poll" not in cause:
+            return cause
+        # This is all that Triton says of a config that it cannot take.
+        suspects = ", ".join(self._house.repository.suspects(self.copy.model, self.revision)[:3])
+        hint = f"it may not know {suspects}" if suspects else "its log has the reason"
+        return f"Triton refused config.pbtxt; {hint}"
+
+    async def _await_load(self) -> None:
+        timeout_s = self._house.load_timeout_s
+        if not await self._changed.until(lambda: not self._is(CopyState.LOADING), timeout_s):
+            cause = f"the load took more than {humanize.duration(timeout_s)} (--load-timeout)"
+            self.fail(Fault.ERROR, cause)
+
+    async def _unload(self, load: asyncio.Task[None] | None) -> None:
+        if load:
+            await asyncio.wait([load])  # Triton cannot abandon a load; its memory stays reserved.
+        while self.sequences.any() and not self.copy.problem:
+            await self._changed.wait(0.05)
+        await self.tokens.idle(_REQUEST_PATIENCE_S)
+        broken = self.copy.problem is not None and self.copy.problem.fault is Fault.LOST
+        while True:
+            with suppress(TritonError):
+                return await self._house.loader.unload(self.copy.model, self.revision, broken)
+            await asyncio.sleep(0.5)
+
+    async def _unless(self, stop: Callable[[], bool], work: Coroutine[Any, Any, None]) -> None:
+        """Do `work`, but cancel it once `stop` holds."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._changed.fire())
+        try:
+            await self._changed.until(lambda: task.done() or stop())
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+
+def _sequence_idle_s(parts: tuple[Part, ...]) -> float:
+    return max(part.sequence_idle_s for part in parts)

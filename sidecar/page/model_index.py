@@ -1,0 +1,76 @@
+"""One walk over every model, shared by all who have the page open."""
+
+import asyncio
+import time
+from bisect import insort
+
+from mesh.fleet import Fleet
+from mesh.plan.condition import state_of
+from mesh.state import ModelState
+from sidecar.base.concurrency import in_slices
+
+WORST_FIRST = (
+    ModelState.FAILED,
+    ModelState.BLOCKED,
+    ModelState.RETRYING,
+    ModelState.UPDATING,
+    ModelState.LOADING,
+    ModelState.READY,
+    ModelState.IDLE,
+)
+_REST_PER_WALK = 30  # Resting this many times as long as a walk took keeps it to 3% of the loop.
+_LONGEST_REST_S = 5.0
+_NAMES_PER_STEP = 200
+
+
+class Census:
+    """Sorted names, and the text that finds each. What is said of a model is read afresh."""
+
+    def __init__(self) -> None:
+        self.by_state: dict[ModelState, list[str]] = {state: [] for state in WORST_FIRST}
+        self.rolling_out: list[str] = []
+        self._texts: dict[str, str] = {}
+
+    def count(self, fleet: Fleet, model: str) -> None:
+        if model not in fleet.specs:  # Deleted during the walk.
+            return
+        state, reason = state_of(fleet, model)
+        insort(self.by_state[state], model)  # One sort at the end could not be sliced.
+        self._texts[model] = f"{model} {reason}".lower()
+        if (status := fleet.status(model)) and status.serving:
+            insort(self.rolling_out, model)
+
+    async def find(self, words: list[str], only: ModelState | None) -> list[str]:
+        """The models that have all the words in their name or reason, the troubled first."""
+        found: list[str] = []
+
+        def sift(names: list[str]) -> None:
+            for word in words:
+                names = [name for name in names if word in self._texts[name]]
+            found.extend(names)
+
+        steps = (
+            names[start : start + _NAMES_PER_STEP]
+            for state, names in self.by_state.items()
+            if only in (None, state)
+            for start in range(0, len(names), _NAMES_PER_STEP)
+        )
+        await in_slices(steps, sift)
+        return found
+
+
+class Censuses:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._last, self._due_at = Census(), 0.0
+        self._walking = asyncio.Lock()
+
+    async def recent(self) -> Census:
+        async with self._walking:
+            if (began := time.monotonic()) >= self._due_at:
+                census = Census()
+                await in_slices(list(self._fleet.specs), lambda m: census.count(self._fleet, m))
+                ended = time.monotonic()
+                rest_s = min((ended - began) * _REST_PER_WALK, _LONGEST_REST_S)
+                self._last, self._due_at = census, ended + rest_s
+            return self._last

@@ -1,0 +1,1 @@
+"""The HTTP port: probes, Triton's pre-stop hook and metrics."""

@@ -1,0 +1,171 @@
+"""This node's own records, kept in etcd under one lease.
+
+They are set here without waiting and written in the background. A lost lease only means that
+all of them are written again.
+"""
+
+import asyncio
+import math
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+
+from mesh.fleet import Key, Record, key_of
+from mesh.state import Node, Phase
+from sidecar.base.concurrency import Pulse
+from sidecar.base.log import Complaint, log
+from sidecar.etcd.client import MAX_OPERATIONS, Etcd, EtcdError, LeaseGone
+from sidecar.records import codec
+from sidecar.records.keys import Keys
+from sidecar.records.view import View
+
+
+class _IdTaken(Exception):
+    pass
+
+
+class Membership:
+    def __init__(self, etcd: Etcd, keys: Keys, view: View, node: Node, ttl_s: float) -> None:
+        self.node = node
+        self.lease = 0  # 0 while not registered.
+        self.has_registered = False
+        self.changed = Pulse()
+        self.trouble = Complaint("registration in etcd")
+        self._etcd, self._keys, self._ttl_s = etcd, keys, ttl_s
+        self._records: dict[Key, Record] = {}
+        self._dirty: dict[Key, None] = {}
+        self._marked = self._written = 0
+        self._view, self._rewrite = view, False
+        view.on_new_store.append(self._on_new_store)
+
+    def describe(self, node: Node) -> None:
+        if node != self.node:
+            self.node = node
+            self._mark(key_of(node))
+
+    def put(self, record: Record) -> None:
+        key = key_of(record)
+        if self._records.get(key) != record:
+            self._records[key] = record
+            self._mark(key)
+
+    def delete(self, key: Key) -> None:
+        if self._records.pop(key, None):
+            self._mark(key)
+
+    async def flushed(self, timeout_s: float) -> None:
+        marked = self._marked
+        await self.changed.until(lambda: self._written >= marked, timeout_s)
+
+    async def leave(self) -> None:
+        """Deregister. `run` must have been cancelled."""
+        if self.lease:
+            gone = replace(self.node, phase=Phase.GONE)
+            with suppress(EtcdError, TimeoutError):
+                async with asyncio.timeout(2):
+                    await self._write({key_of(gone): gone}, self.lease)
+                    await self._etcd.revoke(self.lease)
+
+    async def run(self) -> None:
+        while True:
+            try:
+                # First: no planner may see this node's copies without knowing what it remembers.
+                await self._view.verify()
+                self._rewrite = False
+                lease = await self._etcd.grant(math.ceil(self._ttl_s))
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._renew(lease))
+                    tasks.create_task(self._publish(lease))
+            except* LeaseGone:
+                log.warning("the lease has lapsed; registering again")
+            except* EtcdError as errors:
+                self.trouble.raise_(errors.exceptions[0])
+                await asyncio.sleep(0.3)
+            self.lease = 0
+            self.changed.fire()
+
+    async def _renew(self, lease: int) -> None:
+        pause_s = period_s = self._ttl_s / 4
+        while True:
+            await asyncio.sleep(pause_s)
+            try:
+                await self._etcd.renew(lease, timeout_s=period_s)
+                pause_s = period_s
+            except LeaseGone:
+                raise
+            except EtcdError:
+                pause_s = 0.2  # The lease may yet outlive the trouble.
+
+    async def _publish(self, lease: int) -> None:
+        while True:
+            try:
+                await self.changed.until(lambda: self._dirty or self._rewrite or not self.lease)
+                if self._rewrite:
+                    # A restored store may have this lease, with records that are out of date.
+                    await self._etcd.revoke(lease)
+                    raise LeaseGone
+                await (self._flush(lease) if self.lease else self._register(lease))
+                self.trouble.clear()
+            except LeaseGone:
+                raise
+            except (EtcdError, _IdTaken) as error:
+                self.trouble.raise_(error)
+                await asyncio.sleep(0.3)
+
+    async def _register(self, lease: int) -> None:
+        node_key = key_of(self.node)
+        earlier = await self._etcd.get(self._keys.path(node_key))
+        if earlier and earlier.lease != lease:
+            with suppress(codec.Illegible):
+                other, _ = codec.decode(earlier.value)
+                # We hold the port, so whoever registered this address before us is dead.
+                if isinstance(other, Node) and other.address != self.node.address:
+                    raise _IdTaken(
+                        f"the node at {other.address} is also called {other.id}. "
+                        "Its lease will end if it is dead; otherwise set --node-id."
+                    )
+        # The node comes last, so that the planner never sees it without its copies.
+        self._dirty = {key: None for key in (*self._dirty, *self._records) if key != node_key}
+        self._dirty[node_key] = None
+        await self._flush(lease)
+        if earlier and earlier.lease != lease:
+            with suppress(LeaseGone):
+                await self._etcd.revoke(earlier.lease)
+        self.lease, self.has_registered = lease, True
+        self.trouble.clear()
+        self.changed.fire()
+        log.info("registered", address=self.node.address)
+
+    async def _flush(self, lease: int) -> None:
+        node_key = key_of(self.node)
+        while self._dirty:
+            marked = self._marked
+            batch = list(islice(self._dirty, MAX_OPERATIONS // 2))
+            for key in batch:
+                del self._dirty[key]
+            last = not self._dirty
+            records = {k: self.node if k == node_key else self._records.get(k) for k in batch}
+            try:
+                await self._write(records, lease)
+            except EtcdError:
+                self._dirty = dict.fromkeys((*batch, *self._dirty))
+                raise
+            if last:
+                self._written = marked
+                self.changed.fire()
+
+    async def _write(self, records: dict[Key, Record | None], lease: int) -> None:
+        writes = {
+            self._keys.path(key): codec.encode(r) if r else None for key, r in records.items()
+        }
+        await self._etcd.commit(writes, lease=lease)
+
+    def _on_new_store(self) -> None:
+        loss = self._view.loss
+        self._rewrite |= loss is not None
+        self.describe(replace(self.node, remembers=loss.revision if loss else 0))
+
+    def _mark(self, key: Key) -> None:
+        self._dirty[key] = None
+        self._marked += 1
+        self.changed.fire()
