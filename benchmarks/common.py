@@ -7,19 +7,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from mesh.spec import Spec
 from sidecar.cli.common import table
 from sidecar.local.cluster import Cluster, LocalNode
 from sidecar.local.process import wait_until
-
-
-class Proxy(NamedTuple):
-    address: str
-    pid: int
 
 
 @contextmanager
@@ -27,13 +20,6 @@ def cluster_of(nodes: int, *flags: str) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder), flags) as cluster:
         cluster.start(nodes)
         yield cluster
-
-
-def deploy(node: LocalNode, specs: Sequence[Spec], timeout_s: float = 300) -> None:
-    with node.admin() as admin:
-        admin.apply(specs)
-        names = [spec.name for spec in specs]
-        wait_until(lambda: all(r.state == "ready" for r in admin.status(*names)), timeout_s, 0.2)
 
 
 def samples(node: LocalNode, name: str) -> dict[str, float]:
@@ -55,20 +41,6 @@ def settle(node: LocalNode) -> None:
         return samples(node, "process_cpu_seconds_total")[""] - before < 0.2
 
     wait_until(quiet, 900)
-
-
-def cpu_s(pid: int) -> float:
-    """Of all its threads, to the nanosecond: the clock that clock_getcpuclockid(3) names."""
-    return time.clock_gettime(~pid << 3 | 2)
-
-
-def memory_bytes(pid: int, field: str = "VmRSS") -> int:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
-
-
-def peak_memory_bytes(pid: int) -> int:
-    return memory_bytes(pid, "VmHWM")
 
 
 def machine() -> str:

@@ -5,13 +5,14 @@ import random
 import statistics
 from collections.abc import Callable
 
-from benchmarks.common import cluster_of, deploy, report
+from benchmarks.common import cluster_of, report
 from benchmarks.haproxy import balancing
 from mesh.spec import Recipe, Spec
 from sidecar.local import echo
 from sidecar.local.cluster import LocalNode
 from sidecar.local.process import wait_until
 from sidecar.local.traffic import Traffic
+from tests.support.deploying import deploy
 
 CALLERS = 8
 

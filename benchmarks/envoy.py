@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.common import Proxy
 from sidecar.local.process import HOST, Process, free_port, listening
+from tests.support.processes import Proxy
 
 _CONFIG = """\
 static_resources:

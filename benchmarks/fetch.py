@@ -7,11 +7,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import cluster_of, deploy, peak_memory_bytes, report
+from benchmarks.common import cluster_of, report
 from mesh.spec import Recipe, Spec
 from sidecar.local import echo
 from sidecar.local.traffic import Traffic
-from tests.s3 import S3Server
+from tests.support.deploying import deploy
+from tests.support.processes import peak_memory_bytes
+from tests.support.s3 import S3Server
 
 SIZE_BYTES = 2 * 10**9
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.common import Proxy
 from sidecar.local import tools
 from sidecar.local.cluster import LocalNode
 from sidecar.local.process import HOST, Process, free_port, listening
+from tests.support.processes import Proxy
 
 _COMMON = """\
 defaults

@@ -10,11 +10,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import envoy, h2load
+from benchmarks import envoy
 from benchmarks.common import machine
 from benchmarks.hop_contestants import PROXIES, TITLES, Contestant, started
 from benchmarks.hop_measure import Case, Figures, Results, measure, medians
 from sidecar.cli.common import table
+from tests.support import h2load
 
 CASES = {
     "single": Case("1 KB, 1 in flight", 1000, 1, 1500),

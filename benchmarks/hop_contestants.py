@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import envoy, haproxy, nginx
-from benchmarks.common import cluster_of, deploy, samples, settle
+from benchmarks import envoy, haproxy
+from benchmarks.common import cluster_of, samples, settle
 from mesh.spec import Recipe, Spec
 from mesh.state import copy_name
 from sidecar.local.cluster import LocalNode
 from sidecar.local.process import wait_until
+from tests.support import nginx
+from tests.support.deploying import deploy
 
 MODEL = "echo"
 FEW_MODELS, MANY_MODELS = 10, 10_000

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from tritonclient.grpc import service_pb2 as pb
 
-from benchmarks import h2load
-from benchmarks.common import cpu_s, memory_bytes
 from benchmarks.hop_contestants import Contestant
 from sidecar.base import channels
 from sidecar.local.process import wait_until
 from sidecar.local.traffic import client
+from tests.support import h2load
+from tests.support.processes import cpu_s, memory_bytes
 
 
 class WrongReplies(Exception):

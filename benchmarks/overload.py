@@ -16,12 +16,14 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2 as pb
 
-from benchmarks.common import cluster_of, deploy, memory_bytes, report
+from benchmarks.common import cluster_of, report
 from mesh.spec import Recipe, Spec
 from sidecar.base import channels
 from sidecar.calls.call import SERVICE
 from sidecar.local import echo
 from sidecar.local.cluster import LocalNode
+from tests.support.deploying import deploy
+from tests.support.processes import memory_bytes
 
 LARGE_BYTES = 4 * 2**20
 LARGE_SHARE = 0.1

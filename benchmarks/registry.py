@@ -3,11 +3,12 @@
 import argparse
 import time
 
-from benchmarks.common import cluster_of, peak_memory_bytes, report, samples, settle
+from benchmarks.common import cluster_of, report, samples, settle
 from mesh.spec import Recipe, Spec
 from sidecar.local import echo
 from sidecar.local.cluster import LocalNode
 from sidecar.local.traffic import ask, client
+from tests.support.processes import peak_memory_bytes
 
 
 def worst(node: LocalNode, histogram: str) -> str:

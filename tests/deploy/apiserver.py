@@ -12,8 +12,8 @@ from sidecar.local import tools
 from sidecar.local.cluster import EtcdServer
 from sidecar.local.process import HOST, Process, free_port, wait_until
 from tests.deploy.chart import NAMESPACE
-from tests.e2e.certificates import issue
-from tests.e2e.harness import needing
+from tests.support.certificates import issue
+from tests.support.harness import needing
 
 _MONITORING = "monitoring.coreos.com"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from sidecar.local import tools
-from tests.e2e.harness import needing
+from tests.support.harness import needing
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 CHART = DEPLOY / "chart"

@@ -21,7 +21,7 @@ from pathlib import Path
 from sidecar.local import tools
 from sidecar.local.process import Process, free_port
 from tests.deploy.chart import DEPLOY, find
-from tests.e2e.harness import needing
+from tests.support.harness import needing
 
 _PORTS = (2379, 2380, 8000, 8001, 8002, 8008, 8033, 8090)
 _ENTRYPOINT = json.loads(re.search(r"ENTRYPOINT (.*)", (DEPLOY / "Dockerfile").read_text())[1])

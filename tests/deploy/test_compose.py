@@ -5,7 +5,7 @@ import subprocess
 
 from sidecar.local import tools
 from tests.deploy.chart import DEPLOY
-from tests.e2e.harness import needing
+from tests.support.harness import needing
 
 
 def config(**environment):

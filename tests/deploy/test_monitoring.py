@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sidecar.local import tools
 from tests.deploy.chart import CHART, find, render
-from tests.e2e.harness import Mesh, needing
+from tests.support.harness import Mesh, needing
 
 ALERTS, DASHBOARD = CHART / "files" / "alerts.yaml", CHART / "files" / "dashboard.json"
 FROM_THE_SCRAPE = {"job", "instance"}

@@ -12,8 +12,8 @@ from sidecar.local.process import wait_until
 from sidecar.local.traffic import Traffic
 from tests.deploy.chart import NAME, NAMESPACE, containers, find, render
 from tests.deploy.kubelet import Kubelet
-from tests.e2e.certificates import issue
-from tests.e2e.puppets import Puppet
+from tests.support.certificates import issue
+from tests.support.controlled_models import Puppet
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from sidecar.local import tools
-from tests.e2e.harness import TRANSPORTS, Mesh, needing
+from tests.support.harness import TRANSPORTS, Mesh, needing
 
 
 @contextmanager

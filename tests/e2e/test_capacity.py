@@ -9,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 
 from sidecar.local.process import wait_until
 from sidecar.local.traffic import ask, client
-from tests.e2e.harness import MIB
+from tests.support.harness import MIB
 
 
 def with_instances(mesh, name, count, **fields):

@@ -9,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 
 from mesh.spec import RetryPolicy
 from sidecar.local.process import Process, free_port, python_module
-from tests.e2e.harness import cli, metric
+from tests.support.harness import cli, metric
 
 
 @pytest.fixture(scope="module")

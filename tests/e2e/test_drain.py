@@ -10,9 +10,9 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from sidecar.local.process import wait_until
 from sidecar.local.traffic import Traffic, client
-from tests.e2e.harness import TRANSPORT, cli, metric
-from tests.e2e.stateful import request
-from tests.e2e.tap import Tap
+from tests.support.harness import TRANSPORT, cli, metric
+from tests.support.stateful import request
+from tests.support.tcp_proxy import Tap
 
 
 @pytest.fixture

@@ -21,9 +21,9 @@ from sidecar.records import codec
 from sidecar.records.keys import Keys
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
-from tests.e2e.certificates import issue
-from tests.e2e.harness import etcd_call, needing
-from tests.e2e.tap import Tap
+from tests.support.certificates import issue
+from tests.support.harness import etcd_call, needing
+from tests.support.tcp_proxy import Tap
 
 KEYS = Keys("test")
 

@@ -5,7 +5,7 @@ import signal
 from contextlib import contextmanager
 
 from sidecar.local.process import wait_until
-from tests.e2e.tap import Tap
+from tests.support.tcp_proxy import Tap
 
 
 @contextmanager

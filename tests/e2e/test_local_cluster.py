@@ -15,7 +15,7 @@ from sidecar.local import tools
 from sidecar.local.cluster import TritonServer
 from sidecar.local.process import Process, python_module, wait_until
 from sidecar.local.traffic import client
-from tests.e2e.harness import cli, needing
+from tests.support.harness import cli, needing
 
 ROOT = Path(__file__).parents[2]
 TEXTS = ["The server is restarting.", "The machine is being rebooted.", "Ich mag Pfannkuchen 🥞"]

@@ -15,8 +15,8 @@ from mesh.spec import RetryPolicy
 from sidecar.local.process import HOST, free_port, wait_until
 from sidecar.local.tools import ToolMissing
 from sidecar.local.traffic import client
-from tests.e2e.harness import MIB, needing
-from tests.e2e.stateful import Connection, request
+from tests.support.harness import MIB, needing
+from tests.support.stateful import Connection, request
 
 
 def test_a_frozen_or_dead_peer_is_passed_over_without_waiting_for_its_lease(launch):

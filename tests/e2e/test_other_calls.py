@@ -8,8 +8,8 @@ from tritonclient.utils import InferenceServerException
 
 from sidecar.local import tools
 from sidecar.local.traffic import ask, client
-from tests.e2e.harness import needing
-from tests.e2e.stateful import Connection, request
+from tests.support.harness import needing
+from tests.support.stateful import Connection, request
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from tritonclient.grpc import InferInput
 
 from sidecar.local.process import wait_until
 from sidecar.local.traffic import client
-from tests.e2e.harness import MIB, metric
-from tests.e2e.stateful import Connection, request
+from tests.support.harness import MIB, metric
+from tests.support.stateful import Connection, request
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from sidecar.local.process import wait_until
 from sidecar.local.traffic import client
-from tests.e2e.harness import MIB
-from tests.e2e.stateful import ensemble, with_helper
+from tests.support.harness import MIB
+from tests.support.stateful import ensemble, with_helper
 
 
 def loaded(mesh, node):

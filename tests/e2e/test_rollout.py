@@ -9,7 +9,7 @@ import pytest
 from mesh.spec import RetryPolicy, Strategy
 from sidecar.local.process import wait_until
 from sidecar.local.traffic import client
-from tests.e2e.harness import MIB
+from tests.support.harness import MIB
 
 WHOLE_NODE = {"memory_bytes": 800 * MIB}
 

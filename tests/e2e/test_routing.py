@@ -14,7 +14,7 @@ from tritonclient.utils import InferenceServerException
 
 from sidecar.local.process import wait_until
 from sidecar.local.traffic import ask, client
-from tests.e2e.harness import MIB, metric
+from tests.support.harness import MIB, metric
 
 
 @pytest.fixture(scope="module")

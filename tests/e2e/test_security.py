@@ -17,9 +17,9 @@ from sidecar.base import channels
 from sidecar.base.tls import Certificates
 from sidecar.local.process import HOST, free_port, wait_until
 from sidecar.pb import admin_pb2
-from tests.e2e.certificates import issue
-from tests.e2e.harness import cli
-from tests.e2e.stateful import outputs, request
+from tests.support.certificates import issue
+from tests.support.harness import cli
+from tests.support.stateful import outputs, request
 
 NAME = "mesh.test"
 READ_ONLY = {"Export", "GetStatus", "WatchStatus", "ListNodes", "ListEvents", "Explain"}

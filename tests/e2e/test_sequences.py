@@ -6,8 +6,8 @@ import grpc
 import pytest
 
 from sidecar.local.process import wait_until
-from tests.e2e import stateful
-from tests.e2e.stateful import Connection, spec, step
+from tests.support import stateful
+from tests.support.stateful import Connection, spec, step
 
 
 def test_sequences_stay_on_one_copy_and_their_loss_is_a_clear_error(launch, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from mesh.spec import Recipe, RetryPolicy
 from sidecar.local.process import wait_until
-from tests.s3 import S3Server
+from tests.support.s3 import S3Server
 
 QUICKLY = RetryPolicy(attempts=100, backoff_s=0.1, max_backoff_s=0.3)
 

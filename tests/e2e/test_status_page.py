@@ -2,8 +2,8 @@
 
 from mesh.spec import RetryPolicy
 from sidecar.local.process import wait_until
-from tests.e2e.browser import Browser
-from tests.e2e.harness import MIB, needing
+from tests.support.browser import Browser
+from tests.support.harness import MIB, needing
 
 SIZES_MIB = {"sentiment": 900, "ranker": 800, "embedder": 700, "ocr": 600, "asr": 550, "ner": 500}
 

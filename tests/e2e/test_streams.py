@@ -14,9 +14,9 @@ from sidecar.local.cluster import TritonServer
 from sidecar.local.process import wait_until
 from sidecar.local.tools import triton
 from sidecar.local.traffic import client
-from tests.e2e import stateful
-from tests.e2e.harness import MIB, metric
-from tests.e2e.stateful import Connection, outputs, request, spec, step
+from tests.support import stateful
+from tests.support.harness import MIB, metric
+from tests.support.stateful import Connection, outputs, request, spec, step
 
 EMPTY_FINAL = {"triton_enable_empty_final_response": True}
 

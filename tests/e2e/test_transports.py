@@ -6,12 +6,11 @@ import pytest
 import tritonclient.grpc as triton
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
-from benchmarks import h2load, nginx
 from sidecar.local import tools
 from sidecar.local.traffic import ask, client
-from tests.e2e.harness import MIB, TRANSPORTS, metric, needing
-from tests.e2e.stateful import outputs, request
-from tests.relay import raw
+from tests.support import h2load, nginx, raw
+from tests.support.harness import MIB, TRANSPORTS, metric, needing
+from tests.support.stateful import outputs, request
 
 
 @pytest.fixture(scope="module")

@@ -14,9 +14,9 @@ from sidecar.calls.call import HOP, CallError, Lost, Refused
 from sidecar.local.process import HOST, free_port
 from sidecar.relay import messages
 from sidecar.relay.link import RelayLink
-from tests.relay import raw
-from tests.relay.raw import Raw
 from tests.relay.server import MESSAGE_BYTES, MIB, serving
+from tests.support import raw
+from tests.support.raw import Raw
 
 AS_A_PEER = ((HOP, "r1"),)
 

@@ -12,11 +12,11 @@ import hpack
 import pytest
 from hyperframe import frame
 
-from benchmarks.common import peak_memory_bytes
 from sidecar.local.process import HOST, Process, free_port, listening, wait_until
-from tests.relay import raw
-from tests.relay.raw import Raw
 from tests.relay.server import LIMIT_BYTES, MIB
+from tests.support import raw
+from tests.support.processes import peak_memory_bytes
+from tests.support.raw import Raw
 
 ENHANCE_YOUR_CALM = 11
 INFER, WHO = raw.block(), raw.block("/test/Who")

@@ -6,8 +6,8 @@ import pytest
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tests.s3 import S3Server
 from tests.storage.kit import Node
+from tests.support.s3 import S3Server
 
 
 @pytest.fixture

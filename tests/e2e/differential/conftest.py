@@ -9,7 +9,7 @@ from sidecar.local import tools
 from sidecar.local.cluster import LocalNode, TritonServer
 from sidecar.local.process import HOST, free_port
 from tests.e2e.differential import models
-from tests.e2e.harness import TRANSPORTS, Mesh, needing
+from tests.support.harness import TRANSPORTS, Mesh, needing
 
 
 class Side(NamedTuple):

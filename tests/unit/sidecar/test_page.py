@@ -29,8 +29,8 @@ from sidecar.calls.rights import Rights
 from sidecar.records.events import Events
 from sidecar.records.keys import Keys
 from sidecar.records.view import Election, View
-from tests.e2e.browser import Browser
-from tests.e2e.harness import needing
+from tests.support.browser import Browser
+from tests.support.harness import needing
 
 GIB = 2**30
 FROM_THE_PAGE = {"X-Triton-Mesh-Page": "1", "Sec-Fetch-Site": "same-origin"}

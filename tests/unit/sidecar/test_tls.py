@@ -5,7 +5,7 @@ import pytest
 import trustme
 
 from sidecar.base.tls import Certificates
-from tests.e2e.certificates import issue
+from tests.support.certificates import issue
 
 
 def shake_hands(client_context, server_context, session=None):

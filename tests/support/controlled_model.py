@@ -1,4 +1,4 @@
-"""Runs inside Triton: an echo model that a test steers through files. See `puppets.py`."""
+"""Runs inside Triton: an echo model that a test steers through files. See `controlled_models.py`."""
 
 import json
 import os

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.common import Proxy
 from sidecar.local import tools
 from sidecar.local.process import HOST, Process, free_port, listening
+from tests.support.processes import Proxy
 
 _CONFIG = """\
 daemon off;

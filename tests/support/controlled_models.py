@@ -23,7 +23,7 @@ class Puppet:
         (folder / "1").mkdir(parents=True, exist_ok=True)
         group = f"instance_group [{{ kind: KIND_CPU, count: {instances} }}]\n"
         (folder / "config.pbtxt").write_text(f'name: "{self.name}"\n{echo.CONFIG}{group}{config}')
-        shutil.copy(Path(__file__).with_name("puppet_model.py"), folder / "1" / "model.py")
+        shutil.copy(Path(__file__).with_name("controlled_model.py"), folder / "1" / "model.py")
         script = {"strings": str(self.strings), "label": label, "broken": broken}
         (folder / "1" / "script.json").write_text(json.dumps(script))
         return folder

@@ -16,7 +16,7 @@ from sidecar.local import traffic
 from sidecar.local.cluster import Cluster
 from sidecar.local.process import python_module, wait_until
 from sidecar.local.tools import ToolMissing
-from tests.e2e.puppets import Puppet
+from tests.support.controlled_models import Puppet
 
 MIB = 2**20
 TRANSPORTS = ("relay", "grpcio")

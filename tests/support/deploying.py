@@ -1,0 +1,14 @@
+"""Applies specs to a local cluster, and waits for them."""
+
+from collections.abc import Sequence
+
+from mesh.spec import Spec
+from sidecar.local.cluster import LocalNode
+from sidecar.local.process import wait_until
+
+
+def deploy(node: LocalNode, specs: Sequence[Spec], timeout_s: float = 300) -> None:
+    with node.admin() as admin:
+        admin.apply(specs)
+        names = [spec.name for spec in specs]
+        wait_until(lambda: all(r.state == "ready" for r in admin.status(*names)), timeout_s, 0.2)

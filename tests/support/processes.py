@@ -1,0 +1,24 @@
+"""What a running process costs."""
+
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Proxy(NamedTuple):
+    address: str
+    pid: int
+
+
+def cpu_s(pid: int) -> float:
+    """Of all its threads, to the nanosecond: the clock that clock_getcpuclockid(3) names."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def memory_bytes(pid: int, field: str = "VmRSS") -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def peak_memory_bytes(pid: int) -> int:
+    return memory_bytes(pid, "VmHWM")
