@@ -1,6 +1,6 @@
 """Find the files behind a path, and decode them."""
 
-import codecs
+import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +9,6 @@ from sidecar.modelfile.mistakes import Mistake, ModelFileError, closest
 
 STDIN = "-"
 _SUFFIXES = (".yaml", ".yml", ".json")
-# UTF-32 comes first, because one of its marks starts with one of UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,24 +70,17 @@ def _neighbour(path: Path) -> str:
 
 
 def _decode(file: str, data: bytes) -> str:
-    encoding = _encoding(data)
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        message = f"this is not {encoding.upper()} text. Save the file as UTF-8."
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        name = encoding.removesuffix("-sig").upper()
+        message = f"this is not {name} text. Save the file as UTF-8."
         raise ModelFileError([Mistake(file, line, "", message)]) from None
     # Files joined with cat keep their marks in the middle. DOS tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").removesuffix("\x1a")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    for marks, encoding in _MARKS:
-        if data.startswith(marks):
-            return encoding
-    # Without a mark, YAML tells UTF-16 by the zero byte in the first character.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8")
 
 
 def _unreadable(file: str, message: str) -> ModelFileError:
