@@ -17,7 +17,7 @@ from mesh import node
 from mesh.fleet import Change, Fleet, Key, Kind, Record, Touched, key_of
 from mesh.plan import explain, moves, planner
 from mesh.plan.draft import Plan, Policy
-from mesh.plan.work_queue import Agenda
+from mesh.plan.work_queue import WorkQueue
 from mesh.spec import Recipe, Spec
 from mesh.state import Copy, CopyState, Finding, Intent, Memory, Node, Part, Phase, Usage
 
@@ -40,7 +40,7 @@ class Bench:
         capacity = Memory(copies_per_node * MODEL_BYTES)
         nodes = [Node(f"node-{i}", "", capacity) for i in range(models // MODELS_PER_NODE)]
         self.fleet.apply(_puts(nodes), self.now)
-        self.agenda = Agenda(self.fleet)
+        self.work_queue = WorkQueue(self.fleet)
 
     def timed(self, row: str, call: Callable[..., T], *arguments: object) -> T:
         started = time.thread_time()
@@ -52,10 +52,10 @@ class Bench:
         self.apply(_puts(records))
 
     def apply(self, changes: list[Change]) -> None:
-        self.agenda.notice(self.fleet.apply(changes, self.now))
+        self.work_queue.notice(self.fleet.apply(changes, self.now))
 
     def settle(self) -> None:
-        while model := self.agenda.pop(self.now):
+        while model := self.work_queue.pop(self.now):
             self.commit(planner.plan(self.fleet, model, self.now, POLICY))
 
     def decide(self, row: str, model: str) -> Plan:
@@ -70,7 +70,7 @@ class Bench:
         return steps[0]
 
     def commit(self, plan: Plan) -> None:
-        self.agenda.planned(plan)
+        self.work_queue.planned(plan)
         self.apply([(Key(Kind.STATUS, model), status) for model, status in plan.writes.items()])
         for model in plan.writes:
             self.apply(self._obey(model))
@@ -158,11 +158,11 @@ def _housekeeping(bench: Bench) -> None:
         bench.commit(move)
         bench.settle()
     for node_id in _sample(fleet.node_ids[1:], count=20):
-        agenda = bench.timed("Agenda()", Agenda, fleet)
+        work_queue = bench.timed("WorkQueue()", WorkQueue, fleet)
         everything = Touched(nodes=set(fleet.nodes), room_freed=True)
-        bench.timed("Agenda.notice, every node changed", agenda.notice, everything)
-        bench.timed("Agenda.pop", agenda.pop, bench.now)
-        held = fleet.book(node_id).copies
+        bench.timed("WorkQueue.notice, every node changed", work_queue.notice, everything)
+        bench.timed("WorkQueue.pop", work_queue.pop, bench.now)
+        held = fleet.ledger(node_id).copies
         bench.timed("node.step", node.step, fleet, fleet.nodes[node_id], held, 4)
         statuses = _puts(fleet.statuses[model] for model in _sample(bench.models, count=300))
         bench.timed("Fleet.apply, 300 statuses", fleet.apply, statuses, bench.now)

@@ -65,10 +65,42 @@ MODULES = {
 }
 
 # By the module's present path. A new name without a path is in the same module.
-NAMES: dict[str, dict[str, str]] = {}
+NAMES = {
+    "mesh.fleet": {"Book": "NodeLedger"},
+    "mesh.plan.placement": {
+        "Bar": "Rejection",
+        "Barred": "Rejected",
+        "NoSpot": "NoPlacement",
+        "Spot": "Placement",
+    },
+    "mesh.plan.work_queue": {"Agenda": "WorkQueue"},
+    "sidecar.base.concurrency": {"Tokens": "InFlight"},
+    "sidecar.base.log": {"Complaint": "ThrottledLog"},
+    "sidecar.front.links": {"Stream": "GrpcStream"},
+    "sidecar.front.sequence_starts": {"Restarts": "SequenceStarts"},
+    "sidecar.front.shutdown": {"Farewell": "GracefulShutdown"},
+    "sidecar.http2.connection": {"Terms": "ConnectionLimits"},
+    "sidecar.http2.flood_budget": {"Patience": "FloodBudget"},
+    "sidecar.http2.frames": {"Breach": "ProtocolError"},
+    "sidecar.node.copy_manager": {"Keeper": "CopyManager"},
+    "sidecar.node.local_copy": {"Household": "CopyDependencies", "Resident": "LocalCopy"},
+    "sidecar.node.meter": {"Dial": "UsageCounter"},
+    "sidecar.page.model_index": {"Census": "ModelIndex", "Censuses": "ModelIndexCache"},
+    "sidecar.records.codec": {"Illegible": "CorruptRecord"},
+    "sidecar.relay.exchange": {"Desk": "RelayContext"},
+    "sidecar.rest.errors": {"Unreadable": "BadJson"},
+    "sidecar.rest.infer_request": {"Wishes": "OutputFormats"},
+    "sidecar.storage.failures": {"Access": "StoreIdentity", "Refused": "StoreRejected"},
+}
 
 # Methods and attributes, as "Class.old": "new".
-MEMBERS: dict[str, dict[str, str]] = {}
+MEMBERS = {
+    "mesh.fleet": {"Fleet.book": "ledger"},
+    "sidecar.http2.connection": {
+        "Connection.patience": "flood_budget",
+        "Connection.shut_door": "refuse_new_streams",
+    },
+}
 
 
 def install() -> None:
@@ -106,8 +138,14 @@ class _WithOldNames(SourceFileLoader):
         vars(module)["__getattr__"] = look_up
         for old, new in MEMBERS.get(self.name, {}).items():
             owner, _, member = old.partition(".")
-            setattr(getattr(module, owner), member, _forwarding_to(new))
+            setattr(getattr(module, owner), member, _Forward(new))
 
 
-def _forwarding_to(member: str) -> property:
-    return property(lambda self: getattr(self, member))
+class _Forward:
+    """A descriptor that reads another member of the same class or instance."""
+
+    def __init__(self, member: str) -> None:
+        self._member = member
+
+    def __get__(self, instance: object, owner: type) -> object:
+        return getattr(owner if instance is None else instance, self._member)

@@ -60,5 +60,5 @@ def advance(
 def _needed(fleet: Fleet, copy: Copy) -> bool:
     if copy.state is not CopyState.READY:
         return False
-    order = fleet.book(copy.node).orders.get((copy.model, copy.revision))
+    order = fleet.ledger(copy.node).orders.get((copy.model, copy.revision))
     return order is None or order.intent in (Intent.KEEP, Intent.MOVE)

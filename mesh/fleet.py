@@ -70,7 +70,7 @@ def key_of(record: Record) -> Key:
 
 
 @dataclass(slots=True)
-class Book:
+class NodeLedger:
     """What is asked of one node and what it reports, with running totals."""
 
     orders: dict[Slot, Assignment] = field(default_factory=dict)
@@ -135,7 +135,7 @@ class Touched:
     room_freed: bool = False
 
 
-_NO_BOOK = Book()
+_EMPTY_LEDGER = NodeLedger()
 
 
 class Fleet:
@@ -147,14 +147,14 @@ class Fleet:
         self.node_ids: list[str] = []
         self.lapsed: dict[str, Lapse] = {}
         self.lapse_times: deque[float] = deque(maxlen=8)
-        self._books: dict[str, Book] = {}
+        self._ledgers: dict[str, NodeLedger] = {}
         self._copies: dict[str, dict[Key, Copy]] = {}
         self._lapsed_copies: dict[str, dict[Key, Copy]] = {}
         self._usage: dict[str, dict[Key, Usage]] = {}
         self._findings: dict[str, dict[Key, Finding]] = {}
 
-    def book(self, node: str) -> Book:
-        return self._books.get(node, _NO_BOOK)
+    def ledger(self, node: str) -> NodeLedger:
+        return self._ledgers.get(node, _EMPTY_LEDGER)
 
     def last_known(self, node: str) -> Node | None:
         lapse = self.lapsed.get(node)
@@ -162,7 +162,7 @@ class Fleet:
 
     def copy(self, model: str, node: str, revision: str) -> Copy | None:
         """What a registered node reports. A node registers last, after all its copies."""
-        return self.book(node).copies.get((model, revision)) if node in self.nodes else None
+        return self.ledger(node).copies.get((model, revision)) if node in self.nodes else None
 
     def copies(self, model: str) -> list[Copy]:
         return [c for c in _values(self._copies, model) if c.node in self.nodes]
@@ -186,7 +186,7 @@ class Fleet:
         return [*self.specs, *self.statuses, *self._copies]
 
     def overfull(self, node: str) -> bool:
-        return node in self.nodes and not self.book(node).kept.fits(self.nodes[node].capacity)
+        return node in self.nodes and not self.ledger(node).kept.fits(self.nodes[node].capacity)
 
     def apply(self, changes: Iterable[Change], now: float) -> Touched:
         """Take in changes that were made together."""
@@ -212,8 +212,8 @@ class Fleet:
             if now - lapse.at > LAPSED_KEPT_S:
                 self._end_lapse(node)
                 touched.models.update(copy.model for copy in lapse.copies)
-                if not self.book(node).models():
-                    self._books.pop(node, None)
+                if not self.ledger(node).models():
+                    self._ledgers.pop(node, None)
         return touched
 
     def _put(self, key: Key, record: Record, touched: Touched) -> None:
@@ -224,7 +224,7 @@ class Fleet:
                 self._set_status(key.model, record, touched)
             case Copy():
                 self._copies.setdefault(key.model, {})[key] = record
-                self._open_book(key.node).copies[key.model, key.revision] = record
+                self._open_ledger(key.node).copies[key.model, key.revision] = record
             case Usage():
                 self._usage.setdefault(key.model, {})[key] = record
             case Finding():
@@ -238,7 +238,7 @@ class Fleet:
                 self._set_status(key.model, None, touched)
             case Kind.COPY:
                 _discard(self._copies, key)
-                self.book(key.node).copies.pop((key.model, key.revision), None)
+                self.ledger(key.node).copies.pop((key.model, key.revision), None)
             case Kind.USAGE:
                 _discard(self._usage, key)
             case Kind.FINDING:
@@ -248,27 +248,27 @@ class Fleet:
         before: dict[str, tuple[Memory, int]] = {}
         if old := self.statuses.pop(model, None):
             for order in old.assignments:
-                book = self._books[order.node]
-                before.setdefault(order.node, (book.kept, len(book.spare)))
-                book.strike(model, order)
+                ledger = self._ledgers[order.node]
+                before.setdefault(order.node, (ledger.kept, len(ledger.spare)))
+                ledger.strike(model, order)
             if old.inspection:
-                del self._books[old.inspection.node].inspections[model]
+                del self._ledgers[old.inspection.node].inspections[model]
         if status:
             self.statuses[model] = status
             spec = self.specs.get(model)
             spare = spec is not None and status.wanted > spec.min_copies
             for order in status.assignments:
-                book = self._open_book(order.node)
-                book.enter(model, order, spare)
+                ledger = self._open_ledger(order.node)
+                ledger.enter(model, order, spare)
                 if not order.ready_at:
-                    touched.models.update(book.clashes_with(order))
+                    touched.models.update(ledger.clashes_with(order))
                 if self.overfull(order.node):
                     touched.nodes.add(order.node)
             if status.inspection:
-                self._open_book(status.inspection.node).inspections[model] = status.inspection
+                self._open_ledger(status.inspection.node).inspections[model] = status.inspection
         for node, (kept, spares) in before.items():
-            book = self._books[node]
-            touched.room_freed |= not kept.fits(book.kept) or len(book.spare) > spares
+            ledger = self._ledgers[node]
+            touched.room_freed |= not kept.fits(ledger.kept) or len(ledger.spare) > spares
             if node in self.nodes and not kept.fits(self.nodes[node].capacity):
                 touched.nodes.add(node)
 
@@ -282,7 +282,7 @@ class Fleet:
             self.node_ids.remove(node_id)
             copies: tuple[Copy, ...] = ()
             if last.phase is not Phase.GONE:
-                copies = tuple(self.book(node_id).copies.values())
+                copies = tuple(self.ledger(node_id).copies.values())
                 self.lapse_times.append(now)
             self.lapsed[node_id] = Lapse(last, now, copies)
             for copy in copies:
@@ -293,10 +293,10 @@ class Fleet:
             for copy in lapse.copies:
                 _discard(self._lapsed_copies, key_of(copy))
 
-    def _open_book(self, node: str) -> Book:
-        if node not in self._books:
-            self._books[node] = Book()
-        return self._books[node]
+    def _open_ledger(self, node: str) -> NodeLedger:
+        if node not in self._ledgers:
+            self._ledgers[node] = NodeLedger()
+        return self._ledgers[node]
 
 
 T = TypeVar("T")

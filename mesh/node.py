@@ -72,7 +72,7 @@ def moved(copy: Copy, state: CopyState) -> Copy:
 
 
 def step(fleet: Fleet, node: Node, held: Mapping[Slot, Copy], max_loads: int) -> list[Action]:
-    orders = fleet.book(node.id).orders
+    orders = fleet.ledger(node.id).orders
     actions: list[Action] = []
     present: list[Copy] = []
     for slot, copy in held.items():

@@ -1,4 +1,4 @@
-"""Who mends a store that has lost records, and with what.
+"""Who repairs a store that has lost records, and with what.
 
 A node that finds etcd wiped, or restored from a snapshot, keeps the specs and statuses that it
 last saw and says how recent they are. The node with the most recent becomes the planner, and

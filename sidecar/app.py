@@ -25,13 +25,13 @@ from sidecar.front.host import Host
 from sidecar.front.links import Link, Peers
 from sidecar.front.router import Router
 from sidecar.front.routes import Routes
-from sidecar.front.sequence_starts import Restarts
+from sidecar.front.sequence_starts import SequenceStarts
 from sidecar.front.service import Service
-from sidecar.front.shutdown import Farewell
+from sidecar.front.shutdown import GracefulShutdown
 from sidecar.front.waiting import WaitingRoom
 from sidecar.grpc_port import server
 from sidecar.grpc_port.port import Port
-from sidecar.node.copy_manager import Keeper
+from sidecar.node.copy_manager import CopyManager
 from sidecar.node.drainer import Drainer
 from sidecar.node.inspector import Inspector
 from sidecar.node.meter import Meter
@@ -90,23 +90,23 @@ class Sidecar:
             max_unpacked_bytes=settings.max_model_bytes,
             allowed=settings.allowed_sources,
         )
-        self._keeper = keeper = Keeper(
+        self._copies = copies = CopyManager(
             settings, view, membership, repository, storage, Loader(triton)
         )
         self._watchdog = Watchdog(
-            settings, triton, repository, membership, keeper, self._triton_link.sever
+            settings, triton, repository, membership, copies, self._triton_link.sever
         )
         self._inspector = Inspector(view, membership, storage)
-        self._meter = meter = Meter(membership, lambda: {model for model, _ in keeper.residents})
-        self._drainer = Drainer(settings, view, membership, keeper)
+        self._meter = meter = Meter(membership, lambda: {model for model, _ in copies.local_copies})
+        self._drainer = Drainer(settings, view, membership, copies)
 
         self._peers = Peers(
             lambda address: link(address, message_bytes, peer=True, tls=settings.tls),
             settings.rights.inference_token,
         )
         routes = Routes(view)
-        self._restarts = Restarts(routes, self._peers)
-        host = Host(keeper, meter, self._triton_link, self._restarts)
+        self._restarts = SequenceStarts(routes, self._peers)
+        host = Host(copies, meter, self._triton_link, self._restarts)
         waiting = WaitingRoom(settings.limits, routes, meter)
         router = Router(node.id, settings.limits, view, routes, host, self._peers, waiting)
         repository_api = RepositoryApi(view, storage, settings.rights)
@@ -118,8 +118,8 @@ class Sidecar:
         events = Events(view)
         doctor = Doctor(settings, view, membership, triton, repository, self._peers, storage)
         self._admin = Admin(settings, view, storage, self._drainer, events, doctor)
-        self._farewell = Farewell(settings.limits.connection_age_s)
-        self._port = Port(settings, self._service, self._health, self._farewell)
+        self._shutdown = GracefulShutdown(settings.limits.connection_age_s)
+        self._port = Port(settings, self._service, self._health, self._shutdown)
         admin_pb2_grpc.add_AdminServicer_to_server(self._admin, self._port.grpc)  # type: ignore[no-untyped-call]
         self._http = endpoints.create(
             self._why_not_ready,
@@ -128,7 +128,7 @@ class Sidecar:
             page.routes(view, events, Specs(view, storage), settings.rights),
         )
         self._was_interrupted = self._impatient = False
-        REGISTRY.register(Gauges(view, membership, keeper, self._drainer, self._service.tokens))
+        REGISTRY.register(Gauges(view, membership, copies, self._drainer, self._service.tokens))
 
     async def run(self) -> int:
         """Returns the exit status. If any duty fails, all stop, and the error is raised."""
@@ -184,12 +184,12 @@ class Sidecar:
         settings, drainer = self._settings, self._drainer
         deadline = drainer.terminated_at + settings.drain_timeout_s
         unlisted_at = drainer.drain.started_at + settings.drain_linger_s
-        await self._farewell.outlast_connections(unlisted_at, deadline)
+        await self._shutdown.outlast_connections(unlisted_at, deadline)
         log.info("exiting", requests_in_flight=self._service.tokens.held)
         for watchers in (self._health, self._admin, self._service):
             watchers.close()
         grace_s = max(deadline - time.monotonic(), _LAST_REQUESTS_S)
-        await self._farewell.make_a_lull()
+        await self._shutdown.make_a_lull()
         await asyncio.gather(self._port.stop(grace_s), self._finish_rest(grace_s))
 
     async def _finish_rest(self, grace_s: float) -> None:
@@ -208,7 +208,7 @@ class Sidecar:
             self._watchdog.run(),
             self._join(),
             self._planning.run(),
-            self._keeper.run(),
+            self._copies.run(),
             self._inspector.run(),
             self._meter.run(),
             self._drainer.run(),

@@ -12,7 +12,7 @@ from mesh import recovery
 from mesh.fleet import Key, Kind, Record
 from mesh.plan import moves, planner
 from mesh.plan.draft import Act, Plan, Policy
-from mesh.plan.work_queue import Agenda
+from mesh.plan.work_queue import WorkQueue
 from mesh.state import Event, Status
 from sidecar.base import metrics
 from sidecar.base.log import log
@@ -100,12 +100,12 @@ class Planning:
         view, loss = self._view, self._view.loss
         # Copies in a store with no id were there before it. Give the other nodes time to register,
         # and to say whether they remember more.
-        if loss or any(view.fleet.book(node).copies for node in view.fleet.nodes):
+        if loss or any(view.fleet.ledger(node).copies for node in view.fleet.nodes):
             if await view.changed.until(lambda: not self._leads(fence), self._policy.lease_ttl_s):
                 return
         if loss:
             repairs = recovery.repairs(view.fleet, view.stored(), loss.wiped)
-            writes = [(key, record) for key, record in repairs.items() if view.legible(key.model)]
+            writes = [(key, record) for key, record in repairs.items() if view.readable(key.model)]
             log.warning("writing back what etcd has lost", records=len(writes))
             for start in range(0, len(writes), _REPAIRS_AT_ONCE):
                 batch = dict(writes[start : start + _REPAIRS_AT_ONCE])
@@ -116,57 +116,57 @@ class Planning:
             await view.changed.until(lambda: view.mesh_id == new_id, timeout_s=5)
 
     async def _lead(self, fence: int) -> None:
-        view, agenda = self._view, Agenda(self._view.fleet)
+        view, work_queue = self._view, WorkQueue(self._view.fleet)
         rebalance_at = time.time() + self._policy.rebalance_every_s
-        view.listeners.append(agenda.notice)
+        view.listeners.append(work_queue.notice)
         try:
             while self._leads(fence) and view.mesh_id and not view.loss:
                 if not view.current:
                     await view.changed.wait(0.25)
                     continue
-                batch, idle = self._gather(agenda)
+                batch, idle = self._gather(work_queue)
                 if idle and not batch.plans and time.time() >= rebalance_at:
                     rebalance_at = time.time() + self._policy.rebalance_every_s
                     move = _safely(moves.rebalance, view.fleet, time.time(), self._policy)
-                    if move and view.legible(move.model):
+                    if move and view.readable(move.model):
                         batch.add(move)
                 if batch.plans:
-                    await self._write(batch, agenda, fence)
+                    await self._write(batch, work_queue, fence)
                 elif idle:
-                    wake_at = min(agenda.next_timer_at(), rebalance_at)
+                    wake_at = min(work_queue.next_timer_at(), rebalance_at)
                     await view.changed.wait(min(max(wake_at - time.time(), 0.001), 1.0))
                 else:
                     await asyncio.sleep(0)
         finally:
-            view.listeners.remove(agenda.notice)
+            view.listeners.remove(work_queue.notice)
 
-    def _gather(self, agenda: Agenda) -> tuple[_Batch, bool]:
-        """Plan for one slice of time. Also says whether the agenda ran dry."""
+    def _gather(self, work_queue: WorkQueue) -> tuple[_Batch, bool]:
+        """Plan for one slice of time. Also says whether the queue ran dry."""
         view, batch = self._view, _Batch(self._view)
         started, idle = time.monotonic(), False
         while not batch.closed and time.monotonic() < started + _SLICE_S:
             now = time.time()
-            model = agenda.pop(now)
+            model = work_queue.pop(now)
             if model is None:
                 idle = True
                 break
-            if not view.legible(model):
+            if not view.readable(model):
                 continue
             plan = _safely(planner.plan, view.fleet, model, now, self._policy, random.random())
             if plan is None:
                 continue
             if not plan.writes:
-                agenda.planned(plan)
-            elif not all(map(view.legible, plan.writes)):
+                work_queue.planned(plan)
+            elif not all(map(view.readable, plan.writes)):
                 continue
             elif not batch.add(plan):
-                agenda.add([model])
+                work_queue.add([model])
         metrics.PLANNING_SLICE.observe(time.monotonic() - started)
         return batch, idle
 
-    async def _write(self, batch: _Batch, agenda: Agenda, fence: int) -> None:
+    async def _write(self, batch: _Batch, work_queue: WorkQueue, fence: int) -> None:
         for plan in batch.plans:
-            agenda.planned(plan)  # First, so that room freed during the write wakes it.
+            work_queue.planned(plan)  # First, so that room freed during the write wakes it.
         try:
             written = await self._view.commit(batch.writes, batch.seen, fence)
         except EtcdError as error:
@@ -174,7 +174,7 @@ class Planning:
             written = False
             await asyncio.sleep(0.3)
         if not written:
-            agenda.add(plan.model for plan in batch.plans)
+            work_queue.add(plan.model for plan in batch.plans)
             return
         for plan in batch.plans:
             for decision in plan.decisions:

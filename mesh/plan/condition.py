@@ -6,18 +6,18 @@ from mesh import humanize
 from mesh.fleet import Fleet
 from mesh.plan import placement, retry, rollout
 from mesh.plan.draft import Draft
-from mesh.plan.placement import Bar, NoSpot
+from mesh.plan.placement import NoPlacement, Rejection
 from mesh.plan.supply import Shortage
 from mesh.state import Intent, ModelState, Revision
 
 _WAYS_OUT = {
-    Bar.HOLDS_IT: "Add a node, or ask for fewer copies.",
-    Bar.LABELS: "Start a node with --label, or change node_labels.",
-    Bar.GPUS: "Add such a node, or change instance_group.",
-    Bar.TOO_SMALL: "Add a larger node, or lower memory or instance_group.count.",
-    Bar.UNREADABLE: "Mount it on more nodes, or move it to a bucket.",
-    Bar.HELPER: "Add a node, or rename the helper.",
-    Bar.FULL: "Add a node, lower instance_group.count, or set copies.min: 0 on other models.",
+    Rejection.HOLDS_IT: "Add a node, or ask for fewer copies.",
+    Rejection.LABELS: "Start a node with --label, or change node_labels.",
+    Rejection.GPUS: "Add such a node, or change instance_group.",
+    Rejection.TOO_SMALL: "Add a larger node, or lower memory or instance_group.count.",
+    Rejection.UNREADABLE: "Mount it on more nodes, or move it to a bucket.",
+    Rejection.HELPER: "Add a node, or rename the helper.",
+    Rejection.FULL: "Add a node, lower instance_group.count, or set copies.min: 0 on other models.",
 }
 _TROUBLE = (ModelState.RETRYING, ModelState.FAILED, ModelState.BLOCKED)
 
@@ -53,7 +53,7 @@ def _trouble(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str] 
     if failure and failure.next_try_at and not (loading and not failure.attempts):
         reason = retry.describe(failure, spec.retry)
         if retry.spent(failure, spec.retry):
-            return ModelState.FAILED, f"{reason}. Mend it, then run: triton-mesh retry {spec.name}"
+            return ModelState.FAILED, f"{reason}. Fix it, then run: triton-mesh retry {spec.name}"
         return (ModelState.RETRYING, reason) if failure.attempts else None
     if target is None:
         return None
@@ -77,12 +77,12 @@ def _has_its_minimum(draft: Draft, revision: Revision) -> bool:
     return len(counted) >= max(draft.spec.min_copies, 1)
 
 
-def _blocked(draft: Draft, target: Revision, none: NoSpot) -> str:
+def _blocked(draft: Draft, target: Revision, none: NoPlacement) -> str:
     reason = placement.summary(draft, target, none)
     if ready := sum(map(draft.ready, draft.staying(target.id))):
         reason = f"{ready} of {draft.status.wanted} copies are ready; {reason}"
     old = [a for a in draft.staying() if a.revision != target.id]
-    if old and none.bar in (Bar.FULL, Bar.HELPER):
+    if old and none.bar in (Rejection.FULL, Rejection.HELPER):
         return (
             f"{reason}. Revision {old[0].revision} keeps serving. "
             "Add a node, or allow a gap with rollout.strategy: replace."

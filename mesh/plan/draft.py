@@ -183,12 +183,12 @@ class Draft:
 
     def free(self, node: Node) -> Memory:
         """The room that a node will have once the unloads already ordered are over."""
-        free = node.capacity - self.fleet.book(node.id).kept
+        free = node.capacity - self.fleet.ledger(node.id).kept
         return free - self._taken[node.id] if node.id in self._taken else free
 
     def has_room(self, node: Node, need: Memory) -> bool:
         if node.id not in self._taken:  # Most nodes of a full fleet are ruled out here, cheaply.
-            kept = self.fleet.book(node.id).kept
+            kept = self.fleet.ledger(node.id).kept
             if kept.host_bytes + need.host_bytes > node.capacity.host_bytes:
                 return False
         return need.fits(self.free(node))

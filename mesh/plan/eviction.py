@@ -48,7 +48,7 @@ class Clash(NamedTuple):
 
 def clashes(draft: Draft, revision: Revision, node: Node) -> list[Clash]:
     """Copies on the node that have other files under the name of one of this revision's helpers."""
-    theirs = draft.fleet.book(node.id).with_helpers
+    theirs = draft.fleet.ledger(node.id).with_helpers
     if not (theirs and (ours := revision.helpers)):
         return []
     found = []
@@ -64,8 +64,8 @@ def clashes(draft: Draft, revision: Revision, node: Node) -> list[Clash]:
 
 def worth_searching(draft: Draft, node: Node, need: Memory) -> bool:
     """Whether there would be room if every copy that might give way did."""
-    book = draft.fleet.book(node.id)
-    return bool(book.spare) and need.fits(draft.free(node) + book.kept - book.pinned)
+    ledger = draft.fleet.ledger(node.id)
+    return bool(ledger.spare) and need.fits(draft.free(node) + ledger.kept - ledger.pinned)
 
 
 def make_room(
@@ -79,7 +79,7 @@ def make_room(
     candidates = [
         Victim(draft.name, old, Tier.OLD_REVISION, 0.0, True) for old in own if old.node == node.id
     ]
-    for (model, _), order in draft.fleet.book(node.id).spare.items():
+    for (model, _), order in draft.fleet.ledger(node.id).spare.items():
         if model != draft.name and (victim := _consider(draft, model, order, claim)):
             candidates.append(victim)
     candidates.sort(key=lambda victim: (victim.tier, victim.last_used_at))

@@ -32,7 +32,7 @@ def explain(fleet: Fleet, model: str, now: float, policy: Policy) -> Explanation
         facts = [_holding(draft, a, node) for a in status.assignments if a.node == node_id]
         if not status.assignment(node_id, revision.id):
             facts.append(placement.verdict(draft, revision, node, searched < _COPIES_SEARCHED))
-            searched += len(fleet.book(node_id).spare)
+            searched += len(fleet.ledger(node_id).spare)
         if status.failure and node_id in status.failure.nodes:
             facts.append("has failed to load it")
         lines.append((node_id, "; ".join(facts)))

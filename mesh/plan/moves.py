@@ -17,7 +17,7 @@ def mark(draft: Draft) -> None:
         node = draft.fleet.nodes.get(assignment.node)
         if node is None or assignment.intent is Intent.RELEASED:
             continue
-        if not draft.report(assignment) and draft.fleet.book(node.id).clashes_with(assignment):
+        if not draft.report(assignment) and draft.fleet.ledger(node.id).clashes_with(assignment):
             # Placement avoids this, but a copy that is adopted was not placed.
             draft.unload(assignment, "a copy there has other files for one of its helpers")
         elif draft.fleet.overfull(node.id):
@@ -33,14 +33,14 @@ def mark(draft: Draft) -> None:
 def rebalance(fleet: Fleet, now: float, policy: Policy) -> Plan | None:
     """One move from the fullest node to the emptiest, if that is underused and the fleet calm."""
     nodes = [node for node in fleet.nodes.values() if node.takes_copies]
-    if len(nodes) < max(len(fleet.nodes), 2) or any(fleet.book(n.id).loading for n in nodes):
+    if len(nodes) < max(len(fleet.nodes), 2) or any(fleet.ledger(n.id).loading for n in nodes):
         return None
-    share = {node.id: fleet.book(node.id).kept.share_of(node.capacity) for node in nodes}
+    share = {node.id: fleet.ledger(node.id).kept.share_of(node.capacity) for node in nodes}
     nodes.sort(key=lambda node: share[node.id])
     underused = _UNDERUSED * sum(share.values()) / len(nodes)
     for target in [node for node in nodes if share[node.id] < underused][:2]:
         for source in nodes[:-3:-1]:
-            orders = list(fleet.book(source.id).orders.items())[:_COPIES_CONSIDERED]
+            orders = list(fleet.ledger(source.id).orders.items())[:_COPIES_CONSIDERED]
             for (model, _), order in orders:
                 if model in fleet.specs:
                     draft = Draft(fleet, fleet.specs[model], now, policy, jitter=0.0)
@@ -58,8 +58,8 @@ def _move(draft: Draft, order: Assignment, source: Node, target: Node) -> bool:
         return False
     if not placement.accepts(draft, status.target, target):
         return False
-    emptied = draft.fleet.book(source.id).kept - order.footprint
-    filled = draft.fleet.book(target.id).kept + draft.footprint(status.target, target)
+    emptied = draft.fleet.ledger(source.id).kept - order.footprint
+    filled = draft.fleet.ledger(target.id).kept + draft.footprint(status.target, target)
     if filled.share_of(target.capacity) > emptied.share_of(source.capacity):
         return False  # It would only move the imbalance, and then move back.
     draft.put(replace(order, intent=Intent.MOVE))
@@ -69,11 +69,11 @@ def _move(draft: Draft, order: Assignment, source: Node, target: Node) -> bool:
 
 
 def _displaced(fleet: Fleet, node: Node) -> set[Slot]:
-    book = fleet.book(node.id)
+    ledger = fleet.ledger(node.id)
 
     def sooner(item: tuple[Slot, Assignment]) -> tuple[bool, bool, bool, bool, float, Slot]:
         slot, order = item
-        copy = book.copies.get(slot)
+        copy = ledger.copies.get(slot)
         return (
             copy is not None,  # A load that has not begun never will, here.
             order.intent is Intent.KEEP,
@@ -83,8 +83,8 @@ def _displaced(fleet: Fleet, node: Node) -> set[Slot]:
             slot,
         )
 
-    displaced, left = set(), node.capacity - book.kept
-    for slot, order in sorted(book.orders.items(), key=sooner):
+    displaced, left = set(), node.capacity - ledger.kept
+    for slot, order in sorted(ledger.orders.items(), key=sooner):
         if order.intent is not Intent.UNLOAD and order.footprint.eases(left):
             displaced.add(slot)
             left += order.footprint

@@ -21,12 +21,12 @@ _COPIES_SEARCHED_FOR_VICTIMS = 200
 
 
 @dataclass(frozen=True, slots=True)
-class Spot:
+class Placement:
     node: Node
     victims: tuple[Victim, ...] = ()
 
 
-class Bar(IntEnum):
+class Rejection(IntEnum):
     """Why a node will not take a copy, from the least to the most telling."""
 
     ABSENT = auto()
@@ -40,17 +40,17 @@ class Bar(IntEnum):
     SOON = auto()  # Time alone will clear it.
 
 
-Barred = defaultdict[Bar, list[Node]]
+Rejected = defaultdict[Rejection, list[Node]]
 
 
 @dataclass(frozen=True, slots=True)
-class NoSpot:
-    bar: Bar
+class NoPlacement:
+    bar: Rejection
     node: Node | None  # The node that came closest.
 
     @property
     def passing(self) -> bool:
-        return self.bar in (Bar.SOON, Bar.ABSENT)
+        return self.bar in (Rejection.SOON, Rejection.ABSENT)
 
 
 def around(fleet: Fleet, seed: str) -> Iterator[Node]:
@@ -67,14 +67,16 @@ def find(
     claim: Claim,
     avoid: Sequence[str] = (),
     own: Sequence[Assignment] = (),
-) -> Spot | NoSpot:
+) -> Placement | NoPlacement:
     """The best place for a copy. It may displace `own`, the model's older copies."""
     open_nodes: list[tuple[Node, Memory]] = []
     full: list[tuple[Node, Memory]] = []
-    barred: Barred = defaultdict(list)
-    for node, need, bar in _survey(draft, revision, f"{draft.name}/{draft.status.last_ticket}"):
-        if bar:
-            barred[bar].append(node)
+    rejected: Rejected = defaultdict(list)
+    for node, need, rejection in _survey(
+        draft, revision, f"{draft.name}/{draft.status.last_ticket}"
+    ):
+        if rejection:
+            rejected[rejection].append(node)
         elif draft.has_room(node, need) and not eviction.clashes(draft, revision, node):
             open_nodes.append((node, need))
             if len(open_nodes) == _NODES_SCORED:
@@ -82,57 +84,59 @@ def find(
         else:
             full.append((node, need))
     if open_nodes:
-        return Spot(min(open_nodes, key=lambda fit: _score(draft, fit[0], fit[1], avoid))[0])
-    if spots := _by_eviction(draft, revision, claim, own, full, barred):
-        return min(spots, key=lambda s: (_failed_there(s.node, avoid), eviction.cost(s.victims)))
-    return _closest(barred)
+        return Placement(min(open_nodes, key=lambda fit: _score(draft, fit[0], fit[1], avoid))[0])
+    if placements := _by_eviction(draft, revision, claim, own, full, rejected):
+        return min(
+            placements, key=lambda s: (_failed_there(s.node, avoid), eviction.cost(s.victims))
+        )
+    return _closest(rejected)
 
 
-def could_fit(draft: Draft, revision: Revision) -> NoSpot | None:
+def could_fit(draft: Draft, revision: Revision) -> NoPlacement | None:
     """Why no node could take a copy even if it were empty, or None if one could."""
-    barred: Barred = defaultdict(list)
-    for node, _, bar in _survey(draft, revision, draft.name):
-        if bar is None or bar in (Bar.SOON, Bar.HOLDS_IT):
+    rejected: Rejected = defaultdict(list)
+    for node, _, rejection in _survey(draft, revision, draft.name):
+        if rejection is None or rejection in (Rejection.SOON, Rejection.HOLDS_IT):
             return None
-        barred[bar].append(node)
-    closest = _closest(barred)
+        rejected[rejection].append(node)
+    closest = _closest(rejected)
     return None if closest.passing else closest
 
 
 def accepts(draft: Draft, revision: Revision, node: Node) -> bool:
     """Whether this node can take a copy as it stands."""
     need = draft.footprint(revision, node)
-    bar = _bar(draft, revision, node, need, gpus_needed(revision.parts))
-    if bar or eviction.clashes(draft, revision, node):
+    rejection = _rejection(draft, revision, node, need, gpus_needed(revision.parts))
+    if rejection or eviction.clashes(draft, revision, node):
         return False
     return need.fits(draft.free(node)) and not draft.unreadable(node.id)
 
 
-def summary(draft: Draft, revision: Revision, none: NoSpot) -> str:
+def summary(draft: Draft, revision: Revision, none: NoPlacement) -> str:
     """Why there is no place, in words that stay the same while the fleet churns."""
     node = none.node
-    if node is None or none.bar is Bar.ABSENT:
+    if node is None or none.bar is Rejection.ABSENT:
         return "no node is taking copies"
     match none.bar:
-        case Bar.HOLDS_IT:
+        case Rejection.HOLDS_IT:
             return "every node that takes copies already has one"
-        case Bar.LABELS:
+        case Rejection.LABELS:
             return f"no free node has the labels {', '.join(draft.spec.node_labels)}"
-        case Bar.GPUS:
+        case Rejection.GPUS:
             gpus = humanize.count(gpus_needed(revision.parts), "GPU")
             return f"revision {revision.id} needs a node with {gpus}"
-        case Bar.TOO_SMALL:
+        case Rejection.TOO_SMALL:
             total, has = _shortfall(draft, revision, node, node.capacity)
             return f"revision {revision.id} needs {total}, and the largest node has {has}"
-        case Bar.UNREADABLE:
+        case Rejection.UNREADABLE:
             return f"no other node can read {revision.recipe.source}"
-        case Bar.HELPER:
+        case Rejection.HELPER:
             names = " or ".join(helper.partition("@")[0] for helper in revision.helpers)
             return f"revision {revision.id} needs a node that has no other helper named {names}"
-        case Bar.FULL:
+        case Rejection.FULL:
             total = _needs(draft, revision, node)
             return f"revision {revision.id} needs {total}, and no node has that much free"
-        case Bar.SOON:
+        case Rejection.SOON:
             return "waiting for room"
 
 
@@ -142,21 +146,21 @@ def verdict(draft: Draft, revision: Revision, node: Node, search: bool = True) -
     Without `search` it does not work out what could be evicted, which costs by the copy.
     """
     need = draft.footprint(revision, node)
-    match _bar(draft, revision, node, need, gpus_needed(revision.parts)):
-        case Bar.ABSENT:
+    match _rejection(draft, revision, node, need, gpus_needed(revision.parts)):
+        case Rejection.ABSENT:
             return "draining" if node.phase is not Phase.SERVING else "its Triton is down"
-        case Bar.HOLDS_IT:
+        case Rejection.HOLDS_IT:
             return "has a copy"
-        case Bar.SOON:
+        case Rejection.SOON:
             return "still unloading a copy of it"
-        case Bar.LABELS:
+        case Rejection.LABELS:
             return "lacks " + ", ".join(sorted(set(draft.spec.node_labels) - set(node.labels)))
-        case Bar.GPUS:
+        case Rejection.GPUS:
             has = humanize.count(len(node.capacity.gpu_bytes), "GPU")
             return f"has {has}, needs {gpus_needed(revision.parts)}"
-        case Bar.UNREADABLE:
+        case Rejection.UNREADABLE:
             return f"cannot read {revision.recipe.source}"
-        case Bar.TOO_SMALL:
+        case Rejection.TOO_SMALL:
             total, has = _shortfall(draft, revision, node, node.capacity)
             return f"has {has} in all, needs {total}"
     if clashes := eviction.clashes(draft, revision, node):
@@ -175,7 +179,7 @@ def verdict(draft: Draft, revision: Revision, node: Node, search: bool = True) -
 
 def _survey(
     draft: Draft, revision: Revision, seed: str
-) -> Iterator[tuple[Node, Memory, Bar | None]]:
+) -> Iterator[tuple[Node, Memory, Rejection | None]]:
     """Each node, what a copy would take of it, and what stands in the way other than its load."""
     needs: dict[int, Memory] = {}
     gpus = gpus_needed(revision.parts)
@@ -183,37 +187,39 @@ def _survey(
         gpu_count = len(node.capacity.gpu_bytes)
         if gpu_count not in needs:
             needs[gpu_count] = draft.footprint(revision, node)
-        yield node, needs[gpu_count], _bar(draft, revision, node, needs[gpu_count], gpus)
+        yield node, needs[gpu_count], _rejection(draft, revision, node, needs[gpu_count], gpus)
 
 
-def _bar(draft: Draft, revision: Revision, node: Node, need: Memory, gpus: int) -> Bar | None:
+def _rejection(
+    draft: Draft, revision: Revision, node: Node, need: Memory, gpus: int
+) -> Rejection | None:
     if not node.takes_copies:
-        return Bar.ABSENT
+        return Rejection.ABSENT
     if held := draft.status.assignment(node.id, revision.id):
         if held.intent is not Intent.UNLOAD and not draft.why_leaving(held):
-            return Bar.HOLDS_IT
+            return Rejection.HOLDS_IT
     if draft.spec.node_labels and not set(draft.spec.node_labels) <= set(node.labels):
-        return Bar.LABELS
+        return Rejection.LABELS
     if len(node.capacity.gpu_bytes) < gpus:
-        return Bar.GPUS
+        return Rejection.GPUS
     if not need.fits(node.capacity):
-        return Bar.TOO_SMALL
+        return Rejection.TOO_SMALL
     if revision is draft.status.target and (entry := draft.unreadable(node.id)):
         if draft.now < retry.reads_again_at(entry, draft.spec.retry):
-            return Bar.UNREADABLE
+            return Rejection.UNREADABLE
     if held:
-        return Bar.SOON if held.intent is Intent.UNLOAD else Bar.HOLDS_IT
+        return Rejection.SOON if held.intent is Intent.UNLOAD else Rejection.HOLDS_IT
     return None
 
 
 def _score(draft: Draft, node: Node, need: Memory, avoid: Sequence[str]) -> tuple[float, ...]:
     """Lower is better: has not failed there, starts at once, queues behind little, is empty."""
-    book = draft.fleet.book(node.id)
+    ledger = draft.fleet.ledger(node.id)
     left = draft.free(node) - need
     return (
         _failed_there(node, avoid),
-        not book.unloading.fits(left),
-        book.loading,
+        not ledger.unloading.fits(left),
+        ledger.loading,
         (node.capacity - left).share_of(node.capacity),
     )
 
@@ -228,40 +234,44 @@ def _by_eviction(
     claim: Claim,
     own: Sequence[Assignment],
     full: list[tuple[Node, Memory]],
-    barred: Barred,
-) -> list[Spot]:
-    """Some nodes on which room can be made. Those on which it cannot are added to `barred`."""
-    spots: list[Spot] = []
+    rejected: Rejected,
+) -> list[Placement]:
+    """Some nodes on which room can be made. Those on which it cannot are added to `rejected`."""
+    placements: list[Placement] = []
     searched = 0
     # A search that is cut short starts elsewhere in the next second.
     start = zlib.crc32(b"%d" % draft.now) % max(len(full), 1)
     holders = {assignment.node for assignment in own}
     for node, need in sorted(full[start:] + full[:start], key=lambda n: n[0].id not in holders):
-        if len(spots) == _NODES_SEARCHED_FOR_VICTIMS:
+        if len(placements) == _NODES_SEARCHED_FOR_VICTIMS:
             break
         if node.id in holders or eviction.worth_searching(draft, node, need):
             if searched >= _COPIES_SEARCHED_FOR_VICTIMS:
-                barred[Bar.SOON].append(node)
+                rejected[Rejection.SOON].append(node)
                 break
-            searched += len(draft.fleet.book(node.id).spare)
+            searched += len(draft.fleet.ledger(node.id).spare)
             room = eviction.make_room(draft, revision, node, need, claim, own)
             if room.victims is not None:
-                spots.append(Spot(node, room.victims))
+                placements.append(Placement(node, room.victims))
                 continue
             if room.later:
-                barred[Bar.SOON].append(node)
+                rejected[Rejection.SOON].append(node)
                 continue
-        barred[Bar.HELPER if eviction.clashes(draft, revision, node) else Bar.FULL].append(node)
-    return spots
+        rejected[
+            Rejection.HELPER if eviction.clashes(draft, revision, node) else Rejection.FULL
+        ].append(node)
+    return placements
 
 
-def _closest(barred: Barred) -> NoSpot:
+def _closest(rejected: Rejected) -> NoPlacement:
     """The most telling refusal, from the largest node that gave it."""
-    if not barred:
-        return NoSpot(Bar.ABSENT, None)
-    bar = max(barred)
-    node = max(barred[bar], key=lambda n: (sum(n.capacity.gpu_bytes), n.capacity.host_bytes, n.id))
-    return NoSpot(bar, node)
+    if not rejected:
+        return NoPlacement(Rejection.ABSENT, None)
+    rejection = max(rejected)
+    node = max(
+        rejected[rejection], key=lambda n: (sum(n.capacity.gpu_bytes), n.capacity.host_bytes, n.id)
+    )
+    return NoPlacement(rejection, node)
 
 
 def _needs(draft: Draft, revision: Revision, node: Node) -> str:

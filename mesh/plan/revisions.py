@@ -1,6 +1,6 @@
 """Which revision a model aims for: follow the spec, and have its source inspected.
 
-Every try starts with an inspection. That is how a source that was mended, or changed under a
+Every try starts with an inspection. That is how a source that was fixed, or changed under a
 revision, is noticed without anything being downloaded.
 """
 
@@ -50,7 +50,7 @@ def follow_spec(draft: Draft) -> None:
     elif status.target and status.target.recipe != spec.recipe:
         _aim_at(draft, None)
     elif status.failure:
-        _ask(draft)  # The files may have been mended in place.
+        _ask(draft)  # The files may have been fixed in place.
 
 
 def inspect(draft: Draft) -> None:
@@ -143,7 +143,7 @@ def _take(draft: Draft, finding: Finding) -> None:
         draft.status = replace(draft.status, target=replace(status.target, seen_by=finding.node))
         return
     if not status.wanted:
-        draft.status = replace(draft.status, failure=None)  # Mended, and there is nothing to load.
+        draft.status = replace(draft.status, failure=None)  # Fixed, and there is nothing to load.
     note = f"the files of {status.target.id} changed at the source" if status.target else ""
     found = revision_id(finding.recipe, finding.digest)
     _aim_at(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from mesh.plan import eviction, placement, retry, scaling
 from mesh.plan.draft import Act, Draft
 from mesh.plan.eviction import Claim
-from mesh.plan.placement import NoSpot
+from mesh.plan.placement import NoPlacement
 from mesh.state import Assignment, Failure, Intent, Phase, Revision
 
 CALLER_WAITS = 2e6
@@ -26,7 +26,7 @@ class Shortage:
 
     revision: Revision
     failure: Failure | None = None
-    no_spot: NoSpot | None = None
+    no_spot: NoPlacement | None = None
 
 
 def grow(
@@ -49,23 +49,23 @@ def grow(
         required = len(draft.staying(revision.id)) < max(draft.spec.min_copies, 1)
         claim = Claim.REQUIRED if required else Claim.EXTRA
         avoid = (*(failure.nodes if failure else ()), *(e.node for e in draft.status.unreadable))
-        spot = placement.find(draft, revision, claim, avoid, () if loading else give_up)
-        if isinstance(spot, NoSpot):
+        found = placement.find(draft, revision, claim, avoid, () if loading else give_up)
+        if isinstance(found, NoPlacement):
             draft.wait_for_room()
-            if spot.bar is placement.Bar.SOON:
+            if found.bar is placement.Rejection.SOON:
                 draft.wake(draft.now + _RECHECK_S[claim])
-            return Shortage(revision, no_spot=spot)
+            return Shortage(revision, no_spot=found)
         why = _why(draft, revision, failure)
         # The model's own old copies go last, together with the order that takes their room.
-        victims = sorted(spot.victims, key=lambda victim: victim.model == draft.name)
+        victims = sorted(found.victims, key=lambda victim: victim.model == draft.name)
         for victim in victims[: eviction.AT_ONCE]:
             eviction.carry_out(draft, victim)
         if len(victims) > eviction.AT_ONCE:
             draft.wake(draft.now)
-            return Shortage(revision, no_spot=NoSpot(placement.Bar.SOON, spot.node))
-        draft.assign(spot.node, revision, priority)
-        draft.say(Act.LOAD, f"load {revision.id} on {spot.node.id}: {why}")
-        if spot.victims:
+            return Shortage(revision, no_spot=NoPlacement(placement.Rejection.SOON, found.node))
+        draft.assign(found.node, revision, priority)
+        draft.say(Act.LOAD, f"load {revision.id} on {found.node.id}: {why}")
+        if found.victims:
             break  # One eviction a plan keeps its transaction small.
     return None
 
@@ -73,7 +73,7 @@ def grow(
 def trim(draft: Draft, staying: list[Assignment], size: int) -> None:
     def keenness(assignment: Assignment) -> tuple[bool, bool, float]:
         node = draft.fleet.nodes.get(assignment.node)
-        crowding = draft.fleet.book(node.id).kept.share_of(node.capacity) if node else 0.0
+        crowding = draft.fleet.ledger(node.id).kept.share_of(node.capacity) if node else 0.0
         return not draft.serves(assignment), not draft.ready(assignment), crowding
 
     ranked = sorted(staying, key=keenness)

@@ -15,7 +15,7 @@ from mesh.plan.draft import Plan
 _TIMERS_AT_ONCE = 256
 
 
-class Agenda:
+class WorkQueue:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._queued: dict[str, float] = {}  # Each model's urgency.
@@ -100,4 +100,4 @@ class Agenda:
     def _take_models(self, nodes: dict[str, None]) -> list[str]:
         node_id = next(iter(nodes))
         del nodes[node_id]
-        return sorted(self._fleet.book(node_id).models())
+        return sorted(self._fleet.ledger(node_id).models())

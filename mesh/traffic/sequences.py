@@ -35,7 +35,7 @@ def _preference(
 
     def leaving(holder: Holder) -> bool:
         node = fleet.nodes.get(holder.node)
-        order = fleet.book(holder.node).orders.get((model, holder.revision))
+        order = fleet.ledger(holder.node).orders.get((model, holder.revision))
         moving = order is not None and order.intent is not Intent.KEEP
         return node is None or node.phase is not Phase.SERVING or moving
 

@@ -1,4 +1,4 @@
-"""Checks what a node depends on, from where it stands, and says how to mend each thing."""
+"""Checks what a node depends on, from where it stands, and says how to fix each thing."""
 
 import asyncio
 import shutil
@@ -71,8 +71,8 @@ class Doctor:
             raise _Ill("it has lost the mesh's records", "Wait: a node is writing them back.")
         if cause := self._membership.trouble.cause:
             raise _Ill(f"this node is not registered: {cause}")
-        if view.illegible:
-            finding = f"{humanize.count(len(view.illegible), 'record')} cannot be read"
+        if view.corrupt:
+            finding = f"{humanize.count(len(view.corrupt), 'record')} cannot be read"
             raise _Ill(finding, "Upgrade this node, or delete the keys that its log names.")
         planner = f"the planner is {view.election.node}" if view.election else "no planner yet"
         return f"{humanize.count(len(view.fleet.nodes), 'node')}; {planner}"

@@ -71,7 +71,7 @@ def _failure(failure: Failure, spec: Spec) -> pb.FailureReport:
 
 
 def _node(fleet: Fleet, node: Node, phase: str, planner: str) -> pb.NodeReport:
-    copies = fleet.book(node.id).copies.values()
+    copies = fleet.ledger(node.id).copies.values()
     reserved = sum((copy.reserved for copy in copies), NO_MEMORY)
     return pb.NodeReport(
         id=node.id,

@@ -191,5 +191,5 @@ class Admin:
             yield
         except CallError as error:
             await context.abort(error.code, error.brief())
-        except (codec.Illegible, SourceError) as error:
+        except (codec.CorruptRecord, SourceError) as error:
             await context.abort(StatusCode.INVALID_ARGUMENT, str(error))

@@ -108,7 +108,7 @@ class Specs:
             )
             raise CallError(StatusCode.UNAVAILABLE, details)
         for name in names:
-            if Key(Kind.SPEC, name) in self._view.illegible:
+            if Key(Kind.SPEC, name) in self._view.corrupt:
                 details = f"the stored spec of {name} is corrupt, or from a later release"
                 raise CallError(StatusCode.FAILED_PRECONDITION, details)
         edited: list[Edited] = []

@@ -41,7 +41,7 @@ class Pulse:
         return bool(condition())
 
 
-class Tokens:
+class InFlight:
     """Work holds a token with `with tokens:`. Unloading and exiting wait until none is held."""
 
     def __init__(self) -> None:

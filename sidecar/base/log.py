@@ -37,7 +37,7 @@ def configure(level: str, node: str) -> None:
     logging.basicConfig(level=logging.ERROR, handlers=[_Forward()])
 
 
-class Complaint:
+class ThrottledLog:
     """A trouble that is retried: each of its causes is logged once, and so is its end."""
 
     def __init__(self, waiting_for: str) -> None:
@@ -45,7 +45,7 @@ class Complaint:
         self._logged: deque[str] = deque(maxlen=16)
         self.cause = ""
 
-    def raise_(self, cause: object) -> None:
+    def report(self, cause: object) -> None:
         self.cause = str(cause)
         if self.cause not in self._logged:
             self._logged.append(self.cause)

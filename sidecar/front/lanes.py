@@ -14,7 +14,7 @@ from tritonclient.grpc import service_pb2 as pb
 from sidecar.calls import call as calls
 from sidecar.calls import requests, wire
 from sidecar.calls.call import Call, CallError, Lost, Metadata, Refused
-from sidecar.front.links import Link, Stream
+from sidecar.front.links import GrpcStream, Link
 
 FINAL = "triton_final_response"
 _IDLE_S = 0.5  # An open stream would keep Triton, or a peer, from exiting.
@@ -38,7 +38,7 @@ class Lane:
     def __init__(self, link: Link, metadata: Metadata, timeout_s: float | None) -> None:
         self.closed = False
         self._link, self._metadata, self._timeout_s = link, metadata, timeout_s
-        self._stream: asyncio.Future[Stream] = asyncio.Future()
+        self._stream: asyncio.Future[GrpcStream] = asyncio.Future()
         self._exchanges: dict[str, _Exchange] = {}
         self._spare_ids = (f"triton-mesh-{number}" for number in itertools.count())
         self._writing = asyncio.Lock()

@@ -33,7 +33,7 @@ def _cancelled() -> bool:
     return task is not None and task.cancelling() > 0
 
 
-class Stream:
+class GrpcStream:
     def __init__(self, call: Any) -> None:
         self._call = call
 
@@ -86,12 +86,14 @@ class Link:
             return reply
 
     @asynccontextmanager
-    async def stream(self, metadata: Metadata, timeout_s: float | None) -> AsyncIterator[Stream]:
+    async def stream(
+        self, metadata: Metadata, timeout_s: float | None
+    ) -> AsyncIterator[GrpcStream]:
         async with self._calling() as channel:
             begin = channel.stream_stream(f"/{calls.SERVICE}/ModelStreamInfer")
             call = begin(metadata=metadata, timeout=timeout_s)
             try:
-                yield Stream(call)
+                yield GrpcStream(call)
             finally:
                 call.cancel()
 

@@ -29,7 +29,7 @@ class _Notice(NamedTuple):
     expires_at: float
 
 
-class Restarts:
+class SequenceStarts:
     def __init__(self, routes: Routes, peers: Peers) -> None:
         self._routes, self._peers = routes, peers
         self._undelivered: deque[_Notice] = deque(maxlen=_BACKLOG)

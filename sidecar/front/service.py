@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from mesh.traffic.routing import Rank
 from sidecar.admin.repository_api import RepositoryApi
-from sidecar.base.concurrency import Tokens
+from sidecar.base.concurrency import InFlight
 from sidecar.calls import requests
 from sidecar.calls.call import Call, CallError, Full
 from sidecar.calls.rights import Rights
@@ -49,7 +49,7 @@ class Service:
         max_streams: int,
     ) -> None:
         self._rights, self._max_streams = rights, max_streams
-        self.tokens = Tokens()
+        self.tokens = InFlight()
         self._router, self._view, self._watchdog = router, view, watchdog
         self._sessions: set[Session] = set()
         self._closed = False
@@ -140,7 +140,7 @@ class Service:
         if call.hop:
             return await self._router.call(call)
         fleet = self._view.fleet
-        loaded = (model for node in fleet.nodes for model, _ in fleet.book(node).copies)
+        loaded = (model for node in fleet.nodes for model, _ in fleet.ledger(node).copies)
         return await statistics.gather(self._router, call, dict.fromkeys(loaded))
 
     async def _server_live(self, _: Call) -> bytes:

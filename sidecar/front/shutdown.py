@@ -16,7 +16,7 @@ _LULL_S = 0.03
 _LONGEST_HOLD_S = 0.15
 
 
-class Farewell:
+class GracefulShutdown:
     def __init__(self, max_connection_age_s: float) -> None:
         self._age_s = max_connection_age_s
         self._called_at = 0.0

@@ -16,14 +16,14 @@ from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
 from mesh.traffic.routing import Holder
-from sidecar.base.concurrency import Pulse, Tokens
+from sidecar.base.concurrency import InFlight, Pulse
 from sidecar.calls import requests, wire
 from sidecar.calls.call import Call, CallError, Refused
 from sidecar.front import host
 from sidecar.front.counting import TALLY
 from sidecar.front.lanes import FINAL, Lane, Sink, StreamEnded
 from sidecar.front.router import Attempt, Router
-from sidecar.node.local_copy import Resident
+from sidecar.node.local_copy import LocalCopy
 from sidecar.triton.names import for_client
 
 _REQUESTS_AHEAD = 128
@@ -58,7 +58,7 @@ class Session:
     def __init__(
         self,
         router: Router,
-        tokens: Tokens,
+        tokens: InFlight,
         opening: Call,
         read: Callable[[], Awaitable[bytes | None]],
         write: Callable[[bytes], Awaitable[None]],
@@ -201,17 +201,17 @@ class Session:
         if holder.node != self._router.node_id:
             await self._lane(model, holder).exchange(call, b"", request_id, sent, sink)
             return b""
-        async with self._router.host.admit(call, model, holder.revision) as resident:
-            name = wire.name_field(resident.name)
+        async with self._router.host.admit(call, model, holder.revision) as local:
+            name = wire.name_field(local.name)
             try:
-                renaming = partial(_as_the_clients, resident, sink)
+                renaming = partial(_as_the_clients, local, sink)
                 await self._lane(model, holder).exchange(call, name, request_id, sent, renaming)
             except StreamEnded as error:
                 raise StreamEnded(
                     error.code, for_client(error.details, model, holder.revision)
                 ) from None
             except CallError as error:
-                raise host.judge(error, resident) from None
+                raise host.judge(error, local) from None
         return b""
 
     def _lane(self, model: str, holder: Holder) -> Lane:
@@ -256,12 +256,12 @@ class Session:
             del reply  # A traceback may keep this frame until a collection.
 
 
-async def _as_the_clients(resident: Resident, sink: Sink, reply: Any) -> None:
+async def _as_the_clients(local: LocalCopy, sink: Sink, reply: Any) -> None:
     if reply.infer_response.model_name:
-        reply.infer_response.model_name = resident.copy.model
+        reply.infer_response.model_name = local.copy.model
     if reply.error_message:
         error = CallError(StatusCode.UNKNOWN, reply.error_message)
-        reply.error_message = host.judge(error, resident).details
+        reply.error_message = host.judge(error, local).details
     await sink(reply)
 
 

@@ -2,7 +2,7 @@
 
 from sidecar.calls import caller
 from sidecar.front.service import Service
-from sidecar.front.shutdown import Farewell
+from sidecar.front.shutdown import GracefulShutdown
 from sidecar.grpc_port import server
 from sidecar.relay.listener import Listener
 from sidecar.settings import Address, Settings, Transport
@@ -12,17 +12,21 @@ _LOOPBACK = "127.0.0.1"
 
 class Port:
     def __init__(
-        self, settings: Settings, service: Service, health: server.Health, farewell: Farewell
+        self,
+        settings: Settings,
+        service: Service,
+        health: server.Health,
+        shutdown: GracefulShutdown,
     ) -> None:
         self._settings, limits = settings, settings.limits
         relayed = settings.transport is Transport.RELAY
         self._relay = None
         if relayed:
-            self._relay = Listener(service, farewell, limits.request_bytes, limits.connection_age_s)
+            self._relay = Listener(service, shutdown, limits.request_bytes, limits.connection_age_s)
         self.grpc = server.create(
             service,
             health,
-            farewell,
+            shutdown,
             limits.message_bytes,
             0 if relayed else limits.connection_age_s,
             [caller.RelayOnly()] if relayed else [],

@@ -16,7 +16,7 @@ from sidecar.calls import call as calls
 from sidecar.calls import caller
 from sidecar.calls.call import Call, CallError
 from sidecar.front.service import Service
-from sidecar.front.shutdown import Farewell
+from sidecar.front.shutdown import GracefulShutdown
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -28,7 +28,7 @@ _OVERSIZE_ACCEPTED = 4
 def create(
     service: Service,
     health: "Health",
-    farewell: Farewell,
+    shutdown: GracefulShutdown,
     max_message_bytes: int,
     connection_age_s: float,
     interceptors: Sequence[grpc.aio.ServerInterceptor],
@@ -52,7 +52,7 @@ def create(
         ],
     )
     methods = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods
-    handlers = {method.name: _unary(service, farewell, method.name) for method in methods}
+    handlers = {method.name: _unary(service, shutdown, method.name) for method in methods}
     handlers["ModelStreamInfer"] = _streaming(service)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(calls.SERVICE, handlers)])
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
@@ -71,20 +71,20 @@ def call_of(method: str, payload: bytes, context: Context) -> Call:
 
 
 def _unary(
-    service: Service, farewell: Farewell, method: str
+    service: Service, shutdown: GracefulShutdown, method: str
 ) -> "grpc.RpcMethodHandler[bytes, bytes]":
     async def handle(payload: bytes, context: Context) -> bytes:
         call = call_of(method, payload, context)
         call.when_sent = partial(_when_done, context)
         if not call.hop:
-            farewell.note_call()
+            shutdown.note_call()
         try:
             reply = await service.call(call)
         except CallError as error:
             _end_with(error, call, context)
             reply = b""
         if not call.hop:
-            await farewell.leave_to_reply()
+            await shutdown.leave_to_reply()
         return reply
 
     return grpc.unary_unary_rpc_method_handler(handle)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sidecar.http2 import frames, headers
-from sidecar.http2.flood_budget import Patience
+from sidecar.http2.flood_budget import FloodBudget
 from sidecar.http2.frames import (
     ACK,
     CONTINUATION,
@@ -17,9 +17,9 @@ from sidecar.http2.frames import (
     PRIORITIZED,
     WINDOW_UPDATE,
     WORD,
-    Breach,
     Code,
     Frame,
+    ProtocolError,
 )
 from sidecar.http2.headers import Headers
 from sidecar.http2.outbox import Outbox
@@ -37,7 +37,7 @@ _CREDIT_BYTES = LARGEST // 2
 _LEAVING = b"goodbye!"
 
 
-class Terms(NamedTuple):
+class ConnectionLimits(NamedTuple):
     """What this end accepts."""
 
     window_bytes: int  # Of each stream. No less than the default, which holds until it is heard.
@@ -46,15 +46,17 @@ class Terms(NamedTuple):
 
 
 class Connection:
-    def __init__(self, terms: Terms, wake: Callable[[], None], accept: Accept | None = None):
+    def __init__(
+        self, terms: ConnectionLimits, wake: Callable[[], None], accept: Accept | None = None
+    ):
         """With `accept`, which gives each new stream its handler, this end is the server."""
         self.outbox = Outbox(wake)
         self.streams: dict[int, Stream] = {}
-        self.patience = Patience() if accept else None
+        self.flood_budget = FloodBudget() if accept else None
         self.greeted = False  # The other end's first settings have come.
         self.leaving = False  # No stream should be opened any more.
         self.failure = ""
-        self._terms, self._accept = terms, accept
+        self._limits, self._accept = terms, accept
         self._reader = frames.Reader(frames.PREFACE if accept else b"")
         self._decoder = headers.Decoder(terms.header_bytes)
         self._backlog: list[Frame] = []
@@ -93,7 +95,7 @@ class Connection:
                 arrived, self._backlog = self._backlog + arrived, []
             if not self.greeted and arrived:
                 if arrived[0][0] != frames.SETTINGS or arrived[0][1] & ACK:
-                    raise Breach("the first frame is not SETTINGS")
+                    raise ProtocolError("the first frame is not SETTINGS")
             for kind, flags, stream_id, payload in (rest := iter(arrived)):
                 if self._unfinished:
                     self._on_continuation(kind, flags, stream_id, payload)
@@ -110,9 +112,9 @@ class Connection:
                 if self._effort >= _EFFORT or self.failure:
                     self._backlog = [] if self.failure else list(rest)
                     return bool(self._backlog)
-        except Breach as breach:
-            self._say_goaway(breach.code, str(breach))
-            self.fail(str(breach))
+        except ProtocolError as error:
+            self._say_goaway(error.code, str(error))
+            self.fail(str(error))
         return False
 
     def ping(self, payload: bytes = bytes(8)) -> None:
@@ -126,7 +128,7 @@ class Connection:
             self.outbox.frame(frames.GOAWAY, 0, 0, WORD.pack(LARGEST) + WORD.pack(Code.NO_ERROR))
             self.ping(_LEAVING)
 
-    def shut_door(self) -> None:
+    def refuse_new_streams(self) -> None:
         if self._last_served is None:
             self._say_goaway(Code.NO_ERROR)
 
@@ -139,7 +141,7 @@ class Connection:
             stream.close(Reset(Code.INTERNAL_ERROR, self.failure))
 
     def _greet(self) -> None:
-        terms = self._terms
+        terms = self._limits
         settings = {
             frames.INITIAL_WINDOW_SIZE: terms.window_bytes,
             frames.MAX_FRAME_SIZE: frames.ACCEPTED_FRAME_BYTES,
@@ -179,7 +181,7 @@ class Connection:
             block = frames.unpadded(block)
         if flags & PRIORITIZED:
             if len(block) < 5:
-                raise Breach("HEADERS cut short", Code.FRAME_SIZE_ERROR)
+                raise ProtocolError("HEADERS cut short", Code.FRAME_SIZE_ERROR)
             block = block[5:]
         if flags & END_HEADERS:
             self._on_block(flags, stream_id, block)
@@ -190,10 +192,10 @@ class Connection:
         assert self._unfinished
         first_flags, first_id, block = self._unfinished
         if (kind, stream_id) != (CONTINUATION, first_id):
-            raise Breach("a header block is interrupted")
+            raise ProtocolError("a header block is interrupted")
         self._tolerate("CONTINUATION frames")
         block += payload
-        if len(block) > self._terms.header_bytes:
+        if len(block) > self._limits.header_bytes:
             raise self._decoder.too_large()
         if flags & END_HEADERS:
             self._unfinished = None
@@ -209,7 +211,7 @@ class Connection:
             self._last_id = stream_id
             self._effort += _REQUEST_EFFORT
             stream = self._add(stream_id)
-            if self._last_served is not None or len(self.streams) > self._terms.streams:
+            if self._last_served is not None or len(self.streams) > self._limits.streams:
                 stream.reset(Code.REFUSED_STREAM)
                 self._tolerate("streams")
                 return
@@ -223,12 +225,12 @@ class Connection:
             self._tolerate("frames for closed streams")
             return
         elif self._accept and not flags & END_STREAM:
-            raise Breach("trailers that do not end their stream")
+            raise ProtocolError("trailers that do not end their stream")
         stream.receive_headers(found, (flags & END_STREAM) != 0)
 
     def _on_control(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
         if stream_id and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY):
-            raise Breach(f"a frame of kind {kind} on a stream")
+            raise ProtocolError(f"a frame of kind {kind} on a stream")
         match kind:
             case frames.RST_STREAM:
                 self._tolerate("resets")
@@ -245,37 +247,37 @@ class Connection:
                 self._tolerate("GOAWAY frames")
                 self._on_goaway(payload)
             case frames.PUSH_PROMISE | frames.CONTINUATION:
-                raise Breach(f"a frame of kind {kind} out of place")
+                raise ProtocolError(f"a frame of kind {kind} out of place")
             case frames.PRIORITY if not stream_id:
-                raise Breach("PRIORITY for no stream")
+                raise ProtocolError("PRIORITY for no stream")
             case frames.PRIORITY if len(payload) != 5:
-                raise Breach(f"PRIORITY of {len(payload)} bytes", Code.FRAME_SIZE_ERROR)
+                raise ProtocolError(f"PRIORITY of {len(payload)} bytes", Code.FRAME_SIZE_ERROR)
             case _:  # PRIORITY, and extensions.
                 self._tolerate("frames that mean nothing here")
 
     def _on_window_update(self, stream_id: int, increment: int) -> None:
-        if self.patience:
+        if self.flood_budget:
             self._tolerate("window updates")
         if not increment:
-            raise Breach("a window update of zero")
+            raise ProtocolError("a window update of zero")
         if not stream_id:
             self.outbox.widen(increment)
             if self.outbox.window > LARGEST:
-                raise Breach("the connection's window overflows", Code.FLOW_CONTROL_ERROR)
+                raise ProtocolError("the connection's window overflows", Code.FLOW_CONTROL_ERROR)
         elif stream := self.streams.get(stream_id) or self._closed(stream_id):
             stream.widen(increment)
 
     def _on_ping(self, flags: int, payload: bytes) -> None:
         if len(payload) != 8:
-            raise Breach(f"a ping of {len(payload)} bytes", Code.FRAME_SIZE_ERROR)
+            raise ProtocolError(f"a ping of {len(payload)} bytes", Code.FRAME_SIZE_ERROR)
         if not flags & ACK:
             self.outbox.frame(frames.PING, ACK, 0, payload)
         elif payload == _LEAVING and self.leaving:
-            self.shut_door()
+            self.refuse_new_streams()
 
     def _on_settings(self, flags: int, payload: bytes) -> None:
         if len(payload) % frames.SETTING.size or (flags & ACK and payload):
-            raise Breach(f"settings of {len(payload)} bytes", Code.FRAME_SIZE_ERROR)
+            raise ProtocolError(f"settings of {len(payload)} bytes", Code.FRAME_SIZE_ERROR)
         if flags & ACK:
             return
         window = self._send_window
@@ -284,15 +286,15 @@ class Connection:
                 case frames.HEADER_TABLE_SIZE if value < headers.TABLE_BYTES:
                     self.outbox.give_up_table()
                 case frames.ENABLE_PUSH if value > (1 if self._accept else 0):
-                    raise Breach(f"ENABLE_PUSH is {value}")
+                    raise ProtocolError(f"ENABLE_PUSH is {value}")
                 case frames.MAX_CONCURRENT_STREAMS:
                     self._open_limit = value
                 case frames.INITIAL_WINDOW_SIZE if value > LARGEST:
-                    raise Breach(f"a window of {value} bytes", Code.FLOW_CONTROL_ERROR)
+                    raise ProtocolError(f"a window of {value} bytes", Code.FLOW_CONTROL_ERROR)
                 case frames.INITIAL_WINDOW_SIZE:
                     window = value
                 case frames.MAX_FRAME_SIZE if not frames.DEFAULT_FRAME_BYTES <= value < 2**24:
-                    raise Breach(f"MAX_FRAME_SIZE is {value}")
+                    raise ProtocolError(f"MAX_FRAME_SIZE is {value}")
                 case frames.MAX_FRAME_SIZE:
                     self.outbox.frame_bytes = value
         change, self._send_window = window - self._send_window, window
@@ -304,27 +306,27 @@ class Connection:
 
     def _on_goaway(self, payload: bytes) -> None:
         if len(payload) < 8:
-            raise Breach("GOAWAY cut short", Code.FRAME_SIZE_ERROR)
+            raise ProtocolError("GOAWAY cut short", Code.FRAME_SIZE_ERROR)
         if not self._accept:  # A client's says only that it takes no pushes.
             self.leaving, last_id = True, frames.word_of(payload[:4]) & LARGEST
             for stream in [s for s in self.streams.values() if s.id > last_id]:
                 stream.close(Reset(Code.REFUSED_STREAM, "the server is going away"))
 
     def _add(self, stream_id: int) -> Stream:
-        serving, window = self._accept is not None, self._terms.window_bytes
+        serving, window = self._accept is not None, self._limits.window_bytes
         stream = Stream(stream_id, serving, self.outbox, self._send_window, window, self.streams)
         self.streams[stream_id] = stream
         return stream
 
     def _closed(self, stream_id: int) -> Stream | None:
-        """Frames can cross a reset, and are dropped. A stream that was never open is a breach."""
+        """Frames can cross a reset, and are dropped. A stream that was never open is an error."""
         if stream_id > self._last_id or not stream_id % 2:
-            raise Breach(f"stream {stream_id} was never opened")
+            raise ProtocolError(f"stream {stream_id} was never opened")
         return None
 
     def _tolerate(self, what: str, amount: int = 1) -> None:
         self._effort += amount
-        if self.patience and not self.patience.spend(amount, what, self.outbox.work):
+        if self.flood_budget and not self.flood_budget.spend(amount, what, self.outbox.work):
             self.go_away()  # It costs an honest client nothing but a new connection.
 
     def _credit(self, size_bytes: int) -> None:

@@ -4,7 +4,7 @@ One balance covers every such flood, and any mix of them. Work earns, as each re
 such frames from an honest client, and so does time.
 """
 
-from sidecar.http2.frames import Breach, Code
+from sidecar.http2.frames import Code, ProtocolError
 
 _RESERVE = 4096.0
 _OVERDRAFT = 8192.0  # Enough to cancel every stream while being asked to leave.
@@ -12,7 +12,7 @@ _PER_SECOND = 256.0
 _PER_WORK = 4.0
 
 
-class Patience:
+class FloodBudget:
     def __init__(self) -> None:
         self._balance, self._work_counted = _RESERVE, 0
 
@@ -24,5 +24,5 @@ class Patience:
         earned, self._work_counted = (work - self._work_counted) * _PER_WORK, work
         self._balance = min(self._balance + earned, _RESERVE) - amount
         if self._balance < -_OVERDRAFT:
-            raise Breach(f"too many {what}", Code.ENHANCE_YOUR_CALM)
+            raise ProtocolError(f"too many {what}", Code.ENHANCE_YOUR_CALM)
         return self._balance >= 0

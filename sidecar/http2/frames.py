@@ -40,7 +40,7 @@ class Code(IntEnum):
     ENHANCE_YOUR_CALM = 11
 
 
-class Breach(Exception):
+class ProtocolError(Exception):
     """The other end has broken the protocol or a limit, and the connection cannot go on."""
 
     def __init__(self, reason: str, code: Code = Code.PROTOCOL_ERROR) -> None:
@@ -69,7 +69,7 @@ class Reader:
         while at + 9 <= size:
             word, flags, stream_id = _unpack_head(data, at)
             if word >= _TOO_LONG:
-                raise Breach(f"a frame of {word >> 8} bytes", Code.FRAME_SIZE_ERROR)
+                raise ProtocolError(f"a frame of {word >> 8} bytes", Code.FRAME_SIZE_ERROR)
             start = at + 9
             end = start + (word >> 8)
             if end > size:
@@ -83,19 +83,19 @@ class Reader:
     def _past_preface(self, data: bytes) -> bytes:
         common = min(len(self._preface), len(data))
         if data[:common] != self._preface[:common]:
-            raise Breach("this port speaks HTTP/2 only")
+            raise ProtocolError("this port speaks HTTP/2 only")
         self._preface = self._preface[common:]
         return data[common:]
 
 
 def unpadded(payload: bytes) -> bytes:
     if not payload or payload[0] >= len(payload):
-        raise Breach("more padding than frame")
+        raise ProtocolError("more padding than frame")
     return payload[1 : len(payload) - payload[0]]
 
 
 def word_of(payload: bytes) -> int:
     """The payload of RST_STREAM or WINDOW_UPDATE."""
     if len(payload) != 4:
-        raise Breach(f"{len(payload)} bytes where four belong", Code.FRAME_SIZE_ERROR)
+        raise ProtocolError(f"{len(payload)} bytes where four belong", Code.FRAME_SIZE_ERROR)
     return int.from_bytes(payload)

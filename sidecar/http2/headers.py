@@ -5,7 +5,7 @@ from typing import cast
 
 import hpack
 
-from sidecar.http2.frames import Breach, Code
+from sidecar.http2.frames import Code, ProtocolError
 
 Headers = tuple[tuple[bytes, bytes], ...]
 
@@ -40,7 +40,7 @@ class Decoder:
         except hpack.OversizedHeaderListError:
             raise self.too_large() from None
         except (hpack.HPACKError, ValueError):  # The latter from hpack 4.1, for a huge index.
-            raise Breach("headers that cannot be decoded", Code.COMPRESSION_ERROR) from None
+            raise ProtocolError("headers that cannot be decoded", Code.COMPRESSION_ERROR) from None
         # Each insertion makes a new first entry, or empties the table. A resize comes first.
         resized = block[:1] != b"" and block[0] >> 5 == 1
         if resized or (entries[0] if entries else None) is not newest:
@@ -51,5 +51,7 @@ class Decoder:
             self.known[block] = headers
         return headers
 
-    def too_large(self) -> Breach:
-        return Breach(f"more than {self._limit_bytes} bytes of headers", Code.ENHANCE_YOUR_CALM)
+    def too_large(self) -> ProtocolError:
+        return ProtocolError(
+            f"more than {self._limit_bytes} bytes of headers", Code.ENHANCE_YOUR_CALM
+        )

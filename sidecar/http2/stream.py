@@ -17,8 +17,8 @@ from sidecar.http2.frames import (
     RST_STREAM,
     WINDOW_UPDATE,
     WORD,
-    Breach,
     Code,
+    ProtocolError,
 )
 from sidecar.http2.headers import Headers
 from sidecar.http2.outbox import Outbox, Piece
@@ -188,7 +188,7 @@ class Stream:
 
     def receive_headers(self, headers: Headers, end: bool) -> None:
         if self._got_end:
-            raise Breach(f"HEADERS after the end of stream {self.id}")
+            raise ProtocolError(f"HEADERS after the end of stream {self.id}")
         self._got_headers, self._got_end = True, end
         self.handler.on_headers(headers, end)
         if end and not self._serving:
@@ -196,12 +196,14 @@ class Stream:
 
     def receive_data(self, data: bytes, frame_bytes: int, end: bool) -> None:
         if self._got_end:
-            raise Breach(f"DATA after the end of stream {self.id}")
+            raise ProtocolError(f"DATA after the end of stream {self.id}")
         if not self._got_headers:
-            raise Breach(f"DATA before the headers of stream {self.id}")
+            raise ProtocolError(f"DATA before the headers of stream {self.id}")
         self._receive_window -= frame_bytes
         if self._receive_window < 0:
-            raise Breach(f"DATA past the window of stream {self.id}", Code.FLOW_CONTROL_ERROR)
+            raise ProtocolError(
+                f"DATA past the window of stream {self.id}", Code.FLOW_CONTROL_ERROR
+            )
         self._got_end = end
         self.handler.on_data(data, end)
         if not end:
@@ -214,7 +216,9 @@ class Stream:
         """A change of settings can narrow it too, to below zero."""
         self._send_window += size_bytes
         if self._send_window > LARGEST:
-            raise Breach(f"the window of stream {self.id} overflows", Code.FLOW_CONTROL_ERROR)
+            raise ProtocolError(
+                f"the window of stream {self.id} overflows", Code.FLOW_CONTROL_ERROR
+            )
         if self.queued_bytes:
             self._line_up()
 

@@ -48,8 +48,8 @@ def _name(field: Field, name: str) -> Iterator[Flaw]:
     elif len(name) > MAX_NAME_LENGTH:
         yield Flaw(field, f"has {len(name)} characters. Keep it to {MAX_NAME_LENGTH}.")
     elif not _NAME.fullmatch(name):
-        mended = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("_.-")
-        example = f", as in {mended}" if mended and "://" not in name else ""
+        fixed = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("_.-")
+        example = f", as in {fixed}" if fixed and "://" not in name else ""
         yield Flaw(
             field,
             f"{shown(name)} cannot be a model's name. Start with a letter or digit, and use only "

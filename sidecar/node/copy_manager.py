@@ -11,7 +11,7 @@ from mesh.spec import Spec
 from mesh.state import Copy, CopyState, Fault, Part, Revision
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import log
-from sidecar.node.local_copy import Household, Resident
+from sidecar.node.local_copy import CopyDependencies, LocalCopy
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
 from sidecar.settings import Settings
@@ -22,7 +22,7 @@ from sidecar.triton.names import triton_name
 from sidecar.triton.repository import Repository
 
 
-class Keeper:
+class CopyManager:
     def __init__(
         self,
         settings: Settings,
@@ -32,10 +32,10 @@ class Keeper:
         storage: Storage,
         loader: Loader,
     ) -> None:
-        self.residents: dict[Slot, Resident] = {}
+        self.local_copies: dict[Slot, LocalCopy] = {}
         self.changed = Pulse()
         self._settings, self._view, self._membership = settings, view, membership
-        self._house = Household(
+        self._dependencies = CopyDependencies(
             repository,
             storage,
             loader,
@@ -59,15 +59,15 @@ class Keeper:
                 self._step()
 
     def held(self) -> dict[Slot, Copy]:
-        return {slot: resident.copy for slot, resident in self.residents.items()}
+        return {slot: local.copy for slot, local in self.local_copies.items()}
 
     async def await_losses_noted(self, timeout_s: float) -> None:
         """The planner answers a lost copy with an order to unload. A copy that turns out to be
         there after all must not be adopted while such an order stands."""
 
         def noted() -> bool:
-            orders = self._view.fleet.book(self._membership.node.id).orders
-            return not self._view.current or not (self.residents or orders)
+            orders = self._view.fleet.ledger(self._membership.node.id).orders
+            return not self._view.current or not (self.local_copies or orders)
 
         if self._membership.has_registered:
             await self._view.changed.until(noted, timeout_s)
@@ -75,7 +75,7 @@ class Keeper:
     def adopt(self, index: Mapping[str, Loaded | None]) -> None:
         """Take over what Triton holds from before. The planner says whether it stays."""
         node = self._membership.node
-        for (model, _), staged in self._house.repository.staged.items():
+        for (model, _), staged in self._dependencies.repository.staged.items():
             revision = staged.revision
             states = [index.get(triton_name(model, revision, part)) for part in revision.parts]
             if not states[0]:
@@ -86,16 +86,16 @@ class Keeper:
             )
             state = CopyState.READY if whole else CopyState.UNLOADING
             log.info("found a copy in Triton", model=model, revision=revision.id, state=state)
-            self._house.loader.claim(model, revision)
+            self._dependencies.loader.claim(model, revision)
             copy = Copy(model, revision.id, node.id, state, 0, size, revision.helpers, served=whole)
             self._start(copy, revision)
 
-    def audit(self, ready: list[Resident], index: Mapping[str, Loaded | None]) -> None:
+    def audit(self, ready: list[LocalCopy], index: Mapping[str, Loaded | None]) -> None:
         """Withdraw copies that were `ready` before the index was asked for, and are not in it."""
-        for resident in ready:
-            model, revision = resident.copy.model, resident.revision
+        for local in ready:
+            model, revision = local.copy.model, local.revision
             if not all(index.get(triton_name(model, revision, part)) for part in revision.parts):
-                resident.fail(Fault.LOST, "Triton no longer has it loaded")
+                local.fail(Fault.LOST, "Triton no longer has it loaded")
 
     def _notice(self, touched: Touched) -> None:
         me = self._membership.node.id
@@ -105,7 +105,7 @@ class Keeper:
             if status is None or any(order.node == me for order in status.assignments):
                 self._stale.set()
                 break
-        failed = (r for r in self.residents.values() if r.copy.state is CopyState.FAILED)
+        failed = (r for r in self.local_copies.values() if r.copy.state is CopyState.FAILED)
         if me in touched.nodes or any(failed):
             self._stale.set()
         self._untidy.set()
@@ -118,35 +118,37 @@ class Keeper:
                 case rules.Load(copy, revision):
                     self._start(copy, revision)
                 case rules.Unload(copy) | rules.Amend(copy):
-                    self.residents[slot].become(copy)
+                    self.local_copies[slot].become(copy)
                 case rules.Forget():
-                    self._forget(self.residents[slot])
+                    self._forget(self.local_copies[slot])
 
     def _start(self, copy: Copy, revision: Revision) -> None:
-        resident = self.residents[copy.model, copy.revision] = Resident(copy, revision, self._house)
-        self._report(resident)
-        self._tasks.create_task(self._host(resident))
+        local = self.local_copies[copy.model, copy.revision] = LocalCopy(
+            copy, revision, self._dependencies
+        )
+        self._report(local)
+        self._tasks.create_task(self._host(local))
 
-    async def _host(self, resident: Resident) -> None:
-        await resident.live()
-        if resident.copy.problem:
-            resident.become(rules.moved(resident.copy, CopyState.FAILED))
+    async def _host(self, local: LocalCopy) -> None:
+        await local.live()
+        if local.copy.problem:
+            local.become(rules.moved(local.copy, CopyState.FAILED))
         else:
-            self._forget(resident)
+            self._forget(local)
 
-    def _report(self, resident: Resident) -> None:
-        if self.residents.get((resident.copy.model, resident.copy.revision)) is resident:
-            self._membership.put(resident.copy)
+    def _report(self, local: LocalCopy) -> None:
+        if self.local_copies.get((local.copy.model, local.copy.revision)) is local:
+            self._membership.put(local.copy)
             self._stale.set()
             self.changed.fire()
 
-    def _forget(self, resident: Resident) -> None:
-        slot = resident.copy.model, resident.copy.revision
-        if self.residents.get(slot) is not resident:
+    def _forget(self, local: LocalCopy) -> None:
+        slot = local.copy.model, local.copy.revision
+        if self.local_copies.get(slot) is not local:
             return
-        del self.residents[slot]
-        self._membership.delete(key_of(resident.copy))
-        if staged := self._house.repository.staged.get(slot):
+        del self.local_copies[slot]
+        self._membership.delete(key_of(local.copy))
+        if staged := self._dependencies.repository.staged.get(slot):
             staged.used_at = time.time()
         self._stale.set()
         self._untidy.set()
@@ -163,8 +165,8 @@ class Keeper:
             # Until Triton has been asked, any folder may belong to a copy that it has loaded.
             if self._view.current and self._membership.node.triton_up:
                 try:
-                    await self._house.repository.tidy(
-                        self.residents.__contains__, wanted, self._settings.disk_cache_bytes
+                    await self._dependencies.repository.tidy(
+                        self.local_copies.__contains__, wanted, self._settings.disk_cache_bytes
                     )
                 except OSError as error:
                     log.warning("cannot clean up the model folder", cause=str(error))
@@ -172,7 +174,9 @@ class Keeper:
 
     async def _correct(self, model: str, revision: Revision) -> tuple[Part, ...]:
         gpu_count = len(self._membership.node.capacity.gpu_bytes)
-        return await self._house.loader.corrected(self._spec(model, revision), revision, gpu_count)
+        return await self._dependencies.loader.corrected(
+            self._spec(model, revision), revision, gpu_count
+        )
 
     def _spec(self, model: str, revision: Revision) -> Spec:
         return self._view.fleet.specs.get(model) or Spec(model, revision.recipe)

@@ -8,7 +8,7 @@ from mesh.drain import Drain
 from mesh.state import Phase
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import log
-from sidecar.node.copy_manager import Keeper
+from sidecar.node.copy_manager import CopyManager
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
 from sidecar.settings import Settings
@@ -18,13 +18,13 @@ _TICK_S = 0.05
 
 class Drainer:
     def __init__(
-        self, settings: Settings, view: View, membership: Membership, keeper: Keeper
+        self, settings: Settings, view: View, membership: Membership, copies: CopyManager
     ) -> None:
         self.drain = Drain()
         self.terminated_at = 0.0  # Once set, the process exits when drained, and cannot go back.
         self.changed = Pulse()
         self._settings, self._view = settings, view
-        self._membership, self._keeper = membership, keeper
+        self._membership, self._copies = membership, copies
 
     def begin(self, terminate: bool = False) -> None:
         if terminate and not self.terminated_at:
@@ -47,13 +47,13 @@ class Drainer:
                 rules.advance(
                     self.drain,
                     self._view.fleet,
-                    self._keeper.held().values(),
+                    self._copies.held().values(),
                     time.monotonic(),
                     settings.drain_timeout_s,
                     linger_s,
                 )
             )
-            await self._keeper.changed.wait(_TICK_S)
+            await self._copies.changed.wait(_TICK_S)
 
     def _set(self, drain: Drain) -> None:
         if drain == self.drain:

@@ -33,7 +33,7 @@ class Inspector:
     def _notice(self, touched: Touched) -> None:
         me = self._membership.node.id
         for model in touched.models:
-            asked = self._fleet.book(me).inspections.get(model)
+            asked = self._fleet.ledger(me).inspections.get(model)
             if asked != self._asked.get(model):
                 self._withdraw(model)
                 if asked:

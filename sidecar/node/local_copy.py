@@ -11,7 +11,7 @@ from mesh import humanize
 from mesh.node import moved
 from mesh.state import Copy, CopyState, Fault, Part, Problem, Revision, copy_name
 from sidecar.base import metrics
-from sidecar.base.concurrency import Pulse, Tokens
+from sidecar.base.concurrency import InFlight, Pulse
 from sidecar.base.log import log
 from sidecar.node.sequences import OpenSequences
 from sidecar.storage import SourceError, Storage
@@ -23,26 +23,26 @@ _REQUEST_PATIENCE_S = 300.0  # Then the unload goes ahead, and Triton finishes w
 
 
 @dataclass(frozen=True, slots=True)
-class Household:
-    """What every resident of a node shares."""
+class CopyDependencies:
+    """What every copy on a node needs."""
 
     repository: Repository
     storage: Storage
     loader: Loader
     load_timeout_s: float
-    report: Callable[["Resident"], None]
+    report: Callable[["LocalCopy"], None]
     reported: Callable[[], Awaitable[None]]
     correct: Callable[[str, Revision], Awaitable[tuple[Part, ...]]]
 
 
-class Resident:
-    def __init__(self, copy: Copy, revision: Revision, house: Household) -> None:
+class LocalCopy:
+    def __init__(self, copy: Copy, revision: Revision, dependencies: CopyDependencies) -> None:
         self.copy, self.revision = copy, revision
         self.name = copy_name(copy.model, copy.revision)
-        self.tokens = Tokens()
+        self.tokens = InFlight()
         self.sequences = OpenSequences()
         self.sequences.idle_s = _sequence_idle_s(copy.corrected or revision.parts)
-        self._house = house
+        self._dependencies = dependencies
         self._changed = Pulse()
         self._triton_gone = False
         self._started_at = time.monotonic()
@@ -58,7 +58,7 @@ class Resident:
         self.copy = copy
         self.sequences.idle_s = _sequence_idle_s(copy.corrected or self.revision.parts)
         self._changed.fire()
-        self._house.report(self)
+        self._dependencies.report(self)
 
     def fail(self, fault: Fault, cause: str) -> None:
         """Withdraw the copy. It is reported as failed, and then cleared away."""
@@ -87,7 +87,7 @@ class Resident:
             await self._changed.until(lambda: self._is(CopyState.UNLOADING))
             await self._unless(lambda: self._triton_gone, self._unload(load))
         finally:
-            self._house.loader.disclaim(self.copy.model, self.revision)
+            self._dependencies.loader.disclaim(self.copy.model, self.revision)
             if load:
                 load.cancel()
 
@@ -95,20 +95,24 @@ class Resident:
         return self.copy.state is state
 
     async def _stage(self) -> None:
-        house = self._house
-        staging = house.repository.stage(self.copy.model, self.revision, house.storage)
+        dependencies = self._dependencies
+        staging = dependencies.repository.stage(
+            self.copy.model, self.revision, dependencies.storage
+        )
         try:
             await self._unless(lambda: not self._is(CopyState.STAGING), staging)
         except SourceError as error:
             self.fail(error.problem.fault, error.problem.cause)
         if self._is(CopyState.STAGING):
             self.become(moved(self.copy, CopyState.LOADING))
-            await house.reported()  # If the load kills the node, the planner must know of it.
+            await (
+                dependencies.reported()
+            )  # If the load kills the node, the planner must know of it.
 
     async def _load(self) -> None:
         try:
-            await self._house.loader.load(self.copy.model, self.revision)
-            corrected = await self._house.correct(self.copy.model, self.revision)
+            await self._dependencies.loader.load(self.copy.model, self.revision)
+            corrected = await self._dependencies.correct(self.copy.model, self.revision)
         except TritonAway as error:
             self.fail(Fault.CRASHED, f"Triton died during the load ({error})")
         except TritonError as error:
@@ -124,12 +128,14 @@ class Resident:
         if "failed to poll" not in cause:
             return cause
         # This is all that Triton says of a config that it cannot take.
-        suspects = ", ".join(self._house.repository.suspects(self.copy.model, self.revision)[:3])
+        suspects = ", ".join(
+            self._dependencies.repository.suspects(self.copy.model, self.revision)[:3]
+        )
         hint = f"it may not know {suspects}" if suspects else "its log has the reason"
         return f"Triton refused config.pbtxt; {hint}"
 
     async def _await_load(self) -> None:
-        timeout_s = self._house.load_timeout_s
+        timeout_s = self._dependencies.load_timeout_s
         if not await self._changed.until(lambda: not self._is(CopyState.LOADING), timeout_s):
             cause = f"the load took more than {humanize.duration(timeout_s)} (--load-timeout)"
             self.fail(Fault.ERROR, cause)
@@ -143,7 +149,9 @@ class Resident:
         broken = self.copy.problem is not None and self.copy.problem.fault is Fault.LOST
         while True:
             with suppress(TritonError):
-                return await self._house.loader.unload(self.copy.model, self.revision, broken)
+                return await self._dependencies.loader.unload(
+                    self.copy.model, self.revision, broken
+                )
             await asyncio.sleep(0.5)
 
     async def _unless(self, stop: Callable[[], bool], work: Coroutine[Any, Any, None]) -> None:

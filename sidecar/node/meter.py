@@ -18,8 +18,8 @@ _SMOOTHING_S = 2.0
 _KEPT_S = 60.0  # For a model that has no copy here.
 
 
-class Dial:
-    """One model's use. Work at its copy runs inside `with dial:`."""
+class UsageCounter:
+    """One model's use. Work at its copy runs inside `with counter:`."""
 
     __slots__ = ("_work_s", "concurrency", "in_flight", "last_used_at", "waiting")
 
@@ -55,31 +55,31 @@ class Dial:
 class Meter:
     def __init__(self, membership: Membership, held: Callable[[], set[str]]) -> None:
         self._membership, self._held = membership, held
-        self._dials: dict[str, Dial] = {}
-        self._moving: set[str] = set()  # The dials that are worth reading.
+        self._counters: dict[str, UsageCounter] = {}
+        self._moving: set[str] = set()  # The counters that are worth reading.
         self._written: dict[str, Usage] = {}
 
-    def dial(self, model: str) -> Dial:
+    def counter(self, model: str) -> UsageCounter:
         self._moving.add(model)
-        dial = self._dials.get(model)
-        if dial is None:
-            dial = self._dials[model] = Dial()
-        return dial
+        counter = self._counters.get(model)
+        if counter is None:
+            counter = self._counters[model] = UsageCounter()
+        return counter
 
     def asked_for(self, model: str) -> None:
         """A request that no copy could take is demand too."""
-        self.dial(model).last_used_at = time.time()
+        self.counter(model).last_used_at = time.time()
 
     @contextmanager
     def waiting(self, model: str) -> Iterator[None]:
-        dial = self.dial(model)
-        dial.waiting += 1
+        counter = self.counter(model)
+        counter.waiting += 1
         if not (model in self._written and self._written[model].waiting):
-            self._write(self._reading(model, dial))  # At once: a caller is waiting for this.
+            self._write(self._reading(model, counter))  # At once: a caller is waiting for this.
         try:
             yield
         finally:
-            dial.waiting -= 1
+            counter.waiting -= 1
 
     async def run(self) -> None:
         swept_at = time.monotonic()
@@ -89,13 +89,13 @@ class Meter:
             await self._read(time.monotonic() - started)
             if started > swept_at + _KEPT_S / 4:
                 swept_at = started
-                await in_slices(list(self._dials), partial(self._sweep, self._held()))
+                await in_slices(list(self._counters), partial(self._sweep, self._held()))
 
     async def _read(self, elapsed_s: float) -> None:
         def read(model: str) -> Usage:
-            dial = self._dials[model]
-            dial.sample(elapsed_s)
-            usage = self._reading(model, dial)
+            counter = self._counters[model]
+            counter.sample(elapsed_s)
+            usage = self._reading(model, counter)
             at_rest = not (usage.busy or usage.waiting or usage.concurrency)
             if at_rest and not worth_writing([usage], self._written):
                 self._moving.discard(model)
@@ -105,20 +105,20 @@ class Meter:
             self._write(usage)
 
     def _sweep(self, held: set[str], model: str) -> None:
-        recent = time.time() - self._dials[model].last_used_at < _KEPT_S
+        recent = time.time() - self._counters[model].last_used_at < _KEPT_S
         if not (recent or model in held or model in self._moving):
-            del self._dials[model]
+            del self._counters[model]
             if usage := self._written.pop(model, None):
                 self._membership.delete(key_of(usage))
 
-    def _reading(self, model: str, dial: Dial) -> Usage:
+    def _reading(self, model: str, counter: UsageCounter) -> Usage:
         return Usage(
             model,
             self._membership.node.id,
-            concurrency=round(dial.concurrency, 1),
-            busy=dial.in_flight > 0 or time.time() - dial.last_used_at < _TICK_S,
-            waiting=dial.waiting > 0,
-            last_used_at=dial.last_used_at,
+            concurrency=round(counter.concurrency, 1),
+            busy=counter.in_flight > 0 or time.time() - counter.last_used_at < _TICK_S,
+            waiting=counter.waiting > 0,
+            last_used_at=counter.last_used_at,
         )
 
     def _write(self, usage: Usage) -> None:

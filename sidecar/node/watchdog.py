@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mesh.state import CopyState, Memory
-from sidecar.base.log import Complaint, log
-from sidecar.node.copy_manager import Keeper
+from sidecar.base.log import ThrottledLog, log
+from sidecar.node.copy_manager import CopyManager
 from sidecar.records.membership import Membership
 from sidecar.settings import Settings
 from sidecar.triton import setup
@@ -27,14 +27,14 @@ class Watchdog:
         triton: Triton,
         repository: Repository,
         membership: Membership,
-        keeper: Keeper,
+        copies: CopyManager,
         sever: Callable[[], Awaitable[None]],
     ) -> None:
         self._sever = sever
-        self.trouble = Complaint("Triton")
+        self.trouble = ThrottledLog("Triton")
         self.triton_version = ""
         self._settings, self._triton, self._repository = settings, triton, repository
-        self._membership, self._keeper = membership, keeper
+        self._membership, self._copies = membership, copies
 
     async def run(self) -> None:
         while True:
@@ -55,11 +55,11 @@ class Watchdog:
         gpus = settings.gpu_memory_bytes
         if gpus is None:
             gpus = await setup.gpu_capacity(settings.triton_metrics)
-        await self._keeper.await_losses_noted(timeout_s=2)
+        await self._copies.await_losses_noted(timeout_s=2)
         index = await triton.index()
         capacity = Memory(settings.memory_bytes, gpus)
         self._membership.describe(replace(self._membership.node, capacity=capacity))
-        self._keeper.adopt(index)
+        self._copies.adopt(index)
         self._membership.describe(replace(self._membership.node, triton_up=True))
         self.trouble.clear()
         log.info("Triton is up", version=self.triton_version, gpus=len(gpus))
@@ -79,16 +79,16 @@ class Watchdog:
         """Catches a restart between two probes, and models unloaded behind the mesh's back."""
         while True:
             await asyncio.sleep(_AUDIT_EVERY_S)
-            residents = self._keeper.residents.values()
-            if ready := [r for r in residents if r.copy.state is CopyState.READY]:
+            local_copies = self._copies.local_copies.values()
+            if ready := [r for r in local_copies if r.copy.state is CopyState.READY]:
                 with suppress(TritonError):  # Control calls can stall while inference goes on.
-                    self._keeper.audit(ready, await self._triton.index())
+                    self._copies.audit(ready, await self._triton.index())
 
     async def _lost(self, cause: str) -> None:
         was_up = self._membership.node.triton_up
-        self.trouble.raise_(cause)
+        self.trouble.report(cause)
         self._membership.describe(replace(self._membership.node, triton_up=False))
-        for resident in list(self._keeper.residents.values()):
-            resident.triton_lost(cause)
+        for local in list(self._copies.local_copies.values()):
+            local.triton_lost(cause)
         if was_up:
             await self._sever()  # Requests inside a hung Triton may yet be answered elsewhere.

@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 from mesh.state import ModelState, Phase
 from sidecar.base.concurrency import in_slices
 from sidecar.page import drains, models, nodes
-from sidecar.page.model_index import Census
+from sidecar.page.model_index import ModelIndex
 from sidecar.page.models import Json
 from sidecar.records.events import Events
 from sidecar.records.view import View
@@ -46,11 +46,11 @@ class Query:
             raise HttpError(f"a page is a number, and a state is one of {states}") from None
 
 
-async def document(view: View, census: Census, events: Events, query: Query) -> Json:
+async def document(view: View, index: ModelIndex, events: Events, query: Query) -> Json:
     parts: Json = {}
     for part in (_models, _rollouts, _nodes, _drains):
         await asyncio.sleep(0)  # Parts that are each too short to yield would add up.
-        parts |= await part(view, census, query)
+        parts |= await part(view, index, query)
     return parts | {
         "decisions": await _decisions(events, query.model_words),
         "planner": view.election.node if view.election else "",
@@ -58,22 +58,22 @@ async def document(view: View, census: Census, events: Events, query: Query) -> 
     }
 
 
-async def _models(view: View, census: Census, query: Query) -> Json:
-    found = await census.find(query.model_words, query.state)
+async def _models(view: View, index: ModelIndex, query: Query) -> Json:
+    found = await index.find(query.model_words, query.state)
     names, place = _page(found, query.model_page, _MODELS_PER_PAGE)
     rows = await in_slices(names, lambda name: models.row(view.fleet, name))
     return {
-        "states": {state: len(names) for state, names in census.by_state.items()},
+        "states": {state: len(names) for state, names in index.by_state.items()},
         "models": place | {"rows": list(filter(None, rows))},
     }
 
 
-async def _rollouts(view: View, census: Census, _: Query) -> Json:
-    rows = [models.rollout(view.fleet, name) for name in census.rolling_out[:_CHANGES]]
-    return {"rollouts": {"total": len(census.rolling_out), "rows": list(filter(None, rows))}}
+async def _rollouts(view: View, index: ModelIndex, _: Query) -> Json:
+    rows = [models.rollout(view.fleet, name) for name in index.rolling_out[:_CHANGES]]
+    return {"rollouts": {"total": len(index.rolling_out), "rows": list(filter(None, rows))}}
 
 
-async def _nodes(view: View, _: Census, query: Query) -> Json:
+async def _nodes(view: View, _: ModelIndex, query: Query) -> Json:
     everyone = nodes.troubled_first(view.fleet)
     found = [node for node in everyone if nodes.matches(node, query.node_words)]
     shown, place = _page(found, query.node_page, _NODES_PER_PAGE)
@@ -83,7 +83,7 @@ async def _nodes(view: View, _: Census, query: Query) -> Json:
     }
 
 
-async def _drains(view: View, _: Census, __: Query) -> Json:
+async def _drains(view: View, _: ModelIndex, __: Query) -> Json:
     leaving = [n for n in view.fleet.nodes.values() if n.phase not in (Phase.SERVING, Phase.GONE)]
     leaving.sort(key=lambda node: (node.phase is Phase.DRAINED, node.id))
     rows = [await drains.row(view.fleet, node) for node in leaving[:_CHANGES]]

@@ -13,7 +13,7 @@ _MODELS_NAMED = 5
 
 async def row(fleet: Fleet, node: Node) -> Json:
     await asyncio.sleep(0)
-    copies = tuple(fleet.book(node.id).copies.values())
+    copies = tuple(fleet.ledger(node.id).copies.values())
     looks = await in_slices(copies, lambda copy: look(fleet, copy))
     waiting = [copy.model for copy, kind in zip(copies, looks, strict=True) if kind == "leaving"]
     return {

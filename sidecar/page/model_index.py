@@ -23,7 +23,7 @@ _LONGEST_REST_S = 5.0
 _NAMES_PER_STEP = 200
 
 
-class Census:
+class ModelIndex:
     """Sorted names, and the text that finds each. What is said of a model is read afresh."""
 
     def __init__(self) -> None:
@@ -59,18 +59,18 @@ class Census:
         return found
 
 
-class Censuses:
+class ModelIndexCache:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._last, self._due_at = Census(), 0.0
+        self._last, self._due_at = ModelIndex(), 0.0
         self._walking = asyncio.Lock()
 
-    async def recent(self) -> Census:
+    async def recent(self) -> ModelIndex:
         async with self._walking:
             if (began := time.monotonic()) >= self._due_at:
-                census = Census()
-                await in_slices(list(self._fleet.specs), lambda m: census.count(self._fleet, m))
+                index = ModelIndex()
+                await in_slices(list(self._fleet.specs), lambda m: index.count(self._fleet, m))
                 ended = time.monotonic()
                 rest_s = min((ended - began) * _REST_PER_WALK, _LONGEST_REST_S)
-                self._last, self._due_at = census, ended + rest_s
+                self._last, self._due_at = index, ended + rest_s
             return self._last

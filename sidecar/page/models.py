@@ -59,7 +59,7 @@ def look(fleet: Fleet, copy: Copy) -> str:
         return "failed"
     if copy.state in (CopyState.STAGING, CopyState.LOADING):
         return "loading"
-    order = fleet.book(copy.node).orders.get((copy.model, copy.revision))
+    order = fleet.ledger(copy.node).orders.get((copy.model, copy.revision))
     intent = order.intent if order else Intent.KEEP
     if copy.state is CopyState.UNLOADING or intent in (Intent.RELEASED, Intent.UNLOAD):
         return "released"

@@ -26,7 +26,7 @@ def matches(node: Node, words: list[str]) -> bool:
 async def row(fleet: Fleet, node: Node) -> Json:
     await asyncio.sleep(0)
     lapse = fleet.lapsed.get(node.id)
-    copies = lapse.copies if lapse else tuple(fleet.book(node.id).copies.values())
+    copies = lapse.copies if lapse else tuple(fleet.ledger(node.id).copies.values())
     bars = [_Bar("host", node.capacity.host_bytes)]
     bars += [_Bar(f"GPU {index}", size) for index, size in enumerate(node.capacity.gpu_bytes)]
 

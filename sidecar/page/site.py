@@ -10,7 +10,7 @@ from sidecar.admin.specs import Specs, unknown_model
 from sidecar.calls.rights import Rights
 from sidecar.page import guard
 from sidecar.page.document import Query, document
-from sidecar.page.model_index import Censuses
+from sidecar.page.model_index import ModelIndexCache
 from sidecar.records.events import Events
 from sidecar.records.view import View
 
@@ -23,12 +23,12 @@ _TYPES = {
 
 
 def routes(view: View, events: Events, specs: Specs, rights: Rights) -> list[web.RouteDef]:
-    censuses = Censuses(view.fleet)
+    indexes = ModelIndexCache(view.fleet)
 
     async def state(request: web.Request) -> web.Response:
         guard.require_reader(request, rights)
         query = Query.parse(request.query)
-        return web.json_response(await document(view, await censuses.recent(), events, query))
+        return web.json_response(await document(view, await indexes.recent(), events, query))
 
     async def retry(request: web.Request) -> web.Response:
         guard.require_admin(request, rights)

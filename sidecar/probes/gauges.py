@@ -8,8 +8,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from mesh.state import NO_MEMORY, CopyState, Memory, ModelState, Phase
-from sidecar.base.concurrency import Tokens
-from sidecar.node.copy_manager import Keeper
+from sidecar.base.concurrency import InFlight
+from sidecar.node.copy_manager import CopyManager
 from sidecar.node.drainer import Drainer
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
@@ -19,20 +19,25 @@ K = TypeVar("K", bound=str)
 
 class Gauges(Collector):
     def __init__(
-        self, view: View, membership: Membership, keeper: Keeper, drainer: Drainer, work: Tokens
+        self,
+        view: View,
+        membership: Membership,
+        copies: CopyManager,
+        drainer: Drainer,
+        work: InFlight,
     ) -> None:
-        self._view, self._membership, self._keeper = view, membership, keeper
+        self._view, self._membership, self._copies = view, membership, copies
         self._drainer, self._work = drainer, work
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        view, node, held = self._view, self._membership.node, self._keeper.held().values()
+        view, node, held = self._view, self._membership.node, self._copies.held().values()
         leads = view.election is not None and view.election.lease == self._membership.lease
         for name, about, value in (
             ("requests_in_flight", "Requests that this node is working on.", self._work.held),
             ("etcd_up", "1 while the view follows etcd.", view.current and not view.loss),
             ("triton_up", "1 while the local Triton answers.", node.triton_up),
             ("planner", "1 on the elected node.", leads),
-            ("illegible_records", "Stored records that cannot be read.", len(view.illegible)),
+            ("illegible_records", "Stored records that cannot be read.", len(view.corrupt)),
             ("drain_pending_models", "Not yet replaced.", len(self._drainer.drain.waiting_for)),
         ):
             yield GaugeMetricFamily(f"triton_mesh_{name}", about, float(value))

@@ -29,7 +29,7 @@ T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 
-class Illegible(ValueError):
+class CorruptRecord(ValueError):
     """A record that is corrupt, or of a later format."""
 
 
@@ -46,10 +46,10 @@ def decode(data: bytes) -> tuple[Record, bool]:
     try:
         message = records_pb2.Record.FromString(data)
     except DecodeError:
-        raise Illegible("it is corrupt") from None
+        raise CorruptRecord("it is corrupt") from None
     kind = message.WhichOneof("body")
     if message.format != FORMAT or kind is None:
-        raise Illegible(f"it has format {message.format}, and this release reads {FORMAT}")
+        raise CorruptRecord(f"it has format {message.format}, and this release reads {FORMAT}")
     record = read(_CLASSES[kind], getattr(message, kind))
     message.DiscardUnknownFields()
     return record, message.ByteSize() != len(data)
@@ -59,7 +59,7 @@ def read(cls: type[T], message: Message) -> T:
     try:
         record: T = _reader(cast(Any, cls))(message)
     except ValueError as error:
-        raise Illegible(str(error)) from None
+        raise CorruptRecord(str(error)) from None
     return record
 
 

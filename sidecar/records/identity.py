@@ -1,6 +1,6 @@
 """Tells the store that a view was built from apart from a wiped or restored one.
 
-The mesh's id is a random word, followed by the ids of the stores that this one was mended from.
+The mesh's id is a random word, followed by the ids of the stores that this one was rebuilt from.
 """
 
 import secrets
@@ -14,7 +14,7 @@ _ANCESTORS_KEPT = 8
 
 class Verdict(Enum):
     SAME = auto()
-    HEIR = auto()  # Another store, but one that has been mended from ours. Believe it.
+    HEIR = auto()  # Another store, but one that has been rebuilt from ours. Believe it.
     WIPED = auto()
     RESTORED = auto()
 

@@ -13,7 +13,7 @@ from itertools import islice
 from mesh.fleet import Key, Record, key_of
 from mesh.state import Node, Phase
 from sidecar.base.concurrency import Pulse
-from sidecar.base.log import Complaint, log
+from sidecar.base.log import ThrottledLog, log
 from sidecar.etcd.client import MAX_OPERATIONS, Etcd, EtcdError, LeaseGone
 from sidecar.records import codec
 from sidecar.records.keys import Keys
@@ -30,7 +30,7 @@ class Membership:
         self.lease = 0  # 0 while not registered.
         self.has_registered = False
         self.changed = Pulse()
-        self.trouble = Complaint("registration in etcd")
+        self.trouble = ThrottledLog("registration in etcd")
         self._etcd, self._keys, self._ttl_s = etcd, keys, ttl_s
         self._records: dict[Key, Record] = {}
         self._dirty: dict[Key, None] = {}
@@ -79,7 +79,7 @@ class Membership:
             except* LeaseGone:
                 log.warning("the lease has lapsed; registering again")
             except* EtcdError as errors:
-                self.trouble.raise_(errors.exceptions[0])
+                self.trouble.report(errors.exceptions[0])
                 await asyncio.sleep(0.3)
             self.lease = 0
             self.changed.fire()
@@ -109,14 +109,14 @@ class Membership:
             except LeaseGone:
                 raise
             except (EtcdError, _IdTaken) as error:
-                self.trouble.raise_(error)
+                self.trouble.report(error)
                 await asyncio.sleep(0.3)
 
     async def _register(self, lease: int) -> None:
         node_key = key_of(self.node)
         earlier = await self._etcd.get(self._keys.path(node_key))
         if earlier and earlier.lease != lease:
-            with suppress(codec.Illegible):
+            with suppress(codec.CorruptRecord):
                 other, _ = codec.decode(earlier.value)
                 # We hold the port, so whoever registered this address before us is dead.
                 if isinstance(other, Node) and other.address != self.node.address:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mesh.fleet import Change, Fleet, Key, Kind, Record, Touched, key_of
 from sidecar.base.concurrency import Pulse, in_slices
-from sidecar.base.log import Complaint, log
+from sidecar.base.log import ThrottledLog, log
 from sidecar.base.runtime import Freezer
 from sidecar.etcd.client import Compacted, Etcd, EtcdError
 from sidecar.pb import etcd_pb2 as pb
@@ -41,13 +41,13 @@ class View:
         self.synced = False  # It has been whole at least once. While etcd is away it goes stale.
         self.current = False  # It is whole, and the watch stands.
         self.election: Election | None = None
-        self.illegible: set[Key] = set()  # Left alone; the fleet has their last legible form.
+        self.corrupt: set[Key] = set()  # Left alone; the fleet has their last readable form.
         self.mesh_id = b""  # Of the store that the specs and statuses are from.
         self.stored_id = b""
         self.loss: Loss | None = None
         self.on_new_store: list[Callable[[], None]] = []
         self.changed = Pulse()
-        self.trouble = Complaint("etcd")
+        self.trouble = ThrottledLog("etcd")
         self.listeners: list[Callable[[Touched], None]] = []
         self._etcd, self._keys = etcd, keys
         self._versions: dict[Key, int] = {}
@@ -70,7 +70,7 @@ class View:
                 log.info("listing the mesh again", cause=str(error))
                 self._listed = False
             except EtcdError as error:
-                self.trouble.raise_(error)
+                self.trouble.report(error)
             self.current = False
             self.changed.fire()
             await asyncio.sleep(0.2)
@@ -131,8 +131,8 @@ class View:
     def versions(self, keys: Iterable[Key]) -> dict[Key, int]:
         return {key: self._versions.get(key, 0) for key in keys}
 
-    def legible(self, model: str) -> bool:
-        return not self.illegible & {Key(Kind.SPEC, model), Key(Kind.STATUS, model)}
+    def readable(self, model: str) -> bool:
+        return not self.corrupt & {Key(Kind.SPEC, model), Key(Kind.STATUS, model)}
 
     async def _list(self) -> None:
         gone = set(self._versions)
@@ -212,10 +212,10 @@ class View:
         try:
             record, unknown_fields = codec.decode(kv.value)
             if key_of(record) != key:
-                raise codec.Illegible("it belongs under another key")
-        except codec.Illegible as error:
+                raise codec.CorruptRecord("it belongs under another key")
+        except codec.CorruptRecord as error:
             log.error("cannot read a record", key=kv.key.decode(errors="replace"), cause=str(error))
-            self.illegible.add(key)
+            self.corrupt.add(key)
             return []
         if unknown_fields and not self.loss:
             self._with_unknown_fields[key] = kv.value
@@ -225,7 +225,7 @@ class View:
         self._versions.pop(key, None)
         if not self.loss:
             self._with_unknown_fields.pop(key, None)
-        self.illegible.discard(key)
+        self.corrupt.discard(key)
         return key, None
 
     def _apply(self, changes: list[Change]) -> None:

@@ -7,7 +7,7 @@ from typing import cast
 
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import log
-from sidecar.http2.connection import Accept, Connection, Terms
+from sidecar.http2.connection import Accept, Connection, ConnectionLimits
 from sidecar.settings import Address
 
 _PAUSE_BYTES = 256 * 1024
@@ -47,7 +47,7 @@ _flusher_of = lru_cache(maxsize=1)(_Flusher)
 
 
 class Endpoint(asyncio.Protocol):
-    def __init__(self, terms: Terms, accept: Accept | None = None) -> None:
+    def __init__(self, terms: ConnectionLimits, accept: Accept | None = None) -> None:
         self.loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._dialling: asyncio.Task[None] | None = None

@@ -12,7 +12,7 @@ from mesh.traffic.shares import Shares
 from sidecar.base.log import log
 from sidecar.calls.call import SMALL_BYTES, Call, CallError, Full
 from sidecar.front.counting import TALLY
-from sidecar.front.shutdown import Farewell
+from sidecar.front.shutdown import GracefulShutdown
 from sidecar.http2.frames import Code
 from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Reset, Stream
@@ -31,13 +31,13 @@ class Answering(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Desk:
+class RelayContext:
     """What all exchanges share. The bytes that the router cannot see, because they are still
     arriving or have yet to leave, are shared out between connections."""
 
     loop: asyncio.AbstractEventLoop
     service: Answering
-    farewell: Farewell
+    shutdown: GracefulShutdown
     uploads: Shares
     replies: Shares
 
@@ -45,8 +45,8 @@ class Desk:
 class Exchange(Handler):
     __slots__ = (
         "_call",
+        "_context",
         "_declared_bytes",
-        "_desk",
         "_parts",
         "_received_bytes",
         "_reply_bytes",
@@ -56,8 +56,8 @@ class Exchange(Handler):
         "_upload_bytes",
     )
 
-    def __init__(self, desk: Desk, stream: Stream, opening: Opening, peer: str) -> None:
-        self._desk, self._stream = desk, stream
+    def __init__(self, context: RelayContext, stream: Stream, opening: Opening, peer: str) -> None:
+        self._context, self._stream = context, stream
         (metadata, authorization, hop, forget_age_s), timeout_s = opening
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         self._call = Call(
@@ -97,7 +97,7 @@ class Exchange(Handler):
         if self._upload_bytes:
             self._release_upload()
         if self._reply_bytes:
-            self._desk.replies.give_back(self._call.peer, self._reply_bytes)
+            self._context.replies.give_back(self._call.peer, self._reply_bytes)
 
     def tick(self, now: float, elapsed_s: float) -> None:
         """Clients keep their own deadlines, and reset the stream. This is for those that don't."""
@@ -118,7 +118,7 @@ class Exchange(Handler):
         left = 0 if self._declared_bytes is None else PREFIX_BYTES + declared - self._received_bytes
         size_bytes = self._received_bytes - self._upload_bytes + min(left, _AHEAD_BYTES)
 
-        uploads, peer = self._desk.uploads, self._call.peer
+        uploads, peer = self._context.uploads, self._call.peer
         alone = uploads.total == self._upload_bytes
         # A peer's one connection carries every model. Its large uploads must not stop small ones.
         excused = declared <= SMALL_BYTES and uploads.total < uploads.limit * 3 // 4
@@ -132,34 +132,34 @@ class Exchange(Handler):
         """Refuse the request now if it will be refused, or else ask for the rest of it."""
         _, declared = PREFIX.unpack_from(b"".join(self._parts))
         self._declared_bytes = declared
-        self._desk.service.screen(self._call, declared)
+        self._context.service.screen(self._call, declared)
         if declared > SMALL_BYTES:
             self._stream.grant(declared)
 
     def _begin(self) -> None:
-        call, replies = self._call, self._desk.replies
+        call, replies = self._call, self._context.replies
         call.payload = messages.unframed(self._parts)
         if self._upload_bytes:
             self._release_upload()
         if replies.total and replies.held(call.peer) > max(replies.limit - replies.total, 0):
             raise _full(replies, "of replies unread")
-        self._task = self._desk.loop.create_task(self._answer())
+        self._task = self._context.loop.create_task(self._answer())
 
     async def _answer(self) -> None:
-        call, farewell = self._call, self._desk.farewell
+        call, shutdown = self._call, self._context.shutdown
         if not call.hop:
-            farewell.note_call()
+            shutdown.note_call()
         outcome: bytes | CallError
         try:
-            outcome = await self._desk.service.call(call)
+            outcome = await self._context.service.call(call)
         except CallError as error:
             outcome = error.with_traceback(None)  # Its frames hold the payload.
         except Exception:
             log.exception("a request has failed in the sidecar")
             outcome = CallError(StatusCode.INTERNAL, "the sidecar has failed; its log says why")
         call.payload = b""
-        if farewell.holding and not call.hop:
-            await farewell.leave_to_reply()
+        if shutdown.holding and not call.hop:
+            await shutdown.leave_to_reply()
         self._task = None
         if isinstance(outcome, bytes):
             self._reply(outcome)
@@ -167,7 +167,7 @@ class Exchange(Handler):
             self._fail(outcome)
 
     def _reply(self, reply: bytes) -> None:
-        stream, replies, peer = self._stream, self._desk.replies, self._call.peer
+        stream, replies, peer = self._stream, self._context.replies, self._call.peer
         if replies.total >= replies.limit and replies.held(peer):
             details = _full(replies, "of replies unread").details
             self._fail(CallError(StatusCode.RESOURCE_EXHAUSTED, f"it ran, but {details}"))
@@ -182,7 +182,7 @@ class Exchange(Handler):
         self._stream.send_headers(messages.error_head(error, bool(self._call.hop)), True)
 
     def _release_upload(self) -> None:
-        self._desk.uploads.give_back(self._call.peer, self._upload_bytes)
+        self._context.uploads.give_back(self._call.peer, self._upload_bytes)
         self._upload_bytes = 0
 
 

@@ -10,7 +10,7 @@ from grpc import StatusCode
 from sidecar.base.tls import Certificates
 from sidecar.calls.call import CallError, Metadata, Refused
 from sidecar.front.links import Link
-from sidecar.http2.connection import Terms
+from sidecar.http2.connection import ConnectionLimits
 from sidecar.http2.frames import LARGEST, Code
 from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Reset, Stream
@@ -20,7 +20,7 @@ from sidecar.relay.messages import PREFIX, PREFIX_BYTES
 from sidecar.settings import Address
 
 # A reply is wanted whole, so nothing holds it back. An error can be a whole traceback.
-_TERMS = Terms(window_bytes=LARGEST, header_bytes=4 * 2**20)
+_LIMITS = ConnectionLimits(window_bytes=LARGEST, header_bytes=4 * 2**20)
 _OK = (b"grpc-status", b"0")
 _TRIES = (1, 2)  # A request that crosses a GOAWAY has not run, and goes on a new connection.
 _SILENCE = "it has stopped answering"
@@ -155,7 +155,7 @@ class _Reply(Handler):
 class _Upstream(Endpoint):
     def __init__(self, pings: bool) -> None:
         """Pings find a frozen or unreachable peer within 2 s. Triton would hang up on them."""
-        super().__init__(_TERMS)
+        super().__init__(_LIMITS)
         self._pings, self._opened_at = pings, time.monotonic()
         self._silent_ticks = 0
         self._timer = self.loop.call_later(_TICK_S, self._tick)

@@ -10,17 +10,17 @@ from ssl import SSLContext
 from mesh.traffic.shares import Shares
 from sidecar.base.concurrency import Pulse, in_slices
 from sidecar.calls import caller
-from sidecar.front.shutdown import Farewell
-from sidecar.http2.connection import Terms
+from sidecar.front.shutdown import GracefulShutdown
+from sidecar.http2.connection import ConnectionLimits
 from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Stream
 from sidecar.relay import messages
 from sidecar.relay.endpoint import Endpoint
-from sidecar.relay.exchange import STALL_S, Answering, Desk, Exchange
+from sidecar.relay.exchange import STALL_S, Answering, Exchange, RelayContext
 from sidecar.relay.pipe import Pipes
 from sidecar.settings import Address
 
-_TERMS = Terms(window_bytes=256 * 1024, header_bytes=64 * 1024, streams=4096)
+_LIMITS = ConnectionLimits(window_bytes=256 * 1024, header_bytes=64 * 1024, streams=4096)
 _TICK_S = 0.25
 _GREETING_S = 20.0
 _GOAWAY_S = 2.0  # For the answer to the ping behind the first GOAWAY.
@@ -29,10 +29,10 @@ _LINGER_S = 2.0
 
 class Listener:
     def __init__(
-        self, service: Answering, farewell: Farewell, limit_bytes: int, max_age_s: float
+        self, service: Answering, shutdown: GracefulShutdown, limit_bytes: int, max_age_s: float
     ) -> None:
-        self._desk = Desk(
-            asyncio.get_running_loop(), service, farewell, Shares(limit_bytes), Shares(limit_bytes)
+        self._context = RelayContext(
+            asyncio.get_running_loop(), service, shutdown, Shares(limit_bytes), Shares(limit_bytes)
         )
         self._age_s = max_age_s or math.inf
         self._server: asyncio.Server | None = None
@@ -42,8 +42,8 @@ class Listener:
 
     async def open(self, address: Address, inner: Address, tls: SSLContext | None) -> None:
         """Every call but ModelInfer goes to the grpcio server at `inner`."""
-        self._server = await self._desk.loop.create_server(
-            lambda: _Client(self, self._desk, inner, self._age_s * random.uniform(0.9, 1.0)),
+        self._server = await self._context.loop.create_server(
+            lambda: _Client(self, self._context, inner, self._age_s * random.uniform(0.9, 1.0)),
             None if address.is_wildcard else address.host,  # IPv4 and IPv6, as with grpcio.
             address.port,
             backlog=socket.SOMAXCONN,
@@ -77,9 +77,11 @@ class Listener:
 
 
 class _Client(Endpoint):
-    def __init__(self, listener: Listener, desk: Desk, inner: Address, max_age_s: float) -> None:
-        super().__init__(_TERMS, self._accept)
-        self._listener, self._desk, self._pipes = listener, desk, Pipes(inner)
+    def __init__(
+        self, listener: Listener, context: RelayContext, inner: Address, max_age_s: float
+    ) -> None:
+        super().__init__(_LIMITS, self._accept)
+        self._listener, self._context, self._pipes = listener, context, Pipes(inner)
         self._peer, self._opened_at, self._max_age_s = "", time.monotonic(), max_age_s
         self._headers: Headers = ()
         self._opening: messages.Opening | None = None
@@ -112,8 +114,8 @@ class _Client(Endpoint):
 
     def _keep_time(self, now: float) -> None:
         http2, age_s = self.http2, now - self._opened_at
-        assert http2.patience
-        http2.patience.let_pass(_TICK_S)
+        assert http2.flood_budget
+        http2.flood_budget.let_pass(_TICK_S)
         self._pipes.tick()
         for handler in [stream.handler for stream in http2.streams.values()]:
             if isinstance(handler, Exchange):
@@ -126,7 +128,7 @@ class _Client(Endpoint):
         elif age_s > _GREETING_S and not http2.greeted:
             self.abort("it says nothing")
         elif self._leaving_s > _GOAWAY_S:
-            http2.shut_door()
+            http2.refuse_new_streams()
         elif age_s > self._max_age_s:
             http2.go_away()
 
@@ -144,7 +146,7 @@ class _Client(Endpoint):
         if headers is not self._headers:  # Most clients send the same with every request.
             self._headers, self._opening = headers, messages.opening_of(headers)
         if self._opening:
-            return Exchange(self._desk, stream, self._opening, self._peer)
+            return Exchange(self._context, stream, self._opening, self._peer)
         return self._pipes.open(stream, headers, self._peer)
 
     def _hang_up(self, transport: asyncio.Transport) -> None:

@@ -4,7 +4,7 @@ Each side is granted only what the other has taken, so a slow reader slows the s
 """
 
 from sidecar.calls import caller
-from sidecar.http2.connection import Terms
+from sidecar.http2.connection import ConnectionLimits
 from sidecar.http2.frames import DEFAULT_WINDOW_BYTES, Code
 from sidecar.http2.headers import Headers, encode
 from sidecar.http2.stream import Handler, Reset, Stream
@@ -12,7 +12,7 @@ from sidecar.relay.endpoint import Endpoint
 from sidecar.settings import Address
 
 # The window is all that the relay holds of a reply that its client does not read.
-_TERMS = Terms(window_bytes=DEFAULT_WINDOW_BYTES, header_bytes=2**20)
+_LIMITS = ConnectionLimits(window_bytes=DEFAULT_WINDOW_BYTES, header_bytes=2**20)
 # grpcio queues a call even if it is reset at once, and all clients share that queue.
 _ABANDONED_PER_TICK = 256
 _CALLER = caller.HEADER.encode()
@@ -35,7 +35,7 @@ class Pipes:
             return Handler()
         if self._endpoint is None or not self._endpoint.http2.can_open():
             self.close()
-            self._endpoint = Endpoint(_TERMS)
+            self._endpoint = Endpoint(_LIMITS)
             self._endpoint.dial(self._inner)
         passed_on = [(name, value) for name, value in headers if name != _CALLER]
         block = encode([*passed_on, (_CALLER, caller.stamp(peer).encode())])

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from sidecar.rest.errors import Unreadable
+from sidecar.rest.errors import BadJson
 
 T = TypeVar("T")
 Document = dict[str, Any]
@@ -25,7 +25,7 @@ def parse(text: bytes | memoryview) -> Document:
     try:
         document = decoder.decode(str(text, errors="surrogateescape"))
     except (ValueError, RecursionError) as error:
-        raise Unreadable(f"failed to parse the request JSON buffer: {error}") from None
+        raise BadJson(f"failed to parse the request JSON buffer: {error}") from None
     return checked(document, dict, "the request")
 
 
@@ -35,19 +35,19 @@ def dump(value: object) -> bytes:
 
 def checked(value: object, kind: type[T], what: str) -> T:
     if not isinstance(value, kind):
-        raise Unreadable(f"Unable to parse {what}: it must be {_KINDS[kind]}")
+        raise BadJson(f"Unable to parse {what}: it must be {_KINDS[kind]}")
     return value
 
 
 def member(document: Document, key: str, kind: type[T], default: T | None = None) -> T:
     if default is None and key not in document:
-        raise Unreadable(f"Unable to parse '{key}': it is missing")
+        raise BadJson(f"Unable to parse '{key}': it is missing")
     return checked(document.get(key, default), kind, f"'{key}'")
 
 
 def unsigned(value: object, key: str, bits: int = 63) -> int:
     if type(value) is not int or not 0 <= value < 2**bits:
-        raise Unreadable(f"Unable to parse '{key}': it takes integers from 0 to {2**bits - 1}")
+        raise BadJson(f"Unable to parse '{key}': it takes integers from 0 to {2**bits - 1}")
     return value
 
 

@@ -23,7 +23,7 @@ class HttpError(Exception):
     status = 400
 
 
-class Unreadable(HttpError):
+class BadJson(HttpError):
     """The JSON does not parse, or a value has the wrong type. Triton counts that as internal."""
 
     status = 500

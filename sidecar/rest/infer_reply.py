@@ -6,18 +6,18 @@ from tritonclient.grpc import service_pb2 as pb
 
 from sidecar.rest import documents, tensors
 from sidecar.rest.documents import Document
-from sidecar.rest.infer_request import Wishes
+from sidecar.rest.infer_request import OutputFormats
 
 
-def render(reply: bytes, wishes: Wishes) -> tuple[bytes, int]:
+def render(reply: bytes, formats: OutputFormats) -> tuple[bytes, int]:
     """The body, and how much of it is JSON. The binary outputs follow that, in their order."""
     message = pb.ModelInferResponse.FromString(reply)
     outputs, binary = [], []
     contents = iter(message.raw_output_contents)
     for tensor in message.outputs:
         raw = next(contents, b"")
-        outputs.append(_output(tensor, raw, wishes))
-        if wishes.binary(tensor.name):
+        outputs.append(_output(tensor, raw, formats))
+        if formats.binary(tensor.name):
             binary.append(raw)
     head: Document = {"id": message.id} if message.id else {}
     head |= {"model_name": message.model_name, "model_version": message.model_version}
@@ -27,9 +27,9 @@ def render(reply: bytes, wishes: Wishes) -> tuple[bytes, int]:
     return b"".join((text, *binary)), len(text)
 
 
-def _output(tensor: Any, raw: bytes, wishes: Wishes) -> bytes:
+def _output(tensor: Any, raw: bytes, formats: OutputFormats) -> bytes:
     head = {"name": tensor.name, "datatype": tensor.datatype, "shape": list(tensor.shape)}
-    if wishes.binary(tensor.name):
+    if formats.binary(tensor.name):
         return documents.dump(head | {"parameters": {"binary_data_size": len(raw)}})
     return _extended(head, "data", tensors.to_json(tensor.datatype, raw))
 

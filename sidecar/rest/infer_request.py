@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2 as pb
 from sidecar.calls import wire
 from sidecar.rest import documents, tensors
 from sidecar.rest.documents import Document, checked, member, unsigned
-from sidecar.rest.errors import HttpError, Unreadable
+from sidecar.rest.errors import BadJson, HttpError
 
 _RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _MAX_RANK = 256
@@ -21,7 +21,7 @@ _SOURCES = (
 
 
 @dataclass(slots=True)
-class Wishes:
+class OutputFormats:
     """Which outputs the client wants as binary data. gRPC has no place for this."""
 
     default: bool = False
@@ -31,7 +31,7 @@ class Wishes:
         return self.named.get(output, self.default)
 
 
-def from_json(name: str, version: str, body: bytes, json_bytes: int) -> tuple[bytes, Wishes]:
+def from_json(name: str, version: str, body: bytes, json_bytes: int) -> tuple[bytes, OutputFormats]:
     """The body is `json_bytes` of JSON, then the binary inputs in their order."""
     view = memoryview(body)
     document, binary = documents.parse(view[:json_bytes]), view[json_bytes:]
@@ -39,7 +39,7 @@ def from_json(name: str, version: str, body: bytes, json_bytes: int) -> tuple[by
         model_name=name, model_version=version, id=member(document, "id", str, "")
     )
     parameters = member(document, "parameters", dict, {})
-    wishes = Wishes(member(parameters, "binary_data_output", bool, False))
+    formats = OutputFormats(member(parameters, "binary_data_output", bool, False))
     for key, value in parameters.items():
         if key != "binary_data_output":
             _set(message.parameters, key, _reserved(key, value))
@@ -53,11 +53,11 @@ def from_json(name: str, version: str, body: bytes, json_bytes: int) -> tuple[by
         raise HttpError(f"unexpected additional input data for model '{name}'")
 
     for entry in member(document, "outputs", list, []):
-        _add_output(message, checked(entry, dict, "an output"), wishes)
-    return b"".join((message.SerializeToString(), *contents)), wishes
+        _add_output(message, checked(entry, dict, "an output"), formats)
+    return b"".join((message.SerializeToString(), *contents)), formats
 
 
-def from_raw(config: Any, version: str, body: bytes) -> tuple[bytes, Wishes]:
+def from_raw(config: Any, version: str, body: bytes) -> tuple[bytes, OutputFormats]:
     """The whole body is the model's only input, and its size decides the shape."""
     if len(config.input) != 1:
         raise HttpError(
@@ -80,7 +80,7 @@ def from_raw(config: Any, version: str, body: bytes) -> tuple[bytes, Wishes]:
         shape[shape.index(-1)] = count // (-math.prod(shape) or 1)
     message = pb.ModelInferRequest(model_name=config.name, model_version=version)
     message.inputs.add(name=declared.name, datatype=datatype, shape=shape)
-    return message.SerializeToString() + wire.field(_RAW_INPUT, body), Wishes(default=True)
+    return message.SerializeToString() + wire.field(_RAW_INPUT, body), OutputFormats(default=True)
 
 
 def _add_input(message: Any, entry: object, binary: memoryview) -> tuple[bytes | None, memoryview]:
@@ -114,11 +114,11 @@ def _add_input(message: Any, entry: object, binary: memoryview) -> tuple[bytes |
     return bytes(binary[:size]), binary[size:]
 
 
-def _add_output(message: Any, entry: Document, wishes: Wishes) -> None:
+def _add_output(message: Any, entry: Document, formats: OutputFormats) -> None:
     tensor = message.outputs.add(name=member(entry, "name", str))
     parameters = member(entry, "parameters", dict, {})
     # Triton applies `binary_data_output` only to outputs that the request does not name.
-    wishes.named[tensor.name] = member(parameters, "binary_data", bool, False)
+    formats.named[tensor.name] = member(parameters, "binary_data", bool, False)
     if classes := unsigned(parameters.get("classification", 0), "classification"):
         _set(tensor.parameters, "classification", classes)
     _set_shared_memory(tensor, parameters)
@@ -156,7 +156,7 @@ def _set(parameters: Any, key: str, value: object) -> None:
             try:
                 parameter.double_param = float(value)
             except OverflowError:
-                raise Unreadable(f"Unable to parse '{key}': the number is too large") from None
+                raise BadJson(f"Unable to parse '{key}': the number is too large") from None
         case str():
             parameter.string_param = value
         case pb.InferParameter():

@@ -8,7 +8,7 @@ from sidecar.rest import infer_reply, infer_request
 from sidecar.rest.bodies import Bodies
 from sidecar.rest.errors import HttpError
 from sidecar.rest.gateway import MODEL_PATHS, Gateway, named
-from sidecar.rest.infer_request import Wishes
+from sidecar.rest.infer_request import OutputFormats
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 
@@ -21,10 +21,10 @@ class Inference:
         return [web.post(f"{path}/infer", self._infer) for path in MODEL_PATHS]
 
     async def _infer(self, request: web.Request) -> web.Response:
-        payload, wishes = await self._read(request)
+        payload, formats = await self._read(request)
         self._bodies.check(len(payload), "the request, with its tensors in binary form,")
         reply = await self._gateway.send(request, "ModelInfer", payload)
-        render = partial(infer_reply.render, reply, wishes)
+        render = partial(infer_reply.render, reply, formats)
         body, json_bytes = await self._bodies.convert(len(reply), render)
         headers = {"Content-Type": "application/json"}
         if json_bytes < len(body):
@@ -32,7 +32,7 @@ class Inference:
         body, encoding = await self._bodies.compress(request, body)
         return web.Response(body=body, headers=headers | encoding)
 
-    async def _read(self, request: web.Request) -> tuple[bytes, Wishes]:
+    async def _read(self, request: web.Request) -> tuple[bytes, OutputFormats]:
         body, model = await self._bodies.read(request), named(request)
         if json_bytes := _json_bytes(request, len(body)):
             work = partial(infer_request.from_json, **model, body=body, json_bytes=json_bytes)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from sidecar.base.concurrency import Tokens
+from sidecar.base.concurrency import InFlight
 
 _FINISH_S = 10
 _FLUSH_S = 0.5
@@ -22,7 +22,7 @@ class Runner(web.AppRunner):
             handler_cancellation=True,
             shutdown_timeout=_FLUSH_S,
         )
-        self._requests, self._closing = Tokens(), False
+        self._requests, self._closing = InFlight(), False
         app.middlewares.insert(0, self._hold)
 
     async def cleanup(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sidecar.rest import documents
-from sidecar.rest.errors import HttpError, Unreadable
+from sidecar.rest.errors import BadJson, HttpError
 
 _SLICE = 8192
 _LENGTH = struct.Struct("<I")
@@ -53,7 +53,7 @@ def from_json(name: str, datatype: str, count: int, data: object) -> bytes:
         parts.append(_pack(name, datatype, values))
         found += len(values)
     if found != count and datatype != "BYTES":  # Triton counts strings, and has its words for it.
-        raise Unreadable("Unable to parse 'data': Shape does not match true shape of 'data' field")
+        raise BadJson("Unable to parse 'data': Shape does not match true shape of 'data' field")
     return b"".join(parts)
 
 
@@ -96,10 +96,10 @@ def _pack(name: str, datatype: str, values: list[Any]) -> bytes:
     if datatype == "BYTES":
         if types <= {str}:
             return b"".join(string(value.encode(errors="surrogateescape")) for value in values)
-        raise Unreadable(f"Unable to parse 'data': input '{name}' takes strings")
+        raise BadJson(f"Unable to parse 'data': input '{name}' takes strings")
     layout = np.dtype(_LAYOUTS[datatype])
     allowed, widest, expected = _READ_AS[layout.kind]
-    wrong = Unreadable(f"Unable to parse 'data': input '{name}' takes {expected}")
+    wrong = BadJson(f"Unable to parse 'data': input '{name}' takes {expected}")
     if not types <= allowed or (layout.kind == "u" and min(values, default=0) < 0):
         raise wrong
     try:
@@ -116,5 +116,5 @@ def _strings(raw: bytes) -> Iterator[str]:
         start = at + _LENGTH.size
         at = start + int.from_bytes(raw[at:start], "little")
         if at > len(raw):
-            raise Unreadable("the model returned a BYTES tensor that is cut short")
+            raise BadJson("the model returned a BYTES tensor that is cut short")
         yield raw[start:at].decode(errors="surrogateescape")

@@ -11,7 +11,7 @@ from typing import Any
 from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
 
 from sidecar.storage.errors import SourceError, redacted
-from sidecar.storage.failures import Access
+from sidecar.storage.failures import StoreIdentity
 from sidecar.storage.keys import Key, connection_fields, read_key, secrets_of, under_key
 from sidecar.storage.remote import Client, RemoteStore
 from sidecar.storage.sources import Location
@@ -48,7 +48,9 @@ class Clients:
         return RemoteStore(client, access, self._stall_timeout_s, self._limit_bytes), location.path
 
 
-def _client(scheme: str, host: str, query: str, name: str, key_json: str) -> tuple[Client, Access]:
+def _client(
+    scheme: str, host: str, query: str, name: str, key_json: str
+) -> tuple[Client, StoreIdentity]:
     key: Key = json.loads(key_json)
     secrets = (
         *secrets_of(key),
@@ -75,7 +77,7 @@ def _client(scheme: str, host: str, query: str, name: str, key_json: str) -> tup
         raise SourceError(
             f"{scheme}://{host} cannot be opened with {origin}: {why}. Correct the settings."
         ) from None
-    return client, Access(scheme, host, origin, secrets)
+    return client, StoreIdentity(scheme, host, origin, secrets)
 
 
 def _s3(bucket: str, key: Key, options: Any) -> S3Store:

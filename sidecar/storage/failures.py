@@ -7,7 +7,7 @@ from sidecar.storage.errors import SourceError, redacted
 
 
 @dataclass(frozen=True, slots=True)
-class Access:
+class StoreIdentity:
     """Which store is meant, and with what it is reached."""
 
     scheme: str
@@ -23,11 +23,11 @@ class Absent(Exception):
     """The store has no such object."""
 
 
-class Refused(SourceError):
+class StoreRejected(SourceError):
     """The store answered, with an error."""
 
 
-def failure(access: Access, path: str, error: Exception) -> Absent | SourceError:
+def failure(access: StoreIdentity, path: str, error: Exception) -> Absent | SourceError:
     """obstore has one class for most errors, so this goes by the text."""
     url, text = access.url(path), str(error)
     status = _found(r"status code: (\d{3}[ A-Za-z]*)", text).strip()
@@ -36,11 +36,13 @@ def failure(access: Access, path: str, error: Exception) -> Absent | SourceError
     if status:  # The body is left out: it may echo the request and its signature.
         code = redacted(_found(r"<Code>(\w{1,60})</Code>", text), access.secrets)
         suspect = f"the credentials in {access.origin}" if status < "404" else "the store"
-        return Refused(f"{url} was answered with {status}{code and f' ({code})'}. Check {suspect}.")
+        return StoreRejected(
+            f"{url} was answered with {status}{code and f' ({code})'}. Check {suspect}."
+        )
     if re.search("BadSegment|EmptySegment", text):
         return odd_key(url)
     if "MissingContentLength" in text:
-        return Refused(f"{url} is sent without a Content-Length. Serve it as a static file.")
+        return StoreRejected(f"{url} is sent without a Content-Length. Serve it as a static file.")
     text = redacted(text, access.secrets)
     server = _found(r"Error performing [A-Z]+ (https?://[^/\s]+)", text)
     why = (
@@ -54,7 +56,7 @@ def failure(access: Access, path: str, error: Exception) -> Absent | SourceError
     )
 
 
-def no_bucket(access: Access) -> SourceError:
+def no_bucket(access: StoreIdentity) -> SourceError:
     return SourceError(
         f"the bucket {access.host} does not exist. "
         f"Create it, or check its name and the endpoint in {access.origin}."

@@ -15,7 +15,14 @@ from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
 
 from mesh import humanize
 from sidecar.storage.errors import SourceError, changed
-from sidecar.storage.failures import Absent, Access, Refused, failure, no_bucket, odd_key
+from sidecar.storage.failures import (
+    Absent,
+    StoreIdentity,
+    StoreRejected,
+    failure,
+    no_bucket,
+    odd_key,
+)
 from sidecar.storage.files import (
     MAX_FILES,
     File,
@@ -39,7 +46,7 @@ Client = S3Store | GCSStore | AzureStore | HTTPStore
 
 class RemoteStore:
     def __init__(
-        self, client: Client, access: Access, stall_timeout_s: float, limit_bytes: int
+        self, client: Client, access: StoreIdentity, stall_timeout_s: float, limit_bytes: int
     ) -> None:
         self._client, self._access = client, access
         self._stall_timeout_s, self._limit_bytes = stall_timeout_s, limit_bytes
@@ -110,7 +117,7 @@ class RemoteStore:
     async def _head(self, path: str) -> Any:
         try:
             return await self._answer(path, self._client.head_async(path))
-        except Refused:
+        except StoreRejected:
             if not self._web:
                 raise
         # Some servers, and links that redirect to a signed URL, allow only GET.

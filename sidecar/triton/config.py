@@ -182,7 +182,7 @@ def _unescaped(body: bytes, line: int) -> bytes:
     return _ESCAPE.sub(meaning, body)
 
 
-# Tokens to fields.
+# InFlight to fields.
 
 
 @dataclass(frozen=True, slots=True)

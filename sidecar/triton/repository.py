@@ -58,7 +58,7 @@ class Repository:
         for manifest in self._manifests.iterdir():
             try:
                 status, _ = codec.decode(manifest.read_bytes())
-            except codec.Illegible:
+            except codec.CorruptRecord:
                 continue
             if isinstance(status, Status) and (revision := status.target):
                 size_bytes = sum(map(_size_of, self._folders(status.model, revision)))

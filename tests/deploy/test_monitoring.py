@@ -40,7 +40,7 @@ def scraped(tmp_path_factory):
     needing(tools.etcd)
     with needing(Mesh, tmp_path_factory.mktemp("mesh")) as mesh:
         [node] = mesh.start(1)
-        mesh.deploy(mesh.puppet("m").spec())
+        mesh.deploy(mesh.controlled("m").spec())
         mesh.ask("m")
         return node.get("/metrics")[1]
 

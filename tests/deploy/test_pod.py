@@ -13,7 +13,7 @@ from sidecar.local.traffic import Traffic
 from tests.deploy.chart import NAME, NAMESPACE, containers, find, render
 from tests.deploy.kubelet import Kubelet
 from tests.support.certificates import issue
-from tests.support.controlled_models import Puppet
+from tests.support.controlled_models import ControlledModel
 
 
 @pytest.fixture
@@ -42,10 +42,10 @@ def install(kubelet):
 
 @pytest.mark.parametrize("hooked", [True, False], ids=["as rendered", "without the hook"])
 def test_deleting_a_pod_stalls_callers_only_without_tritons_hook(tmp_path, background, hooked):
-    puppet = Puppet(tmp_path, "m")
+    controlled = ControlledModel(tmp_path, "m")
     manifests = render(
         {
-            "models": [{"name": "m", "source": str(puppet.write()), "copies": 1}],
+            "models": [{"name": "m", "source": str(controlled.write()), "copies": 1}],
             "apply": {"wait": True},
             "drain": {"lingerSeconds": 2},
         }
@@ -55,17 +55,17 @@ def test_deleting_a_pod_stalls_callers_only_without_tritons_hook(tmp_path, backg
 
     with Kubelet(tmp_path, manifests) as kubelet:
         nodes = install(kubelet)
-        loaded_on = puppet.await_event("loads", 1)
+        loaded_on = controlled.await_event("loads", 1)
         holder, peer = sorted(nodes, key=lambda pod: pod.name != loaded_on)
         with AdminClient(peer.address(8033)) as admin:
             wait_until(lambda: admin.status("m")[0].state == "ready")
-        puppet.pull("hold-loads")
+        controlled.switch_on("hold-loads")
 
         with Traffic([peer.address(8033)], "m") as through_peer:
             with Traffic([holder.address(8033)], "m") as direct:
                 through_peer.await_more()
                 deletion = background(holder.delete)
-                assert puppet.await_event("loads", 2) == peer.name
+                assert controlled.await_event("loads", 2) == peer.name
                 assert not holder.passes("sidecar", "readinessProbe")
                 assert holder.passes("sidecar", "livenessProbe")
 
@@ -76,7 +76,7 @@ def test_deleting_a_pod_stalls_callers_only_without_tritons_hook(tmp_path, backg
                 assert stalled is not hooked
                 assert holder.passes("triton", "livenessProbe") or not hooked
 
-                puppet.release("hold-loads")
+                controlled.switch_off("hold-loads")
                 wait_until(lambda: direct.answers[f"{peer.name} v1"] or deletion.done())
             assert deletion.result() == {"triton": 0, "sidecar": 0}
             through_peer.await_more()

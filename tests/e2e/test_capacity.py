@@ -13,20 +13,20 @@ from tests.support.harness import MIB
 
 
 def with_instances(mesh, name, count, **fields):
-    puppet = mesh.puppet(name)
-    puppet.write(instances=count)
-    return puppet, puppet.spec(**{"memory_bytes": 400 * MIB, **fields})
+    controlled = mesh.controlled(name)
+    controlled.write(instances=count)
+    return controlled, controlled.spec(**{"memory_bytes": 400 * MIB, **fields})
 
 
-def resident(puppets):
+def resident(controlled_models):
     """By the models' own account, not the mesh's."""
-    return sum(len(p.journal("loads")) - len(p.journal("unloads")) for p in puppets)
+    return sum(len(p.journal("loads")) - len(p.journal("unloads")) for p in controlled_models)
 
 
 def test_instances_are_counted_before_the_load(launch):
     mesh = launch(1, "--memory=1Gi")
     [node] = mesh.nodes
-    idle = mesh.puppet("idle")
+    idle = mesh.controlled("idle")
     mesh.deploy(idle.spec(copies=0, memory_bytes=100 * MIB))
     mesh.ask("idle")
 
@@ -38,7 +38,7 @@ def test_instances_are_counted_before_the_load(launch):
         mesh.ask("triple")
 
     first, spec = with_instances(mesh, "first", 2)
-    first.pull("hold-loads")
+    first.switch_on("hold-loads")
     mesh.apply(spec)
     first.await_event("loads", 1)
     second, spec = with_instances(mesh, "second", 2)
@@ -72,16 +72,23 @@ def test_the_declared_size_governs_and_a_change_of_it_reloads_nothing(launch):
 
 def test_a_newcomer_evicts_the_least_recently_used_and_waits_until_the_room_is_really_free(launch):
     mesh = launch(1, "--memory=1Gi")
-    puppets = [mesh.puppet(name) for name in ("a", "b", "c", "new")]
-    mesh.deploy(*(puppet.spec(copies=0, memory_bytes=300 * MIB) for puppet in puppets))
-    a, b, c, new = puppets
+    controlled_models = [mesh.controlled(name) for name in ("a", "b", "c", "new")]
+    mesh.deploy(
+        *(controlled.spec(copies=0, memory_bytes=300 * MIB) for controlled in controlled_models)
+    )
+    a, b, c, new = controlled_models
     with client(mesh.nodes[0].address) as connection:
         assert connection.is_model_ready("new")
     with ThreadPoolExecutor(12) as pool:
         list(pool.map(mesh.ask, ["a", "b", "c"] * 4))
-        assert [len(puppet.journal("loads")) for puppet in puppets] == [1, 1, 1, 0]
+        assert [len(controlled.journal("loads")) for controlled in controlled_models] == [
+            1,
+            1,
+            1,
+            0,
+        ]
 
-        b.pull("hold-unloads")
+        b.switch_on("hold-unloads")
         with mesh.traffic("a") as on_a, mesh.traffic("c") as on_c:
             on_a.await_more(100)
             on_c.await_more(100)
@@ -91,7 +98,7 @@ def test_a_newcomer_evicts_the_least_recently_used_and_waits_until_the_room_is_r
             on_a.await_more(50)
             assert new.journal("loads") == []
             assert [node.reserved_bytes for node in mesh.admin("nodes")] == [900 * MIB]
-            b.release("hold-unloads")
+            b.switch_off("hold-unloads")
             assert answer.result()
     assert a.journal("unloads") == c.journal("unloads") == []
     assert mesh.status("b").state == "idle"
@@ -99,9 +106,11 @@ def test_a_newcomer_evicts_the_least_recently_used_and_waits_until_the_room_is_r
 
 def test_thirty_models_share_room_for_ten(launch):
     mesh = launch(2, "--memory=500Mi")
-    puppets = [mesh.puppet(f"m{number}") for number in range(30)]
-    mesh.deploy(*(puppet.spec(copies=0, memory_bytes=100 * MIB) for puppet in puppets))
-    draw, unasked = random.Random(1), [puppet.name for puppet in puppets]
+    controlled_models = [mesh.controlled(f"m{number}") for number in range(30)]
+    mesh.deploy(
+        *(controlled.spec(copies=0, memory_bytes=100 * MIB) for controlled in controlled_models)
+    )
+    draw, unasked = random.Random(1), [controlled.name for controlled in controlled_models]
     names, weights = list(unasked), [1 / rank**2 for rank in range(1, 31)]
 
     def pick():
@@ -115,7 +124,7 @@ def test_thirty_models_share_room_for_ten(launch):
         nodes = mesh.admin("nodes")
         assert all(node.reserved_bytes <= node.capacity_bytes for node in nodes)
         peaks.append(max(sum(map(bool, holding(node))) for node in mesh.nodes))
-        return all(puppet.journal("loads") for puppet in puppets)
+        return all(controlled.journal("loads") for controlled in controlled_models)
 
     def holding(node):
         return [
@@ -126,24 +135,26 @@ def test_thirty_models_share_room_for_ten(launch):
         wait_until(all_have_loaded, timeout_s=200, every_s=0.1)
     assert traffic.failures == []
     assert max(peaks) == 5
-    assert resident(puppets) <= 10
+    assert resident(controlled_models) <= 10
 
 
 def test_fifty_cold_models_called_together_load_once_each_across_the_nodes(launch):
     mesh = launch(3)
-    puppets = [mesh.puppet(f"m{number}") for number in range(50)]
-    mesh.deploy(*(puppet.spec(copies=0) for puppet in puppets))
+    controlled_models = [mesh.controlled(f"m{number}") for number in range(50)]
+    mesh.deploy(*(controlled.spec(copies=0) for controlled in controlled_models))
     with ThreadPoolExecutor(100) as pool:
-        calls = [(puppet.name, node) for puppet in puppets for node in mesh.nodes[:2]]
+        calls = [
+            (controlled.name, node) for controlled in controlled_models for node in mesh.nodes[:2]
+        ]
         answers = list(pool.map(lambda call: mesh.ask(*call, timeout_s=200), calls))
-    assert [len(puppet.journal("loads")) for puppet in puppets] == [1] * 50
+    assert [len(controlled.journal("loads")) for controlled in controlled_models] == [1] * 50
     assert all(answers.count(f"{node.name} v1") >= 20 for node in mesh.nodes)
 
 
 def test_copies_follow_the_load_of_one_connection(launch):
     mesh = launch(2, "--scale-down-after=1s")
-    puppet = mesh.puppet("m")
-    mesh.deploy(puppet.spec(max_copies=2))
+    controlled = mesh.controlled("m")
+    mesh.deploy(controlled.spec(max_copies=2))
     answered_by = set()
     with client(mesh.nodes[0].address) as connection, ThreadPoolExecutor(8) as pool:
 
@@ -154,21 +165,23 @@ def test_copies_follow_the_load_of_one_connection(launch):
 
         wait_until(shared, every_s=0)
     mesh.await_copies("m", "ready")
-    assert len(puppet.journal("unloads")) == 1
+    assert len(controlled.journal("unloads")) == 1
 
 
 def test_a_node_that_joins_takes_its_share_without_a_gap(launch):
     mesh = launch(1, "--rebalance-every=300ms")
-    [first], puppets = mesh.nodes, [mesh.puppet(name) for name in "ab"]
-    mesh.deploy(*(puppet.spec() for puppet in puppets))
-    for puppet in puppets:
-        puppet.pull("hold-loads")
+    [first], controlled_models = mesh.nodes, [mesh.controlled(name) for name in "ab"]
+    mesh.deploy(*(controlled.spec() for controlled in controlled_models))
+    for controlled in controlled_models:
+        controlled.switch_on("hold-loads")
     with mesh.traffic(lambda: random.choice("ab"), first, callers=2) as traffic:
         mesh.add()
-        [moving] = wait_until(lambda: [p for p in puppets if len(p.journal("loads")) == 2])
+        [moving] = wait_until(
+            lambda: [p for p in controlled_models if len(p.journal("loads")) == 2]
+        )
         traffic.await_more(30)
         assert moving.journal("unloads") == []
-        moving.release("hold-loads")
+        moving.switch_off("hold-loads")
         assert moving.await_event("unloads", 1) == first.name
         traffic.await_more()
     assert traffic.failures == []

@@ -22,7 +22,7 @@ def names(mesh):
 
 
 def test_apply_waits_and_status_and_nodes_show_the_result(mesh, tmp_path):
-    mesh.puppet("007").write(at=tmp_path / "files")
+    mesh.controlled("007").write(at=tmp_path / "files")
     (tmp_path / "m.yaml").write_bytes(
         b"\xef\xbb\xbfname: 007\r\nsource: files\r\nmemory: 1.5Gi\r\n"
     )
@@ -55,9 +55,9 @@ def test_a_mistake_applies_nothing(mesh):
 
 def test_import_export_dry_run_and_prune(mesh, tmp_path):
     for name in ("x", "y"):
-        mesh.puppet(name).write(at=tmp_path / name)
+        mesh.controlled(name).write(at=tmp_path / name)
     assert mesh.cli("import", tmp_path, "--on-demand", "--owner=team", "--wait").returncode == 0
-    mesh.apply(mesh.puppet("z").spec(copies=0))
+    mesh.apply(mesh.controlled("z").spec(copies=0))
     again = mesh.cli("apply", "-f", "-", stdin=mesh.cli("export").stdout).stdout
     assert again == "".join(f"{name} unchanged\n" for name in names(mesh))
 
@@ -102,7 +102,7 @@ def test_events_and_watch_tell_what_happens(mesh):
     watcher = Process("watch", command, mesh.folder / "watch.log")
     try:
         watcher.await_ready(lambda: "MODEL" in watcher.log.read_text())
-        mesh.deploy(mesh.puppet("watched").spec())
+        mesh.deploy(mesh.controlled("watched").spec())
         watcher.await_ready(lambda: re.search(r"watched +ready", watcher.log.read_text()))
         mesh.admin("change", "Delete", "watched")
         watcher.await_ready(lambda: re.search(r"watched +deleted", watcher.log.read_text()))
@@ -114,11 +114,11 @@ def test_events_and_watch_tell_what_happens(mesh):
 
 
 def test_an_error_is_shown_as_text_and_callers_cannot_add_series(mesh):
-    puppet = mesh.puppet("loud")
-    script = puppet.write() / "1" / "model.py"
+    controlled = mesh.controlled("loud")
+    script = controlled.write() / "1" / "model.py"
     script.write_text(script.read_text().replace("the weights are corrupt", r"\x1b[2Jgone"))
-    puppet.pull("broken")
-    mesh.apply(puppet.spec(retry=RetryPolicy(attempts=1)))
+    controlled.switch_on("broken")
+    mesh.apply(controlled.spec(retry=RetryPolicy(attempts=1)))
     mesh.await_state("loud", "failed")
     assert r"\x1b[2Jgone" in mesh.cli("status", "loud").stdout
     for name in ("made-up-1", "made-up-2", "loud"):
@@ -134,7 +134,7 @@ def test_an_error_is_shown_as_text_and_callers_cannot_add_series(mesh):
 
 def test_doctor_says_what_is_wrong_and_how_to_mend_it(launch):
     mesh = launch(1)
-    mesh.deploy(mesh.puppet("m").spec(copies=0))
+    mesh.deploy(mesh.controlled("m").spec(copies=0))
     healthy = mesh.cli("doctor")
     assert healthy.returncode == 0, healthy.stdout
     assert [line.split()[1] for line in healthy.stdout.splitlines()] == [

@@ -12,7 +12,7 @@ from sidecar.local.process import wait_until
 from sidecar.local.traffic import Traffic, client
 from tests.support.harness import TRANSPORT, cli, metric
 from tests.support.stateful import request
-from tests.support.tcp_proxy import Tap
+from tests.support.tcp_proxy import TcpProxy
 
 
 @pytest.fixture
@@ -23,32 +23,32 @@ def background():
 
 
 def deployed(launch, on_planner, transport=TRANSPORT):
-    """Two nodes, with a puppet's only copy on the planner or on the other."""
+    """Two nodes, with a model's only copy on the planner or on the other."""
     mesh = launch(0, "--drain-linger=2s", f"--transport={transport}")
-    puppet = mesh.puppet("m")
+    controlled = mesh.controlled("m")
     first = mesh.add("--label=first=yes")
     assert mesh.planner() is first
     second = mesh.add("--label=first=no")
-    mesh.deploy(puppet.spec(node_labels=("first=yes" if on_planner else "first=no",)))
-    mesh.deploy(puppet.spec())
+    mesh.deploy(controlled.spec(node_labels=("first=yes" if on_planner else "first=no",)))
+    mesh.deploy(controlled.spec())
     holder = first if on_planner else second
     assert mesh.holders("m") == [holder]
-    return mesh, puppet, holder
+    return mesh, controlled, holder
 
 
 @pytest.mark.parametrize(
     ("role", "transport"), [("follower", "relay"), ("planner", "relay"), ("planner", "grpcio")]
 )
 def test_a_terminated_node_answers_until_its_replacement_does(launch, background, role, transport):
-    mesh, puppet, holder = deployed(launch, role == "planner", transport)
+    mesh, controlled, holder = deployed(launch, role == "planner", transport)
     [peer] = mesh.others(holder)
-    puppet.pull("hold-loads")
+    controlled.switch_on("hold-loads")
 
     with mesh.traffic("m", peer, callers=2) as through_peer:
         with mesh.traffic("m", holder, callers=2) as direct:
             prestop = background(holder.get, "/prestop", 120)
             holder.sidecar.signal(signal.SIGTERM)
-            assert puppet.await_event("loads", 2) == peer.name
+            assert controlled.await_event("loads", 2) == peer.name
             holder.sidecar.signal(signal.SIGTERM)  # Changes nothing.
             through_peer.await_more(30)
             direct.await_more(30)
@@ -59,7 +59,7 @@ def test_a_terminated_node_answers_until_its_replacement_does(launch, background
                 assert connection.is_model_ready("m")
             assert set(through_peer.answers) == set(direct.answers) == {f"{holder.name} v1"}
 
-            puppet.release("hold-loads")
+            controlled.switch_off("hold-loads")
             wait_until(lambda: direct.answers[f"{peer.name} v1"] > 10)
         assert prestop.result() == (200, "drained\n")
         assert holder.sidecar.wait() == 0
@@ -72,11 +72,11 @@ def test_a_terminated_node_answers_until_its_replacement_does(launch, background
 
 def test_the_pre_stop_hook_and_then_sigterm_are_one_drain(launch, background):
     mesh = launch(2)
-    puppet = mesh.puppet("m")
-    mesh.deploy(puppet.spec())
+    controlled = mesh.controlled("m")
+    mesh.deploy(controlled.spec())
     [holder] = mesh.holders("m")
     [peer] = mesh.others(holder)
-    puppet.pull("hold-loads")
+    controlled.switch_on("hold-loads")
 
     with mesh.traffic("m", peer) as through_peer:
         with mesh.traffic("m", holder) as direct:
@@ -84,13 +84,13 @@ def test_the_pre_stop_hook_and_then_sigterm_are_one_drain(launch, background):
             direct.await_more()
             assert holder.get("/ready")[0] == 200, "/prestop must not start a drain"
             hook = background(cli, "drain", "--wait", "--server", holder.address)
-            puppet.await_event("loads", 2)
+            controlled.await_event("loads", 2)
             through_peer.await_more(30)
             direct.await_more(30)
             assert not hook.done()
             assert not prestop.done()
 
-            puppet.release("hold-loads")
+            controlled.switch_off("hold-loads")
             assert hook.result().returncode == 0
             assert prestop.result() == (200, "drained\n")
             holder.triton.process.signal(signal.SIGTERM)
@@ -101,13 +101,13 @@ def test_the_pre_stop_hook_and_then_sigterm_are_one_drain(launch, background):
         through_peer.await_more()
 
     assert through_peer.failures == direct.failures == []
-    assert len(puppet.journal("loads")) == 2
+    assert len(controlled.journal("loads")) == 2
 
 
 def test_two_nodes_drain_to_the_one_that_stays(launch, background):
     mesh = launch(3)
-    puppet = mesh.puppet("m")
-    mesh.deploy(puppet.spec(copies=2))
+    controlled = mesh.controlled("m")
+    mesh.deploy(controlled.spec(copies=2))
     leaving = mesh.holders("m")
     [stays] = mesh.others(*leaving)
 
@@ -123,7 +123,7 @@ def test_when_every_node_drains_all_serve_until_the_timeout_and_name_the_strande
     launch, background
 ):
     mesh = launch(2, "--drain-timeout=3s", "--drain-linger=3s")
-    mesh.deploy(mesh.puppet("m").spec(copies=2))
+    mesh.deploy(mesh.controlled("m").spec(copies=2))
 
     with mesh.traffic("m") as traffic:
         for node in mesh.nodes:
@@ -141,21 +141,21 @@ def test_when_every_node_drains_all_serve_until_the_timeout_and_name_the_strande
 
 def test_a_replacement_whose_node_is_killed_is_placed_again(launch):
     mesh = launch(3)
-    puppet = mesh.puppet("m")
-    mesh.deploy(puppet.spec())
+    controlled = mesh.controlled("m")
+    mesh.deploy(controlled.spec())
     [holder] = mesh.holders("m")
-    puppet.pull("hold-loads")
+    controlled.switch_on("hold-loads")
 
     with mesh.traffic("m", holder) as traffic:
         with holder.admin() as admin:
             list(admin.drain())
-        doomed = mesh[puppet.await_event("loads", 2)]
+        doomed = mesh[controlled.await_event("loads", 2)]
         doomed.kill()
         [last] = mesh.others(holder)
-        assert puppet.await_event("loads", 3) == last.name
+        assert controlled.await_event("loads", 3) == last.name
         traffic.await_more()
         assert set(traffic.answers) == {f"{holder.name} v1"}
-        puppet.release("hold-loads")
+        controlled.switch_off("hold-loads")
         assert holder.get("/prestop", 60) == (200, "drained\n")
         traffic.await_more()
     assert traffic.failures == []
@@ -164,7 +164,7 @@ def test_a_replacement_whose_node_is_killed_is_placed_again(launch):
 
 def test_a_node_that_joins_during_a_drain_is_used(launch):
     mesh = launch(1)
-    mesh.deploy(mesh.puppet("m").spec())
+    mesh.deploy(mesh.controlled("m").spec())
     [holder] = mesh.nodes
     holder.sidecar.signal(signal.SIGINT)
     wait_until(lambda: mesh.phase(holder) == "handing-off")
@@ -182,12 +182,12 @@ def test_a_node_that_joins_during_a_drain_is_used(launch):
 
 def test_a_peer_whose_view_lags_is_rerouted_unseen(launch):
     mesh = launch(2, "--lease-ttl=60s")
-    mesh.deploy(mesh.puppet("m").spec())
+    mesh.deploy(mesh.controlled("m").spec())
     [holder] = mesh.holders("m")
     [heir] = mesh.others(holder)
-    with Tap(mesh.etcd.port) as tap:
-        laggard = mesh.add(f"--etcd=http://127.0.0.1:{tap.port}", "--memory=1Ki")
-        tap.flowing.clear()
+    with TcpProxy(mesh.etcd.port) as proxy:
+        laggard = mesh.add(f"--etcd=http://127.0.0.1:{proxy.port}", "--memory=1Ki")
+        proxy.flowing.clear()
         with mesh.traffic("m", laggard, callers=2) as traffic:
             with holder.admin() as admin:
                 assert list(admin.drain(wait=True))[-1].phase == "drained"
@@ -210,7 +210,7 @@ def test_prestop_returns_at_once_when_triton_is_dead(launch):
 def test_clients_still_connected_at_the_exit_move_on_without_a_failure(launch):
     mesh = launch(0)
     stays = mesh.add()
-    mesh.deploy(mesh.puppet("m").spec())
+    mesh.deploy(mesh.controlled("m").spec())
     plain, ageing = mesh.add(), mesh.add("--max-connection-age=2s")
 
     def behind_a_service(node):
@@ -226,7 +226,7 @@ def test_clients_still_connected_at_the_exit_move_on_without_a_failure(launch):
 
     # This one sends without waiting for answers, by a balancer that drops a node that is not ready.
     with (
-        Tap(ageing.port) as service,
+        TcpProxy(ageing.port) as service,
         grpc.insecure_channel(f"127.0.0.1:{service.port}") as channel,
     ):
         infer, calls = GRPCInferenceServiceStub(channel).ModelInfer, []

@@ -23,7 +23,7 @@ from sidecar.records.membership import Membership
 from sidecar.records.view import View
 from tests.support.certificates import issue
 from tests.support.harness import etcd_call, needing
-from tests.support.tcp_proxy import Tap
+from tests.support.tcp_proxy import TcpProxy
 
 KEYS = Keys("test")
 
@@ -92,12 +92,12 @@ async def test_the_view_resumes_after_a_restart_of_etcd_and_skips_a_dead_endpoin
 
 async def test_the_view_lists_again_after_compaction(server, etcd):
     await put(etcd, "kept", "deleted")
-    with Tap(server.port) as tap:
-        client = Etcd([f"http://127.0.0.1:{tap.port}"])
+    with TcpProxy(server.port) as proxy:
+        client = Etcd([f"http://127.0.0.1:{proxy.port}"])
         view = View(client, KEYS)
         async with running(view):
             await until(view, lambda: view.current)
-            tap.flowing.clear()
+            proxy.flowing.clear()
             await until(view, lambda: not view.current)
             await etcd.commit({KEYS.path(Key(Kind.SPEC, "deleted")): None})
             await put(etcd, "added")
@@ -105,7 +105,7 @@ async def test_the_view_lists_again_after_compaction(server, etcd):
             with pytest.raises(Compacted):
                 async for _ in etcd.watch(KEYS.prefix, view.revision):
                     pass
-            tap.flowing.set()
+            proxy.flowing.set()
             await until(view, lambda: set(view.fleet.specs) == {"kept", "added"})
         await client.close()
 
@@ -142,7 +142,7 @@ async def test_an_illegible_record_is_left_alone(etcd):
     async with running(view):
         await until(view, lambda: view.current)
         await etcd.commit({KEYS.path(key): b"\xff\xff", KEYS.prefix + b"from/the/future": b""})
-        await until(view, lambda: not view.legible("m"))
+        await until(view, lambda: not view.readable("m"))
         assert "m" in view.fleet.specs
 
 

@@ -5,23 +5,23 @@ import signal
 from contextlib import contextmanager
 
 from sidecar.local.process import wait_until
-from tests.support.tcp_proxy import Tap
+from tests.support.tcp_proxy import TcpProxy
 
 
 @contextmanager
-def undisturbed(mesh, *puppets):
+def undisturbed(mesh, *controlled_models):
     """Afterwards the mesh takes changes again, with these models as they were."""
-    before = {puppet.name: mesh.status(puppet.name) for puppet in puppets}
-    with mesh.traffic(puppets[-1].name) as traffic:
+    before = {controlled.name: mesh.status(controlled.name) for controlled in controlled_models}
+    with mesh.traffic(controlled_models[-1].name) as traffic:
         yield traffic
-        wait_until(lambda: mesh.cli("retry", puppets[0].name).returncode == 0)
-        mesh.deploy(mesh.puppet("afterwards").spec())
+        wait_until(lambda: mesh.cli("retry", controlled_models[0].name).returncode == 0)
+        mesh.deploy(mesh.controlled("afterwards").spec())
         for name, report in before.items():
             mesh.await_status(name, report.__eq__)
         traffic.await_more()
     assert traffic.failures == []
-    for puppet in puppets:
-        assert (len(puppet.journal("loads")), puppet.journal("unloads")) == (1, [])
+    for controlled in controlled_models:
+        assert (len(controlled.journal("loads")), controlled.journal("unloads")) == (1, [])
 
 
 def logged(mesh, words):
@@ -29,9 +29,9 @@ def logged(mesh, words):
 
 
 def deployed(mesh, *names):
-    puppets = [mesh.puppet(name) for name in names]
-    mesh.deploy(*(puppet.spec() for puppet in puppets))
-    return puppets
+    controlled_models = [mesh.controlled(name) for name in names]
+    mesh.deploy(*(controlled.spec() for controlled in controlled_models))
+    return controlled_models
 
 
 def test_etcd_frozen_until_every_lease_has_expired(launch):
@@ -49,29 +49,29 @@ def test_etcd_frozen_until_every_lease_has_expired(launch):
 
 def test_every_lease_lapses_at_once(launch):
     mesh = launch(0)
-    with Tap(mesh.etcd.port) as tap:
+    with TcpProxy(mesh.etcd.port) as proxy:
         for _ in range(2):
-            mesh.add(f"--etcd=http://127.0.0.1:{tap.port}", "--lease-ttl=2s")
+            mesh.add(f"--etcd=http://127.0.0.1:{proxy.port}", "--lease-ttl=2s")
         with undisturbed(mesh, *deployed(mesh, "a", "b")):
-            tap.cut()
+            proxy.cut()
             wait_until(lambda: not mesh.stored("node/"))
-            tap.mend()
+            proxy.restore()
             logged(mesh, "the lease has lapsed")
 
 
 def test_etcd_restarted_empty_is_mended_from_the_freshest_view(launch):
     mesh = launch(1)
-    with Tap(mesh.etcd.port) as tap:
-        stale = mesh.add(f"--etcd=http://127.0.0.1:{tap.port}", "--memory=1Ki")
+    with TcpProxy(mesh.etcd.port) as proxy:
+        stale = mesh.add(f"--etcd=http://127.0.0.1:{proxy.port}", "--memory=1Ki")
         [old] = deployed(mesh, "old")
-        tap.cut()
-        newer = mesh.puppet("newer")
+        proxy.cut()
+        newer = mesh.controlled("newer")
         mesh.apply(newer.spec())
         wait_until(lambda: mesh.status("newer").state == "ready")
         with undisturbed(mesh, newer, old):
             mesh.etcd.kill()
             shutil.rmtree(mesh.etcd.folder / "data")
-            tap.mend()
+            proxy.restore()
             mesh.etcd.start()
             logged(mesh, "etcd has been wiped")
     assert "writing back" not in stale.sidecar.log.read_text()
@@ -80,11 +80,11 @@ def test_etcd_restarted_empty_is_mended_from_the_freshest_view(launch):
 def test_a_sidecar_that_restarts_while_etcd_is_wiped_takes_its_emptiness_for_no_order(launch):
     mesh = launch(0)
     forgetful = mesh.add()
-    [puppet] = deployed(mesh, "m")
-    with Tap(mesh.etcd.port) as tap:
-        mindful = mesh.add(f"--etcd=http://127.0.0.1:{tap.port}", "--memory=1Ki")
+    [controlled] = deployed(mesh, "m")
+    with TcpProxy(mesh.etcd.port) as proxy:
+        mindful = mesh.add(f"--etcd=http://127.0.0.1:{proxy.port}", "--memory=1Ki")
         before = mesh.await_state("m", "ready")
-        tap.cut()
+        proxy.cut()
         mesh.etcd.kill()
         shutil.rmtree(mesh.etcd.folder / "data")
         forgetful.sidecar.kill()
@@ -92,16 +92,16 @@ def test_a_sidecar_that_restarts_while_etcd_is_wiped_takes_its_emptiness_for_no_
         forgetful.start_sidecar()
         mesh.etcd.start()
         wait_until(lambda: mesh.stored("planner"))
-        tap.mend()
+        proxy.restore()
         mesh.await_status("m", before.__eq__)
         assert mesh.ask("m", mindful)
-    assert (len(puppet.journal("loads")), puppet.journal("unloads")) == (1, [])
+    assert (len(controlled.journal("loads")), controlled.journal("unloads")) == (1, [])
 
 
 def test_etcd_restored_from_a_snapshot_is_brought_up_to_date(launch, tmp_path):
     mesh = launch(2)
     data = mesh.etcd.folder / "data"
-    mesh.deploy(mesh.puppet("deleted").spec(copies=0))
+    mesh.deploy(mesh.controlled("deleted").spec(copies=0))
     mesh.etcd.process.signal(signal.SIGSTOP)
     shutil.copytree(data, tmp_path / "snapshot")
     mesh.etcd.process.signal(signal.SIGCONT)

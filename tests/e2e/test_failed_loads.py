@@ -18,46 +18,46 @@ def mesh(launch_shared):
 
 
 def test_a_missing_source_that_appears_becomes_ready_alone(mesh, tmp_path):
-    puppet = mesh.puppet("late")
-    mesh.apply(puppet.spec(source=tmp_path / "late", retry=QUICKLY))
+    controlled = mesh.controlled("late")
+    mesh.apply(controlled.spec(source=tmp_path / "late", retry=QUICKLY))
     report = mesh.await_status("late", lambda r: r.state == "retrying" and r.failure.attempts >= 2)
     assert str(tmp_path / "late") in report.failure.cause
     assert report.failure.node
     assert report.failure.at <= report.failure.next_try_at
 
-    puppet.write().rename(tmp_path / "late")
+    controlled.write().rename(tmp_path / "late")
     mesh.await_state("late", "ready")
     assert mesh.ask("late")
     assert not mesh.status("late").HasField("failure")
 
 
 def test_a_caller_gets_the_cause_instead_of_waiting_out_the_backoff(mesh):
-    puppet = mesh.puppet("corrupt")
-    puppet.pull("broken")
-    mesh.deploy(puppet.spec(copies=0, retry=RetryPolicy(backoff_s=600)))
+    controlled = mesh.controlled("corrupt")
+    controlled.switch_on("broken")
+    mesh.deploy(controlled.spec(copies=0, retry=RetryPolicy(backoff_s=600)))
     for _ in range(2):
         with pytest.raises(InferenceServerException, match=r"retrying: .*the weights are corrupt"):
             mesh.ask("corrupt")
-    assert len(puppet.journal("loads")) == 1
+    assert len(controlled.journal("loads")) == 1
     assert [node.get("/ready")[0] for node in mesh.nodes] == [200, 200]
 
 
 def test_requests_revive_a_failed_model_only_once_its_files_have_changed(mesh):
-    puppet = mesh.puppet("mended")
-    puppet.write(broken=True)
-    mesh.apply(puppet.spec(retry=RetryPolicy(attempts=2, backoff_s=0.1, max_backoff_s=0.2)))
-    mesh.await_state("mended", "failed")
+    controlled = mesh.controlled("fixed")
+    controlled.write(broken=True)
+    mesh.apply(controlled.spec(retry=RetryPolicy(attempts=2, backoff_s=0.1, max_backoff_s=0.2)))
+    mesh.await_state("fixed", "failed")
 
     def answered():
         try:
-            return mesh.ask("mended")
+            return mesh.ask("fixed")
         except InferenceServerException:
             return None
 
     planner_log = mesh.planner().sidecar.log
     wait_until(lambda: answered() or "not trying again" in planner_log.read_text(), every_s=0.1)
-    assert len(puppet.journal("loads")) == 2
-    puppet.write(broken=False)
+    assert len(controlled.journal("loads")) == 2
+    controlled.write(broken=False)
     wait_until(answered, every_s=0.1)
 
 
@@ -69,57 +69,57 @@ def test_requests_revive_a_failed_model_only_once_its_files_have_changed(mesh):
     ],
 )
 def test_a_bad_config_is_named(mesh, name, config, cause):
-    puppet = mesh.puppet(name)
-    puppet.write(config=config)
-    mesh.apply(puppet.spec(retry=ONCE))
+    controlled = mesh.controlled(name)
+    controlled.write(config=config)
+    mesh.apply(controlled.spec(retry=ONCE))
     assert cause in mesh.await_state(name, "failed").reason
 
 
 def test_a_load_that_times_out_fails_and_keeps_its_memory_until_triton_lets_go(mesh):
-    puppet = mesh.puppet("stuck")
-    puppet.pull("hold-loads")
-    mesh.apply(puppet.spec(retry=ONCE))
+    controlled = mesh.controlled("stuck")
+    controlled.switch_on("hold-loads")
+    mesh.apply(controlled.spec(retry=ONCE))
     report = mesh.await_state("stuck", "failed")
     assert "--load-timeout" in report.reason
     assert [(copy.state, copy.reserved_bytes > 0) for copy in report.copies] == [
         ("unloading", True)
     ]
-    puppet.release("hold-loads")
+    controlled.switch_off("hold-loads")
     mesh.await_copies("stuck")
-    assert len(puppet.journal("unloads")) == 1
+    assert len(controlled.journal("unloads")) == 1
 
 
 def test_a_copy_whose_process_dies_is_replaced(mesh):
-    puppet = mesh.puppet("mortal")
-    mesh.deploy(puppet.spec())
+    controlled = mesh.controlled("mortal")
+    mesh.deploy(controlled.spec())
     with pytest.raises(InferenceServerException):
         mesh.ask("mortal", parameters={"die": True})
     assert mesh.ask("mortal")
-    assert len(puppet.journal("loads")) == 2
+    assert len(controlled.journal("loads")) == 2
 
 
 def test_the_budget_survives_a_change_of_planner_and_retry_renews_it(launch):
     mesh = launch(1)
-    puppet = mesh.puppet("m")
-    puppet.pull("broken")
+    controlled = mesh.controlled("m")
+    controlled.switch_on("broken")
     planner = mesh.planner()
     mesh.add("--label=loads=yes")
     policy = RetryPolicy(attempts=4, backoff_s=0.2, max_backoff_s=600)
-    mesh.apply(puppet.spec(node_labels=("loads=yes",), retry=policy))
+    mesh.apply(controlled.spec(node_labels=("loads=yes",), retry=policy))
     mesh.await_status("m", lambda report: report.failure.attempts >= 1)
-    puppet.pull("hold-loads")
+    controlled.switch_on("hold-loads")
     planner.kill()
     assert mesh.status("m").failure.attempts < 4
     wait_until(lambda: mesh.planner() is not planner)
-    puppet.release("hold-loads")
+    controlled.switch_off("hold-loads")
 
     mesh.await_state("m", "failed")
     [report] = json.loads(mesh.cli("status", "m", "--json").stdout)["models"]
     assert (report["failure"]["attempts"], report["failure"]["next_try_at"]) == (4, "")
     assert "the weights are corrupt" in report["reason"]
-    assert len(puppet.journal("loads")) == 4
+    assert len(controlled.journal("loads")) == 4
 
-    puppet.release("broken")
+    controlled.switch_off("broken")
     assert mesh.cli("retry", "m", "--wait").returncode == 0
     assert mesh.ask("m")
-    assert len(puppet.journal("loads")) == 5
+    assert len(controlled.journal("loads")) == 5

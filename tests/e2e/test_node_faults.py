@@ -21,7 +21,7 @@ from tests.support.stateful import Connection, request
 
 def test_a_frozen_or_dead_peer_is_passed_over_without_waiting_for_its_lease(launch):
     mesh = launch(3, "--lease-ttl=600s")
-    mesh.deploy(mesh.puppet("m").spec(copies=2))
+    mesh.deploy(mesh.controlled("m").spec(copies=2))
     victim, other = mesh.holders("m")
     with mesh.traffic("m", *mesh.others(victim, other), callers=4) as traffic:
 
@@ -41,8 +41,8 @@ def test_a_frozen_or_dead_peer_is_passed_over_without_waiting_for_its_lease(laun
 
 def test_requests_inside_a_hung_triton_are_answered_elsewhere_and_its_copy_is_restored(launch):
     mesh = launch(2)
-    puppet = mesh.puppet("m")
-    mesh.deploy(puppet.spec(copies=2))
+    controlled = mesh.controlled("m")
+    mesh.deploy(controlled.spec(copies=2))
     hung = mesh.nodes[0]
     bulky = request("m", 1)
     bulky.inputs[0].shape[0], bulky.raw_input_contents[0] = MIB, bytes(8 * MIB)
@@ -57,34 +57,34 @@ def test_requests_inside_a_hung_triton_are_answered_elsewhere_and_its_copy_is_re
         hung.triton.process.signal(signal.SIGCONT)
         mesh.await_copies("m", "ready", "ready")
     assert traffic.failures == []
-    assert len(puppet.journal("loads")) == 2, "the copy that Triton kept is adopted"
+    assert len(controlled.journal("loads")) == 2, "the copy that Triton kept is adopted"
 
 
 def test_a_restart_of_triton_between_two_probes_is_noticed(launch):
     mesh = launch(1, "--lease-ttl=60s")
-    [node], puppet = mesh.nodes, mesh.puppet("m")
-    mesh.deploy(puppet.spec())
+    [node], controlled = mesh.nodes, mesh.controlled("m")
+    mesh.deploy(controlled.spec())
     node.sidecar.signal(signal.SIGSTOP)
     node.triton.kill()
     node.triton.start()
     node.sidecar.signal(signal.SIGCONT)
-    puppet.await_event("loads", 2)
+    controlled.await_event("loads", 2)
     mesh.await_copies("m", "ready")
 
     with client(node.triton.address) as behind_its_back:
         behind_its_back.unload_model(f"m__{mesh.status('m').serving_revision}")
-    puppet.await_event("loads", 3)
+    controlled.await_event("loads", 3)
     assert mesh.ask("m")
 
 
 def test_a_request_that_crashes_triton_cannot_take_down_the_fleet(launch):
     mesh = launch(4)
-    puppet = mesh.puppet("m")
-    mesh.deploy(puppet.spec(copies=4))
+    controlled = mesh.controlled("m")
+    mesh.deploy(controlled.spec(copies=4))
     for crashes, why_not in ((2, "second copy to die"), (3, "have crashed two Tritons")):
         with pytest.raises(InferenceServerException, match=why_not):
             mesh.ask("m", parameters={"crash_triton": True})
-        assert len(puppet.journal("crashes")) == crashes
+        assert len(controlled.journal("crashes")) == crashes
     assert mesh.ask("m")
 
 
@@ -120,7 +120,7 @@ def stalling_proxy(upstream, flowing, headers):
 
 def test_serving_goes_on_while_tritons_control_calls_stall_and_trace_headers_reach_it(launch):
     mesh = launch(0)
-    node, puppet, flowing = mesh.prepare(), mesh.puppet("m"), Event()
+    node, controlled, flowing = mesh.prepare(), mesh.controlled("m"), Event()
     flowing.set()
     node.triton.start()
     seen = set()
@@ -128,7 +128,7 @@ def test_serving_goes_on_while_tritons_control_calls_stall_and_trace_headers_rea
         node.flags.append(f"--triton={address}")
         node.start_sidecar()
         node.await_ready()
-        mesh.deploy(puppet.spec())
+        mesh.deploy(controlled.spec())
         mesh.ask("m", headers={"traceparent": "00-ab-cd-01", "authorization": "Bearer t"})
         assert ("traceparent", "00-ab-cd-01") in seen
         assert "authorization" not in dict(seen)
@@ -138,7 +138,7 @@ def test_serving_goes_on_while_tritons_control_calls_stall_and_trace_headers_rea
             traffic.await_more()
             assert node.get("/ready")[0] == 200
     assert traffic.failures == []
-    assert len(puppet.journal("loads")) == 1
+    assert len(controlled.journal("loads")) == 1
 
 
 def mount_small_disk(folder):
@@ -149,7 +149,7 @@ def mount_small_disk(folder):
 
 def test_half_staged_files_and_a_full_disk_are_survived_and_explained(launch):
     mesh = launch(0)
-    node, puppet = mesh.prepare(), mesh.puppet("m")
+    node, controlled = mesh.prepare(), mesh.controlled("m")
     models = node.triton.models
     needing(mount_small_disk, models)
     try:
@@ -160,8 +160,10 @@ def test_half_staged_files_and_a_full_disk_are_survived_and_explained(launch):
         assert not any(folder.exists() for folder in leftovers)
         assert (models / "not-ours").exists()
 
-        (weights := puppet.write() / "1" / "weights").write_bytes(bytes(8 * MIB))
-        mesh.apply(puppet.spec(retry=RetryPolicy(attempts=100, backoff_s=0.2, max_backoff_s=0.5)))
+        (weights := controlled.write() / "1" / "weights").write_bytes(bytes(8 * MIB))
+        mesh.apply(
+            controlled.spec(retry=RetryPolicy(attempts=100, backoff_s=0.2, max_backoff_s=0.5))
+        )
         assert "full" in mesh.await_state("m", "retrying").reason
         weights.unlink()
         mesh.await_state("m", "ready")

@@ -15,7 +15,7 @@ from tests.support.stateful import Connection, request
 @pytest.fixture(scope="module")
 def mesh(launch_shared):
     mesh = launch_shared(2, "--scale-down-after=1s")
-    mesh.deploy(mesh.puppet("m").spec(copies=2))
+    mesh.deploy(mesh.controlled("m").spec(copies=2))
     return mesh
 
 
@@ -30,10 +30,10 @@ def index(connection):
 
 
 def test_unload_and_load_work_on_the_whole_fleet(mesh, connection):
-    puppet = mesh.puppet("toggled")
-    mesh.deploy(puppet.spec())
+    controlled = mesh.controlled("toggled")
+    mesh.deploy(controlled.spec())
     connection.load_model("toggled")
-    assert len(puppet.journal("loads")) == 1
+    assert len(controlled.journal("loads")) == 1
 
     connection.unload_model("toggled")
     assert not connection.is_model_ready("toggled")
@@ -45,11 +45,11 @@ def test_unload_and_load_work_on_the_whole_fleet(mesh, connection):
 
     connection.load_model("toggled")
     assert index(connection)["toggled"] == "READY"
-    puppet.write("v2", at=puppet.source())
+    controlled.write("v2", at=controlled.source())
     connection.load_model("toggled")
     assert ask(connection, "toggled").endswith("v2")
 
-    puppet.write("v3", at=puppet.source(), broken=True)
+    controlled.write("v3", at=controlled.source(), broken=True)
     with pytest.raises(InferenceServerException, match="the weights are corrupt"):
         connection.load_model("toggled")
     mesh.admin("change", "Delete", "toggled")

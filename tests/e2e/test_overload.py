@@ -17,7 +17,7 @@ from tests.support.stateful import Connection, request
 def mesh(launch_shared):
     limits = ("--max-requests=20", "--max-requests-size=8Mi", "--max-waiting=6", "--max-streams=2")
     mesh = launch_shared(1, *limits)
-    mesh.deploy(mesh.puppet("bystander").spec())
+    mesh.deploy(mesh.controlled("bystander").spec())
     return mesh
 
 
@@ -26,10 +26,10 @@ def mesh(launch_shared):
     [("--max-requests", 8, 10), ("--max-requests-size", MIB, 4), ("--max-waiting", 8, 3)],
 )
 def test_a_hung_model_gets_half_of_a_limit_and_starves_no_other(mesh, flag, size_bytes, admitted):
-    [node], puppet = mesh.nodes, mesh.puppet(flag.strip("-"))
+    [node], controlled = mesh.nodes, mesh.controlled(flag.strip("-"))
     if flag == "--max-waiting":
-        puppet.pull("hold-loads")
-    mesh.deploy(puppet.spec(copies=0 if flag == "--max-waiting" else 1))
+        controlled.switch_on("hold-loads")
+    mesh.deploy(controlled.spec(copies=0 if flag == "--max-waiting" else 1))
     values = np.zeros(size_bytes // 8, np.int64)
     tensor = InferInput("IN", values.shape, "INT64").set_data_from_numpy(values)
     outcomes = queue.SimpleQueue()
@@ -39,14 +39,14 @@ def test_a_hung_model_gets_half_of_a_limit_and_starves_no_other(mesh, flag, size
 
     with client(node.address) as connection:
         for _ in range(30):
-            connection.async_infer(puppet.name, [tensor], done, parameters={"hang": True})
+            connection.async_infer(controlled.name, [tensor], done, parameters={"hang": True})
         errors = [outcomes.get(timeout=30) for _ in range(30 - admitted)]
         assert {error.status() for error in errors} == {"StatusCode.RESOURCE_EXHAUSTED"}
         assert all(error.message().endswith(f"({flag})") for error in errors)
         wait_until(lambda: metric(node, "triton_mesh_requests_in_flight") == admitted)
         assert mesh.ask("bystander")
-        puppet.pull("wake")
-        (puppet.strings / "hold-loads").unlink(missing_ok=True)
+        controlled.switch_on("wake")
+        (controlled.switches / "hold-loads").unlink(missing_ok=True)
         assert [outcomes.get(timeout=30) for _ in range(admitted)] == [None] * admitted
 
 

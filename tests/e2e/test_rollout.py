@@ -49,9 +49,9 @@ def files_of(mesh, model):
 
 def test_updates_in_a_row_on_a_full_fleet_end_on_the_latest_spec(launch):
     mesh = launch(2, "--memory=1Gi")
-    puppet = mesh.puppet("m")
-    puppet.write("v3", broken=True)
-    mesh.deploy(puppet.spec(**WHOLE_NODE))
+    controlled = mesh.controlled("m")
+    controlled.write("v3", broken=True)
+    mesh.deploy(controlled.spec(**WHOLE_NODE))
 
     def apply_while_held(spec):
         """Apply it with the last load still open, and then let that load end."""
@@ -61,18 +61,18 @@ def test_updates_in_a_row_on_a_full_fleet_end_on_the_latest_spec(launch):
 
     with mesh.traffic("m") as traffic, always_ready(mesh, "m"):
         for label in ("v1", "v2", "v3", "v4"):
-            puppet.pull(f"hold-{label}")
-        mesh.apply(puppet.spec(copies=2, **WHOLE_NODE))
-        puppet.await_event("loads", 2)
-        apply_while_held(puppet.spec(copies=1, **WHOLE_NODE))
+            controlled.switch_on(f"hold-{label}")
+        mesh.apply(controlled.spec(copies=2, **WHOLE_NODE))
+        controlled.await_event("loads", 2)
+        apply_while_held(controlled.spec(copies=1, **WHOLE_NODE))
         for count, (held, label) in enumerate([("v1", "v2"), ("v2", "v3"), ("v3", "v4")], start=3):
-            apply_while_held(puppet.spec(label, **WHOLE_NODE))
-            puppet.release(f"hold-{held}")
-            puppet.await_event("loads", count)
-            assert puppet.journal("loads")[-1].endswith(label)
+            apply_while_held(controlled.spec(label, **WHOLE_NODE))
+            controlled.release(f"hold-{held}")
+            controlled.await_event("loads", count)
+            assert controlled.journal("loads")[-1].endswith(label)
         traffic.await_more()
         assert labels(traffic) == {"v1"}
-        puppet.release("hold-v4")
+        controlled.switch_off("hold-v4")
         report = mesh.await_status("m", lambda r: r.state == "ready" and len(r.copies) == 1)
         traffic.await_more()
 
@@ -89,25 +89,25 @@ def test_updates_in_a_row_on_a_full_fleet_end_on_the_latest_spec(launch):
 
 def test_on_a_full_fleet_old_copies_go_one_at_a_time_and_never_the_last(launch):
     mesh = launch(2, "--memory=1Gi")
-    puppet = mesh.puppet("m")
-    mesh.deploy(puppet.spec(copies=2, **WHOLE_NODE))
+    controlled = mesh.controlled("m")
+    mesh.deploy(controlled.spec(copies=2, **WHOLE_NODE))
     with mesh.traffic("m") as traffic, always_ready(mesh, "m"):
-        puppet.pull("hold-v2")
-        mesh.apply(puppet.spec("v2", copies=2, **WHOLE_NODE))
-        puppet.await_event("loads", 3)
+        controlled.switch_on("hold-v2")
+        mesh.apply(controlled.spec("v2", copies=2, **WHOLE_NODE))
+        controlled.await_event("loads", 3)
         traffic.await_more()
-        assert len(puppet.journal("unloads")) == 1
-        puppet.release("hold-v2")
+        assert len(controlled.journal("unloads")) == 1
+        controlled.switch_off("hold-v2")
         mesh.await_status("m", lambda r: r.state == "ready" and len(r.copies) == 2)
     assert traffic.failures == []
-    assert [line.split()[1] for line in puppet.journal("loads")] == ["v1", "v1", "v2", "v2"]
+    assert [line.split()[1] for line in controlled.journal("loads")] == ["v1", "v1", "v2", "v2"]
 
 
 def test_the_last_copy_blocks_a_rollout_unless_a_gap_is_allowed(launch, tmp_path):
     mesh = launch(1, "--memory=1Gi")
-    puppet = mesh.puppet("m")
-    mesh.deploy(puppet.spec(**WHOLE_NODE))
-    update = f"name: m\nsource: {puppet.write('v2')}\nmemory: 800Mi\ncopies: 1\n"
+    controlled = mesh.controlled("m")
+    mesh.deploy(controlled.spec(**WHOLE_NODE))
+    update = f"name: m\nsource: {controlled.write('v2')}\nmemory: 800Mi\ncopies: 1\n"
     with mesh.traffic("m") as traffic:
         refused = mesh.cli("apply", "-f", "-", "--wait", stdin=update)
         assert refused.returncode == 1
@@ -115,7 +115,7 @@ def test_the_last_copy_blocks_a_rollout_unless_a_gap_is_allowed(launch, tmp_path
         assert "rollout.strategy: replace" in refused.stderr
         traffic.await_more()
         assert labels(traffic) == {"v1"}
-        mesh.deploy(puppet.spec("v2", strategy=Strategy.REPLACE, **WHOLE_NODE))
+        mesh.deploy(controlled.spec("v2", strategy=Strategy.REPLACE, **WHOLE_NODE))
         traffic.await_more()
     assert traffic.failures == []
     assert labels(traffic) == {"v1", "v2"}
@@ -123,26 +123,26 @@ def test_the_last_copy_blocks_a_rollout_unless_a_gap_is_allowed(launch, tmp_path
 
 def test_a_broken_revision_leaves_the_old_one_serving_movable_and_scalable(launch):
     mesh = launch(3)
-    puppet = mesh.puppet("m")
-    mesh.deploy(puppet.spec())
+    controlled = mesh.controlled("m")
+    mesh.deploy(controlled.spec())
     [holder], old = mesh.holders("m"), mesh.status("m").serving_revision
-    source = puppet.write("v2", broken=True)
+    source = controlled.write("v2", broken=True)
     update = f"name: m\nsource: {source}\ncopies: 1\nretry: {{attempts: 1}}\n"
     with mesh.traffic("m", *mesh.others(holder)) as traffic:
         refused = mesh.cli("apply", "-f", "-", "--wait", stdin=update)
         assert refused.returncode == 1
         assert "the weights are corrupt" in refused.stderr
         assert holder.stop() == 0
-        mesh.apply(puppet.spec("v2", copies=2, retry=RetryPolicy(attempts=1)))
+        mesh.apply(controlled.spec("v2", copies=2, retry=RetryPolicy(attempts=1)))
         mesh.await_status(
             "m", lambda r: [(c.revision, c.state) for c in r.copies] == [(old, "ready")] * 2
         )
-        loads = len(puppet.journal("loads"))
+        loads = len(controlled.journal("loads"))
         assert mesh.cli("rollback", "m", "--wait").returncode == 0
         traffic.await_more()
     assert traffic.failures == []
     assert labels(traffic) == {"v1"}
-    assert len(puppet.journal("loads")) == loads
+    assert len(controlled.journal("loads")) == loads
     assert mesh.status("m").target_revision == old
 
 
@@ -153,25 +153,25 @@ class TestWithRoomToSpare:
         return launch_shared(2)
 
     def test_settings_reload_nothing(self, mesh):
-        puppet = mesh.puppet("settled")
-        spec = puppet.spec()
+        controlled = mesh.controlled("settled")
+        spec = controlled.spec()
         mesh.deploy(spec)
         assert [change.outcome for change in mesh.apply(spec)] == ["unchanged"]
         mesh.deploy(replace(spec, max_copies=5, memory_bytes=MIB, retry=RetryPolicy(attempts=3)))
         mesh.await_status("settled", lambda r: [c.reserved_bytes for c in r.copies] == [MIB])
-        assert len(puppet.journal("loads")) == 1
+        assert len(controlled.journal("loads")) == 1
 
     def test_a_canary_is_held_until_the_spec_changes_and_can_be_rolled_back(self, mesh):
-        puppet = mesh.puppet("canary")
-        mesh.deploy(puppet.spec())
-        mesh.apply(puppet.spec("v2", canary_percent=10))
+        controlled = mesh.controlled("canary")
+        mesh.deploy(controlled.spec())
+        mesh.apply(controlled.spec("v2", canary_percent=10))
         assert mesh.await_status("canary", lambda report: report.canary_held).state == "updating"
         with mesh.traffic("canary", pause_s=0) as traffic:
             traffic.await_more(400)
         new = sum(count for who, count in traffic.answers.items() if who.endswith("v2"))
         assert 0.04 < new / traffic.requests < 0.17  # More than five standard deviations each way.
 
-        mesh.deploy(puppet.spec("v2"))
+        mesh.deploy(controlled.spec("v2"))
         mesh.await_copies("canary", "ready")
         assert mesh.ask("canary").endswith("v2")
         assert mesh.cli("rollback", "canary", "--wait").returncode == 0
@@ -179,9 +179,9 @@ class TestWithRoomToSpare:
         assert mesh.ask("canary").endswith("v1")
 
     def test_reload_takes_new_files_and_a_rollback_to_the_lost_ones_is_refused(self, mesh):
-        puppet = mesh.puppet("inplace")
-        mesh.deploy(puppet.spec())
-        puppet.write("v2", at=puppet.source("v1"))
+        controlled = mesh.controlled("inplace")
+        mesh.deploy(controlled.spec())
+        controlled.write("v2", at=controlled.source("v1"))
         assert mesh.cli("reload", "inplace", "--wait").returncode == 0
         mesh.await_copies("inplace", "ready")
         assert mesh.ask("inplace").endswith("v2")
@@ -190,11 +190,11 @@ class TestWithRoomToSpare:
         assert "have changed since" in refused.stderr
 
     def test_files_found_changed_roll_out_as_a_new_revision(self, mesh):
-        puppet = mesh.puppet("drifted")
-        mesh.deploy(puppet.spec())
+        controlled = mesh.controlled("drifted")
+        mesh.deploy(controlled.spec())
         old = mesh.status("drifted").serving_revision
-        puppet.write("v2", at=puppet.source("v1"))
-        mesh.apply(puppet.spec(copies=2))
+        controlled.write("v2", at=controlled.source("v1"))
+        mesh.apply(controlled.spec(copies=2))
         report = mesh.await_status(
             "drifted", lambda r: r.state == "ready" and old not in [c.revision for c in r.copies]
         )

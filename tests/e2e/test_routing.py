@@ -23,14 +23,14 @@ def mesh(launch_shared_on_each_transport):
 
 
 @pytest.fixture(scope="module")
-def puppet(mesh):
-    puppet = mesh.puppet("m")
-    mesh.deploy(puppet.spec())
-    return puppet
+def controlled(mesh):
+    controlled = mesh.controlled("m")
+    mesh.deploy(controlled.spec())
+    return controlled
 
 
 @pytest.fixture(params=["holder", "peer"])
-def entry(request, mesh, puppet):
+def entry(request, mesh, controlled):
     [holder] = mesh.holders("m")
     return holder if request.param == "holder" else mesh.others(holder)[0]
 
@@ -117,38 +117,38 @@ def test_a_malformed_request_is_refused(entry):
     assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
-def test_when_callers_of_a_hung_model_cancel_both_hops_let_go(mesh, puppet, connection):
-    hangs = len(puppet.journal("hangs"))
+def test_when_callers_of_a_hung_model_cancel_both_hops_let_go(mesh, controlled, connection):
+    hangs = len(controlled.journal("hangs"))
     call = connection.async_infer(
         "m", [tensor(np.arange(1))], lambda result, error: None, parameters={"hang": True}
     )
-    puppet.await_event("hangs", hangs + 1)
+    controlled.await_event("hangs", hangs + 1)
     assert metric(mesh.holders("m")[0], "triton_mesh_requests_in_flight") == 1
     call.cancel()
-    puppet.await_event("wakes", hangs + 1)
+    controlled.await_event("wakes", hangs + 1)
     wait_until(lambda: not any(metric(n, "triton_mesh_requests_in_flight") for n in mesh.nodes))
 
 
-def test_a_deadline_reaches_the_model(puppet, connection):
-    wakes = len(puppet.journal("wakes"))
+def test_a_deadline_reaches_the_model(controlled, connection):
+    wakes = len(controlled.journal("wakes"))
     code, _ = error_of(ask, connection, "m", timeout_s=1, parameters={"hang": True})
     assert code == "DEADLINE_EXCEEDED"
-    puppet.await_event("wakes", wakes + 1)
+    controlled.await_event("wakes", wakes + 1)
 
 
 def test_a_request_waits_for_the_first_load_and_a_delete_waits_for_the_request(mesh):
-    puppet = mesh.puppet("late")
-    puppet.pull("hold-loads")
-    mesh.apply(puppet.spec())
-    holder = mesh[puppet.await_event("loads", 1)]
+    controlled = mesh.controlled("late")
+    controlled.switch_on("hold-loads")
+    mesh.apply(controlled.spec())
+    holder = mesh[controlled.await_event("loads", 1)]
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(mesh.ask, "late", parameters={"hang": True})
         wait_until(lambda: metric(mesh.nodes[0], "triton_mesh_requests_in_flight"))
-        puppet.release("hold-loads")
-        puppet.await_event("hangs", 1)
+        controlled.switch_off("hold-loads")
+        controlled.await_event("hangs", 1)
         assert mesh.cli("delete", "late").returncode == 0
         assert error_of(mesh.ask, "late")[0] == "NOT_FOUND"
-        assert puppet.journal("unloads") == []
-        puppet.pull("wake")
+        assert controlled.journal("unloads") == []
+        controlled.switch_on("wake")
         assert answer.result() == f"{holder.name} v1"
     wait_until(lambda: not list(holder.triton.models.rglob("late*")))

@@ -83,7 +83,7 @@ def code_of(call, *arguments, **options):
 @pytest.fixture(scope="module")
 def secured(launch_shared_on_each_transport):
     secured = Secured(launch_shared_on_each_transport(0))
-    assert secured.settle(secured.mesh.puppet("m").spec()).state == "ready"
+    assert secured.settle(secured.mesh.controlled("m").spec()).state == "ready"
     return secured
 
 
@@ -131,18 +131,18 @@ def test_rest_and_the_cli_need_the_same(secured):
 
 
 def test_models_come_only_from_the_allowed_prefixes(secured):
-    folder, puppet = secured.mesh.folder, secured.mesh.puppet("stray")
-    outside = puppet.write(at=folder / "sources-but-not-ours" / "stray")
+    folder, controlled = secured.mesh.folder, secured.mesh.controlled("stray")
+    outside = controlled.write(at=folder / "sources-but-not-ours" / "stray")
     (folder / "sources" / "link").symlink_to(outside)
-    spec = puppet.spec(retry=RetryPolicy(attempts=1))
+    spec = controlled.spec(retry=RetryPolicy(attempts=1))
     for recipe in (
         Recipe(str(outside)),
         Recipe(str(folder / "sources" / "link")),
         Recipe(f"{folder}/sources/../sources-but-not-ours/stray"),
-        Recipe(str(puppet.write(at=folder / "sources")), helpers=("sources-but-not-ours",)),
+        Recipe(str(controlled.write(at=folder / "sources")), helpers=("sources-but-not-ours",)),
     ):
         assert "--allow-source" in secured.settle(replace(spec, recipe=recipe)).reason
-    assert puppet.journal("loads") == []
+    assert controlled.journal("loads") == []
 
 
 def test_renewed_certificates_are_used_without_a_restart(secured):

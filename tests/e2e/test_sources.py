@@ -27,16 +27,16 @@ def mesh(launch_shared, s3, tmp_path_factory):
     return launch_shared(2, f"--storage-config={secrets}")
 
 
-def from_bucket(puppet, source):
-    return replace(puppet.spec(retry=QUICKLY), recipe=Recipe(source, storage_key="store"))
+def from_bucket(controlled, source):
+    return replace(controlled.spec(retry=QUICKLY), recipe=Recipe(source, storage_key="store"))
 
 
 def test_a_missing_bucket_is_named_and_the_model_turns_ready_once_it_exists(mesh, s3):
-    puppet = mesh.puppet("late")
-    mesh.apply(from_bucket(puppet, "s3://not-made-yet/late"))
+    controlled = mesh.controlled("late")
+    mesh.apply(from_bucket(controlled, "s3://not-made-yet/late"))
     assert "not-made-yet" in mesh.await_state("late", "retrying").reason
     s3.make_bucket("not-made-yet")
-    s3.upload("not-made-yet", "late", puppet.source())
+    s3.upload("not-made-yet", "late", controlled.source())
     mesh.await_state("late", "ready")
     assert mesh.ask("late").endswith("v1")
 
@@ -48,7 +48,7 @@ def test_a_missing_bucket_is_named_and_the_model_turns_ready_once_it_exists(mesh
 
 def test_a_repository_in_a_bucket_is_imported(mesh, s3):
     for name in ("bert", "bert-large"):
-        s3.upload("models", f"repo/{name}", mesh.puppet(name).write(name))
+        s3.upload("models", f"repo/{name}", mesh.controlled(name).write(name))
     imported = mesh.cli("import", "s3://models/repo", "--storage-key=store", "--wait")
     assert imported.returncode == 0, imported.stderr
     assert [mesh.ask(name).split()[1] for name in ("bert", "bert-large")] == ["bert", "bert-large"]
@@ -56,30 +56,30 @@ def test_a_repository_in_a_bucket_is_imported(mesh, s3):
 
 @pytest.mark.parametrize("kind", ["gztar", "zip"])
 def test_an_archive_in_a_bucket_is_served(mesh, s3, tmp_path, kind):
-    puppet = mesh.puppet(kind)
-    archive = Path(shutil.make_archive(str(tmp_path / kind), kind, puppet.write()))
+    controlled = mesh.controlled(kind)
+    archive = Path(shutil.make_archive(str(tmp_path / kind), kind, controlled.write()))
     s3.put("models", archive.name, archive)
-    mesh.deploy(from_bucket(puppet, archive.name))
+    mesh.deploy(from_bucket(controlled, archive.name))
     assert mesh.ask(kind)
 
 
 def test_a_path_that_only_one_node_has_puts_the_copy_there(mesh):
     # Each sidecar runs in its own folder, so this one path leads somewhere else on each node.
     for node in mesh.nodes:
-        puppet = mesh.puppet(f"only-on-{node.name}")
-        puppet.write(at=node.triton.folder / "volume" / puppet.name)
-        source = f"/proc/self/cwd/volume/{puppet.name}"
-        mesh.deploy(puppet.spec(source=source, retry=RetryPolicy(attempts=1)))
-        assert mesh.holders(puppet.name) == [node]
+        controlled = mesh.controlled(f"only-on-{node.name}")
+        controlled.write(at=node.triton.folder / "volume" / controlled.name)
+        source = f"/proc/self/cwd/volume/{controlled.name}"
+        mesh.deploy(controlled.spec(source=source, retry=RetryPolicy(attempts=1)))
+        assert mesh.holders(controlled.name) == [node]
 
 
 def test_a_config_reaches_triton_with_only_its_name_changed(mesh):
-    puppet = mesh.puppet("verbatim")
+    controlled = mesh.controlled("verbatim")
     config = (
         '# name: "verbatim"\r\nparameters < key: \'k\' value { string_value: "verbatim" } >\r\n'
     )
-    written = (puppet.write(config=config) / "config.pbtxt").read_bytes()
-    mesh.deploy(puppet.spec())
+    written = (controlled.write(config=config) / "config.pbtxt").read_bytes()
+    mesh.deploy(controlled.spec())
     [node], name = mesh.holders("verbatim"), f"verbatim__{mesh.status('verbatim').serving_revision}"
     staged = (node.triton.models / name / "config.pbtxt").read_bytes()
     assert staged == written.replace(b"verbatim", name.encode(), 1)

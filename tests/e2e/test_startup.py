@@ -54,18 +54,18 @@ def test_a_taken_port_or_node_id_is_named(launch):
 
 def test_copies_outlive_a_restart_of_the_sidecar_and_are_restored_after_one_of_triton(launch):
     mesh = launch(1, "--lease-ttl=30s")
-    [node], puppet = mesh.nodes, mesh.puppet("m")
-    mesh.deploy(puppet.spec())
+    [node], controlled = mesh.nodes, mesh.controlled("m")
+    mesh.deploy(controlled.spec())
 
     node.sidecar.kill()
     node.start_sidecar()
     node.await_ready()
     assert mesh.ask("m") == f"{node.name} v1"
     mesh.await_state("m", "ready")
-    assert (len(puppet.journal("loads")), puppet.journal("unloads")) == (1, [])
+    assert (len(controlled.journal("loads")), controlled.journal("unloads")) == (1, [])
 
     node.triton.kill()
     waits_for(node, "waiting for Triton")
     node.triton.start()
     assert mesh.ask("m") == f"{node.name} v1"
-    assert len(puppet.journal("loads")) == 2
+    assert len(controlled.journal("loads")) == 2

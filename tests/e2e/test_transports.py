@@ -18,7 +18,7 @@ def nodes(launch_shared):
     """By transport. Each holds a model of that name."""
     mesh = launch_shared(0)
     nodes = {kind: mesh.add(f"--transport={kind}", f"--label=on={kind}") for kind in TRANSPORTS}
-    mesh.deploy(*(mesh.puppet(kind).spec(node_labels=(f"on={kind}",)) for kind in TRANSPORTS))
+    mesh.deploy(*(mesh.controlled(kind).spec(node_labels=(f"on={kind}",)) for kind in TRANSPORTS))
     return nodes
 
 

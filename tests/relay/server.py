@@ -9,7 +9,7 @@ import uvloop
 
 from sidecar.calls import caller
 from sidecar.calls.call import CallError
-from sidecar.front.shutdown import Farewell
+from sidecar.front.shutdown import GracefulShutdown
 from sidecar.local.process import HOST, free_port
 from sidecar.relay.listener import Listener
 from sidecar.settings import Address
@@ -73,7 +73,7 @@ async def serving(port=0, max_age_s=0):
     inner.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", handlers)])
     service.inner = Address(HOST, inner.add_insecure_port(f"{HOST}:0"))
     service.address = Address(HOST, port or free_port())
-    service.listener = Listener(service, Farewell(0), LIMIT_BYTES, max_age_s)
+    service.listener = Listener(service, GracefulShutdown(0), LIMIT_BYTES, max_age_s)
     await inner.start()
     await service.listener.open(service.address, service.inner, None)
     ticking = asyncio.create_task(service.listener.run())

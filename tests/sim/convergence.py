@@ -33,7 +33,7 @@ def settle(world):
             world.step()
             continue
         rebalanced = leader.rebalance_at - world.policy.rebalance_every_s > world.last_commit_at + 5
-        wake_at = leader.agenda.next_timer_at() if rebalanced else leader.next_timer_at()
+        wake_at = leader.work_queue.next_timer_at() if rebalanced else leader.next_timer_at()
         if wake_at == math.inf:
             return
         world.step(max(wake_at - world.now, STEP_S))
@@ -83,7 +83,7 @@ def drain_one(world):
 
 
 def _check_node(fleet, host):
-    orders, held = fleet.book(host.id).orders, host.triton.held
+    orders, held = fleet.ledger(host.id).orders, host.triton.held
     if orders.keys() != held.keys():
         raise Violation(5, f"{host.id} holds {sorted(held)} under the orders {orders}")
     for slot, copy in held.items():

@@ -176,7 +176,7 @@ class Host:
         held = self.triton.held
         for action in self.world.core.step(self.view.fleet, self.record, held, MAX_LOADS):
             self.triton.carry_out(action)
-        asked = self.view.fleet.book(self.id).inspections
+        asked = self.view.fleet.ledger(self.id).inspections
         for model in [model for model in self._findings if model not in asked]:
             self.retract(self._findings.pop(model))
         for model, inspection in asked.items():

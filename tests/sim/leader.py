@@ -2,7 +2,7 @@
 
 from mesh.fleet import Key, Kind
 from mesh.plan import moves
-from mesh.plan.work_queue import Agenda
+from mesh.plan.work_queue import WorkQueue
 
 PLANS_PER_TICK = 12
 
@@ -10,7 +10,7 @@ PLANS_PER_TICK = 12
 class Leader:
     def __init__(self, world, host):
         self.world, self.host = world, host
-        self.agenda = None
+        self.work_queue = None
         self.idle = False
         self.rebalance_at = world.now + world.policy.rebalance_every_s
         self._awaited = world.store.revision  # Its election, and then each commit.
@@ -19,11 +19,11 @@ class Leader:
 
     def notice(self, touched):
         self.idle = False
-        if self.agenda:
-            self.agenda.notice(touched)
+        if self.work_queue:
+            self.work_queue.notice(touched)
 
     def next_timer_at(self):
-        return min(self.agenda.next_timer_at(), self.rebalance_at)
+        return min(self.work_queue.next_timer_at(), self.rebalance_at)
 
     def tick(self):
         world, view = self.world, self.host.view
@@ -36,15 +36,17 @@ class Leader:
         for _ in range(PLANS_PER_TICK):
             if view.revision < self._awaited or self.host.leader is not self:
                 return
-            self.agenda = self.agenda or Agenda(view.fleet)
+            self.work_queue = self.work_queue or WorkQueue(view.fleet)
             if world.now >= self.rebalance_at:
                 self._rebalance()
-            elif model := self.agenda.pop(world.now):
+            elif model := self.work_queue.pop(world.now):
                 jitter = world.rng.random()
                 plan = world.core.plan(view.fleet, model, world.now, world.policy, jitter)
-                self.agenda.planned(plan)  # First, so that room freed during the write wakes it.
+                self.work_queue.planned(
+                    plan
+                )  # First, so that room freed during the write wakes it.
                 if not self._commit(plan):
-                    self.agenda.add([model])
+                    self.work_queue.add([model])
             else:
                 self.idle = world.store.leader is self
                 return
@@ -52,7 +54,7 @@ class Leader:
     def _rebalance(self):
         world, fleet = self.world, self.host.view.fleet
         self.rebalance_at = world.now + world.policy.rebalance_every_s
-        self.agenda.notice(fleet.forget_lapsed(world.now))
+        self.work_queue.notice(fleet.forget_lapsed(world.now))
         plan = moves.rebalance(fleet, world.now, world.policy)
         if plan and self._commit(plan):
             world.seen["rebalance"] += 1

@@ -16,7 +16,7 @@ from sidecar.local.cluster import Cluster, LocalNode
 from sidecar.local.process import HOST, Process, wait_until
 from sidecar.local.traffic import Traffic
 from tests.support.deploying import deploy
-from tests.support.tcp_proxy import Tap
+from tests.support.tcp_proxy import TcpProxy
 
 MODELS = ("first", "second", "third")
 TRANSPORTS = {
@@ -40,15 +40,17 @@ class Chaos:
         self, cluster: Cluster, stack: ExitStack, seed: int, outage_s: float, transport: str
     ) -> None:
         self.cluster, self.draw, self.outage_s = cluster, random.Random(seed), outage_s
-        self.taps: dict[str, list[Tap]] = {}
+        self.proxies: dict[str, list[TcpProxy]] = {}
         cluster.start_etcd()
         for kind in TRANSPORTS[transport]:
-            taps = [stack.enter_context(Tap(member.port)) for member in cluster.etcd.members]
+            proxies = [
+                stack.enter_context(TcpProxy(member.port)) for member in cluster.etcd.members
+            ]
             node = cluster.add(
-                "--etcd=" + ",".join(f"http://{HOST}:{tap.port}" for tap in taps),
+                "--etcd=" + ",".join(f"http://{HOST}:{proxy.port}" for proxy in proxies),
                 f"--transport={kind}",
             )
-            self.taps[node.name] = taps
+            self.proxies[node.name] = proxies
         source = Recipe(str(echo.write(cluster.folder / "echo")))
         deploy(
             cluster.nodes[0], [Spec(name, source, min_copies=2, max_copies=2) for name in MODELS]
@@ -132,11 +134,11 @@ class Chaos:
         member.start()
 
     def cut_off(self, node: LocalNode) -> None:
-        for tap in self.taps[node.name]:
-            tap.cut()
+        for proxy in self.proxies[node.name]:
+            proxy.cut()
         self.hold()
-        for tap in self.taps[node.name]:
-            tap.mend()
+        for proxy in self.proxies[node.name]:
+            proxy.restore()
 
     def stop_etcd(self, _: LocalNode) -> None:
         for member in self.cluster.etcd.members:

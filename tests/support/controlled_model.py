@@ -1,4 +1,4 @@
-"""Runs inside Triton: an echo model that a test steers through files. See `controlled_models.py`."""
+"""Runs inside Triton: an echo model that a test steers through `controlled_models.py`."""
 
 import json
 import os
@@ -13,17 +13,17 @@ import triton_python_backend_utils as pb
 class TritonPythonModel:
     def initialize(self, args):
         script = json.loads(Path(__file__).with_name("script.json").read_text())
-        self.strings, label = Path(script["strings"]), script["label"]
+        self.switches, label = Path(script["switches"]), script["label"]
         self.who = f"{Path(args['model_repository']).parent.parent.name} {label}"
         self.note("loads")
-        while (self.strings / "hold-loads").exists() or (self.strings / f"hold-{label}").exists():
+        while (self.switches / "hold-loads").exists() or (self.switches / f"hold-{label}").exists():
             time.sleep(0.02)
-        if script["broken"] or (self.strings / "broken").exists():
+        if script["broken"] or (self.switches / "broken").exists():
             raise RuntimeError("the weights are corrupt")
 
     def finalize(self):
         self.note("unloads")
-        while (self.strings / "hold-unloads").exists():
+        while (self.switches / "hold-unloads").exists():
             time.sleep(0.02)
 
     def execute(self, requests):
@@ -34,7 +34,7 @@ class TritonPythonModel:
         time.sleep(asked.get("work_ms", 0) / 1000)
         if asked.get("hang"):
             self.note("hangs")
-            while not request.is_cancelled() and not (self.strings / "wake").exists():
+            while not request.is_cancelled() and not (self.switches / "wake").exists():
                 time.sleep(0.02)
             self.note("wakes")
         if asked.get("die"):
@@ -51,5 +51,5 @@ class TritonPythonModel:
         return pb.InferenceResponse([pb.Tensor("OUT", given), pb.Tensor("WHO", who)])
 
     def note(self, event):
-        with (self.strings / event).open("a") as journal:
+        with (self.switches / event).open("a") as journal:
             journal.write(self.who + "\n")

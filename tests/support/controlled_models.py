@@ -9,11 +9,11 @@ from sidecar.local import echo
 from sidecar.local.process import wait_until
 
 
-class Puppet:
+class ControlledModel:
     def __init__(self, root, name):
         self.name, self.root = name, root
-        self.strings = root / "strings" / name
-        self.strings.mkdir(parents=True)
+        self.switches = root / "switches" / name
+        self.switches.mkdir(parents=True)
 
     def source(self, label="v1"):
         return self.root / "sources" / label / self.name
@@ -24,7 +24,7 @@ class Puppet:
         group = f"instance_group [{{ kind: KIND_CPU, count: {instances} }}]\n"
         (folder / "config.pbtxt").write_text(f'name: "{self.name}"\n{echo.CONFIG}{group}{config}')
         shutil.copy(Path(__file__).with_name("controlled_model.py"), folder / "1" / "model.py")
-        script = {"strings": str(self.strings), "label": label, "broken": broken}
+        script = {"switches": str(self.switches), "label": label, "broken": broken}
         (folder / "1" / "script.json").write_text(json.dumps(script))
         return folder
 
@@ -35,15 +35,15 @@ class Puppet:
         fields = {"min_copies": copies, "max_copies": max(copies, 1), **fields}
         return Spec(self.name, Recipe(str(source or self.source(label))), **fields)
 
-    def pull(self, string):
-        (self.strings / string).touch()
+    def switch_on(self, switch):
+        (self.switches / switch).touch()
 
-    def release(self, string):
-        (self.strings / string).unlink()
+    def switch_off(self, switch):
+        (self.switches / switch).unlink()
 
     def journal(self, event):
         """One "node label" for each of its loads, unloads, hangs or wakes."""
-        path = self.strings / event
+        path = self.switches / event
         return path.read_text().splitlines() if path.exists() else []
 
     def await_event(self, event, count):

@@ -16,7 +16,7 @@ from sidecar.local import traffic
 from sidecar.local.cluster import Cluster
 from sidecar.local.process import python_module, wait_until
 from sidecar.local.tools import ToolMissing
-from tests.support.controlled_models import Puppet
+from tests.support.controlled_models import ControlledModel
 
 MIB = 2**20
 TRANSPORTS = ("relay", "grpcio")
@@ -68,8 +68,8 @@ class Mesh(Cluster):
             command = (*self._triton.command, "--disable-auto-complete-config")
             self._triton = replace(self._triton, command=command)
 
-    def puppet(self, name):
-        return Puppet(self.folder, name)
+    def controlled(self, name):
+        return ControlledModel(self.folder, name)
 
     def running(self):
         return [n for n in self.nodes if hasattr(n, "sidecar") and n.sidecar.running]

@@ -9,12 +9,12 @@ from random import Random
 import hpack
 
 from sidecar.http2 import frames
-from sidecar.http2.connection import Connection, Terms
-from sidecar.http2.frames import END_HEADERS, END_STREAM, LARGEST, WORD, Breach, Code, Frame
+from sidecar.http2.connection import Connection, ConnectionLimits
+from sidecar.http2.frames import END_HEADERS, END_STREAM, LARGEST, WORD, Code, Frame, ProtocolError
 from sidecar.http2.headers import Headers, encode
 from sidecar.http2.stream import Handler, Reset, Stream
 
-TERMS = Terms(window_bytes=65_535, header_bytes=4096, streams=6)
+LIMITS = ConnectionLimits(window_bytes=65_535, header_bytes=4096, streams=6)
 FIELDS = [(b":method", b"POST"), (b":status", b"200"), (b"a", b"1"), (b"a", b"2"), (b"b", b"")]
 BLOCKS = [encode(FIELDS), encode(FIELDS[:2]), b"", encode([(b"long", bytes(20_000))])]
 SIZES = (0, 0, 1, 4, 5, 6, 8, 20, 300, 16_384, 40_000)
@@ -125,8 +125,8 @@ def read(chunks: list[bytes], preface: bytes) -> tuple[list[Frame], str]:
     try:
         for chunk in chunks:
             found += reader.read(chunk)
-    except Breach as breach:
-        return [], str(breach)  # How many came before it does depend on the split.
+    except ProtocolError as violation:
+        return [], str(violation)  # How many came before it does depend on the split.
     return found, ""
 
 
@@ -186,7 +186,7 @@ class Case:
         self.serving, self.woken = self.random.random() < 0.6, False
         self.handlers: list[Whim] = []
         self.output = bytearray()
-        self.connection = Connection(TERMS, self.wake, self.accept if self.serving else None)
+        self.connection = Connection(LIMITS, self.wake, self.accept if self.serving else None)
 
     def run(self) -> None:
         random, connection = self.random, self.connection
@@ -247,9 +247,9 @@ class Case:
         connection, largest = self.connection, frames.ACCEPTED_FRAME_BYTES
         block = connection._unfinished[2] if connection._unfinished else b""
         assert len(connection._reader._rest) < 9 + largest, "the reader keeps a whole frame"
-        assert len(block) <= TERMS.header_bytes + largest, "a header block grows without bound"
+        assert len(block) <= LIMITS.header_bytes + largest, "a header block grows without bound"
         assert sum(map(len, connection._decoder.known)) <= 2**16, "too many known blocks"
-        assert not self.serving or len(connection.streams) <= TERMS.streams, "too many streams"
+        assert not self.serving or len(connection.streams) <= LIMITS.streams, "too many streams"
 
     def check_output(self) -> None:
         output, data_bytes, ended = self.output, 0, set()

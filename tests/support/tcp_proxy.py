@@ -1,4 +1,4 @@
-"""A loopback TCP tap that can hold back what a server sends, or drop everything."""
+"""A loopback TCP proxy that can hold back what a server sends, or drop everything."""
 
 import socket
 import threading
@@ -7,7 +7,7 @@ from contextlib import suppress
 from sidecar.local.process import HOST, free_port
 
 
-class Tap:
+class TcpProxy:
     def __init__(self, port):
         self.port, self.upstream = free_port(), port
         self.flowing = threading.Event()
@@ -25,12 +25,12 @@ class Tap:
         """Nothing gets through, and nothing is refused either."""
         self._whole.clear()
 
-    def mend(self):
+    def restore(self):
         self._whole.set()
 
     def __exit__(self, *_):
         self.flowing.set()
-        self.mend()
+        self.restore()
         for each in self._sockets:
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)

@@ -5,12 +5,12 @@ from struct import pack
 from hyperframe.frame import Frame, GoAwayFrame
 
 from sidecar.http2 import frames
-from sidecar.http2.connection import Connection, Terms
+from sidecar.http2.connection import Connection, ConnectionLimits
 from sidecar.http2.frames import END_HEADERS, END_STREAM, PREFACE
 from sidecar.http2.headers import encode
 from sidecar.http2.stream import Handler
 
-TERMS = Terms(window_bytes=65_535, header_bytes=8192, streams=100)
+LIMITS = ConnectionLimits(window_bytes=65_535, header_bytes=8192, streams=100)
 REQUEST = encode([(b":method", b"POST"), (b":path", b"/infer")])
 OK = encode([(b":status", b"200")])
 
@@ -44,7 +44,7 @@ class Recorder(Handler):
 class End:
     """Like an event loop, it takes from the outbox only when woken."""
 
-    def __init__(self, serving, terms=TERMS, handler=Recorder):
+    def __init__(self, serving, terms=LIMITS, handler=Recorder):
         self.calls, self.woken = {}, False
         self._handler, self._preface = handler, b"" if serving else PREFACE
         self.connection = Connection(terms, self._wake, self._accept if serving else None)
@@ -88,7 +88,7 @@ class End:
         return self.calls[stream.id]
 
 
-def server(terms=TERMS, handler=Recorder):
+def server(terms=LIMITS, handler=Recorder):
     end = End(True, terms, handler)
     end.hear(PREFACE, settings())
     end.said()

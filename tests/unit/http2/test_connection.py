@@ -6,7 +6,7 @@ from sidecar.http2 import frames
 from sidecar.http2.frames import ACK, LARGEST, Code
 from sidecar.http2.headers import encode
 from tests.unit.http2 import rig
-from tests.unit.http2.rig import OK, TERMS, End, client, headers, ping, server, settings
+from tests.unit.http2.rig import LIMITS, OK, End, client, headers, ping, server, settings
 
 
 def resets(end):
@@ -57,7 +57,7 @@ def test_the_answer_to_another_ping_does_not_shut_the_door():
 def test_the_last_id_of_a_goaway_never_grows():
     end = server()
     end.hear(headers(1))
-    end.connection.shut_door()
+    end.connection.refuse_new_streams()
     end.hear(headers(3), headers(4))
     assert end.goaways() == [(1, Code.NO_ERROR), (1, Code.PROTOCOL_ERROR)]
 
@@ -92,7 +92,7 @@ def test_a_client_that_runs_out_of_stream_ids_leaves():
 
 
 def test_a_server_refuses_streams_over_its_limit_until_one_ends():
-    end = server(TERMS._replace(streams=2))
+    end = server(LIMITS._replace(streams=2))
     end.hear(headers(1), headers(3), headers(5))
     assert resets(end) == [(5, Code.REFUSED_STREAM)]
     end.hear(rig.reset(1), headers(7))
@@ -109,7 +109,7 @@ def test_a_client_keeps_to_the_limit_of_its_server():
 
 
 def test_the_headers_of_a_refused_stream_still_enter_the_table():
-    end = server(TERMS._replace(streams=1))
+    end = server(LIMITS._replace(streams=1))
     end.hear(headers(1), headers(3, b"\x40\x01a\x011"), rig.reset(1), headers(5, b"\xbe"))
     assert end.calls[5].blocks == [((b"a", b"1"),)]
 

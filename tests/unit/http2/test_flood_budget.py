@@ -5,8 +5,8 @@ import pytest
 from sidecar.http2 import frames
 from sidecar.http2.frames import LARGEST, Code
 from tests.unit.http2.rig import (
+    LIMITS,
     OK,
-    TERMS,
     client,
     data,
     frame,
@@ -38,7 +38,7 @@ FLOODS = {
 
 @pytest.mark.parametrize("flood", FLOODS)
 def test_a_flood_is_asked_to_leave_and_then_cut_off(flood):
-    end = server(TERMS._replace(streams=2))
+    end = server(LIMITS._replace(streams=2))
     end.hear(headers(1), FLOODS[flood]())
     notice, final = end.goaways()
     assert (notice, final[1]) == ((LARGEST, Code.NO_ERROR), Code.ENHANCE_YOUR_CALM)
@@ -64,14 +64,14 @@ def test_a_long_honest_conversation_goes_on():
 def test_time_pays_for_the_pings_of_an_idle_client():
     end = server()
     for _ in range(MANY // 100):
-        end.connection.patience.let_pass(1.0)
+        end.connection.flood_budget.let_pass(1.0)
         end.hear(ping() * 100)
     assert not end.connection.leaving
 
 
 def test_a_quiet_day_buys_no_flood():
     end = server()
-    end.connection.patience.let_pass(86_400.0)
+    end.connection.flood_budget.let_pass(86_400.0)
     end.hear(ping() * MANY)
     assert end.connection.failure == "too many pings"
 

@@ -87,20 +87,20 @@ def assert_ended(end, code):
 
 @pytest.mark.parametrize("serving", [True, False], ids=["server", "client"])
 @pytest.mark.parametrize(
-    ("code", "breach"),
+    ("code", "violation"),
     [pytest.param(code, b, id=name) for code in EITHER for name, b in EITHER[code].items()],
 )
-def test_a_breach_ends_the_connection(serving, code, breach):
+def test_a_protocol_error_ends_the_connection(serving, code, violation):
     end = server() if serving else client()
     if not serving:
         end.open()
     end.hear(headers(1, OK))
-    end.hear(breach)
+    end.hear(violation)
     assert_ended(end, code)
 
 
 @pytest.mark.parametrize(
-    "breach",
+    "violation",
     [
         pytest.param(b"GET / HTTP/1.1\r\n", id="HTTP/1"),
         pytest.param(PREFACE + ping(), id="a ping first"),
@@ -111,14 +111,14 @@ def test_a_breach_ends_the_connection(serving, code, breach):
         pytest.param(PREFACE + settings() + headers(1, end=True) + data(1, b""), id="late DATA"),
     ],
 )
-def test_a_breach_that_only_a_client_can_make(breach):
+def test_a_protocol_error_that_only_a_client_can_make(violation):
     end = End(serving=True)
-    end.hear(breach)
+    end.hear(violation)
     assert_ended(end, Code.PROTOCOL_ERROR)
 
 
 @pytest.mark.parametrize(
-    "breach",
+    "violation",
     [
         pytest.param(data(1, b"x"), id="DATA first"),
         pytest.param(settings() + data(1, b"x"), id="DATA before headers"),
@@ -126,8 +126,8 @@ def test_a_breach_that_only_a_client_can_make(breach):
         pytest.param(settings((frames.ENABLE_PUSH, 1)), id="ENABLE_PUSH"),
     ],
 )
-def test_a_breach_that_only_a_server_can_make(breach):
+def test_a_protocol_error_that_only_a_server_can_make(violation):
     end = End(serving=False)
     end.open()
-    end.hear(breach)
+    end.hear(violation)
     assert_ended(end, Code.PROTOCOL_ERROR)

@@ -11,7 +11,7 @@ from mesh import spec as specs
 from mesh.fleet import Fleet, Key, Kind, key_of
 from mesh.plan import condition, moves, planner
 from mesh.plan.draft import Act, Policy
-from mesh.plan.work_queue import Agenda
+from mesh.plan.work_queue import WorkQueue
 from mesh.spec import Recipe, Spec
 from mesh.state import CopyState, Fault, Finding, Group, Memory, Node, Part, Phase, Problem, Usage
 from mesh.traffic import routing
@@ -30,7 +30,7 @@ class Stage:
     def __init__(self, *node_ids, memory=GiB):
         self.now = START
         self.fleet = Fleet()
-        self.agenda = Agenda(self.fleet)
+        self.work_queue = WorkQueue(self.fleet)
         self.plans = []
         self.loads = []  # Every load that began, as (model, node).
         self.sources = {}  # Each path's digest and parts.
@@ -107,13 +107,13 @@ class Stage:
 
     def lapse(self, *node_ids):
         """End these nodes' leases. Returns what they would write on registering again."""
-        records = [copy for n in node_ids for copy in self.fleet.book(n).copies.values()]
+        records = [copy for n in node_ids for copy in self.fleet.ledger(n).copies.values()]
         records += [self.fleet.nodes[n] for n in node_ids]
         self.write([(key_of(record), None) for record in records])
         return records
 
     def new_planner(self):
-        self.agenda = Agenda(self.fleet)
+        self.work_queue = WorkQueue(self.fleet)
         self._settle()
 
     def rebalance(self):
@@ -125,7 +125,7 @@ class Stage:
     def elapse(self, seconds):
         end = self.now + seconds
         while self.now < end:
-            self.now = min(max(self.agenda.next_timer_at(), self.now), end)
+            self.now = min(max(self.work_queue.next_timer_at(), self.now), end)
             self._settle()
 
     def put(self, *records):
@@ -177,16 +177,16 @@ class Stage:
         return [
             copy
             for held_by in ([node_id] if node_id else self.fleet.node_ids)
-            for copy in self.fleet.book(held_by).copies.values()
+            for copy in self.fleet.ledger(held_by).copies.values()
             if copy.state is state and model in ("", copy.model)
         ]
 
     def _apply(self, changes):
-        self.agenda.notice(self.fleet.apply(changes, self.now))
+        self.work_queue.notice(self.fleet.apply(changes, self.now))
 
     def _settle(self):
         for _ in range(10_000):
-            if model := self.agenda.pop(self.now):
+            if model := self.work_queue.pop(self.now):
                 self._commit(planner.plan(self.fleet, model, self.now, POLICY))
             elif changes := [c for n in self.fleet.nodes.values() for c in self._node_writes(n)]:
                 self._apply(changes)
@@ -195,7 +195,7 @@ class Stage:
         raise AssertionError("the mesh never settles")
 
     def _commit(self, plan):
-        self.agenda.planned(plan)
+        self.work_queue.planned(plan)
         if plan.writes:
             self.plans.append(plan)
             self._apply([(Key(Kind.STATUS, name), new) for name, new in plan.writes.items()])
@@ -205,15 +205,15 @@ class Stage:
             self._names.setdefault((plan.model, status.target.id), f"r{had + 1}")
 
     def _node_writes(self, this):
-        book = self.fleet.book(this.id)
-        for action in node.step(self.fleet, this, book.copies, max_loads=4):
+        ledger = self.fleet.ledger(this.id)
+        for action in node.step(self.fleet, this, ledger.copies, max_loads=4):
             copy = action.copy
             if isinstance(action, node.Load):
                 self.loads.append((copy.model, this.id))
                 copy = node.moved(copy, CopyState.LOADING)
             unloaded = isinstance(action, node.Unload) and not self.slow_unloads
             yield key_of(copy), None if unloaded or isinstance(action, node.Forget) else copy
-        for model, asked in book.inspections.items():
+        for model, asked in ledger.inspections.items():
             finding = self._inspect(model, asked)
             if finding not in self.fleet.findings(model):
                 yield key_of(finding), finding
@@ -221,7 +221,7 @@ class Stage:
             self.drains[this.id] = leaving = drain.advance(
                 self.drains[this.id],
                 self.fleet,
-                book.copies.values(),
+                ledger.copies.values(),
                 self.now,
                 DRAIN_TIMEOUT_S,
                 LINGER_S,

@@ -70,7 +70,7 @@ def test_a_failed_load_recovers_alone_within_its_budget():
         "bert: the weights are corrupt "
         "(attempt 3 of 3, on a at 2023-11-14T22:13:26Z; no tries left)"
     ]
-    assert mesh.state("bert").endswith("Mend it, then run: triton-mesh retry bert")
+    assert mesh.state("bert").endswith("Fix it, then run: triton-mesh retry bert")
 
     mesh.put(specs.retried(mesh.fleet.specs["bert"]))
     mesh.finish("bert")
@@ -121,7 +121,7 @@ def test_readiness_and_answers_agree_through_a_version_change():
     assert mesh.state("bert").startswith("failed")
     assert seen() == (True, ["r1 on a"])
 
-    mesh.apply("bert", "mended")
+    mesh.apply("bert", "fixed")
     assert seen() == (True, ["r1 on a"])
     mesh.finish("bert")
     assert seen() == (True, ["r3 on a"])

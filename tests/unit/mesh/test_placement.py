@@ -66,7 +66,7 @@ def test_a_model_that_kilobytes_on_disk_belie_sizes_its_next_copies_as_measured(
     mesh = Stage("a", memory=4 * GiB)
     mesh.apply("m", parts=files(size_bytes=2048), memory_bytes=0)
     mesh.finish("m", corrected=files(size_bytes=2048, measured_bytes=3 * GiB))
-    assert mesh.fleet.book("a").kept.host_bytes == 3 * GiB
+    assert mesh.fleet.ledger("a").kept.host_bytes == 3 * GiB
 
     mesh.join("small", memory=GiB)
     mesh.apply("m", copies=2)

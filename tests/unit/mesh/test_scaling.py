@@ -86,7 +86,7 @@ def test_a_node_that_joins_takes_its_share_one_move_at_a_time():
             f"{model}: unload r1 from a: a has more than its share",
         ]
 
-    assert [len(mesh.fleet.book(node).copies) for node in "ab"] == [3, 3]
+    assert [len(mesh.fleet.ledger(node).copies) for node in "ab"] == [3, 3]
 
 
 def test_a_move_that_would_only_shift_the_imbalance_is_not_made():

@@ -1,4 +1,4 @@
-"""Fair shares of a limit, the budget for resending, and who mends a store."""
+"""Fair shares of a limit, the budget for resending, and who repairs a store."""
 
 from mesh import recovery
 from mesh.fleet import Fleet, Key, Kind, key_of

@@ -65,13 +65,13 @@ def test_fields_of_a_later_release_survive_a_rewrite():
     assert b"in a dropped assignment" not in rewritten
 
 
-def test_corrupt_records_and_later_formats_are_illegible():
+def test_corrupt_records_and_later_formats_are_refused():
     later = records_pb2.Record.FromString(codec.encode(STATUS))
     later.format += 1
     strange = records_pb2.Record.FromString(codec.encode(STATUS))
     strange.status.state = "hibernating"
     for data in (b"\xff", b"", later.SerializeToString(), strange.SerializeToString()):
-        with pytest.raises(codec.Illegible):
+        with pytest.raises(codec.CorruptRecord):
             codec.decode(data)
 
 
