@@ -8,7 +8,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=sidecar/pb=proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/*.proto \
 	&& rm $(1)/sidecar/pb/records_pb2_grpc.py
 
-.PHONY: demo test check stubs format install
+.PHONY: demo test check stubs reference format install
 
 demo: $(READY)
 	$(BIN)/triton-mesh demo
@@ -29,6 +29,9 @@ check: $(READY)
 
 stubs: $(READY)
 	$(call protoc,.)
+
+reference: $(READY)
+	$(BIN)/python docs/update_reference.py
 
 format: $(READY)
 	$(BIN)/ruff format .

@@ -40,6 +40,7 @@ MODULES = {
     "sidecar.front.requests": "sidecar.calls.requests",
     "sidecar.front.restarts": "sidecar.front.sequence_starts",
     "sidecar.front.server": "sidecar.grpc_port.server",
+    "sidecar.front.waiting": "sidecar.front.router",
     "sidecar.front.wire": "sidecar.calls.wire",
     "sidecar.gauges": "sidecar.probes.gauges",
     "sidecar.host_memory": "sidecar.base.host_memory",
@@ -50,6 +51,7 @@ MODULES = {
     "sidecar.node.resident": "sidecar.node.local_copy",
     "sidecar.page.census": "sidecar.page.model_index",
     "sidecar.port": "sidecar.grpc_port.port",
+    "sidecar.rest.runner": "sidecar.rest.gateway",
     "sidecar.runtime": "sidecar.base.runtime",
     "sidecar.signals": "sidecar.base.concurrency",
     "sidecar.store": "sidecar.records",
@@ -64,9 +66,11 @@ MODULES = {
     "sidecar.web": "sidecar.probes.endpoints",
 }
 
-# By the module's present path. A new name without a path is in the same module.
+# By the module's present path. A new name without a path is in the same module. Wiring that could
+# never be used alone, such as a process's metrics, leads to the class that has taken over its job.
 NAMES = {
     "mesh.fleet": {"Book": "NodeLedger"},
+    "mesh.plan.condition": {"state_of": "mesh.changes.state_of"},
     "mesh.plan.placement": {
         "Bar": "Rejection",
         "Barred": "Rejected",
@@ -76,9 +80,40 @@ NAMES = {
     "mesh.plan.work_queue": {"Agenda": "WorkQueue"},
     "sidecar.base.concurrency": {"Tokens": "InFlight"},
     "sidecar.base.log": {"Complaint": "ThrottledLog"},
+    "sidecar.base.metrics": {
+        **dict.fromkeys(("DECISIONS", "LOADS", "LOAD_TIME", "LOAD_WAIT", "LOOP_LAG"), "Metrics"),
+        **dict.fromkeys(("PLANNING_SLICE", "RETRIES", "WAITING", "watch_loop_lag"), "Metrics"),
+    },
+    "sidecar.calls.call": {
+        **{
+            name: f"sidecar.calls.envelope.{name}"
+            for name in (
+                "OWN_PREFIX",
+                "HOP",
+                "FORGET",
+                "OUTCOME",
+                "HOLDERS",
+                "Envelope",
+                "envelope_of",
+            )
+        },
+        **{
+            name: f"sidecar.calls.errors.{name}"
+            for name in ("CallError", "Refused", "NotOpen", "Full", "Lost", "from_peer")
+        },
+    },
+    "sidecar.calls.caller": {"RelayOnly": "Callers", "of": "Callers", "stamp": "Callers"},
+    "sidecar.cli.run": {"N": "sidecar.base.flags.T", "T": "sidecar.base.flags.T"},
+    "sidecar.front.counting": {"TALLY": "RequestCounter", "Tally": "RequestCounter"},
+    "sidecar.front.host": {"judge": "reported"},
     "sidecar.front.links": {"Stream": "GrpcStream"},
+    "sidecar.front.router": {"Attempt": "Request", "WaitingRoom": "RequestLimits"},
     "sidecar.front.sequence_starts": {"Restarts": "SequenceStarts"},
     "sidecar.front.shutdown": {"Farewell": "GracefulShutdown"},
+    "sidecar.grpc_port.server": {
+        "Context": "sidecar.grpc_port.handlers.Context",
+        "call_of": "sidecar.grpc_port.inference.Inference",
+    },
     "sidecar.http2.connection": {"Terms": "ConnectionLimits"},
     "sidecar.http2.flood_budget": {"Patience": "FloodBudget"},
     "sidecar.http2.frames": {"Breach": "ProtocolError"},
@@ -87,8 +122,9 @@ NAMES = {
     "sidecar.node.meter": {"Dial": "UsageCounter"},
     "sidecar.page.model_index": {"Census": "ModelIndex", "Censuses": "ModelIndexCache"},
     "sidecar.records.codec": {"Illegible": "CorruptRecord"},
-    "sidecar.relay.exchange": {"Desk": "RelayContext"},
+    "sidecar.relay.exchange": {"Answering": "Entry", "Desk": "RelayContext"},
     "sidecar.rest.errors": {"Unreadable": "BadJson"},
+    "sidecar.rest.gateway": {"Runner": "aiohttp.web.AppRunner", "named": "Gateway"},
     "sidecar.rest.infer_request": {"Wishes": "OutputFormats"},
     "sidecar.storage.failures": {"Access": "StoreIdentity", "Refused": "StoreRejected"},
 }

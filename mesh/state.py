@@ -96,6 +96,7 @@ class Part:
     decoupled: bool = False
     measured_bytes: int = 0  # Per instance, where Triton has said.
     measured_gpu_bytes: int = 0
+    version_numbers: tuple[int, ...] = ()  # Those that Triton loads. Empty if not known.
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,13 +4,14 @@ import asyncio
 import secrets
 import signal
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from functools import partial
 from importlib.metadata import version
 from ssl import SSLContext
 from typing import Any
 
-from aiohttp.web import AppRunner, TCPSite
-from prometheus_client import REGISTRY
+import structlog
+from aiohttp.web import AppRunner
 
 from mesh.state import Memory, Node, Phase
 from sidecar import page, rest
@@ -18,39 +19,52 @@ from sidecar.admin.doctor import Doctor
 from sidecar.admin.repository_api import RepositoryApi
 from sidecar.admin.service import Admin
 from sidecar.admin.specs import Specs
-from sidecar.base import metrics, runtime
+from sidecar.base import runtime
+from sidecar.base.address import Address
+from sidecar.base.listening import Acceptor, FileCeiling, file_limit
 from sidecar.base.log import log
+from sidecar.base.metrics import Metrics
+from sidecar.calls.caller import Callers
 from sidecar.etcd.client import Etcd
+from sidecar.front.counting import RequestCounter
+from sidecar.front.entry import Entry
 from sidecar.front.host import Host
+from sidecar.front.limits import RequestLimits
 from sidecar.front.links import Link, Peers
 from sidecar.front.router import Router
 from sidecar.front.routes import Routes
 from sidecar.front.sequence_starts import SequenceStarts
 from sidecar.front.service import Service
 from sidecar.front.shutdown import GracefulShutdown
-from sidecar.front.waiting import WaitingRoom
+from sidecar.front.streams import Session
 from sidecar.grpc_port import server
+from sidecar.grpc_port.health import Health
+from sidecar.grpc_port.inference import Inference
 from sidecar.grpc_port.port import Port
 from sidecar.node.copy_manager import CopyManager
 from sidecar.node.drainer import Drainer
 from sidecar.node.inspector import Inspector
 from sidecar.node.meter import Meter
+from sidecar.node.serving import Serving
 from sidecar.node.watchdog import Watchdog
-from sidecar.pb import admin_pb2_grpc
 from sidecar.planning import Planning
 from sidecar.probes import endpoints
 from sidecar.probes.gauges import Gauges
 from sidecar.records.events import Events
+from sidecar.records.follower import Follower
 from sidecar.records.keys import Keys
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
+from sidecar.records.writer import Writer
+from sidecar.relay.endpoint import Flusher
 from sidecar.relay.link import RelayLink
-from sidecar.settings import Address, Settings, Transport
+from sidecar.relay.listener import Listener
+from sidecar.settings import Settings, Transport
 from sidecar.storage import Storage
 from sidecar.triton.control import Triton
-from sidecar.triton.loader import Loader
 from sidecar.triton.repository import Repository
 
+_FILES_KEPT = 256  # From clients: half for probes, and half for loads, etcd and peers.
 _LAST_REQUESTS_S = 10.0
 
 
@@ -59,82 +73,29 @@ class CannotStart(Exception):
 
 
 class Sidecar:
+    """Make it inside the event loop that will run it. Several can share one."""
+
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        node = Node(
-            settings.node_id,
-            str(settings.advertise),
-            Memory(settings.memory_bytes),
-            settings.labels,
-            triton_up=False,
-            boot=secrets.token_hex(4),
-            version=version("triton-mesh"),
-        )
-        keys = Keys(settings.mesh)
-        self._etcd = etcd = Etcd(settings.etcd, settings.etcd_access)
-        self._view = view = View(etcd, keys)
-        self._membership = membership = Membership(
-            etcd, keys, view, node, settings.policy.lease_ttl_s
-        )
-        self._planning = Planning(etcd, keys, view, membership, settings.policy)
-
-        message_bytes = settings.limits.message_bytes
-        link = RelayLink if settings.transport is Transport.RELAY else Link
-        self._triton_link = link(str(settings.triton), message_bytes, peer=False)
-        self._triton = triton = Triton(settings.triton)
-        self._repository = repository = Repository(settings.model_dir)
-        storage = Storage(
-            repository.scratch,
-            config_dir=settings.storage_config,
-            stall_timeout_s=settings.download_stall_s,
-            max_unpacked_bytes=settings.max_model_bytes,
-            allowed=settings.allowed_sources,
-        )
-        self._copies = copies = CopyManager(
-            settings, view, membership, repository, storage, Loader(triton)
-        )
-        self._watchdog = Watchdog(
-            settings, triton, repository, membership, copies, self._triton_link.sever
-        )
-        self._inspector = Inspector(view, membership, storage)
-        self._meter = meter = Meter(membership, lambda: {model for model, _ in copies.local_copies})
-        self._drainer = Drainer(settings, view, membership, copies)
-
-        self._peers = Peers(
-            lambda address: link(address, message_bytes, peer=True, tls=settings.tls),
-            settings.rights.inference_token,
-        )
-        routes = Routes(view)
-        self._restarts = SequenceStarts(routes, self._peers)
-        host = Host(copies, meter, self._triton_link, self._restarts)
-        waiting = WaitingRoom(settings.limits, routes, meter)
-        router = Router(node.id, settings.limits, view, routes, host, self._peers, waiting)
-        repository_api = RepositoryApi(view, storage, settings.rights)
-        self._service = Service(
-            router, view, self._watchdog, repository_api, settings.rights, settings.limits.streams
-        )
-        self._rest = rest.create(self._service, message_bytes)
-        self._health = server.Health(self._why_not_ready)
-        events = Events(view)
-        doctor = Doctor(settings, view, membership, triton, repository, self._peers, storage)
-        self._admin = Admin(settings, view, storage, self._drainer, events, doctor)
-        self._shutdown = GracefulShutdown(settings.limits.connection_age_s)
-        self._port = Port(settings, self._service, self._health, self._shutdown)
-        admin_pb2_grpc.add_AdminServicer_to_server(self._admin, self._port.grpc)  # type: ignore[no-untyped-call]
-        self._http = endpoints.create(
-            self._why_not_ready,
-            self._drainer,
-            self._watchdog,
-            page.routes(view, events, Specs(view, storage), settings.rights),
-        )
+        self._settings, self._metrics = settings, Metrics()
+        self._flusher = Flusher() if settings.transport is Transport.RELAY else None
+        self._acceptors: dict[AppRunner, Acceptor] = {}
         self._was_interrupted = self._impatient = False
-        REGISTRY.register(Gauges(view, membership, copies, self._drainer, self._service.tokens))
+        self._wire_records()
+        self._wire_node()
+        self._wire_front()
+        self._wire_ports()
 
-    async def run(self) -> int:
+    def terminate(self) -> None:
+        """Drain, and then have `run` return. This is what SIGTERM does."""
+        self._drainer.begin(terminate=True)
+
+    async def run(self, handle_signals: bool = True) -> int:
         """Returns the exit status. If any duty fails, all stop, and the error is raised."""
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._drainer.begin, True)
-        loop.add_signal_handler(signal.SIGINT, self._interrupted)
+        if handle_signals:
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGTERM, self.terminate)
+            loop.add_signal_handler(signal.SIGINT, self._interrupted)
+        structlog.contextvars.bind_contextvars(node=self._settings.node_id)
         try:
             await self._open()
             async with asyncio.TaskGroup() as tasks:
@@ -152,26 +113,162 @@ class Sidecar:
             await self._membership.leave()
         finally:
             await self._port.stop(0)
-            for runner in (self._rest, self._http):
-                if runner.server:
-                    await runner.cleanup()
+            for runner, acceptor in self._acceptors.items():
+                acceptor.close()
+                await runner.cleanup()
             for client in (self._triton_link, self._triton, self._etcd):
                 await client.close()
         return 130 if self._impatient else 0
+
+    def _wire_records(self) -> None:
+        settings = self._settings
+        node = Node(
+            settings.node_id,
+            str(settings.advertise),
+            Memory(settings.memory_bytes),
+            settings.labels,
+            triton_up=False,
+            boot=secrets.token_hex(4),
+            version=version("triton-mesh"),
+        )
+        keys, policy = Keys(settings.mesh), settings.policy
+        self._etcd = etcd = Etcd(settings.etcd, settings.etcd_access)
+        self._view = view = View()
+        self._follower, self._writer = Follower(etcd, keys, view), Writer(etcd, keys, view)
+        self._membership = Membership(etcd, keys, self._follower, node, policy.lease_ttl_s)
+        self._planning = Planning(etcd, keys, view, self._membership, policy, self._metrics)
+
+    def _wire_node(self) -> None:
+        settings, view, membership = self._settings, self._view, self._membership
+        self._triton = triton = Triton(settings.triton)
+        self._triton_link = self._link_to(str(settings.triton), peer=False)
+        self._repository = repository = Repository(settings.model_dir)
+        self._storage = storage = Storage(
+            repository.scratch,
+            config_dir=settings.storage_config,
+            stall_timeout_s=settings.download_stall_s,
+            max_unpacked_bytes=settings.max_model_bytes,
+            allowed=settings.allowed_sources,
+        )
+        self._copies = copies = CopyManager(
+            view,
+            membership,
+            repository,
+            storage,
+            triton,
+            self._metrics,
+            max_loads=settings.max_loads,
+            load_timeout_s=settings.load_timeout_s,
+            disk_cache_bytes=settings.disk_cache_bytes,
+        )
+        self._watchdog = Watchdog(
+            triton,
+            repository,
+            membership,
+            copies,
+            self._triton_link.sever,
+            settings.gpu_memory_bytes,
+            settings.triton_metrics,
+        )
+        self._inspector = Inspector(view, membership, storage)
+        self._meter = Meter(membership, lambda: {model for model, _ in copies.local_copies})
+        self._drainer = Drainer(
+            view, membership, copies, settings.drain_timeout_s, settings.drain_linger_s
+        )
+
+    def _wire_front(self) -> None:
+        settings, view, limits = self._settings, self._view, self._settings.limits
+        serving, routes, counter = (
+            Serving(self._copies, self._meter),
+            Routes(view),
+            RequestCounter(view),
+        )
+        self._peers = Peers(partial(self._link_to, peer=True), settings.rights.inference_token)
+        self._starts = SequenceStarts(settings.node_id, routes, self._peers)
+        self._router = router = Router(
+            settings.node_id,
+            view.fleet,
+            routes,
+            Host(serving, self._triton_link, self._starts),
+            self._peers,
+            serving,
+            RequestLimits.of(
+                limits.requests, limits.request_bytes, limits.waiting_requests, limits.waiting_bytes
+            ),
+            limits.wait_s,
+            self._metrics,
+            counter,
+        )
+        self._specs = Specs(view, self._writer, self._storage)
+        repository_api = RepositoryApi(view, self._specs, self._storage, settings.rights)
+        service = Service(
+            router, view, lambda: self._watchdog.triton_version, repository_api.methods()
+        )
+        self._entry = Entry(
+            service.call,
+            view,
+            settings.rights,
+            counter,
+            GracefulShutdown(limits.connection_age_s),
+            router.limits.in_flight,
+            message_bytes=limits.message_bytes,
+            streams=limits.streams,
+        )
+
+    def _wire_ports(self) -> None:
+        settings, view, limits = self._settings, self._view, self._settings.limits
+        entry, storage, drainer, events = self._entry, self._storage, self._drainer, Events(view)
+        doctor = Doctor(
+            self._follower, self._membership, self._triton, self._repository, self._peers, storage
+        )
+        self._admin = Admin(
+            settings.node_id, view, self._specs, storage, drainer, events, doctor, settings.policy
+        )
+        self._health = Health(self._why_not_ready)
+
+        kept = min(_FILES_KEPT, file_limit() // 4)
+        # grpcio counts only its own connections, so it and REST each get half.
+        shares = 2 if settings.rest_listen and not self._flusher else 1
+        self._clients_ceiling = ceiling = FileCeiling((file_limit() - kept) // shares)
+        self._probes_ceiling = FileCeiling(file_limit() - kept // 2)
+
+        callers, age_s = Callers(), limits.connection_age_s
+        relay = Listener(entry, callers, self._flusher, ceiling, age_s) if self._flusher else None
+        inference = Inference(
+            entry, lambda *stream: Session(entry, self._router, *stream).run(), callers
+        )
+        admin = self._admin.handlers(
+            settings.rights, callers, server.accepted_bytes(limits.message_bytes)
+        )
+        self._port = Port(
+            [inference.handlers(), admin], self._health, relay, ceiling, limits.message_bytes, age_s
+        )
+        self._rest = rest.create(entry)
+
+        registry = self._metrics.registry
+        registry.register(entry.counter)
+        registry.register(Gauges(view, self._membership, self._copies, drainer, entry.in_flight))
+        routes = page.routes(view, events, self._specs, settings.rights)
+        self._http = endpoints.create(
+            self._why_not_ready, registry, drainer, self._watchdog, routes
+        )
+
+    def _link_to(self, address: str, peer: bool) -> Link:
+        make: Callable[..., Link] = partial(RelayLink, self._flusher) if self._flusher else Link
+        tls = self._settings.tls if peer else None
+        return make(address, self._settings.limits.message_bytes, peer, tls)
 
     async def _open(self) -> None:
         settings = self._settings
         tls, client_auth = settings.tls, settings.tls_client_auth
         try:
-            await self._port.open()
+            await self._port.open(settings.listen, tls, client_auth)
         except OSError as error:
-            raise CannotStart(
-                f"cannot listen on {settings.listen} (--listen): {error.strerror}"
-            ) from None
-        await _listen(self._http, settings.http_listen, "--http-listen")
-        if settings.rest_listen:
+            raise _cannot_listen(settings.listen, "--listen", error) from None
+        await self._listen(self._http, settings.http_listen, "--http-listen", self._probes_ceiling)
+        if address := settings.rest_listen:
             context = tls.for_http(client_auth) if tls else None
-            await _listen(self._rest, settings.rest_listen, "--rest-listen", context)
+            await self._listen(self._rest, address, "--rest-listen", self._clients_ceiling, context)
         # Only now: a second sidecar started by mistake must not clear the first one's downloads.
         try:
             self._repository.open()
@@ -179,32 +276,47 @@ class Sidecar:
             raise CannotStart(f"cannot write to --model-dir: {error}") from None
         log.info("listening", grpc=str(settings.listen), http=str(settings.http_listen))
 
+    async def _listen(
+        self,
+        runner: AppRunner,
+        address: Address,
+        flag: str,
+        ceiling: FileCeiling,
+        tls: SSLContext | None = None,
+    ) -> None:
+        await runner.setup()
+        assert runner.server
+        try:
+            self._acceptors[runner] = Acceptor(address, runner.server, ceiling, tls)
+        except OSError as error:
+            raise _cannot_listen(address, flag, error) from None
+
     async def _finish_requests(self) -> None:
         """Send GOAWAY, and give what is in flight the rest of the drain's time."""
-        settings, drainer = self._settings, self._drainer
+        settings, drainer, shutdown = self._settings, self._drainer, self._entry.shutdown
         deadline = drainer.terminated_at + settings.drain_timeout_s
         unlisted_at = drainer.drain.started_at + settings.drain_linger_s
-        await self._shutdown.outlast_connections(unlisted_at, deadline)
-        log.info("exiting", requests_in_flight=self._service.tokens.held)
-        for watchers in (self._health, self._admin, self._service):
-            watchers.close()
+        await shutdown.outlast_connections(unlisted_at, deadline)
+        log.info("exiting", requests_in_flight=self._entry.in_flight.held)
+        self._health.close()
+        self._admin.close()
+        shutdown.end_streams()
         grace_s = max(deadline - time.monotonic(), _LAST_REQUESTS_S)
-        await self._shutdown.make_a_lull()
-        await asyncio.gather(self._port.stop(grace_s), self._finish_rest(grace_s))
-
-    async def _finish_rest(self, grace_s: float) -> None:
-        for site in list(self._rest.sites):
-            await site.stop()
-        await self._service.tokens.idle(grace_s)
-        if self._rest.server:
-            await self._rest.cleanup()  # It waits for uploads, which hold no token yet.
+        ends_at = time.monotonic() + grace_s
+        await shutdown.hold_replies()
+        if acceptor := self._acceptors.get(self._rest):
+            acceptor.close()
+        await self._port.stop(grace_s)
+        await self._entry.in_flight.idle(max(ends_at - time.monotonic(), 0))
+        if self._acceptors.pop(self._rest, None):
+            await self._rest.cleanup()
 
     def _duties(self) -> list[Coroutine[Any, Any, None]]:
         fleet = self._view.fleet
         return [
             self._port.run(),
-            self._view.run(),
-            self._view.expire_lapsed(),
+            self._follower.run(),
+            self._follower.expire_lapsed(),
             self._watchdog.run(),
             self._join(),
             self._planning.run(),
@@ -213,8 +325,8 @@ class Sidecar:
             self._meter.run(),
             self._drainer.run(),
             self._peers.run(lambda: {node.address for node in fleet.nodes.values()}),
-            self._restarts.run(),
-            metrics.watch_loop_lag(),
+            self._starts.run(),
+            self._metrics.watch_loop_lag(),
             runtime.give_memory_back(),
         ]
 
@@ -236,7 +348,7 @@ class Sidecar:
     def _interrupted(self) -> None:
         self._impatient = self._was_interrupted
         self._was_interrupted = True
-        self._drainer.begin(terminate=True)
+        self.terminate()
 
     def _may_exit(self) -> bool:
         drainer = self._drainer
@@ -245,11 +357,5 @@ class Sidecar:
         )
 
 
-async def _listen(
-    runner: AppRunner, address: Address, flag: str, context: SSLContext | None = None
-) -> None:
-    await runner.setup()
-    try:
-        await TCPSite(runner, *address, ssl_context=context).start()
-    except OSError as error:
-        raise CannotStart(f"cannot listen on {address} ({flag}): {error.strerror}") from None
+def _cannot_listen(address: Address, flag: str, error: OSError) -> CannotStart:
+    return CannotStart(f"cannot listen on {address} ({flag}): {error.strerror}")

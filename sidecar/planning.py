@@ -9,18 +9,19 @@ from dataclasses import replace
 from typing import ParamSpec
 
 from mesh import recovery
-from mesh.fleet import Key, Kind, Record
+from mesh.fleet import Key, Kind, Record, Touched
 from mesh.plan import moves, planner
 from mesh.plan.draft import Act, Plan, Policy
 from mesh.plan.work_queue import WorkQueue
 from mesh.state import Event, Status
-from sidecar.base import metrics
 from sidecar.base.log import log
+from sidecar.base.metrics import Metrics
 from sidecar.etcd.client import MAX_OPERATIONS, Etcd, EtcdError
 from sidecar.records import codec, identity
 from sidecar.records.keys import Keys
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
+from sidecar.records.writer import Writer
 
 P = ParamSpec("P")
 _EVENTS_STORED = 16
@@ -40,7 +41,7 @@ class _Batch:
 
     def add(self, plan: Plan) -> bool:
         compared = [Key(kind, model) for model in plan.writes for kind in (Kind.SPEC, Kind.STATUS)]
-        seen = self._view.versions((*compared, *plan.relies_on))
+        seen = self._view.stored.versions_of((*compared, *plan.relies_on))
         if self.plans and (seen.keys() & self.seen or len(self.seen) + len(seen) >= MAX_OPERATIONS):
             self.closed = True
             return False
@@ -55,10 +56,17 @@ class _Batch:
 
 class Planning:
     def __init__(
-        self, etcd: Etcd, keys: Keys, view: View, membership: Membership, policy: Policy
+        self,
+        etcd: Etcd,
+        keys: Keys,
+        view: View,
+        membership: Membership,
+        policy: Policy,
+        metrics: Metrics,
     ) -> None:
         self._etcd, self._keys, self._view = etcd, keys, view
-        self._membership, self._policy = membership, policy
+        self._membership, self._policy, self._metrics = membership, policy, metrics
+        self._writer = Writer(etcd, keys, view)
 
     async def run(self) -> None:
         view = self._view
@@ -104,81 +112,83 @@ class Planning:
             if await view.changed.until(lambda: not self._leads(fence), self._policy.lease_ttl_s):
                 return
         if loss:
-            repairs = recovery.repairs(view.fleet, view.stored(), loss.wiped)
-            writes = [(key, record) for key, record in repairs.items() if view.readable(key.model)]
+            repairs = recovery.repairs(view.fleet, view.stored.versions, loss.wiped)
+            writes = [
+                (key, record) for key, record in repairs.items() if view.stored.readable(key.model)
+            ]
             log.warning("writing back what etcd has lost", records=len(writes))
             for start in range(0, len(writes), _REPAIRS_AT_ONCE):
                 batch = dict(writes[start : start + _REPAIRS_AT_ONCE])
-                if not await view.commit(batch, view.versions(batch), fence):
+                if not await self._writer.commit(batch, view.stored.versions_of(batch), fence):
                     return
         new_id = identity.succeeding(view.mesh_id, view.stored_id)
         if await self._etcd.commit({self._keys.identity: new_id}, [(self._keys.election, fence)]):
             await view.changed.until(lambda: view.mesh_id == new_id, timeout_s=5)
 
     async def _lead(self, fence: int) -> None:
-        view, work_queue = self._view, WorkQueue(self._view.fleet)
+        view, queue = self._view, WorkQueue(self._view.fleet)
         rebalance_at = time.time() + self._policy.rebalance_every_s
-        view.listeners.append(work_queue.notice)
+        unsubscribe = view.subscribe(Touched, queue.notice)
         try:
             while self._leads(fence) and view.mesh_id and not view.loss:
                 if not view.current:
                     await view.changed.wait(0.25)
                     continue
-                batch, idle = self._gather(work_queue)
+                batch, idle = self._gather(queue)
                 if idle and not batch.plans and time.time() >= rebalance_at:
                     rebalance_at = time.time() + self._policy.rebalance_every_s
                     move = _safely(moves.rebalance, view.fleet, time.time(), self._policy)
-                    if move and view.readable(move.model):
+                    if move and view.stored.readable(move.model):
                         batch.add(move)
                 if batch.plans:
-                    await self._write(batch, work_queue, fence)
+                    await self._write(batch, queue, fence)
                 elif idle:
-                    wake_at = min(work_queue.next_timer_at(), rebalance_at)
+                    wake_at = min(queue.next_timer_at(), rebalance_at)
                     await view.changed.wait(min(max(wake_at - time.time(), 0.001), 1.0))
                 else:
                     await asyncio.sleep(0)
         finally:
-            view.listeners.remove(work_queue.notice)
+            unsubscribe()
 
-    def _gather(self, work_queue: WorkQueue) -> tuple[_Batch, bool]:
+    def _gather(self, queue: WorkQueue) -> tuple[_Batch, bool]:
         """Plan for one slice of time. Also says whether the queue ran dry."""
         view, batch = self._view, _Batch(self._view)
         started, idle = time.monotonic(), False
         while not batch.closed and time.monotonic() < started + _SLICE_S:
             now = time.time()
-            model = work_queue.pop(now)
+            model = queue.pop(now)
             if model is None:
                 idle = True
                 break
-            if not view.readable(model):
+            if not view.stored.readable(model):
                 continue
             plan = _safely(planner.plan, view.fleet, model, now, self._policy, random.random())
             if plan is None:
                 continue
             if not plan.writes:
-                work_queue.planned(plan)
-            elif not all(map(view.readable, plan.writes)):
+                queue.planned(plan)
+            elif not all(map(view.stored.readable, plan.writes)):
                 continue
             elif not batch.add(plan):
-                work_queue.add([model])
-        metrics.PLANNING_SLICE.observe(time.monotonic() - started)
+                queue.add([model])
+        self._metrics.planning_slice.observe(time.monotonic() - started)
         return batch, idle
 
-    async def _write(self, batch: _Batch, work_queue: WorkQueue, fence: int) -> None:
+    async def _write(self, batch: _Batch, queue: WorkQueue, fence: int) -> None:
         for plan in batch.plans:
-            work_queue.planned(plan)  # First, so that room freed during the write wakes it.
+            queue.planned(plan)  # First, so that room freed during the write wakes it.
         try:
-            written = await self._view.commit(batch.writes, batch.seen, fence)
+            written = await self._writer.commit(batch.writes, batch.seen, fence)
         except EtcdError as error:
             log.warning("cannot write a plan", cause=str(error))
             written = False
             await asyncio.sleep(0.3)
         if not written:
-            work_queue.add(plan.model for plan in batch.plans)
+            queue.add(plan.model for plan in batch.plans)
             return
         for plan in batch.plans:
             for decision in plan.decisions:
-                metrics.DECISIONS.labels(decision.act).inc()
+                self._metrics.decisions.labels(decision.act).inc()
                 log.info(decision.reason, model=decision.model, act=decision.act)
 
 

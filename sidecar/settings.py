@@ -1,15 +1,37 @@
-"""How one sidecar is configured. The flags, with their defaults, are in `sidecar.cli.run`."""
+"""Every setting of a sidecar, each declared once. `sidecar.base.flags` says how to read them."""
 
+import re
 import socket
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated
+
+from pydantic import AfterValidator, PlainValidator
 
 from mesh.plan.draft import Policy
-from sidecar.base.tls import Certificates
+from sidecar.base import host_memory
+from sidecar.base.address import Address
+from sidecar.base.flags import (
+    Count,
+    File,
+    Flag,
+    Group,
+    Metavar,
+    SettingError,
+    Size,
+    SizeOrZero,
+    Time,
+    TimeOrZero,
+)
+from sidecar.base.tls import Certificates, TlsFiles
+from sidecar.base.units import format_duration, parse_size
 from sidecar.calls.rights import Rights
-from sidecar.etcd.member import Access
+from sidecar.etcd.member import Access, parse_endpoint
+
+_LEVELS = ("debug", "info", "warning", "error")
+_LARGEST_MESSAGE_BYTES = 2**31 - 2**20  # protobuf's limit, less room for a longer name.
+_PLANNER = Policy()
 
 
 class Transport(StrEnum):
@@ -17,71 +39,295 @@ class Transport(StrEnum):
     GRPCIO = "grpcio"
 
 
-class Address(NamedTuple):
-    host: str
-    port: int
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}", text):
+        raise ValueError(f"{text!r} may hold only letters, digits, '.', '_' and '-'")
+    return text
 
-    @classmethod
-    def parse(cls, text: str) -> "Address":
-        host, colon, port = text.rpartition(":")
-        if not colon or not port.isdecimal() or not 0 < int(port) < 65536:
-            raise ValueError(f"{text!r} is not HOST:PORT")
-        return cls(host.strip("[]") or "0.0.0.0", int(port))
 
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+def _reachable(text: str) -> Address:
+    try:
+        return Address.parse(text).reachable()
+    except OSError:
+        raise ValueError("this host's name does not resolve; say where peers reach it") from None
 
-    @property
-    def is_wildcard(self) -> bool:
-        return self.host in ("0.0.0.0", "::")
 
-    def reachable(self) -> "Address":
-        """Where peers reach a server that listens here."""
-        if not self.is_wildcard:
-            return self
-        return Address(socket.gethostbyname(socket.gethostname()), self.port)
+def _endpoints(text: str) -> tuple[str, ...]:
+    return tuple(parse_endpoint(url.strip()) for url in text.strip(", ").split(","))
+
+
+def _prefixes(text: str) -> tuple[str, ...]:
+    from sidecar.storage.fence import prefix_of
+
+    return tuple(prefix_of(prefix.strip()) for prefix in text.split(",") if prefix.strip())
+
+
+def _gpus(text: str) -> tuple[int, ...] | None:
+    if not text:
+        return None
+    sizes = tuple(parse_size(size.strip()) for size in text.split(","))
+    return sizes if any(sizes) else ()
+
+
+def _labels(text: str) -> tuple[str, ...]:
+    labels = {}
+    for label in filter(None, map(str.strip, text.split(","))):
+        key, equals, _ = label.partition("=")
+        if not key or not equals:
+            raise ValueError(f"{label!r} is not KEY=VALUE")
+        labels[key] = label
+    return tuple(sorted(labels.values()))
+
+
+def _one_of(*choices: str) -> PlainValidator:
+    def choose(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"choose from {', '.join(choices)}")
+        return choices[choices.index(text)]
+
+    return PlainValidator(choose)
+
+
+def _certificates(flag: str, files: TlsFiles) -> Certificates | None:
+    try:
+        return Certificates(files) if files.ca or files.cert or files.key else None
+    except ValueError as error:
+        raise SettingError(flag, error) from None
+
+
+_Name = Annotated[str, PlainValidator(_name), Metavar("NAME")]
+_Address = Annotated[Address, PlainValidator(Address.parse), Metavar("HOST:PORT")]
+_Token = Annotated[str, AfterValidator(str.strip), Metavar("TOKEN")]
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    message_bytes: int
-    requests: int
-    request_bytes: int
-    streams: int
-    connection_age_s: float  # 0 is no limit.
-    wait_s: float
-    waiting_requests: int
-    waiting_bytes: int
+    message_bytes: Annotated[
+        Size,
+        AfterValidator(lambda size: min(size, _LARGEST_MESSAGE_BYTES)),
+        Flag("max-message-size", "The largest request or reply.", "256Mi"),
+    ]
+    requests: Annotated[
+        Count, Flag("max-requests", "Requests in flight. One model gets up to half.", 4096)
+    ]
+    request_bytes: Annotated[
+        Size,
+        Flag("max-requests-size", "Their size. Uploads and unread replies count too.", "512Mi"),
+    ]
+    streams: Annotated[Count, Flag("max-streams", "Open streams, those from peers included.", 1024)]
+    connection_age_s: Annotated[
+        TimeOrZero,
+        Flag(
+            "max-connection-age",
+            "Then a client must reconnect. Default: never.",
+            otherwise=lambda _: "0",
+        ),
+    ]
+    wait_s: Annotated[TimeOrZero, Flag("max-wait", "How long a request waits for a load.", "5m")]
+    waiting_requests: Annotated[Count, Flag("max-waiting", "Requests waiting for loads.", 1024)]
+    waiting_bytes: Annotated[Size, Flag("max-waiting-size", "Their size together.", "512Mi")]
+
+
+def _policy(
+    lease_ttl_s: Annotated[
+        Time,
+        Flag(
+            "lease-ttl",
+            "A silent node is replaced after this long.",
+            format_duration(_PLANNER.lease_ttl_s),
+        ),
+    ],
+    idle_after_s: Annotated[
+        Time,
+        Flag(
+            "idle-after",
+            "A drain drops on-demand copies idle for this long.",
+            format_duration(_PLANNER.idle_after_s),
+        ),
+    ],
+    scale_down_after_s: Annotated[
+        Time,
+        Flag(
+            "scale-down-after",
+            "Quiet time before each surplus copy goes.",
+            format_duration(_PLANNER.scale_down_after_s),
+        ),
+    ],
+    rebalance_every_s: Annotated[
+        Time,
+        Flag(
+            "rebalance-every",
+            "Between moves to an underused node.",
+            format_duration(_PLANNER.rebalance_every_s),
+        ),
+    ],
+) -> Policy:
+    return Policy(lease_ttl_s, idle_after_s, scale_down_after_s, rebalance_every_s)
+
+
+def _rights(
+    admin: Annotated[
+        _Token, Flag("admin-token", "Changes then need it, and may come from anywhere.")
+    ],
+    inference: Annotated[
+        _Token, Flag("inference-token", "Callers then need it. Not an admin right.")
+    ],
+) -> Rights:
+    if admin == inference != "":
+        raise SettingError("inference-token", "it must not be the admin token")
+    if not (admin + inference).isascii():
+        raise SettingError("admin-token", "tokens must be ASCII")
+    return Rights(admin, inference)
+
+
+def _tls(
+    cert: Annotated[File, Flag("tls-cert", "For gRPC and REST, and towards peers.")],
+    key: Annotated[File, Flag("tls-key", "Its key.")],
+    ca: Annotated[File, Flag("tls-ca", "Signs the certificates of peers and clients.")],
+    server_name: Annotated[
+        str,
+        Metavar("NAME"),
+        Flag("tls-server-name", "In peers' certificates. Default: their address."),
+    ],
+) -> Certificates | None:
+    certificates = _certificates("tls-cert", TlsFiles(ca, cert, key, server_name))
+    if certificates and not cert:
+        raise SettingError("tls-ca", "it needs --tls-cert and --tls-key")
+    return certificates
+
+
+def _etcd_access(
+    ca: Annotated[File, Flag("etcd-ca", "Signs etcd's certificate.")],
+    cert: Annotated[File, Flag("etcd-cert", "A client certificate for etcd.")],
+    key: Annotated[File, Flag("etcd-key", "Its key.")],
+    user: Annotated[str, Metavar("NAME"), Flag("etcd-user", "To log in to etcd.")],
+    password: Annotated[str, Metavar("TEXT"), Flag("etcd-password", "That user's password.")],
+) -> Access:
+    if bool(user) != bool(password):
+        raise SettingError("etcd-user", "it goes with --etcd-password")
+    return Access(_certificates("etcd-cert", TlsFiles(ca, cert, key)), user, password)
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    node_id: str
-    listen: Address
-    http_listen: Address
-    rest_listen: Address | None
-    advertise: Address
-    transport: Transport
-    etcd: tuple[str, ...]
-    mesh: str
-    triton: Address
-    triton_metrics: Address
-    model_dir: Path
-    memory_bytes: int
-    gpu_memory_bytes: tuple[int, ...] | None  # None asks Triton.
-    labels: tuple[str, ...]
-    drain_timeout_s: float
-    drain_linger_s: float
-    max_loads: int
-    load_timeout_s: float
-    disk_cache_bytes: int
-    storage_config: Path | None
-    download_stall_s: float
-    max_model_bytes: int
-    allowed_sources: tuple[str, ...]
-    rights: Rights
-    tls: Certificates | None
-    tls_client_auth: bool
-    etcd_access: Access
-    limits: Limits
-    policy: Policy
+    node_id: Annotated[
+        _Name, Flag("node-id", "Default: the host name.", otherwise=lambda _: socket.gethostname())
+    ]
+    listen: Annotated[
+        _Address, Flag("listen", "gRPC: inference, peers, admin, health.", "0.0.0.0:8033")
+    ]
+    http_listen: Annotated[
+        _Address, Flag("http-listen", "Probes, /prestop, /metrics, status page.", "0.0.0.0:8090")
+    ]
+    rest_listen: Annotated[
+        Address | None,
+        PlainValidator(lambda text: Address.parse(text) if text else None),
+        Metavar("HOST:PORT"),
+        Flag("rest-listen", "KServe v2 over HTTP. Default: off."),
+    ]
+    advertise: Annotated[
+        Address,
+        PlainValidator(_reachable),
+        Metavar("HOST:PORT"),
+        Flag(
+            "advertise",
+            "Where peers reach this node. Default: from --listen.",
+            otherwise=lambda before: str(before["listen"]),
+        ),
+    ]
+    transport: Annotated[
+        Transport,
+        _one_of(*Transport),
+        Metavar("NAME"),
+        Flag("transport", "What carries ModelInfer: relay or grpcio.", "relay"),
+    ]
+    etcd: Annotated[
+        tuple[str, ...],
+        PlainValidator(_endpoints),
+        Metavar("URLS"),
+        Flag("etcd", "Comma-separated.", "http://127.0.0.1:2379"),
+    ]
+    mesh: Annotated[_Name, Flag("mesh", "Meshes that share an etcd stay apart.", "default")]
+    triton: Annotated[_Address, Flag("triton", "Triton's gRPC port.", "127.0.0.1:8001")]
+    triton_metrics: Annotated[
+        _Address,
+        Flag(
+            "triton-metrics",
+            "Default: Triton's host, port 8002.",
+            otherwise=lambda before: str(before["triton"]._replace(port=8002)),
+        ),
+    ]
+    model_dir: Annotated[
+        Path,
+        AfterValidator(Path.absolute),
+        Metavar("DIR"),
+        Flag("model-dir", "Triton's --model-repository.", required=True),
+    ]
+    memory_bytes: Annotated[
+        Size,
+        Flag(
+            "memory",
+            "Host memory for models. Default: 85% of the limit.",
+            otherwise=lambda _: str(host_memory.available_bytes()),
+        ),
+    ]
+    gpu_memory_bytes: Annotated[
+        tuple[int, ...] | None,
+        PlainValidator(_gpus),
+        Metavar("SIZES"),
+        Flag("gpu-memory", "Per GPU, comma-separated, or 0. Default: ask Triton."),
+    ]
+    labels: Annotated[
+        tuple[str, ...],
+        PlainValidator(_labels),
+        Metavar("K=V"),
+        Flag("label", "Repeatable.", repeatable=True),
+    ]
+    drain_timeout_s: Annotated[
+        TimeOrZero, Flag("drain-timeout", "How long a drain waits for replacements.", "110s")
+    ]
+    drain_linger_s: Annotated[
+        TimeOrZero, Flag("drain-linger", "How long it then waits for load balancers.", "5s")
+    ]
+    max_loads: Annotated[Count, Flag("max-loads", "Loads at a time on this node.", 4)]
+    load_timeout_s: Annotated[
+        Time, Flag("load-timeout", "A longer load in Triton counts as failed.", "15m")
+    ]
+    disk_cache_bytes: Annotated[
+        SizeOrZero, Flag("disk-cache", "Disk for the files of unloaded copies.", "10Gi")
+    ]
+    storage_config: Annotated[
+        File, Metavar("DIR"), Flag("storage-config", "JSON files that storage_key names.")
+    ]
+    download_stall_s: Annotated[
+        Time, Flag("download-stall-timeout", "A download silent for this long fails.", "60s")
+    ]
+    max_model_bytes: Annotated[
+        Size, Flag("max-model-size", "The most that one source may unpack to.", "100Gi")
+    ]
+    allowed_sources: Annotated[
+        tuple[str, ...],
+        PlainValidator(_prefixes),
+        Metavar("PREFIX"),
+        Flag("allow-source", "Load only from here. Repeatable.", repeatable=True),
+    ]
+    rights: Annotated[Rights, Group(_rights)]
+    tls: Annotated[Certificates | None, Group(_tls)]
+    tls_client_auth: Annotated[
+        bool, Flag("tls-client-auth", "Callers need a certificate too.", False)
+    ]
+    etcd_access: Annotated[Access, Group(_etcd_access)]
+    limits: Annotated[Limits, Group(Limits)]
+    policy: Annotated[Policy, Group(_policy)]
+    log_level: Annotated[
+        str,
+        _one_of(*_LEVELS),
+        Metavar("LEVEL"),
+        Flag("log-level", ", ".join(_LEVELS) + ".", "info"),
+    ] = "info"
+
+    def __post_init__(self) -> None:
+        if self.tls_client_auth and not (self.tls and self.tls.current().ca):
+            raise SettingError("tls-client-auth", "it needs --tls-ca")
+        if self.etcd_access.tls and any(url.startswith("http:") for url in self.etcd):
+            raise SettingError("etcd", "certificates need https:// endpoints")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mesh import humanize
-from mesh.fleet import Fleet
+from mesh.changes import TROUBLE
 from mesh.plan import placement, retry, rollout
 from mesh.plan.draft import Draft
 from mesh.plan.placement import NoPlacement, Rejection
@@ -19,7 +19,6 @@ _WAYS_OUT = {
     Rejection.HELPER: "Add a node, or rename the helper.",
     Rejection.FULL: "Add a node, lower instance_group.count, or set copies.min: 0 on other models.",
 }
-_TROUBLE = (ModelState.RETRYING, ModelState.FAILED, ModelState.BLOCKED)
 
 
 def describe(draft: Draft, shortage: Shortage | None) -> None:
@@ -29,18 +28,9 @@ def describe(draft: Draft, shortage: Shortage | None) -> None:
         reason = f"{reason}; {status.target.note}" if reason else status.target.note
     # An idle model whose new revision is in trouble can still load its old one.
     fallback = status.serving is not None and not status.wanted and not status.serving_failure
-    hopeless = state in _TROUBLE and not draft.live() and not fallback
+    hopeless = state in TROUBLE and not draft.live() and not fallback
     refusal = f"{draft.name} is {state}: {reason}" if hopeless else ""
     draft.status = replace(status, state=state, reason=reason, refusal=refusal)
-
-
-def state_of(fleet: Fleet, model: str) -> tuple[ModelState, str]:
-    """What to tell a user, also while the planner has yet to see the latest spec."""
-    status = fleet.status(model)
-    if status and status.generation == fleet.specs[model].generation:
-        return status.state, status.reason
-    serves = status is not None and status.current is not None
-    return ModelState.UPDATING if serves else ModelState.LOADING, "waiting for the planner"
 
 
 def _trouble(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str] | None:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from mesh.changes import state_of
 from mesh.fleet import Fleet
 from mesh.footprint import arithmetic
 from mesh.plan import placement
-from mesh.plan.condition import state_of
 from mesh.plan.draft import Draft, Policy
 from mesh.state import Assignment, Intent, Node
 

@@ -1,12 +1,12 @@
 """Where a request goes: every copy that might answer it, best first."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 from mesh.fleet import Fleet
-from mesh.state import Copy, CopyState, Intent, Node
+from mesh.state import Copy, CopyState, Intent, Node, Part, Role
 
 _CLEARLY_BUSIER = 2  # The hop costs about as much as this many requests ahead in the queue.
 
@@ -23,6 +23,10 @@ class Holder(NamedTuple):
     address: str
     revision: str
     rank: Rank = Rank.READY
+    versions: tuple[int, ...] = ()  # Empty if not known.
+
+    def may_have(self, version: int) -> bool:
+        return version in self.versions or not self.versions
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +41,9 @@ class Route:
     unloaded: bool = False  # On request, and it stays so.
     stateful: bool = False  # It may be sent sequences.
     no_choice: bool = field(default=False, compare=False)  # Its one holder takes every request.
+    decoupled: bool = False  # A request may get any number of replies.
+    versions: tuple[int, ...] = ()  # Those that a load would bring. Empty if not known.
+    mixed: bool = False  # Its holders differ in their versions.
 
     @property
     def ready(self) -> bool:
@@ -44,6 +51,20 @@ class Route:
         if any(holder.rank is not Rank.CLOSING for holder in self.holders):
             return True
         return self.on_demand and not self.refusal
+
+    @property
+    def cold(self) -> bool:
+        """Whether a request would wait for a load."""
+        serves = any(holder.rank is not Rank.CLOSING for holder in self.holders)
+        return not (serves or self.unloaded or self.refusal)
+
+    def to_version(self, version: int | None) -> "Route":
+        """Only the copies that have this version. If none has, any copy can say so."""
+        if version is None:
+            return self
+        having = tuple(holder for holder in self.holders if holder.may_have(version))
+        found = any(holder.rank is not Rank.CLOSING for holder in having)
+        return replace(self, holders=having) if found else self
 
 
 def route(fleet: Fleet, model: str) -> Route | None:
@@ -56,6 +77,9 @@ def route(fleet: Fleet, model: str) -> Route | None:
     if status is None:
         return Route((), on_demand=not spec.min_copies)
 
+    revisions = [r for r in (status.target, status.serving, status.previous) if r]
+    parts_of = {revision.id: revision.parts for revision in revisions}
+
     def holder(copy: Copy, node: Node, rank: Rank) -> Holder | None:
         order = status.assignment(copy.node, copy.revision)
         if not copy.served or copy.problem:
@@ -66,13 +90,15 @@ def route(fleet: Fleet, model: str) -> Route | None:
             return None
         elif order and order.intent is Intent.RELEASED:
             rank = max(rank, Rank.RELEASED)
-        return Holder(node.id, node.address, copy.revision, rank)
+        versions = _versions(copy.corrected) or _versions(parts_of.get(copy.revision, ()))
+        return Holder(node.id, node.address, copy.revision, rank, versions)
 
     found = [holder(c, fleet.nodes[c.node], Rank.READY) for c in fleet.copies(model)]
     found += [holder(c, fleet.lapsed[c.node].node, Rank.LAPSED) for c in fleet.lapsed_copies(model)]
-    revisions = [r for r in (status.target, status.serving, status.previous) if r]
     holders = tuple(sorted(filter(None, found), key=lambda h: (h.rank, h.node, h.revision)))
     stateful = any(part.sequence_idle_s for r in revisions for part in r.parts)
+    every_parts = [r.parts for r in (status.target, status.serving) if r]
+    every_parts += [copy.corrected for copy in fleet.copies(model)]
     return Route(
         holders,
         target=status.target.id if status.target and (status.serving or status.proven) else "",
@@ -81,7 +107,18 @@ def route(fleet: Fleet, model: str) -> Route | None:
         on_demand=not spec.min_copies,
         stateful=stateful,
         no_choice=len(holders) == 1 and holders[0].rank is not Rank.CLOSING and not stateful,
+        decoupled=any(map(decoupled, every_parts)),
+        versions=_versions(status.target.parts) if status.target else (),
+        mixed=len({holder.versions for holder in holders}) > 1,
     )
+
+
+def decoupled(parts: Sequence[Part]) -> bool:
+    return any(part.decoupled and part.role is not Role.HELPER for part in parts)
+
+
+def _versions(parts: Sequence[Part]) -> tuple[int, ...]:
+    return parts[0].version_numbers if parts else ()
 
 
 def choices(

@@ -7,13 +7,12 @@ from collections.abc import Awaitable
 from mesh import humanize
 from mesh.spec import Recipe, Spec
 from mesh.state import Node
-from sidecar.calls.call import CallError
+from sidecar.calls.errors import CallError
 from sidecar.etcd.client import EtcdError
 from sidecar.front.links import Peers
 from sidecar.pb import admin_pb2 as pb
+from sidecar.records.follower import Follower
 from sidecar.records.membership import Membership
-from sidecar.records.view import View
-from sidecar.settings import Settings
 from sidecar.storage import SourceError, Storage
 from sidecar.triton import setup
 from sidecar.triton.control import Triton, TritonAway, TritonError
@@ -24,7 +23,7 @@ _STORES_TRIED = 8
 _LOW_DISK_BYTES = 2**30
 
 
-class _Ill(Exception):
+class _CheckFailed(Exception):
     def __init__(self, finding: object, remedy: str = "") -> None:
         self.finding, self.remedy = str(finding), remedy
 
@@ -32,21 +31,20 @@ class _Ill(Exception):
 class Doctor:
     def __init__(
         self,
-        settings: Settings,
-        view: View,
+        follower: Follower,
         membership: Membership,
         triton: Triton,
         repository: Repository,
         peers: Peers,
         storage: Storage,
     ) -> None:
-        self._settings, self._view, self._membership = settings, view, membership
+        self._follower, self._view, self._membership = follower, follower.view, membership
         self._triton, self._repository = triton, repository
         self._peers, self._storage = peers, storage
 
     async def examine(self) -> list[pb.Check]:
         fleet = self._view.fleet
-        peers = [node for node in fleet.nodes.values() if node.id != self._settings.node_id]
+        peers = [node for node in fleet.nodes.values() if node.id != self._membership.node.id]
         # One model stands for each store: one that is in trouble, if there is any.
         specs = sorted(fleet.specs.values(), key=self._failing)
         stores = {_store_of(spec.recipe): spec for spec in specs}
@@ -64,16 +62,20 @@ class Doctor:
     async def _etcd(self) -> str:
         view = self._view
         try:
-            await view.verify()
+            await self._follower.verify()
         except EtcdError as error:
-            raise _Ill(error, "Check that etcd runs and has a quorum, and --etcd.") from None
+            raise _CheckFailed(
+                error, "Check that etcd runs and has a quorum, and --etcd."
+            ) from None
         if view.loss:
-            raise _Ill("it has lost the mesh's records", "Wait: a node is writing them back.")
+            raise _CheckFailed(
+                "it has lost the mesh's records", "Wait: a node is writing them back."
+            )
         if cause := self._membership.trouble.cause:
-            raise _Ill(f"this node is not registered: {cause}")
-        if view.corrupt:
-            finding = f"{humanize.count(len(view.corrupt), 'record')} cannot be read"
-            raise _Ill(finding, "Upgrade this node, or delete the keys that its log names.")
+            raise _CheckFailed(f"this node is not registered: {cause}")
+        if view.stored.corrupt:
+            finding = f"{humanize.count(len(view.stored.corrupt), 'record')} cannot be read"
+            raise _CheckFailed(finding, "Upgrade this node, or delete the keys that its log names.")
         planner = f"the planner is {view.election.node}" if view.election else "no planner yet"
         return f"{humanize.count(len(view.fleet.nodes), 'node')}; {planner}"
 
@@ -81,16 +83,16 @@ class Doctor:
         try:
             await setup.verify(self._triton, self._repository)
         except TritonAway as error:
-            raise _Ill(error, "Start it, or set --triton to its gRPC port.") from None
+            raise _CheckFailed(error, "Start it, or set --triton to its gRPC port.") from None
         except (TritonError, OSError) as error:
-            raise _Ill(error) from None
+            raise _CheckFailed(error) from None
         return f"in explicit mode, and serves {self._repository.root}"
 
     async def _disk(self) -> str:
         free_bytes = shutil.disk_usage(self._repository.root).free
         finding = f"{humanize.size(free_bytes)} free in {self._repository.root}"
         if free_bytes < _LOW_DISK_BYTES:
-            raise _Ill(finding, "Give it a larger volume, or lower --disk-cache.")
+            raise _CheckFailed(finding, "Give it a larger volume, or lower --disk-cache.")
         return finding
 
     async def _peer(self, node: Node) -> str:
@@ -98,9 +100,11 @@ class Doctor:
             await self._peers.link(node.address).unary("ServerLive", b"", (), _TIMEOUT_S / 2)
         except CallError as error:
             remedy = "Check its --advertise, the network between the two, and their --tls flags."
-            raise _Ill(error, remedy) from None
+            raise _CheckFailed(error, remedy) from None
         if not node.triton_up:
-            raise _Ill("its Triton is down", f"Run: triton-mesh doctor --server {node.address}")
+            raise _CheckFailed(
+                "its Triton is down", f"Run: triton-mesh doctor --server {node.address}"
+            )
         return f"answers at {node.address}"
 
     def _failing(self, spec: Spec) -> bool:
@@ -111,7 +115,7 @@ class Doctor:
         try:
             await self._storage.probe(spec.recipe)
         except SourceError as error:
-            raise _Ill(f"{spec.name}: {error}") from None  # Its text has the way out.
+            raise _CheckFailed(f"{spec.name}: {error}") from None  # Its text has the way out.
         return f"can read {spec.name} at {spec.recipe.source}"
 
 
@@ -125,7 +129,7 @@ async def _check(name: str, examination: Awaitable[str]) -> pb.Check:
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             return pb.Check(name=name, ok=True, finding=await examination)
-    except _Ill as ill:
-        return pb.Check(name=name, finding=ill.finding, remedy=ill.remedy)
+    except _CheckFailed as failed:
+        return pb.Check(name=name, finding=failed.finding, remedy=failed.remedy)
     except (TimeoutError, OSError) as error:
         return pb.Check(name=name, finding=str(error) or "no answer", remedy="See this node's log.")

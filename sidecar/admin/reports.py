@@ -1,9 +1,9 @@
 """The fleet as users see it."""
 
 from mesh import humanize
+from mesh.changes import canary_held, state_of
 from mesh.fleet import Fleet
 from mesh.plan import retry
-from mesh.plan.condition import state_of
 from mesh.spec import Spec
 from mesh.state import NO_MEMORY, Copy, Failure, Intent, Node, Phase, Status
 from sidecar.pb import admin_pb2 as pb
@@ -20,7 +20,7 @@ def model_report(fleet: Fleet, name: str) -> pb.ModelReport:
     if status.target and status.target.recipe == spec.recipe:
         report.target_revision = status.target.id
     report.target_percent = 100 if status.proven else status.target_percent
-    report.canary_held = answered and 0 < spec.canary_percent == status.target_percent
+    report.canary_held = canary_held(fleet, name)
     report.wanted_copies = status.wanted
     report.copies.extend(_copies(fleet, status))
     if answered and status.failure:

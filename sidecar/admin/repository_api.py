@@ -1,30 +1,36 @@
 """Triton's repository calls, which here read and change the mesh's specs."""
 
-from dataclasses import replace
 from typing import Any
 
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
-from mesh import spec as rules
-from mesh.plan.condition import state_of
+from mesh import changes
+from mesh.changes import TROUBLE, state_of
 from mesh.spec import Spec
 from mesh.state import CopyState, ModelState
 from sidecar.admin.specs import Specs, unknown_model
 from sidecar.base.concurrency import in_slices
 from sidecar.calls import requests
-from sidecar.calls.call import Call, CallError
+from sidecar.calls.call import Call
+from sidecar.calls.errors import CallError
 from sidecar.calls.rights import Rights
+from sidecar.front.service import Method
 from sidecar.records.view import View
 from sidecar.storage import SourceError, Storage
 
-_TROUBLE = (ModelState.RETRYING, ModelState.FAILED, ModelState.BLOCKED)
-
 
 class RepositoryApi:
-    def __init__(self, view: View, storage: Storage, rights: Rights) -> None:
+    def __init__(self, view: View, specs: Specs, storage: Storage, rights: Rights) -> None:
         self._view, self._fleet, self._storage = view, view.fleet, storage
-        self._specs, self._rights = Specs(view, storage), rights
+        self._specs, self._rights = specs, rights
+
+    def methods(self) -> dict[str, Method]:
+        return {
+            "RepositoryIndex": self.index,
+            "RepositoryModelLoad": self.load,
+            "RepositoryModelUnload": self.unload,
+        }
 
     async def index(self, call: Call) -> bytes:
         only_ready = requests.parse(pb.RepositoryIndexRequest, call.payload).ready
@@ -43,28 +49,21 @@ class RepositoryApi:
         changed = await self._files_changed(model)
 
         def load(spec: Spec) -> Spec:
-            loaded = replace(spec, unloaded=False, min_copies=max(spec.min_copies, 1))
-            if changed:
-                return rules.reloaded(loaded)
-            in_trouble = state_of(self._fleet, model)[0] in _TROUBLE
-            return rules.retried(loaded) if in_trouble or loaded != spec else spec
+            return changes.loaded(spec, state_of(self._fleet, model)[0], changed)
 
         await self._specs.edit(model, load)
         await self._view.changed.until(lambda: self._settled(model))
         if model not in self._fleet.specs:
             raise unknown_model(model)
         state, reason = state_of(self._fleet, model)
-        if state in _TROUBLE:
+        if state in TROUBLE:
             raise CallError(StatusCode.INVALID_ARGUMENT, f"failed to load '{model}': {reason}")
         return b""
 
     async def unload(self, call: Call) -> bytes:
-        def unload(spec: Spec) -> Spec:
-            return spec if spec.unloaded else rules.retried(replace(spec, unloaded=True))
-
         model = self._authorized(pb.RepositoryModelUnloadRequest, call).model_name
         if model in self._fleet.specs:  # Triton too lets an unknown name pass.
-            await self._specs.edit(model, unload)
+            await self._specs.edit(model, changes.unloaded)
         return b""
 
     def _authorized(self, message_type: Any, call: Call) -> Any:
@@ -82,17 +81,15 @@ class RepositoryApi:
         if serves or state is ModelState.IDLE:
             return entry(name=model, state="READY")
         return entry(
-            name=model, state="UNAVAILABLE" if state in _TROUBLE else "LOADING", reason=reason
+            name=model, state="UNAVAILABLE" if state in TROUBLE else "LOADING", reason=reason
         )
 
     def _settled(self, model: str) -> bool:
-        spec, status = self._fleet.specs.get(model), self._fleet.status(model)
+        spec = self._fleet.specs.get(model)
         if spec is None or spec.unloaded:
             return True
-        under_way = state_of(self._fleet, model)[0] in (ModelState.LOADING, ModelState.UPDATING)
-        return not under_way or (
-            status is not None and 0 < spec.canary_percent == status.target_percent
-        )
+        state, _ = state_of(self._fleet, model)
+        return changes.settled(state, changes.canary_held(self._fleet, model), patient=False)
 
     async def _files_changed(self, model: str) -> bool:
         status = self._fleet.status(model)

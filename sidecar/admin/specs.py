@@ -6,15 +6,17 @@ from dataclasses import fields, replace
 
 from grpc import StatusCode
 
+from mesh import changes
 from mesh import spec as rules
 from mesh.fleet import Key, Kind
 from mesh.spec import Recipe, Spec
 from sidecar import modelfile
 from sidecar.base.concurrency import in_slices
-from sidecar.calls.call import CallError
+from sidecar.calls.errors import CallError
 from sidecar.etcd.client import MAX_OPERATIONS, EtcdError
 from sidecar.pb import admin_pb2 as pb
 from sidecar.records.view import View
+from sidecar.records.writer import Writer
 from sidecar.storage import SourceError, Storage
 
 _TRIES = 10
@@ -32,8 +34,8 @@ Edited = tuple[str, Spec | None, Spec | None]  # A name, and its spec before and
 
 
 class Specs:
-    def __init__(self, view: View, storage: Storage) -> None:
-        self._view, self._storage = view, storage
+    def __init__(self, view: View, writer: Writer, storage: Storage) -> None:
+        self._view, self._writer, self._storage = view, writer, storage
 
     async def apply(
         self, asked: Sequence[Spec], owner: str, prune: bool, dry_run: bool
@@ -71,11 +73,11 @@ class Specs:
         if status is None or status.generation != seen.generation:
             details = f"the planner has yet to see the latest spec of {model}. Try again."
             raise CallError(StatusCode.UNAVAILABLE, details)
-        back = status.serving or status.previous
-        if back is None:
+        rollback = changes.rollback(self._view.fleet, model)
+        if rollback is None:
             raise CallError(StatusCode.FAILED_PRECONDITION, f"{model} has no earlier revision")
-        loaded = any(c.revision == back.id for c in self._view.fleet.copies(model))
-        if not (status.serving and loaded):
+        back = rollback.revision
+        if rollback.needs_files:
             await self._require_files(model, back.id, back.recipe, back.digest)
 
         def roll_back(spec: Spec) -> Spec:
@@ -108,7 +110,7 @@ class Specs:
             )
             raise CallError(StatusCode.UNAVAILABLE, details)
         for name in names:
-            if Key(Kind.SPEC, name) in self._view.corrupt:
+            if Key(Kind.SPEC, name) in self._view.stored.corrupt:
                 details = f"the stored spec of {name} is corrupt, or from a later release"
                 raise CallError(StatusCode.FAILED_PRECONDITION, details)
         edited: list[Edited] = []
@@ -125,11 +127,11 @@ class Specs:
         view = self._view
         for _ in range(_TRIES):
             # Unchanged specs are compared too: the view that calls them so may be stale.
-            seen = view.versions(Key(Kind.SPEC, name) for name in names)
+            seen = view.stored.versions_of(Key(Kind.SPEC, name) for name in names)
             stored = [(name, view.fleet.specs.get(name)) for name in names]
             edited = [(name, before, edit(name, before)) for name, before in stored]
             writes = {Key(Kind.SPEC, name): new for name, old, new in edited if new != old}
-            if await view.commit({} if dry_run else writes, seen):
+            if await self._writer.commit({} if dry_run else writes, seen):
                 return edited
         raise EtcdError("this node's view of etcd is behind, or others keep changing these models")
 

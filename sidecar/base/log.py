@@ -17,12 +17,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def configure(level: str, node: str) -> None:
+def configure(level: str) -> None:
     renderers: list[structlog.typing.Processor]
     if sys.stderr.isatty():
-        renderers = [_defuse, structlog.dev.ConsoleRenderer(pad_event_to=0, sort_keys=False)]
+        renderers = [_for_terminal, structlog.dev.ConsoleRenderer(pad_event_to=0, sort_keys=False)]
     else:
-        structlog.contextvars.bind_contextvars(node=node)
         renderers = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     structlog.configure(
         processors=[
@@ -58,7 +57,8 @@ class ThrottledLog:
             log.info(f"no longer waiting for {self._waiting_for}")
 
 
-def _defuse(_: object, __: str, event: EventDict) -> EventDict:
+def _for_terminal(_: object, __: str, event: EventDict) -> EventDict:
+    event.pop("node", None)  # Whoever is watching knows which node this is.
     return {
         key: printable(value) if isinstance(value, str) else value for key, value in event.items()
     }

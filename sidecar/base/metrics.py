@@ -1,10 +1,19 @@
-"""Prometheus metrics. No label takes a value that a caller chooses."""
+"""One sidecar's Prometheus metrics. No label takes a value that a caller chooses."""
 
 import asyncio
 import time
 from collections.abc import Iterable
 
-from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    GCCollector,
+    Histogram,
+    PlatformCollector,
+    ProcessCollector,
+    disable_created_metrics,
+)
 
 from mesh.plan.draft import Act
 
@@ -14,31 +23,41 @@ _LOAD_S = (0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 600)
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
-def _counter(name: str, about: str, label: str = "", values: Iterable[str] = ()) -> Counter:
-    counter = Counter(f"triton_mesh_{name}", about, [label] if label else [])
-    for value in values:
-        counter.labels(value)  # A series that starts at its first event hides that event.
-    return counter
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        for collector in (ProcessCollector, PlatformCollector, GCCollector):
+            collector(registry=registry)
+        counter, histogram = self._counter, self._histogram
+        self.retries = counter(
+            "retries", "Offers that a copy did not take.", "reason", ("refused", "full", "lost")
+        )
+        self.waiting = Gauge(
+            "triton_mesh_waiting_requests", "Requests that wait for a load.", registry=registry
+        )
+        self.load_wait = histogram("load_wait", "How long such requests waited.", _LOAD_S)
+        self.loads = counter("loads", "Loads on this node.", "outcome", ("ready", "failed"))
+        self.load_time = histogram("load", "From the start of a download to a ready copy.", _LOAD_S)
+        self.decisions = counter(
+            "decisions", "Decisions that this node wrote as the planner.", "act", Act
+        )
+        self.planning_slice = histogram(
+            "planning_slice", "The planner's turns on the event loop.", _SHORT_S
+        )
+        self._loop_lag = histogram("event_loop_lag", "How late a timer fires.", _SHORT_S)
 
+    async def watch_loop_lag(self, period_s: float = 0.1) -> None:
+        while True:
+            due = time.monotonic() + period_s
+            await asyncio.sleep(period_s)
+            self._loop_lag.observe(max(time.monotonic() - due, 0))
 
-def _histogram(name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
-    return Histogram(f"triton_mesh_{name}_seconds", about, buckets=buckets)
+    def _counter(self, name: str, about: str, label: str, values: Iterable[str]) -> Counter:
+        counter = Counter(f"triton_mesh_{name}", about, [label], registry=self.registry)
+        for value in values:
+            counter.labels(value)  # A series that starts at its first event hides that event.
+        return counter
 
-
-RETRIES = _counter(
-    "retries", "Offers that a copy did not take.", "reason", ("refused", "full", "lost")
-)
-WAITING = Gauge("triton_mesh_waiting_requests", "Requests that wait for a load.")
-LOAD_WAIT = _histogram("load_wait", "How long such requests waited.", _LOAD_S)
-LOADS = _counter("loads", "Loads on this node.", "outcome", ("ready", "failed"))
-LOAD_TIME = _histogram("load", "From the start of a download to a ready copy.", _LOAD_S)
-DECISIONS = _counter("decisions", "Decisions that this node wrote as the planner.", "act", Act)
-PLANNING_SLICE = _histogram("planning_slice", "The planner's turns on the event loop.", _SHORT_S)
-LOOP_LAG = _histogram("event_loop_lag", "How late a timer fires.", _SHORT_S)
-
-
-async def watch_loop_lag(period_s: float = 0.1) -> None:
-    while True:
-        due = time.monotonic() + period_s
-        await asyncio.sleep(period_s)
-        LOOP_LAG.observe(max(time.monotonic() - due, 0))
+    def _histogram(self, name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
+        name = f"triton_mesh_{name}_seconds"
+        return Histogram(name, about, buckets=buckets, registry=self.registry)

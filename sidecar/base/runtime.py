@@ -6,7 +6,9 @@ The calls are glibc's. Other C libraries lack them, or ignore them.
 import asyncio
 import ctypes
 import gc
+import resource
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _GIVE_BACK_EVERY_S = 10.0
@@ -22,6 +24,10 @@ def tune() -> None:
         mallopt(_M_MMAP_THRESHOLD, 16 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
         mallopt(_M_ARENA_MAX, 1)  # Or each of gRPC's threads would come to keep that much.
+    # The usual soft limit of 1,024 open files is there for programs that use select().
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # The kernel may have a lower limit of its own.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     gc.freeze()  # What has been imported stays, and need not be searched for cycles.
 
 

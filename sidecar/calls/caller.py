@@ -1,8 +1,4 @@
-"""The address that a call came from, which decides admin rights where there is no token.
-
-Behind the relay, every call reaches grpcio from loopback. The relay then stamps the true address
-on the call, beside a secret that no one outside this process knows.
-"""
+"""The address that a call came from, which decides admin rights where there is no token."""
 
 import hmac
 import secrets
@@ -12,7 +8,6 @@ from typing import Any
 import grpc
 
 HEADER = "triton-mesh-caller"
-_SECRET = secrets.token_hex(16)
 
 
 def address(host: str | None, port: int = 0) -> str:
@@ -20,29 +15,34 @@ def address(host: str | None, port: int = 0) -> str:
     return f"ipv6:[{host}]:{port}" if ":" in (host or "") else f"ipv4:{host}:{port}"
 
 
-def stamp(peer: str) -> str:
-    return f"{_SECRET} {peer or 'unknown'}"
+class Callers(grpc.aio.ServerInterceptor):
+    """Behind the relay, every call reaches grpcio from loopback. The relay therefore stamps the
+    true address on the call, beside a secret that only this object knows.
 
+    As an interceptor it hides every method from calls without the stamp, since the port between
+    the relay and grpcio has no TLS.
+    """
 
-def of(context: "grpc.aio.ServicerContext[Any, Any]") -> str:
-    return _stamped(context.invocation_metadata() or ()) or context.peer()
+    def __init__(self) -> None:
+        self._secret = secrets.token_hex(16)
 
+    def stamp(self, peer: str) -> str:
+        return f"{self._secret} {peer or 'unknown'}"
 
-class RelayOnly(grpc.aio.ServerInterceptor):
-    """The inner port has no TLS. To any caller but the relay, it has no methods either."""
+    def of(self, context: "grpc.aio.ServicerContext[Any, Any]") -> str:
+        return self._stamped(context.invocation_metadata() or ()) or context.peer()
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
-        if _stamped(handler_call_details.invocation_metadata):
+        if self._stamped(handler_call_details.invocation_metadata):
             return await continuation(handler_call_details)
         return None
 
-
-def _stamped(metadata: Iterable[tuple[str, str | bytes]]) -> str:
-    for key, value in metadata:
-        if key == HEADER:
-            secret, _, peer = str(value).partition(" ")
-            if hmac.compare_digest(secret.encode(errors="replace"), _SECRET.encode()):
-                return peer
-    return ""
+    def _stamped(self, metadata: Iterable[tuple[str, str | bytes]]) -> str:
+        for key, value in metadata:
+            if key == HEADER:
+                secret, _, peer = str(value).partition(" ")
+                if hmac.compare_digest(secret.encode(errors="replace"), self._secret.encode()):
+                    return peer
+        return ""

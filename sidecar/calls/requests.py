@@ -1,14 +1,17 @@
 """What the mesh reads from an inference request, short of its tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
+from mesh.traffic.request import Head
 from mesh.traffic.sequences import Step
 from sidecar.calls import wire
-from sidecar.calls.call import Call, CallError
+from sidecar.calls.call import Call
+from sidecar.calls.errors import CallError
 
 ID = 3
 _PARAMETERS = 4
@@ -48,15 +51,36 @@ def parse(message_type: Any, payload: bytes) -> Any:
 
 
 def step_of(call: Call) -> Step | None:
-    if call.method not in INFERENCE:
-        return None
-    parameters = head(call.payload).parameters
+    return step_in(head(call.payload)) if call.method in INFERENCE else None
+
+
+def step_in(message: Any) -> Step | None:
+    parameters = message.parameters
     named = parameters["sequence_id"]
     if not (sequence := named.int64_param or named.string_param):
         return None
     return Step(
         sequence, parameters["sequence_start"].bool_param, parameters["sequence_end"].bool_param
     )
+
+
+def version_in(text: str) -> int | None:
+    """None for no version, and for what is not a number: Triton has its own answer to that."""
+    return int(text) if text.isascii() and text.isdecimal() and len(text) < 20 else None
+
+
+def read_inference(payload: bytes) -> Head:
+    message = head(payload)
+    return Head(version_in(message.model_version), step_in(message))
+
+
+def read_query(payload: bytes) -> Head:
+    """For the calls that ask about a model, which all begin with its name and a version."""
+    return Head(version_in(parse(pb.ModelReadyRequest, payload).version))
+
+
+def reader_for(call: Call) -> Callable[[bytes], Head]:
+    return read_inference if call.method in INFERENCE else read_query
 
 
 def malformed(cause: Exception) -> CallError:

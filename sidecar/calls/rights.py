@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from grpc import StatusCode
 
-from sidecar.calls.call import CallError
+from sidecar.calls.errors import CallError
 
 _LOOPBACK = ("ipv4:127.0.0.1:", "ipv6:[::1]:", "ipv6:[::ffff:127.0.0.1]:")
 

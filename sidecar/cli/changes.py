@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from mesh import changes
 from mesh.spec import Recipe, Spec
 from mesh.state import ModelState, Phase
 from sidecar.admin.client import AdminClient
@@ -128,7 +129,6 @@ def repository_specs(
 
 def follow(client: AdminClient, models: Sequence[str], patient: bool = True) -> list[str]:
     """Print each step until every model has settled. Returns what went wrong."""
-    given_up = [ModelState.FAILED, ModelState.BLOCKED, *([] if patient else [ModelState.RETRYING])]
     started, troubles = time.monotonic(), []
     pending = dict.fromkeys(models, "")
     for update in client.watch(models) if models else ():
@@ -139,14 +139,15 @@ def follow(client: AdminClient, models: Sequence[str], patient: bool = True) -> 
             if report.name not in pending:
                 continue
             line = f"{report.name} is {report.state}" + (report.reason and f": {report.reason}")
-            if report.state in given_up:
+            state = ModelState(report.state)
+            if state in changes.TROUBLE and changes.settled(state, held=False, patient=patient):
                 troubles.append(line)
                 del pending[report.name]
                 continue
             if line != pending[report.name]:
                 pending[report.name] = line
                 say(f"{time.monotonic() - started:5.1f}s  {line}")
-            if report.state in (ModelState.READY, ModelState.IDLE) or report.canary_held:
+            if changes.settled(state, report.canary_held, patient):
                 del pending[report.name]
         if not pending:
             break

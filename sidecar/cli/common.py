@@ -9,9 +9,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from sidecar.admin.client import AdminClient, AdminError
+from sidecar.base.address import Address
 from sidecar.base.log import printable
 from sidecar.base.tls import Certificates, TlsFiles
-from sidecar.settings import Address
 
 DEFAULT_SERVER = "127.0.0.1:8033"
 Server = Annotated[

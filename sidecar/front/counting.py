@@ -9,15 +9,17 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import accumulate
 
-from prometheus_client import REGISTRY, Metric
+from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from sidecar.calls.call import Call, CallError
+from mesh.notices import SpecChanged
+from sidecar.calls.call import Call
+from sidecar.calls.errors import CallError
 from sidecar.calls.requests import INFERENCE
+from sidecar.records.view import View
 
 _MODELS_LABELLED = 500
 _OTHER_MODELS = "(other)"
@@ -26,12 +28,15 @@ _BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 
 _EXPECTED = ("OK", "UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "INTERNAL")
 
 
-class Tally(Collector):
-    def __init__(self) -> None:
+class RequestCounter(Collector):
+    def __init__(self, view: View) -> None:
         self.forwards = 0
+        self._specs = view.fleet.specs
         self._requests = defaultdict(int, {("ModelInfer", code): 0 for code in _EXPECTED})
         self._models: dict[str, list[int]] = {}  # Answers and errors.
+        self._deleted: dict[str, None] = {}  # Their labels go when others need them.
         self._buckets, self._total_s = [0] * (len(_BOUNDS_S) + 1), 0.0
+        view.subscribe(SpecChanged, self._note_deletion)
 
     def count(self, call: Call, elapsed_s: float, error: BaseException | None = None) -> None:
         if call.hop:
@@ -42,16 +47,6 @@ class Tally(Collector):
             outcomes[0 if error is None else 1] += 1
             self._buckets[bisect_left(_BOUNDS_S, elapsed_s)] += 1
             self._total_s += elapsed_s
-
-    @contextmanager
-    def counting(self, call: Call) -> Iterator[None]:
-        started = time.monotonic()
-        try:
-            yield
-        except BaseException as error:
-            self.count(call, time.monotonic() - started, error)
-            raise
-        self.count(call, time.monotonic() - started)
 
     def collect(self) -> Iterator[Metric]:
         requests = _counter("requests", "Requests from clients.", "method", "code")
@@ -74,8 +69,21 @@ class Tally(Collector):
 
     def _label(self, model: str) -> list[int]:
         """Only so many models get a series of their own."""
-        label = model if len(self._models) < _MODELS_LABELLED else _OTHER_MODELS
-        return self._models.setdefault(label, [0, 0])
+        labelled = len(self._models) - (_OTHER_MODELS in self._models)
+        if labelled >= _MODELS_LABELLED:
+            if not self._deleted:
+                return self._models.setdefault(_OTHER_MODELS, [0, 0])
+            oldest = next(iter(self._deleted))
+            del self._deleted[oldest], self._models[oldest]
+        if model not in self._specs:  # It was deleted while the request ran.
+            self._deleted[model] = None
+        return self._models.setdefault(model, [0, 0])
+
+    def _note_deletion(self, notice: SpecChanged) -> None:
+        if notice.model in self._specs:
+            self._deleted.pop(notice.model, None)
+        elif notice.model in self._models:
+            self._deleted[notice.model] = None
 
 
 def _counter(name: str, about: str, *labels: str) -> CounterMetricFamily:
@@ -89,7 +97,3 @@ def _code_of(error: BaseException, call: Call) -> str:
         late = call.deadline is not None and time.monotonic() >= call.deadline - 0.01
         return "DEADLINE_EXCEEDED" if late else "CANCELLED"
     return "UNKNOWN"
-
-
-TALLY = Tally()
-REGISTRY.register(TALLY)

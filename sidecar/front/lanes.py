@@ -11,16 +11,18 @@ from typing import Any
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
-from sidecar.calls import call as calls
+from mesh.traffic.routing import Holder
 from sidecar.calls import requests, wire
-from sidecar.calls.call import Call, CallError, Lost, Metadata, Refused
-from sidecar.front.links import GrpcStream, Link
+from sidecar.calls.call import Call
+from sidecar.calls.envelope import HOLDERS, LAST, OUTCOME, Metadata
+from sidecar.calls.errors import CallError, Lost, Refused, from_peer
+from sidecar.front.links import GrpcStream, Link, Peers
 
 FINAL = "triton_final_response"
 _IDLE_S = 0.5  # An open stream would keep Triton, or a peer, from exiting.
 _NO_ID = "<id_unknown>"  # What Triton's errors call a request that has none.
 
-Sink = Callable[[Any], Awaitable[None]]
+Sink = Callable[[Any, bool], Awaitable[None]]  # Takes a reply, and whether it is the last.
 
 
 class StreamEnded(CallError):
@@ -31,6 +33,7 @@ class StreamEnded(CallError):
 class _Exchange:
     original_id: str
     sink: Sink
+    one_reply: bool
     over: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
 
@@ -58,18 +61,28 @@ class Lane:
             self._task.cancel()
 
     async def exchange(
-        self, call: Call, suffix: bytes, given_id: str, sent: Callable[[], None], sink: Sink
+        self,
+        call: Call,
+        suffix: bytes,
+        given_id: str,
+        sent: Callable[[], None],
+        sink: Sink,
+        one_reply: bool = False,
     ) -> None:
         """Send one request with `suffix` appended, and hand its replies to `sink`. Returns after
         the last of them, or raises the error that took its place. The lane reads no further while
-        `sink` waits."""
+        `sink` waits.
+
+        `one_reply` is for a local model that is not decoupled. If such a model answers through its
+        response sender, Triton does not mark the reply as final, and sends nothing after it.
+        """
         # Replies are matched by id, so a request needs one that no other on the lane has.
         lane_id = given_id
         while not lane_id or lane_id in self._exchanges:
             lane_id = next(self._spare_ids)
         if lane_id != given_id:
             suffix += wire.field(requests.ID, lane_id.encode())
-        exchange = self._exchanges[lane_id] = _Exchange(given_id, sink)
+        exchange = self._exchanges[lane_id] = _Exchange(given_id, sink, one_reply)
         if self._idle:
             self._idle.cancel()
         try:
@@ -118,13 +131,50 @@ class Lane:
             shown = exchange.original_id or _NO_ID
             reply.error_message = reply.error_message.replace(lane_id, shown)
 
-        if FINAL not in response.parameters and reply.error_message:
-            outcome = response.parameters[calls.OUTCOME].string_param
-            holders = response.parameters[calls.HOLDERS].string_param
-            error = calls.from_peer(StatusCode.UNKNOWN, reply.error_message, outcome, holders)
+        parameters = response.parameters
+        if FINAL not in parameters and reply.error_message:  # No model has seen the request.
+            outcome = parameters[OUTCOME].string_param if self._link.peer else ""
+            holders = parameters[HOLDERS].string_param
+            error = from_peer(StatusCode.UNKNOWN, reply.error_message, outcome, holders)
             exchange.over.set_exception(error)
             return
-        last = FINAL not in response.parameters or response.parameters[FINAL].bool_param
-        await exchange.sink(reply)
+        last = exchange.one_reply or is_final(response)
+        if LAST in parameters:
+            del parameters[LAST]
+            last = last or self._link.peer
+        await exchange.sink(reply, last)
         if last and not exchange.over.done():
             exchange.over.set_result(None)
+
+
+def is_final(response: Any) -> bool:
+    return FINAL not in response.parameters or bool(response.parameters[FINAL].bool_param)
+
+
+class Lanes:
+    """The lanes of one client's stream: one to each copy that it is using."""
+
+    def __init__(self, opening: Call, triton: Link, peers: Peers, tasks: asyncio.TaskGroup) -> None:
+        self._opening, self._triton, self._peers, self._tasks = opening, triton, peers, tasks
+        self._lanes: dict[tuple[str, str, str], Lane] = {}
+
+    def to(self, model: str, holder: Holder, local: bool) -> Lane:
+        key = model, holder.node, holder.revision
+        lane = self._lanes.get(key)
+        if lane is None or lane.closed:
+            self._lanes = {k: other for k, other in self._lanes.items() if not other.closed}
+            link, metadata = self._triton, self._opening.metadata
+            if not local:
+                link = self._peers.link(holder.address)
+                metadata = (*metadata, *self._peers.metadata(holder.revision))
+            lane = self._lanes[key] = Lane(link, metadata, self._opening.timeout_s())
+            lane.start(self._tasks)
+        return lane
+
+    def busy(self, model: str, holder: Holder) -> bool:
+        lane = self._lanes.get((model, holder.node, holder.revision))
+        return lane is not None and lane.busy
+
+    def close(self) -> None:
+        for lane in self._lanes.values():
+            lane.close()

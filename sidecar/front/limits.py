@@ -1,20 +1,21 @@
 """Bounds on the work in flight. Past them a request is refused at once, naming the flag."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
 
 from grpc import StatusCode
 
 from mesh import humanize
 from mesh.traffic.shares import Shares
-from sidecar.calls.call import Full
+from sidecar.calls.errors import Full
 
 
 class Bounds:
     """A limit on requests and one on their bytes, each shared fairly between models."""
 
     def __init__(self, doing: str, requests: tuple[int, str], size: tuple[int, str]) -> None:
-        self._doing = doing
+        self._doing, self.limit_requests, self.limit_bytes = doing, requests[0], size[0]
         self._requests, self._requests_flag = Shares(requests[0]), requests[1]
         self._bytes, self._bytes_flag = Shares(size[0]), size[1]
 
@@ -29,14 +30,6 @@ class Bounds:
         self._requests.give_back(model, 1)
         self._bytes.give_back(model, size_bytes)
 
-    @contextmanager
-    def holding(self, model: str, size_bytes: int) -> Iterator[None]:
-        self.claim(model, size_bytes)
-        try:
-            yield
-        finally:
-            self.give_back(model, size_bytes)
-
     def charge(self, model: str, size_bytes: int) -> Callable[[], None]:
         """Count bytes that are here already, until the function returned is called."""
         self._bytes.take(model, size_bytes)
@@ -45,3 +38,45 @@ class Bounds:
     def _full(self, model: str, amount: str, flag: str) -> Full:
         details = f"this node has {amount} {self._doing}, and no more room for {model} ({flag})"
         return Full(details, StatusCode.RESOURCE_EXHAUSTED)
+
+
+@dataclass(frozen=True, slots=True)
+class RequestLimits:
+    """Requests that wait for a load have bounds of their own, so that they cannot crowd out those
+    that can be served."""
+
+    in_flight: Bounds
+    waiting: Bounds
+
+    @classmethod
+    def of(cls, requests: int, size_bytes: int, waiting: int, waiting_bytes: int) -> Self:
+        return cls(
+            Bounds("in flight", (requests, "--max-requests"), (size_bytes, "--max-requests-size")),
+            Bounds(
+                "waiting for loads",
+                (waiting, "--max-waiting"),
+                (waiting_bytes, "--max-waiting-size"),
+            ),
+        )
+
+
+class Claim:
+    """What one request holds of some bounds."""
+
+    __slots__ = ("_bounds", "_model", "_size_bytes")
+
+    def __init__(self, bounds: Bounds, model: str, size_bytes: int) -> None:
+        bounds.claim(model, size_bytes)
+        self._bounds: Bounds | None = bounds
+        self._model, self._size_bytes = model, size_bytes
+
+    def move_to(self, bounds: Bounds) -> None:
+        if bounds is not self._bounds:
+            bounds.claim(self._model, self._size_bytes)
+            self.release()
+            self._bounds = bounds
+
+    def release(self) -> None:
+        if bounds := self._bounds:
+            self._bounds = None
+            bounds.give_back(self._model, self._size_bytes)

@@ -12,12 +12,14 @@ from grpc import ChannelConnectivity, StatusCode
 from mesh import humanize
 from sidecar.base import channels
 from sidecar.base.tls import Certificates
-from sidecar.calls import call as calls
-from sidecar.calls.call import CallError, Lost, Metadata, Refused
+from sidecar.calls.call import SERVICE
+from sidecar.calls.envelope import HOLDERS, HOP, OUTCOME, Metadata
+from sidecar.calls.errors import CallError, Lost, Refused, from_peer
 
 _CONNECT_S = 1.5
 _HEADROOM_BYTES = 64 * 1024
 _IDLE_S = 60.0
+_NOTICED_S = 0.1  # gRPC may fail a call an instant before it gives the channel a new state.
 # Pings find a frozen or unreachable peer within 2 s. Triton would hang up on them.
 _PEER_OPTIONS = (
     ("grpc.keepalive_time_ms", 300),
@@ -54,12 +56,13 @@ class Link:
         self, address: str, max_message_bytes: int, peer: bool, tls: Certificates | None = None
     ) -> None:
         self._tls = tls
-        self.address = address
+        self.address, self.peer = address, peer
         self.in_flight = 0
         self.used_at = time.monotonic()
-        self._max_message_bytes, self._peer = max_message_bytes, peer
+        self._max_message_bytes = max_message_bytes
         self._limit_bytes = max_message_bytes + _HEADROOM_BYTES
         self._silent = False
+        self._connects = 0
         self._open()
 
     async def close(self) -> None:
@@ -68,6 +71,7 @@ class Link:
     async def sever(self) -> None:
         """Give up on every call in flight, as if the connection had broken."""
         old = self._channel
+        self._connects += 1
         self._open()
         await old.close()
 
@@ -81,7 +85,7 @@ class Link:
     ) -> bytes:
         """The request is `payload + suffix`."""
         async with self._calling() as channel:
-            send = channel.unary_unary(f"/{calls.SERVICE}/{method}")
+            send = channel.unary_unary(f"/{SERVICE}/{method}")
             reply: bytes = await send(payload + suffix, metadata=metadata, timeout=timeout_s)
             return reply
 
@@ -90,7 +94,7 @@ class Link:
         self, metadata: Metadata, timeout_s: float | None
     ) -> AsyncIterator[GrpcStream]:
         async with self._calling() as channel:
-            begin = channel.stream_stream(f"/{calls.SERVICE}/ModelStreamInfer")
+            begin = channel.stream_stream(f"/{SERVICE}/ModelStreamInfer")
             call = begin(metadata=metadata, timeout=timeout_s)
             try:
                 yield GrpcStream(call)
@@ -98,7 +102,7 @@ class Link:
                 call.cancel()
 
     def _open(self) -> None:
-        options = _PEER_OPTIONS if self._peer else ()
+        options = _PEER_OPTIONS if self.peer else ()
         self._channel = channels.connect(self.address, self._limit_bytes, options, self._tls)
         self._pems = self._tls.current() if self._tls else None
 
@@ -108,10 +112,10 @@ class Link:
         try:
             if self._channel.get_state() is not ChannelConnectivity.READY:
                 await self._connect()
+            connects = self._connects
             yield self._channel
         except grpc.aio.AioRpcError as error:
-            trailers = {key: str(value) for key, value in error.trailing_metadata() or ()}
-            raise self._error_of(error.code(), error.details() or "", trailers) from None
+            raise await self._explain(error, connects) from None
         except asyncio.CancelledError:
             if _cancelled():
                 raise
@@ -122,6 +126,7 @@ class Link:
 
     async def _connect(self) -> None:
         """Connecting before sending is what tells a request that never left from a lost one."""
+        self._connects += 1
         if self._tls and self._tls.current() != self._pems:
             self._open()  # The old channel closes when its last call lets go of it.
         try:
@@ -138,25 +143,46 @@ class Link:
         """Only the first request waits for an address that has gone silent."""
         return 0.05 if self._silent else _CONNECT_S
 
-    def _error_of(self, code: StatusCode, details: str, trailers: Mapping[str, str]) -> CallError:
-        if outcome := trailers.get(calls.OUTCOME):
-            return calls.from_peer(code, details, outcome, trailers.get(calls.HOLDERS, ""))
+    async def _explain(self, error: grpc.aio.AioRpcError, connects: int) -> CallError:
+        """grpcio gives its own errors and a server's in one form, and a model can use its words.
+        They are believed only if the channel has lost its connection too."""
+        code, details = error.code(), error.details() or ""
+        trailers = {key: str(value) for key, value in error.trailing_metadata() or ()}
+        if OUTCOME in trailers:
+            return self._error_of(code, details, trailers)
         if code is StatusCode.RESOURCE_EXHAUSTED and "message larger than max" in details:
             return self._too_large()
-        broken = channels.means_broken(code, details)
-        if broken and "failed to connect" in details:
-            return Refused(f"cannot connect to {self.address}")
-        # A sidecar marks every error of its own, so any other is the connection's.
-        if broken or (self._peer and code is not StatusCode.DEADLINE_EXCEEDED):
+        if channels.means_broken(code, details) and (self.peer or await self._broke(connects)):
+            if "failed to connect" in details:
+                return Refused(f"cannot connect to {self.address}")
             return self._lost(details)
-        return CallError(code, details)
+        return self._error_of(code, details, trailers)
+
+    async def _broke(self, connects: int) -> bool:
+        """Whether the connection of that number is gone."""
+        until = time.monotonic() + _NOTICED_S
+        while self._connects == connects and self._channel.get_state() is ChannelConnectivity.READY:
+            if time.monotonic() > until:
+                return False
+            await asyncio.sleep(0.002)
+        return True
+
+    def _error_of(self, code: StatusCode, details: str, trailers: Mapping[str, str]) -> CallError:
+        """For a status that the other end has sent."""
+        if not self.peer:
+            return CallError(code, details)
+        if outcome := trailers.get(OUTCOME):
+            return from_peer(code, details, outcome, trailers.get(HOLDERS, ""))
+        # A sidecar marks every error of its own, so any other is the connection's.
+        late = code is StatusCode.DEADLINE_EXCEEDED
+        return CallError(code, details) if late else self._lost(details)
 
     def _unanswered(self) -> Refused:
         self._silent = True
         return Refused(f"{self.address} does not answer")
 
     def _lost(self, cause: str) -> Lost:
-        self._silent = self._peer
+        self._silent = self.peer
         return Lost(f"the connection to {self.address} broke: {cause}")
 
     def _too_large(self) -> CallError:
@@ -172,7 +198,7 @@ class Peers:
 
     def metadata(self, revision: str) -> Metadata:
         """What every forwarded request carries."""
-        return ((calls.HOP, revision), *self._credentials)
+        return ((HOP, revision), *self._credentials)
 
     def link(self, address: str) -> Link:
         link = self._links.get(address)

@@ -2,8 +2,7 @@
 
 from collections import Counter
 
-from mesh.fleet import Touched
-from mesh.state import Role
+from mesh.notices import MODEL_NOTICES, ModelNotice, NodeChanged
 from mesh.traffic.routing import Route, route
 from sidecar.base.concurrency import Pulse
 from sidecar.records.view import View
@@ -15,20 +14,15 @@ class Routes:
         self._routes: dict[str, Route] = {}
         self._pulses: dict[str, Pulse] = {}
         self._watchers: Counter[str] = Counter()
-        view.listeners.append(self._notice)
+        for kind in MODEL_NOTICES:
+            view.subscribe(kind, self._on_model)
+        view.subscribe(NodeChanged, self._on_node)
 
     def get(self, model: str) -> Route | None:
         found = self._routes.get(model)
         if found is None and (found := route(self._fleet, model)):
             self._routes[model] = found
         return found
-
-    def decoupled(self, model: str) -> bool:
-        """Whether a request may get any number of replies."""
-        status = self._fleet.status(model)
-        revisions = (status.target, status.serving) if status else ()
-        parts = (part for revision in revisions if revision for part in revision.parts)
-        return any(part.decoupled and part.role is not Role.HELPER for part in parts)
 
     async def changed(self, model: str, seen: Route, timeout_s: float) -> None:
         pulse = self._pulses.setdefault(model, Pulse())
@@ -40,10 +34,12 @@ class Routes:
             if not self._watchers[model]:
                 del self._watchers[model], self._pulses[model]
 
-    def _notice(self, touched: Touched) -> None:
-        if touched.nodes:
-            self._routes.clear()
-        for model in touched.models:
-            self._routes.pop(model, None)
-        for model in self._pulses.keys() if touched.nodes else self._pulses.keys() & touched.models:
-            self._pulses[model].fire()
+    def _on_model(self, notice: ModelNotice) -> None:
+        self._routes.pop(notice.model, None)
+        if pulse := self._pulses.get(notice.model):
+            pulse.fire()
+
+    def _on_node(self, _: NodeChanged) -> None:
+        self._routes.clear()
+        for pulse in self._pulses.values():
+            pulse.fire()

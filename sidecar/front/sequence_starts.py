@@ -10,9 +10,10 @@ from collections import deque
 from typing import NamedTuple
 
 from mesh.traffic.routing import Holder
-from sidecar.calls import call as calls
 from sidecar.calls import requests
-from sidecar.calls.call import Call, CallError, NotOpen
+from sidecar.calls.call import Call
+from sidecar.calls.envelope import FORGET
+from sidecar.calls.errors import CallError, NotOpen
 from sidecar.front.links import Peers
 from sidecar.front.routes import Routes
 
@@ -30,13 +31,13 @@ class _Notice(NamedTuple):
 
 
 class SequenceStarts:
-    def __init__(self, routes: Routes, peers: Peers) -> None:
-        self._routes, self._peers = routes, peers
+    def __init__(self, node_id: str, routes: Routes, peers: Peers) -> None:
+        self._node_id, self._routes, self._peers = node_id, routes, peers
         self._undelivered: deque[_Notice] = deque(maxlen=_BACKLOG)
 
-    async def announce(self, call: Call, model: str, node: str, idle_s: float) -> None:
-        """To the copies on other nodes than `node`."""
-        route, now = self._routes.get(model), time.monotonic()
+    async def announce(self, call: Call, model: str, idle_s: float) -> None:
+        """Tell the copies on other nodes."""
+        node, route, now = self._node_id, self._routes.get(model), time.monotonic()
         told: set[tuple[str, str]] = set()
         holders = list(route.holders) if route else []
         # Each names the holders that it knows, in case this node's view is behind.
@@ -73,7 +74,7 @@ class SequenceStarts:
 
     async def _deliver(self, notice: _Notice, age_s: float) -> list[Holder] | None:
         """Returns the holders that the peer knows, or None if it was not reached."""
-        metadata = (*self._peers.metadata(notice.holder.revision), (calls.FORGET, f"{age_s:.3f}"))
+        metadata = (*self._peers.metadata(notice.holder.revision), (FORGET, f"{age_s:.3f}"))
         try:
             link = self._peers.link(notice.holder.address)
             await link.unary("ModelInfer", notice.head, metadata, _TIMEOUT_S)

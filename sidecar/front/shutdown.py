@@ -1,4 +1,4 @@
-"""Picks the moment for GOAWAY.
+"""The end of a node's exit: it picks the moment for GOAWAY, and ends the open streams.
 
 Behind a balancer that works on connections, such as a Kubernetes Service, clients are still
 sending when their node exits. grpcio cancels the calls that reach it between the start of its
@@ -7,6 +7,7 @@ shutdown and the client's hearing of it, and has no way to say GOAWAY first.
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from sidecar.base.concurrency import Pulse
 
@@ -21,12 +22,14 @@ class GracefulShutdown:
         self._age_s = max_connection_age_s
         self._called_at = 0.0
         self.holding = False
+        self.exiting = False
+        self.on_exit: set[Callable[[], None]] = set()
         self._released = Pulse()
 
     def note_call(self) -> None:
         self._called_at = time.monotonic()
 
-    async def leave_to_reply(self) -> None:
+    async def replies_released(self) -> None:
         if self.holding:
             await self._released.until(lambda: not self.holding)
 
@@ -36,7 +39,13 @@ class GracefulShutdown:
         if self._age_s:
             await self._quiet(_GONE_S, min(unlisted_at + self._age_s * _AGE_JITTER, deadline))
 
-    async def make_a_lull(self) -> None:
+    def end_streams(self) -> None:
+        """Each ends after its pending replies, and no new one is taken."""
+        self.exiting = True
+        for end in self.on_exit:
+            end()
+
+    async def hold_replies(self) -> None:
         """Hold replies for an instant: a client that waits for one is not sending. Shut down as
         soon as this returns. The replies follow the GOAWAY."""
         self.holding = True

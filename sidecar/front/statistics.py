@@ -11,7 +11,8 @@ from tritonclient.grpc import service_pb2 as pb
 
 from mesh.traffic.routing import Holder
 from sidecar.calls import requests
-from sidecar.calls.call import Call, Lost, Refused
+from sidecar.calls.call import Call
+from sidecar.calls.errors import Lost, Refused
 from sidecar.front.router import Router
 
 _AT_ONCE = 16
@@ -37,7 +38,8 @@ async def gather(router: Router, call: Call, every_model: Iterable[str]) -> byte
         if asked
         else [(m, router.routes.get(m)) for m in every_model]
     )
-    copies = [(model, holder) for model, route in routes if route for holder in route.holders]
+    number = requests.version_in(version)
+    copies = [(m, h) for m, route in routes if route for h in route.to_version(number).holders]
     for start in range(0, len(copies), _AT_ONCE):
         await asyncio.gather(*(add(*copy) for copy in copies[start : start + _AT_ONCE]))
     total.model_stats.sort(key=lambda entry: (entry.name, entry.version))

@@ -109,10 +109,11 @@ class LocalNode:
         self.name, self.triton, self.flags = name, triton, list(flags)
         self.port, self.http_port = free_port(port), free_port()
         self.address = f"{HOST}:{self.port}"
+        self.program = python_module("sidecar")
 
     def start_sidecar(self) -> None:
-        command = python_module(
-            "sidecar",
+        command = (
+            *self.program,
             "run",
             f"--node-id={self.name}",
             f"--listen={self.address}",

@@ -3,20 +3,23 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 from mesh import node as rules
-from mesh.fleet import Slot, Touched, key_of
+from mesh.fleet import Slot, key_of
 from mesh.footprint import footprint
+from mesh.notices import ModelNotice, NodeChanged, SpecChanged, StatusChanged
 from mesh.spec import Spec
 from mesh.state import Copy, CopyState, Fault, Part, Revision
+from mesh.traffic.diagnosis import WITHDRAWALS, Verdict
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import log
+from sidecar.base.metrics import Metrics
 from sidecar.node.local_copy import CopyDependencies, LocalCopy
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
-from sidecar.settings import Settings
 from sidecar.storage import Storage
-from sidecar.triton.control import Loaded
+from sidecar.triton.control import Loaded, Triton
 from sidecar.triton.loader import Loader
 from sidecar.triton.names import triton_name
 from sidecar.triton.repository import Repository
@@ -25,21 +28,28 @@ from sidecar.triton.repository import Repository
 class CopyManager:
     def __init__(
         self,
-        settings: Settings,
         view: View,
         membership: Membership,
         repository: Repository,
         storage: Storage,
-        loader: Loader,
+        triton: Triton,
+        metrics: Metrics,
+        *,
+        max_loads: int,
+        load_timeout_s: float,
+        disk_cache_bytes: int,
     ) -> None:
         self.local_copies: dict[Slot, LocalCopy] = {}
         self.changed = Pulse()
-        self._settings, self._view, self._membership = settings, view, membership
+        self._view, self._membership = view, membership
+        self._max_loads, self._disk_cache_bytes = max_loads, disk_cache_bytes
         self._dependencies = CopyDependencies(
             repository,
             storage,
-            loader,
-            settings.load_timeout_s,
+            triton,
+            Loader(triton),
+            metrics,
+            load_timeout_s,
             report=self._report,
             reported=lambda: membership.flushed(timeout_s=2),
             correct=self._correct,
@@ -47,7 +57,10 @@ class CopyManager:
         self._tasks = asyncio.TaskGroup()
         self._stale = asyncio.Event()
         self._untidy = asyncio.Event()
-        view.listeners.append(self._notice)
+        self._untidy.set()
+        view.subscribe(SpecChanged, self._on_model)
+        view.subscribe(StatusChanged, self._on_model)
+        view.subscribe(NodeChanged, self._on_node)
 
     async def run(self) -> None:
         async with self._tasks:
@@ -72,47 +85,50 @@ class CopyManager:
         if self._membership.has_registered:
             await self._view.changed.until(noted, timeout_s)
 
-    def adopt(self, index: Mapping[str, Loaded | None]) -> None:
+    async def adopt(self, index: Mapping[str, Loaded | None]) -> None:
         """Take over what Triton holds from before. The planner says whether it stays."""
-        node = self._membership.node
-        for (model, _), staged in self._dependencies.repository.staged.items():
+        found = []
+        for (model, _), staged in list(self._dependencies.repository.staged.items()):
             revision = staged.revision
             states = [index.get(triton_name(model, revision, part)) for part in revision.parts]
-            if not states[0]:
-                continue
-            whole = all(state is Loaded.READY for state in states)
-            size = footprint(
-                self._spec(model, revision), revision.parts, len(node.capacity.gpu_bytes)
-            )
+            if states[0]:
+                whole = all(state is Loaded.READY for state in states)
+                corrected = await self._correct(model, revision) if whole else ()
+                found.append((model, revision, whole, corrected))
+
+        node = self._membership.node
+        for model, revision, whole, corrected in found:
+            parts, gpu_count = corrected or revision.parts, len(node.capacity.gpu_bytes)
+            size = footprint(self._spec(model, revision), parts, gpu_count)
             state = CopyState.READY if whole else CopyState.UNLOADING
             log.info("found a copy in Triton", model=model, revision=revision.id, state=state)
             self._dependencies.loader.claim(model, revision)
-            copy = Copy(model, revision.id, node.id, state, 0, size, revision.helpers, served=whole)
-            self._start(copy, revision)
+            copy = Copy(model, revision.id, node.id, state, 0, size, revision.helpers, whole)
+            self._start(replace(copy, corrected=corrected), revision)
 
     def audit(self, ready: list[LocalCopy], index: Mapping[str, Loaded | None]) -> None:
         """Withdraw copies that were `ready` before the index was asked for, and are not in it."""
         for local in ready:
             model, revision = local.copy.model, local.revision
             if not all(index.get(triton_name(model, revision, part)) for part in revision.parts):
-                local.fail(Fault.LOST, "Triton no longer has it loaded")
+                local.fail(Fault.LOST, WITHDRAWALS[Verdict.UNLOADED])
 
-    def _notice(self, touched: Touched) -> None:
-        me = self._membership.node.id
-        fleet = self._view.fleet
-        for model in touched.models:
-            status = fleet.statuses.get(model)
-            if status is None or any(order.node == me for order in status.assignments):
-                self._stale.set()
-                break
-        failed = (r for r in self.local_copies.values() if r.copy.state is CopyState.FAILED)
-        if me in touched.nodes or any(failed):
-            self._stale.set()
+    def _on_model(self, notice: ModelNotice) -> None:
         self._untidy.set()
+        if self._stale.is_set():
+            return
+        me, status = self._membership.node.id, self._view.fleet.statuses.get(notice.model)
+        failed = (c for c in self.local_copies.values() if c.copy.state is CopyState.FAILED)
+        if status is None or any(order.node == me for order in status.assignments) or any(failed):
+            self._stale.set()
+
+    def _on_node(self, notice: NodeChanged) -> None:
+        if notice.node == self._membership.node.id:
+            self._stale.set()
 
     def _step(self) -> None:
         node = self._membership.node
-        for action in rules.step(self._view.fleet, node, self.held(), self._settings.max_loads):
+        for action in rules.step(self._view.fleet, node, self.held(), self._max_loads):
             slot = action.copy.model, action.copy.revision
             match action:
                 case rules.Load(copy, revision):
@@ -161,12 +177,12 @@ class CopyManager:
 
         while True:
             await self._untidy.wait()
-            self._untidy.clear()
             # Until Triton has been asked, any folder may belong to a copy that it has loaded.
             if self._view.current and self._membership.node.triton_up:
+                self._untidy.clear()
                 try:
                     await self._dependencies.repository.tidy(
-                        self.local_copies.__contains__, wanted, self._settings.disk_cache_bytes
+                        self.local_copies.__contains__, wanted, self._disk_cache_bytes
                     )
                 except OSError as error:
                     log.warning("cannot clean up the model folder", cause=str(error))

@@ -11,19 +11,23 @@ from sidecar.base.log import log
 from sidecar.node.copy_manager import CopyManager
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
-from sidecar.settings import Settings
 
 _TICK_S = 0.05
 
 
 class Drainer:
     def __init__(
-        self, settings: Settings, view: View, membership: Membership, copies: CopyManager
+        self,
+        view: View,
+        membership: Membership,
+        copies: CopyManager,
+        timeout_s: float,
+        linger_s: float,
     ) -> None:
         self.drain = Drain()
         self.terminated_at = 0.0  # Once set, the process exits when drained, and cannot go back.
         self.changed = Pulse()
-        self._settings, self._view = settings, view
+        self._view, self._timeout_s, self._linger_s = view, timeout_s, linger_s
         self._membership, self._copies = membership, copies
 
     def begin(self, terminate: bool = False) -> None:
@@ -38,18 +42,17 @@ class Drainer:
         return not self.terminated_at
 
     async def run(self) -> None:
-        settings = self._settings
         while True:
             await self.changed.until(lambda: self.drain.phase is not Phase.SERVING)
             # A node that never joined has had no traffic to wait for.
-            linger_s = settings.drain_linger_s if self._membership.has_registered else 0.0
+            linger_s = self._linger_s if self._membership.has_registered else 0.0
             self._set(
                 rules.advance(
                     self.drain,
                     self._view.fleet,
                     self._copies.held().values(),
                     time.monotonic(),
-                    settings.drain_timeout_s,
+                    self._timeout_s,
                     linger_s,
                 )
             )

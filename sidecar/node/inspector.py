@@ -3,7 +3,8 @@
 import asyncio
 from collections import OrderedDict
 
-from mesh.fleet import Key, Kind, Touched
+from mesh.fleet import Key, Kind
+from mesh.notices import StatusChanged
 from mesh.state import Fault, Finding, Inspection, Problem
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import log
@@ -21,7 +22,7 @@ class Inspector:
         self._queue: OrderedDict[str, None] = OrderedDict()
         self._running: dict[str, asyncio.Task[None]] = {}
         self._changed = Pulse()
-        view.listeners.append(self._notice)
+        view.subscribe(StatusChanged, self._notice)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -30,18 +31,17 @@ class Inspector:
                 model, _ = self._queue.popitem(last=False)
                 self._running[model] = tasks.create_task(self._inspect(model, self._asked[model]))
 
-    def _notice(self, touched: Touched) -> None:
-        me = self._membership.node.id
-        for model in touched.models:
-            asked = self._fleet.ledger(me).inspections.get(model)
-            if asked != self._asked.get(model):
-                self._withdraw(model)
-                if asked:
-                    self._asked[model] = asked
-                    self._queue[model] = None
-                self._changed.fire()
-            if model in self._queue and self._urgent(model):
-                self._queue.move_to_end(model, last=False)
+    def _notice(self, notice: StatusChanged) -> None:
+        model = notice.model
+        asked = self._fleet.ledger(self._membership.node.id).inspections.get(model)
+        if asked != self._asked.get(model):
+            self._withdraw(model)
+            if asked:
+                self._asked[model] = asked
+                self._queue[model] = None
+            self._changed.fire()
+        if model in self._queue and self._urgent(model):
+            self._queue.move_to_end(model, last=False)
 
     def _urgent(self, model: str) -> bool:
         return self._fleet.statuses[model].wanted > 0

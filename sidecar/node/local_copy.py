@@ -10,16 +10,20 @@ from typing import Any
 from mesh import humanize
 from mesh.node import moved
 from mesh.state import Copy, CopyState, Fault, Part, Problem, Revision, copy_name
-from sidecar.base import metrics
+from mesh.traffic import diagnosis, routing
+from mesh.traffic.diagnosis import Evidence, Suspicion, Verdict
 from sidecar.base.concurrency import InFlight, Pulse
 from sidecar.base.log import log
+from sidecar.base.metrics import Metrics
+from sidecar.node.checks import CopyChecks
 from sidecar.node.sequences import OpenSequences
 from sidecar.storage import SourceError, Storage
-from sidecar.triton.control import TritonAway, TritonError
+from sidecar.triton.control import Triton, TritonAway, TritonError
 from sidecar.triton.loader import Loader
 from sidecar.triton.repository import Repository
 
-_REQUEST_PATIENCE_S = 300.0  # Then the unload goes ahead, and Triton finishes what it has.
+_CHECK_S = 2.0
+_LAST_REQUESTS_S = 300.0  # Then the unload goes ahead, and Triton finishes what it has.
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +32,9 @@ class CopyDependencies:
 
     repository: Repository
     storage: Storage
+    triton: Triton
     loader: Loader
+    metrics: Metrics
     load_timeout_s: float
     report: Callable[["LocalCopy"], None]
     reported: Callable[[], Awaitable[None]]
@@ -39,24 +45,28 @@ class LocalCopy:
     def __init__(self, copy: Copy, revision: Revision, dependencies: CopyDependencies) -> None:
         self.copy, self.revision = copy, revision
         self.name = copy_name(copy.model, copy.revision)
-        self.tokens = InFlight()
+        self.in_flight = InFlight()
+        self.abandoned = 0  # Requests that were given up on, and may still be in Triton's queue.
+        self.checks = CopyChecks(dependencies.triton, copy.model, revision)
         self.sequences = OpenSequences()
-        self.sequences.idle_s = _sequence_idle_s(copy.corrected or revision.parts)
+        self._learn(copy)
         self._dependencies = dependencies
         self._changed = Pulse()
         self._triton_gone = False
+        self._deaths_reported = self._deaths_checked = 0
         self._started_at = time.monotonic()
 
     def become(self, copy: Copy) -> None:
         if copy.state is not self.copy.state:
+            metrics = self._dependencies.metrics
             log.info(f"copy is {copy.state}", model=copy.model, revision=copy.revision)
             if copy.state is CopyState.READY:
-                metrics.LOADS.labels("ready").inc()
-                metrics.LOAD_TIME.observe(time.monotonic() - self._started_at)
+                metrics.loads.labels("ready").inc()
+                metrics.load_time.observe(time.monotonic() - self._started_at)
             elif copy.state is CopyState.UNLOADING and copy.problem and not copy.served:
-                metrics.LOADS.labels("failed").inc()
+                metrics.loads.labels("failed").inc()
         self.copy = copy
-        self.sequences.idle_s = _sequence_idle_s(copy.corrected or self.revision.parts)
+        self._learn(copy)
         self._changed.fire()
         self._dependencies.report(self)
 
@@ -67,6 +77,26 @@ class LocalCopy:
             self.become(
                 replace(moved(self.copy, CopyState.UNLOADING), problem=Problem(fault, cause))
             )
+
+    async def examine(self, suspicion: Suspicion, requests_ahead: int) -> Verdict:
+        """Check a suspicion with Triton, and withdraw the copy if that shows it to be lost."""
+        match suspicion:
+            case Suspicion.NOT_SERVING:
+                evidence = await self.checks.serving()
+            case Suspicion.QUEUE_FULL:
+                limit = await self.checks.queue_limit()
+                evidence = Evidence(queue_limit=limit, requests_ahead=requests_ahead)
+            case Suspicion.PROCESS_DIED:
+                # `live` checks, as this request may be cancelled. The request waits all the same,
+                # so that its caller's next one does not go to a copy that is known to be broken.
+                self._deaths_reported = report = self._deaths_reported + 1
+                self._changed.fire()
+                await self._changed.until(
+                    lambda: self._deaths_checked >= report or not self._is(CopyState.READY),
+                    _CHECK_S,
+                )
+                evidence = Evidence()
+        return self._conclude(suspicion, evidence)
 
     def triton_lost(self, cause: str) -> None:
         if self.copy.state is CopyState.LOADING:
@@ -84,7 +114,7 @@ class LocalCopy:
             if self._is(CopyState.LOADING):
                 load = asyncio.create_task(self._load())
                 await self._await_load()
-            await self._changed.until(lambda: self._is(CopyState.UNLOADING))
+            await self._serve()
             await self._unless(lambda: self._triton_gone, self._unload(load))
         finally:
             self._dependencies.loader.disclaim(self.copy.model, self.revision)
@@ -93,6 +123,33 @@ class LocalCopy:
 
     def _is(self, state: CopyState) -> bool:
         return self.copy.state is state
+
+    def _learn(self, copy: Copy) -> None:
+        parts = copy.corrected or self.revision.parts
+        self.decoupled = routing.decoupled(parts)
+        self.sequences.idle_s = max(part.sequence_idle_s for part in parts)
+
+    def _conclude(self, suspicion: Suspicion, evidence: Evidence) -> Verdict:
+        verdict = diagnosis.verdict(suspicion, evidence)
+        if cause := diagnosis.WITHDRAWALS.get(verdict):
+            self.fail(Fault.LOST, cause)
+        return verdict
+
+    async def _serve(self) -> None:
+        def leaving() -> bool:
+            return self._is(CopyState.UNLOADING)
+
+        async def check_process() -> None:
+            reported = self._deaths_reported
+            died = await self.checks.process_died()
+            self._conclude(Suspicion.PROCESS_DIED, Evidence(process_died=died))
+            self._deaths_checked = reported
+
+        while not leaving():
+            if self._deaths_reported > self._deaths_checked:
+                await self._unless(leaving, check_process())
+            else:
+                await self._changed.wait()
 
     async def _stage(self) -> None:
         dependencies = self._dependencies
@@ -145,7 +202,7 @@ class LocalCopy:
             await asyncio.wait([load])  # Triton cannot abandon a load; its memory stays reserved.
         while self.sequences.any() and not self.copy.problem:
             await self._changed.wait(0.05)
-        await self.tokens.idle(_REQUEST_PATIENCE_S)
+        await self.in_flight.idle(_LAST_REQUESTS_S)
         broken = self.copy.problem is not None and self.copy.problem.fault is Fault.LOST
         while True:
             with suppress(TritonError):
@@ -165,7 +222,3 @@ class LocalCopy:
             await asyncio.wait([task])
         if not task.cancelled():
             task.result()
-
-
-def _sequence_idle_s(parts: tuple[Part, ...]) -> float:
-    return max(part.sequence_idle_s for part in parts)

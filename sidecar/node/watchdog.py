@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from mesh.state import CopyState, Memory
+from mesh.state import CopyState
+from sidecar.base.address import Address
 from sidecar.base.log import ThrottledLog, log
 from sidecar.node.copy_manager import CopyManager
 from sidecar.records.membership import Membership
-from sidecar.settings import Settings
 from sidecar.triton import setup
 from sidecar.triton.control import Triton, TritonAway, TritonError
 from sidecar.triton.repository import Repository
@@ -23,17 +23,20 @@ _HUNG_AFTER_S = 5.0
 class Watchdog:
     def __init__(
         self,
-        settings: Settings,
         triton: Triton,
         repository: Repository,
         membership: Membership,
         copies: CopyManager,
         sever: Callable[[], Awaitable[None]],
+        gpu_memory_bytes: tuple[int, ...] | None,
+        triton_metrics: Address,
     ) -> None:
+        """Without `gpu_memory_bytes`, the GPUs are found in Triton's metrics."""
         self._sever = sever
         self.trouble = ThrottledLog("Triton")
         self.triton_version = ""
-        self._settings, self._triton, self._repository = settings, triton, repository
+        self._triton, self._repository = triton, repository
+        self._gpu_memory_bytes, self._triton_metrics = gpu_memory_bytes, triton_metrics
         self._membership, self._copies = membership, copies
 
     async def run(self) -> None:
@@ -48,18 +51,18 @@ class Watchdog:
             await asyncio.sleep(_PROBE_EVERY_S)
 
     async def _connect(self) -> None:
-        triton, settings = self._triton, self._settings
+        triton = self._triton
         await triton.probe(_HUNG_AFTER_S)
         await setup.verify(triton, self._repository)
         self.triton_version = (await triton.server_metadata()).version
-        gpus = settings.gpu_memory_bytes
+        gpus = self._gpu_memory_bytes
         if gpus is None:
-            gpus = await setup.gpu_capacity(settings.triton_metrics)
+            gpus = await setup.gpu_capacity(self._triton_metrics)
         await self._copies.await_losses_noted(timeout_s=2)
         index = await triton.index()
-        capacity = Memory(settings.memory_bytes, gpus)
+        capacity = replace(self._membership.node.capacity, gpu_bytes=gpus)
         self._membership.describe(replace(self._membership.node, capacity=capacity))
-        self._copies.adopt(index)
+        await self._copies.adopt(index)
         self._membership.describe(replace(self._membership.node, triton_up=True))
         self.trouble.clear()
         log.info("Triton is up", version=self.triton_version, gpus=len(gpus))

@@ -2,8 +2,8 @@
 
 import asyncio
 
+from mesh.changes import state_of
 from mesh.fleet import Fleet
-from mesh.plan.condition import state_of
 from mesh.state import Intent, Node
 from sidecar.base.concurrency import in_slices
 from sidecar.page.models import Json, clipped, look

@@ -7,7 +7,7 @@ from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
 from sidecar.calls import caller
-from sidecar.calls.call import CallError
+from sidecar.calls.errors import CallError
 from sidecar.calls.rights import Rights
 from sidecar.rest.errors import Forbidden, as_json
 

@@ -4,8 +4,8 @@ import asyncio
 import time
 from bisect import insort
 
+from mesh.changes import state_of
 from mesh.fleet import Fleet
-from mesh.plan.condition import state_of
 from mesh.state import ModelState
 from sidecar.base.concurrency import in_slices
 

@@ -1,8 +1,8 @@
 """A model as a line of the list, and as a rollout."""
 
+from mesh.changes import state_of
 from mesh.fleet import Fleet
 from mesh.plan import retry
-from mesh.plan.condition import state_of
 from mesh.state import Copy, CopyState, Intent, ModelState, Phase
 
 Json = dict[str, object]

@@ -101,7 +101,7 @@ class Group(_message.Message):
     def __init__(self, device: _Optional[str] = ..., count: _Optional[int] = ..., gpus: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes")
+    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes", "version_numbers")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -114,6 +114,7 @@ class Part(_message.Message):
     DECOUPLED_FIELD_NUMBER: _ClassVar[int]
     MEASURED_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEASURED_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_NUMBERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     role: str
     digest: str
@@ -126,7 +127,8 @@ class Part(_message.Message):
     decoupled: bool
     measured_bytes: int
     measured_gpu_bytes: int
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ...) -> None: ...
+    version_numbers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ..., version_numbers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Revision(_message.Message):
     __slots__ = ("id", "recipe", "digest", "parts", "seen_by", "note")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from mesh.state import Phase
 from sidecar.node.drainer import Drainer
@@ -11,7 +11,11 @@ from sidecar.node.watchdog import Watchdog
 
 
 def create(
-    why_not_ready: Callable[[], str], drainer: Drainer, watchdog: Watchdog, page: list[web.RouteDef]
+    why_not_ready: Callable[[], str],
+    registry: CollectorRegistry,
+    drainer: Drainer,
+    watchdog: Watchdog,
+    page: list[web.RouteDef],
 ) -> web.AppRunner:
     async def live(_: web.Request) -> web.Response:
         return web.Response(text="live\n")
@@ -31,7 +35,8 @@ def create(
         return web.Response(text=f"stranded: {stranded}\n" if stranded else "drained\n")
 
     async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        body = generate_latest(registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     app = web.Application()
     app.add_routes(

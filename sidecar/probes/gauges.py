@@ -37,7 +37,7 @@ class Gauges(Collector):
             ("etcd_up", "1 while the view follows etcd.", view.current and not view.loss),
             ("triton_up", "1 while the local Triton answers.", node.triton_up),
             ("planner", "1 on the elected node.", leads),
-            ("illegible_records", "Stored records that cannot be read.", len(view.corrupt)),
+            ("illegible_records", "Stored records that cannot be read.", len(view.stored.corrupt)),
             ("drain_pending_models", "Not yet replaced.", len(self._drainer.drain.waiting_for)),
         ):
             yield GaugeMetricFamily(f"triton_mesh_{name}", about, float(value))

@@ -2,7 +2,7 @@
 
 import heapq
 
-from mesh.fleet import Touched
+from mesh.notices import StatusChanged
 from mesh.state import Event
 from sidecar.records.view import View
 
@@ -15,19 +15,18 @@ class Events:
         self._heap: list[tuple[float, int, Event]] = []  # The oldest is on top.
         self._seen: set[Event] = set()
         self._count = 0
-        view.listeners.append(self._notice)
+        view.subscribe(StatusChanged, self._collect)
 
     def recent(self) -> list[Event]:
         """Newest first."""
         return [event for _, _, event in sorted(self._heap, reverse=True)]
 
-    def _notice(self, touched: Touched) -> None:
-        for model in touched.models:
-            status = self._fleet.statuses.get(model)
-            for event in status.events if status else ():
-                if event not in self._seen:
-                    self._count += 1
-                    self._seen.add(event)
-                    heapq.heappush(self._heap, (event.at, self._count, event))
-                if len(self._heap) > KEPT:
-                    self._seen.discard(heapq.heappop(self._heap)[2])
+    def _collect(self, notice: StatusChanged) -> None:
+        status = self._fleet.statuses.get(notice.model)
+        for event in status.events if status else ():
+            if event not in self._seen:
+                self._count += 1
+                self._seen.add(event)
+                heapq.heappush(self._heap, (event.at, self._count, event))
+            if len(self._heap) > KEPT:
+                self._seen.discard(heapq.heappop(self._heap)[2])

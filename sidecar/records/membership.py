@@ -16,8 +16,9 @@ from sidecar.base.concurrency import Pulse
 from sidecar.base.log import ThrottledLog, log
 from sidecar.etcd.client import MAX_OPERATIONS, Etcd, EtcdError, LeaseGone
 from sidecar.records import codec
+from sidecar.records.follower import Follower
 from sidecar.records.keys import Keys
-from sidecar.records.view import View
+from sidecar.records.view import StoreReplaced
 
 
 class _IdTaken(Exception):
@@ -25,7 +26,9 @@ class _IdTaken(Exception):
 
 
 class Membership:
-    def __init__(self, etcd: Etcd, keys: Keys, view: View, node: Node, ttl_s: float) -> None:
+    def __init__(
+        self, etcd: Etcd, keys: Keys, follower: Follower, node: Node, ttl_s: float
+    ) -> None:
         self.node = node
         self.lease = 0  # 0 while not registered.
         self.has_registered = False
@@ -35,8 +38,8 @@ class Membership:
         self._records: dict[Key, Record] = {}
         self._dirty: dict[Key, None] = {}
         self._marked = self._written = 0
-        self._view, self._rewrite = view, False
-        view.on_new_store.append(self._on_new_store)
+        self._follower, self._rewrite = follower, False
+        follower.view.subscribe(StoreReplaced, self._on_new_store)
 
     def describe(self, node: Node) -> None:
         if node != self.node:
@@ -70,7 +73,7 @@ class Membership:
         while True:
             try:
                 # First: no planner may see this node's copies without knowing what it remembers.
-                await self._view.verify()
+                await self._follower.verify()
                 self._rewrite = False
                 lease = await self._etcd.grant(math.ceil(self._ttl_s))
                 async with asyncio.TaskGroup() as tasks:
@@ -160,8 +163,8 @@ class Membership:
         }
         await self._etcd.commit(writes, lease=lease)
 
-    def _on_new_store(self) -> None:
-        loss = self._view.loss
+    def _on_new_store(self, notice: StoreReplaced) -> None:
+        loss = notice.loss
         self._rewrite |= loss is not None
         self.describe(replace(self.node, remembers=loss.revision if loss else 0))
 

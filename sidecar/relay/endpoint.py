@@ -1,25 +1,26 @@
 """An HTTP/2 connection on a socket. All that one turn of the loop has to say is one write."""
 
 import asyncio
-from functools import lru_cache, partial
+import socket
+from functools import partial
 from ssl import SSLContext
 from typing import cast
 
+from sidecar.base.address import Address
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import log
 from sidecar.http2.connection import Accept, Connection, ConnectionLimits
-from sidecar.settings import Address
 
 _PAUSE_BYTES = 256 * 1024
 # DATA stops at the pause, so only an end that provokes replies and reads none gets this far.
 _UNREAD_BYTES = 8 * 2**20
 
 
-class _Flusher:
-    """Flushes every endpoint of one loop that has something to send."""
+class Flusher:
+    """Flushes every endpoint of one sidecar that has something to send."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self._scheduled = loop, False
+    def __init__(self) -> None:
+        self._loop, self._scheduled = asyncio.get_running_loop(), False
         self._due: dict[Endpoint, None] = {}
 
     def add(self, endpoint: "Endpoint") -> None:
@@ -43,25 +44,28 @@ class _Flusher:
                 endpoint.crash()
 
 
-_flusher_of = lru_cache(maxsize=1)(_Flusher)
-
-
 class Endpoint(asyncio.Protocol):
-    def __init__(self, terms: ConnectionLimits, accept: Accept | None = None) -> None:
+    def __init__(
+        self, limits: ConnectionLimits, flusher: Flusher, accept: Accept | None = None
+    ) -> None:
         self.loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._dialling: asyncio.Task[None] | None = None
         self._catching_up = self._paused = self._hung_up = False
         self._encrypted = False  # Each piece would then be a TLS record of its own.
-        self._flusher = _flusher_of(self.loop)
+        self._flusher = flusher
         self._wake = partial(self._flusher.add, self)
         self.heard = False  # Set by every read.
         self.changed = Pulse()  # The greeting may have come, or the connection has failed.
-        self.http2 = Connection(terms, self._wake, accept)
+        self.http2 = Connection(limits, self._wake, accept)
 
     def dial(self, address: Address, tls: SSLContext | None = None, name: str = "") -> None:
         """Streams may be opened at once. If this fails, they are reset."""
         self._dialling = self.loop.create_task(self._dial(address, tls, name))
+
+    def attach(self, connected: socket.socket) -> None:
+        """The same for a socket that the caller has opened."""
+        self._dialling = self.loop.create_task(self._attach(connected))
 
     def retire(self) -> None:
         """As a client: close once the open streams have ended."""
@@ -123,6 +127,13 @@ class Endpoint(asyncio.Protocol):
                 lambda: self, *address, ssl=tls, server_hostname=name if tls else None
             )
         except (OSError, ValueError) as error:  # The second is for a name that is none.
+            self._dialling = None
+            self.abort(str(error))
+
+    async def _attach(self, connected: socket.socket) -> None:
+        try:
+            await self.loop.create_connection(lambda: self, sock=connected)
+        except OSError as error:
             self._dialling = None
             self.abort(str(error))
 

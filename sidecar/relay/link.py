@@ -7,17 +7,18 @@ from weakref import WeakSet
 
 from grpc import StatusCode
 
+from sidecar.base.address import Address
 from sidecar.base.tls import Certificates
-from sidecar.calls.call import CallError, Metadata, Refused
+from sidecar.calls.envelope import Metadata
+from sidecar.calls.errors import CallError, Refused
 from sidecar.front.links import Link
 from sidecar.http2.connection import ConnectionLimits
 from sidecar.http2.frames import LARGEST, Code
 from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Reset, Stream
 from sidecar.relay import messages
-from sidecar.relay.endpoint import Endpoint
+from sidecar.relay.endpoint import Endpoint, Flusher
 from sidecar.relay.messages import PREFIX, PREFIX_BYTES
-from sidecar.settings import Address
 
 # A reply is wanted whole, so nothing holds it back. An error can be a whole traceback.
 _LIMITS = ConnectionLimits(window_bytes=LARGEST, header_bytes=4 * 2**20)
@@ -34,9 +35,15 @@ _GREETING_TICKS = 16
 
 class RelayLink(Link):
     def __init__(
-        self, address: str, max_message_bytes: int, peer: bool, tls: Certificates | None = None
+        self,
+        flusher: Flusher,
+        address: str,
+        max_message_bytes: int,
+        peer: bool,
+        tls: Certificates | None = None,
     ) -> None:
         super().__init__(address, max_message_bytes, peer, tls)
+        self._flusher = flusher
         self._upstream: _Upstream | None = None
         self._upstreams: WeakSet[_Upstream] = WeakSet()  # With those that are being let go.
 
@@ -113,9 +120,9 @@ class RelayLink(Link):
 
     def _dial(self, replacing: "_Upstream | None") -> "_Upstream":
         if replacing and replacing.http2.greeted:
-            self._silent = self._peer and replacing.http2.failure == _SILENCE
+            self._silent = self.peer and replacing.http2.failure == _SILENCE
             replacing.retire()
-        upstream = _Upstream(pings=self._peer)
+        upstream = _Upstream(self._flusher, pings=self.peer)
         self._upstreams.add(upstream)
         security = self._tls.for_connection() if self._tls else (None, "")
         upstream.dial(Address.parse(self.address), *security)
@@ -153,9 +160,9 @@ class _Reply(Handler):
 
 
 class _Upstream(Endpoint):
-    def __init__(self, pings: bool) -> None:
+    def __init__(self, flusher: Flusher, pings: bool) -> None:
         """Pings find a frozen or unreachable peer within 2 s. Triton would hang up on them."""
-        super().__init__(_LIMITS)
+        super().__init__(_LIMITS, flusher)
         self._pings, self._opened_at = pings, time.monotonic()
         self._silent_ticks = 0
         self._timer = self.loop.call_later(_TICK_S, self._tick)

@@ -8,17 +8,18 @@ import time
 from ssl import SSLContext
 
 from mesh.traffic.shares import Shares
+from sidecar.base.address import Address
 from sidecar.base.concurrency import Pulse, in_slices
+from sidecar.base.listening import Acceptor, FileCeiling
 from sidecar.calls import caller
-from sidecar.front.shutdown import GracefulShutdown
+from sidecar.front.entry import STALL_S, Entry
 from sidecar.http2.connection import ConnectionLimits
 from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Stream
 from sidecar.relay import messages
-from sidecar.relay.endpoint import Endpoint
-from sidecar.relay.exchange import STALL_S, Answering, Exchange, RelayContext
+from sidecar.relay.endpoint import Endpoint, Flusher
+from sidecar.relay.exchange import Exchange, RelayContext
 from sidecar.relay.pipe import Pipes
-from sidecar.settings import Address
 
 _LIMITS = ConnectionLimits(window_bytes=256 * 1024, header_bytes=64 * 1024, streams=4096)
 _TICK_S = 0.25
@@ -29,26 +30,31 @@ _LINGER_S = 2.0
 
 class Listener:
     def __init__(
-        self, service: Answering, shutdown: GracefulShutdown, limit_bytes: int, max_age_s: float
+        self,
+        entry: Entry,
+        callers: caller.Callers,
+        flusher: Flusher,
+        ceiling: FileCeiling,
+        max_age_s: float,
     ) -> None:
-        self._context = RelayContext(
-            asyncio.get_running_loop(), service, shutdown, Shares(limit_bytes), Shares(limit_bytes)
-        )
+        self.callers, self.flusher, self._ceiling = callers, flusher, ceiling
+        self.context = RelayContext(asyncio.get_running_loop(), entry, Shares(entry.uploads.limit))
         self._age_s = max_age_s or math.inf
-        self._server: asyncio.Server | None = None
+        self._acceptor: Acceptor | None = None
         self._clients: set[_Client] = set()
         self._left = Pulse()
         self._stopping = False
 
-    async def open(self, address: Address, inner: Address, tls: SSLContext | None) -> None:
+    def open(self, address: Address, inner: Address, tls: SSLContext | None) -> None:
         """Every call but ModelInfer goes to the grpcio server at `inner`."""
-        self._server = await self._context.loop.create_server(
-            lambda: _Client(self, self._context, inner, self._age_s * random.uniform(0.9, 1.0)),
-            None if address.is_wildcard else address.host,  # IPv4 and IPv6, as with grpcio.
-            address.port,
-            backlog=socket.SOMAXCONN,
-            ssl=tls,
-        )
+
+        def client() -> _Client:
+            pipes = Pipes(inner, self.callers, self.flusher, self._ceiling)
+            return _Client(self, pipes, self._age_s * random.uniform(0.9, 1.0))
+
+        if address.is_wildcard and socket.has_dualstack_ipv6():
+            address = address._replace(host="::")  # Either wildcard takes both, as with grpcio.
+        self._acceptor = Acceptor(address, client, self._ceiling, tls)
 
     async def run(self) -> None:
         """One timer serves every connection and deadline. A timer for each would cost more."""
@@ -58,8 +64,8 @@ class Listener:
 
     async def stop(self, grace_s: float) -> None:
         self._stopping = True
-        if self._server:
-            self._server.close()
+        if self._acceptor:
+            self._acceptor.close()
         for client in self._clients:
             client.http2.go_away()
         await self._left.until(lambda: not self._clients, grace_s)
@@ -77,11 +83,9 @@ class Listener:
 
 
 class _Client(Endpoint):
-    def __init__(
-        self, listener: Listener, context: RelayContext, inner: Address, max_age_s: float
-    ) -> None:
-        super().__init__(_LIMITS, self._accept)
-        self._listener, self._context, self._pipes = listener, context, Pipes(inner)
+    def __init__(self, listener: Listener, pipes: Pipes, max_age_s: float) -> None:
+        super().__init__(_LIMITS, listener.flusher, self._accept)
+        self._listener, self._context, self._pipes = listener, listener.context, pipes
         self._peer, self._opened_at, self._max_age_s = "", time.monotonic(), max_age_s
         self._headers: Headers = ()
         self._opening: messages.Opening | None = None

@@ -11,8 +11,10 @@ from urllib.parse import unquote
 
 from grpc import StatusCode
 
-from sidecar.calls import call as calls
-from sidecar.calls.call import CallError, Envelope, Metadata
+from sidecar.calls.call import SERVICE
+from sidecar.calls.compression import ENCODINGS
+from sidecar.calls.envelope import Envelope, Metadata, envelope_of
+from sidecar.calls.errors import CallError
 from sidecar.http2.headers import Headers, encode
 
 METHOD = "ModelInfer"
@@ -20,7 +22,7 @@ PREFIX = Struct(">BI")  # Whether a message is compressed, and its size.
 PREFIX_BYTES = PREFIX.size
 MORE_FOLLOWS = "a unary call has one message, and more follows it"
 
-_PATH = f"/{calls.SERVICE}/{METHOD}".encode()
+_PATH = f"/{SERVICE}/{METHOD}".encode()
 _CONTENT_TYPE = (b"content-type", b"application/grpc")
 _REPLY = ((b":status", b"200"), _CONTENT_TYPE)
 REPLY_HEAD = encode(_REPLY)
@@ -38,9 +40,10 @@ _CODES = {b"%d" % code.value[0]: code for code in StatusCode}
 class Opening(NamedTuple):
     envelope: Envelope
     timeout_s: float | None
+    encoded: bool  # Its message may be compressed.
 
 
-def unframed(parts: list[bytes]) -> bytes:
+def unframed(parts: list[bytes], encoded: bool = False) -> bytes:
     """The one message of a unary request or reply, from the payloads of its DATA frames."""
     first = parts[0] if parts else b""
     if len(first) < PREFIX_BYTES:
@@ -51,7 +54,7 @@ def unframed(parts: list[bytes]) -> bytes:
     parts[0] = first[PREFIX_BYTES:]
     message = b"".join(parts)
     parts.clear()
-    if compressed:
+    if compressed and not encoded:
         raise malformed("it is compressed, and no encoding was agreed")
     if len(message) != size_bytes:
         raise malformed("it is cut short" if len(message) < size_bytes else MORE_FOLLOWS)
@@ -60,14 +63,15 @@ def unframed(parts: list[bytes]) -> bytes:
 
 @lru_cache(maxsize=256)
 def opening_of(headers: Headers) -> Opening | None:
-    """None unless this is a plain, well-formed ModelInfer. Anything else is for grpcio to judge."""
+    """None unless this is a well-formed ModelInfer. Anything else is for grpcio to judge."""
     found = dict(headers)
     timeout = _TIMEOUT.fullmatch(found.get(b"grpc-timeout", b""))
+    encoding = found.get(b"grpc-encoding", b"identity").decode("latin-1")
     plain = (
         found.get(b":path") == _PATH
         and found.get(b":method") == b"POST"
         and found.get(b"content-type") in (b"application/grpc", b"application/grpc+proto")
-        and found.get(b"grpc-encoding", b"identity") == b"identity"
+        and encoding in ("identity", *ENCODINGS)
         and (timeout or b"grpc-timeout" not in found)
         and sum(len(name) + len(value) + 32 for name, value in headers) <= _METADATA_BYTES
         and all(_legal(name, value) for name, value in headers)
@@ -75,10 +79,11 @@ def opening_of(headers: Headers) -> Opening | None:
     if not plain:
         return None
     try:
-        envelope = calls.envelope_of(_read(name, value) for name, value in headers)
+        envelope = envelope_of(_read(name, value) for name, value in headers)
     except binascii.Error:
         return None
-    return Opening(envelope, int(timeout[1]) * _UNITS_S[timeout[2]] if timeout else None)
+    timeout_s = int(timeout[1]) * _UNITS_S[timeout[2]] if timeout else None
+    return Opening(envelope, timeout_s, encoding in ENCODINGS)
 
 
 @lru_cache(maxsize=256)

@@ -3,26 +3,38 @@
 Each side is granted only what the other has taken, so a slow reader slows the sender.
 """
 
+import socket
+
+from grpc import StatusCode
+
+from sidecar.base.address import Address
+from sidecar.base.listening import FileCeiling
 from sidecar.calls import caller
+from sidecar.calls.call import OPEN_CALL_BYTES
+from sidecar.calls.errors import CallError
 from sidecar.http2.connection import ConnectionLimits
 from sidecar.http2.frames import DEFAULT_WINDOW_BYTES, Code
 from sidecar.http2.headers import Headers, encode
 from sidecar.http2.stream import Handler, Reset, Stream
-from sidecar.relay.endpoint import Endpoint
-from sidecar.settings import Address
+from sidecar.relay import messages
+from sidecar.relay.endpoint import Endpoint, Flusher
 
 # The window is all that the relay holds of a reply that its client does not read.
 _LIMITS = ConnectionLimits(window_bytes=DEFAULT_WINDOW_BYTES, header_bytes=2**20)
 # grpcio queues a call even if it is reset at once, and all clients share that queue.
 _ABANDONED_PER_TICK = 256
 _CALLER = caller.HEADER.encode()
+# These need no token, and grpcio has one limit on a message for all its services.
+_OPEN_TO_ALL = (b"/grpc.health.", b"/grpc.reflection.")
 
 
 class Pipes:
     """Each client has an inner connection of its own, so it can do no harm to another's."""
 
-    def __init__(self, inner: Address) -> None:
-        self._inner = inner
+    def __init__(
+        self, inner: Address, callers: caller.Callers, flusher: Flusher, ceiling: FileCeiling
+    ) -> None:
+        self._inner, self._callers, self._flusher, self._ceiling = inner, callers, flusher, ceiling
         self._endpoint: Endpoint | None = None
         self.abandoned = 0
 
@@ -35,17 +47,38 @@ class Pipes:
             return Handler()
         if self._endpoint is None or not self._endpoint.http2.can_open():
             self.close()
-            self._endpoint = Endpoint(_LIMITS)
-            self._endpoint.dial(self._inner)
+            self._endpoint = self._connect()
+        if self._endpoint is None:
+            _refuse(outer, "this node has too many connections open for its limit on open files")
+            return Handler()
         passed_on = [(name, value) for name, value in headers if name != _CALLER]
-        block = encode([*passed_on, (_CALLER, caller.stamp(peer).encode())])
+        block = encode([*passed_on, (_CALLER, self._callers.stamp(peer).encode())])
         inner = self._endpoint.http2.open(_Half(outer))
         inner.send_headers(block)
+        paths = (value for name, value in headers if name == b":path")
+        if any(path.startswith(_OPEN_TO_ALL) for path in paths):
+            return _BoundedInbound(inner, self, outer)
         return _Inbound(inner, self)
 
     def close(self) -> None:
         if self._endpoint:
             self._endpoint.retire()
+
+    def _connect(self) -> Endpoint | None:
+        """At once, so that the next client's check of the ceiling sees this socket."""
+        try:
+            inner = socket.socket()
+        except OSError:
+            return None
+        if not self._ceiling.allows(inner.fileno()):
+            inner.close()
+            return None
+        inner.setblocking(False)
+        inner.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        inner.connect_ex(self._inner)
+        endpoint = Endpoint(_LIMITS, self._flusher)
+        endpoint.attach(inner)
+        return endpoint
 
 
 class _Half(Handler):
@@ -85,3 +118,23 @@ class _Inbound(_Half):
         if reset and not self._other.closed:
             self._pipes.abandoned += 1
             self._other.reset(Code.CANCEL)
+
+
+class _BoundedInbound(_Inbound):
+    __slots__ = ("_left_bytes", "_own")
+
+    def __init__(self, other: Stream, pipes: Pipes, own: Stream) -> None:
+        super().__init__(other, pipes)
+        self._own, self._left_bytes = own, OPEN_CALL_BYTES
+
+    def on_data(self, data: bytes, end: bool) -> None:
+        self._left_bytes -= len(data)
+        if self._left_bytes >= 0:
+            super().on_data(data, end)
+        else:
+            self._own.reset(Code.ENHANCE_YOUR_CALM)  # Clients take this for RESOURCE_EXHAUSTED.
+
+
+def _refuse(stream: Stream, details: str) -> None:
+    error = CallError(StatusCode.RESOURCE_EXHAUSTED, details)
+    stream.send_headers(messages.error_head(error, for_peer=False), True)

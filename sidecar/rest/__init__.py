@@ -2,20 +2,26 @@
 
 from aiohttp import web
 
-from sidecar.front.service import Service
+from sidecar.front.entry import Entry
 from sidecar.rest import errors
 from sidecar.rest.bodies import Bodies
 from sidecar.rest.control import Control
-from sidecar.rest.gateway import Gateway
 from sidecar.rest.inference import Inference
-from sidecar.rest.runner import Runner
+
+_FLUSH_S = 0.5
 
 
-def create(service: Service, max_body_bytes: int) -> web.AppRunner:
-    """The runner's `cleanup` lets the requests in flight finish."""
-    gateway, bodies = Gateway(service), Bodies(max_body_bytes)
+def create(entry: Entry) -> web.AppRunner:
+    """aiohttp's `cleanup` stops reading at once. Before it, wait for the entry's calls to end."""
+    bodies = Bodies()
     app = web.Application(middlewares=[errors.as_json])
-    app.add_routes(Inference(gateway, bodies).routes())
-    app.add_routes(Control(gateway, bodies).routes())
+    app.add_routes(route.served(entry) for route in Inference(bodies).routes())
+    app.add_routes(route.served(entry) for route in Control(bodies).routes())
     app.on_cleanup.append(bodies.close)
-    return Runner(app)
+    return web.AppRunner(
+        app,
+        access_log=None,
+        auto_decompress=False,
+        handler_cancellation=True,
+        shutdown_timeout=_FLUSH_S,
+    )

@@ -1,103 +1,72 @@
 """Every route but infer: health, metadata, statistics, the repository, and what is refused."""
 
 import base64
-from functools import partial
 
 from aiohttp import web
 
-from sidecar.rest import documents
+from sidecar.rest import documents, errors
 from sidecar.rest.bodies import Bodies
 from sidecar.rest.documents import Document, checked, member, of_message
 from sidecar.rest.errors import Forbidden, HttpError
-from sidecar.rest.gateway import MODEL, MODEL_PATHS, Gateway, named
+from sidecar.rest.gateway import MODEL, MODEL_PATHS, Gateway, Route
 
 
 class Control:
-    def __init__(self, gateway: Gateway, bodies: Bodies) -> None:
-        self._ask, self._bodies = gateway.ask, bodies
+    def __init__(self, bodies: Bodies) -> None:
+        self._bodies = bodies
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
         routes = [
-            web.get("/v2", self._server_metadata),
-            web.get("/v2/health/live", self._live),
-            web.get("/v2/health/ready", self._ready),
-            web.get("/v2/models/stats", self._statistics),
+            Route("GET", "/v2", "ServerMetadata", _server_metadata),
+            Route("GET", "/v2/health/live", "ServerLive", _live),
+            Route("GET", "/v2/health/ready", "ServerReady", _ready),
+            Route("GET", "/v2/models/stats", "ModelStatistics", _about_model),
         ]
         for path in MODEL_PATHS:
             routes += [
-                web.get(path, self._model_metadata),
-                web.get(f"{path}/ready", self._model_ready),
-                web.get(f"{path}/config", self._model_config),
-                web.get(f"{path}/stats", self._statistics),
+                Route("GET", path, "ModelMetadata", _about_model),
+                Route("GET", f"{path}/ready", "ModelReady", _model_ready),
+                Route("GET", f"{path}/config", "ModelConfig", _model_config),
+                Route("GET", f"{path}/stats", "ModelStatistics", _about_model),
             ]
         for path in ("/v2/repository", "/v2/repository/{repository}"):
+            model = path + "/models/{model}"
             routes += [
-                web.post(f"{path}/index", self._index),
-                web.post(path + "/models/{model}/{action:load|unload}", self._load_or_unload),
+                Route("POST", f"{path}/index", "RepositoryIndex", self._index),
+                Route("POST", f"{model}/load", "RepositoryModelLoad", self._load_or_unload),
+                Route("POST", f"{model}/unload", "RepositoryModelUnload", self._load_or_unload),
             ]
         for path, method in (
             ("/v2/trace/setting", "TraceSetting"),
             (f"{MODEL}/trace/setting", "TraceSetting"),
             ("/v2/logging", "LogSettings"),
         ):
-            routes += [route(path, partial(self._refused, method)) for route in (web.get, web.post)]
+            routes += [Route(verb, path, method, _refused) for verb in ("GET", "POST")]
         for kind in ("System", "Cuda"):
             path, method = f"/v2/{kind.lower()}sharedmemory", f"{kind}SharedMemory"
             region = path + "/region/{region}"
-            routes.append(
-                web.post(f"{region}/register", partial(self._refused, f"{method}Register"))
-            )
+            routes.append(Route("POST", f"{region}/register", f"{method}Register", _refused))
             for scope in (path, region):
                 routes += [
-                    web.get(f"{scope}/status", partial(self._regions, method)),
-                    web.post(f"{scope}/unregister", partial(self._unregister, method)),
+                    Route("GET", f"{scope}/status", f"{method}Status", _regions),
+                    Route("POST", f"{scope}/unregister", f"{method}Unregister", _unregister),
                 ]
         return routes
 
-    async def _live(self, request: web.Request) -> web.Response:
-        return web.Response(status=200 if (await self._ask(request, "ServerLive")).live else 400)
-
-    async def _ready(self, request: web.Request) -> web.Response:
-        return web.Response(status=200 if (await self._ask(request, "ServerReady")).ready else 400)
-
-    async def _server_metadata(self, request: web.Request) -> web.Response:
-        reply = await self._ask(request, "ServerMetadata")
-        if "binary_tensor_data" not in reply.extensions:
-            reply.extensions.append("binary_tensor_data")
-        return _json(of_message(reply))
-
-    async def _model_ready(self, request: web.Request) -> web.Response:
-        if not (await self._ask(request, "ModelReady", **named(request))).ready:
-            raise HttpError("Model version not ready")
-        return web.Response()
-
-    async def _model_metadata(self, request: web.Request) -> web.Response:
-        return _json(of_message(await self._ask(request, "ModelMetadata", **named(request))))
-
-    async def _model_config(self, request: web.Request) -> web.Response:
-        return _json(of_message((await self._ask(request, "ModelConfig", **named(request))).config))
-
-    async def _statistics(self, request: web.Request) -> web.Response:
-        return _json(of_message(await self._ask(request, "ModelStatistics", **named(request))))
-
-    async def _index(self, request: web.Request) -> web.Response:
-        reply = await self._ask(
-            request,
-            "RepositoryIndex",
-            repository_name=request.match_info.get("repository", ""),
-            ready=member(await self._options(request), "ready", bool, False),
+    async def _index(self, gateway: Gateway) -> web.Response:
+        reply = await gateway.ask(
+            repository_name=gateway.request.match_info.get("repository", ""),
+            ready=member(await self._options(gateway), "ready", bool, False),
         )
         entries = map(of_message, reply.models)
         return _json([{key: value for key, value in entry.items() if value} for entry in entries])
 
-    async def _load_or_unload(self, request: web.Request) -> web.Response:
+    async def _load_or_unload(self, gateway: Gateway) -> web.Response:
         # A page from anywhere can make a browser post to loopback, where callers are trusted.
-        if "Origin" in request.headers:
+        if "Origin" in gateway.request.headers:
             raise Forbidden("a web page may not load or unload models: the request has an Origin")
-        path, parameters = request.match_info, await self._options(request)
-        await self._ask(
-            request,
-            f"RepositoryModel{path['action'].title()}",
+        path, parameters = gateway.request.match_info, await self._options(gateway)
+        await gateway.ask(
             repository_name=path.get("repository", ""),
             model_name=path["model"],
             parameters={
@@ -107,22 +76,51 @@ class Control:
         )
         return web.Response()
 
-    async def _regions(self, kind: str, request: web.Request) -> web.Response:
-        reply = await self._ask(request, f"{kind}Status", name=request.match_info.get("region", ""))
-        return _json([of_message(region) for region in reply.regions.values()])
-
-    async def _unregister(self, kind: str, request: web.Request) -> web.Response:
-        await self._ask(request, f"{kind}Unregister", name=request.match_info.get("region", ""))
-        return web.Response()
-
-    async def _refused(self, method: str, request: web.Request) -> web.Response:
-        """These concern a single Triton. The service refuses them, and says why."""
-        await self._ask(request, method)
-        raise HttpError(f"{method} is served over gRPC only")
-
-    async def _options(self, request: web.Request) -> Document:
-        body = await self._bodies.read(request)
+    async def _options(self, gateway: Gateway) -> Document:
+        body = await self._bodies.read(gateway.request, gateway.admission)
         return await self._bodies.convert(len(body), lambda: documents.parse(body or b"{}"))
+
+
+async def _live(gateway: Gateway) -> web.Response:
+    return web.Response(status=200 if (await gateway.ask()).live else 400)
+
+
+async def _ready(gateway: Gateway) -> web.Response:
+    return web.Response(status=200 if (await gateway.ask()).ready else 400)
+
+
+async def _server_metadata(gateway: Gateway) -> web.Response:
+    return _json(of_message(await gateway.ask()))
+
+
+async def _model_ready(gateway: Gateway) -> web.Response:
+    if (await gateway.ask(**gateway.named)).ready:
+        return web.Response()
+    return errors.response_to(HttpError("Model version not ready"))  # An answer, and counted so.
+
+
+async def _about_model(gateway: Gateway) -> web.Response:
+    return _json(of_message(await gateway.ask(**gateway.named)))
+
+
+async def _model_config(gateway: Gateway) -> web.Response:
+    return _json(of_message((await gateway.ask(**gateway.named)).config))
+
+
+async def _regions(gateway: Gateway) -> web.Response:
+    reply = await gateway.ask(name=gateway.request.match_info.get("region", ""))
+    return _json([of_message(region) for region in reply.regions.values()])
+
+
+async def _unregister(gateway: Gateway) -> web.Response:
+    await gateway.ask(name=gateway.request.match_info.get("region", ""))
+    return web.Response()
+
+
+async def _refused(gateway: Gateway) -> web.Response:
+    """These concern a single Triton. The service refuses them, and says why."""
+    await gateway.ask()
+    raise HttpError(f"{gateway.admission.call.method} is served over gRPC only")
 
 
 def _repository_parameter(key: str, value: object) -> Document:

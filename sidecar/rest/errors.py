@@ -4,7 +4,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
-from sidecar.calls.call import CallError
+from sidecar.calls.errors import CallError, TooLarge
 
 # Triton answers 400 for every code that it has no status for.
 _STATUS = {
@@ -21,37 +21,46 @@ _STATUS = {
 
 class HttpError(Exception):
     status = 400
+    code = StatusCode.INVALID_ARGUMENT  # What it is counted as.
 
 
 class BadJson(HttpError):
-    """The JSON does not parse, or a value has the wrong type. Triton counts that as internal."""
+    """The JSON does not parse, or a value has the wrong type. Triton answers 500 for that."""
 
     status = 500
 
 
 class Forbidden(HttpError):
-    status = 403
-
-
-class TooLarge(HttpError):
-    status = 413
+    status, code = 403, StatusCode.PERMISSION_DENIED
 
 
 class Unsupported(HttpError):
-    status = 501
+    status, code = 501, StatusCode.UNIMPLEMENTED
+
+
+EXPECTED = (CallError, HttpError, web.HTTPException, UnicodeEncodeError)
+
+
+def response_to(error: Exception) -> web.Response:
+    """For one of the `EXPECTED` errors."""
+    match error:
+        case TooLarge():
+            status, text = 413, error.details
+        case CallError():
+            status, text = _STATUS.get(error.code, 400), error.details
+        case HttpError():
+            status, text = error.status, str(error)
+        case web.HTTPException():
+            status, text = error.status, error.reason
+        case _:
+            status, text = 400, "a name or a string in the request is not valid Unicode"
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    return web.json_response({"error": text}, status=status, headers=headers)
 
 
 @web.middleware
 async def as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except CallError as error:
-        status, text = _STATUS.get(error.code, 400), error.details
-    except HttpError as error:
-        status, text = error.status, str(error)
-    except web.HTTPException as error:
-        status, text = error.status, error.reason
-    except UnicodeEncodeError:
-        status, text = 400, "a name or a string in the request is not valid Unicode"
-    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
-    return web.json_response({"error": text}, status=status, headers=headers)
+    except EXPECTED as error:
+        return response_to(error)

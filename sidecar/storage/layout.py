@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tritonclient.grpc import model_config_pb2
 
@@ -77,7 +77,7 @@ def described(folder: Folder, model: str) -> Part:
         )
     size_bytes = sizes[None] + max(sizes[version] for version in versions)
     part = Part(folder.name or model, folder.role, folder.digest, backend, size_bytes)
-    return config.as_loaded(part, settings, len(versions))
+    return replace(config.as_loaded(part, settings, len(versions)), version_numbers=tuple(versions))
 
 
 def _versions(folder: Folder, settings: model_config_pb2.ModelConfig, backend: str) -> list[int]:

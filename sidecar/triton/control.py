@@ -9,7 +9,7 @@ from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 
 from sidecar.base import channels
-from sidecar.settings import Address
+from sidecar.base.address import Address
 
 _TIMEOUT_S = 10.0
 _UNLOAD_AGAIN_S = 5.0
@@ -87,6 +87,14 @@ class Triton:
 
     async def config(self, name: str) -> Any:
         return (await self._call("ModelConfig", pb.ModelConfigRequest(name=name))).config
+
+    async def ready(self, name: str) -> bool:
+        return bool((await self._call("ModelReady", pb.ModelReadyRequest(name=name))).ready)
+
+    async def versions(self, name: str) -> tuple[int, ...]:
+        """Those that are loaded."""
+        reply = await self._call("ModelMetadata", pb.ModelMetadataRequest(name=name))
+        return tuple(sorted(map(int, reply.versions)))
 
     async def statistics(self, name: str) -> Any:
         """One entry for each loaded version."""

@@ -55,11 +55,8 @@ class Loader:
 
     async def corrected(self, spec: Spec, revision: Revision, gpu_count: int) -> tuple[Part, ...]:
         """The parts as Triton loaded them, or nothing if the inspection had them right."""
-        with suppress(TritonError):
-            parts = [await self._correct(spec, revision, p, gpu_count) for p in revision.parts]
-            if tuple(parts) != revision.parts:
-                return tuple(parts)
-        return ()
+        parts = tuple([await self._correct(spec, revision, p, gpu_count) for p in revision.parts])
+        return parts if parts != revision.parts else ()
 
     async def _load_once(self, name: str) -> None:
         # Loading a loaded Python model would reload it.
@@ -68,17 +65,20 @@ class Loader:
 
     async def _correct(self, spec: Spec, revision: Revision, part: Part, gpu_count: int) -> Part:
         name = triton_name(spec.name, revision, part)
-        versions = await self._triton.statistics(name)
+        versions = await self._triton.versions(name)
         loaded = config.as_loaded(part, await self._triton.config(name), len(versions))
         counted = instances(spec, loaded, gpu_count)
         if counted == instances(spec, part, gpu_count):
             # Triton's groups name this node's GPUs; the config's own hold for any node.
             loaded = replace(loaded, groups=part.groups)
-        usage = [entry for version in versions for entry in version.memory_usage]
+        usage = []
+        with suppress(TritonError):  # Triton can be built without statistics.
+            usage = [e for each in await self._triton.statistics(name) for e in each.memory_usage]
         host_bytes = sum(entry.byte_size for entry in usage if entry.type != "GPU")
         gpu_bytes = sum(entry.byte_size for entry in usage if entry.type == "GPU")
         return replace(
             loaded,
+            version_numbers=versions,
             measured_bytes=host_bytes // max(counted.total, 1),
             measured_gpu_bytes=gpu_bytes // max(sum(counted.per_gpu), 1),
         )

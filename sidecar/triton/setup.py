@@ -5,8 +5,8 @@ import secrets
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
+from sidecar.base.address import Address
 from sidecar.base.log import log
-from sidecar.settings import Address
 from sidecar.triton.control import Triton, TritonAway, TritonError
 from sidecar.triton.repository import Repository
 

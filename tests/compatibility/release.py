@@ -2,9 +2,11 @@
 
 import io
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
+from sidecar.local.process import python_module
 from sidecar.local.tools import ToolMissing
 
 ROOT = Path(__file__).parents[2]
@@ -18,3 +20,12 @@ def checked_out(commit, folder):
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
     return folder
+
+
+def installed(commit, folder):
+    """Returns that release's command. It runs on this environment's dependencies."""
+    source, target = checked_out(commit, folder / "source"), folder / "installed"
+    command = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, source]
+    if (pip := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise ToolMissing(f"cannot install release {commit}: {pip.stderr[-500:]}")
+    return ["env", f"PYTHONPATH={target}", *python_module("sidecar")]

@@ -18,9 +18,11 @@ from sidecar.local import tools
 from sidecar.local.cluster import EtcdServer
 from sidecar.local.process import free_port
 from sidecar.records import codec
+from sidecar.records.follower import Follower
 from sidecar.records.keys import Keys
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
+from sidecar.records.writer import Writer
 from tests.support.certificates import issue
 from tests.support.harness import etcd_call, needing
 from tests.support.tcp_proxy import TcpProxy
@@ -76,9 +78,9 @@ async def test_a_list_is_paged_at_one_revision(etcd):
 
 async def test_the_view_resumes_after_a_restart_of_etcd_and_skips_a_dead_endpoint(server, etcd):
     client = Etcd([f"http://127.0.0.1:{free_port()}", server.url])
-    view = View(client, KEYS)
+    follower = Follower(client, KEYS, view := View())
     await put(etcd, "before")
-    async with running(view):
+    async with running(follower):
         await until(view, lambda: view.current)
         server.kill()
         await until(view, lambda: not view.current)
@@ -94,8 +96,8 @@ async def test_the_view_lists_again_after_compaction(server, etcd):
     await put(etcd, "kept", "deleted")
     with TcpProxy(server.port) as proxy:
         client = Etcd([f"http://127.0.0.1:{proxy.port}"])
-        view = View(client, KEYS)
-        async with running(view):
+        follower = Follower(client, KEYS, view := View())
+        async with running(follower):
             await until(view, lambda: view.current)
             proxy.flowing.clear()
             await until(view, lambda: not view.current)
@@ -111,25 +113,27 @@ async def test_the_view_lists_again_after_compaction(server, etcd):
 
 
 async def test_a_deposed_planner_can_write_nothing(etcd):
-    view, status = View(etcd, KEYS), Status("m")
-    async with running(view):
+    follower, status = Follower(etcd, KEYS, view := View()), Status("m")
+    async with running(follower):
         await until(view, lambda: view.current)
         lease = await etcd.grant(60)
         fence = await etcd.commit({KEYS.election: b"first"}, [(KEYS.election, 0)], lease)
         assert await etcd.commit({KEYS.election: b"rival"}, [(KEYS.election, 0)]) is None
-        assert await view.commit({key_of(status): status}, {}, fence)
+        assert await Writer(etcd, KEYS, view).commit({key_of(status): status}, {}, fence)
         await etcd.revoke(lease)
         assert await etcd.commit({KEYS.election: b"second"}, [(KEYS.election, 0)])
-        assert not await view.commit({key_of(status): replace(status, wanted=9)}, {}, fence)
+        assert not await Writer(etcd, KEYS, view).commit(
+            {key_of(status): replace(status, wanted=9)}, {}, fence
+        )
         assert view.fleet.statuses["m"] == status
         with pytest.raises(LeaseGone):
             await etcd.renew(lease, timeout_s=5)
 
 
 async def test_a_node_whose_lease_is_lost_registers_again(etcd):
-    view, node = View(etcd, KEYS), Node("a", "127.0.0.1:1", Memory(1))
-    membership = Membership(etcd, KEYS, view, node, ttl_s=2)
-    async with running(view, membership):
+    follower, node = Follower(etcd, KEYS, view := View()), Node("a", "127.0.0.1:1", Memory(1))
+    membership = Membership(etcd, KEYS, follower, node, ttl_s=2)
+    async with running(follower, membership):
         assert await membership.changed.until(lambda: membership.lease, timeout_s=30)
         await until(view, lambda: view.fleet.nodes)
         await etcd.revoke(membership.lease)
@@ -137,12 +141,12 @@ async def test_a_node_whose_lease_is_lost_registers_again(etcd):
 
 
 async def test_an_illegible_record_is_left_alone(etcd):
-    view, key = View(etcd, KEYS), Key(Kind.SPEC, "m")
+    follower, key = Follower(etcd, KEYS, view := View()), Key(Kind.SPEC, "m")
     await put(etcd, "m")
-    async with running(view):
+    async with running(follower):
         await until(view, lambda: view.current)
         await etcd.commit({KEYS.path(key): b"\xff\xff", KEYS.prefix + b"from/the/future": b""})
-        await until(view, lambda: not view.readable("m"))
+        await until(view, lambda: not view.stored.readable("m"))
         assert "m" in view.fleet.specs
 
 
@@ -180,8 +184,8 @@ async def test_a_login_is_renewed_when_its_token_is_refused(server):
         await put(wrong, "m")
 
     client = Etcd([server.url], Access(user="root", password="secret"))
-    view = View(client, KEYS)
-    async with running(view):
+    follower = Follower(client, KEYS, view := View())
+    async with running(follower):
         await put(client, "before")
         token = etcd_call(server, "auth/authenticate", root)["token"]
         etcd_call(server, "auth/user/changepw", root, token)  # Ends every token of that user.
@@ -200,8 +204,8 @@ async def test_the_view_moves_on_from_a_frozen_member_and_notices_a_lost_quorum(
         for member in members:
             member.await_ready()
         client, writer = Etcd([member.url for member in members]), Etcd([members[2].url])
-        view = View(client, KEYS)
-        async with running(view):
+        follower = Follower(client, KEYS, view := View())
+        async with running(follower):
             await until(view, lambda: view.current)
             members[0].process.signal(signal.SIGSTOP)
             await until(view, lambda: not view.current)

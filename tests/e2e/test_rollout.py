@@ -67,7 +67,7 @@ def test_updates_in_a_row_on_a_full_fleet_end_on_the_latest_spec(launch):
         apply_while_held(controlled.spec(copies=1, **WHOLE_NODE))
         for count, (held, label) in enumerate([("v1", "v2"), ("v2", "v3"), ("v3", "v4")], start=3):
             apply_while_held(controlled.spec(label, **WHOLE_NODE))
-            controlled.release(f"hold-{held}")
+            controlled.switch_off(f"hold-{held}")
             controlled.await_event("loads", count)
             assert controlled.journal("loads")[-1].endswith(label)
         traffic.await_more()

@@ -16,24 +16,9 @@ from sidecar.local.tools import triton
 from sidecar.local.traffic import client
 from tests.support import stateful
 from tests.support.harness import MIB, metric
-from tests.support.stateful import Connection, outputs, request, spec, step
+from tests.support.stateful import Connection, outputs, request, spec, step, transcript
 
 EMPTY_FINAL = {"triton_enable_empty_final_response": True}
-
-
-def transcript(address, requests, **options):
-    """Sends everything, half-closes, and returns what came back."""
-    seen = []
-    with Connection(address) as connection:
-        try:
-            for reply in connection.stub.ModelStreamInfer(iter(requests), timeout=60, **options):
-                response = reply.infer_response
-                number = outputs(response)[0] if response.outputs else None
-                flags = {key: value.bool_param for key, value in response.parameters.items()}
-                seen.append((response.model_name, response.id, number, flags, reply.error_message))
-        except grpc.RpcError as error:
-            seen.append((error.code(), error.details()))
-    return seen
 
 
 def wrong_shape(model, request_id):

@@ -7,12 +7,14 @@ from contextlib import asynccontextmanager
 import grpc
 import uvloop
 
-from sidecar.calls import caller
-from sidecar.calls.call import CallError
-from sidecar.front.shutdown import GracefulShutdown
+from sidecar.base.address import Address
+from sidecar.base.listening import FileCeiling, file_limit
+from sidecar.calls.caller import Callers
+from sidecar.calls.errors import CallError
 from sidecar.local.process import HOST, free_port
+from sidecar.relay.endpoint import Flusher
 from sidecar.relay.listener import Listener
-from sidecar.settings import Address
+from tests.support.entry import entry_to
 
 MIB = 2**20
 LIMIT_BYTES = 16 * MIB
@@ -23,12 +25,8 @@ class Obliging:
     """`hang` does, `size N` gets N bytes, `fail TEXT` an error, and all else an echo."""
 
     def __init__(self):
-        self.last_call = None
+        self.last_call, self.callers = None, Callers()
         self.hanging = self.streamed_bytes = 0
-
-    def screen(self, call, size_bytes):
-        if size_bytes > MESSAGE_BYTES:
-            raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, "too large")
 
     async def call(self, call):
         self.last_call = call
@@ -44,7 +42,7 @@ class Obliging:
         return b"x" * int(rest) if order == b"size" else call.payload
 
     async def who(self, _, context):
-        return caller.of(context).encode()
+        return self.callers.of(context).encode()
 
     async def mirror(self, requests, _):
         async for request in requests:
@@ -64,7 +62,7 @@ class Obliging:
 async def serving(port=0, max_age_s=0):
     """Yields the service, which is told its `address`, `inner` address and `listener`."""
     service = Obliging()
-    inner = grpc.aio.server(interceptors=[caller.RelayOnly()])
+    inner = grpc.aio.server(interceptors=[service.callers])
     handlers = {
         "Who": grpc.unary_unary_rpc_method_handler(service.who),
         "Mirror": grpc.stream_stream_rpc_method_handler(service.mirror),
@@ -73,9 +71,10 @@ async def serving(port=0, max_age_s=0):
     inner.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", handlers)])
     service.inner = Address(HOST, inner.add_insecure_port(f"{HOST}:0"))
     service.address = Address(HOST, port or free_port())
-    service.listener = Listener(service, GracefulShutdown(0), LIMIT_BYTES, max_age_s)
+    entry, ceiling = entry_to(service.call, MESSAGE_BYTES, LIMIT_BYTES), FileCeiling(file_limit())
+    service.listener = Listener(entry, service.callers, Flusher(), ceiling, max_age_s)
     await inner.start()
-    await service.listener.open(service.address, service.inner, None)
+    service.listener.open(service.address, service.inner, None)
     ticking = asyncio.create_task(service.listener.run())
     try:
         yield service

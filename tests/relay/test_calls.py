@@ -10,9 +10,11 @@ from hyperframe import frame
 
 from sidecar.base import channels
 from sidecar.calls import caller
-from sidecar.calls.call import HOP, CallError, Lost, Refused
+from sidecar.calls.envelope import HOP
+from sidecar.calls.errors import CallError, Lost, Refused
 from sidecar.local.process import HOST, free_port
 from sidecar.relay import messages
+from sidecar.relay.endpoint import Flusher
 from sidecar.relay.link import RelayLink
 from tests.relay.server import MESSAGE_BYTES, MIB, serving
 from tests.support import raw
@@ -29,7 +31,7 @@ async def service():
 
 @pytest.fixture
 async def link(service):
-    link = RelayLink(str(service.address), 4 * MIB, peer=True)
+    link = RelayLink(Flusher(), str(service.address), 4 * MIB, peer=True)
     yield link
     await link.close()
 
@@ -99,7 +101,7 @@ async def test_a_reply_past_the_limit_costs_that_call_only(service, link):
 
 
 async def test_a_request_that_never_left_is_refused_and_one_under_way_is_lost(service, link):
-    dead = RelayLink(f"{HOST}:{free_port()}", MIB, peer=True)
+    dead = RelayLink(Flusher(), f"{HOST}:{free_port()}", MIB, peer=True)
     with pytest.raises(Refused):
         await infer(dead, b"")
     await dead.close()
@@ -114,7 +116,7 @@ async def test_a_request_that_never_left_is_refused_and_one_under_way_is_lost(se
 
 async def test_connections_age_out_under_load_without_a_failure():
     async with serving(max_age_s=0.01) as service:
-        link, peers = RelayLink(str(service.address), MIB, peer=True), set()
+        link, peers = RelayLink(Flusher(), str(service.address), MIB, peer=True), set()
 
         async def call(payload):
             while len(peers) < 5:
@@ -139,7 +141,7 @@ async def test_a_deadline_is_kept_for_a_client_that_does_not_keep_it(service):
         (raw.prefix(9) + b"1234", True, "cut short"),
         (raw.prefix(0) * 2, True, "more follows"),
         (b"\x01" + raw.prefix(0)[1:], True, "compressed"),
-        (raw.prefix(MESSAGE_BYTES + 1), False, "too large"),
+        (raw.prefix(MESSAGE_BYTES + 1), False, "--max-message-size"),
     ],
 )
 async def test_a_bad_message_is_refused_as_soon_as_that_shows(service, body, end, cause):
@@ -149,7 +151,10 @@ async def test_a_bad_message_is_refused_as_soon_as_that_shows(service, body, end
 
 
 async def test_a_piped_call_has_its_true_address_whatever_it_claims(service):
-    claims = [(caller.HEADER, "guess ipv4:127.0.0.1:1"), (caller.HEADER, caller.stamp("stolen"))]
+    claims = [
+        (caller.HEADER, "guess ipv4:127.0.0.1:1"),
+        (caller.HEADER, service.callers.stamp("stolen")),
+    ]
     call = raw.request(1, b"", raw.block("/test/Who", claims))
     who, _ = await raw_reply(service, call, source="127.0.0.2")
     assert who.startswith(b"ipv4:127.0.0.2:")
@@ -195,7 +200,7 @@ async def test_a_frozen_peer_is_found_even_by_requests_that_give_up_sooner():
 
     writers = []
     async with await asyncio.start_server(greet_and_freeze, HOST, port := free_port()):
-        link = RelayLink(f"{HOST}:{port}", MIB, peer=True)
+        link = RelayLink(Flusher(), f"{HOST}:{port}", MIB, peer=True)
         async with asyncio.timeout(30):
             with pytest.raises((Refused, Lost)):
                 while True:

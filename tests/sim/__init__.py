@@ -5,7 +5,9 @@ sources      the files that models are loaded from
 triton       the copies that a node really has
 host         a sidecar: registration, its node's step, drains, usage
 leader       the planner's loop
-traffic      requests
+traffic      requests, at the node that they enter by
+offers       what they meet at a copy: refusals, full queues, broken connections, hostile words
+streams      a client's stream, and the order of its replies
 world        all of these, and the clock
 events       what users do, and what goes wrong
 invariants   what must hold at every step

@@ -59,10 +59,11 @@ def call_everything(world):
     """Each model in turn is answered, after a load if need be, or refused with a cause."""
     for model in list(world.store.fleet.specs):
         front = world.rng.choice(world.running()).front
-        if front.request(model, patience_s=math.inf) is Outcome.WAITS:
+        front.node.max_wait_s = math.inf
+        if front.request(model) is Outcome.WAITS:
             for _ in range(_STEPS_ALLOWED):
                 world.step()
-                if model not in front.waiting:
+                if not front.waits_for(model):
                     break
             else:
                 raise Violation(5, f"callers wait for good\n{world.store.fleet.status(model)}")

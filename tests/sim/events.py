@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from mesh import changes
 from mesh import spec as specs
 from mesh.fleet import Key, Kind
 from mesh.spec import Recipe, RetryPolicy, Spec, Strategy
 from tests.sim.sources import UNIT
+from tests.sim.streams import Stream
 from tests.sim.world import Crowd
 
 NAMES = ("ant", "bee", "cat", "dog", "elk")
@@ -70,9 +72,9 @@ def _store(world, spec):
     )
 
 
-def _roll_out(world, spec, broken=False, **changes):
+def _roll_out(world, spec, broken=False, **fields):
     recipe = Recipe(_new_source(world, spec.name, broken))
-    return _apply(world, replace(spec, recipe=recipe, **changes))
+    return _apply(world, replace(spec, recipe=recipe, **fields))
 
 
 # Users.
@@ -151,9 +153,8 @@ def overlapping_rollout(world, spec):
 
 @event(2, on=_models)
 def rollback(world, spec):
-    status = world.store.fleet.status(spec.name)
-    back = status and (status.serving or status.previous)
-    return back and _store(world, specs.rolled_back(spec, back.recipe, back.id))
+    back = changes.rollback(world.store.fleet, spec.name)
+    return back and _store(world, specs.rolled_back(spec, back.revision.recipe, back.revision.id))
 
 
 @event(1, on=_models)
@@ -170,6 +171,13 @@ def retry(world, spec):
 def crowd(world, spec):
     world.crowds[spec.name] = Crowd(world.rng.choice([3, 6, 12]), world.now + 10)
     return f"{world.crowds[spec.name].callers} callers of {spec.name}"
+
+
+@event(2, on=_hosts)
+def stream(world, host):
+    models = world.rng.choices(NAMES, k=world.rng.randint(2, 8))
+    host.front.streams.append(Stream(world, host.front, models))
+    return f"{' '.join(models)} at {host.id}"
 
 
 # Operators.

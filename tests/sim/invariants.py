@@ -4,6 +4,7 @@
 2. No load starts that would take a node's reservations past its capacity.
 3. Only a ready copy gets traffic, and readiness says what a request would meet.
 4. Automatic tries of a failing load stop at `retry.attempts`.
+6. No wording alone withdraws a copy, or runs a request again.
 
 The fifth, that the fleet converges, is in `convergence`.
 """
@@ -15,7 +16,10 @@ from mesh.plan.draft import Act
 from mesh.spec import Strategy
 from mesh.state import NO_MEMORY, CopyState, Fault, Intent
 from tests.sim.host import LINGER_S
+from tests.sim.offers import Met
 from tests.sim.traffic import Outcome
+
+_FAULTS = {Met.UNLOADED, Met.STOPPING, Met.FULL, Met.BROKEN_CONNECTION}
 
 
 class Violation(AssertionError):
@@ -69,16 +73,25 @@ class Watch:
         if copy.reserved == NO_MEMORY or not total.fits(capacity):
             raise Violation(2, f"{host.id} loads {copy.model}, making {total} of {capacity}")
 
-    def chosen(self, host, model, holders):
-        fleet = host.view.fleet
-        for holder in holders:
-            known = (*fleet.copies(model), *fleet.lapsed_copies(model))
-            where = (holder.node, holder.revision)
-            states = [copy.state for copy in known if (copy.node, copy.revision) == where]
-            if states != [CopyState.READY]:
-                raise Violation(3, f"{host.id} sends {model} to {holder}, which is {states}")
+    def chosen(self, host, model, holder):
+        fleet, where = host.view.fleet, (holder.node, holder.revision)
+        known = (*fleet.copies(model), *fleet.lapsed_copies(model))
+        states = [copy.state for copy in known if (copy.node, copy.revision) == where]
+        if states != [CopyState.READY]:
+            raise Violation(3, f"{host.id} sends {model} to {holder}, which is {states}")
 
-    def request(self, host, model, route, outcome, unreachable):
+    def withdrawal(self, host, slot, text, lost):
+        if not lost:
+            raise Violation(6, f"{host.id} withdraws {slot} for the words {text!r}")
+        self.shake()
+
+    def request(self, host, call, route, outcome, met):
+        """`met` is what the call has met since it began, or last waited."""
+        model, unreachable = call.model, Met.UNREACHABLE in met
+        if call.runs > 1 + min(call.met.count(Met.BROKEN_CONNECTION), 1):
+            raise Violation(6, f"a request for {model} runs {call.runs} times, after {call.met}")
+        if route is None or (outcome is not Outcome.ANSWERED and _FAULTS.intersection(met)):
+            return
         if outcome is Outcome.ANSWERED and not route.ready:
             raise Violation(3, f"{host.id} says that {model} is not ready, and answers for it")
         if outcome is not Outcome.ANSWERED and self._owes_answer(host, model, unreachable):

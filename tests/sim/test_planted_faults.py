@@ -8,8 +8,11 @@ import pytest
 from mesh import node
 from mesh.plan import planner
 from mesh.state import CopyState, Intent, Memory, Phase
-from mesh.traffic import routing
+from mesh.traffic import diagnosis, routing
+from mesh.traffic.diagnosis import Evidence
+from mesh.traffic.request import Fail, Request
 from mesh.traffic.routing import Holder
+from mesh.traffic.stream import StreamOrder, Write
 from tests.sim.run import Failed, run
 
 
@@ -98,6 +101,40 @@ def test_a_planner_that_never_comes_back_to_a_model_is_caught(forgotten):
         return replace(planner.plan(*arguments), **forgotten)
 
     assert first_failure(plan=plan).invariant == 5
+
+
+@pytest.mark.parametrize(
+    "believed", [Evidence(loaded=False), Evidence(live=False), Evidence(process_died=True)]
+)
+def test_a_node_that_takes_an_errors_word_for_it_is_caught(believed):
+    def verdict(suspicion, _):
+        return diagnosis.verdict(suspicion, believed)
+
+    assert first_failure(verdict=verdict).invariant == 6
+
+
+def test_a_request_that_is_sent_again_after_every_broken_connection_is_caught():
+    class Tireless(Request):
+        def lost(self, details, now):
+            return self.refused(details, False, (), now)
+
+    assert first_failure(request=Tireless).invariant == 6
+
+
+def test_a_request_that_gives_up_at_its_first_refusal_is_caught():
+    class Meek(Request):
+        def refused(self, details, *_):
+            return Fail("UNAVAILABLE", details)
+
+    assert first_failure(request=Meek).invariant == 1
+
+
+def test_a_stream_that_writes_replies_as_they_come_is_caught():
+    class Unordered(StreamOrder):
+        def replied(self, number, reply):
+            return [Write(number, reply)]
+
+    assert "overtakes" in str(first_failure(stream=Unordered))
 
 
 def test_a_failure_names_its_seed_and_shows_what_led_to_it():

@@ -7,7 +7,13 @@ from tests.sim.traffic import Outcome
 
 SEEDS = 120
 MISHAPS = (
+    "broken connection",
     "clean exit",
+    "copy unloaded unseen",
+    "full queue",
+    "hostile text",
+    "model's process died",
+    "stopping Triton",
     "conflict",
     "drain timeout",
     "failed load",
@@ -22,8 +28,7 @@ MISHAPS = (
 def test_invariants_hold_through_every_kind_of_fault():
     seen = sum((run(seed).seen for seed in range(SEEDS)), Counter())
 
-    requests = (Outcome.ANSWERED, Outcome.WAITS, Outcome.REFUSED)
-    expected = (*EVENTS, *MISHAPS, *Act, *(f"request {outcome}" for outcome in requests))
+    expected = (*EVENTS, *MISHAPS, *Act, *(f"request {outcome}" for outcome in Outcome))
     assert [kind for kind in expected if not seen[kind]] == []
 
 

@@ -1,25 +1,50 @@
-"""Requests: how one finds a copy or waits for one, and the usage that a node reports."""
+"""A node's front. It drives the shipped request machine, and reports the node's usage."""
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import partial
 
 from mesh import usage
 from mesh.state import Usage
-from mesh.traffic import routing
+from mesh.traffic.request import EntryNode, Fail, Head, Request, Wait
+from mesh.traffic.routing import Holder
+from tests.sim import offers
+from tests.sim.offers import Met
 
-PATIENCE_S = 20.0
+MAX_WAIT_S = 20.0
 
 
 class Outcome(StrEnum):
-    ANSWERED = "answered"
+    ANSWERED = "answered"  # By a copy, if only with its own error.
     WAITS = "waits"
     REFUSED = "refused"
+    FAILED = "failed"  # On a full queue, or a broken connection.
     UNKNOWN = "no such model"
+
+
+@dataclass(eq=False)
+class Call:
+    model: str
+    machine: Request
+    text: str = ""  # If set, the model runs the request and returns this as its error.
+    on_end: Callable[[Outcome], None] = lambda _: None
+    runs: int = 0
+    met: list[Met] = field(default_factory=list)
+    named: list[Holder] = field(default_factory=list)  # By those who refused it.
+    wait: Wait | None = None
+    resume_at: float = math.inf
 
 
 class Front:
     def __init__(self, world, host):
         self.world, self.host = world, host
-        self.waiting = {}  # Each model's last deadline.
+        fleet = host.view.fleet
+        route_of = partial(world.core.route, fleet)
+        self.node = EntryNode(host.id, fleet, route_of, world.rng.random, MAX_WAIT_S)
+        self.streams = []
+        self._waiting = []
         self._used_at = {}
         self._busy_until = {}
         self._unwritten = {}  # Models whose usage may differ from what was written.
@@ -27,22 +52,27 @@ class Front:
 
     @property
     def idle(self):
-        return not self._unwritten
+        return not (self._unwritten or self._waiting or self.streams)
 
-    def request(self, model, patience_s=PATIENCE_S):
-        outcome = self._try(model)
-        if outcome is Outcome.WAITS:
-            self.waiting[model] = self.world.now + patience_s
-        if outcome in (Outcome.WAITS, Outcome.REFUSED):
-            self._use(model)
-        self.world.seen[f"request {outcome}"] += 1
+    def waits_for(self, model):
+        return any(call.model == model for call in self._waiting)
+
+    def request(self, model, **fields):
+        world = self.world
+        machine = world.core.request(self.node, model, b"", lambda _: Head())
+        text = world.rng.choice(offers.HOSTILE_TEXTS) if world.chance("hostile text", 0.1) else ""
+        call = Call(model, machine, text, **fields)
+        outcome = self._drive(call, machine.start(world.now))
+        world.seen[f"request {outcome}"] += 1
         return outcome
 
     def tick(self):
         now = self.world.now
-        for model, deadline in list(self.waiting.items()):
-            if now >= deadline or self._try(model) is not Outcome.WAITS:
-                del self.waiting[model]
+        for call in list(self._waiting):
+            if now >= call.resume_at or self.node.route_of(call.model) != call.wait.seen:
+                self._waiting.remove(call)
+                self._drive(call, call.machine.resume(now))
+        self.streams = [stream for stream in self.streams if stream.tick()]
         if not self._unwritten:
             return
         measured = [self._measure(model) for model in self._unwritten]
@@ -51,38 +81,52 @@ class Front:
             self.host.publish(entry)
         self._unwritten = {entry.model: None for entry in measured if entry.busy or entry.waiting}
 
-    def _try(self, model):
-        world = self.world
-        route = world.core.route(self.host.view.fleet, model)
-        if route is None:
-            return Outcome.UNKNOWN
-        outcome = Outcome.REFUSED if route.refusal else Outcome.WAITS
-        to_try, unreachable = self.choices(model, route), False
-        for holder in to_try:  # It grows with each refusal.
-            peer = world.hosts[holder.node]
-            if not peer.running:
-                unreachable = True
-            elif peer.triton.ready((model, holder.revision)):
-                peer.front.serve(model, holder.revision)
-                outcome = Outcome.ANSWERED
-                break
-            elif known := world.core.route(peer.view.fleet, model):
-                world.seen["rerouted request"] += 1
-                tried = set(map(_copy, to_try))
-                to_try += [h for h in peer.front.choices(model, known) if _copy(h) not in tried]
-        world.watch.request(self.host, model, route, outcome, unreachable)
-        return outcome
-
-    def choices(self, model, route):
-        found = routing.choices(route, self.host.id, lambda holder: 0, self.world.rng.random)
-        self.world.watch.chosen(self.host, model, found)
-        return found
-
     def serve(self, model, revision):
         until = self.world.now + (2.5 if model in self.world.crowds else 0.4)
         self.host.triton.serve((model, revision), until)
         self._busy_until[model] = until
         self._use(model)
+
+    def _drive(self, call, effect):
+        """Until the request has ended, or waits."""
+        world, model = self.world, call.model
+        route, before = self.node.route_of(model), len(call.met)
+        while isinstance(effect, Holder):
+            if effect not in call.named:
+                world.watch.chosen(self.host, model, effect)
+            effect = self._offer(call, effect)
+        outcome = _outcome(effect, route)
+        world.watch.request(self.host, call, route, outcome, call.met[before:])
+        if isinstance(effect, Wait):
+            call.wait, call.resume_at = effect, world.now + effect.timeout_s
+            self._waiting.append(call)
+        else:
+            call.machine.end()
+            call.on_end(outcome)
+        if effect and (isinstance(effect, Wait) or effect.demand):
+            self._use(model)
+        if self.node.in_flight:
+            raise AssertionError(f"{self.host.id} still counts {self.node.in_flight} in flight")
+        return outcome
+
+    def _offer(self, call, holder):
+        """Returns the machine's next effect, or None once a copy has answered."""
+        world, machine, peer = self.world, call.machine, self.world.hosts[holder.node]
+        met = offers.make(world, peer, call, holder.revision)
+        call.met.append(met)
+        match met:
+            case Met.UNREACHABLE | Met.STOPPING:
+                return machine.refused(met, False, (), world.now)
+            case Met.NOT_OPEN | Met.UNLOADED:
+                world.seen["rerouted request"] += 1
+                known = peer.front.node.route_of(call.model)
+                call.named += (others := known.holders if known else ())
+                return machine.refused(met, True, others, world.now)
+            case Met.FULL:
+                return machine.full("UNAVAILABLE", met, world.now)
+            case Met.BROKEN_CONNECTION:
+                return machine.lost(met, world.now)
+        return None
 
     def _use(self, model):
         self._used_at[model] = self.world.now
@@ -95,9 +139,18 @@ class Front:
         if busy and model in world.crowds:
             concurrency = world.crowds[model].callers / max(len(world.really_ready(model)), 1)
         return Usage(
-            model, self.host.id, concurrency, busy, model in self.waiting, self._used_at[model]
+            model, self.host.id, concurrency, busy, self.waits_for(model), self._used_at[model]
         )
 
 
-def _copy(holder):
-    return holder.node, holder.revision
+def _outcome(effect, route):
+    match effect:
+        case None:
+            return Outcome.ANSWERED
+        case Fail() if route is None:
+            return Outcome.UNKNOWN
+        case Fail(demand=False):
+            return Outcome.FAILED
+        case Fail() if route.refusal:
+            return Outcome.REFUSED
+    return Outcome.WAITS  # Or it has waited for as long as it may.

@@ -61,6 +61,9 @@ class Triton:
     def at_work(self):
         return bool(self._due_at)
 
+    def withdraw(self, slot, cause):
+        self._fail(slot, Problem(Fault.LOST, cause))
+
     def die(self):
         self.up = False
         for slot, copy in list(self.held.items()):

@@ -9,7 +9,9 @@ from mesh import node
 from mesh.plan import planner
 from mesh.plan.draft import Policy
 from mesh.state import CopyState, Memory
-from mesh.traffic import routing
+from mesh.traffic import diagnosis, routing
+from mesh.traffic.request import Request
+from mesh.traffic.stream import StreamOrder
 from tests.sim.host import Host
 from tests.sim.invariants import Watch
 from tests.sim.sources import UNIT, Sources
@@ -26,6 +28,9 @@ class Core(NamedTuple):
     plan: Callable = planner.plan
     step: Callable = node.step
     route: Callable = routing.route
+    request: Callable = Request
+    verdict: Callable = diagnosis.verdict
+    stream: Callable = StreamOrder
 
 
 class Crowd(NamedTuple):

@@ -27,10 +27,18 @@ class TritonPythonModel:
             time.sleep(0.02)
 
     def execute(self, requests):
-        return [self.answer(request) for request in requests]
+        asked = json.loads(requests[0].parameters() or "{}")
+        if "send" not in asked:
+            return [self.answer(request) for request in requests]
+        sender = requests[0].get_response_sender()
+        for _ in range(asked["send"]):
+            sender.send(self.answer(requests[0]))
+        return sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
     def answer(self, request):
         asked = json.loads(request.parameters() or "{}")
+        if asked.get("count"):
+            self.note("runs")
         time.sleep(asked.get("work_ms", 0) / 1000)
         if asked.get("hang"):
             self.note("hangs")
@@ -43,11 +51,13 @@ class TritonPythonModel:
             self.note("crashes")
             os.kill(os.getppid(), signal.SIGKILL)
             os._exit(1)
+        if "raise" in asked:
+            raise pb.TritonModelException(asked["raise"])
         if "fail" in asked:
             error = pb.TritonError(asked["fail"], getattr(pb.TritonError, asked["code"]))
             return pb.InferenceResponse(error=error)
         given = pb.get_input_tensor_by_name(request, "IN").as_numpy()
-        who = np.array([self.who], dtype=object)
+        who = np.array([asked.get("x-tenant", self.who)], dtype=object)
         return pb.InferenceResponse([pb.Tensor("OUT", given), pb.Tensor("WHO", who)])
 
     def note(self, event):

@@ -64,9 +64,11 @@ class Mesh(Cluster):
     def __init__(self, folder, flags=(), packages=(), auto_complete=False):
         """To complete a config, Triton starts the model's process once more for each load."""
         super().__init__(folder, [*QUICK, *flags], packages)
-        if not auto_complete:
-            command = (*self._triton.command, "--disable-auto-complete-config")
-            self._triton = replace(self._triton, command=command)
+        options = [f"--{kind}-header-forward-pattern=x-tenant" for kind in ("grpc", "http")]
+        options += [] if auto_complete else ["--disable-auto-complete-config"]
+        self.triton = self._triton = replace(
+            self._triton, command=(*self._triton.command, *options)
+        )
 
     def controlled(self, name):
         return ControlledModel(self.folder, name)

@@ -1,6 +1,8 @@
 """What a running process costs."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,3 +24,11 @@ def memory_bytes(pid: int, field: str = "VmRSS") -> int:
 
 def peak_memory_bytes(pid: int) -> int:
     return memory_bytes(pid, "VmHWM")
+
+
+@contextmanager
+def peak_growth(pid: int) -> Iterator[Callable[[], int]]:
+    """Yields a function that says how far the process's memory has been above where it began."""
+    Path(f"/proc/{pid}/clear_refs").write_text("5")  # Forgets its peak so far.
+    before_bytes = memory_bytes(pid)
+    yield lambda: peak_memory_bytes(pid) - before_bytes

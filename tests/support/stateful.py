@@ -84,6 +84,21 @@ def outputs(response):
     return int(np.frombuffer(raw["OUT"], np.int64)[0]), raw["WHO"][4:].decode()
 
 
+def transcript(address, requests, **options):
+    """Sends everything, half-closes, and returns what came back."""
+    seen = []
+    with Connection(address) as connection:
+        try:
+            for reply in connection.stub.ModelStreamInfer(iter(requests), timeout=60, **options):
+                response = reply.infer_response
+                number = outputs(response)[0] if response.outputs else None
+                flags = {key: value.bool_param for key, value in response.parameters.items()}
+                seen.append((response.model_name, response.id, number, flags, reply.error_message))
+        except grpc.RpcError as error:
+            seen.append((error.code(), error.details()))
+    return seen
+
+
 class Connection:
     def __init__(self, address):
         options = [("grpc.enable_retries", 0), ("grpc.use_local_subchannel_pool", 1)]

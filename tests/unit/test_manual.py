@@ -8,7 +8,9 @@ import typer.main
 from tritonclient.grpc import service_pb2
 
 from sidecar import cli
+from sidecar.base import flags
 from sidecar.modelfile import schema
+from sidecar.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,6 +22,10 @@ def table(page, heading):
     section = (ROOT / "docs" / page).read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines()]
     return {row[0].strip("`"): row[1:] for row in rows if row and row[0].startswith("`")}
+
+
+def test_the_table_of_flags_is_the_generated_one():
+    assert flags.table(Settings) in (ROOT / "docs/reference.md").read_text(), "Run: make reference"
 
 
 def test_every_flag_of_run_is_listed_with_its_default_and_has_a_variable():

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from mesh import drain, node
 from mesh import spec as specs
+from mesh.changes import state_of
 from mesh.fleet import Fleet, Key, Kind, key_of
-from mesh.plan import condition, moves, planner
+from mesh.plan import moves, planner
 from mesh.plan.draft import Act, Policy
 from mesh.plan.work_queue import WorkQueue
 from mesh.spec import Recipe, Spec
@@ -151,7 +152,7 @@ class Stage:
         return self.fleet.statuses[model]
 
     def state(self, model):
-        state, reason = condition.state_of(self.fleet, model)
+        state, reason = state_of(self.fleet, model)
         return self.plain(f"{state}: {reason}" if reason else state)
 
     def route(self, model):

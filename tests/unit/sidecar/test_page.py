@@ -27,7 +27,6 @@ from mesh.state import (
 from sidecar import page
 from sidecar.calls.rights import Rights
 from sidecar.records.events import Events
-from sidecar.records.keys import Keys
 from sidecar.records.view import Election, View
 from tests.support.browser import Browser
 from tests.support.harness import needing
@@ -40,7 +39,7 @@ class Site:
     """The page's routes over records that a test puts in. It stands in for `Specs` too."""
 
     def __init__(self, rights):
-        self.view = View(etcd=None, keys=Keys("default"))
+        self.view = View()
         self.view.synced = self.view.current = True
         self.view.election = Election("a", 1, 1)
         self.retried = []
@@ -53,9 +52,7 @@ class Site:
         return f"{model} will be tried again"
 
     def put(self, *records):
-        touched = self.view.fleet.apply([(key_of(record), record) for record in records], 0)
-        for listener in self.view.listeners:
-            listener(touched)
+        self.view.apply([(key_of(record), record) for record in records], 0)
 
     def node(self, name, gpus=(), **fields):
         self.put(Node(name, f"{name}:8033", Memory(200 * GIB, gpus), **fields))

@@ -6,6 +6,7 @@ import io
 import json
 import time
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 from itertools import pairwise
 
 import aiohttp
@@ -16,7 +17,8 @@ from tritonclient.grpc import service_pb2 as pb
 
 from sidecar import rest
 from sidecar.calls import rights
-from sidecar.calls.call import CallError
+from sidecar.calls.errors import CallError
+from tests.support.entry import entry_to
 
 LIMIT = 2**20
 INFER = "/v2/models/m/infer"
@@ -30,7 +32,7 @@ class Recorder:
         self.released.set()
 
     async def call(self, call):
-        self.calls.append(call)
+        self.calls.append(replace(call))
         self.entered.set()
         try:
             await self.released.wait()
@@ -43,8 +45,8 @@ class Recorder:
 
 
 class Port:
-    def __init__(self, service, runner, session):
-        self.service, self.runner, self._session = service, runner, session
+    def __init__(self, service, entry, runner, session):
+        self.service, self.entry, self._session = service, entry, session
         self.address = runner.addresses[0]
 
     async def send(self, path, data=b'{"inputs": []}', method="POST", **headers):
@@ -56,12 +58,13 @@ class Port:
 @asynccontextmanager
 async def serving(limit_bytes):
     service = Recorder()
-    runner = rest.create(service, limit_bytes)
+    entry = entry_to(service.call, limit_bytes, 4 * limit_bytes)
+    runner = rest.create(entry)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     try:
         async with aiohttp.ClientSession() as session:
-            yield Port(service, runner, session)
+            yield Port(service, entry, runner, session)
     finally:
         await runner.cleanup()
 
@@ -81,14 +84,21 @@ async def chunks(data):
     yield data
 
 
-async def test_only_trace_and_model_headers_are_passed_on(port):
-    passed = dict.fromkeys(("traceparent", "tracestate", "mm-model-id", "mm-vmodel-id"), "a")
-    others = {"triton-mesh-hop": "r1", "Cookie": "c", "Authorization": "Bearer t", "baggage": "é"}
-    await port.send(INFER, **passed, **others)
+async def test_headers_are_passed_on_unless_they_are_https_or_the_meshs_own(port):
+    passed = {"traceparent": "a", "mm-model-id": "m", "X-Tenant": "a b", "Accept": "*/*"}
+    others = {"triton-mesh-hop": "r1", "grpc-timeout": "1n", "Authorization": "Bearer t"}
+    others |= {"baggage": "é", "x!": "1", "Keep-Alive": "5", "Proxy-Authorization": "Basic eA=="}
+    await port.send(INFER, **passed, **others, **{"key-bin": "abc"})
     [call] = port.service.calls
-    assert (dict(call.metadata), call.hop, call.authorization) == (passed, "", "Bearer t")
+    expected = {name.lower(): value for name, value in passed.items()} | {"key-bin": b"abc"}
+    assert (dict(call.metadata), call.hop, call.authorization) == (expected, "", "Bearer t")
     assert call.peer.startswith("ipv4:127.0.0.1:")
     rights.Rights().require_admin(call.peer, "")  # Raises unless it is seen as loopback.
+
+
+async def test_of_more_headers_than_grpc_takes_the_largest_are_left_out(port):
+    assert (await port.send(INFER, cookie="c" * 5000, a="a" * 4000, b="b"))[0] == 200
+    assert dict(port.service.calls[0].metadata).keys() == {"a", "b", "accept"}
 
 
 @pytest.mark.parametrize(
@@ -205,31 +215,19 @@ async def test_a_client_that_disconnects_cancels_the_call(port):
     await asyncio.wait_for(port.service.cancelled.wait(), 10)
 
 
-async def test_closing_lets_a_call_finish(port):
-    port.service.released.clear()
-    request = asyncio.create_task(port.send(INFER))
-    await port.service.entered.wait()
-    closed = asyncio.create_task(port.runner.cleanup())
-    await asyncio.wait([closed], timeout=1.2)  # Longer than aiohttp alone would wait.
-    assert not closed.done()
-    port.service.released.set()
-    assert (await request)[0] == 200
-    await closed
-
-
-async def test_closing_lets_a_body_arrive(port):
+async def test_an_exit_waits_for_a_body_that_is_still_arriving_and_closes_its_connection(port):
     reader, writer = await asyncio.open_connection(*port.address)
     with closing(writer):
         head = f"POST {LOAD} HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\nExpect: 100-continue"
         writer.write(f"{head}\r\n\r\n".encode())
         await reader.readuntil(b"100 Continue\r\n\r\n")
-        closed = asyncio.create_task(port.runner.cleanup())
-        await asyncio.wait([closed], timeout=0.1)
+        port.entry.shutdown.end_streams()
+        assert port.entry.in_flight.held == 1
         writer.write(b"{}")
         reply = await reader.read()
     assert reply.startswith(b"HTTP/1.1 200")
     assert b"Connection: close" in reply
-    await closed
+    assert await port.entry.in_flight.idle(10)
 
 
 async def test_the_event_loop_keeps_turning_while_a_large_body_is_converted():

@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.calls.call import CallError
+from sidecar.calls.errors import CallError
 from sidecar.calls.rights import Rights
 
 LOCAL, REMOTE = "ipv4:127.0.0.1:4000", "ipv4:192.0.2.1:4000"

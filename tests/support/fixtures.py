@@ -1,10 +1,8 @@
-import os
+"""The fixtures that start clusters."""
+
 from contextlib import ExitStack, contextmanager
 
 import pytest
-
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from sidecar.local import tools
 from tests.support.harness import TRANSPORTS, Mesh, needing

@@ -1,0 +1,62 @@
+"""What a user's command does to a spec, and when the change has settled."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from mesh.fleet import Fleet
+from mesh.spec import Spec, reloaded, retried
+from mesh.state import ModelState, Revision
+
+TROUBLE = (ModelState.RETRYING, ModelState.FAILED, ModelState.BLOCKED)
+
+
+class Rollback(NamedTuple):
+    revision: Revision
+    needs_files: bool  # No copy of it stays loaded, so its source must still have its files.
+
+
+def state_of(fleet: Fleet, model: str) -> tuple[ModelState, str]:
+    """What to tell a user, also while the planner has yet to see the latest spec."""
+    status = fleet.status(model)
+    if status and status.generation == fleet.specs[model].generation:
+        return status.state, status.reason
+    serves = status is not None and status.current is not None
+    return ModelState.UPDATING if serves else ModelState.LOADING, "waiting for the planner"
+
+
+def canary_held(fleet: Fleet, model: str) -> bool:
+    """Whether the new revision has all the traffic that the latest spec gives it."""
+    spec, status = fleet.specs[model], fleet.status(model)
+    if status is None or status.generation != spec.generation:
+        return False
+    return 0 < spec.canary_percent == status.target_percent
+
+
+def settled(state: ModelState, held: bool, patient: bool) -> bool:
+    """Whether to stop waiting for a change. `held` is `canary_held`. One who is `patient` waits
+    through the retries of a failing load."""
+    if state is ModelState.RETRYING and not patient:
+        return True
+    return held or state not in (ModelState.LOADING, ModelState.UPDATING, ModelState.RETRYING)
+
+
+def loaded(spec: Spec, state: ModelState, files_changed: bool) -> Spec:
+    """The spec after Triton's load call. It is `spec` itself if that has nothing to do."""
+    pinned = replace(spec, unloaded=False, min_copies=max(spec.min_copies, 1))
+    if files_changed:
+        return reloaded(pinned)
+    return retried(pinned) if state in TROUBLE or pinned != spec else spec
+
+
+def unloaded(spec: Spec) -> Spec:
+    return spec if spec.unloaded else retried(replace(spec, unloaded=True))
+
+
+def rollback(fleet: Fleet, model: str) -> Rollback | None:
+    """Where a rollback goes: to the serving revision during a rollout, else to the previous one."""
+    status = fleet.status(model)
+    back = status and (status.serving or status.previous)
+    if not (status and back):
+        return None
+    resident = any(copy.revision == back.id for copy in fleet.copies(model))
+    return Rollback(back, needs_files=not (status.serving and resident))

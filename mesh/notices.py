@@ -1,0 +1,47 @@
+"""Notices of changed records. Each says what to look at again, not what it has become.
+
+Usage and findings have no notice. Only the planner reads other nodes' usage, and it follows
+`fleet.Touched`, which covers every record.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from mesh.fleet import Key, Kind
+
+
+@dataclass(frozen=True, slots=True)
+class ModelNotice:
+    model: str
+
+
+class SpecChanged(ModelNotice):
+    """The model was created, changed or deleted."""
+
+
+class StatusChanged(ModelNotice):
+    """The planner has decided something about the model."""
+
+
+class CopyChanged(ModelNotice):
+    """One of the model's copies has come, changed or gone."""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeChanged:
+    node: str
+
+
+MODEL_NOTICES = (SpecChanged, StatusChanged, CopyChanged)
+_BY_KIND = {Kind.SPEC: SpecChanged, Kind.STATUS: StatusChanged, Kind.COPY: CopyChanged}
+
+
+def of(changed: Iterable[Key]) -> list[ModelNotice | NodeChanged]:
+    """The notices for records that changed together, each once."""
+    found: dict[ModelNotice | NodeChanged, None] = {}
+    for key in changed:
+        if key.kind is Kind.NODE:
+            found[NodeChanged(key.node)] = None
+        elif kind := _BY_KIND.get(key.kind):
+            found[kind(key.model)] = None
+    return list(found)

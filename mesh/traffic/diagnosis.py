@@ -1,0 +1,76 @@
+"""What an error from Triton means for the request, and for the copy that it came from.
+
+A model can return any code and any words, and Triton quotes a request's id and input names in its
+own errors. The words therefore only choose a question to put to Triton, and its answer decides.
+
+    The words say          Triton is asked              If it agrees
+    unknown model,         whether it is live, and      the request did not run; a copy
+      or stopping            has the copy loaded          that Triton lacks is withdrawn
+    the queue is full      for the queue's limit        the request did not run
+    a process has died     for its own count of them    the copy is withdrawn
+"""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Suspicion(Enum):
+    NOT_SERVING = auto()
+    QUEUE_FULL = auto()
+    PROCESS_DIED = auto()
+
+
+class Evidence(NamedTuple):
+    """What Triton said when it was asked. The defaults confirm nothing."""
+
+    live: bool = True
+    loaded: bool = True
+    queue_limit: int = 0  # 0 if its queues have none.
+    requests_ahead: int = 0  # That this node had sent to the copy, and not seen answered.
+    process_died: bool = False
+
+
+class Verdict(Enum):
+    UNCONFIRMED = auto()  # The error is the answer, and nothing else happens.
+    STOPPING = auto()
+    UNLOADED = auto()
+    FULL = auto()
+    BROKEN = auto()  # The request may have run, so the error is its answer too.
+
+
+WITHDRAWALS = {
+    Verdict.UNLOADED: "Triton no longer has it loaded",
+    Verdict.BROKEN: "the model's process has died",
+}
+
+_NOT_SERVING = re.compile(
+    r"' (is not found|has no available versions|version \d+ is not at ready state)"
+    r"|Server is stopping|Server exiting|server is shutting down"
+)
+_QUEUE_FULL = re.compile(
+    r"(in ensemble '[^']*', )*(\[request id: .*\] )?Exceeds maximum queue size", re.DOTALL
+)
+_PROCESS_DIED = re.compile(r"Stub process '[^']*' is not healthy")
+
+
+def suspicion_of(text: str, may_be_refusal: bool) -> Suspicion | None:
+    """`may_be_refusal` is false if the error's code or form shows that the request was taken."""
+    if may_be_refusal and _QUEUE_FULL.fullmatch(text):
+        return Suspicion.QUEUE_FULL
+    if may_be_refusal and _NOT_SERVING.search(text):
+        return Suspicion.NOT_SERVING
+    return Suspicion.PROCESS_DIED if _PROCESS_DIED.search(text) else None
+
+
+def verdict(suspicion: Suspicion, evidence: Evidence) -> Verdict:
+    match suspicion:
+        case Suspicion.NOT_SERVING if not evidence.live:
+            return Verdict.STOPPING
+        case Suspicion.NOT_SERVING if not evidence.loaded:
+            return Verdict.UNLOADED
+        case Suspicion.QUEUE_FULL if 0 < evidence.queue_limit <= evidence.requests_ahead:
+            return Verdict.FULL
+        case Suspicion.PROCESS_DIED if evidence.process_died:
+            return Verdict.BROKEN
+    return Verdict.UNCONFIRMED

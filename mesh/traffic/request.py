@@ -1,0 +1,227 @@
+"""The life of one request at the node that it entered by. Events go in, and effects come out.
+
+    State     Event      Effect
+    new       start      the first copy to offer it to; or see "none left"
+    offered   refused    the next copy, among them those that the refuser names
+    offered   full       the next copy
+    offered   lost       the next copy, if it may be sent again; or else `Fail`
+    offered   replied    nothing; from now on it can no longer go to another copy
+    waiting   resume     the first copy of the route as it is now
+    any       end        nothing; the request is over, answered or not
+
+    With none left to offer it to, the effect is
+      `Fail`      if a copy was full, if it is a later step of a sequence, if waiting is pointless
+                  or if it has waited long enough
+      a copy      of the new route, if the route has changed meanwhile
+      `Wait`      otherwise
+
+The rules:
+
+- A request goes to another copy only if it did not run, or once if its connection broke. Its driver
+  says which of these happened. The text of an error is carried along, and never read.
+- An error that is the copy's answer is no event. The driver hands it to the caller, and ends.
+- Nothing here waits or keeps time, so a task or a protocol's callbacks can drive it alike.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from mesh import humanize
+from mesh.fleet import Fleet
+from mesh.traffic import routing, sequences
+from mesh.traffic.resends import Resends
+from mesh.traffic.routing import Holder, Route
+from mesh.traffic.sequences import Step
+
+_TRY_AGAIN_S = 0.2  # While the view names copies that do not answer.
+
+Code = Literal["NOT_FOUND", "INVALID_ARGUMENT", "UNAVAILABLE", "RESOURCE_EXHAUSTED"]
+
+
+class Head(NamedTuple):
+    """What routing may need of a request's message, besides its model."""
+
+    version: int | None = None
+    step: Step | None = None
+
+
+class Wait(NamedTuple):
+    """Call `resume` once the model's route is no longer `seen`, or after the timeout."""
+
+    seen: Route
+    timeout_s: float
+
+
+class Fail(NamedTuple):
+    code: Code
+    details: str
+    demand: bool = False  # No copy could take it, which the planner should know.
+
+
+Effect = Holder | Wait | Fail  # A `Holder` is a copy to offer the request to.
+
+
+@dataclass(slots=True)
+class EntryNode:
+    """What the requests of one node share."""
+
+    id: str
+    fleet: Fleet
+    route_of: Callable[[str], Route | None]
+    draw: Callable[[], float]  # A random number from [0, 1).
+    max_wait_s: float
+    resends: Resends = field(default_factory=Resends)
+    in_flight: dict[tuple[str, str], int] = field(default_factory=dict)  # By model and node.
+
+
+def unknown_model(model: str) -> Fail:
+    return Fail("NOT_FOUND", f"Request for unknown model: '{model[:200]}' is not found")
+
+
+class Request:
+    """`read` finds the head in `message`, and is called only where the route depends on it.
+    Among copies that are as good, those that `prefers` accepts come first."""
+
+    # Most requests are answered by the first copy, and never set these.
+    _route: Route
+    _holders: Sequence[Holder]
+    _next = 0
+    _offered_at: tuple[str, str] | None = None
+    _step: Step | None = None
+    _full: Fail | None = None
+    _unreached = _last_refusal = ""
+    _replied = _resent = False
+    _gives_up_at = math.inf
+
+    def __init__(
+        self,
+        node: EntryNode,
+        model: str,
+        message: bytes,
+        read: Callable[[bytes], Head],
+        prefers: Callable[[Holder], bool] | None = None,
+    ) -> None:
+        self._node, self._model, self._prefers = node, model, prefers
+        self._message, self._read = message, read
+
+    def start(self, now: float) -> Effect:
+        self._node.resends.note_request()
+        return self.resume(now)
+
+    def resume(self, now: float) -> Effect:
+        route = self._node.route_of(self._model)
+        if route is None:
+            return unknown_model(self._model)
+        self._route, self._next = route, 0
+        self._holders = route.holders if route.no_choice else self._choices(route)
+        return self._offer(now)
+
+    def refused(self, details: str, reached: bool, others: Sequence[Holder], now: float) -> Effect:
+        """The request did not run there. If the node was `reached`, it has no such copy or no
+        such sequence, and names the `others` that it knows."""
+        self._last_refusal = details
+        if not reached:
+            self._unreached = details
+        known = {(holder.node, holder.revision) for holder in self._holders}
+        self._holders = [*self._holders, *(h for h in others if (h.node, h.revision) not in known)]
+        return self._offer_again(details, now)
+
+    def full(self, code: Code, details: str, now: float) -> Effect:
+        self._full = Fail(code, details)
+        return self._offer_again(details, now)
+
+    def lost(self, details: str, now: float) -> Effect:
+        """The connection broke with the request under way, so it may have run."""
+        if self._step:
+            return self._sequence_lost(self._step, details)
+        if not self._replied:
+            if why_not := self._why_not_resend(now):
+                return _not_sent_again(details, why_not)
+            self._resent = True
+        return self._offer_again(details, now)
+
+    def replied(self) -> None:
+        self._replied = True
+
+    def end(self) -> None:
+        if key := self._offered_at:
+            self._offered_at, in_flight = None, self._node.in_flight
+            if others := in_flight.pop(key) - 1:
+                in_flight[key] = others
+
+    def _offer_again(self, details: str, now: float) -> Effect:
+        self.end()
+        if self._replied:
+            return _not_sent_again(details, "its replies had begun")
+        return self._offer(now)
+
+    def _offer(self, now: float) -> Effect:
+        if self._next == len(self._holders):
+            return self._none_left(now)
+        holder, in_flight = self._holders[self._next], self._node.in_flight
+        self._next += 1
+        self._offered_at = key = self._model, holder.node
+        in_flight[key] = in_flight.get(key, 0) + 1
+        return holder
+
+    def _none_left(self, now: float) -> Effect:
+        node, model, route = self._node, self._model, self._route
+        if self._full:
+            return self._full
+        if self._step and not self._step.start:
+            return self._sequence_lost(self._step, self._unreached)
+        if node.route_of(model) != route:
+            return self.resume(now)
+        if route.unloaded:
+            details = f"Request for unknown model: '{model}' has no available versions"
+            return Fail("NOT_FOUND", details, demand=True)
+        if route.refusal:
+            return Fail("UNAVAILABLE", route.refusal, demand=True)
+        self._gives_up_at = min(self._gives_up_at, now + node.max_wait_s)
+        if (left_s := self._gives_up_at - now) > 0:
+            return Wait(route, min(_TRY_AGAIN_S, left_s) if route.holders else left_s)
+        status = node.fleet.status(model)
+        why = self._last_refusal or (status.reason if status else "waiting for the planner")
+        waited = humanize.duration(node.max_wait_s)
+        details = f"{model} had no ready copy for {waited} (--max-wait): {why}"
+        return Fail("UNAVAILABLE", details, demand=True)
+
+    def _choices(self, route: Route) -> list[Holder]:
+        node, model = self._node, self._model
+        if route.stateful or route.mixed:
+            version, step = self._read(self._message)
+            self._step = step if route.stateful else None
+            if not self._step or self._step.start:  # A later step goes where its sequence is.
+                route = route.to_version(version)
+        if self._step:
+            return sequences.choices(node.fleet, model, route, self._step)
+        busy = node.in_flight.get
+        holders = routing.choices(route, node.id, lambda h: busy((model, h.node), 0), node.draw)
+        if self._prefers and holders:
+            prefers, best = self._prefers, (holders[0].revision, holders[0].rank)
+            holders.sort(key=lambda h: not ((h.revision, h.rank) == best and prefers(h)))
+        return holders
+
+    def _why_not_resend(self, now: float) -> str:
+        if self._resent:
+            self._node.resends.note_second_break(self._model, now)
+            return "this is the second copy to die under it"
+        return self._node.resends.spend(self._model, now)
+
+    def _sequence_lost(self, step: Step, cause: str) -> Fail:
+        if cause:
+            details = f"sequence {step.sequence} of model '{self._model}' is lost: {cause}"
+            return Fail("UNAVAILABLE", f"{details}. Start it again.")
+        # It begins with Triton's own words, which clients match.
+        return Fail(
+            "INVALID_ARGUMENT",
+            f"inference request for sequence {step.sequence} to model '{self._model}' must specify "
+            "the START flag on the first request of the sequence. No copy has it open: it never "
+            "started, has ended, went idle, or was lost with its copy.",
+        )
+
+
+def _not_sent_again(details: str, why_not: str) -> Fail:
+    return Fail("UNAVAILABLE", f"{details}. It was not sent again: {why_not}.")

@@ -1,0 +1,41 @@
+"""A call's headers: those that sidecars say to each other, and those passed on to Triton."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+Metadata = tuple[tuple[str, str | bytes], ...]
+
+# Between sidecars.
+OWN_PREFIX = "triton-mesh-"
+HOP = "triton-mesh-hop"  # On a forwarded request: the revision that it is for.
+FORGET = "triton-mesh-forget"  # Not to be run: its sequence started elsewhere this long ago.
+OUTCOME = "triton-mesh-outcome"  # On an error: the `outcome` of its class in `errors`.
+HOLDERS = "triton-mesh-holders"  # On a refusal: where else to try.
+LAST = "triton-mesh-last"  # In a stream's reply: it is its request's last, whatever Triton says.
+
+_OWN_PREFIXES = (OWN_PREFIX, "grpc-", ":")
+_OF_ONE_CONNECTION = ("user-agent", "content-type", "content-length", "te", "host")
+
+
+class Envelope(NamedTuple):
+    """What a call's metadata says. These are `Call`'s fields, in its order."""
+
+    metadata: Metadata  # What is passed on to Triton.
+    authorization: str
+    hop: str
+    forget_age_s: float | None
+
+
+def envelope_of(metadata: Iterable[tuple[str, str | bytes]]) -> Envelope:
+    passed_on, authorization, hop, forget_age_s = [], "", "", None
+    for key, value in metadata:
+        if key == HOP:
+            hop = str(value)
+        elif key == FORGET:
+            forget_age_s = float(value) if re.fullmatch(r"\d+\.\d+", str(value)) else 0.0
+        elif key == "authorization":
+            authorization = str(value)
+        elif not key.startswith(_OWN_PREFIXES) and key not in _OF_ONE_CONNECTION:
+            passed_on.append((key, value))
+    return Envelope(tuple(passed_on), authorization, hop, forget_age_s)

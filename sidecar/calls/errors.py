@@ -1,0 +1,90 @@
+"""The ways in which a call can fail, and how each crosses a hop."""
+
+import json
+from collections.abc import Sequence
+
+from grpc import StatusCode
+
+from mesh.traffic.routing import Holder
+from sidecar.calls.envelope import HOLDERS, OUTCOME, Metadata
+
+_HINTS = 8
+_DETAILS_BYTES = 2000  # Escaped, a status must fit in the 8 KiB of trailers that clients accept.
+
+
+class CallError(Exception):
+    """The answer is an error, and the caller gets it."""
+
+    outcome = "answer"
+
+    def __init__(self, code: StatusCode, details: str) -> None:
+        super().__init__(details)
+        self.code, self.details = code, details
+
+    def brief(self) -> str:
+        escaped = sum(1 if 32 <= byte < 127 else 3 for byte in self.details.encode())
+        if escaped <= 3 * _DETAILS_BYTES:
+            return self.details
+        return self.details.encode()[:_DETAILS_BYTES].decode(errors="ignore") + "..."
+
+    def trailers(self) -> Metadata:
+        """What the entry node needs to raise the same error again."""
+        return ((OUTCOME, self.outcome),)
+
+
+class TooLarge(CallError):
+    """The message is past `--max-message-size`."""
+
+    def __init__(self, details: str) -> None:
+        super().__init__(StatusCode.RESOURCE_EXHAUSTED, f"{details} (--max-message-size)")
+
+
+class Refused(CallError):
+    """The request did not run there, so another copy may take it."""
+
+    outcome = "refused"
+
+    def __init__(self, details: str, holders: Sequence[Holder] = ()) -> None:
+        super().__init__(StatusCode.UNAVAILABLE, details)
+        self.holders = holders
+
+    def trailers(self) -> Metadata:
+        hints = [(h.node, h.address, h.revision) for h in self.holders[:_HINTS]]
+        return (*super().trailers(), (HOLDERS, json.dumps(hints)))
+
+
+class NotOpen(Refused):
+    """The node was reached, and has no such copy or no such sequence."""
+
+    outcome = "not-open"
+
+
+class Full(Refused):
+    """The copy's queue, or its node, is full. If every copy's is, the caller is told so."""
+
+    outcome = "full"
+
+    def __init__(self, details: str, code: StatusCode = StatusCode.UNAVAILABLE) -> None:
+        super().__init__(details)
+        self.code = code
+
+
+class Lost(CallError):
+    """The connection broke with the request under way. It may have run."""
+
+    outcome = "lost"
+
+    def __init__(self, details: str) -> None:
+        super().__init__(StatusCode.UNAVAILABLE, details)
+
+
+def from_peer(code: StatusCode, details: str, outcome: str, holders: str) -> CallError:
+    match outcome:
+        case Refused.outcome | NotOpen.outcome:
+            hints = [Holder(*hint) for hint in json.loads(holders or "[]")]
+            return (NotOpen if outcome == NotOpen.outcome else Refused)(details, hints)
+        case Full.outcome:
+            return Full(details, code)
+        case Lost.outcome:
+            return Lost(details)
+    return CallError(code, details)

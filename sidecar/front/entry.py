@@ -1,0 +1,213 @@
+"""The one way in. The relay, grpcio, REST and each request of a stream all pass through here.
+
+    admit      the token, and the node's first view    once the headers have come
+    expect     the size of one message                 once that is declared
+    receive    room for unfinished uploads             as the body arrives, or is inflated
+    answer     the service, and its limits by model    with the whole message
+    close      the count, and all that the call held   however it has ended
+
+A call is refused at the first step that can know. From `admit` to `close` it holds up the exit.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from grpc import StatusCode
+
+from mesh import humanize
+from mesh.traffic.shares import Shares
+from sidecar.base.concurrency import InFlight
+from sidecar.calls import compression
+from sidecar.calls.call import SMALL_BYTES, Call
+from sidecar.calls.errors import CallError, Full, Refused, TooLarge
+from sidecar.calls.rights import Rights
+from sidecar.front.counting import RequestCounter
+from sidecar.front.limits import Bounds
+from sidecar.front.shutdown import GracefulShutdown
+from sidecar.records.view import View
+
+OPEN_TO_ALL = ("ServerLive", "ServerReady")  # Their messages are empty, and are never read.
+STALL_S = 60.0  # An upload that stands still for so long is ended.
+EXITING = "this node is exiting; open the stream again"
+
+_NEED_NO_VIEW = (*OPEN_TO_ALL, "ServerMetadata", "ModelReady")
+
+
+class Entry:
+    def __init__(
+        self,
+        serve: Callable[[Call], Awaitable[bytes]],
+        view: View,
+        rights: Rights,
+        counter: RequestCounter,
+        shutdown: GracefulShutdown,
+        bounds: Bounds,
+        *,
+        message_bytes: int,
+        streams: int,
+    ) -> None:
+        """`bounds` are those on requests in flight. Unfinished uploads may take as much again."""
+        self.serve, self.counter, self.shutdown, self.bounds = serve, counter, shutdown, bounds
+        self.message_bytes = message_bytes
+        self.in_flight = InFlight()
+        self.uploads = Shares(bounds.limit_bytes)  # By connection, as is the next.
+        self.unsized_uploads = Shares(2 * bounds.limit_requests)
+        self._view, self._rights, self._streams = view, rights, streams
+
+    def admit(self, call: Call) -> "Admission":
+        if self._rights.inference_token or not self._view.synced:
+            try:
+                self._screen(call)
+            except CallError as error:
+                self.counter.count(call, 0.0, error)
+                raise
+        return Admission(self, call)
+
+    @contextmanager
+    def stream(self, opening: Call, end: Callable[[], None]) -> Iterator[None]:
+        """A stream is open inside this, and `end` is called when the node exits. A stream that
+        is refused counts as one request. Otherwise each of its requests is admitted alone."""
+        open_streams = self.shutdown.on_exit
+        try:
+            self._screen(opening)
+            if self.shutdown.exiting:
+                raise Refused(EXITING)
+            if len(open_streams) >= self._streams:
+                details = f"this node has {self._streams} streams open (--max-streams)"
+                raise Full(details, StatusCode.RESOURCE_EXHAUSTED)
+        except CallError as error:
+            self.counter.count(opening, 0.0, error)
+            raise
+        open_streams.add(end)
+        try:
+            yield
+        finally:
+            open_streams.discard(end)
+
+    def _screen(self, call: Call) -> None:
+        if call.method not in OPEN_TO_ALL:
+            self._rights.require_inference(call.authorization)
+        # A peer names the copy that it wants, so its request needs no view.
+        if not (self._view.synced or call.hop or call.method in _NEED_NO_VIEW):
+            raise CallError(StatusCode.UNAVAILABLE, "this node has yet to read the mesh from etcd")
+
+
+class Admission:
+    """One call that has been let in. Close it, or use it in a `with` block."""
+
+    __slots__ = ("_counted", "_entry", "_open", "_replies", "_started_at", "call", "upload_bytes")
+
+    def __init__(self, entry: Entry, call: Call) -> None:
+        self._entry, self.call = entry, call
+        self._started_at = time.monotonic()
+        self._open, self._counted = True, False
+        self.upload_bytes = 0
+        self._replies: tuple[Callable[[], None], ...] = ()
+        entry.in_flight.take()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.close(error)
+
+    def expect(self, size_bytes: int, what: str = "the request") -> None:
+        if size_bytes > (limit_bytes := self._entry.message_bytes):
+            raise TooLarge(f"{what} is more than the limit of {humanize.size(limit_bytes)}")
+
+    def receive(self, total_bytes: int) -> None:
+        """Hold room for so much of the upload in all."""
+        uploads, peer = self._entry.uploads, self.call.peer
+        if (more_bytes := total_bytes - self.upload_bytes) <= 0:
+            return
+        alone = uploads.total == self.upload_bytes
+        # A peer's one connection carries every model. Its large uploads must not stop small ones.
+        excused = total_bytes <= SMALL_BYTES and uploads.total < uploads.limit * 3 // 4
+        if alone or excused:
+            uploads.take(peer, more_bytes)
+        elif not uploads.claim(peer, more_bytes):
+            raise no_room(f"{humanize.size(uploads.total)} of requests arriving")
+        self.upload_bytes = total_bytes
+
+    async def receive_unsized(self, read: Callable[[], Awaitable[object]]) -> object:
+        """For a transport that shows a message's size only once it has all of it. Such uploads
+        can be bounded only in number."""
+        uploads, peer = self._entry.unsized_uploads, self.call.peer
+        if not uploads.claim(peer, 1):
+            raise no_room(f"{uploads.total} requests arriving", "--max-requests")
+        try:
+            return await read()
+        finally:
+            uploads.give_back(peer, 1)
+
+    async def inflate(self, compressed: bytes) -> bytes:
+        pieces: list[bytes] = []
+        size_bytes = 0
+        try:
+            for piece in compression.inflated(compressed):
+                size_bytes += len(piece)
+                self.expect(size_bytes, "the request, decompressed,")
+                self.receive(len(compressed) + size_bytes)
+                pieces.append(piece)
+                if len(piece) > SMALL_BYTES:
+                    await asyncio.sleep(0)
+            return b"".join(pieces)
+        finally:
+            pieces.clear()  # An error's traceback may keep this frame until a collection.
+
+    def received(self, message: bytes) -> None:
+        """The message is whole, and from here on counts against its model's limits."""
+        if self.upload_bytes:
+            self._release_upload()
+        if len(message) > self._entry.message_bytes:
+            self.expect(len(message))
+        self.call.payload = message
+
+    async def answer(self) -> bytes:
+        call, shutdown = self.call, self._entry.shutdown
+        if not call.hop:
+            shutdown.note_call()
+        try:
+            reply = await self._entry.serve(call)
+        except CallError:
+            if shutdown.holding and not call.hop:
+                await shutdown.replies_released()
+            raise
+        finally:
+            call.payload = b""
+        if shutdown.holding and not call.hop:
+            await shutdown.replies_released()
+        return reply
+
+    def hold_reply(self, size_bytes: int) -> None:
+        """A reply that the caller has yet to read counts against its model, until the close."""
+        self._replies += (self._entry.bounds.charge(self.call.known_model, size_bytes),)
+
+    def count(self, error: BaseException | None = None) -> None:
+        """The first outcome given stands."""
+        if not self._counted:
+            self._counted = True
+            self._entry.counter.count(self.call, time.monotonic() - self._started_at, error)
+
+    def close(self, error: BaseException | None = None) -> None:
+        if not self._open:
+            return
+        self._open = False
+        self.count(error)
+        if self.upload_bytes:
+            self._release_upload()
+        for release in self._replies:
+            release()
+        self._entry.in_flight.give_back()
+
+    def _release_upload(self) -> None:
+        self._entry.uploads.give_back(self.call.peer, self.upload_bytes)
+        self.upload_bytes = 0
+
+
+def no_room(amount: str, flag: str = "--max-requests-size") -> Full:
+    details = f"this node has {amount}, and no more room for this connection ({flag})"
+    return Full(details, StatusCode.RESOURCE_EXHAUSTED)

@@ -1,0 +1,94 @@
+"""Triton's inference service on grpcio, as raw bytes."""
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2
+
+from sidecar.base import channels
+from sidecar.calls import compression
+from sidecar.calls.call import SERVICE, SMALL_BYTES, Call
+from sidecar.calls.caller import Callers
+from sidecar.calls.envelope import envelope_of
+from sidecar.calls.errors import CallError, TooLarge
+from sidecar.front.entry import OPEN_TO_ALL, Admission, Entry
+from sidecar.grpc_port.handlers import Context, end_with, write
+
+_STREAM = "ModelStreamInfer"
+
+# Takes a stream's opening, and the functions that read and write its messages.
+ServeStream = Callable[
+    [Call, Callable[[], Awaitable[bytes | None]], Callable[[bytes], Awaitable[None]]],
+    Awaitable[None],
+]
+
+
+class Inference:
+    def __init__(self, entry: Entry, serve_stream: ServeStream, callers: Callers) -> None:
+        self._entry, self._serve_stream, self._callers = entry, serve_stream, callers
+
+    def handlers(self) -> grpc.GenericRpcHandler:
+        methods = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            method.name: grpc.stream_unary_rpc_method_handler(partial(self._unary, method.name))
+            for method in methods
+        }
+        handlers[_STREAM] = grpc.stream_stream_rpc_method_handler(self._stream)
+        return grpc.method_handlers_generic_handler(SERVICE, handlers)
+
+    async def _unary(self, method: str, _: object, context: Any) -> bytes:
+        call, admission = self._call_of(method, context), None
+        try:
+            admission = self._entry.admit(call)
+            if method not in OPEN_TO_ALL:
+                await _receive(admission, context)
+            reply = await admission.answer()
+        except BaseException as error:
+            if admission:
+                admission.close(error)
+            if not isinstance(error, CallError):
+                raise
+            end_with(error, context, for_peer=bool(call.hop))
+            return b""
+        if len(reply) > SMALL_BYTES and not context.done():
+            admission.count()
+            admission.hold_reply(len(reply))
+            context.add_done_callback(lambda _: admission.close())
+        else:
+            admission.close()
+        return reply
+
+    async def _stream(self, _: object, context: Context) -> None:
+        opening = self._call_of(_STREAM, context)
+        try:
+            await self._serve_stream(
+                opening, partial(channels.read, context), partial(write, context)
+            )
+        except CallError as error:
+            end_with(error, context, for_peer=bool(opening.hop))
+
+    def _call_of(self, method: str, context: Context) -> Call:
+        envelope, left_s = (
+            envelope_of(context.invocation_metadata() or ()),
+            context.time_remaining(),
+        )
+        deadline = None if left_s is None else time.monotonic() + left_s
+        return Call(method, b"", *envelope, deadline, self._callers.of(context))
+
+
+async def _receive(admission: Admission, context: Context) -> None:
+    message = await admission.receive_unsized(context.read)
+    if not isinstance(message, bytes):
+        if admission.call.timeout_s() == 0:
+            raise CallError(grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")
+        # If grpcio has refused it as too large, it has answered already, and does not say so here.
+        raise TooLarge("the request's message is missing, or far past the limit")
+    try:
+        if compression.is_compressed(message):
+            message = await admission.inflate(message)
+        admission.received(message)
+    finally:
+        del message  # An error's traceback may keep this frame until a collection.

@@ -1,0 +1,88 @@
+"""Asks Triton whether what an error said of a copy is true. See `mesh.traffic.diagnosis`."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from mesh.state import Revision, Role
+from mesh.traffic.diagnosis import Evidence
+from sidecar.triton.control import Loaded, Triton, TritonAway, TritonError
+from sidecar.triton.names import triton_name
+
+_ANSWER_S = 2.0  # A caller waits meanwhile.
+_COUNTED_S = 0.1  # Triton counts a request only after it has replied.
+
+
+class CopyChecks:
+    def __init__(self, triton: Triton, model: str, revision: Revision) -> None:
+        self.dropped = 0  # Requests that were cancelled or timed out, perhaps before they ran.
+        self._triton = triton
+        self._parts = {triton_name(model, revision, part): part for part in revision.parts}
+        self._asking = asyncio.Lock()
+        self._asked_at, self._serving = 0.0, Evidence()
+        self._queue_limit: int | None = None
+        self._unexplained = dict.fromkeys(self._parts, 0)
+
+    async def serving(self) -> Evidence:
+        """Whether Triton is live and has the copy. Errors that come together share one answer."""
+        reported_at = time.monotonic()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ANSWER_S), self._asking:
+                if self._asked_at < reported_at:
+                    asked_at = time.monotonic()
+                    self._serving, self._asked_at = await self._ask_if_serving(), asked_at
+                return self._serving
+        return Evidence()
+
+    async def queue_limit(self) -> int:
+        """The shortest of the queues that Triton bounds for this copy, or 0."""
+        with suppress(TimeoutError, TritonError):
+            async with asyncio.timeout(_ANSWER_S), self._asking:
+                if self._queue_limit is None:
+                    names = [name for name, p in self._parts.items() if p.role is not Role.HELPER]
+                    configs = [await self._triton.config(name) for name in names]
+                    self._queue_limit = min(_queue_limits(configs), default=0)
+        return self._queue_limit or 0
+
+    async def process_died(self) -> bool:
+        """Newer Tritons say so when asked if the model is ready. Older ones only count a request
+        that found no process as failed without an execution, which a model cannot bring about."""
+        with suppress(TritonError):
+            for name in (name for name, part in self._parts.items() if part.backend == "python"):
+                # Twice, as a failure and its execution are not counted at the same instant.
+                counts = [await self._failures_unexplained(name) for _ in range(2)]
+                before, self._unexplained[name] = self._unexplained[name], min(counts)
+                if min(counts) > before or not await self._triton.ready(name):
+                    return True
+        return False
+
+    async def _failures_unexplained(self, name: str) -> int:
+        await asyncio.sleep(_COUNTED_S)
+        count = 0
+        for version in await self._triton.statistics(name):
+            executed = sum(b.batch_size * b.compute_infer.count for b in version.batch_stats)
+            count += version.inference_stats.fail.count - (executed - version.inference_count)
+        return count - self.dropped
+
+    async def _ask_if_serving(self) -> Evidence:
+        main = next(iter(self._parts))
+        with suppress(TritonError):
+            if await self._triton.ready(main):  # Far cheaper than the index.
+                return Evidence()
+        try:
+            await self._triton.probe(_ANSWER_S)
+            return Evidence(loaded=(await self._triton.index()).get(main) is Loaded.READY)
+        except TritonError as error:  # A Triton that is stopping answers these with an error.
+            return Evidence(live=isinstance(error, TritonAway) and error.timed_out)
+
+
+def _queue_limits(configs: Sequence[Any]) -> list[int]:
+    batchers = [config.dynamic_batching for config in configs]
+    policies = [
+        policy
+        for batcher in batchers
+        for policy in (batcher.default_queue_policy, *batcher.priority_queue_policy.values())
+    ]
+    return [policy.max_queue_size for policy in policies if policy.max_queue_size]

@@ -1,0 +1,31 @@
+"""Writes specs and statuses, on the condition that what the view showed still holds."""
+
+from collections.abc import Mapping
+
+from mesh.fleet import Key, Record
+from sidecar.etcd.client import Etcd
+from sidecar.records.keys import Keys
+from sidecar.records.view import View
+
+
+class Writer:
+    def __init__(self, etcd: Etcd, keys: Keys, view: View) -> None:
+        self._etcd, self._keys, self._view = etcd, keys, view
+
+    async def commit(
+        self, writes: Mapping[Key, Record | None], seen: Mapping[Key, int], fence: int = 0
+    ) -> bool:
+        """Write records if those in `seen` still have these versions, and the election key has
+        the revision `fence`, if given. On success the view shows them, unless it is cut off."""
+        view, path = self._view, self._keys.path
+        unchanged = [(path(key), version) for key, version in seen.items()]
+        if fence:
+            unchanged.append((self._keys.election, fence))
+        encoded = {path(k): view.stored.encode(k, r) if r else None for k, r in writes.items()}
+        before = view.revision
+        revision = await self._etcd.commit(encoded, unchanged)
+        if revision is None:
+            await view.changed.until(lambda: view.revision > before, timeout_s=0.5)
+        elif writes:
+            await view.changed.until(lambda: view.revision >= revision or not view.current)
+        return revision is not None

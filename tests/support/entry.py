@@ -1,0 +1,23 @@
+"""The real entry pipeline, in front of any function that answers calls."""
+
+from sidecar.calls.rights import Rights
+from sidecar.front.counting import RequestCounter
+from sidecar.front.entry import Entry
+from sidecar.front.limits import RequestLimits
+from sidecar.front.shutdown import GracefulShutdown
+from sidecar.records.view import View
+
+
+def entry_to(serve, message_bytes, limit_bytes):
+    view = View()
+    view.synced = True
+    return Entry(
+        serve,
+        view,
+        Rights(),
+        RequestCounter(view),
+        GracefulShutdown(0),
+        RequestLimits.of(4096, limit_bytes, 1024, limit_bytes).in_flight,
+        message_bytes=message_bytes,
+        streams=1024,
+    )

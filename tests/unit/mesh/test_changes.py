@@ -1,0 +1,49 @@
+"""What commands do to a spec, and the notices that follow a change."""
+
+from dataclasses import replace
+
+import pytest
+
+from mesh import changes, notices
+from mesh.fleet import Key, Kind
+from mesh.spec import Recipe, Spec
+from mesh.state import ModelState
+from tests.unit.mesh.stage import Stage
+
+SPEC = Spec("m", Recipe("m"))
+
+
+def test_a_load_changes_a_spec_only_if_it_has_something_to_do():
+    assert changes.loaded(SPEC, ModelState.READY, files_changed=False) is SPEC
+    assert changes.loaded(SPEC, ModelState.FAILED, files_changed=False).generation == 2
+    assert changes.loaded(SPEC, ModelState.READY, files_changed=True).recipe.reload == 1
+    idle = changes.unloaded(replace(SPEC, min_copies=0))
+    assert changes.unloaded(idle) is idle
+    assert changes.loaded(idle, ModelState.IDLE, False) == replace(SPEC, generation=3)
+
+
+@pytest.mark.parametrize("state", ModelState)
+def test_a_change_has_settled_unless_work_is_under_way(state):
+    under_way = state in ("loading", "updating")
+    assert changes.settled(state, held=False, patient=False) is not under_way
+    assert changes.settled(state, False, patient=True) is not (under_way or state == "retrying")
+    assert changes.settled(state, held=True, patient=True)
+
+
+def test_a_rollback_abandons_a_rollout_or_else_needs_the_previous_files():
+    mesh = Stage("a", "b")
+    mesh.serve("m")
+    first = mesh.status("m").target
+    assert changes.rollback(mesh.fleet, "m") is None
+    mesh.apply("m", "v2")
+    assert changes.rollback(mesh.fleet, "m") == (first, False)
+    mesh.finish("m")
+    assert changes.rollback(mesh.fleet, "m") == (first, True)
+
+
+def test_each_change_gives_one_notice_of_its_own_type_and_usage_gives_none():
+    keys = [Key(kind, "m", node) for node in "ab" for kind in Kind]
+    assert notices.of(keys) == [
+        *(notices.SpecChanged("m"), notices.StatusChanged("m"), notices.NodeChanged("a")),
+        *(notices.CopyChanged("m"), notices.NodeChanged("b")),
+    ]

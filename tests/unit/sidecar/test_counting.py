@@ -1,0 +1,41 @@
+from mesh.fleet import Key, Kind
+from mesh.spec import Recipe, Spec
+from sidecar.calls.call import Call
+from sidecar.front.counting import RequestCounter
+from sidecar.records.view import View
+
+NAMES = [f"m{number}" for number in range(500)]
+
+
+class Counted:
+    def __init__(self):
+        self.view = View()
+        self.counter = RequestCounter(self.view)
+
+    def call(self, *models):
+        self.view.apply([(Key(Kind.SPEC, m), Spec(m, Recipe(m))) for m in models], 0)
+        for model in models:
+            self.counter.count(Call("ModelInfer", b"", known_model=model), 0.0)
+
+    def delete(self, *models):
+        self.view.apply([(Key(Kind.SPEC, model), None) for model in models], 0)
+
+    def labels(self):
+        samples = (sample for family in self.counter.collect() for sample in family.samples)
+        return {sample.labels["model"] for sample in samples if "model" in sample.labels}
+
+
+def test_past_500_models_the_rest_share_a_label():
+    counted = Counted()
+    counted.call(*NAMES, "one more", "another")
+    assert counted.labels() == {*NAMES, "(other)"}
+
+
+def test_deleted_models_keep_their_labels_only_until_a_new_one_needs_one():
+    counted = Counted()
+    counted.call(*NAMES, "one more")
+    counted.delete(*NAMES)
+    counted.call(NAMES[0])
+    assert counted.labels() == {*NAMES, "(other)"}
+    counted.call("new")
+    assert counted.labels() == {*NAMES, "(other)", "new"} - {NAMES[1]}

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+
+from mesh.plan.draft import Policy
+from sidecar.base import flags
+from sidecar.settings import Settings, Transport
+
+GIVEN = {"model-dir": "models", "listen": "127.0.0.1:9", "triton": "[::1]:1"}
+
+
+def test_defaults_follow_from_other_settings():
+    settings = flags.read(Settings, GIVEN)
+    assert (str(settings.advertise), str(settings.triton_metrics)) == ("127.0.0.1:9", "[::1]:8002")
+    assert (settings.model_dir, settings.policy) == (Path.cwd() / "models", Policy())
+    assert settings.transport is Transport.RELAY
+    assert (settings.gpu_memory_bytes, settings.tls, settings.rest_listen) == (None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "why"),
+    [
+        ("max-loads", 0, "more than zero"),
+        ("memory", "0", "more than zero"),
+        ("max-wait", "soon", "not a duration"),
+        ("listen", "", "not HOST:PORT"),
+        ("transport", "quic", "choose from relay, grpcio"),
+        ("label", "a=b,c", "not KEY=VALUE"),
+        ("tls-client-auth", True, "needs --tls-ca"),
+        ("etcd-user", "root", "goes with --etcd-password"),
+    ],
+)
+def test_a_wrong_value_is_refused_with_its_flag(flag, value, why):
+    with pytest.raises(flags.SettingError, match=why) as raised:
+        flags.read(Settings, GIVEN | {flag: value})
+    assert raised.value.flag == flag
