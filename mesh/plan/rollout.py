@@ -1,4 +1,12 @@
-"""Share a model's copies and traffic between the revision that serves and the one it aims for."""
+"""Share a model's copies and traffic between the revision that serves and the one it aims for.
+
+A rollout has no stored state of its own. It follows from the status, as docs/design.md tabulates:
+
+- While `serving` is set, that revision holds the route and keeps at least one copy.
+- The `target` gets the share of requests that its ready copies can carry, up to the canary's.
+- With no canary, the target takes over once it has all its copies, or as many as the old revision
+  still has on a full fleet. It is then `proven`, and the old copies go.
+"""
 
 import math
 from dataclasses import replace
