@@ -84,16 +84,27 @@ class Request:
     """`read` finds the head in `message`, and is called only where the route depends on it.
     Among copies that are as good, those that `prefers` accepts come first."""
 
-    # Most requests are answered by the first copy, and never set these.
-    _route: Route
-    _holders: Sequence[Holder]
-    _next = 0
-    _offered_at: tuple[str, str] | None = None
-    _step: Step | None = None
-    _full: Fail | None = None
-    _unreached = _last_refusal = ""
-    _replied = _resent = False
-    _gives_up_at = math.inf
+    __slots__ = (
+        "_full",
+        "_gives_up_at",
+        "_holders",
+        "_last_refusal",
+        "_message",
+        "_model",
+        "_next",
+        "_node",
+        "_offered_at",
+        "_prefers",
+        "_read",
+        "_replied",
+        "_resent",
+        "_route",
+        "_step",
+        "_unreached",
+    )
+    _route: Route  # That of this round of offers,
+    _holders: Sequence[Holder]  # its copies in the order to try them,
+    _next: int  # and how many have been tried.
 
     def __init__(
         self,
@@ -105,6 +116,12 @@ class Request:
     ) -> None:
         self._node, self._model, self._prefers = node, model, prefers
         self._message, self._read = message, read
+        self._offered_at: tuple[str, str] | None = None
+        self._step: Step | None = None
+        self._full: Fail | None = None
+        self._unreached = self._last_refusal = ""
+        self._replied = self._resent = False
+        self._gives_up_at = math.inf
 
     def start(self, now: float) -> Effect:
         self._node.resends.note_request()
@@ -146,13 +163,17 @@ class Request:
         self._replied = True
 
     def end(self) -> None:
+        self._message = b""  # A traceback may keep this object for long.
+        self._take_back()
+
+    def _take_back(self) -> None:
         if key := self._offered_at:
             self._offered_at, in_flight = None, self._node.in_flight
             if others := in_flight.pop(key) - 1:
                 in_flight[key] = others
 
     def _offer_again(self, details: str, now: float) -> Effect:
-        self.end()
+        self._take_back()
         if self._replied:
             return _not_sent_again(details, "its replies had begun")
         return self._offer(now)

@@ -42,25 +42,17 @@ class Pulse:
 
 
 class InFlight:
-    """Work holds a token with `with tokens:`. Unloading and exiting wait until none is held."""
+    """Counts work under way: add one to `held`, and `give_back` at its end. Unloading and exiting
+    wait until none is left."""
 
     def __init__(self) -> None:
         self.held = 0
         self._returned, self._awaited = Pulse(), False
 
-    def take(self) -> None:
-        self.held += 1
-
     def give_back(self) -> None:
         self.held -= 1
         if self._awaited and not self.held:
             self._returned.fire()
-
-    def __enter__(self) -> None:
-        self.take()
-
-    def __exit__(self, *_: object) -> None:
-        self.give_back()
 
     async def idle(self, timeout_s: float | None = None) -> bool:
         self._awaited = True

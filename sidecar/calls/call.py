@@ -7,7 +7,7 @@ from sidecar.calls.envelope import Metadata
 
 SERVICE = "inference.GRPCInferenceService"
 SMALL_BYTES = 16 * 1024  # A message that is not worth holding against a limit on bytes.
-OPEN_CALL_BYTES = 128 * 1024  # The most that a call to health or reflection may send.
+OPEN_CALL_BYTES = 16 * 1024  # The most that a call to health or reflection may send.
 
 
 @dataclass(slots=True)

@@ -1,6 +1,5 @@
 """What the mesh reads from an inference request, short of its tensors."""
 
-from collections.abc import Callable
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -10,7 +9,7 @@ from tritonclient.grpc import service_pb2 as pb
 from mesh.traffic.request import Head
 from mesh.traffic.sequences import Step
 from sidecar.calls import wire
-from sidecar.calls.call import Call
+from sidecar.calls.call import SMALL_BYTES, Call
 from sidecar.calls.errors import CallError
 
 ID = 3
@@ -18,14 +17,19 @@ _PARAMETERS = 4
 INFERENCE = ("ModelInfer", "ModelStreamInfer")
 # How clients written for ModelMesh name the model.
 _NAMING_HEADERS = ("mm-vmodel-id", "mm-vmodel-id-bin", "mm-model-id", "mm-model-id-bin")
+_read_name = pb.SystemSharedMemoryStatusRequest.FromString  # Its only field is a name.
 
 
 def model_of(call: Call) -> str:
     """The model that a call is for. One named only by a header is written into the payload."""
     try:
-        if model := wire.text(call.payload, wire.NAME):
+        if len(call.payload) <= SMALL_BYTES:  # protobuf's parser is quicker, but copies tensors.
+            model: str = _read_name(call.payload).name
+        else:
+            model = wire.text(call.payload, wire.NAME)
+        if model:
             return model
-    except wire.Malformed as error:
+    except (wire.Malformed, DecodeError) as error:
         raise malformed(error) from None
     headers = dict(call.metadata)
     named = next((headers[key] for key in _NAMING_HEADERS if key in headers), "")
@@ -37,7 +41,7 @@ def model_of(call: Call) -> str:
 def head(payload: bytes) -> Any:
     """The request with only its name, version, id and parameters."""
     try:
-        fields = [(n, payload[a:b]) for n, a, b in wire.delimited(payload) if n <= _PARAMETERS]
+        fields = [(n, payload[a:b]) for n, a, b in wire.delimited(payload, _PARAMETERS)]
         return pb.ModelInferRequest.FromString(b"".join(wire.field(*each) for each in fields))
     except (wire.Malformed, DecodeError) as error:
         raise malformed(error) from None
@@ -79,8 +83,9 @@ def read_query(payload: bytes) -> Head:
     return Head(version_in(parse(pb.ModelReadyRequest, payload).version))
 
 
-def reader_for(call: Call) -> Callable[[bytes], Head]:
-    return read_inference if call.method in INFERENCE else read_query
+READERS = dict.fromkeys(INFERENCE, read_inference) | dict.fromkeys(
+    ("ModelConfig", "ModelMetadata", "ModelReady", "ModelStatistics"), read_query
+)
 
 
 def malformed(cause: Exception) -> CallError:

@@ -1,7 +1,5 @@
 """Reads and sets top-level fields of a serialized protobuf message. Tensors are skipped over."""
 
-from functools import lru_cache
-
 NAME = 1  # The model's name, in every request and reply that has one.
 VERSION = 2
 
@@ -13,8 +11,8 @@ class Malformed(ValueError):
     pass
 
 
-def delimited(message: bytes) -> list[tuple[int, int, int]]:
-    """The number, start and end of each string, bytes or message field."""
+def delimited(message: bytes, highest: int = 2**29) -> list[tuple[int, int, int]]:
+    """The number, start and end of each string, bytes or message field, up to the `highest`."""
     fields: list[tuple[int, int, int]] = []
     at, size, allowed = 0, len(message), _MAX_FIELDS
     try:
@@ -30,7 +28,8 @@ def delimited(message: bytes) -> list[tuple[int, int, int]]:
                 if length >= 0x80:
                     length, start = _varint(message, at)
                 at = start + length
-                fields.append((tag >> 3, start, at))
+                if tag >> 3 <= highest:
+                    fields.append((tag >> 3, start, at))
             elif tag & 7 == _VARINT:
                 _, at = _varint(message, at)
             elif tag & 7 in (_FIXED64, _FIXED32):
@@ -49,7 +48,7 @@ def delimited(message: bytes) -> list[tuple[int, int, int]]:
 def text(message: bytes, wanted: int) -> str:
     """A string field. As in protobuf's own parser, the last occurrence wins."""
     found = b""
-    for number, start, end in delimited(message):
+    for number, start, end in delimited(message, wanted):
         if number == wanted:
             found = message[start:end]
     try:
@@ -63,17 +62,13 @@ def field(number: int, value: bytes) -> bytes:
     return _encode(number << 3 | _DELIMITED) + _encode(len(value)) + value
 
 
-@lru_cache(maxsize=4096)
 def name_field(name: str) -> bytes:
     return field(NAME, name.encode())
 
 
-def renamed(message: bytes, old: str, new: str) -> bytes:
-    """A reply from Triton, under another model name."""
-    head = name_field(old)
-    if message.startswith(head):
-        return message.replace(head, name_field(new), 1)
-    return message + name_field(new)
+def replaced(message: bytes, old: bytes, new: bytes) -> bytes:
+    """The message with one encoded field in place of another, which Triton puts first."""
+    return message.replace(old, new, 1) if message.startswith(old) else message + new
 
 
 def _varint(message: bytes, at: int) -> tuple[int, int]:

@@ -53,8 +53,8 @@ class Entry:
         self.serve, self.counter, self.shutdown, self.bounds = serve, counter, shutdown, bounds
         self.message_bytes = message_bytes
         self.in_flight = InFlight()
-        self.uploads = Shares(bounds.limit_bytes)  # By connection, as is the next.
-        self.unsized_uploads = Shares(2 * bounds.limit_requests)
+        self.uploads = Shares(bounds.bytes.limit)  # By connection, as is the next.
+        self.unsized_uploads = Shares(2 * bounds.requests.limit)
         self._view, self._rights, self._streams = view, rights, streams
 
     def admit(self, call: Call) -> "Admission":
@@ -106,7 +106,7 @@ class Admission:
         self._open, self._counted = True, False
         self.upload_bytes = 0
         self._replies: tuple[Callable[[], None], ...] = ()
-        entry.in_flight.take()
+        entry.in_flight.held += 1
 
     def __enter__(self) -> Self:
         return self
@@ -166,21 +166,18 @@ class Admission:
             self.expect(len(message))
         self.call.payload = message
 
+    def begin(self) -> Awaitable[bytes]:
+        """The first half of `answer`. The relay takes the steps itself, to save a coroutine."""
+        if not self.call.hop:
+            self._entry.shutdown.called_at = self._started_at
+        return self._entry.serve(self.call)
+
     async def answer(self) -> bytes:
-        call, shutdown = self.call, self._entry.shutdown
-        if not call.hop:
-            shutdown.note_call()
         try:
-            reply = await self._entry.serve(call)
-        except CallError:
-            if shutdown.holding and not call.hop:
-                await shutdown.replies_released()
-            raise
+            return await self.begin()
         finally:
-            call.payload = b""
-        if shutdown.holding and not call.hop:
-            await shutdown.replies_released()
-        return reply
+            self.call.payload = b""
+            await self._entry.shutdown.replies_released(self.call)
 
     def hold_reply(self, size_bytes: int) -> None:
         """A reply that the caller has yet to read counts against its model, until the close."""
@@ -195,13 +192,16 @@ class Admission:
     def close(self, error: BaseException | None = None) -> None:
         if not self._open:
             return
-        self._open = False
-        self.count(error)
+        entry, self._open = self._entry, False
+        if not self._counted:
+            self._counted = True
+            entry.counter.count(self.call, time.monotonic() - self._started_at, error)
         if self.upload_bytes:
             self._release_upload()
-        for release in self._replies:
-            release()
-        self._entry.in_flight.give_back()
+        if self._replies:
+            for release in self._replies:
+                release()
+        entry.in_flight.give_back()
 
     def _release_upload(self) -> None:
         self._entry.uploads.give_back(self.call.peer, self.upload_bytes)

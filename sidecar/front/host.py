@@ -24,31 +24,38 @@ class Host:
         self._starts = starts
 
     async def call(self, call: Call, model: str, revision: str) -> bytes:
-        with self.use(call, model, revision) as copy:
+        copy = self.use(call, model, revision)
+        try:
             if copy.step:
                 await self.take_turn(copy, call, model)
-            name = wire.name_field(copy.name)
-            try:
-                reply = await self.triton.unary(
-                    call.method, call.payload, call.metadata, call.timeout_s(), name
-                )
-            except CallError as error:
-                raise await reported(error, copy, model, revision) from None
+            reply = await self.triton.unary(
+                call.method, call.payload, call.metadata, call.timeout_s(), copy.names[0]
+            )
+        except BaseException as error:
+            raise await failed(error, copy, model, revision) from None
+        copy.end()
         match call.method:
             case "ModelConfig":
                 return _config_for_client(reply, model, revision)
             case "ModelReady" | "ModelStatistics":
                 return reply
-        return wire.renamed(reply, copy.name, model)
+        return wire.replaced(reply, *copy.names)
 
     async def take_turn(self, copy: CopyUse, call: Call, model: str) -> None:
         await copy.take_turn(partial(self._starts.announce, call, model))
 
 
-async def reported(error: CallError, copy: CopyUse, model: str, revision: str) -> CallError:
+async def failed(error: BaseException, copy: CopyUse, model: str, revision: str) -> BaseException:
+    """End a use of a copy that has failed. Returns what to raise."""
+    try:
+        # Any other kind of error is the link's or this process's, and not Triton's.
+        return await _reported(error, copy, model, revision) if type(error) is CallError else error
+    finally:
+        copy.end(error)
+
+
+async def _reported(error: CallError, copy: CopyUse, model: str, revision: str) -> CallError:
     """Report Triton's error to the node. It becomes a refusal only if Triton confirms one."""
-    if type(error) is not CallError:
-        return error  # It is the link's, not Triton's.
     details = for_client(error.details, model, revision)
     match await copy.report(error.details, may_be_refusal=error.code in _OF_REFUSALS):
         case Verdict.UNLOADED:

@@ -15,25 +15,20 @@ class Bounds:
     """A limit on requests and one on their bytes, each shared fairly between models."""
 
     def __init__(self, doing: str, requests: tuple[int, str], size: tuple[int, str]) -> None:
-        self._doing, self.limit_requests, self.limit_bytes = doing, requests[0], size[0]
-        self._requests, self._requests_flag = Shares(requests[0]), requests[1]
-        self._bytes, self._bytes_flag = Shares(size[0]), size[1]
-
-    def claim(self, model: str, size_bytes: int) -> None:
-        if not self._requests.claim(model, 1):
-            raise self._full(model, f"{self._requests.total} requests", self._requests_flag)
-        if not self._bytes.claim(model, size_bytes):
-            self._requests.give_back(model, 1)
-            raise self._full(model, humanize.size(self._bytes.total), self._bytes_flag)
-
-    def give_back(self, model: str, size_bytes: int) -> None:
-        self._requests.give_back(model, 1)
-        self._bytes.give_back(model, size_bytes)
+        self._doing = doing
+        self.requests, self._requests_flag = Shares(requests[0]), requests[1]
+        self.bytes, self._bytes_flag = Shares(size[0]), size[1]
 
     def charge(self, model: str, size_bytes: int) -> Callable[[], None]:
         """Count bytes that are here already, until the function returned is called."""
-        self._bytes.take(model, size_bytes)
-        return lambda: self._bytes.give_back(model, size_bytes)
+        self.bytes.take(model, size_bytes)
+        return lambda: self.bytes.give_back(model, size_bytes)
+
+    def too_many(self, model: str) -> Full:
+        return self._full(model, f"{self.requests.total} requests", self._requests_flag)
+
+    def too_much(self, model: str) -> Full:
+        return self._full(model, humanize.size(self.bytes.total), self._bytes_flag)
 
     def _full(self, model: str, amount: str, flag: str) -> Full:
         details = f"this node has {amount} {self._doing}, and no more room for {model} ({flag})"
@@ -66,17 +61,22 @@ class Claim:
     __slots__ = ("_bounds", "_model", "_size_bytes")
 
     def __init__(self, bounds: Bounds, model: str, size_bytes: int) -> None:
-        bounds.claim(model, size_bytes)
+        if not bounds.requests.claim(model, 1):
+            raise bounds.too_many(model)
+        if not bounds.bytes.claim(model, size_bytes):
+            bounds.requests.give_back(model, 1)
+            raise bounds.too_much(model)
         self._bounds: Bounds | None = bounds
         self._model, self._size_bytes = model, size_bytes
 
     def move_to(self, bounds: Bounds) -> None:
         if bounds is not self._bounds:
-            bounds.claim(self._model, self._size_bytes)
+            Claim(bounds, self._model, self._size_bytes)  # This one takes it over.
             self.release()
             self._bounds = bounds
 
     def release(self) -> None:
         if bounds := self._bounds:
             self._bounds = None
-            bounds.give_back(self._model, self._size_bytes)
+            bounds.requests.give_back(self._model, 1)
+            bounds.bytes.give_back(self._model, self._size_bytes)

@@ -19,7 +19,7 @@ from sidecar.calls.errors import CallError, Lost, Refused, from_peer
 _CONNECT_S = 1.5
 _HEADROOM_BYTES = 64 * 1024
 _IDLE_S = 60.0
-_NOTICED_S = 0.1  # gRPC may fail a call an instant before it gives the channel a new state.
+NOTICED_S = 0.1  # gRPC may fail a call an instant before its connection is seen to end.
 # Pings find a frozen or unreachable peer within 2 s. Triton would hang up on them.
 _PEER_OPTIONS = (
     ("grpc.keepalive_time_ms", 300),
@@ -160,7 +160,7 @@ class Link:
 
     async def _broke(self, connects: int) -> bool:
         """Whether the connection of that number is gone."""
-        until = time.monotonic() + _NOTICED_S
+        until = time.monotonic() + NOTICED_S
         while self._connects == connects and self._channel.get_state() is ChannelConnectivity.READY:
             if time.monotonic() > until:
                 return False

@@ -41,19 +41,20 @@ class Router:
         self.node_id, self.routes, self.host, self.peers = node_id, routes, host, peers
         self.limits = limits
         self._serving, self._metrics, self._counter = serving, metrics, counter
+        self._specs = fleet.specs
         self._node = EntryNode(node_id, fleet, routes.get, random.random, max_wait_s)
 
     def call(self, call: Call) -> Awaitable[bytes]:
         model = self.model_of(call)
         if call.hop:
             return self._serve_peer(call, model)
-        request = Request(self._node, model, call.payload, requests.reader_for(call))
+        request = Request(self._node, model, call.payload, requests.READERS[call.method])
         claim = Claim(self.limits.in_flight, model, len(call.payload) + call.held_bytes)
         return self.deliver(call, model, request, self.send, claim)
 
     def model_of(self, call: Call) -> str:
         model = requests.model_of(call)
-        call.known_model = model if model in self._node.fleet.specs else ""
+        call.known_model = model if model in self._specs else ""
         return model
 
     def route(self, model: str) -> Route:
@@ -64,7 +65,7 @@ class Router:
     def request(
         self, call: Call, model: str, prefers: Callable[[Holder], bool] | None = None
     ) -> Request:
-        return Request(self._node, model, call.payload, requests.reader_for(call), prefers)
+        return Request(self._node, model, call.payload, requests.READERS[call.method], prefers)
 
     def send(self, call: Call, model: str, holder: Holder) -> Awaitable[bytes]:
         if holder.node == self.node_id:
@@ -111,7 +112,7 @@ class Router:
         view may be behind, or of a release that knows no versions."""
         route = self.routes.get(model)
         if route and route.mixed:
-            version, step = requests.reader_for(call)(call.payload)
+            version, step = requests.READERS[call.method](call.payload)
             having = route.to_version(version).holders
             lacking = {(h.node, h.revision) for h in route.holders if h not in having}
             if (self.node_id, call.hop) in lacking and (step is None or step.start):

@@ -60,8 +60,7 @@ class Service:
             self._methods[f"{kind}SharedMemoryUnregister"] = _nothing
 
     def call(self, call: Call) -> Awaitable[bytes]:
-        method = self._methods.get(call.method) or _refused("triton-mesh does not know this call")
-        return method(call)
+        return self._methods.get(call.method, _unknown)(call)
 
     async def _model_ready(self, call: Call) -> bytes:
         router = self._router
@@ -107,6 +106,9 @@ def _refused(why: str) -> Method:
         raise CallError(StatusCode.UNIMPLEMENTED, f"{call.method} is refused: {why}")
 
     return refuse
+
+
+_unknown = _refused("triton-mesh does not know this call")
 
 
 async def _nothing(_: Call) -> bytes:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from sidecar.base.concurrency import Pulse
+from sidecar.calls.call import Call
 
 _AGE_JITTER = 1.1  # gRPC's own.
 _GONE_S = 1.0
@@ -20,17 +21,14 @@ _LONGEST_HOLD_S = 0.15
 class GracefulShutdown:
     def __init__(self, max_connection_age_s: float) -> None:
         self._age_s = max_connection_age_s
-        self._called_at = 0.0
+        self.called_at = 0.0  # When a client's call last came.
         self.holding = False
         self.exiting = False
         self.on_exit: set[Callable[[], None]] = set()
         self._released = Pulse()
 
-    def note_call(self) -> None:
-        self._called_at = time.monotonic()
-
-    async def replies_released(self) -> None:
-        if self.holding:
+    async def replies_released(self, call: Call) -> None:
+        if self.holding and not call.hop:
             await self._released.until(lambda: not self.holding)
 
     async def outlast_connections(self, unlisted_at: float, deadline: float) -> None:
@@ -50,8 +48,8 @@ class GracefulShutdown:
         soon as this returns. The replies follow the GOAWAY."""
         self.holding = True
         started = time.monotonic()
-        if started - self._called_at < _GONE_S:
-            self._called_at = started
+        if started - self.called_at < _GONE_S:
+            self.called_at = started
             await self._quiet(_LULL_S, started + _LONGEST_HOLD_S)
         asyncio.get_running_loop().call_later(_LULL_S, self._release)
 
@@ -60,5 +58,5 @@ class GracefulShutdown:
         self._released.fire()
 
     async def _quiet(self, for_s: float, deadline: float) -> None:
-        while (left_s := min(self._called_at + for_s, deadline) - time.monotonic()) > 0:
+        while (left_s := min(self.called_at + for_s, deadline) - time.monotonic()) > 0:
             await self._released.wait(left_s)

@@ -19,7 +19,7 @@ from mesh.traffic.request import Request
 from mesh.traffic.routing import Holder
 from mesh.traffic.stream import Effect, Settle, Start, StreamOrder, Write
 from sidecar.base.concurrency import Pulse
-from sidecar.calls import compression, requests, wire
+from sidecar.calls import compression, requests
 from sidecar.calls.call import Call
 from sidecar.calls.envelope import LAST
 from sidecar.calls.errors import CallError, Refused
@@ -43,7 +43,7 @@ class _Pending:
     id: str = ""
     model: str = ""
     decoupled: bool = False
-    hides_empty_final: bool = False
+    hides_empty_final: bool = False  # The mesh asked for it, and the caller did not.
     claim: Claim | None = None
     request: Request | None = None  # While it is being routed.
     ends_stream: StreamEnded | None = None
@@ -136,7 +136,7 @@ class Session:
             if not head.parameters[_EMPTY_FINAL].bool_param:
                 # Without that last, empty reply there is no telling when a decoupled model is done.
                 call.payload += _ASK_FOR_EMPTY_FINAL
-                pending.hides_empty_final = route.decoupled
+                pending.hides_empty_final = True
         pending.claim = Claim(bounds, model, len(message))
         return self._order.arrived(pending.number, len(message), model, step, pending.decoupled)
 
@@ -201,18 +201,23 @@ class Session:
                 reply.error_message = for_client(reply.error_message, model, holder.revision)
             await sink(reply, last)
 
-        with self._router.host.use(call, model, holder.revision) as copy:
+        copy = self._router.host.use(call, model, holder.revision)
+        try:
             if copy.step:
                 await self._router.host.take_turn(copy, call, model)
-            lane, name = self._lanes.to(model, holder, local=True), wire.name_field(copy.name)
-            try:
-                await lane.exchange(call, name, pending.id, sent, renamed, not copy.decoupled)
-            except StreamEnded as error:
-                await copy.report(error.details, may_be_refusal=False)
-                details = for_client(error.details, model, holder.revision)
-                raise StreamEnded(error.code, details) from None
-            except CallError as error:
-                raise await host.reported(error, copy, model, holder.revision) from None
+            lane, (name, _) = self._lanes.to(model, holder, local=True), copy.names
+            await lane.exchange(call, name, pending.id, sent, renamed, not copy.decoupled)
+        except StreamEnded as error:
+            # Other requests of the stream end with it, and none may be offered again.
+            await host.failed(
+                CallError(StatusCode.INTERNAL, error.details), copy, model, holder.revision
+            )
+            raise StreamEnded(
+                error.code, for_client(error.details, model, holder.revision)
+            ) from None
+        except BaseException as error:
+            raise await host.failed(error, copy, model, holder.revision) from None
+        copy.end()
         return b""
 
     async def _take_reply(self, pending: _Pending, reply: Any, last: bool) -> None:
@@ -222,14 +227,17 @@ class Session:
         if reply.error_message:  # A model's own error has no code in a stream.
             pending.admission.count(CallError(StatusCode.UNKNOWN, reply.error_message))
         elif last and pending.hides_empty_final and not response.outputs:
-            return
+            route = self._router.routes.get(pending.model)  # It may have learnt more since.
+            if pending.decoupled or (route and route.decoupled):
+                return
         if last and self._opening.hop and not is_final(response):
             response.parameters[LAST].bool_param = True
         data = reply.SerializeToString()
-        if not pending.decoupled:  # It may have to wait for the replies ahead of it.
+        if effects := self._order.replied(pending.number, data):
+            self._carry_out(effects)
+        else:  # It waits for the replies ahead of it.
             pending.admission.hold_reply(len(data))
-        self._carry_out(self._order.replied(pending.number, data))
-        del reply, response, data  # A traceback may keep this frame until a collection.
+        del reply, response, data, effects  # A traceback may keep this frame until a collection.
         await self._flush()
 
     def _error_reply(self, pending: _Pending, error: CallError) -> bytes:

@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
+from mesh import humanize
 from sidecar.base import channels
 from sidecar.calls import compression, requests
 from sidecar.calls.errors import CallError
@@ -23,7 +24,7 @@ def of_service(
     service: Any, servicer: object, limit_bytes: int, screen: Screen | None = None
 ) -> grpc.GenericRpcHandler:
     """For a service's descriptor, and an object with its methods as grpcio's servicers have them.
-    They may raise `CallError`. No request may inflate past `limit_bytes`."""
+    They may raise `CallError`. No request may be, or inflate to, more than `limit_bytes`."""
 
     def handler(method: Any) -> "grpc.RpcMethodHandler[bytes, bytes]":
         serve, request_type = getattr(servicer, method.name), GetMessageClass(method.input_type)
@@ -72,12 +73,10 @@ def end_with(error: CallError, context: Context, for_peer: bool = False) -> None
 
 
 def _plain(message: bytes, limit_bytes: int) -> bytes:
-    if not compression.is_compressed(message):
-        return message
     plain = bytearray()
-    for piece in compression.inflated(message):
-        plain += piece
-        if len(plain) > limit_bytes:
-            details = "the request, decompressed, is too large for this call"
+    for piece in compression.inflated(message) if compression.is_compressed(message) else [message]:
+        if len(plain) + len(piece) > limit_bytes:
+            details = f"this call takes no message of more than {humanize.size(limit_bytes)}"
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
+        plain += piece
     return bytes(plain)

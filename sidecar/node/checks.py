@@ -12,18 +12,22 @@ from sidecar.triton.control import Loaded, Triton, TritonAway, TritonError
 from sidecar.triton.names import triton_name
 
 _ANSWER_S = 2.0  # A caller waits meanwhile.
+MISSED_AFTER_S = 0.9  # Triton waits a second for a process before it calls it unhealthy.
 _COUNTED_S = 0.1  # Triton counts a request only after it has replied.
 
 
 class CopyChecks:
     def __init__(self, triton: Triton, model: str, revision: Revision) -> None:
-        self.dropped = 0  # Requests that were cancelled or timed out, perhaps before they ran.
+        # The node's own count of the copy's inference requests, to set against Triton's.
+        self.answered = 0
+        self.dropped = 0  # Cancelled or timed out, perhaps before they ran.
+        self.left_queue = 0  # Of those, the ones that a later answer shows to have gone.
         self._triton = triton
         self._parts = {triton_name(model, revision, part): part for part in revision.parts}
         self._asking = asyncio.Lock()
         self._asked_at, self._serving = 0.0, Evidence()
         self._queue_limit: int | None = None
-        self._unexplained = dict.fromkeys(self._parts, 0)
+        self._unexplained = {name: 0 for name, p in self._parts.items() if p.backend == "python"}
 
     async def serving(self) -> Evidence:
         """Whether Triton is live and has the copy. Errors that come together share one answer."""
@@ -46,25 +50,38 @@ class CopyChecks:
                     self._queue_limit = min(_queue_limits(configs), default=0)
         return self._queue_limit or 0
 
-    async def process_died(self) -> bool:
-        """Newer Tritons say so when asked if the model is ready. Older ones only count a request
-        that found no process as failed without an execution, which a model cannot bring about."""
+    async def process_died(self, waited_s: float) -> bool:
+        """`waited_s` is how long the request that says so has taken.
+
+        Newer Tritons call such a model unready. Older ones only count a request that found no
+        process as failed without an execution, as they do one that was dropped from the queue.
+        """
         with suppress(TritonError):
-            for name in (name for name, part in self._parts.items() if part.backend == "python"):
-                # Twice, as a failure and its execution are not counted at the same instant.
-                counts = [await self._failures_unexplained(name) for _ in range(2)]
-                before, self._unexplained[name] = self._unexplained[name], min(counts)
-                if min(counts) > before or not await self._triton.ready(name):
+            for name, before in self._unexplained.items():
+                if waited_s >= MISSED_AFTER_S:
+                    # Twice, as a failure and its execution are not counted at the same instant.
+                    unexecuted = min([await self._unexecuted(name) for _ in range(2)])
+                    if unexecuted - self.dropped > before:
+                        return True
+                    # Those still in the queue have yet to be counted, and explain nothing so far.
+                    self._unexplained[name] = unexecuted - self.left_queue
+                if not await self._triton.ready(name):
                     return True
         return False
 
-    async def _failures_unexplained(self, name: str) -> int:
+    async def disregard_history(self) -> None:
+        """For a copy that has served under an earlier sidecar."""
+        with suppress(TritonError):
+            for name in self._unexplained:
+                self._unexplained[name] = await self._unexecuted(name)
+
+    async def _unexecuted(self, name: str) -> int:
         await asyncio.sleep(_COUNTED_S)
         count = 0
         for version in await self._triton.statistics(name):
             executed = sum(b.batch_size * b.compute_infer.count for b in version.batch_stats)
             count += version.inference_stats.fail.count - (executed - version.inference_count)
-        return count - self.dropped
+        return count
 
     async def _ask_if_serving(self) -> Evidence:
         main = next(iter(self._parts))

@@ -15,6 +15,7 @@ from mesh.traffic.diagnosis import Evidence, Suspicion, Verdict
 from sidecar.base.concurrency import InFlight, Pulse
 from sidecar.base.log import log
 from sidecar.base.metrics import Metrics
+from sidecar.calls.wire import name_field
 from sidecar.node.checks import CopyChecks
 from sidecar.node.sequences import OpenSequences
 from sidecar.storage import SourceError, Storage
@@ -44,9 +45,9 @@ class CopyDependencies:
 class LocalCopy:
     def __init__(self, copy: Copy, revision: Revision, dependencies: CopyDependencies) -> None:
         self.copy, self.revision = copy, revision
-        self.name = copy_name(copy.model, copy.revision)
+        # As encoded fields: its name in Triton, and the one that clients use.
+        self.names = name_field(copy_name(copy.model, copy.revision)), name_field(copy.model)
         self.in_flight = InFlight()
-        self.abandoned = 0  # Requests that were given up on, and may still be in Triton's queue.
         self.checks = CopyChecks(dependencies.triton, copy.model, revision)
         self.sequences = OpenSequences()
         self._learn(copy)
@@ -54,6 +55,7 @@ class LocalCopy:
         self._changed = Pulse()
         self._triton_gone = False
         self._deaths_reported = self._deaths_checked = 0
+        self._longest_wait_s = 0.0  # Of the requests behind the reports not yet checked.
         self._started_at = time.monotonic()
 
     def become(self, copy: Copy) -> None:
@@ -78,7 +80,7 @@ class LocalCopy:
                 replace(moved(self.copy, CopyState.UNLOADING), problem=Problem(fault, cause))
             )
 
-    async def examine(self, suspicion: Suspicion, requests_ahead: int) -> Verdict:
+    async def examine(self, suspicion: Suspicion, requests_ahead: int, waited_s: float) -> Verdict:
         """Check a suspicion with Triton, and withdraw the copy if that shows it to be lost."""
         match suspicion:
             case Suspicion.NOT_SERVING:
@@ -89,6 +91,7 @@ class LocalCopy:
             case Suspicion.PROCESS_DIED:
                 # `live` checks, as this request may be cancelled. The request waits all the same,
                 # so that its caller's next one does not go to a copy that is known to be broken.
+                self._longest_wait_s = max(self._longest_wait_s, waited_s)
                 self._deaths_reported = report = self._deaths_reported + 1
                 self._changed.fire()
                 await self._changed.until(
@@ -109,6 +112,8 @@ class LocalCopy:
         """Returns once nothing of the copy is left in Triton."""
         load = None
         try:
+            if self._is(CopyState.READY):  # Adopted.
+                await self._unless(lambda: self._triton_gone, self.checks.disregard_history())
             if self._is(CopyState.STAGING):
                 await self._stage()
             if self._is(CopyState.LOADING):
@@ -140,8 +145,9 @@ class LocalCopy:
             return self._is(CopyState.UNLOADING)
 
         async def check_process() -> None:
-            reported = self._deaths_reported
-            died = await self.checks.process_died()
+            reported, waited_s = self._deaths_reported, self._longest_wait_s
+            self._longest_wait_s = 0.0
+            died = await self.checks.process_died(waited_s)
             self._conclude(Suspicion.PROCESS_DIED, Evidence(process_died=died))
             self._deaths_checked = reported
 

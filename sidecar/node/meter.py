@@ -19,7 +19,7 @@ _KEPT_S = 60.0  # For a model that has no copy here.
 
 
 class UsageCounter:
-    """One model's use. Work at its copy runs inside `with counter:`."""
+    """One model's use. Work at its copy runs from `start` to `end`, on the monotonic clock."""
 
     __slots__ = ("_work_s", "concurrency", "in_flight", "last_used_at", "waiting")
 
@@ -28,20 +28,14 @@ class UsageCounter:
         self.concurrency = self.last_used_at = 0.0
         self._work_s = 0.0  # Since the last sample: the times of ends, less those of starts.
 
-    def start(self) -> None:
-        self._work_s -= time.monotonic()
+    def start(self, now: float) -> None:
+        self._work_s -= now
         self.in_flight += 1
 
     def end(self) -> None:
         self._work_s += time.monotonic()
         self.in_flight -= 1
         self.last_used_at = time.time()
-
-    def __enter__(self) -> None:
-        self.start()
-
-    def __exit__(self, *_: object) -> None:
-        self.end()
 
     def sample(self, elapsed_s: float) -> None:
         cut_s = self.in_flight * time.monotonic()  # As if all work ended now, and started again.

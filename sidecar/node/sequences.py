@@ -2,8 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from mesh.traffic.sequences import SequenceId, Step
@@ -13,17 +11,18 @@ _MARGIN_S = 1.0  # Triton is the one to expire a sequence; this only has to noti
 
 
 @dataclass(slots=True)
-class _Open:
+class OpenSequence:
     started_at: float
     active_at: float
     steps: int = 0
+    # Keeps later steps behind a start that is not yet on its way.
     starting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class OpenSequences:
     def __init__(self) -> None:
         self.idle_s = 0.0  # The model's limit; 0 if it keeps no state.
-        self._open: dict[SequenceId, _Open] = {}  # Least recently active first.
+        self._open: dict[SequenceId, OpenSequence] = {}  # Least recently active first.
 
     def __contains__(self, sequence: SequenceId) -> bool:
         entry = self._open.get(sequence)
@@ -41,27 +40,23 @@ class OpenSequences:
         if entry and entry.started_at <= time.monotonic() - age_s:
             del self._open[sequence]
 
-    @contextmanager
-    def running(self, step: Step) -> Iterator[asyncio.Lock]:
-        """Yields a lock that keeps later steps behind a start that is not yet on its way."""
+    def begin(self, step: Step) -> OpenSequence:
         now = time.monotonic()
-        entry = _Open(now, now) if step.start else self._open[step.sequence]
+        entry = OpenSequence(now, now) if step.start else self._open[step.sequence]
         self._open.pop(step.sequence, None)
         self._open[step.sequence] = entry
         entry.steps, entry.active_at = entry.steps + 1, now
-        ended = False
-        try:
-            yield entry.starting
-            ended = step.end  # A last step that Triton rejected has ended nothing.
-        finally:
-            entry.steps -= 1
-            entry.active_at = time.monotonic()
-            if self._open.get(step.sequence) is entry:
-                del self._open[step.sequence]
-                if not ended:
-                    self._open[step.sequence] = entry
-            self.any()
+        return entry
 
-    def _expired(self, entry: _Open) -> bool:
+    def finish(self, step: Step, entry: OpenSequence, answered: bool) -> None:
+        entry.steps -= 1
+        entry.active_at = time.monotonic()
+        if self._open.get(step.sequence) is entry:
+            del self._open[step.sequence]
+            if not (step.end and answered):  # A last step that Triton rejected has ended nothing.
+                self._open[step.sequence] = entry
+        self.any()
+
+    def _expired(self, entry: OpenSequence) -> bool:
         allowed_s = self.idle_s + (_HUNG_AFTER_S if entry.steps else _MARGIN_S)
         return time.monotonic() > entry.active_at + allowed_s

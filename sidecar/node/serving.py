@@ -3,21 +3,20 @@
 The front cannot withdraw a copy. It hands over an error's text, and is told what Triton confirms.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, ExitStack
-from types import TracebackType
-from typing import Self
+from contextlib import AbstractContextManager
+from time import monotonic
 
 from grpc import StatusCode
 
 from mesh.state import CopyState
 from mesh.traffic import diagnosis
-from mesh.traffic.diagnosis import Verdict
+from mesh.traffic.diagnosis import Suspicion, Verdict
 from mesh.traffic.sequences import Step
 from sidecar.calls import requests
 from sidecar.calls.call import Call
 from sidecar.calls.errors import CallError, NotOpen
+from sidecar.node.checks import MISSED_AFTER_S
 from sidecar.node.copy_manager import CopyManager
 from sidecar.node.local_copy import LocalCopy
 from sidecar.node.meter import Meter, UsageCounter
@@ -29,62 +28,65 @@ _EXPIRED_IN_QUEUE = "Request timeout expired"
 
 
 class CopyUse:
-    """One request at one copy, for the length of a `with` block. The copy stays loaded so long."""
+    """One request at one copy, which stays loaded until `end` is called."""
 
-    __slots__ = ("_ahead", "_counter", "_local", "_sequence", "_starting", "name", "step")
+    __slots__ = ("_before", "_counter", "_infers", "_local", "_sequence", "names", "step")
 
-    def __init__(self, local: LocalCopy, counter: UsageCounter | None, step: Step | None) -> None:
-        self.name, self.step = local.name, step  # The name is the copy's in Triton.
-        self._local, self._counter = local, counter
+    def __init__(
+        self, local: LocalCopy, counter: UsageCounter | None, step: Step | None, infers: bool
+    ) -> None:
+        self.names, self.step = local.names, step
+        self._local, self._counter, self._infers = local, counter, infers
+        now, checks, in_flight = monotonic(), local.checks, local.in_flight
+        self._before = now, in_flight.held, checks.answered, checks.dropped
+        in_flight.held += 1
+        if counter:
+            counter.start(now)
+        if step:
+            self._sequence = local.sequences.begin(step)
 
     @property
     def decoupled(self) -> bool:
         return self._local.decoupled
 
-    def __enter__(self) -> Self:
-        local = self._local
-        self._ahead = local.in_flight.held + local.abandoned
-        local.in_flight.take()
-        if self._counter:
-            self._counter.start()
+    def end(self, error: BaseException | None = None) -> None:
+        if self._infers and error is None:
+            self._note_answer()
+        elif self._infers and (not isinstance(error, CallError) or error.code in _DROPPED):
+            self._local.checks.dropped += 1
         if self.step:
-            self._sequence = ExitStack()
-            self._starting = self._sequence.enter_context(local.sequences.running(self.step))
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        at: TracebackType | None,
-    ) -> None:
-        local = self._local
-        if error is None:
-            local.abandoned = 0  # Those ahead of this request have left the queue.
-        elif not isinstance(error, CallError) or error.code in _DROPPED:
-            local.abandoned += 1
-            local.checks.dropped += 1
-        if self.step:
-            self._sequence.__exit__(kind, error, at)
+            self._local.sequences.finish(self.step, self._sequence, answered=error is None)
         if self._counter:
             self._counter.end()
-        local.in_flight.give_back()
+        self._local.in_flight.give_back()
 
     async def take_turn(self, announce: Callable[[float], Awaitable[None]]) -> None:
         """For a step of a sequence. A start is announced, with the time after which a sequence
         goes idle, and the steps behind it wait for that."""
-        starting: asyncio.Lock = self._starting
-        async with starting:
+        async with self._sequence.starting:
             if self.step and self.step.start:
                 await announce(self._local.sequences.idle_s)
 
     async def report(self, text: str, may_be_refusal: bool) -> Verdict:
         """Triton has answered the request with this error."""
-        local = self._local
-        local.checks.dropped += text.endswith(_EXPIRED_IN_QUEUE)
-        if suspicion := diagnosis.suspicion_of(text, may_be_refusal):
-            return await local.examine(suspicion, max(self._ahead, local.in_flight.held - 1))
-        return Verdict.UNCONFIRMED
+        local, checks = self._local, self._local.checks
+        checks.dropped += text.endswith(_EXPIRED_IN_QUEUE)
+        if not (suspicion := diagnosis.suspicion_of(text, may_be_refusal)):
+            return Verdict.UNCONFIRMED
+        entered_at, ahead, answered, dropped = self._before
+        waited_s = monotonic() - entered_at
+        if suspicion is Suspicion.PROCESS_DIED and waited_s >= MISSED_AFTER_S:
+            self._note_answer()  # It has been through the queue.
+        elif checks.answered - answered >= max(ahead, 1):
+            return await local.examine(suspicion, 0, waited_s)  # Its turn in the queue has come.
+        ahead = max(ahead, local.in_flight.held - 1) + max(dropped - checks.left_queue, 0)
+        return await local.examine(suspicion, ahead, waited_s)
+
+    def _note_answer(self) -> None:
+        checks, dropped = self._local.checks, self._before[3]
+        checks.answered += 1
+        if dropped > checks.left_queue:
+            checks.left_queue = dropped
 
 
 class Serving:
@@ -92,7 +94,7 @@ class Serving:
         self._copies, self._meter = copies.local_copies, meter
 
     def use(self, call: Call, model: str, revision: str) -> CopyUse:
-        """Raises `NotOpen` if the copy cannot take the call. Enter the result at once."""
+        """Raises `NotOpen` if the copy cannot take the call."""
         local = self._copies.get((model, revision))
         step = requests.step_of(call) if local and local.sequences.idle_s else None
         if local and step and not step.start:
@@ -104,8 +106,9 @@ class Serving:
             for other in self._copies.values():
                 if other.copy.model == model and other is not local:
                     other.sequences.forget(step.sequence, age_s=0.0)
-        counter = None if call.method in _NOT_USE else self._meter.counter(model)
-        return CopyUse(local, counter, step)
+        infers = call.method in requests.INFERENCE
+        counter = self._meter.counter(model) if infers or call.method not in _NOT_USE else None
+        return CopyUse(local, counter, step, infers)
 
     def forget_sequence(self, call: Call, model: str, revision: str, age_s: float) -> None:
         """The sequence of this call was started on another copy, `age_s` ago."""

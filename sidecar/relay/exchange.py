@@ -125,25 +125,28 @@ class Exchange(Handler):
         if not compressed:
             admission.received(message)
         answering = self._answer(admission, message if compressed else None)
-        self._task = self._context.loop.create_task(answering)
+        self._task = asyncio.Task(answering, loop=self._context.loop, name="ModelInfer")
 
     async def _answer(self, admission: Admission, compressed: bytes | None) -> None:
+        outcome: bytes | CallError
         try:
             if compressed is not None:
                 admission.received(await admission.inflate(compressed))
                 compressed = None
-            reply = await admission.answer()
+            outcome = await admission.begin()
         except CallError as error:
-            failure = error.with_traceback(None)  # Its frames hold the payload.
+            outcome = error.with_traceback(None)  # Its frames hold the payload.
         except Exception:
             log.exception("a request has failed in the sidecar")
-            failure = CallError(StatusCode.INTERNAL, "the sidecar has failed; its log says why")
-        else:
-            self._task = None
-            self._reply(admission, reply)
-            return
+            outcome = CallError(StatusCode.INTERNAL, "the sidecar has failed; its log says why")
+        self._call.payload, shutdown = b"", self._context.entry.shutdown
+        if shutdown.holding:
+            await shutdown.replies_released(self._call)
         self._task = None
-        self._fail(failure)
+        if isinstance(outcome, bytes):
+            self._reply(admission, outcome)
+        else:
+            self._fail(outcome)
 
     def _reply(self, admission: Admission, reply: bytes) -> None:
         stream, replies, peer = self._stream, self._context.replies, self._call.peer

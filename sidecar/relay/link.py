@@ -7,11 +7,12 @@ from weakref import WeakSet
 
 from grpc import StatusCode
 
+from sidecar.base import channels
 from sidecar.base.address import Address
 from sidecar.base.tls import Certificates
 from sidecar.calls.envelope import Metadata
 from sidecar.calls.errors import CallError, Refused
-from sidecar.front.links import Link
+from sidecar.front.links import NOTICED_S, Link
 from sidecar.http2.connection import ConnectionLimits
 from sidecar.http2.frames import LARGEST, Code
 from sidecar.http2.headers import Headers
@@ -88,12 +89,14 @@ class RelayLink(Link):
                 if reset is None and _OK in reply.trailers:
                     return messages.unframed(reply.parts)
                 if not (reset and reset.unprocessed):
-                    raise self._why_not(reply, reset)
+                    raise await self._why_not(upstream, reply, reset)
             raise Refused(f"{self.address} takes no more requests")
         finally:
             self.in_flight -= 1
 
-    def _why_not(self, reply: "_Reply", reset: Reset | None) -> CallError:
+    async def _why_not(
+        self, upstream: "_Upstream", reply: "_Reply", reset: Reset | None
+    ) -> CallError:
         if reply.room_bytes < 0:
             return self._too_large()
         code, details, trailers = messages.status_of(reply.trailers)
@@ -101,6 +104,10 @@ class RelayLink(Link):
             return CallError(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")
         if code is None:
             return self._lost(reset.reason if reset else "its reply is not gRPC")
+        if not self.peer and channels.means_broken(code, details):
+            # A gRPC server that stops ends its calls in such words, and so can a model.
+            if await upstream.changed.until(lambda: upstream.http2.leaving, NOTICED_S):
+                return self._lost(details)
         return self._error_of(code, details, trailers)
 
     async def _reconnect(self) -> "_Upstream":

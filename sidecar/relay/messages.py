@@ -51,8 +51,9 @@ def unframed(parts: list[bytes], encoded: bool = False) -> bytes:
         if len(first) < PREFIX_BYTES:
             raise malformed("it is cut short")
     compressed, size_bytes = PREFIX.unpack_from(first)
-    parts[0] = first[PREFIX_BYTES:]
-    message = b"".join(parts)
+    message = parts[0] = first[PREFIX_BYTES:]
+    if len(parts) > 1:
+        message = b"".join(parts)
     parts.clear()
     if compressed and not encoded:
         raise malformed("it is compressed, and no encoding was agreed")

@@ -23,6 +23,7 @@ from sidecar.relay.endpoint import Endpoint, Flusher
 _LIMITS = ConnectionLimits(window_bytes=DEFAULT_WINDOW_BYTES, header_bytes=2**20)
 # grpcio queues a call even if it is reset at once, and all clients share that queue.
 _ABANDONED_PER_TICK = 256
+_OPEN_CALLS = 64  # On one connection, of those that need no token.
 _CALLER = caller.HEADER.encode()
 # These need no token, and grpcio has one limit on a message for all its services.
 _OPEN_TO_ALL = (b"/grpc.health.", b"/grpc.reflection.")
@@ -36,13 +37,16 @@ class Pipes:
     ) -> None:
         self._inner, self._callers, self._flusher, self._ceiling = inner, callers, flusher, ceiling
         self._endpoint: Endpoint | None = None
-        self.abandoned = 0
+        self.abandoned = self.open_calls = 0
 
     def tick(self) -> None:
         self.abandoned = 0
 
     def open(self, outer: Stream, headers: Headers, peer: str) -> Handler:
-        if self.abandoned >= _ABANDONED_PER_TICK:
+        open_to_all = any(name == b":path" and v.startswith(_OPEN_TO_ALL) for name, v in headers)
+        if self.abandoned >= _ABANDONED_PER_TICK or (
+            open_to_all and self.open_calls >= _OPEN_CALLS
+        ):
             outer.reset(Code.REFUSED_STREAM)
             return Handler()
         if self._endpoint is None or not self._endpoint.http2.can_open():
@@ -55,10 +59,7 @@ class Pipes:
         block = encode([*passed_on, (_CALLER, self._callers.stamp(peer).encode())])
         inner = self._endpoint.http2.open(_Half(outer))
         inner.send_headers(block)
-        paths = (value for name, value in headers if name == b":path")
-        if any(path.startswith(_OPEN_TO_ALL) for path in paths):
-            return _BoundedInbound(inner, self, outer)
-        return _Inbound(inner, self)
+        return _BoundedInbound(inner, self, outer) if open_to_all else _Inbound(inner, self)
 
     def close(self) -> None:
         if self._endpoint:
@@ -126,6 +127,7 @@ class _BoundedInbound(_Inbound):
     def __init__(self, other: Stream, pipes: Pipes, own: Stream) -> None:
         super().__init__(other, pipes)
         self._own, self._left_bytes = own, OPEN_CALL_BYTES
+        pipes.open_calls += 1
 
     def on_data(self, data: bytes, end: bool) -> None:
         self._left_bytes -= len(data)
@@ -133,6 +135,10 @@ class _BoundedInbound(_Inbound):
             super().on_data(data, end)
         else:
             self._own.reset(Code.ENHANCE_YOUR_CALM)  # Clients take this for RESOURCE_EXHAUSTED.
+
+    def on_close(self, reset: Reset | None) -> None:
+        self._pipes.open_calls -= 1
+        super().on_close(reset)
 
 
 def _refuse(stream: Stream, details: str) -> None:

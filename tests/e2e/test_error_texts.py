@@ -86,19 +86,38 @@ def test_a_wrong_request_whose_id_quotes_triton_is_refused_and_nothing_else(mesh
     assert_unharmed(mesh, victim)
 
 
+def test_a_model_that_claims_a_full_queue_after_waiting_in_it_runs_once(mesh, victim):
+    node, words = mesh.nodes[0], "[request id: <id_unknown>] Exceeds maximum queue size"
+    runs, hangs = len(victim.journal("runs")), len(victim.journal("hangs"))
+    with Connection(node.address) as connection:
+        ahead = connection.stub.ModelInfer.future(request("m", 1, hang=True))
+        victim.await_event("hangs", hangs + 1)
+        claim = request("m", 1, count=True, fail=words, code="UNAVAILABLE", work_ms=200)
+        behind = connection.stub.ModelInfer.future(claim)
+        wait_until(lambda: metric(node, "triton_mesh_requests_in_flight") == 2)
+        victim.switch_on("wake")
+        assert (ahead.code().name, behind.details()) == ("OK", words)
+    victim.switch_off("wake")
+    assert len(victim.journal("runs")) == runs + 1
+
+
 def test_a_dead_process_is_told_from_a_model_that_claims_one(mesh):
     controlled, [node, *_] = mesh.controlled("mortal"), mesh.nodes
     mesh.deploy(controlled.spec())
     claim = f"Stub process '{copy_of(mesh, 'mortal')}_0_0' is not healthy."
+    malformed = request("mortal", 1, claim)
+    malformed.inputs[0].datatype = "FP64"
     with Connection(node.address) as connection:
         for _ in range(2):  # Failures and cancellations, which Triton counts too.
             hung = connection.stub.ModelInfer.future(request("mortal", 1, hang=True))
             controlled.await_event("hangs", len(controlled.journal("wakes")) + 1)
             with pytest.raises(grpc.RpcError):
                 connection.stub.ModelInfer(request("mortal", 1), timeout=0.1)
+            errors_of(node, malformed)  # While the dropped request is in the queue, and after.
             hung.cancel()
+            errors_of(node, malformed)
             errors_of(node, request("mortal", 1, **{"raise": claim}))
-            errors_of(node, request("mortal", 1, fail=claim, code="INTERNAL"))
+            errors_of(node, request("mortal", 1, fail=claim, code="INTERNAL", work_ms=1000))
         assert [copy.state for copy in mesh.status("mortal").copies] == ["ready"]
         assert len(controlled.journal("loads")) == 1
         with pytest.raises(grpc.RpcError, match="is not healthy"):

@@ -214,7 +214,7 @@ def test_health_which_needs_no_token_takes_only_small_messages(entries, compress
         health = channel.unary_unary("/grpc.health.v1.Health/Check")
         padded = b"\x12\x80\x08" + bytes(1024)  # An unknown field, large enough to be compressed.
         assert health(padded, compression=compression)
-        assert health.future(padded * 8192, compression=compression).code().name == FULL
+        assert health.future(padded * 1024, compression=compression).code().name == FULL
 
 
 @pytest.mark.parametrize("streamed", [False, True], ids=["unary", "streams"])

@@ -10,6 +10,7 @@ from hyperframe import frame
 
 from sidecar.base import channels
 from sidecar.calls import caller
+from sidecar.calls.call import SERVICE
 from sidecar.calls.envelope import HOP
 from sidecar.calls.errors import CallError, Lost, Refused
 from sidecar.local.process import HOST, free_port
@@ -112,6 +113,24 @@ async def test_a_request_that_never_left_is_refused_and_one_under_way_is_lost(se
         with pytest.raises(Lost):
             await call
         await until(lambda: not service.hanging)
+
+
+async def test_a_servers_last_words_as_it_stops_mean_that_the_call_is_lost():
+    async def hang(*_):
+        arrived.set()
+        await asyncio.Future()
+
+    arrived, server = asyncio.Event(), grpc.aio.server()
+    handlers = {"ModelInfer": grpc.unary_unary_rpc_method_handler(hang)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    link = RelayLink(Flusher(), f"{HOST}:{server.add_insecure_port(f'{HOST}:0')}", MIB, peer=False)
+    await server.start()
+    call = asyncio.ensure_future(infer(link, b""))
+    await arrived.wait()
+    await server.stop(0)
+    with pytest.raises(Lost):
+        await call
+    await link.close()
 
 
 async def test_connections_age_out_under_load_without_a_failure():

@@ -30,7 +30,7 @@ def test_appending_a_name_changes_nothing_else(message, name):
     old, expected.model_name = expected.model_name, name
     for changed in (
         message + wire.field(wire.NAME, name.encode()),
-        wire.renamed(message, old, name),
+        wire.replaced(message, wire.name_field(old), wire.name_field(name)),
     ):
         assert pb.ModelInferRequest.FromString(changed) == expected
 
