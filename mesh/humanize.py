@@ -1,6 +1,8 @@
-"""Numbers as they appear in reasons."""
+"""Numbers and long texts as they appear in reasons."""
 
 from datetime import UTC, datetime
+
+_GAP = " [...] "
 
 
 def size(count_bytes: float) -> str:
@@ -28,3 +30,11 @@ def moment(at: float) -> str:
 def count(number: int, noun: str) -> str:
     plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "s"
     return f"{number} {noun if number == 1 else plural}"
+
+
+def shortened(text: str, length: int) -> str:
+    """Cut in the middle: an error tends to name its kind first, and its cause last."""
+    if len(text) <= length:
+        return text
+    kept = (length - len(_GAP)) // 2
+    return text[:kept] + _GAP + text[len(text) - kept :]

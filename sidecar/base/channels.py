@@ -11,6 +11,7 @@ from sidecar.base.concurrency import mark_seen
 from sidecar.base.tls import Certificates
 
 LARGEST_MESSAGE_BYTES = 2**31 - 1
+_ERROR_BYTES = 4 * 2**20  # An error can be a whole traceback, or a compiler's output.
 _BROKEN_CODES = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.UNKNOWN,
@@ -51,7 +52,8 @@ def options(max_message_bytes: int, *extra: tuple[str, int]) -> list[tuple[str, 
     return [
         ("grpc.max_receive_message_length", max_message_bytes),
         ("grpc.max_send_message_length", -1),
-        ("grpc.max_metadata_size", 64 * 1024),  # Errors can be whole tracebacks.
+        ("grpc.max_metadata_size", _ERROR_BYTES),
+        ("grpc.absolute_max_metadata_size", _ERROR_BYTES + 1),
         ("grpc.enable_http_proxy", 0),
         # A server that returns should be found at once, and never under another channel's backoff.
         ("grpc.initial_reconnect_backoff_ms", 100),

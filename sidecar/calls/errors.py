@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from grpc import StatusCode
 
+from mesh import humanize
 from mesh.traffic.routing import Holder
 from sidecar.calls.envelope import HOLDERS, OUTCOME, Metadata
 
 _HINTS = 8
-_DETAILS_BYTES = 2000  # Escaped, a status must fit in the 8 KiB of trailers that clients accept.
+_STATUS_BYTES = 6000  # Escaped, a status must fit in the 8 KiB of trailers that clients accept.
 
 
 class CallError(Exception):
@@ -22,10 +23,11 @@ class CallError(Exception):
         self.code, self.details = code, details
 
     def brief(self) -> str:
-        escaped = sum(1 if 32 <= byte < 127 else 3 for byte in self.details.encode())
-        if escaped <= 3 * _DETAILS_BYTES:
-            return self.details
-        return self.details.encode()[:_DETAILS_BYTES].decode(errors="ignore") + "..."
+        """The details, or as much of both their ends as a status can carry."""
+        text = humanize.shortened(self.details, _STATUS_BYTES)
+        while sum(1 if 32 <= b < 127 and b != 37 else 3 for b in text.encode()) > _STATUS_BYTES:
+            text = humanize.shortened(self.details, len(text) * 2 // 3)
+        return text
 
     def trailers(self) -> Metadata:
         """What the entry node needs to raise the same error again."""

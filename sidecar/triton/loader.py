@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
+from mesh import humanize
 from mesh.fleet import Slot
 from mesh.footprint import instances
 from mesh.spec import Spec
@@ -94,4 +95,5 @@ def _tidy(cause: str) -> str:
     cause = re.sub(
         r"^load failed for model '[^']*': version \d+ is at UNAVAILABLE state: ", "", cause
     )
-    return " ".join(cause.removeprefix("Internal: ").split()).rstrip(";")[:_CAUSE_LENGTH]
+    cause = " ".join(cause.removeprefix("Internal: ").split()).rstrip(";")
+    return humanize.shortened(cause, _CAUSE_LENGTH)

@@ -1,6 +1,7 @@
 """A load that fails is tried again, within a budget, and explains itself."""
 
 import json
+import re
 
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -40,6 +41,16 @@ def test_a_caller_gets_the_cause_instead_of_waiting_out_the_backoff(mesh):
             mesh.ask("corrupt")
     assert len(controlled.journal("loads")) == 1
     assert [node.get("/ready")[0] for node in mesh.nodes] == [200, 200]
+
+
+def test_a_load_error_of_60_kb_keeps_both_its_ends_in_status_and_for_callers(mesh):
+    controlled = mesh.controlled("wordy")
+    controlled.write(broken=True, warnings=6000)
+    mesh.apply(controlled.spec(retry=ONCE))
+    both_ends = r"RuntimeError: a warning .* \[\.\.\.\] .*the weights are corrupt"
+    assert re.fullmatch(both_ends, mesh.await_state("wordy", "failed").failure.cause)
+    with pytest.raises(InferenceServerException, match=both_ends):
+        mesh.ask("wordy")
 
 
 def test_requests_revive_a_failed_model_only_once_its_files_have_changed(mesh):

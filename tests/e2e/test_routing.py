@@ -77,6 +77,13 @@ def test_a_models_own_error_goes_back_unchanged(connection, code):
     assert error_of(ask, connection, "m", parameters=failing) == (code, "no such customer")
 
 
+@pytest.mark.parametrize("filler", ["x", "%", "é"])
+def test_a_models_error_of_100_kb_reaches_the_caller_with_both_its_ends(connection, filler):
+    failing = {"fail": f"first {filler * 100_000} last", "code": "INTERNAL"}
+    code, message = error_of(ask, connection, "m", parameters=failing)
+    assert (code, message[:6], message[-5:]) == ("INTERNAL", "first ", " last")
+
+
 def test_unknown_models_and_copy_names_are_not_found(mesh, connection):
     for name in ("nope", "", f"m__{mesh.status('m').serving_revision}"):
         assert error_of(ask, connection, name)[0] == "NOT_FOUND"

@@ -19,7 +19,8 @@ class TritonPythonModel:
         while (self.switches / "hold-loads").exists() or (self.switches / f"hold-{label}").exists():
             time.sleep(0.02)
         if script["broken"] or (self.switches / "broken").exists():
-            raise RuntimeError("the weights are corrupt")
+            preamble = "a warning\n" * script["warnings"]
+            raise RuntimeError(f"{preamble}the weights are corrupt")
 
     def finalize(self):
         self.note("unloads")

@@ -18,13 +18,14 @@ class ControlledModel:
     def source(self, label="v1"):
         return self.root / "sources" / label / self.name
 
-    def write(self, label="v1", *, at=None, broken=False, instances=1, config=""):
+    def write(self, label="v1", *, at=None, broken=False, instances=1, config="", warnings=0):
         folder = at or self.source(label)
         (folder / "1").mkdir(parents=True, exist_ok=True)
         group = f"instance_group [{{ kind: KIND_CPU, count: {instances} }}]\n"
         (folder / "config.pbtxt").write_text(f'name: "{self.name}"\n{echo.CONFIG}{group}{config}')
         shutil.copy(Path(__file__).with_name("controlled_model.py"), folder / "1" / "model.py")
         script = {"switches": str(self.switches), "label": label, "broken": broken}
+        script["warnings"] = warnings  # Lines before the cause, in the error of a broken one.
         (folder / "1" / "script.json").write_text(json.dumps(script))
         return folder
 
