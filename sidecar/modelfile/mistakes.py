@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+TOO_DEEP = "this is nested too deeply to be a model. Check the file."
+
 Field = tuple[str | int, ...]  # The keys and list positions that lead to a value.
 
 _URL = re.compile(r"://\S+")

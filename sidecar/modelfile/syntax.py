@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import yaml
 
-from sidecar.modelfile.mistakes import Mistake, ModelFileError
+from sidecar.modelfile.mistakes import TOO_DEEP, Mistake, ModelFileError
 
 # The base loaders give no scalar a type, so `007` and `no` stay as they were written.
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_DEEPEST = 200  # Far past any model, and well short of what the parser's stack takes.
 _BLANK = re.compile(r"\s*")
 _ESCAPE = re.compile(r"\\(?:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|.)", re.IGNORECASE)
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
@@ -30,10 +32,25 @@ def documents(file: str, text: str) -> Iterator[tuple[yaml.Node, int]]:
         text = _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), text)
     for piece, first_line in _json_values(text) or [(text, 1)]:
         try:
+            if (line := _too_deep_at(piece)) is not None:
+                raise ModelFileError([Mistake(file, first_line + line, "", TOO_DEEP)])
             for node in yaml.compose_all(piece, _LOADER):
                 yield node, first_line
         except yaml.MarkedYAMLError as error:
             raise ModelFileError([_explain(file, piece, first_line, error)]) from None
+
+
+def _too_deep_at(text: str) -> int | None:
+    """The C parser builds nodes by recursion, and would overflow its stack. It reads events in
+    a loop."""
+    depth = 0
+    with suppress(yaml.YAMLError):  # It is reported in its turn, after the documents before it.
+        for event in yaml.parse(text, _LOADER):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > _DEEPEST:
+                return int(event.start_mark.line)
+    return None
 
 
 def _json_values(text: str) -> list[tuple[str, int]]:
@@ -45,7 +62,7 @@ def _json_values(text: str) -> list[tuple[str, int]]:
             return []
         try:
             _, end = decoder.raw_decode(text, start)
-        except ValueError:
+        except (ValueError, RecursionError):
             return []
         line += text.count("\n", at, start)
         # YAML takes all of JSON but tabs and surrogate pairs.

@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 import yaml
 
-from sidecar.modelfile.mistakes import Field, Mistake, dotted
+from sidecar.modelfile.mistakes import TOO_DEEP, Field, Mistake, dotted
 
 Value: TypeAlias = "Table | Items | str | None"
 
@@ -58,7 +58,7 @@ class Builder:
             if self._built[node] is None:
                 self._note(node, field, "this anchor is used inside itself. Remove the alias.")
         elif len(field) > _MAX_DEPTH:
-            self._note(node, (), "this is nested too deeply to be a model. Check the file.")
+            self._note(node, (), TOO_DEEP)
         else:
             self._built[node] = None
             make = self._table if isinstance(node, yaml.MappingNode) else self._items

@@ -399,3 +399,11 @@ def test_what_is_exported_reads_back_the_same(exported: list[Spec]) -> None:
         check(spec)
     with tempfile.TemporaryDirectory() as folder:
         assert read([saved(write(exported), f"{folder}/m.yaml")]) == exported
+
+
+@pytest.mark.parametrize("depth", [2000, 200_000])
+@pytest.mark.parametrize(("opener", "closer"), [("[", "]"), ("[", ""), ('{"a":', "}"), ("- ", "")])
+def test_endless_nesting_gets_a_message(tmp_path, depth, opener, closer):
+    (path := tmp_path / "m.yaml").write_text(opener * depth + "1" + closer * depth)
+    with pytest.raises(modelfile.ModelFileError, match=r"m\.yaml:1: this is nested too deeply"):
+        modelfile.read([str(path)])
