@@ -52,11 +52,21 @@ def unloaded(spec: Spec) -> Spec:
     return spec if spec.unloaded else retried(replace(spec, unloaded=True))
 
 
-def rollback(fleet: Fleet, model: str) -> Rollback | None:
-    """Where a rollback goes: to the serving revision during a rollout, else to the previous one."""
+def rollback(fleet: Fleet, model: str, to: str = "") -> Rollback | None:
+    """Where a rollback goes: to the serving revision during a rollout, else to the previous one.
+    `to` chooses between the two."""
     status = fleet.status(model)
-    back = status and (status.serving or status.previous)
+    known = (status.serving, status.previous) if status else ()
+    back = next((revision for revision in known if revision and to in ("", revision.id)), None)
     if not (status and back):
         return None
     resident = any(copy.revision == back.id for copy in fleet.copies(model))
-    return Rollback(back, needs_files=not (status.serving and resident))
+    return Rollback(back, needs_files=not (back is status.serving and resident))
+
+
+def aims_at(fleet: Fleet, model: str, revision: str) -> bool:
+    """Whether the latest spec already leads to this revision."""
+    spec, status = fleet.specs[model], fleet.status(model)
+    if status and status.generation == spec.generation:
+        return status.target is not None and status.target.id == revision
+    return spec.rollback_to == revision

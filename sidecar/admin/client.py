@@ -44,6 +44,10 @@ class AdminClient:
         """Delete, Retry, Reload or Rollback."""
         return str(self._call(method, pb.ModelRequest(model=model)).message)
 
+    def rollback_to(self, model: str, revision: str) -> str:
+        request = pb.RollbackRequest(model=model, revision=revision)
+        return str(self._call("RollbackTo", request).message)
+
     def drain(self, wait: bool = False, cancel: bool = False) -> Iterator[pb.DrainProgress]:
         return self._stream("Drain", pb.DrainRequest(wait=wait, cancel=cancel))
 
@@ -92,7 +96,8 @@ class AdminClient:
         except grpc.RpcError as error:
             details = error.details() or error.code().name
             if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-                details = f"{self.server} is not a triton-mesh sidecar. Check --server."
+                details = f"{self.server} is not a triton-mesh sidecar, or too old a one for this."
+                details += " Check --server."
             elif channels.broke(error):
                 details = f"cannot reach a sidecar at {self.server}: {channels.brief(error)}"
                 details += ". Start one with `triton-mesh dev`, or set --server."

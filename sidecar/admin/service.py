@@ -86,6 +86,13 @@ class Admin:
     async def Rollback(self, request: pb.ModelRequest, context: Context) -> pb.ChangeResponse:
         return pb.ChangeResponse(message=await self._specs.rollback(request.model))
 
+    async def RollbackTo(self, request: pb.RollbackRequest, context: Context) -> pb.ChangeResponse:
+        if not request.revision:
+            raise CallError(StatusCode.INVALID_ARGUMENT, "the revision to go back to is empty")
+        return pb.ChangeResponse(
+            message=await self._specs.rollback(request.model, request.revision)
+        )
+
     async def Drain(
         self, request: pb.DrainRequest, context: Context
     ) -> AsyncIterator[pb.DrainProgress]:

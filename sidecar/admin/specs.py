@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
+from functools import partial
 
 from grpc import StatusCode
 
@@ -20,6 +21,7 @@ from sidecar.records.writer import Writer
 from sidecar.storage import SourceError, Storage
 
 _TRIES = 10
+_REPEAT = "It is safe to repeat."
 _BOOKKEEPING = ("recipe", "generation", "rollback_to")
 _IN_FILES = {
     "min_copies": "copies.min",
@@ -66,26 +68,34 @@ class Specs:
         await self.edit(model, rules.reloaded)
         return f"{model} will be read from its source again"
 
-    async def rollback(self, model: str) -> str:
+    async def rollback(self, model: str, to: str = "") -> str:
         seen, status = self._view.fleet.specs.get(model), self._view.fleet.status(model)
         if seen is None:
             raise unknown_model(model)
+        if to and changes.aims_at(self._view.fleet, model, to):
+            await self.edit(model, partial(_unchanged, seen))  # The view may be stale.
+            return f"{model} is at revision {to} already, or on its way there"
         if status is None or status.generation != seen.generation:
             details = f"the planner has yet to see the latest spec of {model}. Try again."
             raise CallError(StatusCode.UNAVAILABLE, details)
-        rollback = changes.rollback(self._view.fleet, model)
+        rollback = changes.rollback(self._view.fleet, model, to)
         if rollback is None:
-            raise CallError(StatusCode.FAILED_PRECONDITION, f"{model} has no earlier revision")
+            details = f"{model} has no earlier revision"
+            if to and (earlier := [r.id for r in (status.serving, status.previous) if r]):
+                details += f" {to[:40]}. It can go back to {' or '.join(earlier)}."
+            raise CallError(StatusCode.FAILED_PRECONDITION, details)
         back = rollback.revision
         if rollback.needs_files:
             await self._require_files(model, back.id, back.recipe, back.digest)
 
         def roll_back(spec: Spec) -> Spec:
-            if spec != seen:
-                raise CallError(StatusCode.ABORTED, f"{model} was changed meanwhile. Try again.")
-            return rules.rolled_back(spec, back.recipe, back.id)
+            return rules.rolled_back(_unchanged(seen, spec), back.recipe, back.id)
 
-        await self.edit(model, roll_back)
+        advice = (
+            "It may have been made, and a second rollback would undo it. "
+            f"Run: triton-mesh rollback {model} --to {back.id}"
+        )
+        await self.edit(model, roll_back, advice)
         return f"{model} is going back to revision {back.id} from {back.recipe.source}"
 
     async def _require_files(self, model: str, revision: str, recipe: Recipe, digest: str) -> None:
@@ -98,12 +108,19 @@ class Specs:
         details = f"cannot roll {model} back to {revision}: {cause}. Restore them, or apply others."
         raise CallError(StatusCode.FAILED_PRECONDITION, details)
 
-    async def edit(self, model: str, change: Callable[[Spec], Spec | None]) -> None:
-        [(_, before, _)] = await self._edit([model], lambda _, spec: spec and change(spec))
+    async def edit(
+        self, model: str, change: Callable[[Spec], Spec | None], advice: str = _REPEAT
+    ) -> None:
+        """`advice` is for when etcd does not say whether the change was made."""
+        [(_, before, _)] = await self._edit(
+            [model], lambda _, spec: spec and change(spec), advice=advice
+        )
         if before is None:
             raise unknown_model(model)
 
-    async def _edit(self, names: list[str], edit: Edit, dry_run: bool = False) -> list[Edited]:
+    async def _edit(
+        self, names: list[str], edit: Edit, dry_run: bool = False, advice: str = _REPEAT
+    ) -> list[Edited]:
         if self._view.loss or any(node.remembers for node in self._view.fleet.nodes.values()):
             details = (
                 "etcd has lost the mesh's records, and they are being written back. Try again."
@@ -119,7 +136,7 @@ class Specs:
                 edited += await self._swap(names[start : start + MAX_OPERATIONS], edit, dry_run)
         except EtcdError as error:
             done = f" {len(edited)} of {len(names)} models were written." if edited else ""
-            details = f"cannot make the change: {error}.{done} It is safe to repeat."
+            details = f"cannot make the change: {error}.{done} {advice}"
             raise CallError(StatusCode.UNAVAILABLE, details) from None
         return edited
 
@@ -138,6 +155,12 @@ class Specs:
 
 def unknown_model(model: str) -> CallError:
     return CallError(StatusCode.NOT_FOUND, f"there is no model named {model[:200]!r}")
+
+
+def _unchanged(seen: Spec, spec: Spec) -> Spec:
+    if spec != seen:
+        raise CallError(StatusCode.ABORTED, f"{spec.name} was changed meanwhile. Try again.")
+    return spec
 
 
 async def _checked(specs: Iterable[Spec]) -> dict[str, Spec]:

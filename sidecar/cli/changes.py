@@ -81,9 +81,19 @@ def reload(model: Model, wait: Wait = False, server: Server = DEFAULT_SERVER) ->
     _change("Reload", model, wait, server)
 
 
-def rollback(model: Model, wait: Wait = False, server: Server = DEFAULT_SERVER) -> None:
-    """Return a model to its previous revision."""
-    _change("Rollback", model, wait, server)
+def rollback(
+    model: Model,
+    wait: Wait = False,
+    server: Server = DEFAULT_SERVER,
+    to: Annotated[
+        str | None, typer.Option(metavar="REVISION", help="Go to this one. Safe to repeat.")
+    ] = None,
+) -> None:
+    """Return a model to its previous revision. A second rollback undoes the first."""
+    with connected(server) as client:
+        say(client.change("Rollback", model) if to is None else client.rollback_to(model, to))
+        if wait:
+            _wait_for(client, [model])
 
 
 def drain(

@@ -59,6 +59,11 @@ class AdminStub:
                 request_serializer=sidecar_dot_pb_dot_admin__pb2.ModelRequest.SerializeToString,
                 response_deserializer=sidecar_dot_pb_dot_admin__pb2.ChangeResponse.FromString,
                 _registered_method=True)
+        self.RollbackTo = channel.unary_unary(
+                '/tritonmesh.v1.Admin/RollbackTo',
+                request_serializer=sidecar_dot_pb_dot_admin__pb2.RollbackRequest.SerializeToString,
+                response_deserializer=sidecar_dot_pb_dot_admin__pb2.ChangeResponse.FromString,
+                _registered_method=True)
         self.Drain = channel.unary_stream(
                 '/tritonmesh.v1.Admin/Drain',
                 request_serializer=sidecar_dot_pb_dot_admin__pb2.DrainRequest.SerializeToString,
@@ -136,6 +141,13 @@ class AdminServicer:
 
     def Rollback(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RollbackTo(self, request, context):
+        """Safe to repeat, which Rollback is not: a second one undoes the first.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -222,6 +234,11 @@ def add_AdminServicer_to_server(servicer, server):
             'Rollback': grpc.unary_unary_rpc_method_handler(
                     servicer.Rollback,
                     request_deserializer=sidecar_dot_pb_dot_admin__pb2.ModelRequest.FromString,
+                    response_serializer=sidecar_dot_pb_dot_admin__pb2.ChangeResponse.SerializeToString,
+            ),
+            'RollbackTo': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollbackTo,
+                    request_deserializer=sidecar_dot_pb_dot_admin__pb2.RollbackRequest.FromString,
                     response_serializer=sidecar_dot_pb_dot_admin__pb2.ChangeResponse.SerializeToString,
             ),
             'Drain': grpc.unary_stream_rpc_method_handler(
@@ -404,6 +421,33 @@ class Admin:
             target,
             '/tritonmesh.v1.Admin/Rollback',
             sidecar_dot_pb_dot_admin__pb2.ModelRequest.SerializeToString,
+            sidecar_dot_pb_dot_admin__pb2.ChangeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollbackTo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/RollbackTo',
+            sidecar_dot_pb_dot_admin__pb2.RollbackRequest.SerializeToString,
             sidecar_dot_pb_dot_admin__pb2.ChangeResponse.FromString,
             options,
             channel_credentials,

@@ -138,7 +138,9 @@ def test_a_broken_revision_leaves_the_old_one_serving_movable_and_scalable(launc
             "m", lambda r: [(c.revision, c.state) for c in r.copies] == [(old, "ready")] * 2
         )
         loads = len(controlled.journal("loads"))
-        assert mesh.cli("rollback", "m", "--wait").returncode == 0
+        assert f"It can go back to {old}." in mesh.cli("rollback", "m", "--to=0badcafe").stderr
+        for _ in range(2):  # As after a reply that was lost.
+            assert mesh.cli("rollback", "m", f"--to={old}", "--wait").returncode == 0
         traffic.await_more()
     assert traffic.failures == []
     assert labels(traffic) == {"v1"}

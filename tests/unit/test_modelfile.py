@@ -405,5 +405,5 @@ def test_what_is_exported_reads_back_the_same(exported: list[Spec]) -> None:
 @pytest.mark.parametrize(("opener", "closer"), [("[", "]"), ("[", ""), ('{"a":', "}"), ("- ", "")])
 def test_endless_nesting_gets_a_message(tmp_path, depth, opener, closer):
     (path := tmp_path / "m.yaml").write_text(opener * depth + "1" + closer * depth)
-    with pytest.raises(modelfile.ModelFileError, match=r"m\.yaml:1: this is nested too deeply"):
-        modelfile.read([str(path)])
+    with pytest.raises(ModelFileError, match=r"m\.yaml:1: this is nested too deeply"):
+        read([str(path)])

@@ -6,7 +6,7 @@ import pytest
 
 from mesh import changes, notices
 from mesh.fleet import Key, Kind
-from mesh.spec import Recipe, Spec
+from mesh.spec import Recipe, Spec, rolled_back
 from mesh.state import ModelState
 from tests.unit.mesh.stage import Stage
 
@@ -39,6 +39,22 @@ def test_a_rollback_abandons_a_rollout_or_else_needs_the_previous_files():
     assert changes.rollback(mesh.fleet, "m") == (first, False)
     mesh.finish("m")
     assert changes.rollback(mesh.fleet, "m") == (first, True)
+
+
+def test_a_rollback_to_a_named_revision_is_done_once_however_often_it_is_asked_for():
+    mesh = Stage("a", "b")
+    mesh.serve("m")
+    first = mesh.status("m").target
+    mesh.serve("m", source="v2")
+    assert changes.rollback(mesh.fleet, "m", "another") is None
+    assert not changes.aims_at(mesh.fleet, "m", first.id)
+
+    back = rolled_back(mesh.fleet.specs["m"], first.recipe, first.id)
+    mesh.fleet.specs["m"] = back  # The planner has yet to see it.
+    assert changes.aims_at(mesh.fleet, "m", first.id)
+    mesh.put(back)
+    mesh.finish("m")
+    assert changes.aims_at(mesh.fleet, "m", first.id)
 
 
 def test_each_change_gives_one_notice_of_its_own_type_and_usage_gives_none():
