@@ -4,9 +4,10 @@ The node trusts the planner on where copies go, but not on whether they fit: the
 picture may be stale, and an unload takes time.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from mesh import humanize
 from mesh.fleet import Fleet, Slot
 from mesh.footprint import footprint
 from mesh.state import (
@@ -30,6 +31,7 @@ TRANSITIONS: Mapping[CopyState, tuple[CopyState, ...]] = {
     CopyState.FAILED: (),
 }
 _COMING = (CopyState.STAGING, CopyState.LOADING)
+_TRITON_LOADS = 4  # At a time, by default. Those behind them wait, however long.
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +70,7 @@ def moved(copy: Copy, state: CopyState) -> Copy:
         state=state,
         served=copy.served or state is CopyState.READY,
         reserved=NO_MEMORY if state is CopyState.FAILED else copy.reserved,
+        still_loading=(copy.state, state) == (CopyState.LOADING, CopyState.UNLOADING),
     )
 
 
@@ -92,7 +95,7 @@ def step(fleet: Fleet, node: Node, held: Mapping[Slot, Copy], max_loads: int) ->
     if not pending:
         return actions
     free = node.capacity - sum((copy.reserved for copy in present), NO_MEMORY)
-    slots = max_loads - sum(copy.state in _COMING for copy in present)
+    slots = max_loads - sum(copy.state in _COMING or copy.still_loading for copy in present)
     for model, order in sorted(pending, key=lambda p: (-p[1].priority, p[1].assigned_at, p[0])):
         revision = fleet.statuses[model].revision(order.revision)
         if slots <= 0 or revision is None or not order.footprint.fits(free):
@@ -113,6 +116,14 @@ def step(fleet: Fleet, node: Node, held: Mapping[Slot, Copy], max_loads: int) ->
         free -= order.footprint
         slots -= 1
     return actions
+
+
+def needs_restart(hung: Sequence[str], max_loads: int) -> str:
+    """Why a node can load nothing more, given the models whose loads are past their timeout."""
+    if len(hung) < min(max_loads, _TRITON_LOADS):
+        return ""
+    names = ", ".join(sorted(set(hung))[:_TRITON_LOADS])
+    return f"Triton is stuck in {humanize.count(len(hung), 'load')} ({names})"
 
 
 def _tend(fleet: Fleet, node: Node, copy: Copy, order: Assignment | None) -> Action | None:

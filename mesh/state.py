@@ -152,10 +152,11 @@ class Node:
     boot: str = ""  # Differs for each start of the sidecar.
     version: str = ""
     remembers: int = 0  # The revision of its view, while etcd has lost what that view holds.
+    needs_restart: str = ""  # Why its Triton, which still serves, can load nothing more.
 
     @property
     def takes_copies(self) -> bool:
-        return self.phase is Phase.SERVING and self.triton_up
+        return self.phase is Phase.SERVING and self.triton_up and not self.needs_restart
 
 
 class Fault(StrEnum):
@@ -192,6 +193,7 @@ class Copy:
     served: bool = False  # Whether it has ever been ready.
     problem: Problem | None = None
     corrected: tuple[Part, ...] = ()  # The parts as Triton loaded them, if they differ.
+    still_loading: bool = False  # It is to be unloaded, but Triton cannot abandon its load.
 
 
 @dataclass(frozen=True, slots=True)

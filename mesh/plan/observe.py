@@ -99,6 +99,8 @@ def _compare(draft: Draft, assignment: Assignment, node: Node, copy: Copy | None
         _failed(draft, assignment, copy.problem)
     elif copy is None and not node.triton_up:
         draft.unload(assignment, "its Triton is down")
+    elif copy is None and node.needs_restart:
+        draft.unload(assignment, node.needs_restart)
     else:
         if copy and draft.ready(assignment) and not assignment.ready_at:
             assignment = replace(assignment, ready_at=draft.now, priority=0.0)

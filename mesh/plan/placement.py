@@ -116,7 +116,8 @@ def summary(draft: Draft, revision: Revision, none: NoPlacement) -> str:
     """Why there is no place, in words that stay the same while the fleet churns."""
     node = none.node
     if node is None or none.bar is Rejection.ABSENT:
-        return "no node is taking copies"
+        stuck = f"; on {node.id}, {node.needs_restart}" if node and node.needs_restart else ""
+        return f"no node is taking copies{stuck}"
     match none.bar:
         case Rejection.HOLDS_IT:
             return "every node that takes copies already has one"
@@ -148,7 +149,9 @@ def verdict(draft: Draft, revision: Revision, node: Node, search: bool = True) -
     need = draft.footprint(revision, node)
     match _rejection(draft, revision, node, need, gpus_needed(revision.parts)):
         case Rejection.ABSENT:
-            return "draining" if node.phase is not Phase.SERVING else "its Triton is down"
+            if node.phase is not Phase.SERVING:
+                return "draining"
+            return node.needs_restart or "its Triton is down"
         case Rejection.HOLDS_IT:
             return "has a copy"
         case Rejection.SOON:

@@ -19,6 +19,7 @@ from sidecar.triton.control import Triton, TritonAway, TritonError
 from sidecar.triton.repository import Repository
 
 _TIMEOUT_S = 10.0
+_RESTART = "The node takes no new copies. Drain it, and restart its Triton."
 _STORES_TRIED = 8
 _LOW_DISK_BYTES = 2**30
 
@@ -86,6 +87,8 @@ class Doctor:
             raise _CheckFailed(error, "Start it, or set --triton to its gRPC port.") from None
         except (TritonError, OSError) as error:
             raise _CheckFailed(error) from None
+        if cause := self._membership.node.needs_restart:
+            raise _CheckFailed(cause, _RESTART)
         return f"in explicit mode, and serves {self._repository.root}"
 
     async def _disk(self) -> str:
@@ -105,6 +108,8 @@ class Doctor:
             raise _CheckFailed(
                 "its Triton is down", f"Run: triton-mesh doctor --server {node.address}"
             )
+        if node.needs_restart:
+            raise _CheckFailed(node.needs_restart, _RESTART)
         return f"answers at {node.address}"
 
     def _failing(self, spec: Spec) -> bool:

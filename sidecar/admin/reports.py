@@ -86,4 +86,5 @@ def _node(fleet: Fleet, node: Node, phase: str, planner: str) -> pb.NodeReport:
         capacity_gpu_bytes=node.capacity.gpu_bytes,
         reserved_gpu_bytes=reserved.gpu_bytes,
         version=node.version,
+        needs_restart=node.needs_restart,
     )

@@ -135,6 +135,7 @@ def _node(node: pb.NodeReport) -> tuple[str, ...]:
     reserved = [*node.reserved_gpu_bytes, *[0] * len(node.capacity_gpu_bytes)]
     gpus = map(_of, reserved, node.capacity_gpu_bytes)
     notes = ["planner"] * node.planner + ["Triton is down"] * (not node.triton_up)
+    notes += [f"needs a restart: {node.needs_restart}"] * bool(node.needs_restart)
     return (
         node.id,
         node.address,

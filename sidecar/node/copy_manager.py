@@ -127,7 +127,15 @@ class CopyManager:
             self._stale.set()
 
     def _step(self) -> None:
-        node = self._membership.node
+        hung = [local.copy.model for local in self.local_copies.values() if local.hung]
+        node = replace(
+            self._membership.node, needs_restart=rules.needs_restart(hung, self._max_loads)
+        )
+        if node.needs_restart and node != self._membership.node:
+            log.error(
+                "this node can load nothing until Triton is restarted", cause=node.needs_restart
+            )
+        self._membership.describe(node)
         for action in rules.step(self._view.fleet, node, self.held(), self._max_loads):
             slot = action.copy.model, action.copy.revision
             match action:

@@ -53,6 +53,8 @@ class LocalCopy:
         self._learn(copy)
         self._dependencies = dependencies
         self._changed = Pulse()
+        self.hung = False  # Its load is past the timeout, and Triton is still at it.
+        self._load_due_at = 0.0
         self._triton_gone = False
         self._deaths_reported = self._deaths_checked = 0
         self._longest_wait_s = 0.0  # Of the requests behind the reports not yet checked.
@@ -199,13 +201,16 @@ class LocalCopy:
 
     async def _await_load(self) -> None:
         timeout_s = self._dependencies.load_timeout_s
+        self._load_due_at = time.monotonic() + timeout_s
         if not await self._changed.until(lambda: not self._is(CopyState.LOADING), timeout_s):
             cause = f"the load took more than {humanize.duration(timeout_s)} (--load-timeout)"
             self.fail(Fault.ERROR, cause)
 
     async def _unload(self, load: asyncio.Task[None] | None) -> None:
         if load:
-            await asyncio.wait([load])  # Triton cannot abandon a load; its memory stays reserved.
+            await self._outlast(load)
+        if self.copy.still_loading:
+            self.become(replace(self.copy, still_loading=False))
         while self.sequences.any() and not self.copy.problem:
             await self._changed.wait(0.05)
         await self.in_flight.idle(_LAST_REQUESTS_S)
@@ -216,6 +221,17 @@ class LocalCopy:
                     self.copy.model, self.revision, broken
                 )
             await asyncio.sleep(0.5)
+
+    async def _outlast(self, load: asyncio.Task[None]) -> None:
+        """Triton cannot abandon a load, so the copy keeps its memory and its slot until the end."""
+        await asyncio.wait([load], timeout=max(self._load_due_at - time.monotonic(), 0))
+        if not load.done():
+            self.hung = True
+            self._dependencies.report(self)
+            try:
+                await asyncio.wait([load])
+            finally:
+                self.hung = False
 
     async def _unless(self, stop: Callable[[], bool], work: Coroutine[Any, Any, None]) -> None:
         """Do `work`, but cancel it once `stop` holds."""

@@ -188,7 +188,7 @@ class NodesResponse(_message.Message):
     def __init__(self, nodes: _Optional[_Iterable[_Union[NodeReport, _Mapping]]] = ...) -> None: ...
 
 class NodeReport(_message.Message):
-    __slots__ = ("id", "address", "phase", "triton_up", "planner", "labels", "copies", "capacity_bytes", "reserved_bytes", "capacity_gpu_bytes", "reserved_gpu_bytes", "version")
+    __slots__ = ("id", "address", "phase", "triton_up", "planner", "labels", "copies", "capacity_bytes", "reserved_bytes", "capacity_gpu_bytes", "reserved_gpu_bytes", "version", "needs_restart")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +208,7 @@ class NodeReport(_message.Message):
     CAPACITY_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESERVED_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_RESTART_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     phase: str
@@ -220,7 +221,8 @@ class NodeReport(_message.Message):
     capacity_gpu_bytes: _containers.RepeatedScalarFieldContainer[int]
     reserved_gpu_bytes: _containers.RepeatedScalarFieldContainer[int]
     version: str
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., planner: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., capacity_gpu_bytes: _Optional[_Iterable[int]] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ...) -> None: ...
+    needs_restart: str
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., planner: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., capacity_gpu_bytes: _Optional[_Iterable[int]] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., needs_restart: _Optional[str] = ...) -> None: ...
 
 class ExplainResponse(_message.Message):
     __slots__ = ("headline", "nodes")

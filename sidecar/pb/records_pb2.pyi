@@ -147,7 +147,7 @@ class Revision(_message.Message):
     def __init__(self, id: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., seen_by: _Optional[str] = ..., note: _Optional[str] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers")
+    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -157,6 +157,7 @@ class Node(_message.Message):
     BOOT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     REMEMBERS_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_RESTART_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     capacity: Memory
@@ -166,7 +167,8 @@ class Node(_message.Message):
     boot: str
     version: str
     remembers: int
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ...) -> None: ...
+    needs_restart: str
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("fault", "cause")
@@ -177,7 +179,7 @@ class Problem(_message.Message):
     def __init__(self, fault: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class Copy(_message.Message):
-    __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected")
+    __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected", "still_loading")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +190,7 @@ class Copy(_message.Message):
     SERVED_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     CORRECTED_FIELD_NUMBER: _ClassVar[int]
+    STILL_LOADING_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     node: str
@@ -198,7 +201,8 @@ class Copy(_message.Message):
     served: bool
     problem: Problem
     corrected: _containers.RepeatedCompositeFieldContainer[Part]
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ...) -> None: ...
+    still_loading: bool
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., still_loading: _Optional[bool] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("model", "node", "concurrency", "busy", "waiting", "last_used_at")

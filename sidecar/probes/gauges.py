@@ -36,6 +36,7 @@ class Gauges(Collector):
             ("requests_in_flight", "Requests that this node is working on.", self._work.held),
             ("etcd_up", "1 while the view follows etcd.", view.current and not view.loss),
             ("triton_up", "1 while the local Triton answers.", node.triton_up),
+            ("triton_needs_restart", "1 while it can load nothing more.", bool(node.needs_restart)),
             ("planner", "1 on the elected node.", leads),
             ("illegible_records", "Stored records that cannot be read.", len(view.stored.corrupt)),
             ("drain_pending_models", "Not yet replaced.", len(self._drainer.drain.waiting_for)),

@@ -31,6 +31,7 @@ tests:
       - {series: 'triton_mesh_requests_total{job="m", code="RESOURCE_EXHAUSTED"}', values: 0+5x30}
       - {series: 'triton_mesh_etcd_up{job="m", instance="a"}', values: 0x30}
       - {series: 'triton_mesh_triton_up{job="m", instance="a"}', values: 0x30}
+      - {series: 'triton_mesh_triton_needs_restart{job="m", instance="b"}', values: 1x30}
       - {series: 'triton_mesh_models{job="m", instance="a", state="failed"}', values: 2x30}
       - {series: 'triton_mesh_models{job="m", instance="b", state="failed"}', values: 2x30}
       - {series: 'triton_mesh_drain_pending_models{job="m", instance="a"}', values: 3x30}
@@ -47,6 +48,7 @@ tests:
           - {labels: '{alertname="TritonMeshOverloaded"}', value: 1}
           - {labels: '{alertname="TritonMeshEtcdUnreachable"}', value: 1}
           - {labels: '{alertname="TritonMeshTritonDown"}', value: 1}
+          - {labels: '{alertname="TritonMeshTritonNeedsRestart"}', value: 1}
           - {labels: '{alertname="TritonMeshModelsStuck"}', value: 1}
           - {labels: '{alertname="TritonMeshDrainStuck"}', value: 1}
           - {labels: '{alertname="TritonMeshEvictingOften"}', value: 1}

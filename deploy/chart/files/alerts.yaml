@@ -47,6 +47,14 @@ groups:
           summary: "The Triton beside {{ $labels.instance }} is down."
           description: The node forwards every request. Its /ready gives the cause.
 
+      - alert: TritonMeshTritonNeedsRestart
+        expr: triton_mesh_triton_needs_restart == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The Triton beside {{ $labels.instance }} is stuck in loads that never end."
+          description: It serves what it has, and takes no new copies. Delete its pod, which drains it.
+
       - alert: TritonMeshModelsStuck
         expr: max by (job, state) (triton_mesh_models{state=~"failed|blocked"}) > 0
         for: 5m
