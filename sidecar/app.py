@@ -187,7 +187,7 @@ class Sidecar:
         self._starts = SequenceStarts(settings.node_id, routes, self._peers)
         self._router = router = Router(
             settings.node_id,
-            view.fleet,
+            view,
             routes,
             Host(serving, self._triton_link, self._starts),
             self._peers,
@@ -341,6 +341,8 @@ class Sidecar:
             return f"draining: {node.phase}"
         if not node.triton_up:
             return f"waiting for Triton: {self._watchdog.trouble.cause}"
+        if self._membership.id_taken:
+            return f"not registered: {self._membership.trouble.cause}"
         if not self._view.synced or not self._membership.has_registered:
             return f"waiting for etcd: {self._view.trouble.cause or self._membership.trouble.cause}"
         return ""

@@ -72,6 +72,7 @@ class EntryNode:
     route_of: Callable[[str], Route | None]
     draw: Callable[[], float]  # A random number from [0, 1).
     max_wait_s: float
+    cannot_load: str = ""  # Why no load that this node waits for would come.
     resends: Resends = field(default_factory=Resends)
     in_flight: dict[tuple[str, str], int] = field(default_factory=dict)  # By model and node.
 
@@ -200,6 +201,9 @@ class Request:
             return Fail("NOT_FOUND", details, demand=True)
         if route.refusal:
             return Fail("UNAVAILABLE", route.refusal, demand=True)
+        if node.cannot_load:
+            details = f"{model} has no ready copy, and this node cannot ask for one: "
+            return Fail("UNAVAILABLE", details + node.cannot_load)
         self._gives_up_at = min(self._gives_up_at, now + node.max_wait_s)
         if (left_s := self._gives_up_at - now) > 0:
             return Wait(route, min(_TRY_AGAIN_S, left_s) if route.holders else left_s)

@@ -72,6 +72,9 @@ class Doctor:
             raise _CheckFailed(
                 "it has lost the mesh's records", "Wait: a node is writing them back."
             )
+        if self._membership.etcd_full:
+            remedy = "Compact and defragment it, then run: etcdctl alarm disarm"
+            raise _CheckFailed("it is at its quota, and takes no writes", remedy)
         if cause := self._membership.trouble.cause:
             raise _CheckFailed(f"this node is not registered: {cause}")
         if view.stored.corrupt:

@@ -42,11 +42,20 @@ class Rewound(EtcdError):
     """The revision asked for lies in etcd's future."""
 
 
+class NoSpace(EtcdError):
+    """etcd is at its quota, and takes nothing new."""
+
+
 class _LoggedOut(EtcdError):
     pass
 
 
-_MEANINGS = (("lease not found", LeaseGone), ("compacted", Compacted), ("future revision", Rewound))
+_MEANINGS = (
+    ("lease not found", LeaseGone),
+    ("compacted", Compacted),
+    ("future revision", Rewound),
+    ("database space exceeded", NoSpace),
+)
 
 
 class Etcd:

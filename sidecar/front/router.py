@@ -7,7 +7,6 @@ from time import monotonic
 
 from grpc import StatusCode
 
-from mesh.fleet import Fleet
 from mesh.traffic.request import Effect, EntryNode, Fail, Request, Wait, unknown_model
 from mesh.traffic.routing import Holder, Route
 from sidecar.base.metrics import Metrics
@@ -20,6 +19,7 @@ from sidecar.front.limits import Claim, RequestLimits
 from sidecar.front.links import Peers
 from sidecar.front.routes import Routes
 from sidecar.node.serving import Serving
+from sidecar.records.view import View, WritesRefused
 
 Send = Callable[[Call, str, Holder], Awaitable[bytes]]
 
@@ -28,7 +28,7 @@ class Router:
     def __init__(
         self,
         node_id: str,
-        fleet: Fleet,
+        view: View,
         routes: Routes,
         host: Host,
         peers: Peers,
@@ -41,8 +41,9 @@ class Router:
         self.node_id, self.routes, self.host, self.peers = node_id, routes, host, peers
         self.limits = limits
         self._serving, self._metrics, self._counter = serving, metrics, counter
-        self._specs = fleet.specs
-        self._node = EntryNode(node_id, fleet, routes.get, random.random, max_wait_s)
+        self._specs = view.fleet.specs
+        self._node = EntryNode(node_id, view.fleet, routes.get, random.random, max_wait_s)
+        view.subscribe(WritesRefused, self._on_writes_refused)
 
     def call(self, call: Call) -> Awaitable[bytes]:
         model = self.model_of(call)
@@ -142,6 +143,10 @@ class Router:
         finally:
             if claim:
                 claim.release()
+
+    def _on_writes_refused(self, notice: WritesRefused) -> None:
+        self._node.cannot_load = notice.cause
+        self.routes.interrupt()
 
     def _not_taken(self, request: Request, error: Refused | Lost) -> Effect:
         now, retries = monotonic(), self._metrics.retries

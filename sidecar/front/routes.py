@@ -14,6 +14,7 @@ class Routes:
         self._routes: dict[str, Route] = {}
         self._pulses: dict[str, Pulse] = {}
         self._watchers: Counter[str] = Counter()
+        self._interrupts = 0
         for kind in MODEL_NOTICES:
             view.subscribe(kind, self._on_model)
         view.subscribe(NodeChanged, self._on_node)
@@ -27,12 +28,21 @@ class Routes:
     async def changed(self, model: str, seen: Route, timeout_s: float) -> None:
         pulse = self._pulses.setdefault(model, Pulse())
         self._watchers[model] += 1
+        before = self._interrupts
         try:
-            await pulse.until(lambda: self.get(model) != seen, timeout_s)
+            await pulse.until(
+                lambda: self.get(model) != seen or self._interrupts > before, timeout_s
+            )
         finally:
             self._watchers[model] -= 1
             if not self._watchers[model]:
                 del self._watchers[model], self._pulses[model]
+
+    def interrupt(self) -> None:
+        """End every wait for a change."""
+        self._interrupts += 1
+        for pulse in self._pulses.values():
+            pulse.fire()
 
     def _on_model(self, notice: ModelNotice) -> None:
         self._routes.pop(notice.model, None)

@@ -32,9 +32,10 @@ class Gauges(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         view, node, held = self._view, self._membership.node, self._copies.held().values()
         leads = view.election is not None and view.election.lease == self._membership.lease
+        etcd_up = view.current and not view.loss and not self._membership.etcd_full
         for name, about, value in (
             ("requests_in_flight", "Requests that this node is working on.", self._work.held),
-            ("etcd_up", "1 while the view follows etcd.", view.current and not view.loss),
+            ("etcd_up", "1 while the view follows etcd, and etcd has room.", etcd_up),
             ("triton_up", "1 while the local Triton answers.", node.triton_up),
             ("triton_needs_restart", "1 while it can load nothing more.", bool(node.needs_restart)),
             ("planner", "1 on the elected node.", leads),

@@ -14,11 +14,11 @@ from mesh.fleet import Key, Record, key_of
 from mesh.state import Node, Phase
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import ThrottledLog, log
-from sidecar.etcd.client import MAX_OPERATIONS, Etcd, EtcdError, LeaseGone
+from sidecar.etcd.client import MAX_OPERATIONS, Etcd, EtcdError, LeaseGone, NoSpace
 from sidecar.records import codec
 from sidecar.records.follower import Follower
 from sidecar.records.keys import Keys
-from sidecar.records.view import StoreReplaced
+from sidecar.records.view import StoreReplaced, WritesRefused
 
 
 class _IdTaken(Exception):
@@ -32,6 +32,7 @@ class Membership:
         self.node = node
         self.lease = 0  # 0 while not registered.
         self.has_registered = False
+        self.id_taken = self.etcd_full = False
         self.changed = Pulse()
         self.trouble = ThrottledLog("registration in etcd")
         self._etcd, self._keys, self._ttl_s = etcd, keys, ttl_s
@@ -82,7 +83,7 @@ class Membership:
             except* LeaseGone:
                 log.warning("the lease has lapsed; registering again")
             except* EtcdError as errors:
-                self.trouble.report(errors.exceptions[0])
+                self._note(errors.exceptions[0])
                 await asyncio.sleep(0.3)
             self.lease = 0
             self.changed.fire()
@@ -108,11 +109,11 @@ class Membership:
                     await self._etcd.revoke(lease)
                     raise LeaseGone
                 await (self._flush(lease) if self.lease else self._register(lease))
-                self.trouble.clear()
+                self._note(None)
             except LeaseGone:
                 raise
             except (EtcdError, _IdTaken) as error:
-                self.trouble.report(error)
+                self._note(error)
                 await asyncio.sleep(0.3)
 
     async def _register(self, lease: int) -> None:
@@ -135,7 +136,7 @@ class Membership:
             with suppress(LeaseGone):
                 await self._etcd.revoke(earlier.lease)
         self.lease, self.has_registered = lease, True
-        self.trouble.clear()
+        self._note(None)
         self.changed.fire()
         log.info("registered", address=self.node.address)
 
@@ -162,6 +163,18 @@ class Membership:
             self._keys.path(key): codec.encode(r) if r else None for key, r in records.items()
         }
         await self._etcd.commit(writes, lease=lease)
+
+    def _note(self, error: BaseException | None) -> None:
+        """How the latest try at writing has ended."""
+        if error:
+            self.trouble.report(error)
+        else:
+            self.trouble.clear()
+        found = isinstance(error, _IdTaken), isinstance(error, NoSpace)
+        if found != (self.id_taken, self.etcd_full) and (any(found) or not error):
+            self.id_taken, self.etcd_full = found
+            cause = f"etcd is at its quota: {error}" if self.etcd_full else str(error or "")
+            self._follower.view.publish(WritesRefused(cause))
 
     def _on_new_store(self, notice: StoreReplaced) -> None:
         loss = notice.loss

@@ -38,6 +38,14 @@ class StoreReplaced:
     loss: Loss | None
 
 
+@dataclass(frozen=True, slots=True)
+class WritesRefused:
+    """A notice: etcd answers, but this node cannot write its records, so no load that it asks for
+    will come. An empty cause ends that."""
+
+    cause: str
+
+
 class View:
     def __init__(self) -> None:
         self.fleet = Fleet()
@@ -56,7 +64,7 @@ class View:
     def subscribe(self, kind: type[N], listener: Callable[[N], None]) -> Callable[[], None]:
         """Call `listener` with each notice of this type, until the returned function is called.
 
-        The types are those of `mesh.notices`, `StoreReplaced`, and the planner's `Touched`.
+        The types are those of `mesh.notices`, `StoreReplaced`, `WritesRefused` and the planner's `Touched`.
         """
         self._listeners[kind].append(listener)
         return lambda: self._listeners[kind].remove(listener)

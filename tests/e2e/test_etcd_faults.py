@@ -4,7 +4,11 @@ import shutil
 import signal
 from contextlib import contextmanager
 
+import pytest
+from tritonclient.utils import InferenceServerException
+
 from sidecar.local.process import wait_until
+from tests.support.harness import etcd_call, metric
 from tests.support.tcp_proxy import TcpProxy
 
 
@@ -113,3 +117,43 @@ def test_etcd_restored_from_a_snapshot_is_brought_up_to_date(launch, tmp_path):
         mesh.etcd.start()
         logged(mesh, "etcd has been restored")
     assert mesh.stored("spec/") == ["afterwards", "newer"]
+
+
+def test_etcd_at_its_quota_is_named_to_callers_who_need_a_load(launch):
+    mesh = launch(1)
+    [node], _ = mesh.nodes, deployed(mesh, "loaded")
+    mesh.deploy(mesh.controlled("idle").spec(copies=0))
+    member = etcd_call(mesh.etcd, "maintenance/status", {})["header"]["member_id"]
+    alarm = {"memberID": member, "alarm": "NOSPACE"}  # What etcd raises at its quota.
+    etcd_call(mesh.etcd, "maintenance/alarm", {"action": "ACTIVATE", **alarm})
+
+    for _ in range(2):  # The first finds it out as it waits.
+        with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*etcd is at its quota"):
+            mesh.ask("idle")
+    assert mesh.ask("loaded")
+    assert (metric(node, "triton_mesh_etcd_up"), node.get("/ready")[0]) == (0, 200)
+    assert "alarm disarm" in mesh.cli("doctor").stdout
+
+    etcd_call(mesh.etcd, "maintenance/alarm", {"action": "DEACTIVATE", **alarm})
+    wait_until(lambda: metric(node, "triton_mesh_etcd_up"))
+    assert mesh.ask("idle")
+
+
+def test_a_frozen_node_whose_id_was_taken_is_not_ready_when_it_thaws(launch):
+    mesh = launch(1, "--lease-ttl=2s")
+    [frozen] = mesh.nodes
+    frozen.sidecar.signal(signal.SIGSTOP)
+    twin = mesh.add(f"--node-id={frozen.name}")
+    with twin.admin() as admin:
+        admin.apply([mesh.controlled("m").spec()])
+    assert mesh.ask("m", twin)
+
+    frozen.sidecar.signal(signal.SIGCONT)
+    wait_until(lambda: "is also called node-1" in frozen.get("/ready")[1])
+    assert frozen.get("/ready")[0] == 503
+    mesh.await_state("m", "ready")
+    with pytest.raises(InferenceServerException, match="is also called node-1"):
+        mesh.ask("m", frozen)
+    twin.kill()
+    frozen.await_ready()
+    assert mesh.ask("m", frozen) == "node-1 v1"

@@ -36,8 +36,8 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot reach etcd."
-          description: Loaded models still serve. Stop no node, as its drain would time out.
+          summary: "{{ $labels.instance }} cannot reach etcd, or etcd is at its quota."
+          description: Loaded models still serve. Stop no node, as its drain would time out. `triton-mesh doctor` gives the cause.
 
       - alert: TritonMeshTritonDown
         expr: triton_mesh_triton_up == 0
