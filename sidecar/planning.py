@@ -3,10 +3,9 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import ParamSpec
 
 from mesh import recovery
 from mesh.fleet import Key, Kind, Record, Touched
@@ -23,9 +22,10 @@ from sidecar.records.membership import Membership
 from sidecar.records.view import View
 from sidecar.records.writer import Writer
 
-P = ParamSpec("P")
+_BATCH_BYTES = 512 * 1024  # etcd takes 1.5 MB in a request.
 _EVENTS_STORED = 16
 _REPAIRS_AT_ONCE = 64
+_PAUSE_S = 0.05  # After a write that failed, in case it is etcd that is in trouble.
 _SLICE_S = 0.002  # Then inference gets the event loop back.
 
 
@@ -38,19 +38,26 @@ class _Batch:
         self.writes: dict[Key, Record | None] = {}
         self.seen: dict[Key, int] = {}
         self.closed = False
+        self._size_bytes = 0
 
-    def add(self, plan: Plan) -> bool:
+    def add(self, plan: Plan, alone: bool = False) -> bool:
+        """A plan that has failed before goes `alone`, so that it cannot fail others."""
         compared = [Key(kind, model) for model in plan.writes for kind in (Kind.SPEC, Kind.STATUS)]
         seen = self._view.stored.versions_of((*compared, *plan.relies_on))
-        if self.plans and (seen.keys() & self.seen or len(self.seen) + len(seen) >= MAX_OPERATIONS):
+        writes = {Key(Kind.STATUS, name): _told(plan, new) for name, new in plan.writes.items()}
+        size_bytes = sum(len(codec.encode(status)) for status in writes.values() if status)
+        fits = (
+            len(self.seen) + len(seen) < MAX_OPERATIONS
+            and self._size_bytes + size_bytes <= _BATCH_BYTES
+        )
+        if self.plans and (alone or not fits or seen.keys() & self.seen):
             self.closed = True
             return False
         self.plans.append(plan)
-        self.writes.update(
-            {Key(Kind.STATUS, name): _told(plan, status) for name, status in plan.writes.items()}
-        )
+        self.writes.update(writes)
+        self._size_bytes += size_bytes
         self.seen.update(seen)
-        self.closed = plan.reserves
+        self.closed = plan.reserves or alone
         return True
 
 
@@ -137,9 +144,10 @@ class Planning:
                 batch, idle = self._gather(queue)
                 if idle and not batch.plans and time.time() >= rebalance_at:
                     rebalance_at = time.time() + self._policy.rebalance_every_s
-                    move = _safely(moves.rebalance, view.fleet, time.time(), self._policy)
-                    if move and view.stored.readable(move.model):
-                        batch.add(move)
+                    with self._guarded(queue, ""):
+                        move = moves.rebalance(view.fleet, time.time(), self._policy)
+                        if move and view.stored.readable(move.model):
+                            batch.add(move)
                 if batch.plans:
                     await self._write(batch, queue, fence)
                 elif idle:
@@ -162,15 +170,14 @@ class Planning:
                 break
             if not view.stored.readable(model):
                 continue
-            plan = _safely(planner.plan, view.fleet, model, now, self._policy, random.random())
-            if plan is None:
-                continue
-            if not plan.writes:
-                queue.planned(plan)
-            elif not all(map(view.stored.readable, plan.writes)):
-                continue
-            elif not batch.add(plan):
-                queue.add([model])
+            with self._guarded(queue, model):
+                plan = planner.plan(view.fleet, model, now, self._policy, random.random())
+                if not plan.writes:
+                    queue.planned(plan)
+                    queue.succeeded(model)
+                elif all(map(view.stored.readable, plan.writes)):
+                    if not batch.add(plan, alone=queue.has_failed(model)):
+                        queue.add([model])
         self._metrics.planning_slice.observe(time.monotonic() - started)
         return batch, idle
 
@@ -181,15 +188,32 @@ class Planning:
             written = await self._writer.commit(batch.writes, batch.seen, fence)
         except EtcdError as error:
             log.warning("cannot write a plan", cause=str(error))
-            written = False
-            await asyncio.sleep(0.3)
+            for plan in batch.plans:
+                self._failed(queue, plan.model)
+            await asyncio.sleep(_PAUSE_S)
+            return
         if not written:
             queue.add(plan.model for plan in batch.plans)
             return
         for plan in batch.plans:
+            queue.succeeded(plan.model)
             for decision in plan.decisions:
                 self._metrics.decisions.labels(decision.act).inc()
                 log.info(decision.reason, model=decision.model, act=decision.act)
+
+    @contextmanager
+    def _guarded(self, queue: WorkQueue, model: str) -> Iterator[None]:
+        """A model that trips the planner must not bring down one node after another."""
+        try:
+            yield
+        except Exception:
+            log.exception("cannot plan", model=model)
+            self._failed(queue, model)
+
+    def _failed(self, queue: WorkQueue, model: str) -> None:
+        self._metrics.plan_failures.inc()
+        if model:
+            queue.failed(model, time.time())
 
 
 def _told(plan: Plan, status: Status | None) -> Status | None:
@@ -200,15 +224,3 @@ def _told(plan: Plan, status: Status | None) -> Status | None:
     mine = (d for d in plan.decisions if d.model == status.model and d.act is not Act.INSPECT)
     events = tuple(Event(now, d.model, d.act, d.reason) for d in mine)
     return replace(status, events=events[-_EVENTS_STORED:] or status.events)
-
-
-def _safely(decide: Callable[P, Plan | None], *args: P.args, **kwargs: P.kwargs) -> Plan | None:
-    """A model that trips the planner, or cannot be stored, must not bring down node after node."""
-    try:
-        plan = decide(*args, **kwargs)
-        for status in filter(None, plan.writes.values() if plan else ()):
-            codec.encode(status)
-    except Exception:
-        log.exception("cannot plan", about=[arg for arg in args if isinstance(arg, str)])
-        return None
-    return plan

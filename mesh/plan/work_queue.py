@@ -13,6 +13,7 @@ from mesh.fleet import Fleet, Touched
 from mesh.plan.draft import Plan
 
 _TIMERS_AT_ONCE = 256
+_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.25, 10.0
 
 
 class WorkQueue:
@@ -26,6 +27,7 @@ class WorkQueue:
         self._other_nodes: dict[str, None] = {}
         self._timers: list[tuple[float, str]] = []
         self._wake_at: dict[str, float] = {}
+        self._failures: dict[str, tuple[int, float]] = {}  # In a row, and when to try again.
         self._need_room: dict[str, None] = {}
         self._may_have_room: deque[str] = deque()
         self._room_freed = False
@@ -54,6 +56,38 @@ class WorkQueue:
 
     def pop(self, now: float) -> str | None:
         self._ring_timers(now)
+        while (model := self._pop_next()) is not None:
+            _, due_at = self._failures.get(model, (0, now))
+            if not now < due_at <= now + _LONGEST_BACKOFF_S:  # Or the clock has stepped back.
+                return model
+            self._wake(model, due_at)
+        return None
+
+    def failed(self, model: str, now: float) -> None:
+        """Its plan could not be made or written. It comes up again after a backoff, and no sooner,
+        however often it changes."""
+        count, _ = self._failures.get(model, (0, now))
+        due_at = now + min(_FIRST_BACKOFF_S * 2 ** min(count, 10), _LONGEST_BACKOFF_S)
+        self._failures[model] = count + 1, due_at
+        self._wake(model, due_at)
+
+    def succeeded(self, model: str) -> None:
+        self._failures.pop(model, None)
+
+    def has_failed(self, model: str) -> bool:
+        return model in self._failures
+
+    def planned(self, plan: Plan) -> None:
+        if plan.needs_room:
+            self._need_room[plan.model] = None
+        else:
+            self._need_room.pop(plan.model, None)
+        self._wake(plan.model, plan.wake_at)
+
+    def next_timer_at(self) -> float:
+        return self._timers[0][0] if self._timers else math.inf
+
+    def _pop_next(self) -> str | None:
         while self._leaving:
             if models := self._take_models(self._leaving):
                 self.add(models, leaving=True)
@@ -64,17 +98,10 @@ class WorkQueue:
                 return model
         return self._pop_background()
 
-    def planned(self, plan: Plan) -> None:
-        if plan.needs_room:
-            self._need_room[plan.model] = None
-        else:
-            self._need_room.pop(plan.model, None)
-        if plan.wake_at < self._wake_at.get(plan.model, math.inf):
-            self._wake_at[plan.model] = plan.wake_at
-            heapq.heappush(self._timers, (plan.wake_at, plan.model))
-
-    def next_timer_at(self) -> float:
-        return self._timers[0][0] if self._timers else math.inf
+    def _wake(self, model: str, at: float) -> None:
+        if at < self._wake_at.get(model, math.inf):
+            self._wake_at[model] = at
+            heapq.heappush(self._timers, (at, model))
 
     def _ring_timers(self, now: float) -> None:
         rung = 0

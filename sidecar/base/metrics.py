@@ -41,6 +41,11 @@ class Metrics:
         self.decisions = counter(
             "decisions", "Decisions that this node wrote as the planner.", "act", Act
         )
+        self.plan_failures = Counter(
+            "triton_mesh_plan_failures",
+            "Plans that could not be made or written.",
+            registry=registry,
+        )
         self.planning_slice = histogram(
             "planning_slice", "The planner's turns on the event loop.", _SHORT_S
         )

@@ -49,7 +49,7 @@ def _too_deep_at(text: str) -> int | None:
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > _DEEPEST:
-                return int(event.start_mark.line)
+                return event.start_mark.line if event.start_mark else 0
     return None
 
 

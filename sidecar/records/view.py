@@ -64,7 +64,7 @@ class View:
     def subscribe(self, kind: type[N], listener: Callable[[N], None]) -> Callable[[], None]:
         """Call `listener` with each notice of this type, until the returned function is called.
 
-        The types are those of `mesh.notices`, `StoreReplaced`, `WritesRefused` and the planner's `Touched`.
+        The types are those of `mesh.notices` and of this module, and the planner's `Touched`.
         """
         self._listeners[kind].append(listener)
         return lambda: self._listeners[kind].remove(listener)

@@ -9,14 +9,17 @@ import pytest
 import trustme
 
 from mesh.fleet import Key, Kind, key_of
+from mesh.plan.draft import Policy
 from mesh.spec import Recipe, Spec
-from mesh.state import Memory, Node, Status
+from mesh.state import Memory, Node, Revision, Status
+from sidecar.base.metrics import Metrics
 from sidecar.base.tls import Certificates, TlsFiles
 from sidecar.etcd.client import Compacted, Etcd, EtcdError, LeaseGone
 from sidecar.etcd.member import Access
 from sidecar.local import tools
 from sidecar.local.cluster import EtcdServer
-from sidecar.local.process import free_port
+from sidecar.local.process import free_port, wait_until
+from sidecar.planning import Planning
 from sidecar.records import codec
 from sidecar.records.follower import Follower
 from sidecar.records.keys import Keys
@@ -128,6 +131,31 @@ async def test_a_deposed_planner_can_write_nothing(etcd):
         assert view.fleet.statuses["m"] == status
         with pytest.raises(LeaseGone):
             await etcd.renew(lease, timeout_s=5)
+
+
+async def test_a_plan_that_etcd_always_refuses_is_counted_and_holds_up_no_other(etcd):
+    follower, metrics = Follower(etcd, KEYS, view := View()), Metrics()
+    membership = Membership(etcd, KEYS, follower, Node("a", "127.0.0.1:1", Memory(1)), ttl_s=60)
+    names = [f"m{number}" for number in range(20)]
+    await put(etcd, *names)
+    # Its status would name the source twice, which is more than etcd takes in a request.
+    huge = Spec("m10-huge", Recipe("x" * 900_000))
+    await etcd.commit({KEYS.path(key_of(huge)): codec.encode(huge)})
+    stored = Status(huge.name, previous=Revision("r", huge.recipe, "d", ()))
+    await etcd.commit({KEYS.path(key_of(stored)): codec.encode(stored)})
+
+    def failures():
+        return metrics.registry.get_sample_value("triton_mesh_plan_failures_total")
+
+    async with running(
+        follower, membership, Planning(etcd, KEYS, view, membership, Policy(), metrics)
+    ):
+        await until(view, lambda: all(name in view.fleet.statuses for name in names))
+        await asyncio.to_thread(wait_until, lambda: failures() >= 3)
+        await etcd.commit(
+            {KEYS.path(key_of(huge)): codec.encode(replace(huge, recipe=Recipe("x")))}
+        )
+        await until(view, lambda: view.fleet.statuses[huge.name].inspection)
 
 
 async def test_a_node_whose_lease_is_lost_registers_again(etcd):

@@ -58,3 +58,18 @@ def test_models_that_wait_for_room_cannot_starve_the_backlog():
         popped.append(work_queue.pop(0))
 
     assert set(popped) == {"blocked", "x", "y", "z"}
+
+
+def test_a_model_that_fails_backs_off_however_often_it_changes_and_is_not_forgotten():
+    queue, now, waits = WorkQueue(Stage().fleet), 0.0, []
+    for _ in range(8):
+        queue.failed("m", now)
+        queue.add(["m", "other"])
+        assert everything(queue, now) == ["other"]
+        waits.append(queue.next_timer_at() - now)
+        now = queue.next_timer_at()
+        assert everything(queue, now) == ["m"]
+    assert waits == [0.25, 0.5, 1, 2, 4, 8, 10, 10]
+    queue.succeeded("m")
+    queue.failed("m", now)
+    assert queue.next_timer_at() == now + 0.25
