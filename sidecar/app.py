@@ -209,7 +209,9 @@ class Sidecar:
             view,
             settings.rights,
             counter,
-            GracefulShutdown(limits.connection_age_s),
+            GracefulShutdown(
+                limits.connection_age_s, lambda: self._drainer.drain.phase is not Phase.SERVING
+            ),
             router.limits.in_flight,
             message_bytes=limits.message_bytes,
             streams=limits.streams,

@@ -19,8 +19,8 @@ _LONGEST_HOLD_S = 0.15
 
 
 class GracefulShutdown:
-    def __init__(self, max_connection_age_s: float) -> None:
-        self._age_s = max_connection_age_s
+    def __init__(self, max_connection_age_s: float, draining: Callable[[], bool]) -> None:
+        self._age_s, self.draining = max_connection_age_s, draining
         self.called_at = 0.0  # When a client's call last came.
         self.holding = False
         self.exiting = False

@@ -65,7 +65,8 @@ class Route(NamedTuple):
                     response = errors.response_to(error)
                 if isinstance(response.body, bytes) and len(response.body) > SMALL_BYTES:
                     admission.hold_reply(len(response.body))
-                if entry.shutdown.exiting:
+                # HTTP/1.1 has no GOAWAY. A client moves only when a reply tells it to.
+                if entry.shutdown.draining():
                     response.force_close()
                 with suppress(ConnectionError):  # The exit waits until the reply has been sent.
                     await response.prepare(request)

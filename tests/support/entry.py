@@ -16,7 +16,7 @@ def entry_to(serve, message_bytes, limit_bytes):
         view,
         Rights(),
         RequestCounter(view),
-        GracefulShutdown(0),
+        GracefulShutdown(0, draining=lambda: False),
         RequestLimits.of(4096, limit_bytes, 1024, limit_bytes).in_flight,
         message_bytes=message_bytes,
         streams=1024,

@@ -221,7 +221,7 @@ async def test_an_exit_waits_for_a_body_that_is_still_arriving_and_closes_its_co
         head = f"POST {LOAD} HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\nExpect: 100-continue"
         writer.write(f"{head}\r\n\r\n".encode())
         await reader.readuntil(b"100 Continue\r\n\r\n")
-        port.entry.shutdown.end_streams()
+        port.entry.shutdown.draining = lambda: True
         assert port.entry.in_flight.held == 1
         writer.write(b"{}")
         reply = await reader.read()
