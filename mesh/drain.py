@@ -20,6 +20,7 @@ class Drain:
     started_at: float = 0.0
     lingering_since: float = 0.0
     waiting_for: tuple[str, ...] = ()  # Models not yet replaced. Once drained, they are stranded.
+    unfinished: tuple[str, ...] = ()  # Once drained: replaced, but still finishing work here.
 
     @property
     def stranded(self) -> tuple[str, ...]:
@@ -45,16 +46,22 @@ def advance(
     waiting_for = tuple(sorted({copy.model for copy in resident if _needed(fleet, copy)}))
     drain = replace(drain, waiting_for=waiting_for)
     deadline = drain.started_at + timeout_s
+    finishing = {copy.model for copy in resident if copy.state is CopyState.UNLOADING}
+    drained = replace(drain, phase=Phase.DRAINED, unfinished=tuple(sorted(finishing)))
     if drain.phase is Phase.DRAINED:
-        return drain
+        return drained
     if waiting_for:
-        return replace(drain, phase=Phase.HANDING_OFF if now < deadline else Phase.DRAINED)
+        return replace(drain, phase=Phase.HANDING_OFF) if now < deadline else drained
     if drain.phase is Phase.HANDING_OFF:
         drain = replace(drain, phase=Phase.LINGERING, lingering_since=now)
     if now < drain.lingering_since + linger_s:
         return drain
     over = not resident or now >= deadline + linger_s
-    return replace(drain, phase=Phase.DRAINED if over else Phase.UNLOADING)
+    return (
+        replace(drained, lingering_since=drain.lingering_since)
+        if over
+        else replace(drain, phase=Phase.UNLOADING)
+    )
 
 
 def _needed(fleet: Fleet, copy: Copy) -> bool:

@@ -42,7 +42,7 @@ from sidecar.grpc_port.health import Health
 from sidecar.grpc_port.inference import Inference
 from sidecar.grpc_port.port import Port
 from sidecar.node.copy_manager import CopyManager
-from sidecar.node.drainer import Drainer
+from sidecar.node.drainer import LAST_REQUESTS_S, Drainer
 from sidecar.node.inspector import Inspector
 from sidecar.node.meter import Meter
 from sidecar.node.serving import Serving
@@ -65,7 +65,7 @@ from sidecar.triton.control import Triton
 from sidecar.triton.repository import Repository
 
 _FILES_KEPT = 256  # From clients: half for probes, and half for loads, etcd and peers.
-_LAST_REQUESTS_S = 10.0
+_LAST_WORDS_S = 0.5  # For the streams that are cut off to say so, before the port closes.
 
 
 class CannotStart(Exception):
@@ -303,12 +303,13 @@ class Sidecar:
         self._health.close()
         self._admin.close()
         shutdown.end_streams()
-        grace_s = max(deadline - time.monotonic(), _LAST_REQUESTS_S)
+        grace_s = max(deadline - time.monotonic(), LAST_REQUESTS_S)
         ends_at = time.monotonic() + grace_s
         await shutdown.hold_replies()
         if acceptor := self._acceptors.get(self._rest):
             acceptor.close()
-        await self._port.stop(grace_s)
+        asyncio.get_running_loop().call_later(grace_s, shutdown.cut_streams, settings.node_id)
+        await self._port.stop(grace_s + _LAST_WORDS_S)
         await self._entry.in_flight.idle(max(ends_at - time.monotonic(), 0))
         if self._acceptors.pop(self._rest, None):
             await self._rest.cleanup()

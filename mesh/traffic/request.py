@@ -156,7 +156,7 @@ class Request:
             return self._sequence_lost(self._step, details)
         if not self._replied:
             if why_not := self._why_not_resend(now):
-                return _not_sent_again(details, why_not)
+                return self._not_sent_again(details, why_not)
             self._resent = True
         return self._offer_again(details, now)
 
@@ -176,7 +176,7 @@ class Request:
     def _offer_again(self, details: str, now: float) -> Effect:
         self._take_back()
         if self._replied:
-            return _not_sent_again(details, "its replies had begun")
+            return self._not_sent_again(details, "its replies had begun")
         return self._offer(now)
 
     def _offer(self, now: float) -> Effect:
@@ -235,6 +235,10 @@ class Request:
             return "this is the second copy to die under it"
         return self._node.resends.spend(self._model, now)
 
+    def _not_sent_again(self, details: str, why_not: str) -> Fail:
+        where = f"{self._model} on {self._holders[self._next - 1].node}"
+        return Fail("UNAVAILABLE", f"{where}: {details}. It was not sent again: {why_not}.")
+
     def _sequence_lost(self, step: Step, cause: str) -> Fail:
         if cause:
             details = f"sequence {step.sequence} of model '{self._model}' is lost: {cause}"
@@ -246,7 +250,3 @@ class Request:
             "the START flag on the first request of the sequence. No copy has it open: it never "
             "started, has ended, went idle, or was lost with its copy.",
         )
-
-
-def _not_sent_again(details: str, why_not: str) -> Fail:
-    return Fail("UNAVAILABLE", f"{details}. It was not sent again: {why_not}.")

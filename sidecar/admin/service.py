@@ -109,6 +109,7 @@ class Admin:
                 phase=drain.phase,
                 waiting_for=drain.waiting_for,
                 stranded=drain.stranded,
+                unfinished=drain.unfinished,
             )
             if not request.wait or drain.phase in (Phase.SERVING, Phase.DRAINED):
                 return

@@ -13,6 +13,7 @@ from mesh.spec import Recipe, Spec
 from mesh.state import ModelState, Phase
 from sidecar.admin.client import AdminClient
 from sidecar.cli.common import DEFAULT_SERVER, Model, Server, connected, fail, say
+from sidecar.pb.admin_pb2 import DrainProgress
 
 Wait = Annotated[bool, typer.Option("--wait", help="Until it serves; exit 1 if it cannot.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would change, and no more.")]
@@ -98,7 +99,7 @@ def rollback(
 
 def drain(
     wait: Annotated[
-        bool, typer.Option("--wait", help="Until drained; exit 1 if a model is stranded.")
+        bool, typer.Option("--wait", help="Until drained; exit 1 if models or work remain.")
     ] = False,
     cancel: Annotated[
         bool, typer.Option("--cancel", help="Take copies and traffic again.")
@@ -110,11 +111,8 @@ def drain(
         raise typer.BadParameter("choose one of --wait and --cancel")
     with connected(server) as client:
         for progress in client.drain(wait, cancel):
-            if progress.stranded:
-                fail(
-                    f"the drain of {progress.node} timed out. It serves these models until it "
-                    f"exits, and no other node does: {', '.join(progress.stranded)}"
-                )
+            if progress.stranded or progress.unfinished:
+                fail(_timed_out(progress))
             if wait and progress.phase == Phase.SERVING:
                 fail(f"the drain of {progress.node} was cancelled")
             names = ", ".join(progress.waiting_for)
@@ -164,6 +162,19 @@ def follow(client: AdminClient, models: Sequence[str], patient: bool = True) -> 
     if pending:
         troubles.append(f"{client.server} has stopped. The change stands; ask another node.")
     return troubles
+
+
+def _timed_out(progress: DrainProgress) -> str:
+    lines = [f"the drain of {progress.node} timed out."]
+    if progress.unfinished:
+        names = ", ".join(progress.unfinished)
+        lines.append(
+            f"These models are still finishing work there, which its exit would cut: {names}."
+        )
+    if progress.stranded:
+        names = ", ".join(progress.stranded)
+        lines.append(f"It serves these models until it exits, and no other node does: {names}")
+    return " ".join(lines)
 
 
 def _apply(

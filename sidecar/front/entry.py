@@ -26,7 +26,7 @@ from sidecar.calls.errors import CallError, Full, Refused, TooLarge
 from sidecar.calls.rights import Rights
 from sidecar.front.counting import RequestCounter
 from sidecar.front.limits import Bounds
-from sidecar.front.shutdown import GracefulShutdown
+from sidecar.front.shutdown import GracefulShutdown, OpenStream
 from sidecar.records.view import View
 
 OPEN_TO_ALL = ("ServerLive", "ServerReady")  # Their messages are empty, and are never read.
@@ -67,10 +67,10 @@ class Entry:
         return Admission(self, call)
 
     @contextmanager
-    def stream(self, opening: Call, end: Callable[[], None]) -> Iterator[None]:
-        """A stream is open inside this, and `end` is called when the node exits. A stream that
+    def stream(self, opening: Call, stream: OpenStream) -> Iterator[None]:
+        """A stream is open inside this, and is told when the node exits. A stream that
         is refused counts as one request. Otherwise each of its requests is admitted alone."""
-        open_streams = self.shutdown.on_exit
+        open_streams = self.shutdown.streams
         try:
             self._screen(opening)
             if self.shutdown.exiting:
@@ -81,11 +81,11 @@ class Entry:
         except CallError as error:
             self.counter.count(opening, 0.0, error)
             raise
-        open_streams.add(end)
+        open_streams.add(stream)
         try:
             yield
         finally:
-            open_streams.discard(end)
+            open_streams.discard(stream)
 
     def _screen(self, call: Call) -> None:
         if call.method not in OPEN_TO_ALL:

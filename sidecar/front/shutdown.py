@@ -8,6 +8,7 @@ shutdown and the client's hearing of it, and has no way to say GOAWAY first.
 import asyncio
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from sidecar.base.concurrency import Pulse
 from sidecar.calls.call import Call
@@ -18,13 +19,21 @@ _LULL_S = 0.03
 _LONGEST_HOLD_S = 0.15
 
 
+class OpenStream(Protocol):
+    def end(self) -> None:
+        """Answer what is pending, and take no more."""
+
+    def cut(self, node: str) -> None:
+        """The time is up. Tell the caller what is left unfinished, and on which node."""
+
+
 class GracefulShutdown:
     def __init__(self, max_connection_age_s: float, draining: Callable[[], bool]) -> None:
         self._age_s, self.draining = max_connection_age_s, draining
         self.called_at = 0.0  # When a client's call last came.
         self.holding = False
         self.exiting = False
-        self.on_exit: set[Callable[[], None]] = set()
+        self.streams: set[OpenStream] = set()
         self._released = Pulse()
 
     async def replies_released(self, call: Call) -> None:
@@ -40,8 +49,12 @@ class GracefulShutdown:
     def end_streams(self) -> None:
         """Each ends after its pending replies, and no new one is taken."""
         self.exiting = True
-        for end in self.on_exit:
-            end()
+        for stream in self.streams:
+            stream.end()
+
+    def cut_streams(self, node: str) -> None:
+        for stream in self.streams:
+            stream.cut(node)
 
     async def hold_replies(self) -> None:
         """Hold replies for an instant: a client that waits for one is not sending. Shut down as

@@ -22,7 +22,7 @@ from sidecar.base.concurrency import Pulse
 from sidecar.calls import compression, requests
 from sidecar.calls.call import Call
 from sidecar.calls.envelope import LAST
-from sidecar.calls.errors import CallError, Refused
+from sidecar.calls.errors import CallError, Lost, Refused
 from sidecar.front import host
 from sidecar.front.entry import EXITING, Admission, Entry
 from sidecar.front.lanes import Lanes, Sink, StreamEnded, is_final
@@ -70,11 +70,11 @@ class Session:
         self._writing = asyncio.Lock()
         self._changed = Pulse()
         self._half_closed = self._exiting = False
-        self._ended: StreamEnded | None = None
+        self._ended: CallError | None = None
 
     async def run(self) -> None:
         try:
-            with self._entry.stream(self._opening, self._exit):
+            with self._entry.stream(self._opening, self):
                 async with self._tasks:
                     await self._converse()
         except* CallError as errors:
@@ -87,8 +87,15 @@ class Session:
             # All that was read has been answered, so a peer may offer the rest elsewhere.
             raise Refused(EXITING)
 
-    def _exit(self) -> None:
+    def end(self) -> None:
         self._exiting = True
+        self._changed.fire()
+
+    def cut(self, node: str) -> None:
+        models = ", ".join(sorted({pending.model for pending in self._pending.values()}))
+        self._ended = Lost(
+            f"{node} has exited with requests for {models} still running (--drain-timeout)"
+        )
         self._changed.fire()
 
     async def _converse(self) -> None:
@@ -157,7 +164,7 @@ class Session:
                 pending = self._pending.pop(effect.number)
                 _forget(pending)
                 self._order.settled(pending.number)
-                self._ended = pending.ends_stream
+                self._ended = self._ended or pending.ends_stream
                 self._changed.fire()
 
     async def _serve(self, pending: _Pending) -> None:

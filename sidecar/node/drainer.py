@@ -12,6 +12,7 @@ from sidecar.node.copy_manager import CopyManager
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
 
+LAST_REQUESTS_S = 10.0  # What work in flight gets after a drain that has used all its time.
 _TICK_S = 0.05
 
 
@@ -41,6 +42,11 @@ class Drainer:
             self._set(Drain())
         return not self.terminated_at
 
+    @property
+    def ends_at(self) -> float:
+        """When work that has outlasted the drain is given up on."""
+        return self.drain.started_at + self._timeout_s + self._linger_s + LAST_REQUESTS_S
+
     async def run(self) -> None:
         while True:
             await self.changed.until(lambda: self.drain.phase is not Phase.SERVING)
@@ -61,6 +67,10 @@ class Drainer:
     def _set(self, drain: Drain) -> None:
         if drain == self.drain:
             return
+        if drain.unfinished and not self.drain.unfinished:
+            log.error(
+                "the drain timed out; these models have work running", models=drain.unfinished
+            )
         if drain.stranded:
             log.error(
                 "the drain timed out; these models have no other copy", stranded=drain.stranded

@@ -63,16 +63,18 @@ class DrainRequest(_message.Message):
     def __init__(self, wait: _Optional[bool] = ..., cancel: _Optional[bool] = ...) -> None: ...
 
 class DrainProgress(_message.Message):
-    __slots__ = ("node", "phase", "waiting_for", "stranded")
+    __slots__ = ("node", "phase", "waiting_for", "stranded", "unfinished")
     NODE_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     STRANDED_FIELD_NUMBER: _ClassVar[int]
+    UNFINISHED_FIELD_NUMBER: _ClassVar[int]
     node: str
     phase: str
     waiting_for: _containers.RepeatedScalarFieldContainer[str]
     stranded: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, node: _Optional[str] = ..., phase: _Optional[str] = ..., waiting_for: _Optional[_Iterable[str]] = ..., stranded: _Optional[_Iterable[str]] = ...) -> None: ...
+    unfinished: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, node: _Optional[str] = ..., phase: _Optional[str] = ..., waiting_for: _Optional[_Iterable[str]] = ..., stranded: _Optional[_Iterable[str]] = ..., unfinished: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListRepositoryRequest(_message.Message):
     __slots__ = ("repository", "storage_key")

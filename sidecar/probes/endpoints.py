@@ -1,5 +1,6 @@
 """The HTTP port: probes, Triton's pre-stop hook, metrics and the status page."""
 
+import time
 from collections.abc import Callable
 
 from aiohttp import web
@@ -8,6 +9,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from mesh.state import Phase
 from sidecar.node.drainer import Drainer
 from sidecar.node.watchdog import Watchdog
+
+_AHEAD_S = 0.25  # Of the sidecar's own exit, which would leave the hook without an answer.
 
 
 def create(
@@ -27,12 +30,15 @@ def create(
     async def prestop(_: web.Request) -> web.Response:
         """Keeps Triton from being signalled while it is needed. It never starts a drain, as the
         kubelet also runs this hook before restarting a Triton that failed its liveness probe."""
-        while drainer.drain.phase is not Phase.DRAINED:
+        while drainer.drain.phase is not Phase.DRAINED or (
+            drainer.drain.unfinished and time.monotonic() < drainer.ends_at - _AHEAD_S
+        ):
             if cause := watchdog.trouble.cause:
                 return web.Response(text=f"{cause}\n")
             await drainer.changed.wait(0.1)
-        stranded = ", ".join(drainer.drain.stranded)
-        return web.Response(text=f"stranded: {stranded}\n" if stranded else "drained\n")
+        left = {"stranded": drainer.drain.stranded, "still running": drainer.drain.unfinished}
+        lines = [f"{what}: {', '.join(models)}\n" for what, models in left.items() if models]
+        return web.Response(text="".join(lines) or "drained\n")
 
     async def metrics(_: web.Request) -> web.Response:
         body = generate_latest(registry)

@@ -15,7 +15,7 @@ from sidecar.local.process import wait_until
 from sidecar.local.tools import triton
 from sidecar.local.traffic import client
 from tests.support import stateful
-from tests.support.harness import MIB, metric
+from tests.support.harness import MIB, cli, metric
 from tests.support.stateful import Connection, outputs, request, spec, step, transcript
 
 EMPTY_FINAL = {"triton_enable_empty_final_response": True}
@@ -219,3 +219,33 @@ def test_twenty_streams_and_twenty_sequences_run_across_a_drain_and_a_rollout(la
             stop.set()
     for future in futures:
         future.result()
+
+
+def test_work_that_outlasts_a_drain_is_named_and_gets_all_the_time_there_is(launch, tmp_path):
+    mesh = launch(2, "--drain-timeout=4s")
+    mesh.deploy(spec("tokens", stateful.write(tmp_path / "tokens", "tokens"), copies=2))
+    holder, peer = mesh.nodes
+    gates = [tmp_path / "late", tmp_path / "never"]
+    with Connection(holder.address) as connection, ThreadPoolExecutor() as pool:
+        streams = [connection.stream() for _ in gates]
+        for (send, replies), gate in zip(streams, gates, strict=True):
+            gate.touch()
+            send(request("tokens", 2, gate=str(gate), **{"async": True}))
+            assert outputs(next(replies).infer_response) == (0, f"{holder.name} v1")
+        prestop = pool.submit(holder.get, "/prestop", 60)
+        drain = pool.submit(cli, "drain", "--wait", "--server", holder.address)
+        mesh.await_status("tokens", lambda report: any(copy.leaving for copy in report.copies))
+        holder.sidecar.signal(signal.SIGTERM)
+        assert drain.result().returncode == 1
+        assert (
+            "still finishing work there, which its exit would cut: tokens" in drain.result().stderr
+        )
+
+        gates[0].unlink()
+        assert outputs(next(streams[0][1]).infer_response)[0] == 1
+        assert not prestop.done()
+        with pytest.raises(grpc.RpcError, match="node-1 has exited with requests for tokens"):
+            next(streams[1][1])
+        assert prestop.result() == (200, "still running: tokens\n")
+    assert holder.sidecar.wait() == 0
+    assert mesh.holders("tokens") == [peer]
