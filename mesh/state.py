@@ -171,6 +171,7 @@ class Fault(StrEnum):
 class Problem:
     fault: Fault
     cause: str
+    its_own: bool = False  # For LOST: the model's own process died, and not its Triton.
 
 
 class CopyState(StrEnum):
@@ -320,6 +321,7 @@ class Status:
     assignments: tuple[Assignment, ...] = ()
     last_ticket: int = 0
     events: tuple[Event, ...] = ()  # The latest decisions about it.
+    deaths: int = 0  # Copies in a row whose process died soon after they had loaded.
 
     @property
     def current(self) -> Revision | None:

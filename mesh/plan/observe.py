@@ -10,12 +10,15 @@ from mesh.state import (
     Assignment,
     Copy,
     CopyState,
+    Failure,
     Fault,
     Intent,
     Node,
     Phase,
     Problem,
 )
+
+_STEADY_AFTER_S = 600.0  # A copy that has lived so long is no part of a crash loop.
 
 
 def observe(draft: Draft) -> None:
@@ -30,14 +33,19 @@ def observe(draft: Draft) -> None:
             _stray(draft, copy)
 
 
-def record_failure(draft: Draft, revision: str, node: str, problem: Problem) -> None:
-    """Count a failed try against a revision; against the spec's source if `revision` is empty."""
+def record_failure(
+    draft: Draft, revision: str, node: str, problem: Problem, earlier: int = 0
+) -> None:
+    """Count a failed try against a revision; against the spec's source if `revision` is empty.
+    It follows at least so many `earlier` ones."""
     status, policy = draft.status, draft.spec.retry
     loaded = status.revision(revision)
     if revision and loaded is None:
         return  # Superseded meanwhile.
     for_target = loaded is None or loaded is status.target
     before = status.failure if for_target else status.serving_failure
+    if earlier > (before.attempts if before else 0):
+        before = replace(before or Failure(0, "", "", draft.now, draft.now), attempts=earlier)
     digest = loaded.digest if loaded else ""
     failure = retry.failed(before, problem, node, digest, policy, draft.now, draft.jitter)
     if for_target:
@@ -115,7 +123,13 @@ def _compare(draft: Draft, assignment: Assignment, node: Node, copy: Copy | None
 def _failed(draft: Draft, assignment: Assignment, problem: Problem) -> None:
     status = draft.status
     is_target = status.target is not None and status.target.id == assignment.revision
-    if problem.fault is Fault.LOST:
+    if problem.its_own and status.revision(assignment.revision):
+        steady = assignment.ready_at and draft.now >= assignment.ready_at + _STEADY_AFTER_S
+        draft.status = status = replace(status, deaths=1 if steady else status.deaths + 1)
+    if problem.its_own and status.deaths > 1:  # The first death may be chance.
+        again = replace(problem, cause=f"{problem.cause}, {status.deaths} times in a row")
+        record_failure(draft, assignment.revision, assignment.node, again, status.deaths - 2)
+    elif problem.fault is Fault.LOST:
         draft.say(Act.LOSE, f"lost {assignment.revision} on {assignment.node}: {problem.cause}")
     elif (
         problem.fault is Fault.UNREADABLE

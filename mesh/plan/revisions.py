@@ -42,6 +42,7 @@ def follow_spec(draft: Draft) -> None:
         serving_failure=None,
         unreadable=(),
         inspection=None,
+        deaths=0,
     )
     known = (status.target, status.serving, status.previous)
     if back := next((r for r in known if r and r.id == spec.rollback_to), None):
@@ -171,7 +172,9 @@ def _aim_at(draft: Draft, revision: Revision | None) -> None:
             draft.status, target=current, serving=None, proven=True, serving_failure=None
         )
     else:
-        draft.status = replace(draft.status, target=revision, serving=current, proven=False)
+        draft.status = replace(
+            draft.status, target=revision, serving=current, proven=False, deaths=0
+        )
 
 
 def _others_serve(draft: Draft) -> bool:

@@ -14,6 +14,8 @@ import re
 from enum import Enum, auto
 from typing import NamedTuple
 
+from mesh.state import Fault, Problem
+
 
 class Suspicion(Enum):
     NOT_SERVING = auto()
@@ -40,8 +42,8 @@ class Verdict(Enum):
 
 
 WITHDRAWALS = {
-    Verdict.UNLOADED: "Triton no longer has it loaded",
-    Verdict.BROKEN: "the model's process has died",
+    Verdict.UNLOADED: Problem(Fault.LOST, "Triton no longer has it loaded"),
+    Verdict.BROKEN: Problem(Fault.LOST, "the model's process has died", its_own=True),
 }
 
 _NOT_SERVING = re.compile(

@@ -10,7 +10,7 @@ from mesh.fleet import Slot, key_of
 from mesh.footprint import footprint
 from mesh.notices import ModelNotice, NodeChanged, SpecChanged, StatusChanged
 from mesh.spec import Spec
-from mesh.state import Copy, CopyState, Fault, Part, Revision
+from mesh.state import Copy, CopyState, Part, Revision
 from mesh.traffic.diagnosis import WITHDRAWALS, Verdict
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import log
@@ -111,7 +111,7 @@ class CopyManager:
         for local in ready:
             model, revision = local.copy.model, local.revision
             if not all(index.get(triton_name(model, revision, part)) for part in revision.parts):
-                local.fail(Fault.LOST, WITHDRAWALS[Verdict.UNLOADED])
+                local.withdraw(WITHDRAWALS[Verdict.UNLOADED])
 
     def _on_model(self, notice: ModelNotice) -> None:
         self._untidy.set()

@@ -75,12 +75,14 @@ class LocalCopy:
         self._dependencies.report(self)
 
     def fail(self, fault: Fault, cause: str) -> None:
-        """Withdraw the copy. It is reported as failed, and then cleared away."""
+        self.withdraw(Problem(fault, cause))
+
+    def withdraw(self, problem: Problem) -> None:
+        """The copy is reported as failed, and then cleared away."""
         if self.copy.state not in (CopyState.UNLOADING, CopyState.FAILED):
-            log.warning("copy has failed", model=self.copy.model, fault=fault, cause=cause)
-            self.become(
-                replace(moved(self.copy, CopyState.UNLOADING), problem=Problem(fault, cause))
-            )
+            model, fault, cause = self.copy.model, problem.fault, problem.cause
+            log.warning("copy has failed", model=model, fault=fault, cause=cause)
+            self.become(replace(moved(self.copy, CopyState.UNLOADING), problem=problem))
 
     async def examine(self, suspicion: Suspicion, requests_ahead: int, waited_s: float) -> Verdict:
         """Check a suspicion with Triton, and withdraw the copy if that shows it to be lost."""
@@ -138,8 +140,8 @@ class LocalCopy:
 
     def _conclude(self, suspicion: Suspicion, evidence: Evidence) -> Verdict:
         verdict = diagnosis.verdict(suspicion, evidence)
-        if cause := diagnosis.WITHDRAWALS.get(verdict):
-            self.fail(Fault.LOST, cause)
+        if problem := diagnosis.WITHDRAWALS.get(verdict):
+            self.withdraw(problem)
         return verdict
 
     async def _serve(self) -> None:

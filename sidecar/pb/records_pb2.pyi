@@ -171,12 +171,14 @@ class Node(_message.Message):
     def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ...) -> None: ...
 
 class Problem(_message.Message):
-    __slots__ = ("fault", "cause")
+    __slots__ = ("fault", "cause", "its_own")
     FAULT_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
+    ITS_OWN_FIELD_NUMBER: _ClassVar[int]
     fault: str
     cause: str
-    def __init__(self, fault: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
+    its_own: bool
+    def __init__(self, fault: _Optional[str] = ..., cause: _Optional[str] = ..., its_own: _Optional[bool] = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected", "still_loading")
@@ -319,7 +321,7 @@ class Event(_message.Message):
     def __init__(self, at: _Optional[float] = ..., model: _Optional[str] = ..., act: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events")
+    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "deaths")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -340,6 +342,7 @@ class Status(_message.Message):
     ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
     LAST_TICKET_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
+    DEATHS_FIELD_NUMBER: _ClassVar[int]
     model: str
     uid: str
     generation: int
@@ -360,4 +363,5 @@ class Status(_message.Message):
     assignments: _containers.RepeatedCompositeFieldContainer[Assignment]
     last_ticket: int
     events: _containers.RepeatedCompositeFieldContainer[Event]
-    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
+    deaths: int
+    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., deaths: _Optional[int] = ...) -> None: ...

@@ -109,6 +109,18 @@ def test_a_copy_whose_process_dies_is_replaced(mesh):
     assert len(controlled.journal("loads")) == 2
 
 
+def test_a_model_that_dies_at_every_first_request_stops_being_loaded_and_says_why(mesh):
+    controlled = mesh.controlled("doomed")
+    mesh.deploy(controlled.spec(retry=RetryPolicy(attempts=2, backoff_s=0.1)))
+    for loads in (1, 2, 3):
+        controlled.await_event("loads", loads)
+        mesh.await_copies("doomed", "ready")
+        with pytest.raises(InferenceServerException, match="is not healthy"):
+            mesh.ask("doomed", parameters={"die": True})
+    assert "process has died, 3 times in a row" in mesh.await_state("doomed", "failed").reason
+    assert len(controlled.journal("loads")) == 3
+
+
 def test_the_budget_survives_a_change_of_planner_and_retry_renews_it(launch):
     mesh = launch(1)
     controlled = mesh.controlled("m")

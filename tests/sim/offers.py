@@ -45,9 +45,9 @@ def make(world, peer, call, revision):
     if not (suspicion := diagnosis.suspicion_of(text, may_be_refusal=True)):
         return Met.ANSWER
     verdict = world.core.verdict(suspicion, truth)
-    if cause := diagnosis.WITHDRAWALS.get(verdict):
+    if problem := diagnosis.WITHDRAWALS.get(verdict):
         world.watch.withdrawal(peer, slot, text, lost=truth.process_died or not truth.loaded)
-        peer.triton.withdraw(slot, cause)
+        peer.triton.withdraw(slot, problem)
     return _REFUSALS.get(verdict, Met.ANSWER)
 
 

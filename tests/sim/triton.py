@@ -61,8 +61,8 @@ class Triton:
     def at_work(self):
         return bool(self._due_at)
 
-    def withdraw(self, slot, cause):
-        self._fail(slot, Problem(Fault.LOST, cause))
+    def withdraw(self, slot, problem):
+        self._fail(slot, problem)
 
     def die(self):
         self.up = False

@@ -89,10 +89,12 @@ class Stage:
         for copy in copies:
             self.put(replace(node.moved(copy, CopyState.READY), corrected=corrected))
 
-    def fail(self, model, cause="it did not start", fault=Fault.ERROR, node_id=""):
+    def fail(self, model, cause="it did not start", fault=Fault.ERROR, node_id="", its_own=False):
         state = CopyState.READY if fault is Fault.LOST else CopyState.LOADING
         copy = node.moved(self._in(state, model, node_id)[0], CopyState.UNLOADING)
-        self.put(replace(node.moved(copy, CopyState.FAILED), problem=Problem(fault, cause)))
+        self.put(
+            replace(node.moved(copy, CopyState.FAILED), problem=Problem(fault, cause, its_own))
+        )
 
     def finish_unloads(self):
         self.write([(key_of(copy), None) for copy in self._in(CopyState.UNLOADING)])

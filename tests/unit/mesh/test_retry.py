@@ -144,3 +144,33 @@ def test_a_node_whose_triton_is_down_is_passed_over():
     mesh.fail("m", "Triton died", Fault.LOST)
 
     assert mesh.said() == ["m: lost r1 on a: Triton died", "m: load r1 on b: copy 1 of 1"]
+
+
+def died(mesh, after_s=0):
+    mesh.elapse(after_s)
+    mesh.fail("m", "it died", Fault.LOST, its_own=True)
+
+
+def test_a_copy_that_keeps_dying_backs_off_and_stops():
+    mesh = Stage("a")
+    mesh.serve("m", retry=RetryPolicy(attempts=2))
+    died(mesh)
+    mesh.finish("m")
+    died(mesh)
+    assert mesh.state("m").startswith("retrying: it died, 2 times in a row (attempt 1 of 2")
+    assert mesh.loading("m") == []
+    mesh.elapse(2)
+    mesh.finish("m")
+    died(mesh)
+    mesh.elapse(3600)
+    assert mesh.state("m").startswith("failed: it died, 3 times in a row (attempt 2 of 2")
+    assert len(mesh.loads) == 3
+
+
+def test_deaths_that_are_far_apart_are_no_crash_loop():
+    mesh = Stage("a")
+    mesh.serve("m", retry=RetryPolicy(attempts=1))
+    for _ in range(4):
+        died(mesh, after_s=600)
+        mesh.finish("m")
+    assert mesh.state("m") == "ready"
