@@ -24,6 +24,7 @@ class Tier(IntEnum):
     ON_DEMAND = 1
     OLD_REVISION = 2
     BUSY_SURPLUS = 3  # Or one hot model could keep every other out. Its work finishes first.
+    BUSY_ON_DEMAND = 4  # Only for a model that is short of its `copies.min`.
 
 
 class Victim(NamedTuple):
@@ -101,11 +102,12 @@ def carry_out(draft: Draft, victim: Victim) -> None:
     assignment = victim.assignment
     if victim.tier is Tier.OLD_REVISION:
         draft.unload(assignment, "the new revision needs its room")
-    elif victim.tier is Tier.ON_DEMAND:
+    elif victim.tier in (Tier.ON_DEMAND, Tier.BUSY_ON_DEMAND):
         idle = humanize.duration(max(draft.now - victim.last_used_at, 0))
+        why = f"idle for {idle}" if victim.tier is Tier.ON_DEMAND else "only on demand"
         status = draft.others.get(victim.model) or draft.fleet.statuses[victim.model]
         whole = [a for a in status.assignments if a.intent is not Intent.UNLOAD]
-        draft.evict(victim.model, whole, f"idle for {idle}, and {draft.name} needs the room")
+        draft.evict(victim.model, whole, f"{why}, and {draft.name} needs the room")
     else:
         draft.evict(victim.model, [assignment], f"surplus, and {draft.name} needs the room")
 
@@ -138,6 +140,8 @@ def _consider(draft: Draft, model: str, order: Assignment, claim: Claim) -> Vict
         due = due and not busy and draft.now - last_used_at >= draft.policy.scale_down_after_s
     if spared:
         return Victim(model, order, Tier.BUSY_SURPLUS if busy else Tier.SURPLUS, last_used_at, due)
+    if busy and claim is Claim.REQUIRED and len(draft.staying()) < draft.spec.min_copies:
+        return Victim(model, order, Tier.BUSY_ON_DEMAND, last_used_at, due and not loading)
     return Victim(model, order, Tier.ON_DEMAND, last_used_at, due and not (busy or loading))
 
 

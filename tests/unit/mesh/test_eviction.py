@@ -137,3 +137,16 @@ def test_displacing_a_hundred_models_takes_several_small_transactions():
     assert mesh.loading("huge") == ["a"]
     assert sum(bool(mesh.ready(model)) for model in small) == 20
     assert max(len(plan.writes) for plan in mesh.plans) == AT_ONCE + 1
+
+
+def test_a_required_model_gets_the_room_of_a_busy_on_demand_one_and_keeps_it():
+    mesh = Stage("a", memory=500 * MiB)
+    mesh.serve("busy", min_copies=0)
+    mesh.elapse(5)
+    mesh.use("busy", busy=True)
+    mesh.apply("required")
+    assert mesh.said()[0] == "busy: evict r1 from a: only on demand, and required needs the room"
+    mesh.finish("required")
+    mesh.wait_for("busy")
+    assert mesh.ready("required") == ["a"]
+    assert mesh.state("busy").startswith("blocked")
