@@ -134,7 +134,7 @@ class Planning:
 
     async def _lead(self, fence: int) -> None:
         view, queue = self._view, WorkQueue(self._view.fleet)
-        rebalance_at = time.time() + self._policy.rebalance_every_s
+        rebalance_at = time.monotonic() + self._policy.rebalance_every_s
         unsubscribe = view.subscribe(Touched, queue.notice)
         try:
             while self._leads(fence) and view.mesh_id and not view.loss:
@@ -142,8 +142,8 @@ class Planning:
                     await view.changed.wait(0.25)
                     continue
                 batch, idle = self._gather(queue)
-                if idle and not batch.plans and time.time() >= rebalance_at:
-                    rebalance_at = time.time() + self._policy.rebalance_every_s
+                if idle and not batch.plans and time.monotonic() >= rebalance_at:
+                    rebalance_at = time.monotonic() + self._policy.rebalance_every_s
                     with self._guarded(queue, ""):
                         move = moves.rebalance(view.fleet, time.time(), self._policy)
                         if move and view.stored.readable(move.model):
@@ -151,8 +151,8 @@ class Planning:
                 if batch.plans:
                     await self._write(batch, queue, fence)
                 elif idle:
-                    wake_at = min(queue.next_timer_at(), rebalance_at)
-                    await view.changed.wait(min(max(wake_at - time.time(), 0.001), 1.0))
+                    waits_s = queue.next_timer_at() - time.time(), rebalance_at - time.monotonic()
+                    await view.changed.wait(max(min(*waits_s, 1.0), 0.001))
                 else:
                     await asyncio.sleep(0)
         finally:

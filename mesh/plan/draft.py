@@ -31,6 +31,8 @@ from mesh.state import (
 _GUARDED_SURVIVORS = 4
 _GUARDS = 16
 
+_CLOCKS_DIFFER_S = 10.0
+
 
 @dataclass(frozen=True, slots=True)
 class Policy:
@@ -108,6 +110,10 @@ class Draft:
 
     def wake(self, at: float) -> None:
         self._wake_at = min(self._wake_at, at)
+
+    def in_the_future(self, at: float) -> bool:
+        """Whether a stored time shows that a clock has stepped back, and is not to be waited on."""
+        return at > self.now + _CLOCKS_DIFFER_S
 
     def wait_for_room(self) -> None:
         self.needs_room = True

@@ -136,6 +136,7 @@ def _consider(draft: Draft, model: str, order: Assignment, claim: Claim) -> Vict
         last_used_at = max(last_used_at, entry.last_used_at)
     stay_s = min(max(order.ready_at - order.assigned_at, MIN_STAY_S), MAX_STAY_S)
     due = order.ready_at > 0 and draft.now >= order.ready_at + stay_s
+    due = due or draft.in_the_future(order.ready_at)
     if claim is Claim.EXTRA:
         due = due and not busy and draft.now - last_used_at >= draft.policy.scale_down_after_s
     if spared:

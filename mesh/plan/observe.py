@@ -68,7 +68,7 @@ def given_up_at(fleet: Fleet, node: str, ttl_s: float) -> float:
 
 def _node_missing(draft: Draft, assignment: Assignment) -> None:
     until = given_up_at(draft.fleet, assignment.node, draft.policy.lease_ttl_s)
-    if draft.now < until:
+    if draft.now < until and not draft.in_the_future(until - 2 * draft.policy.lease_ttl_s):
         draft.wake(until)
         return
     lapse = draft.fleet.lapsed.get(assignment.node)

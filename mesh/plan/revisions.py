@@ -78,7 +78,7 @@ def _inspection_due(draft: Draft) -> bool:
     target = draft.status.target
     if target and any(not a.ready_at for a in draft.live(target.id)):
         return False  # Another load is under way, and its outcome says more.
-    if draft.now < failure.next_try_at:
+    if draft.now < failure.next_try_at and not draft.in_the_future(failure.at):
         draft.wake(failure.next_try_at)
         return False
     return True

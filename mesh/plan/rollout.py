@@ -122,7 +122,7 @@ def _tend_old(draft: Draft, held_up: Shortage | None) -> None:
 
     failure = status.serving_failure
     if failure and failure.next_try_at and not retry.spent(failure, draft.spec.retry):
-        if draft.now >= failure.next_try_at:
+        if draft.now >= failure.next_try_at or draft.in_the_future(failure.at):
             failure = replace(failure, next_try_at=0.0)
             draft.status = replace(status, serving_failure=failure)
         else:

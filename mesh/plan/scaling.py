@@ -24,7 +24,8 @@ def scale(draft: Draft) -> None:
         wanted = needed
         draft.say(Act.SCALE, f"scale up to {wanted}: {concurrency:.1f} requests at a time")
     elif needed < wanted:
-        since = status.oversupplied_since or draft.now
+        since = status.oversupplied_since
+        since = since if since and not draft.in_the_future(since) else draft.now
         if draft.now >= since + draft.policy.scale_down_after_s:
             wanted = max(min(wanted - 1, len(draft.staying())), needed)
             since = draft.now if needed < wanted else 0.0

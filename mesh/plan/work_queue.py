@@ -32,6 +32,7 @@ class WorkQueue:
         self._may_have_room: deque[str] = deque()
         self._room_freed = False
         self._backlogs_turn = False
+        self._popped_at = -math.inf
         self.notice(Touched(nodes=set(fleet.nodes)))
         self._other_nodes.clear()  # The backlog has their models.
 
@@ -55,10 +56,13 @@ class WorkQueue:
                     self._changed.append(model)
 
     def pop(self, now: float) -> str | None:
+        if now < self._popped_at:
+            self._step_back(self._popped_at - now)
+        self._popped_at = now
         self._ring_timers(now)
         while (model := self._pop_next()) is not None:
             _, due_at = self._failures.get(model, (0, now))
-            if not now < due_at <= now + _LONGEST_BACKOFF_S:  # Or the clock has stepped back.
+            if due_at <= now:
                 return model
             self._wake(model, due_at)
         return None
@@ -102,6 +106,12 @@ class WorkQueue:
         if at < self._wake_at.get(model, math.inf):
             self._wake_at[model] = at
             heapq.heappush(self._timers, (at, model))
+
+    def _step_back(self, step_s: float) -> None:
+        """The clock has, so each timer keeps the time that it had left."""
+        self._wake_at = {model: at - step_s for model, at in self._wake_at.items()}
+        self._timers = sorted((at, model) for model, at in self._wake_at.items())
+        self._failures = {model: (n, at - step_s) for model, (n, at) in self._failures.items()}
 
     def _ring_timers(self, now: float) -> None:
         rung = 0
