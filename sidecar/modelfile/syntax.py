@@ -79,6 +79,9 @@ def _join_pair(escape: re.Match[str]) -> str:
 def _explain(file: str, text: str, first_line: int, error: yaml.MarkedYAMLError) -> Mistake:
     """The library's own message would quote the line, and with it any password there."""
     problem, context = error.problem or "", error.context or ""
+    if "nesting depth" in problem:  # Newer builds of libyaml have a limit of their own.
+        line = error.problem_mark.line if error.problem_mark else 0
+        return Mistake(file, first_line + line, "", TOO_DEEP)
     lines = text.split("\n")
     unclosed = "flow" in context or "quoted scalar" in context
     mark = error.context_mark if unclosed or "simple key" in context else error.problem_mark
