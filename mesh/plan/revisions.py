@@ -60,7 +60,9 @@ def inspect(draft: Draft) -> None:
         answers = draft.fleet.findings(draft.name)
         question = (asked.node, asked.ticket, asked.recipe)
         finding = next((f for f in answers if (f.node, f.ticket, f.recipe) == question), None)
-        if node and finding:
+        # An answer outlives its node, unless it speaks only of that node's mounts.
+        local = finding and finding.problem and finding.problem.fault is Fault.UNREADABLE
+        if finding and (node or not local):
             draft.status = replace(draft.status, inspection=None)
             _take(draft, finding)
         elif node is None or node.phase is not Phase.SERVING:
