@@ -4,7 +4,7 @@ import pytest
 
 from mesh.plan import retry
 from mesh.spec import RetryPolicy
-from mesh.state import Fault, Problem
+from mesh.state import Fault, Finding, Inspection, Problem
 from tests.unit.mesh.stage import MiB, Stage
 
 NO_BUCKET = Problem(Fault.ERROR, "no such bucket")
@@ -113,6 +113,19 @@ def test_a_request_revives_a_model_whose_bucket_was_away_for_longer_than_its_bud
     mesh.unreadable.clear()
     mesh.use("m")
     assert mesh.loading("m") == ["a"]
+
+
+def test_an_inspection_counts_even_if_its_node_leaves_before_the_planner_reads_it():
+    mesh = Stage("a")
+    mesh.unreadable["m"] = NO_BUCKET
+    mesh.apply("m", retry=RetryPolicy(attempts=3))
+    asked = Inspection("gone", 99, mesh.fleet.specs["m"].recipe, "")
+    answer = Finding("m", asked.node, asked.ticket, asked.recipe, problem=NO_BUCKET)
+
+    mesh.put(replace(mesh.status("m"), inspection=asked), answer)
+
+    failure = mesh.status("m").failure
+    assert (failure.attempts, failure.node) == (2, "gone")
 
 
 def test_a_death_during_the_load_counts_from_the_second_time():
