@@ -122,6 +122,7 @@ NAMES = {
     "sidecar.node.local_copy": {"Household": "CopyDependencies", "Resident": "LocalCopy"},
     "sidecar.node.meter": {"Dial": "UsageCounter"},
     "sidecar.page.model_index": {"Census": "ModelIndex", "Censuses": "ModelIndexCache"},
+    "sidecar.planning": {"P": "sidecar.base.concurrency.T"},
     "sidecar.records.codec": {"Illegible": "CorruptRecord"},
     "sidecar.relay.exchange": {"Answering": "Entry", "Desk": "RelayContext"},
     "sidecar.rest.errors": {"Unreadable": "BadJson"},
