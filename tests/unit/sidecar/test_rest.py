@@ -4,10 +4,10 @@ import asyncio
 import gzip
 import io
 import json
-import time
+import threading
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
-from itertools import pairwise
+from itertools import count
 
 import aiohttp
 import pytest
@@ -230,14 +230,25 @@ async def test_an_exit_waits_for_a_body_that_is_still_arriving_and_closes_its_co
     assert await port.entry.in_flight.idle(10)
 
 
-async def test_the_event_loop_keeps_turning_while_a_large_body_is_converted():
-    data = body("FP32", [0.123456789] * 2**21, 2**21)
+async def test_the_event_loop_keeps_turning_while_a_large_body_is_parsed():
+    """A thread lets go of the interpreter only in Python code. The gate holds it there."""
+    numbers = 2**16
+    calls, reached, gate = count(), threading.Event(), threading.Event()
+
+    def hold_halfway(_frame, event, _argument):
+        if event == "call" and next(calls) == numbers // 2:
+            reached.set()
+            gate.wait(30)
+
     async with serving(64 * LIMIT) as port:
-        request = asyncio.create_task(port.send(INFER, chunks(data)))
-        turns = [time.process_time()]
-        while not request.done():
-            await asyncio.wait([request], timeout=0.001)
-            turns.append(time.process_time())
-    assert request.result()[0] == 200
-    longest = max(after - before for before, after in pairwise(turns))
-    assert longest < (turns[-1] - turns[0]) / 4
+        threading.setprofile(hold_halfway)  # In the threads that start from now on.
+        try:
+            data = body("FP32", [0.123456789] * numbers, numbers)
+            request = asyncio.create_task(port.send(INFER, chunks(data)))
+            assert await asyncio.to_thread(reached.wait, 30)
+            assert (await port.send(INFER, chunks(body("FP32", [0.5], 1))))[0] == 200
+            assert not request.done()
+        finally:
+            threading.setprofile(None)
+            gate.set()
+        assert (await request)[0] == 200
