@@ -238,10 +238,12 @@ class Draft:
         # Also when it is not serving yet: it may be by the time that its node reads the order.
         staying = self.staying()
         self.rely_on(self.name, staying)
-        if self.serves(assignment) or any(map(self.ready, staying)):
-            return
-        if len(self._relies_on) < _GUARDS:
-            # If it has begun to serve unseen, it is the model's last copy.
+        if not self.serves(assignment):
+            self.rely_on_absence(assignment)
+
+    def rely_on_absence(self, assignment: Assignment) -> None:
+        """It is taken not to serve. If it has begun to unseen, it may be the model's last copy."""
+        if len(self._relies_on) < _GUARDS and not any(map(self.ready, self.staying())):
             self._relies_on[Key(Kind.COPY, self.name, assignment.node, assignment.revision)] = None
             self._relies_on[Key(Kind.NODE, node=assignment.node)] = None
 

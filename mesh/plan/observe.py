@@ -79,6 +79,7 @@ def _node_missing(draft: Draft, assignment: Assignment) -> None:
         for copy in lapse.copies
     )
     _lose(draft, assignment, f"{assignment.node} is gone", was_loading)
+    draft.rely_on_absence(assignment)
 
 
 def _lose(draft: Draft, assignment: Assignment, why: str, maybe_loading: bool) -> None:

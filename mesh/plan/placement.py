@@ -93,14 +93,13 @@ def find(
 
 
 def could_fit(draft: Draft, revision: Revision) -> NoPlacement | None:
-    """Why no node could take a copy even if it were empty, or None if one could."""
+    """Why no node could take a copy now even if it were empty, or None if one could."""
     rejected: Rejected = defaultdict(list)
     for node, _, rejection in _survey(draft, revision, draft.name):
         if rejection is None or rejection in (Rejection.SOON, Rejection.HOLDS_IT):
             return None
         rejected[rejection].append(node)
-    closest = _closest(rejected)
-    return None if closest.passing else closest
+    return _closest(rejected)
 
 
 def accepts(draft: Draft, revision: Revision, node: Node) -> bool:

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+from mesh.fleet import Key, Kind
 from tests.unit.mesh.stage import POLICY, MiB, Stage
 
 
@@ -62,3 +63,22 @@ def test_a_lapsed_node_is_forgotten_in_the_end():
     assert mesh.fleet.forget_lapsed(mesh.now + 60).models == set()
     assert mesh.fleet.forget_lapsed(mesh.now + 600).models == {"m"}
     assert mesh.answers("m") == []
+
+
+def test_giving_up_on_a_last_copy_holds_only_while_its_node_is_still_away():
+    mesh = Stage("a")
+    mesh.serve("m")
+    before = len(mesh.plans)
+    mesh.lapse("a")
+
+    assert Key(Kind.NODE, node="a") in mesh.plans[before].relies_on
+
+
+def test_an_idle_model_that_was_planned_with_no_node_about_is_judged_once_one_joins():
+    mesh = Stage("a")
+    mesh.apply("m", min_copies=0)
+    mesh.drain("a")
+    mesh.new_planner()
+    mesh.join("b", memory=100 * MiB)
+
+    assert mesh.state("m").startswith("blocked")
