@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sidecar.local.process import HOST, Process, free_port, listening
-from tests.support.processes import Proxy
+from sidecar.local.process import HOST, free_port
+from tests.support.processes import Proxy, running
 
 _CONFIG = """\
 static_resources:
@@ -74,9 +74,5 @@ def proxying(address: str, folder: Path) -> Iterator[Proxy]:
         )
     )
     command = ["envoy", "-c", str(config), "--concurrency", "1", "--disable-hot-restart"]
-    process = Process("Envoy", command, folder / "envoy.log")
-    try:
-        process.await_ready(lambda: listening(port))
+    with running("Envoy", command, folder / "envoy.log", port) as process:
         yield Proxy(f"{HOST}:{port}", process.pid)
-    finally:
-        process.kill()

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from sidecar.local import tools
 from sidecar.local.cluster import LocalNode
-from sidecar.local.process import HOST, Process, free_port, listening
-from tests.support.processes import Proxy
+from sidecar.local.process import HOST, Process, free_port
+from tests.support.processes import Proxy, running
 
 _COMMON = """\
 defaults
@@ -62,12 +62,9 @@ def proxying(address: str, folder: Path) -> Iterator[Proxy]:
 def _started(backend: str, folder: Path) -> Iterator[tuple[str, Process]]:
     port, config = free_port(), folder / "haproxy.cfg"
     config.write_text(_COMMON.format(host=HOST, port=port) + backend)
-    process = Process("HAProxy", [_program(), "-db", "-f", str(config)], folder / "haproxy.log")
-    try:
-        process.await_ready(lambda: listening(port))
+    command = [_program(), "-db", "-f", str(config)]
+    with running("HAProxy", command, folder / "haproxy.log", port) as process:
         yield f"{HOST}:{port}", process
-    finally:
-        process.kill()
 
 
 def _program() -> str:

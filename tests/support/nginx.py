@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sidecar.local import tools
-from sidecar.local.process import HOST, Process, free_port, listening
-from tests.support.processes import Proxy
+from sidecar.local.process import HOST, free_port
+from tests.support.processes import Proxy, running
 
 _CONFIG = """\
 daemon off;
@@ -60,12 +60,8 @@ def proxying(address: str, folder: Path, tuned: bool = False) -> Iterator[Proxy]
     config = _CONFIG.format(host=HOST, port=port, address=address, buffers=buffers)
     (home / "nginx.conf").write_text(config)
     command = [_program(), "-p", str(home), "-c", "nginx.conf", "-e", "stderr"]
-    process = Process("nginx", command, home / "nginx.log")
-    try:
-        process.await_ready(lambda: listening(port))
+    with running("nginx", command, home / "nginx.log", port) as process:
         yield Proxy(f"{HOST}:{port}", process.pid)
-    finally:
-        process.kill()
 
 
 @contextmanager

@@ -1,15 +1,27 @@
-"""What a running process costs."""
+"""A proxy under test, and what a running process costs."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+from sidecar.local.process import Process, listening
 
 
 class Proxy(NamedTuple):
     address: str
     pid: int
+
+
+@contextmanager
+def running(name: str, command: Sequence[str], log: Path, port: int) -> Iterator[Process]:
+    process = Process(name, command, log)
+    try:
+        process.await_ready(lambda: listening(port))
+        yield process
+    finally:
+        process.kill()
 
 
 def cpu_s(pid: int) -> float:
