@@ -71,6 +71,7 @@ MODULES = {
 NAMES = {
     "mesh.fleet": {"Book": "NodeLedger"},
     "mesh.plan.condition": {"state_of": "mesh.changes.state_of"},
+    "mesh.plan.observe": {"record_failure": "mesh.plan.failures.record_failure"},
     "mesh.plan.placement": {
         "Bar": "Rejection",
         "Barred": "Rejected",

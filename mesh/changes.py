@@ -32,10 +32,10 @@ def canary_held(fleet: Fleet, model: str) -> bool:
     return 0 < spec.canary_percent == status.target_percent
 
 
-def settled(state: ModelState, held: bool, patient: bool) -> bool:
+def settled(state: ModelState, held: bool, patient: bool, lasting: bool = False) -> bool:
     """Whether to stop waiting for a change. `held` is `canary_held`. One who is `patient` waits
-    through the retries of a failing load."""
-    if state is ModelState.RETRYING and not patient:
+    through the retries of a failing load, unless its failure is `lasting`."""
+    if state is ModelState.RETRYING and (lasting or not patient):
         return True
     return held or state not in (ModelState.LOADING, ModelState.UPDATING, ModelState.RETRYING)
 

@@ -4,7 +4,7 @@ Only `Fleet.apply` and `Fleet.forget_lapsed` change it. Decisions take it as rea
 """
 
 from bisect import insort
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -82,6 +82,7 @@ class NodeLedger:
     pinned: Memory = NO_MEMORY  # The part of `kept` that is not spare.
     unloading: Memory = NO_MEMORY
     loading: int = 0
+    loading_alone: int = 0
 
     def models(self) -> set[str]:
         return {model for model, _ in (*self.orders, *self.copies)} | self.inspections.keys()
@@ -93,6 +94,7 @@ class NodeLedger:
             return
         self.kept += order.footprint
         self.loading += not order.ready_at
+        self.loading_alone += order.alone and not order.ready_at
         if order.helpers:
             self.with_helpers[model, order.revision] = order
         if spare:
@@ -107,6 +109,7 @@ class NodeLedger:
             return
         self.kept -= order.footprint
         self.loading -= not order.ready_at
+        self.loading_alone -= order.alone and not order.ready_at
         if self.spare.pop((model, order.revision), None) is None:
             self.pinned -= order.footprint
         self.with_helpers.pop((model, order.revision), None)
@@ -115,6 +118,11 @@ class NodeLedger:
         """The models here that have other files under the name of one of this order's helpers."""
         others = self.with_helpers.items() if order.helpers else ()
         return [slot[0] for slot, other in others if clashing_helper(order.helpers, other.helpers)]
+
+    def stuck_with_other(self, helpers: tuple[str, ...]) -> bool:
+        """Whether a stuck load has other files under the name of one of these helpers."""
+        copies = self.copies.values() if helpers else ()
+        return any(copy.stuck and clashing_helper(helpers, copy.helpers) for copy in copies)
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +155,8 @@ class Fleet:
         self.node_ids: list[str] = []
         self.lapsed: dict[str, Lapse] = {}
         self.lapse_times: deque[float] = deque(maxlen=8)
+        self.lowest_priority = 0
+        self._priorities: Counter[int] = Counter()
         self._ledgers: dict[str, NodeLedger] = {}
         self._copies: dict[str, dict[Key, Copy]] = {}
         self._lapsed_copies: dict[str, dict[Key, Copy]] = {}
@@ -219,7 +229,7 @@ class Fleet:
     def _put(self, key: Key, record: Record, touched: Touched) -> None:
         match record:
             case Spec():
-                self.specs[key.model] = record
+                self._set_spec(key.model, record, touched)
             case Status():
                 self._set_status(key.model, record, touched)
             case Copy():
@@ -233,7 +243,7 @@ class Fleet:
     def _remove(self, key: Key, touched: Touched) -> None:
         match key.kind:
             case Kind.SPEC:
-                self.specs.pop(key.model, None)
+                self._set_spec(key.model, None, touched)
             case Kind.STATUS:
                 self._set_status(key.model, None, touched)
             case Kind.COPY:
@@ -244,12 +254,24 @@ class Fleet:
             case Kind.FINDING:
                 _discard(self._findings, key)
 
+    def _set_spec(self, model: str, spec: Spec | None, touched: Touched) -> None:
+        old = self.specs.get(model)
+        if spec:
+            self.specs[model] = spec
+            self._priorities[spec.priority] += 1
+        elif old:
+            del self.specs[model]
+        if old:
+            self._priorities -= Counter([old.priority])
+            touched.room_freed |= spec is not None and spec.priority != old.priority
+        self.lowest_priority = min(self._priorities, default=0)
+
     def _set_status(self, model: str, status: Status | None, touched: Touched) -> None:
-        before: dict[str, tuple[Memory, int]] = {}
+        before: dict[str, tuple[Memory, int, int]] = {}
         if old := self.statuses.pop(model, None):
             for order in old.assignments:
                 ledger = self._ledgers[order.node]
-                before.setdefault(order.node, (ledger.kept, len(ledger.spare)))
+                before.setdefault(order.node, (ledger.kept, len(ledger.spare), ledger.loading))
                 ledger.strike(model, order)
             if old.inspection:
                 del self._ledgers[old.inspection.node].inspections[model]
@@ -266,9 +288,10 @@ class Fleet:
                     touched.nodes.add(order.node)
             if status.inspection:
                 self._open_ledger(status.inspection.node).inspections[model] = status.inspection
-        for node, (kept, spares) in before.items():
+        for node, (kept, spares, loading) in before.items():
             ledger = self._ledgers[node]
             touched.room_freed |= not kept.fits(ledger.kept) or len(ledger.spare) > spares
+            touched.room_freed |= ledger.loading < loading  # Another copy may be the last no more.
             if node in self.nodes and not kept.fits(self.nodes[node].capacity):
                 touched.nodes.add(node)
 

@@ -4,10 +4,10 @@ The node trusts the planner on where copies go, but not on whether they fit: the
 picture may be stale, and an unload takes time.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from mesh import humanize
+from mesh import blame, humanize
 from mesh.fleet import Fleet, Slot
 from mesh.footprint import footprint
 from mesh.state import (
@@ -16,6 +16,7 @@ from mesh.state import (
     Copy,
     CopyState,
     Intent,
+    Memory,
     Node,
     Revision,
     clashing_helper,
@@ -30,8 +31,10 @@ TRANSITIONS: Mapping[CopyState, tuple[CopyState, ...]] = {
     CopyState.UNLOADING: (CopyState.FAILED,),
     CopyState.FAILED: (),
 }
-_COMING = (CopyState.STAGING, CopyState.LOADING)
 _TRITON_LOADS = 4  # At a time, by default. Those behind them wait, however long.
+SLOW_DOWNLOAD_S = 2.0  # Then a download lets another load have its slot.
+_SLOW_DOWNLOADS = 16  # Then no more begin.
+_STUCK_SHARE = 0.5  # Of a node's memory. Past that, a new Triton is worth a hand-off.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +50,7 @@ class Unload:
 
 @dataclass(frozen=True, slots=True)
 class Amend:
-    """The same copy, under a new ticket or with a new size."""
+    """The same copy, under a new ticket, with a new size, or with a load slot again."""
 
     copy: Copy
 
@@ -62,6 +65,15 @@ class Forget:
 Action = Load | Unload | Amend | Forget
 
 
+@dataclass(frozen=True, slots=True)
+class Stuck:
+    """A load or an unload that is past its deadline. Triton can abandon neither."""
+
+    model: str
+    memory: Memory
+    loading: bool = False
+
+
 def moved(copy: Copy, state: CopyState) -> Copy:
     if state not in TRANSITIONS[copy.state]:
         raise ValueError(f"a copy cannot go from {copy.state} to {state}")
@@ -71,6 +83,7 @@ def moved(copy: Copy, state: CopyState) -> Copy:
         served=copy.served or state is CopyState.READY,
         reserved=NO_MEMORY if state is CopyState.FAILED else copy.reserved,
         still_loading=(copy.state, state) == (CopyState.LOADING, CopyState.UNLOADING),
+        stuck=False,
     )
 
 
@@ -84,23 +97,92 @@ def step(fleet: Fleet, node: Node, held: Mapping[Slot, Copy], max_loads: int) ->
             copy = action.copy
         if copy.state is not CopyState.FAILED:
             present.append(copy)
-    if not node.takes_copies:
-        return actions
 
+    fetched = [copy for copy in present if copy.fetched and copy.state is CopyState.STAGING]
     pending = [
         (slot[0], order)
         for slot, order in orders.items()
         if slot not in held and order.intent is Intent.KEEP and order.boot == node.boot
     ]
-    if not pending:
+    if not (fetched or pending) or not node.triton_up:
         return actions
+    slots = _LoadSlots(present, max_loads)
+    for copy in fetched:
+        held_back = copy.alone and _endangers(fleet, copy.model, copy.revision, node)
+        if not held_back and slots.take(copy.alone):
+            actions.append(Amend(replace(copy, slow=False, fetched=False)))
+    if node.takes_copies:
+        actions += _loads(fleet, node, pending, present, slots)
+    return actions
+
+
+def burdened(node: Node, capacity: Memory, stuck: Sequence[Stuck], max_loads: int) -> Node:
+    """The node as it is to describe itself, given its whole capacity and what Triton is stuck in.
+
+    Stuck memory comes off the capacity, so the planner places elsewhere what it had promised it to.
+    """
+    withheld = sum((each.memory for each in stuck), NO_MEMORY)
+    why = needs_restart([each.model for each in stuck if each.loading], max_loads)
+    models = tuple(sorted({each.model for each in stuck})[:_TRITON_LOADS])
+    if not why and withheld.share_of(capacity) > _STUCK_SHARE:
+        share = min(withheld.share_of(capacity), 1)
+        why = f"Triton cannot free {share:.0%} of the memory ({', '.join(models)})"
+    left = capacity - withheld
+    left = Memory(max(left.host_bytes, 0), tuple(max(size, 0) for size in left.gpu_bytes))
+    return replace(node, capacity=left, needs_restart=why, stuck=models)
+
+
+def needs_restart(hung: Sequence[str], max_loads: int) -> str:
+    """Why a node can load nothing more, given the models whose loads are past their timeout."""
+    if len(hung) < min(max_loads, _TRITON_LOADS):
+        return ""
+    names = ", ".join(sorted(set(hung))[:_TRITON_LOADS])
+    return f"Triton is stuck in {humanize.count(len(hung), 'load')} ({names})"
+
+
+class _LoadSlots:
+    """A load holds one from its download until Triton has finished it, unless that download is
+    slow. One that loads alone takes all that there are, but for those of stuck loads."""
+
+    def __init__(self, present: Sequence[Copy], max_loads: int) -> None:
+        staging = [copy for copy in present if copy.state is CopyState.STAGING]
+        slow = sum(copy.slow and not copy.fetched for copy in staging)
+        taken = [copy for copy in staging if not copy.slow]
+        taken += [c for c in present if c.state is CopyState.LOADING or c.still_loading]
+        under_way = [copy for copy in taken if not copy.stuck]
+        self._busy = bool(under_way)
+        self._free = 0 if any(copy.alone for copy in under_way) else max_loads - len(taken)
+        self.may_download = slow < _SLOW_DOWNLOADS
+
+    def take(self, alone: bool) -> bool:
+        """One that is to load alone also stops those behind it, or its turn might never come."""
+        granted = self._free > 0 and not (alone and self._busy)
+        self._free = 0 if alone else self._free - granted
+        self._busy |= granted
+        return granted
+
+
+def _loads(
+    fleet: Fleet,
+    node: Node,
+    pending: list[tuple[str, Assignment]],
+    present: list[Copy],
+    slots: _LoadSlots,
+) -> Iterator[Load]:
+    def urgency(item: tuple[str, Assignment]) -> tuple[float, int, float, str]:
+        model, order = item
+        spec = fleet.specs.get(model)
+        return -order.priority, -spec.priority if spec else 0, order.assigned_at, model
+
     free = node.capacity - sum((copy.reserved for copy in present), NO_MEMORY)
-    slots = max_loads - sum(copy.state in _COMING or copy.still_loading for copy in present)
-    for model, order in sorted(pending, key=lambda p: (-p[1].priority, p[1].assigned_at, p[0])):
+    for model, order in sorted(pending, key=urgency) if slots.may_download else ():
         revision = fleet.statuses[model].revision(order.revision)
-        if slots <= 0 or revision is None or not order.footprint.fits(free):
+        if revision is None or not order.footprint.fits(free):
             continue
         if order.helpers and any(clashing_helper(order.helpers, c.helpers) for c in present):
+            continue
+        held_back = order.alone and _endangers(fleet, model, order.revision, node)
+        if held_back or not slots.take(order.alone):
             continue
         copy = Copy(
             model,
@@ -110,20 +192,17 @@ def step(fleet: Fleet, node: Node, held: Mapping[Slot, Copy], max_loads: int) ->
             order.ticket,
             order.footprint,
             order.helpers,
+            alone=order.alone,
         )
-        actions.append(Load(copy, revision))
         present.append(copy)
         free -= order.footprint
-        slots -= 1
-    return actions
+        yield Load(copy, revision)
 
 
-def needs_restart(hung: Sequence[str], max_loads: int) -> str:
-    """Why a node can load nothing more, given the models whose loads are past their timeout."""
-    if len(hung) < min(max_loads, _TRITON_LOADS):
-        return ""
-    names = ", ".join(sorted(set(hung))[:_TRITON_LOADS])
-    return f"Triton is stuck in {humanize.count(len(hung), 'load')} ({names})"
+def _endangers(fleet: Fleet, model: str, revision: str, node: Node) -> bool:
+    """The planner has checked this too, but another node may have been lost since."""
+    status = fleet.statuses.get(model)
+    return status is not None and blame.at_risk(fleet, status, revision, node.id) != ""
 
 
 def _tend(fleet: Fleet, node: Node, copy: Copy, order: Assignment | None) -> Action | None:

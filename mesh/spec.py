@@ -44,6 +44,7 @@ class Spec:
     unloaded: bool = False  # Registered, but not to be loaded, even on request.
     generation: int = 1  # Counts every write. A new one starts the retry budget afresh.
     rollback_to: str = ""  # The revision that this generation returns to, if any.
+    priority: int = 0  # When not all models fit, the higher stays.
 
 
 def applied(stored: Spec | None, asked: Spec, uid: str) -> Spec:

@@ -153,6 +153,8 @@ class Node:
     version: str = ""
     remembers: int = 0  # The revision of its view, while etcd has lost what that view holds.
     needs_restart: str = ""  # Why its Triton, which still serves, can load nothing more.
+    restarting: bool = False  # It is handing its copies off to get a new Triton, or waits for it.
+    stuck: tuple[str, ...] = ()  # Models that Triton cannot let go of. `capacity` excludes them.
 
     @property
     def takes_copies(self) -> bool:
@@ -171,7 +173,9 @@ class Fault(StrEnum):
 class Problem:
     fault: Fault
     cause: str
-    its_own: bool = False  # For LOST: the model's own process died, and not its Triton.
+    its_own: bool = False  # For LOST: the model itself died or hung, and was no bystander.
+    with_triton: bool = False  # For `its_own`: Triton died too.
+    lasting: bool = False  # The same files will fail in the same way on this node.
 
 
 class CopyState(StrEnum):
@@ -195,6 +199,19 @@ class Copy:
     problem: Problem | None = None
     corrected: tuple[Part, ...] = ()  # The parts as Triton loaded them, if they differ.
     still_loading: bool = False  # It is to be unloaded, but Triton cannot abandon its load.
+    stuck: bool = False  # That load is past its timeout. The node withholds its memory instead.
+    alone: bool = False  # Nothing else may load beside it. See `mesh.blame`.
+    slow: bool = False  # Its download has taken long, and has given up its load slot.
+    fetched: bool = False  # That download is over, and it waits for a slot again.
+    stalled_at: float = 0.0  # When it was found not to answer. See `mesh.stalls`.
+    hung: bool = False  # It has been stalled for long.
+
+    @property
+    def shown(self) -> str:
+        """Its state, for people."""
+        if self.hung and self.state is CopyState.READY:
+            return "hung"
+        return "stuck" if self.stuck else self.state
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,6 +224,9 @@ class Usage:
     busy: bool = False
     waiting: bool = False  # Callers wait here for a load.
     last_used_at: float = 0.0
+    answered_at: float = 0.0
+    timed_out_at: float = 0.0  # When a caller last gave up on a request inside the copy.
+    usual_s: float = 0.0  # The time that requests have spent in the copy, for each answer.
 
 
 @dataclass(frozen=True, slots=True)
@@ -244,6 +264,7 @@ class Assignment:
     priority: float = 0.0  # Higher loads first.
     assigned_at: float = 0.0
     ready_at: float = 0.0  # 0 until the planner has seen it ready.
+    alone: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -264,6 +285,7 @@ class Failure:
     digest: str = ""  # Of the files that failed; empty if they could not be listed.
     nodes: tuple[str, ...] = ()  # Where it has failed, most recent last.
     forgiven: tuple[Fault, ...] = ()
+    lasting: bool = False  # Only other files or another node can help.
 
 
 @dataclass(frozen=True, slots=True)
@@ -321,7 +343,8 @@ class Status:
     assignments: tuple[Assignment, ...] = ()
     last_ticket: int = 0
     events: tuple[Event, ...] = ()  # The latest decisions about it.
-    deaths: int = 0  # Copies in a row whose process died soon after they had loaded.
+    deaths: int = 0  # Copies in a row that died or hung soon after they had loaded.
+    suspects: tuple[str, ...] = ()  # Revisions that may have killed a Triton.
 
     @property
     def current(self) -> Revision | None:

@@ -45,7 +45,9 @@ from sidecar.node.copy_manager import CopyManager
 from sidecar.node.drainer import LAST_REQUESTS_S, Drainer
 from sidecar.node.inspector import Inspector
 from sidecar.node.meter import Meter
+from sidecar.node.restarter import Restarter
 from sidecar.node.serving import Serving
+from sidecar.node.stall_watch import StallWatch
 from sidecar.node.watchdog import Watchdog
 from sidecar.planning import Planning
 from sidecar.probes import endpoints
@@ -149,6 +151,7 @@ class Sidecar:
             stall_timeout_s=settings.download_stall_s,
             max_unpacked_bytes=settings.max_model_bytes,
             allowed=settings.allowed_sources,
+            timeout_s=settings.load_timeout_s,
         )
         self._copies = copies = CopyManager(
             view,
@@ -175,6 +178,10 @@ class Sidecar:
         self._drainer = Drainer(
             view, membership, copies, settings.drain_timeout_s, settings.drain_linger_s
         )
+        self._restarter = Restarter(
+            view, membership, copies, self._drainer, settings.restart_triton
+        )
+        self._stalls = StallWatch(copies, settings.hung_after_s, settings.load_timeout_s)
 
     def _wire_front(self) -> None:
         settings, view, limits = self._settings, self._view, self._settings.limits
@@ -209,9 +216,7 @@ class Sidecar:
             view,
             settings.rights,
             counter,
-            GracefulShutdown(
-                limits.connection_age_s, lambda: self._drainer.drain.phase is not Phase.SERVING
-            ),
+            GracefulShutdown(limits.connection_age_s, lambda: self._drainer.asked),
             router.limits.in_flight,
             message_bytes=limits.message_bytes,
             streams=limits.streams,
@@ -252,7 +257,7 @@ class Sidecar:
         registry.register(Gauges(view, self._membership, self._copies, drainer, entry.in_flight))
         routes = page.routes(view, events, self._specs, settings.rights)
         self._http = endpoints.create(
-            self._why_not_ready, registry, drainer, self._watchdog, routes
+            self._why_not_ready, registry, drainer, self._watchdog, self._restarter, routes
         )
 
     def _link_to(self, address: str, peer: bool) -> Link:
@@ -327,6 +332,8 @@ class Sidecar:
             self._inspector.run(),
             self._meter.run(),
             self._drainer.run(),
+            self._restarter.run(),
+            self._stalls.run(),
             self._peers.run(lambda: {node.address for node in fleet.nodes.values()}),
             self._starts.run(),
             self._metrics.watch_loop_lag(),
@@ -340,7 +347,7 @@ class Sidecar:
 
     def _why_not_ready(self) -> str:
         node = self._membership.node
-        if node.phase is not Phase.SERVING:
+        if self._drainer.asked:
             return f"draining: {node.phase}"
         if not node.triton_up:
             return f"waiting for Triton: {self._watchdog.trouble.cause}"

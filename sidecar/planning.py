@@ -1,4 +1,4 @@
-"""Stands for election, and while elected writes what `mesh.planner` decides."""
+"""Stands for election, and while elected writes what `mesh.plan.planner` decides."""
 
 import asyncio
 import random
@@ -8,57 +8,26 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from mesh import recovery
-from mesh.fleet import Key, Kind, Record, Touched
+from mesh.fleet import Touched
 from mesh.plan import moves, planner
+from mesh.plan.batch import Batch
 from mesh.plan.draft import Act, Plan, Policy
 from mesh.plan.work_queue import WorkQueue
 from mesh.state import Event, Status
 from sidecar.base.log import log
 from sidecar.base.metrics import Metrics
-from sidecar.etcd.client import MAX_OPERATIONS, Etcd, EtcdError
+from sidecar.etcd.client import Etcd, EtcdError
 from sidecar.records import codec, identity
 from sidecar.records.keys import Keys
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
 from sidecar.records.writer import Writer
 
-_BATCH_BYTES = 512 * 1024  # etcd takes 1.5 MB in a request.
+_RESYNC_S = 300.0
 _EVENTS_STORED = 16
 _REPAIRS_AT_ONCE = 64
 _PAUSE_S = 0.05  # After a write that failed, in case it is etcd that is in trouble.
 _SLICE_S = 0.002  # Then inference gets the event loop back.
-
-
-class _Batch:
-    """Plans that touch different models, to be written in one transaction."""
-
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self.plans: list[Plan] = []
-        self.writes: dict[Key, Record | None] = {}
-        self.seen: dict[Key, int] = {}
-        self.closed = False
-        self._size_bytes = 0
-
-    def add(self, plan: Plan, alone: bool = False) -> bool:
-        """A plan that has failed before goes `alone`, so that it cannot fail others."""
-        compared = [Key(kind, model) for model in plan.writes for kind in (Kind.SPEC, Kind.STATUS)]
-        seen = self._view.stored.versions_of((*compared, *plan.relies_on))
-        writes = {Key(Kind.STATUS, name): _told(plan, new) for name, new in plan.writes.items()}
-        size_bytes = sum(len(codec.encode(status)) for status in writes.values() if status)
-        fits = (
-            len(self.seen) + len(seen) < MAX_OPERATIONS
-            and self._size_bytes + size_bytes <= _BATCH_BYTES
-        )
-        if self.plans and (alone or not fits or seen.keys() & self.seen):
-            self.closed = True
-            return False
-        self.plans.append(plan)
-        self.writes.update(writes)
-        self._size_bytes += size_bytes
-        self.seen.update(seen)
-        self.closed = plan.reserves or alone
-        return True
 
 
 class Planning:
@@ -135,19 +104,23 @@ class Planning:
     async def _lead(self, fence: int) -> None:
         view, queue = self._view, WorkQueue(self._view.fleet)
         rebalance_at = time.monotonic() + self._policy.rebalance_every_s
+        resync_at = time.monotonic() + _RESYNC_S
         unsubscribe = view.subscribe(Touched, queue.notice)
         try:
             while self._leads(fence) and view.mesh_id and not view.loss:
                 if not view.current:
                     await view.changed.wait(0.25)
                     continue
+                if time.monotonic() >= resync_at:
+                    resync_at = time.monotonic() + _RESYNC_S
+                    queue.resync()
                 batch, idle = self._gather(queue)
                 if idle and not batch.plans and time.monotonic() >= rebalance_at:
                     rebalance_at = time.monotonic() + self._policy.rebalance_every_s
                     with self._guarded(queue, ""):
                         move = moves.rebalance(view.fleet, time.time(), self._policy)
                         if move and view.stored.readable(move.model):
-                            batch.add(move)
+                            _add(batch, move)
                 if batch.plans:
                     await self._write(batch, queue, fence)
                 elif idle:
@@ -158,9 +131,9 @@ class Planning:
         finally:
             unsubscribe()
 
-    def _gather(self, queue: WorkQueue) -> tuple[_Batch, bool]:
+    def _gather(self, queue: WorkQueue) -> tuple[Batch, bool]:
         """Plan for one slice of time. Also says whether the queue ran dry."""
-        view, batch = self._view, _Batch(self._view)
+        view, batch = self._view, Batch(self._view.stored.versions)
         started, idle = time.monotonic(), False
         while not batch.closed and time.monotonic() < started + _SLICE_S:
             now = time.time()
@@ -176,12 +149,12 @@ class Planning:
                     queue.planned(plan)
                     queue.succeeded(model)
                 elif all(map(view.stored.readable, plan.writes)):
-                    if not batch.add(plan, alone=queue.has_failed(model)):
+                    if not _add(batch, plan, alone=queue.has_failed(model)):
                         queue.add([model])
         self._metrics.planning_slice.observe(time.monotonic() - started)
         return batch, idle
 
-    async def _write(self, batch: _Batch, queue: WorkQueue, fence: int) -> None:
+    async def _write(self, batch: Batch, queue: WorkQueue, fence: int) -> None:
         for plan in batch.plans:
             queue.planned(plan)  # First, so that room freed during the write wakes it.
         try:
@@ -214,6 +187,12 @@ class Planning:
         self._metrics.plan_failures.inc()
         if model:
             queue.failed(model, time.time())
+
+
+def _add(batch: Batch, plan: Plan, alone: bool = False) -> bool:
+    writes = {model: _told(plan, status) for model, status in plan.writes.items()}
+    size_bytes = sum(len(codec.encode(status)) for status in writes.values() if status)
+    return batch.add(replace(plan, writes=writes), size_bytes, alone)
 
 
 def _told(plan: Plan, status: Status | None) -> Status | None:

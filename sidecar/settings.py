@@ -291,7 +291,7 @@ class Settings:
     ]
     max_loads: Annotated[Count, Flag("max-loads", "Loads at a time on this node.", 4)]
     load_timeout_s: Annotated[
-        Time, Flag("load-timeout", "A longer load in Triton counts as failed.", "15m")
+        Time, Flag("load-timeout", "A longer load, or a download that crawls, fails.", "15m")
     ]
     disk_cache_bytes: Annotated[
         SizeOrZero, Flag("disk-cache", "Disk for the files of unloaded copies.", "10Gi")
@@ -300,7 +300,8 @@ class Settings:
         File, Metavar("DIR"), Flag("storage-config", "JSON files that storage_key names.")
     ]
     download_stall_s: Annotated[
-        Time, Flag("download-stall-timeout", "A download silent for this long fails.", "60s")
+        Time,
+        Flag("download-stall-timeout", "A download or a mount silent for this long fails.", "60s"),
     ]
     max_model_bytes: Annotated[
         Size, Flag("max-model-size", "The most that one source may unpack to.", "100Gi")
@@ -325,6 +326,12 @@ class Settings:
         Metavar("LEVEL"),
         Flag("log-level", ", ".join(_LEVELS) + ".", "info"),
     ] = "info"
+    hung_after_s: Annotated[
+        Time, Flag("hung-after", "A copy that answers nothing for this long is hung.", "15s")
+    ] = 15.0
+    restart_triton: Annotated[
+        bool, Flag("restart-triton", "Hand off, then fail /restart, when Triton is stuck.", False)
+    ] = False
 
     def __post_init__(self) -> None:
         if self.tls_client_auth and not (self.tls and self.tls.current().ca):

@@ -12,10 +12,14 @@ from mesh.state import Intent, ModelState, Revision
 
 _WAYS_OUT = {
     Rejection.HOLDS_IT: "Add a node, or ask for fewer copies.",
+    Rejection.NEEDS_RESTART: "Restart that Triton, or add a node.",
     Rejection.LABELS: "Start a node with --label, or change node_labels.",
     Rejection.GPUS: "Add such a node, or change instance_group.",
     Rejection.TOO_SMALL: "Add a larger node, or lower memory or instance_group.count.",
     Rejection.UNREADABLE: "Mount it on more nodes, or move it to a bucket.",
+    Rejection.STUCK: "Fix the model, or restart Triton there.",
+    Rejection.SUSPECT: "Add a node, or give the other models a second copy. "
+    "If the model was not the cause, reload it.",
     Rejection.HELPER: "Add a node, or rename the helper.",
     Rejection.FULL: "Add a node, lower instance_group.count, or set copies.min: 0 on other models.",
 }
@@ -30,7 +34,8 @@ def describe(draft: Draft, shortage: Shortage | None) -> None:
     fallback = status.serving is not None and not status.wanted and not status.serving_failure
     hopeless = state in TROUBLE and not draft.live() and not fallback
     refusal = f"{draft.name} is {state}: {reason}" if hopeless else ""
-    draft.status = replace(status, state=state, reason=reason, refusal=refusal)
+    if (state, reason, refusal) != (status.state, status.reason, status.refusal):
+        draft.status = replace(status, state=state, reason=reason, refusal=refusal)
 
 
 def _trouble(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str] | None:
@@ -71,6 +76,8 @@ def _blocked(draft: Draft, target: Revision, none: NoPlacement) -> str:
     reason = placement.summary(draft, target, none)
     if ready := sum(map(draft.ready, draft.staying(target.id))):
         reason = f"{ready} of {draft.status.wanted} copies are ready; {reason}"
+    if hung := next((a for a in draft.live() if draft.hung_for_good(a)), None):
+        reason = f"its copy on {hung.node} is hung; {reason}"
     old = [a for a in draft.staying() if a.revision != target.id]
     if old and none.bar in (Rejection.FULL, Rejection.HELPER):
         return (
@@ -94,7 +101,8 @@ def _progress(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str]
         )
 
     ready = sum(map(draft.ready, draft.live(target.id)))
-    loading = [a.node for a in draft.live(target.id) if not draft.ready(a)]
+    hung = [copy.node for copy in draft.fleet.copies(draft.name) if copy.shown == "hung"]
+    loading = [a.node for a in draft.live(target.id) if not draft.ready(a) and a.node not in hung]
     notes = []
     if status.serving:
         held = "is held at" if rollout.canary(draft) == status.target_percent > 0 else "has"
@@ -103,6 +111,8 @@ def _progress(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str]
         notes.append(f"{ready} of {status.wanted} copies are ready")
     if loading:
         notes.append(f"loading on {', '.join(loading[:8])}")
+    if hung:
+        notes.append(f"not answering on {', '.join(sorted(hung)[:8])}")
     leaving = [a for a in draft.live() if a.intent is not Intent.RELEASED]
     notes += sorted(set(filter(None, map(draft.why_leaving, leaving))))[:2]
     if shortage and shortage.no_spot:

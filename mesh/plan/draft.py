@@ -8,7 +8,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
 
+from mesh import blame
 from mesh.fleet import Fleet, Key, Kind
 from mesh.footprint import footprint
 from mesh.plan import retry
@@ -40,6 +42,8 @@ class Policy:
     idle_after_s: float = 600.0  # An on-demand copy idle for longer is not worth moving.
     scale_down_after_s: float = 60.0
     rebalance_every_s: float = 30.0
+    start_within_s: float = 60.0  # Then a load that has not begun may be placed elsewhere.
+    hung_alone_s: float = 600.0  # Then a hung copy is replaced, though no sibling does better.
 
 
 class Act(StrEnum):
@@ -75,6 +79,7 @@ class Plan:
     reserves: bool  # It takes room, so no other plan may be made until it shows in the fleet.
     wake_at: float  # Plan again then, even if nothing changes.
     needs_room: bool  # Plan again when room is freed or a node changes.
+    watched_node: str = ""  # Plan again when this node changes.
 
 
 class Draft:
@@ -84,6 +89,7 @@ class Draft:
         self.status = fleet.statuses.get(spec.name) or Status(spec.name)
         self.others: dict[str, Status] = {}  # Models that this one evicts.
         self.needs_room = False
+        self.watched_node = ""
         self._decisions: list[Decision] = []
         self._relies_on: dict[Key, None] = {}
         self._taken: dict[str, Memory] = {}
@@ -103,6 +109,7 @@ class Draft:
             self._reserves,
             self._wake_at,
             self.needs_room,
+            self.watched_node,
         )
 
     def say(self, act: Act, reason: str, model: str = "") -> None:
@@ -145,6 +152,8 @@ class Draft:
             return f"{node.id} is draining"
         if not set(self.spec.node_labels) <= set(node.labels):
             return f"{node.id} lacks the labels asked for"
+        if self.hung_for_good(assignment):
+            return f"its copy on {node.id} is hung"
         if assignment.intent is Intent.MOVE:
             crowded = self.fleet.overfull(node.id)
             return (
@@ -152,8 +161,23 @@ class Draft:
             )
         return ""
 
+    @cached_property
+    def stuck_loads(self) -> list[Copy]:
+        return [copy for copy in self.fleet.copies(self.name) if copy.stuck]
+
+    def hung_for_good(self, assignment: Assignment) -> bool:
+        copy = self.report(assignment)
+        if copy is None or not copy.hung:
+            return False
+        return self.now >= copy.stalled_at + self.policy.hung_alone_s
+
     def report(self, assignment: Assignment, model: str = "") -> Copy | None:
         return self.fleet.copy(model or self.name, assignment.node, assignment.revision)
+
+    def unbegun(self, assignment: Assignment) -> bool:
+        """Whether it still waits for room or for a load slot."""
+        copy = self.report(assignment)
+        return copy is None or (copy.fetched and copy.state is CopyState.STAGING)
 
     def serves(self, assignment: Assignment) -> bool:
         """Whether taking it away could be felt."""
@@ -168,12 +192,11 @@ class Draft:
         return node.phase if node and node.phase is not Phase.SERVING else None
 
     def ready(self, assignment: Assignment, model: str = "") -> bool:
-        """Whether it can be counted on: it serves, and its node has seen this very order."""
+        """Whether it can be counted on: it answers, and its node has seen this very order."""
         copy = self.report(assignment, model)
-        return copy is not None and (copy.state, copy.ticket) == (
-            CopyState.READY,
-            assignment.ticket,
-        )
+        if copy is None or copy.hung:
+            return False
+        return copy.state is CopyState.READY and copy.ticket == assignment.ticket
 
     def unreadable(self, node: str) -> Unreadable | None:
         """What a node could not read says nothing of it once it has left or restarted."""
@@ -215,6 +238,7 @@ class Draft:
                 helpers=revision.helpers,
                 priority=priority,
                 assigned_at=self.now,
+                alone=blame.loads_alone(self.status, revision.id),
             )
         )
         self._reserves = True
@@ -239,16 +263,17 @@ class Draft:
         staying = self.staying()
         self.rely_on(self.name, staying)
         if not self.serves(assignment):
-            self.rely_on_absence(assignment)
+            self.rely_on_absence(assignment.node, assignment.revision)
 
-    def rely_on_absence(self, assignment: Assignment) -> None:
+    def rely_on_absence(self, node: str, revision: str) -> None:
         """It is taken not to serve. If it has begun to unseen, it may be the model's last copy."""
         if len(self._relies_on) < _GUARDS and not any(map(self.ready, self.staying())):
-            self._relies_on[Key(Kind.COPY, self.name, assignment.node, assignment.revision)] = None
-            self._relies_on[Key(Kind.NODE, node=assignment.node)] = None
+            self._relies_on[Key(Kind.COPY, self.name, node, revision)] = None
+            self._relies_on[Key(Kind.NODE, node=node)] = None
 
     def evict(self, model: str, victims: list[Assignment], why: str) -> None:
         status = self.others.get(model) or self.fleet.statuses[model]
+        victims = [a for a in victims if a in status.assignments]  # Not those evicted already.
         kept = [a for a in status.assignments if a not in victims]
         live = [a for a in kept if a.intent is not Intent.UNLOAD]
         gone = [replace(victim, intent=Intent.UNLOAD) for victim in victims]
@@ -264,7 +289,11 @@ class Draft:
 
     def rely_on(self, model: str, survivors: list[Assignment]) -> None:
         for assignment in [a for a in survivors if self.ready(a, model)][:_GUARDED_SURVIVORS]:
-            self._relies_on[Key(Kind.COPY, model, assignment.node, assignment.revision)] = None
+            self.rely_on_copy(assignment, model)
+
+    def rely_on_copy(self, assignment: Assignment, model: str = "") -> None:
+        key = Key(Kind.COPY, model or self.name, assignment.node, assignment.revision)
+        self._relies_on[key] = None
 
     def _account(self, old: Assignment | None, new: Assignment | None) -> None:
         if old and old.intent is not Intent.UNLOAD:

@@ -1,14 +1,16 @@
 """Which copies give way on a full node: as few as will do, and the least missed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from mesh import humanize
+from mesh.fleet import Slot
 from mesh.plan.draft import Draft
 from mesh.state import Assignment, Intent, Memory, Node, Revision, clashing_helper
 
-# Against thrashing, a copy stays for as long as it took to load, within these bounds.
+# Against thrashing, a copy stays for as long as it took to load, within these bounds. An idle one
+# stays only for the least of them while another model's callers wait for its room.
 MIN_STAY_S = 1.0
 MAX_STAY_S = 60.0
 AT_ONCE = 16  # Victims in one plan, so that its transaction stays within what etcd takes.
@@ -25,6 +27,7 @@ class Tier(IntEnum):
     OLD_REVISION = 2
     BUSY_SURPLUS = 3  # Or one hot model could keep every other out. Its work finishes first.
     BUSY_ON_DEMAND = 4  # Only for a model that is short of its `copies.min`.
+    REQUIRED = 5  # Only for a model of higher priority.
 
 
 class Victim(NamedTuple):
@@ -33,6 +36,7 @@ class Victim(NamedTuple):
     tier: Tier
     last_used_at: float
     due: bool  # False while it is at work or has only just loaded.
+    rank: int = 0  # If its model would miss it: that model's priority, above the fleet's lowest.
 
 
 class Room(NamedTuple):
@@ -63,9 +67,16 @@ def clashes(draft: Draft, revision: Revision, node: Node) -> list[Clash]:
     return found
 
 
+def candidates_on(draft: Draft, node: Node) -> Mapping[Slot, Assignment]:
+    ledger = draft.fleet.ledger(node.id)
+    return ledger.orders if draft.spec.priority > draft.fleet.lowest_priority else ledger.spare
+
+
 def worth_searching(draft: Draft, node: Node, need: Memory) -> bool:
     """Whether there would be room if every copy that might give way did."""
     ledger = draft.fleet.ledger(node.id)
+    if draft.spec.priority > draft.fleet.lowest_priority:
+        return True
     return bool(ledger.spare) and need.fits(draft.free(node) + ledger.kept - ledger.pinned)
 
 
@@ -80,10 +91,10 @@ def make_room(
     candidates = [
         Victim(draft.name, old, Tier.OLD_REVISION, 0.0, True) for old in own if old.node == node.id
     ]
-    for (model, _), order in draft.fleet.ledger(node.id).spare.items():
+    for (model, _), order in candidates_on(draft, node).items():
         if model != draft.name and (victim := _consider(draft, model, order, claim)):
             candidates.append(victim)
-    candidates.sort(key=lambda victim: (victim.tier, victim.last_used_at))
+    candidates.sort(key=_loss)
     due = [victim for victim in candidates if victim.due]
     must = [clash.assignment for clash in clashes(draft, revision, node)]
     free = draft.free(node)
@@ -93,9 +104,8 @@ def make_room(
     return Room(None, reachable, later=_fewest(candidates, must, free - need) is not None)
 
 
-def cost(victims: Sequence[Victim]) -> tuple[int, int, float, int]:
-    worst = max(victims, key=lambda victim: (victim.tier, victim.last_used_at))
-    return len(victims) // AT_ONCE, worst.tier, worst.last_used_at, len(victims)
+def cost(victims: Sequence[Victim]) -> tuple[float, ...]:
+    return len(victims) // AT_ONCE, *max(map(_loss, victims)), len(victims)
 
 
 def carry_out(draft: Draft, victim: Victim) -> None:
@@ -109,13 +119,24 @@ def carry_out(draft: Draft, victim: Victim) -> None:
         whole = [a for a in status.assignments if a.intent is not Intent.UNLOAD]
         draft.evict(victim.model, whole, f"{why}, and {draft.name} needs the room")
     else:
-        draft.evict(victim.model, [assignment], f"surplus, and {draft.name} needs the room")
+        why = "of lower priority" if victim.tier is Tier.REQUIRED else "surplus"
+        draft.evict(victim.model, [assignment], f"{why}, and {draft.name} needs the room")
+
+
+def _loss(victim: Victim) -> tuple[int, int, float]:
+    return victim.rank, victim.tier, victim.last_used_at
 
 
 def _consider(draft: Draft, model: str, order: Assignment, claim: Claim) -> Victim | None:
     spec = draft.fleet.specs.get(model)
-    if spec is None or model in draft.others:
+    if spec is None or model in draft.others or order.intent is Intent.UNLOAD:
         return None
+    if (copy := draft.report(order, model)) and copy.problem:
+        return Victim(model, order, Tier.SURPLUS, draft.now, due=False)  # Its own plan counts that.
+    rank = spec.priority - draft.fleet.lowest_priority
+    # A rollout has the room of its old copies, so it is no reason for another model to go.
+    outranked = spec.priority < draft.spec.priority and claim is Claim.REQUIRED
+    outranked = outranked and len(draft.staying()) < max(draft.spec.min_copies, 1)
     usage = draft.fleet.usage(model)
     kept, ready, loading = 0, 0, False
     for other in draft.fleet.statuses[model].assignments:
@@ -125,25 +146,30 @@ def _consider(draft: Draft, model: str, order: Assignment, claim: Claim) -> Vict
             ready += draft.ready(other, model) and draft.fleet.nodes[other.node].takes_copies
     if spared := ready >= (spec.min_copies or 1):
         usage = [u for u in usage if u.node == order.node]
+    elif spec.min_copies and kept >= spec.min_copies and not outranked:
+        return Victim(model, order, Tier.SURPLUS, draft.now, due=False)  # Once the others load.
     elif spec.min_copies:
-        # It will be surplus once the others have loaded, if there are enough of them.
-        enough = kept >= spec.min_copies
-        return Victim(model, order, Tier.SURPLUS, draft.now, due=False) if enough else None
+        return Victim(model, order, Tier.REQUIRED, 0.0, True, rank) if outranked else None
+    elif spec.priority > draft.spec.priority:
+        return None
 
     busy, last_used_at = False, order.ready_at
     for entry in usage:
         busy = busy or entry.busy or entry.waiting
         last_used_at = max(last_used_at, entry.last_used_at)
     stay_s = min(max(order.ready_at - order.assigned_at, MIN_STAY_S), MAX_STAY_S)
+    if not busy and any(entry.waiting for entry in draft.fleet.usage(draft.name)):
+        stay_s = MIN_STAY_S
     due = order.ready_at > 0 and draft.now >= order.ready_at + stay_s
     due = due or draft.in_the_future(order.ready_at)
     if claim is Claim.EXTRA:
         due = due and not busy and draft.now - last_used_at >= draft.policy.scale_down_after_s
     if spared:
         return Victim(model, order, Tier.BUSY_SURPLUS if busy else Tier.SURPLUS, last_used_at, due)
-    if busy and claim is Claim.REQUIRED and len(draft.staying()) < draft.spec.min_copies:
-        return Victim(model, order, Tier.BUSY_ON_DEMAND, last_used_at, due and not loading)
-    return Victim(model, order, Tier.ON_DEMAND, last_used_at, due and not (busy or loading))
+    short = claim is Claim.REQUIRED and len(draft.staying()) < draft.spec.min_copies
+    tier = Tier.BUSY_ON_DEMAND if busy and (short or outranked) else Tier.ON_DEMAND
+    due = due and not loading and (tier is Tier.BUSY_ON_DEMAND or not busy)
+    return Victim(model, order, tier, last_used_at, due, rank)
 
 
 def _fewest(

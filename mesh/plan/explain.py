@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mesh.changes import state_of
 from mesh.fleet import Fleet
 from mesh.footprint import arithmetic
-from mesh.plan import placement
+from mesh.plan import eviction, placement
 from mesh.plan.draft import Draft, Policy
 from mesh.state import Assignment, Intent, Node
 
@@ -32,7 +32,7 @@ def explain(fleet: Fleet, model: str, now: float, policy: Policy) -> Explanation
         facts = [_holding(draft, a, node) for a in status.assignments if a.node == node_id]
         if not status.assignment(node_id, revision.id):
             facts.append(placement.verdict(draft, revision, node, searched < _COPIES_SEARCHED))
-            searched += len(fleet.ledger(node_id).spare)
+            searched += len(eviction.candidates_on(draft, node))
         if status.failure and node_id in status.failure.nodes:
             facts.append("has failed to load it")
         lines.append((node_id, "; ".join(facts)))
@@ -41,7 +41,7 @@ def explain(fleet: Fleet, model: str, now: float, policy: Policy) -> Explanation
 
 def _holding(draft: Draft, assignment: Assignment, node: Node) -> str:
     copy = draft.report(assignment)
-    state = copy.state if copy else "waiting for room or its turn to load"
+    state = copy.shown if copy else "waiting for room or its turn to load"
     text = f"holds {assignment.revision} ({state})"
     if assignment.intent is Intent.UNLOAD:
         return f"{text}, ordered to unload"

@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+from mesh import blame, humanize
 from mesh.fleet import Fleet, Slot
 from mesh.plan import placement
 from mesh.plan.draft import Act, Draft, Plan, Policy
-from mesh.state import Assignment, Intent, ModelState, Node
+from mesh.plan.eviction import Claim
+from mesh.plan.placement import Placement
+from mesh.state import NO_MEMORY, Assignment, Intent, ModelState, Node
 
 _UNDERUSED = 0.75  # Of the fleet's mean.
 _COPIES_CONSIDERED = 32
@@ -17,9 +20,14 @@ def mark(draft: Draft) -> None:
         node = draft.fleet.nodes.get(assignment.node)
         if node is None or assignment.intent is Intent.RELEASED:
             continue
-        if not draft.report(assignment) and draft.fleet.ledger(node.id).clashes_with(assignment):
-            # Placement avoids this, but a copy that is adopted was not placed.
+        ledger = draft.fleet.ledger(node.id)
+        if not draft.report(assignment) and (
+            ledger.clashes_with(assignment) or ledger.stuck_with_other(assignment.helpers)
+        ):
+            # Placement avoids this, but cannot foresee a copy that is adopted or gets stuck.
             draft.unload(assignment, "a copy there has other files for one of its helpers")
+        elif draft.unbegun(assignment) and _given_up(draft, assignment):
+            continue
         elif draft.fleet.overfull(node.id):
             displaced = (draft.name, assignment.revision) in _displaced(draft.fleet, node)
             if displaced and assignment.intent is Intent.KEEP:
@@ -49,6 +57,35 @@ def rebalance(fleet: Fleet, now: float, policy: Policy) -> Plan | None:
     return None
 
 
+def _given_up(draft: Draft, assignment: Assignment) -> bool:
+    """Withdraw a load that has waited long for its room or its turn, if it is better off so."""
+    patience_s, node = draft.policy.start_within_s, assignment.node
+    waited_s = draft.now - assignment.assigned_at
+    revision = draft.status.revision(assignment.revision)
+    if revision is None:
+        return False
+    if blame.loads_alone(draft.status, revision.id) and not assignment.alone:
+        draft.unload(assignment, "it is now to load alone")
+        return True
+    if waited_s < patience_s and not draft.in_the_future(assignment.assigned_at):
+        draft.wake(assignment.assigned_at + patience_s)
+        return False
+    if model := blame.at_risk(draft.fleet, draft.status, revision.id, node):
+        draft.unload(assignment, f"it now holds the last ready copy of {model}")
+        return True
+    # One that has its files waits only for a load slot, and each of those has a deadline.
+    found = None if draft.report(assignment) else placement.find(draft, revision, Claim.EXTRA)
+    if isinstance(found, Placement) and not found.victims:
+        ledger = draft.fleet.ledger(found.node.id)
+        if not ledger.loading and ledger.unloading == NO_MEMORY:
+            draft.unload(assignment, f"it has not begun in {humanize.duration(patience_s)}")
+            draft.assign(found.node, revision, assignment.priority)
+            draft.say(Act.LOAD, f"load {revision.id} on {found.node.id}: it can begin there")
+            return True
+    draft.wake(draft.now + patience_s / 4)
+    return False
+
+
 def _move(draft: Draft, order: Assignment, source: Node, target: Node) -> bool:
     status = draft.status
     calm = status.state is ModelState.READY and status.generation == draft.spec.generation
@@ -71,12 +108,13 @@ def _move(draft: Draft, order: Assignment, source: Node, target: Node) -> bool:
 def _displaced(fleet: Fleet, node: Node) -> set[Slot]:
     ledger = fleet.ledger(node.id)
 
-    def sooner(item: tuple[Slot, Assignment]) -> tuple[bool, bool, bool, bool, float, Slot]:
+    def sooner(item: tuple[Slot, Assignment]) -> tuple[bool, bool, int, bool, bool, float, Slot]:
         slot, order = item
-        copy = ledger.copies.get(slot)
+        copy, spec = ledger.copies.get(slot), fleet.specs.get(slot[0])
         return (
             copy is not None,  # A load that has not begun never will, here.
             order.intent is Intent.KEEP,
+            spec.priority if spec else 0,
             copy is not None and copy.served,
             order.footprint.fits(node.capacity),
             -order.assigned_at,

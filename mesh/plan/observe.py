@@ -2,23 +2,26 @@
 
 from dataclasses import replace
 
+from mesh import stalls
 from mesh.fleet import Fleet
 from mesh.footprint import footprint
-from mesh.plan import retry
+from mesh.plan import failures
 from mesh.plan.draft import Act, Draft
 from mesh.state import (
     Assignment,
     Copy,
     CopyState,
-    Failure,
     Fault,
     Intent,
     Node,
     Phase,
     Problem,
+    Usage,
 )
 
-_STEADY_AFTER_S = 600.0  # A copy that has lived so long is no part of a crash loop.
+_HUNG = Problem(Fault.LOST, "it stopped answering", its_own=True)
+_NOTICED_S = 1.0  # A stall is noticed this long after it began, at the least.
+_CALM_S = 5.0
 
 
 def observe(draft: Draft) -> None:
@@ -29,30 +32,11 @@ def observe(draft: Draft) -> None:
         else:
             _compare(draft, assignment, node, draft.report(assignment))
     for copy in draft.fleet.copies(draft.name):
-        if not draft.status.assignment(copy.node, copy.revision):
+        order = draft.status.assignment(copy.node, copy.revision)
+        if order is None:
             _stray(draft, copy)
-
-
-def record_failure(
-    draft: Draft, revision: str, node: str, problem: Problem, earlier: int = 0
-) -> None:
-    """Count a failed try against a revision; against the spec's source if `revision` is empty.
-    It follows at least so many `earlier` ones."""
-    status, policy = draft.status, draft.spec.retry
-    loaded = status.revision(revision)
-    if revision and loaded is None:
-        return  # Superseded meanwhile.
-    for_target = loaded is None or loaded is status.target
-    before = status.failure if for_target else status.serving_failure
-    if earlier > (before.attempts if before else 0):
-        before = replace(before or Failure(0, "", "", draft.now, draft.now), attempts=earlier)
-    digest = loaded.digest if loaded else ""
-    failure = retry.failed(before, problem, node, digest, policy, draft.now, draft.jitter)
-    if for_target:
-        draft.status = replace(status, failure=failure, inspection=None)
-    else:
-        draft.status = replace(status, serving_failure=failure)
-    draft.say(Act.FAIL, retry.describe(failure, policy))
+        elif copy.hung and order.intent is not Intent.UNLOAD and draft.serves(order):
+            _check_hung(draft, order, copy)
 
 
 def given_up_at(fleet: Fleet, node: str, ttl_s: float) -> float:
@@ -79,7 +63,7 @@ def _node_missing(draft: Draft, assignment: Assignment) -> None:
         for copy in lapse.copies
     )
     _lose(draft, assignment, f"{assignment.node} is gone", was_loading)
-    draft.rely_on_absence(assignment)
+    draft.rely_on_absence(assignment.node, assignment.revision)
 
 
 def _lose(draft: Draft, assignment: Assignment, why: str, maybe_loading: bool) -> None:
@@ -88,7 +72,7 @@ def _lose(draft: Draft, assignment: Assignment, why: str, maybe_loading: bool) -
         return
     if maybe_loading and not assignment.ready_at:
         problem = Problem(Fault.CRASHED, "the node died during the load")
-        record_failure(draft, assignment.revision, assignment.node, problem)
+        failures.crashed(draft, assignment, problem, witnessed=False)
     else:
         draft.say(Act.LOSE, f"lost {assignment.revision}: {why}")
 
@@ -105,44 +89,54 @@ def _compare(draft: Draft, assignment: Assignment, node: Node, copy: Copy | None
             draft.drop(assignment)
     elif copy and copy.problem and copy.ticket == assignment.ticket:
         draft.put(replace(assignment, intent=Intent.UNLOAD))
-        _failed(draft, assignment, copy.problem)
+        failures.copy_failed(draft, assignment, copy.problem)
     elif copy is None and not node.triton_up:
         draft.unload(assignment, "its Triton is down")
-    elif copy is None and node.needs_restart:
+    elif node.needs_restart and (copy is None or copy.state is CopyState.STAGING):
         draft.unload(assignment, node.needs_restart)
     else:
-        if copy and draft.ready(assignment) and not assignment.ready_at:
-            assignment = replace(assignment, ready_at=draft.now, priority=0.0)
-            _succeeded(draft, copy)
+        if copy and (copy.state, copy.ticket) == (CopyState.READY, assignment.ticket):
+            if not assignment.ready_at:
+                assignment = replace(assignment, ready_at=draft.now, priority=0.0)
+                _succeeded(draft, copy)
+            if assignment.alone and (not draft.status.deaths or failures.steady(draft, assignment)):
+                assignment = replace(assignment, alone=False)
+                failures.acquit(draft, assignment.revision)
         revision = draft.status.revision(assignment.revision)
         if parts := (copy and copy.corrected) or (revision and revision.parts):
             size = footprint(draft.spec, parts, len(node.capacity.gpu_bytes))
-            assignment = replace(assignment, footprint=size)
+            if size != assignment.footprint:
+                assignment = replace(assignment, footprint=size)
         draft.put(assignment)
 
 
-def _failed(draft: Draft, assignment: Assignment, problem: Problem) -> None:
-    status = draft.status
-    is_target = status.target is not None and status.target.id == assignment.revision
-    if problem.its_own and status.revision(assignment.revision):
-        steady = assignment.ready_at and draft.now >= assignment.ready_at + _STEADY_AFTER_S
-        draft.status = status = replace(status, deaths=1 if steady else status.deaths + 1)
-    if problem.its_own and status.deaths > 1:  # The first death may be chance.
-        again = replace(problem, cause=f"{problem.cause}, {status.deaths} times in a row")
-        record_failure(draft, assignment.revision, assignment.node, again, status.deaths - 2)
-    elif problem.fault is Fault.LOST:
-        draft.say(Act.LOSE, f"lost {assignment.revision} on {assignment.node}: {problem.cause}")
-    elif (
-        problem.fault is Fault.UNREADABLE
-        and status.target
-        and is_target
-        and status.target.seen_by != assignment.node
-    ):
-        # Probably a volume that only some nodes mount: no fault of the model's.
-        draft.note_unreadable(draft.fleet.nodes[assignment.node])
-        draft.say(Act.LOSE, f"{assignment.node} cannot load it: {problem.cause}")
+def _check_hung(draft: Draft, assignment: Assignment, copy: Copy) -> None:
+    """Unload it if a sibling answers the callers that it does not, or at long last if any is left.
+    A model's only copy stays until another is ready: see `Draft.why_leaving`."""
+    others = [a for a in draft.live() if a.node != copy.node and not draft.draining(a)]
+    answering = {u.node for u in draft.fleet.usage(draft.name) if _does_better(draft, u, copy)}
+    if draft.hung_for_good(assignment):
+        siblings = [a for a in others if draft.report(a) and draft.serves(a)]
     else:
-        record_failure(draft, assignment.revision, assignment.node, problem)
+        draft.wake(copy.stalled_at + draft.policy.hung_alone_s)
+        siblings = [a for a in others if a.node in answering and draft.ready(a)]
+    if siblings:
+        draft.rely_on_copy(siblings[0])
+        draft.put(replace(assignment, intent=Intent.UNLOAD))
+        failures.copy_failed(draft, assignment, _HUNG)
+
+
+def _does_better(draft: Draft, sibling: Usage, hung: Copy) -> bool:
+    """It has answered since the stall, with no timeout since then or for a good while, and its
+    answers take far less time than the stall has."""
+    since = hung.stalled_at - _NOTICED_S
+    calm = sibling.timed_out_at < max(since, sibling.answered_at - _CALM_S)
+    if sibling.answered_at <= since or not calm:
+        return False
+    overdue_at = hung.stalled_at + stalls.HUNG_TIMES_USUAL * sibling.usual_s
+    if draft.now < overdue_at:
+        draft.wake(overdue_at)
+    return draft.now >= overdue_at
 
 
 def _succeeded(draft: Draft, copy: Copy) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from mesh import humanize
+from mesh import blame, humanize
 from mesh.fleet import Fleet
 from mesh.footprint import arithmetic, gpus_needed
 from mesh.plan import eviction, retry
@@ -18,6 +18,7 @@ from mesh.state import Assignment, Intent, Memory, Node, Phase, Revision
 _NODES_SCORED = 12
 _NODES_SEARCHED_FOR_VICTIMS = 4
 _COPIES_SEARCHED_FOR_VICTIMS = 200
+_STUCK_LOADS = 2  # Of one revision, so that its retries cannot take a load slot on every node.
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,14 +32,26 @@ class Rejection(IntEnum):
 
     ABSENT = auto()
     HOLDS_IT = auto()
+    NEEDS_RESTART = auto()
     LABELS = auto()
     GPUS = auto()
     TOO_SMALL = auto()
     UNREADABLE = auto()
+    STUCK = auto()  # This Triton, or too many others, is stuck in a load of the revision.
+    SUSPECT = auto()  # The revision may kill the Triton of a last ready copy.
     HELPER = auto()
     FULL = auto()
+    UNTRIED = auto()  # Until the revision's first load is over, it may kill a model's every Triton.
     SOON = auto()  # Time alone will clear it.
 
+
+_FOR_ITS_COPIES = (
+    Rejection.HOLDS_IT,
+    Rejection.HELPER,
+    Rejection.SUSPECT,
+    Rejection.UNTRIED,
+    Rejection.SOON,
+)
 
 Rejected = defaultdict[Rejection, list[Node]]
 
@@ -50,7 +63,7 @@ class NoPlacement:
 
     @property
     def passing(self) -> bool:
-        return self.bar in (Rejection.SOON, Rejection.ABSENT)
+        return self.bar in (Rejection.SOON, Rejection.UNTRIED, Rejection.ABSENT)
 
 
 def around(fleet: Fleet, seed: str) -> Iterator[Node]:
@@ -96,7 +109,8 @@ def could_fit(draft: Draft, revision: Revision) -> NoPlacement | None:
     """Why no node could take a copy now even if it were empty, or None if one could."""
     rejected: Rejected = defaultdict(list)
     for node, _, rejection in _survey(draft, revision, draft.name):
-        if rejection is None or rejection in (Rejection.SOON, Rejection.HOLDS_IT):
+        if rejection is None or rejection in _FOR_ITS_COPIES:
+            draft.watched_node = node.id
             return None
         rejected[rejection].append(node)
     return _closest(rejected)
@@ -115,9 +129,10 @@ def summary(draft: Draft, revision: Revision, none: NoPlacement) -> str:
     """Why there is no place, in words that stay the same while the fleet churns."""
     node = none.node
     if node is None or none.bar is Rejection.ABSENT:
-        stuck = f"; on {node.id}, {node.needs_restart}" if node and node.needs_restart else ""
-        return f"no node is taking copies{stuck}"
+        return "no node is taking copies"
     match none.bar:
+        case Rejection.NEEDS_RESTART:
+            return f"no free node is taking copies; on {node.id}, {node.needs_restart}"
         case Rejection.HOLDS_IT:
             return "every node that takes copies already has one"
         case Rejection.LABELS:
@@ -130,6 +145,16 @@ def summary(draft: Draft, revision: Revision, none: NoPlacement) -> str:
             return f"revision {revision.id} needs {total}, and the largest node has {has}"
         case Rejection.UNREADABLE:
             return f"no other node can read {revision.recipe.source}"
+        case Rejection.STUCK:
+            nodes = ", ".join(_stuck_on(draft, revision))
+            return f"the load of revision {revision.id} has timed out, and is stuck on {nodes}"
+        case Rejection.SUSPECT:
+            return (
+                f"revision {revision.id} may have killed a Triton, and each node that is left "
+                "holds a model's last ready copy"
+            )
+        case Rejection.UNTRIED:
+            return "the next waits for the first, in case that kills its Triton"
         case Rejection.HELPER:
             names = " or ".join(helper.partition("@")[0] for helper in revision.helpers)
             return f"revision {revision.id} needs a node that has no other helper named {names}"
@@ -147,7 +172,7 @@ def verdict(draft: Draft, revision: Revision, node: Node, search: bool = True) -
     """
     need = draft.footprint(revision, node)
     match _rejection(draft, revision, node, need, gpus_needed(revision.parts)):
-        case Rejection.ABSENT:
+        case Rejection.ABSENT | Rejection.NEEDS_RESTART:
             if node.phase is not Phase.SERVING:
                 return "draining"
             return node.needs_restart or "its Triton is down"
@@ -155,6 +180,15 @@ def verdict(draft: Draft, revision: Revision, node: Node, search: bool = True) -
             return "has a copy"
         case Rejection.SOON:
             return "still unloading a copy of it"
+        case Rejection.STUCK:
+            return f"its load is stuck on {', '.join(_stuck_on(draft, revision))}"
+        case Rejection.HELPER:
+            return "is stuck in a load that has a different helper of the same name"
+        case Rejection.SUSPECT:
+            model = blame.at_risk(draft.fleet, draft.status, revision.id, node.id)
+            return f"holds the last ready copy of {model}, and this revision may kill its Triton"
+        case Rejection.UNTRIED:
+            return f"waits for the first load, to spare {_spanned(draft, revision, node)}"
         case Rejection.LABELS:
             return "lacks " + ", ".join(sorted(set(draft.spec.node_labels) - set(node.labels)))
         case Rejection.GPUS:
@@ -196,7 +230,8 @@ def _rejection(
     draft: Draft, revision: Revision, node: Node, need: Memory, gpus: int
 ) -> Rejection | None:
     if not node.takes_copies:
-        return Rejection.ABSENT
+        for_good = node.phase is Phase.SERVING and node.triton_up and not node.restarting
+        return Rejection.NEEDS_RESTART if for_good else Rejection.ABSENT
     if held := draft.status.assignment(node.id, revision.id):
         if held.intent is not Intent.UNLOAD and not draft.why_leaving(held):
             return Rejection.HOLDS_IT
@@ -209,9 +244,29 @@ def _rejection(
     if revision is draft.status.target and (entry := draft.unreadable(node.id)):
         if draft.now < retry.reads_again_at(entry, draft.spec.retry):
             return Rejection.UNREADABLE
+    if held and held.intent is not Intent.UNLOAD:
+        return Rejection.HOLDS_IT
+    stuck_on = _stuck_on(draft, revision)
+    if node.id in stuck_on or len(stuck_on) >= _STUCK_LOADS:
+        return Rejection.STUCK
+    if node.stuck and draft.fleet.ledger(node.id).stuck_with_other(revision.helpers):
+        return Rejection.HELPER
     if held:
-        return Rejection.SOON if held.intent is Intent.UNLOAD else Rejection.HOLDS_IT
-    return None
+        return Rejection.SOON
+    if blame.at_risk(draft.fleet, draft.status, revision.id, node.id):
+        return Rejection.SUSPECT
+    return Rejection.UNTRIED if _spanned(draft, revision, node) else None
+
+
+def _stuck_on(draft: Draft, revision: Revision) -> list[str]:
+    return sorted(copy.node for copy in draft.stuck_loads if copy.revision == revision.id)
+
+
+def _spanned(draft: Draft, revision: Revision, node: Node) -> str:
+    if not draft.status.assignments or blame.has_loaded(draft.status, revision.id):
+        return ""
+    loading = [a.node for a in draft.live(revision.id)]
+    return blame.spans(draft.fleet, draft.name, node.id, loading)
 
 
 def _score(draft: Draft, node: Node, need: Memory, avoid: Sequence[str]) -> tuple[float, ...]:
@@ -251,7 +306,7 @@ def _by_eviction(
             if searched >= _COPIES_SEARCHED_FOR_VICTIMS:
                 rejected[Rejection.SOON].append(node)
                 break
-            searched += len(draft.fleet.ledger(node.id).spare)
+            searched += len(eviction.candidates_on(draft, node))
             room = eviction.make_room(draft, revision, node, need, claim, own)
             if room.victims is not None:
                 placements.append(Placement(node, room.victims))

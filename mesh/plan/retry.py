@@ -8,9 +8,9 @@ from mesh import humanize
 from mesh.spec import RetryPolicy
 from mesh.state import Failure, Fault, Node, Problem, Unreadable, Usage
 
-_NODES_REMEMBERED = 8
+NODES_REMEMBERED = 8
 _MOUNTS_CHANGE_S = 30.0
-# The first death during a load is probably chance, and the first change of files an update.
+# The first death during a load may be a neighbour's doing, and a change of files an update.
 _FORGIVEN_ONCE = (Fault.CRASHED, Fault.CHANGED)
 
 
@@ -25,8 +25,9 @@ def failed(
 ) -> Failure:
     """The record after one more failed try. `jitter` is drawn from [0, 1)."""
     before = before or Failure(0, "", "", now, now)
-    nodes = (*(n for n in before.nodes if n != node), node)[-_NODES_REMEMBERED:]
+    nodes = (*(n for n in before.nodes if n != node), node)[-NODES_REMEMBERED:]
     after = replace(before, cause=problem.cause, node=node, at=now, digest=digest, nodes=nodes)
+    after = replace(after, lasting=problem.lasting)
     if problem.fault in _FORGIVEN_ONCE and problem.fault not in before.forgiven:
         return replace(after, next_try_at=now, forgiven=(*before.forgiven, problem.fault))
     attempts = min(before.attempts + 1, policy.attempts)

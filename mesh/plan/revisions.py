@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from mesh.plan import retry
 from mesh.plan.draft import Act, Draft
-from mesh.plan.observe import record_failure
+from mesh.plan.failures import record_failure
 from mesh.plan.placement import around
 from mesh.state import (
     Fault,
@@ -163,6 +163,8 @@ def _aim_at(draft: Draft, revision: Revision | None) -> None:
     if not current and status.target and any(map(draft.serves, draft.live(status.target.id))):
         current = status.target  # Its first copy has only just loaded.
     elif superseded := status.target if not status.proven else None:
+        for copy in draft.fleet.lapsed_copies(draft.name):
+            draft.rely_on_absence(copy.node, copy.revision)
         carries_traffic = status.target_percent > 0 and not draft.spec.canary_percent
         for assignment in draft.live(superseded.id):
             if revision and revision.id == superseded.id:

@@ -15,7 +15,7 @@ from mesh.plan import retry, supply
 from mesh.plan.draft import Act, Draft
 from mesh.plan.supply import Shortage
 from mesh.spec import Strategy
-from mesh.state import Assignment
+from mesh.state import Assignment, Intent
 
 
 def tend(draft: Draft) -> Shortage | None:
@@ -34,7 +34,8 @@ def tend(draft: Draft) -> Shortage | None:
         _retire_old(draft)
     else:
         _tend_old(draft, shortage)
-    draft.status = replace(draft.status, target_percent=_target_percent(draft))
+    if (percent := _target_percent(draft)) != draft.status.target_percent:
+        draft.status = replace(draft.status, target_percent=percent)
     return shortage
 
 
@@ -104,6 +105,8 @@ def _retire_old(draft: Draft) -> None:
     for assignment in _old(draft):
         if covered or not draft.serves(assignment):
             draft.unload(assignment, "its revision has been replaced")
+        elif assignment.intent is Intent.RELEASED:  # What replaced it has been lost.
+            draft.put(replace(assignment, intent=Intent.KEEP))
 
 
 def _tend_old(draft: Draft, held_up: Shortage | None) -> None:

@@ -33,7 +33,8 @@ def scale(draft: Draft) -> None:
             draft.say(Act.SCALE, f"scale down to {wanted}: it needed fewer for {quiet}")
         if since:
             draft.wake(since + draft.policy.scale_down_after_s)
-    draft.status = replace(status, wanted=wanted, oversupplied_since=since)
+    if (wanted, since) != (status.wanted, status.oversupplied_since):
+        draft.status = replace(status, wanted=wanted, oversupplied_since=since)
 
 
 def callers_wait(draft: Draft) -> bool:

@@ -94,7 +94,8 @@ def let_go(draft: Draft, pool: list[Assignment], size: int, shortage: Shortage |
         why = draft.why_leaving(assignment)
         phase = draft.draining(assignment)
         if not why:
-            draft.put(replace(assignment, intent=Intent.KEEP))  # Its drain was cancelled.
+            if assignment.intent is not Intent.KEEP:  # Its drain was cancelled.
+                draft.put(replace(assignment, intent=Intent.KEEP))
         elif not draft.serves(assignment):
             draft.unload(assignment, why)
         elif phase is None:

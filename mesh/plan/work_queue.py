@@ -1,4 +1,5 @@
 """Which model the planner looks at next: those with waiting callers, then drains, then the rest.
+Each of the lower classes gets a share of the turns, so that none starves.
 
 No call costs by the size of the fleet, beyond copying a list of names: the models of a node
 that has changed are looked up one node at a time, as the planner gets to them.
@@ -13,6 +14,7 @@ from mesh.fleet import Fleet, Touched
 from mesh.plan.draft import Plan
 
 _TIMERS_AT_ONCE = 256
+_FAIR_SHARE = 8  # One turn in so many goes to ordinary changes, and one to the backlog.
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.25, 10.0
 
 
@@ -22,16 +24,18 @@ class WorkQueue:
         self._queued: dict[str, float] = {}  # Each model's urgency.
         self._urgent: list[tuple[float, str]] = []
         self._changed: deque[str] = deque()
-        self._backlog = deque(dict.fromkeys(fleet.models()))  # For when nothing else waits.
+        self._backlog = deque(dict.fromkeys(fleet.models()))
         self._leaving: dict[str, None] = {}
         self._other_nodes: dict[str, None] = {}
         self._timers: list[tuple[float, str]] = []
         self._wake_at: dict[str, float] = {}
         self._failures: dict[str, tuple[int, float]] = {}  # In a row, and when to try again.
         self._need_room: dict[str, None] = {}
+        self._watchers: dict[str, dict[str, None]] = {}  # By node. Some may have moved on.
         self._may_have_room: deque[str] = deque()
         self._room_freed = False
         self._backlogs_turn = False
+        self._turn = 0
         self._popped_at = -math.inf
         self.notice(Touched(nodes=set(fleet.nodes)))
         self._other_nodes.clear()  # The backlog has their models.
@@ -54,6 +58,11 @@ class WorkQueue:
                     heapq.heappush(self._urgent, (-urgency, model))
                 else:
                     self._changed.append(model)
+
+    def resync(self) -> None:
+        """Look at every model again, in case some change that bears on one has woken nothing."""
+        if not self._backlog:
+            self._backlog.extend(dict.fromkeys(self._fleet.models()))
 
     def pop(self, now: float) -> str | None:
         if now < self._popped_at:
@@ -86,6 +95,8 @@ class WorkQueue:
             self._need_room[plan.model] = None
         else:
             self._need_room.pop(plan.model, None)
+        if plan.watched_node:
+            self._watchers.setdefault(plan.watched_node, {})[plan.model] = None
         self._wake(plan.model, plan.wake_at)
 
     def next_timer_at(self) -> float:
@@ -96,8 +107,12 @@ class WorkQueue:
             if models := self._take_models(self._leaving):
                 self.add(models, leaving=True)
                 break
+        self._turn = (self._turn + 1) % _FAIR_SHARE
+        if self._turn == 0 and (model := self._pop_background()):
+            return model
         while self._urgent or self._changed:
-            model = heapq.heappop(self._urgent)[1] if self._urgent else self._changed.popleft()
+            ordinary = self._changed and (not self._urgent or self._turn == _FAIR_SHARE // 2)
+            model = self._changed.popleft() if ordinary else heapq.heappop(self._urgent)[1]
             if self._queued.pop(model, None) is not None:
                 return model
         return self._pop_background()
@@ -137,4 +152,5 @@ class WorkQueue:
     def _take_models(self, nodes: dict[str, None]) -> list[str]:
         node_id = next(iter(nodes))
         del nodes[node_id]
+        self._backlog.extend(self._watchers.pop(node_id, ()))
         return sorted(self._fleet.ledger(node_id).models())

@@ -14,8 +14,9 @@ _CLEARLY_BUSIER = 2  # The hop costs about as much as this many requests ahead i
 class Rank(IntEnum):
     READY = 0
     RELEASED = 1  # On a draining node, and replaced.
-    LAPSED = 2  # Its node has lost its lease, but may only be cut off from etcd.
-    CLOSING = 3  # Takes nothing new, but finishes its sequences.
+    STALLED = 2  # It has stopped answering, so it is tried only if no other copy can be.
+    LAPSED = 3  # Its node has lost its lease, but may only be cut off from etcd.
+    CLOSING = 4  # Takes nothing new, but finishes its sequences.
 
 
 class Holder(NamedTuple):
@@ -88,6 +89,8 @@ def route(fleet: Fleet, model: str) -> Route | None:
             rank = Rank.CLOSING
         elif order is None and status.revision(copy.revision) is None:
             return None
+        elif copy.stalled_at:
+            rank = max(rank, Rank.STALLED)
         elif order and order.intent is Intent.RELEASED:
             rank = max(rank, Rank.RELEASED)
         versions = _versions(copy.corrected) or _versions(parts_of.get(copy.revision, ()))
@@ -136,7 +139,7 @@ def choices(
 
     def order(holder: Holder) -> tuple[bool, bool, Rank]:
         other_revision = (holder.revision == route.target) != wants_target
-        return holder.rank is Rank.LAPSED, other_revision, holder.rank
+        return holder.rank >= Rank.STALLED, other_revision, holder.rank
 
     holders.sort(key=order)
     best = [holder for holder in holders if order(holder) == order(holders[0])]

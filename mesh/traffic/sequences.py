@@ -40,7 +40,7 @@ def _preference(
         return node is None or node.phase is not Phase.SERVING or moving
 
     return lambda holder: (
-        holder.rank >= Rank.LAPSED,
+        holder.rank >= Rank.STALLED,
         (holder.revision == route.target) != wants_target,
         leaving(holder),
         holder.rank,

@@ -19,7 +19,6 @@ from sidecar.triton.control import Triton, TritonAway, TritonError
 from sidecar.triton.repository import Repository
 
 _TIMEOUT_S = 10.0
-_RESTART = "The node takes no new copies. Drain it, and restart its Triton."
 _STORES_TRIED = 8
 _LOW_DISK_BYTES = 2**30
 
@@ -90,8 +89,7 @@ class Doctor:
             raise _CheckFailed(error, "Start it, or set --triton to its gRPC port.") from None
         except (TritonError, OSError) as error:
             raise _CheckFailed(error) from None
-        if cause := self._membership.node.needs_restart:
-            raise _CheckFailed(cause, _RESTART)
+        _check_stuck(self._membership.node)
         return f"in explicit mode, and serves {self._repository.root}"
 
     async def _disk(self) -> str:
@@ -111,8 +109,7 @@ class Doctor:
             raise _CheckFailed(
                 "its Triton is down", f"Run: triton-mesh doctor --server {node.address}"
             )
-        if node.needs_restart:
-            raise _CheckFailed(node.needs_restart, _RESTART)
+        _check_stuck(node)
         return f"answers at {node.address}"
 
     def _failing(self, spec: Spec) -> bool:
@@ -125,6 +122,17 @@ class Doctor:
         except SourceError as error:
             raise _CheckFailed(f"{spec.name}: {error}") from None  # Its text has the way out.
         return f"can read {spec.name} at {spec.recipe.source}"
+
+
+def _check_stuck(node: Node) -> None:
+    if node.restarting:
+        raise _CheckFailed(node.needs_restart or "it is restarting", "Wait for the new Triton.")
+    if node.needs_restart:
+        remedy = "The node takes no new copies. Drain it, and restart its Triton."
+        raise _CheckFailed(node.needs_restart, remedy)
+    if node.stuck:
+        finding = f"Triton cannot let go of {', '.join(node.stuck)}"
+        raise _CheckFailed(finding, "The node has less room until its Triton is restarted.")
 
 
 def _store_of(recipe: Recipe) -> str:

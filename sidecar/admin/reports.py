@@ -50,7 +50,7 @@ def _copy(fleet: Fleet, status: Status, copy: Copy) -> pb.CopyReport:
     return pb.CopyReport(
         node=copy.node,
         revision=copy.revision,
-        state=copy.state,
+        state=copy.shown,
         reserved_bytes=copy.reserved.host_bytes,
         reserved_gpu_bytes=copy.reserved.gpu_bytes,
         leaving=fleet.nodes[copy.node].phase is not Phase.SERVING
@@ -67,6 +67,7 @@ def _failure(failure: Failure, spec: Spec) -> pb.FailureReport:
         attempts=failure.attempts,
         max_attempts=spec.retry.attempts,
         next_try_at=humanize.moment(failure.next_try_at) if scheduled else "",
+        lasting=failure.lasting,
     )
 
 
@@ -87,4 +88,6 @@ def _node(fleet: Fleet, node: Node, phase: str, planner: str) -> pb.NodeReport:
         reserved_gpu_bytes=reserved.gpu_bytes,
         version=node.version,
         needs_restart=node.needs_restart,
+        restarting=node.restarting,
+        stuck=node.stuck,
     )

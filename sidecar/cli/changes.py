@@ -148,7 +148,8 @@ def follow(client: AdminClient, models: Sequence[str], patient: bool = True) -> 
                 continue
             line = f"{report.name} is {report.state}" + (report.reason and f": {report.reason}")
             state = ModelState(report.state)
-            if state in changes.TROUBLE and changes.settled(state, held=False, patient=patient):
+            lasting = report.failure.lasting
+            if state in changes.TROUBLE and changes.settled(state, False, patient, lasting):
                 troubles.append(line)
                 del pending[report.name]
                 continue

@@ -136,6 +136,8 @@ def _node(node: pb.NodeReport) -> tuple[str, ...]:
     gpus = map(_of, reserved, node.capacity_gpu_bytes)
     notes = ["planner"] * node.planner + ["Triton is down"] * (not node.triton_up)
     notes += [f"needs a restart: {node.needs_restart}"] * bool(node.needs_restart)
+    notes += ["restarting Triton"] * node.restarting
+    notes += [f"stuck in Triton: {', '.join(node.stuck)}"] * bool(node.stuck)
     return (
         node.id,
         node.address,

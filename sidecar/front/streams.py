@@ -206,6 +206,8 @@ class Session:
             if reply.error_message:
                 await copy.report(reply.error_message, may_be_refusal=False)
                 reply.error_message = for_client(reply.error_message, model, holder.revision)
+            else:
+                copy.replied()
             await sink(reply, last)
 
         copy = self._router.host.use(call, model, holder.revision)

@@ -11,6 +11,7 @@ from sidecar.storage import check_source
 
 MAX_NAME_LENGTH = 128
 MAX_COUNT = 1_000_000
+_MAX_PRIORITY = 10**9
 MAX_BACKOFF_S = 365 * 86400.0
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
@@ -31,6 +32,7 @@ def flaws(spec: Spec) -> Iterator[Flaw]:
     yield from _within(("memory",), spec.memory_bytes, 0, units.MAX_SIZE_BYTES)
     yield from _within(("gpu_memory",), spec.gpu_memory_bytes, 0, units.MAX_SIZE_BYTES)
     yield from _copies(spec)
+    yield from _within(("priority",), spec.priority, -_MAX_PRIORITY, _MAX_PRIORITY)
     yield from _labels(spec.node_labels)
     yield from _retry(spec.retry)
     yield from _within(("rollout", "canary"), spec.canary_percent, 0, 100)

@@ -149,6 +149,7 @@ class Model(Section):
     gpu_memory: Size = DEFAULT.gpu_memory_bytes
     copies: Annotated[Copies, BeforeValidator(_copies)] = Copies()
     node_labels: Annotated[tuple[str, ...], PlainValidator(_labels)] = ()
+    priority: Whole = DEFAULT.priority
     helpers: Annotated[tuple[Text, ...], BeforeValidator(_helpers)] = ()
     retry: Retry = Retry()
     rollout: Rollout = Rollout()
@@ -169,6 +170,7 @@ class Model(Section):
             canary_percent=self.rollout.canary,
             owner=self.owner,
             unloaded=self.unloaded,
+            priority=self.priority,
         )
 
 

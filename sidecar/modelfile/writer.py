@@ -49,6 +49,7 @@ def _fields(spec: Spec) -> dict[str, object]:
         "gpu_memory": _size(spec.gpu_memory_bytes),
         "copies": {"min": spec.min_copies, "max": spec.max_copies, "concurrency": concurrency},
         "node_labels": dict(label.split("=", 1) for label in spec.node_labels),
+        "priority": spec.priority,
         "helpers": list(spec.recipe.helpers),
         "retry": {
             "attempts": spec.retry.attempts,

@@ -1,10 +1,12 @@
-"""Asks Triton whether what an error said of a copy is true. See `mesh.traffic.diagnosis`."""
+"""What the node has seen of a copy's requests, and the questions that check it with Triton."""
 
 import asyncio
+import math
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from mesh.state import Revision, Role
 from mesh.traffic.diagnosis import Evidence
@@ -16,18 +18,62 @@ MISSED_AFTER_S = 0.9  # Triton waits a second for a process before it calls it u
 _COUNTED_S = 0.1  # Triton counts a request only after it has replied.
 
 
+class Timeout(NamedTuple):
+    """A request whose caller gave up on it."""
+
+    sent_at: float  # Since the Unix epoch, as in Triton's statistics.
+    waited_s: float
+
+
+class Executions(NamedTuple):
+    last_at: float
+    usual_s: float
+
+
 class CopyChecks:
     def __init__(self, triton: Triton, model: str, revision: Revision) -> None:
         # The node's own count of the copy's inference requests, to set against Triton's.
         self.answered = 0
         self.dropped = 0  # Cancelled or timed out, perhaps before they ran.
         self.left_queue = 0  # Of those, the ones that a later answer shows to have gone.
+        self.replies = 0  # On streams, whether or not they were a request's last.
+        self.broke_at = -math.inf  # When Triton's connection last broke under a request.
+        self._timeouts: deque[Timeout] = deque(maxlen=16)
+        self._timeouts_after = 0
         self._triton = triton
         self._parts = {triton_name(model, revision, part): part for part in revision.parts}
         self._asking = asyncio.Lock()
         self._asked_at, self._serving = 0.0, Evidence()
         self._queue_limit: int | None = None
         self._unexplained = {name: 0 for name, p in self._parts.items() if p.backend == "python"}
+
+    @property
+    def progress(self) -> int:
+        return self.answered + self.replies
+
+    @property
+    def timeouts(self) -> Sequence[Timeout]:
+        """The latest of those since the copy last answered."""
+        return self._timeouts if self._timeouts_after == self.progress else ()
+
+    def note_timeout(self, waited_s: float) -> None:
+        if self._timeouts_after != self.progress:
+            self._timeouts.clear()
+        self._timeouts_after = self.progress
+        self._timeouts.append(Timeout(time.time() - waited_s, waited_s))
+
+    def broke_at_first_request(self, within_s: float) -> bool:
+        return not self.progress and time.monotonic() < self.broke_at + within_s
+
+    async def executions(self) -> Executions:
+        """Triton also counts the ones that it finished for callers who had gone."""
+        versions = await self._triton.statistics(next(iter(self._parts)))
+        totals = [version.inference_stats.success for version in versions]
+        totals += [batch.compute_infer for version in versions for batch in version.batch_stats]
+        return Executions(
+            max((version.last_inference for version in versions), default=0) / 1e3,
+            max((total.ns / total.count for total in totals if total.count), default=0) / 1e9,
+        )
 
     async def serving(self) -> Evidence:
         """Whether Triton is live and has the copy. Errors that come together share one answer."""

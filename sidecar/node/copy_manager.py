@@ -41,6 +41,8 @@ class CopyManager:
     ) -> None:
         self.local_copies: dict[Slot, LocalCopy] = {}
         self.changed = Pulse()
+        self._capacity = membership.node.capacity
+        self._left_behind: set[LocalCopy] = set()  # Reported gone, though Triton still has them.
         self._view, self._membership = view, membership
         self._max_loads, self._disk_cache_bytes = max_loads, disk_cache_bytes
         self._dependencies = CopyDependencies(
@@ -51,6 +53,7 @@ class CopyManager:
             metrics,
             load_timeout_s,
             report=self._report,
+            retire=self._leave_behind,
             reported=lambda: membership.flushed(timeout_s=2),
             correct=self._correct,
         )
@@ -74,6 +77,14 @@ class CopyManager:
     def held(self) -> dict[Slot, Copy]:
         return {slot: local.copy for slot, local in self.local_copies.items()}
 
+    def set_gpus(self, gpu_bytes: tuple[int, ...]) -> None:
+        self._capacity = replace(self._capacity, gpu_bytes=gpu_bytes)
+        self._describe()
+
+    def triton_lost(self, cause: str) -> None:
+        for local in (*self.local_copies.values(), *self._left_behind):
+            local.triton_lost(cause)
+
     async def await_losses_noted(self, timeout_s: float) -> None:
         """The planner answers a lost copy with an order to unload. A copy that turns out to be
         there after all must not be adopted while such an order stands."""
@@ -94,17 +105,17 @@ class CopyManager:
             if states[0]:
                 whole = all(state is Loaded.READY for state in states)
                 corrected = await self._correct(model, revision) if whole else ()
-                found.append((model, revision, whole, corrected))
+                found.append((model, revision, whole, Loaded.LOADING in states, corrected))
 
         node = self._membership.node
-        for model, revision, whole, corrected in found:
+        for model, revision, whole, loading, corrected in found:
             parts, gpu_count = corrected or revision.parts, len(node.capacity.gpu_bytes)
             size = footprint(self._spec(model, revision), parts, gpu_count)
             state = CopyState.READY if whole else CopyState.UNLOADING
             log.info("found a copy in Triton", model=model, revision=revision.id, state=state)
             self._dependencies.loader.claim(model, revision)
             copy = Copy(model, revision.id, node.id, state, 0, size, revision.helpers, whole)
-            self._start(replace(copy, corrected=corrected), revision)
+            self._start(replace(copy, corrected=corrected, still_loading=loading), revision)
 
     def audit(self, ready: list[LocalCopy], index: Mapping[str, Loaded | None]) -> None:
         """Withdraw copies that were `ready` before the index was asked for, and are not in it."""
@@ -115,27 +126,33 @@ class CopyManager:
 
     def _on_model(self, notice: ModelNotice) -> None:
         self._untidy.set()
-        if self._stale.is_set():
+        me, fleet = self._membership.node.id, self._view.fleet
+        if self._stale.is_set() or fleet.ledger(me).loading_alone:
+            self._stale.set()
             return
-        me, status = self._membership.node.id, self._view.fleet.statuses.get(notice.model)
+        status = fleet.statuses.get(notice.model)
         failed = (c for c in self.local_copies.values() if c.copy.state is CopyState.FAILED)
         if status is None or any(order.node == me for order in status.assignments) or any(failed):
             self._stale.set()
 
     def _on_node(self, notice: NodeChanged) -> None:
-        if notice.node == self._membership.node.id:
+        me = self._membership.node.id
+        if notice.node == me or self._view.fleet.ledger(me).loading_alone:
+            self._stale.set()  # A suspect's load depends on other nodes too.
+
+    def _describe(self) -> None:
+        before = self._membership.node
+        everything = {*self.local_copies.values(), *self._left_behind}
+        stuck = [local.stuck for local in everything if local.stuck]
+        node = rules.burdened(before, self._capacity, stuck, self._max_loads)
+        if node.needs_restart and not before.needs_restart:
+            log.error("this node needs a new Triton", cause=node.needs_restart)
+        if node != before:
+            self._membership.describe(node)
             self._stale.set()
 
     def _step(self) -> None:
-        hung = [local.copy.model for local in self.local_copies.values() if local.hung]
-        node = replace(
-            self._membership.node, needs_restart=rules.needs_restart(hung, self._max_loads)
-        )
-        if node.needs_restart and node != self._membership.node:
-            log.error(
-                "this node can load nothing until Triton is restarted", cause=node.needs_restart
-            )
-        self._membership.describe(node)
+        node = self._membership.node
         for action in rules.step(self._view.fleet, node, self.held(), self._max_loads):
             slot = action.copy.model, action.copy.revision
             match action:
@@ -147,27 +164,46 @@ class CopyManager:
                     self._forget(self.local_copies[slot])
 
     def _start(self, copy: Copy, revision: Revision) -> None:
-        local = self.local_copies[copy.model, copy.revision] = LocalCopy(
-            copy, revision, self._dependencies
-        )
+        local = LocalCopy(copy, revision, self._dependencies)
+        self.local_copies[_slot(local)] = local
         self._report(local)
         self._tasks.create_task(self._host(local))
 
     async def _host(self, local: LocalCopy) -> None:
         await local.live()
+        was_stuck, local.stuck = local.stuck, None
+        if local in self._left_behind:
+            self._left_behind.remove(local)
+            self._untidy.set()
+        else:
+            self._retire(local)
+        if was_stuck:
+            self._describe()
+
+    def _leave_behind(self, local: LocalCopy) -> None:
+        self._left_behind.add(local)
+        self._describe()
+        self._retire(local)
+
+    def _retire(self, local: LocalCopy) -> None:
         if local.copy.problem:
             local.become(rules.moved(local.copy, CopyState.FAILED))
         else:
             self._forget(local)
 
     def _report(self, local: LocalCopy) -> None:
-        if self.local_copies.get((local.copy.model, local.copy.revision)) is local:
+        if self.local_copies.get(_slot(local)) is local:
+            if local.stuck:
+                self._describe()
+            for old in self._left_behind if local.copy.state is CopyState.LOADING else ():
+                if _slot(old) == _slot(local):
+                    old.supersede()
             self._membership.put(local.copy)
             self._stale.set()
             self.changed.fire()
 
     def _forget(self, local: LocalCopy) -> None:
-        slot = local.copy.model, local.copy.revision
+        slot = _slot(local)
         if self.local_copies.get(slot) is not local:
             return
         del self.local_copies[slot]
@@ -179,6 +215,10 @@ class CopyManager:
         self.changed.fire()
 
     async def _tidy(self) -> None:
+        def held(slot: Slot) -> bool:
+            """Triton's index leaves out a model whose folder is gone."""
+            return slot in self.local_copies or any(_slot(o) == slot for o in self._left_behind)
+
         def wanted(slot: Slot) -> bool:
             status = self._view.fleet.status(slot[0])
             return status is not None and status.revision(slot[1]) is not None
@@ -189,9 +229,7 @@ class CopyManager:
             if self._view.current and self._membership.node.triton_up:
                 self._untidy.clear()
                 try:
-                    await self._dependencies.repository.tidy(
-                        self.local_copies.__contains__, wanted, self._disk_cache_bytes
-                    )
+                    await self._dependencies.repository.tidy(held, wanted, self._disk_cache_bytes)
                 except OSError as error:
                     log.warning("cannot clean up the model folder", cause=str(error))
             await asyncio.sleep(0.5)
@@ -204,3 +242,7 @@ class CopyManager:
 
     def _spec(self, model: str, revision: Revision) -> Spec:
         return self._view.fleet.specs.get(model) or Spec(model, revision.recipe)
+
+
+def _slot(local: LocalCopy) -> Slot:
+    return local.copy.model, local.copy.revision

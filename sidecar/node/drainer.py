@@ -27,20 +27,30 @@ class Drainer:
     ) -> None:
         self.drain = Drain()
         self.terminated_at = 0.0  # Once set, the process exits when drained, and cannot go back.
+        self.asked = False  # Whether this node is leaving, and not only getting a new Triton.
         self.changed = Pulse()
+        self._for_restart = False
         self._view, self._timeout_s, self._linger_s = view, timeout_s, linger_s
         self._membership, self._copies = membership, copies
 
     def begin(self, terminate: bool = False) -> None:
         if terminate and not self.terminated_at:
             self.terminated_at = time.monotonic()
-        self._set(rules.begin(self.drain, time.monotonic()))
+        if not self.asked:
+            # Afresh: through a restart's drain the node was ready, so balancers still list it.
+            self.asked = True
+            self._set(rules.begin(Drain(), time.monotonic()))
         self.changed.fire()
 
     def cancel(self) -> bool:
         if not self.terminated_at:
-            self._set(Drain())
+            self.asked = False
+            self._follow()
         return not self.terminated_at
+
+    def hold_for_restart(self, held: bool) -> None:
+        self._for_restart = held
+        self._follow()
 
     @property
     def ends_at(self) -> float:
@@ -63,6 +73,10 @@ class Drainer:
                 )
             )
             await self._copies.changed.wait(_TICK_S)
+
+    def _follow(self) -> None:
+        wanted = self.asked or self._for_restart
+        self._set(rules.begin(self.drain, time.monotonic()) if wanted else Drain())
 
     def _set(self, drain: Drain) -> None:
         if drain == self.drain:

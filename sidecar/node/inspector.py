@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict
 
 from mesh.fleet import Key, Kind
+from mesh.node import SLOW_DOWNLOAD_S
 from mesh.notices import StatusChanged
 from mesh.state import Fault, Finding, Inspection, Problem
 from sidecar.base.concurrency import Pulse
@@ -13,6 +14,7 @@ from sidecar.records.view import View
 from sidecar.storage import SourceError, Storage
 
 _AT_ONCE = 4
+_SLOW_AT_ONCE = 16  # Besides those, so that slow archives hold up no other model.
 
 
 class Inspector:
@@ -21,15 +23,24 @@ class Inspector:
         self._asked: dict[str, Inspection] = {}
         self._queue: OrderedDict[str, None] = OrderedDict()
         self._running: dict[str, asyncio.Task[None]] = {}
+        self._slow: set[str] = set()
         self._changed = Pulse()
         view.subscribe(StatusChanged, self._notice)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             while True:
-                await self._changed.until(lambda: self._queue and len(self._running) < _AT_ONCE)
+                await self._changed.until(lambda: self._queue and self._has_slot())
                 model, _ = self._queue.popitem(last=False)
                 self._running[model] = tasks.create_task(self._inspect(model, self._asked[model]))
+
+    def _has_slot(self) -> bool:
+        return len(self._running) - min(len(self._slow), _SLOW_AT_ONCE) < _AT_ONCE
+
+    def _note_slow(self, model: str, task: object) -> None:
+        if self._running.get(model) is task:
+            self._slow.add(model)
+            self._changed.fire()
 
     def _notice(self, notice: StatusChanged) -> None:
         model = notice.model
@@ -49,12 +60,15 @@ class Inspector:
     def _withdraw(self, model: str) -> None:
         self._asked.pop(model, None)
         self._queue.pop(model, None)
+        self._slow.discard(model)
         if task := self._running.pop(model, None):
             task.cancel()
         self._membership.delete(Key(Kind.FINDING, model, self._membership.node.id))
 
     async def _inspect(self, model: str, asked: Inspection) -> None:
         question = (model, self._membership.node.id, asked.ticket, asked.recipe)
+        task = asyncio.current_task()
+        timer = asyncio.get_running_loop().call_later(SLOW_DOWNLOAD_S, self._note_slow, model, task)
         try:
             found = await self._storage.inspect(model, asked.recipe, asked.known_digest)
             finding = Finding(*question, found.digest, found.parts)
@@ -63,7 +77,10 @@ class Inspector:
         except Exception as error:
             log.exception("cannot inspect a source", model=model)
             finding = Finding(*question, problem=Problem(Fault.ERROR, type(error).__name__))
-        if self._running.get(model) is asyncio.current_task():
+        finally:
+            timer.cancel()
+        if self._running.get(model) is task:
             del self._running[model]
+            self._slow.discard(model)
             self._membership.put(finding)
             self._changed.fire()

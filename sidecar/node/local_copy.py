@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mesh import humanize
-from mesh.node import moved
-from mesh.state import Copy, CopyState, Fault, Part, Problem, Revision, copy_name
+from mesh.node import SLOW_DOWNLOAD_S, Stuck, moved
+from mesh.state import NO_MEMORY, Copy, CopyState, Fault, Part, Problem, Revision, copy_name
 from mesh.traffic import diagnosis, routing
 from mesh.traffic.diagnosis import Evidence, Suspicion, Verdict
 from sidecar.base.concurrency import InFlight, Pulse
@@ -20,11 +20,14 @@ from sidecar.node.checks import CopyChecks
 from sidecar.node.sequences import OpenSequences
 from sidecar.storage import SourceError, Storage
 from sidecar.triton.control import Triton, TritonAway, TritonError
-from sidecar.triton.loader import Loader
+from sidecar.triton.loader import Loader, lasting
 from sidecar.triton.repository import Repository
 
 _CHECK_S = 2.0
 _LAST_REQUESTS_S = 300.0  # Then the unload goes ahead, and Triton finishes what it has.
+_UNLOAD_S = 60.0  # Or the load timeout, if that is shorter.
+_HUNG_UNLOAD_S = 3.0
+_WATCHDOG_S = 1.0  # In which the watchdog notices that Triton has died.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,7 @@ class CopyDependencies:
     metrics: Metrics
     load_timeout_s: float
     report: Callable[["LocalCopy"], None]
+    retire: Callable[["LocalCopy"], None]
     reported: Callable[[], Awaitable[None]]
     correct: Callable[[str, Revision], Awaitable[tuple[Part, ...]]]
 
@@ -53,9 +57,9 @@ class LocalCopy:
         self._learn(copy)
         self._dependencies = dependencies
         self._changed = Pulse()
-        self.hung = False  # Its load is past the timeout, and Triton is still at it.
+        self.stuck: Stuck | None = None  # What Triton holds of it past a deadline.
         self._load_due_at = 0.0
-        self._triton_gone = False
+        self._triton_gone = self._superseded = False
         self._deaths_reported = self._deaths_checked = 0
         self._longest_wait_s = 0.0  # Of the requests behind the reports not yet checked.
         self._started_at = time.monotonic()
@@ -108,8 +112,16 @@ class LocalCopy:
     def triton_lost(self, cause: str) -> None:
         if self.copy.state is CopyState.LOADING:
             self.fail(Fault.CRASHED, f"Triton died during the load ({cause})")
+        if self.checks.broke_at_first_request(_WATCHDOG_S):
+            cause = f"Triton died under its first request ({cause})"
+            self.withdraw(Problem(Fault.LOST, cause, its_own=True, with_triton=True))
         self.fail(Fault.LOST, cause)
         self._triton_gone = True
+        self._changed.fire()
+
+    def supersede(self) -> None:
+        """The revision is loaded anew. Triton's index then no longer tells of the stuck copy."""
+        self._superseded = True
         self._changed.fire()
 
     async def live(self) -> None:
@@ -118,6 +130,8 @@ class LocalCopy:
         try:
             if self._is(CopyState.READY):  # Adopted.
                 await self._unless(lambda: self._triton_gone, self.checks.disregard_history())
+            elif self.copy.still_loading:
+                load = self._adopt_load()
             if self._is(CopyState.STAGING):
                 await self._stage()
             if self._is(CopyState.LOADING):
@@ -166,24 +180,34 @@ class LocalCopy:
         staging = dependencies.repository.stage(
             self.copy.model, self.revision, dependencies.storage
         )
+        timer = asyncio.get_running_loop().call_later(
+            SLOW_DOWNLOAD_S, lambda: self.become(replace(self.copy, slow=True))
+        )
         try:
             await self._unless(lambda: not self._is(CopyState.STAGING), staging)
         except SourceError as error:
-            self.fail(error.problem.fault, error.problem.cause)
+            self.withdraw(error.problem)
+        finally:
+            timer.cancel()
+        if self._is(CopyState.STAGING) and self.copy.slow:
+            self.become(replace(self.copy, fetched=True))
+            await self._changed.until(lambda: not (self._is(CopyState.STAGING) and self.copy.slow))
         if self._is(CopyState.STAGING):
             self.become(moved(self.copy, CopyState.LOADING))
-            await (
-                dependencies.reported()
-            )  # If the load kills the node, the planner must know of it.
+            # If the load kills the node, the planner must know of it.
+            await dependencies.reported()
 
     async def _load(self) -> None:
         try:
             await self._dependencies.loader.load(self.copy.model, self.revision)
             corrected = await self._dependencies.correct(self.copy.model, self.revision)
         except TritonAway as error:
+            # The planner must not hear of this while it still counts on the copies that died too.
+            await self._changed.until(lambda: self._triton_gone, _WATCHDOG_S)
             self.fail(Fault.CRASHED, f"Triton died during the load ({error})")
         except TritonError as error:
-            self.fail(Fault.ERROR, self._explain(str(error)))
+            cause = self._explain(str(error))
+            self.withdraw(Problem(Fault.ERROR, cause, lasting=lasting(str(error))))
         except Exception as error:
             log.exception("cannot load a copy", model=self.copy.model)
             self.fail(Fault.ERROR, repr(error))
@@ -208,15 +232,38 @@ class LocalCopy:
             cause = f"the load took more than {humanize.duration(timeout_s)} (--load-timeout)"
             self.fail(Fault.ERROR, cause)
 
+    def _adopt_load(self) -> asyncio.Task[None]:
+        self._load_due_at = time.monotonic() + self._dependencies.load_timeout_s
+        loader = self._dependencies.loader
+        return asyncio.create_task(loader.outlast_load(self.copy.model, self.revision))
+
+    async def _outlast(self, load: asyncio.Task[None]) -> None:
+        """Triton cannot abandon a load, so the copy keeps its memory and its slot until the end."""
+        await asyncio.wait([load], timeout=max(self._load_due_at - time.monotonic(), 0))
+        if not load.done():
+            self.stuck = Stuck(self.copy.model, self.copy.reserved, loading=True)
+            self.become(replace(self.copy, stuck=True, reserved=NO_MEMORY))
+            await asyncio.wait([load])
+            self.stuck = replace(self.stuck, loading=False)
+
     async def _unload(self, load: asyncio.Task[None] | None) -> None:
         if load:
             await self._outlast(load)
         if self.copy.still_loading:
-            self.become(replace(self.copy, still_loading=False))
-        while self.sequences.any() and not self.copy.problem:
+            self.become(replace(self.copy, still_loading=False, stuck=False))
+        while self.sequences.any() and not (self.copy.problem or self.copy.hung):
             await self._changed.wait(0.05)
-        await self.in_flight.idle(_LAST_REQUESTS_S)
-        broken = self.copy.problem is not None and self.copy.problem.fault is Fault.LOST
+        await self._unless(lambda: self.copy.hung, self.in_flight.idle(_LAST_REQUESTS_S))
+        overdue = asyncio.create_task(self._leave_behind())
+        try:
+            await self._unless(lambda: self._superseded, self._unload_from_triton())
+        finally:
+            overdue.cancel()
+        await self._changed.until(lambda: not self._superseded)  # Then only Triton's end frees it.
+
+    async def _unload_from_triton(self) -> None:
+        problem = self.copy.problem
+        broken = problem is not None and problem.fault is Fault.LOST
         while True:
             with suppress(TritonError):
                 return await self._dependencies.loader.unload(
@@ -224,18 +271,18 @@ class LocalCopy:
                 )
             await asyncio.sleep(0.5)
 
-    async def _outlast(self, load: asyncio.Task[None]) -> None:
-        """Triton cannot abandon a load, so the copy keeps its memory and its slot until the end."""
-        await asyncio.wait([load], timeout=max(self._load_due_at - time.monotonic(), 0))
-        if not load.done():
-            self.hung = True
-            self._dependencies.report(self)
-            try:
-                await asyncio.wait([load])
-            finally:
-                self.hung = False
+    async def _leave_behind(self) -> None:
+        """Past the unload's deadline the copy is reported gone, and its memory is withheld."""
+        longest_s = self._dependencies.load_timeout_s
+        await self._unless(lambda: self.copy.hung, self.in_flight.idle(longest_s))
+        await asyncio.sleep(min(_HUNG_UNLOAD_S if self.copy.hung else _UNLOAD_S, longest_s))
+        with suppress(TritonError):  # Or a later revision would find these, and not load its own.
+            await self._dependencies.loader.release_helpers(self.copy.model, self.revision)
+        log.error("Triton cannot unload a copy", model=self.copy.model, revision=self.copy.revision)
+        self.stuck = self.stuck or Stuck(self.copy.model, self.copy.reserved)
+        self._dependencies.retire(self)
 
-    async def _unless(self, stop: Callable[[], bool], work: Coroutine[Any, Any, None]) -> None:
+    async def _unless(self, stop: Callable[[], bool], work: Coroutine[Any, Any, object]) -> None:
         """Do `work`, but cancel it once `stop` holds."""
         task = asyncio.create_task(work)
         task.add_done_callback(lambda _: self._changed.fire())

@@ -21,25 +21,44 @@ _KEPT_S = 60.0  # For a model that has no copy here.
 class UsageCounter:
     """One model's use. Work at its copy runs from `start` to `end`, on the monotonic clock."""
 
-    __slots__ = ("_work_s", "concurrency", "in_flight", "last_used_at", "waiting")
+    __slots__ = (
+        "_answers",
+        "_total_s",
+        "_work_s",
+        "answered_at",
+        "concurrency",
+        "in_flight",
+        "last_used_at",
+        "timed_out_at",
+        "waiting",
+    )
 
     def __init__(self) -> None:
         self.in_flight = self.waiting = 0
-        self.concurrency = self.last_used_at = 0.0
+        self.concurrency = self.last_used_at = self.answered_at = self.timed_out_at = 0.0
         self._work_s = 0.0  # Since the last sample: the times of ends, less those of starts.
+        self._total_s, self._answers = 0.0, 0
+
+    @property
+    def usual_s(self) -> float:
+        return self._total_s / max(self._answers, 1)
 
     def start(self, now: float) -> None:
         self._work_s -= now
         self.in_flight += 1
 
-    def end(self) -> None:
+    def end(self, answered: bool) -> None:
         self._work_s += time.monotonic()
         self.in_flight -= 1
         self.last_used_at = time.time()
+        if answered:
+            self.answered_at = self.last_used_at
+            self._answers += 1
 
     def sample(self, elapsed_s: float) -> None:
         cut_s = self.in_flight * time.monotonic()  # As if all work ended now, and started again.
         work_s, self._work_s = max(self._work_s + cut_s, 0.0), -cut_s
+        self._total_s += work_s
         weight = 1 - math.exp(-elapsed_s / _SMOOTHING_S)
         self.concurrency += weight * (work_s / elapsed_s - self.concurrency)
         if self.in_flight:
@@ -113,6 +132,9 @@ class Meter:
             busy=counter.in_flight > 0 or time.time() - counter.last_used_at < _TICK_S,
             waiting=counter.waiting > 0,
             last_used_at=counter.last_used_at,
+            answered_at=counter.answered_at,
+            timed_out_at=counter.timed_out_at,
+            usual_s=counter.usual_s,
         )
 
     def _write(self, usage: Usage) -> None:

@@ -15,6 +15,7 @@ class OpenSequence:
     started_at: float
     active_at: float
     steps: int = 0
+    answered: bool = False
     # Keeps later steps behind a start that is not yet on its way.
     starting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -34,6 +35,9 @@ class OpenSequences:
             del self._open[oldest]
         return bool(self._open)
 
+    def any_in_a_slot(self) -> bool:
+        return self.any() and any(entry.answered for entry in self._open.values())
+
     def forget(self, sequence: SequenceId, age_s: float) -> None:
         """It was started again elsewhere, `age_s` ago. A still later start here stands."""
         entry = self._open.get(sequence)
@@ -50,6 +54,7 @@ class OpenSequences:
 
     def finish(self, step: Step, entry: OpenSequence, answered: bool) -> None:
         entry.steps -= 1
+        entry.answered |= answered
         entry.active_at = time.monotonic()
         if self._open.get(step.sequence) is entry:
             del self._open[step.sequence]

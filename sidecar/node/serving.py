@@ -5,7 +5,7 @@ The front cannot withdraw a copy. It hands over an error's text, and is told wha
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
-from time import monotonic
+from time import monotonic, time
 
 from grpc import StatusCode
 
@@ -15,7 +15,7 @@ from mesh.traffic.diagnosis import Suspicion, Verdict
 from mesh.traffic.sequences import Step
 from sidecar.calls import requests
 from sidecar.calls.call import Call
-from sidecar.calls.errors import CallError, NotOpen
+from sidecar.calls.errors import CallError, Lost, NotOpen
 from sidecar.node.checks import MISSED_AFTER_S
 from sidecar.node.copy_manager import CopyManager
 from sidecar.node.local_copy import LocalCopy
@@ -50,15 +50,21 @@ class CopyUse:
         return self._local.decoupled
 
     def end(self, error: BaseException | None = None) -> None:
+        if self.step:
+            self._local.sequences.finish(self.step, self._sequence, answered=error is None)
         if self._infers and error is None:
             self._note_answer()
         elif self._infers and (not isinstance(error, CallError) or error.code in _DROPPED):
-            self._local.checks.dropped += 1
-        if self.step:
-            self._local.sequences.finish(self.step, self._sequence, answered=error is None)
+            self._note_timeout()
+        elif self._infers and isinstance(error, Lost):
+            self._local.checks.broke_at = monotonic()
         if self._counter:
-            self._counter.end()
+            self._counter.end(answered=self._infers and error is None)
         self._local.in_flight.give_back()
+
+    def replied(self) -> None:
+        """On a stream, where a request may have many replies."""
+        self._local.checks.replies += 1
 
     async def take_turn(self, announce: Callable[[float], Awaitable[None]]) -> None:
         """For a step of a sequence. A start is announced, with the time after which a sequence
@@ -70,7 +76,8 @@ class CopyUse:
     async def report(self, text: str, may_be_refusal: bool) -> Verdict:
         """Triton has answered the request with this error."""
         local, checks = self._local, self._local.checks
-        checks.dropped += text.endswith(_EXPIRED_IN_QUEUE)
+        if text.endswith(_EXPIRED_IN_QUEUE):
+            self._note_timeout()
         if not (suspicion := diagnosis.suspicion_of(text, may_be_refusal)):
             return Verdict.UNCONFIRMED
         entered_at, ahead, answered, dropped = self._before
@@ -81,6 +88,15 @@ class CopyUse:
             return await local.examine(suspicion, 0, waited_s)  # Its turn in the queue has come.
         ahead = max(ahead, local.in_flight.held - 1) + max(dropped - checks.left_queue, 0)
         return await local.examine(suspicion, ahead, waited_s)
+
+    def _note_timeout(self) -> None:
+        checks = self._local.checks
+        checks.dropped += 1
+        if self.step and self.step.start and self._local.sequences.any_in_a_slot():
+            return  # It may have waited for another sequence's slot.
+        checks.note_timeout(monotonic() - self._before[0])
+        if self._counter:
+            self._counter.timed_out_at = time()
 
     def _note_answer(self) -> None:
         checks, dropped = self._local.checks, self._before[3]

@@ -45,6 +45,7 @@ class Watchdog:
                 await self._connect()
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._probe())
+                    tasks.create_task(self._probe_when_disconnected())
                     tasks.create_task(self._audit())
             except* (TritonError, OSError) as errors:
                 await self._lost(str(errors.exceptions[0]))
@@ -60,8 +61,7 @@ class Watchdog:
             gpus = await setup.gpu_capacity(self._triton_metrics)
         await self._copies.await_losses_noted(timeout_s=2)
         index = await triton.index()
-        capacity = replace(self._membership.node.capacity, gpu_bytes=gpus)
-        self._membership.describe(replace(self._membership.node, capacity=capacity))
+        self._copies.set_gpus(gpus)
         await self._copies.adopt(index)
         self._membership.describe(replace(self._membership.node, triton_up=True))
         self.trouble.clear()
@@ -70,16 +70,25 @@ class Watchdog:
     async def _probe(self) -> None:
         while True:
             await asyncio.sleep(_PROBE_EVERY_S)
-            asked_at = time.monotonic()
-            try:
-                await self._triton.probe(_HUNG_AFTER_S)
-            except TritonAway as error:
-                # If the deadline passed long ago, it was this process that stood still.
-                if not (error.timed_out and time.monotonic() - asked_at > _HUNG_AFTER_S + 1):
-                    raise
+            await self._probe_once()
+
+    async def _probe_when_disconnected(self) -> None:
+        """Triton can be back before the next regular probe."""
+        while True:
+            await self._triton.connection_changed()
+            await self._probe_once()
+
+    async def _probe_once(self) -> None:
+        asked_at = time.monotonic()
+        try:
+            await self._triton.probe(_HUNG_AFTER_S)
+        except TritonAway as error:
+            # If the deadline passed long ago, it was this process that stood still.
+            if not (error.timed_out and time.monotonic() - asked_at > _HUNG_AFTER_S + 1):
+                raise
 
     async def _audit(self) -> None:
-        """Catches a restart between two probes, and models unloaded behind the mesh's back."""
+        """Catches a restart that no probe saw, and models unloaded behind the mesh's back."""
         while True:
             await asyncio.sleep(_AUDIT_EVERY_S)
             local_copies = self._copies.local_copies.values()
@@ -91,7 +100,6 @@ class Watchdog:
         was_up = self._membership.node.triton_up
         self.trouble.report(cause)
         self._membership.describe(replace(self._membership.node, triton_up=False))
-        for local in list(self._copies.local_copies.values()):
-            local.triton_lost(cause)
+        self._copies.triton_lost(cause)
         if was_up:
             await self._sever()  # Requests inside a hung Triton may yet be answered elsewhere.

@@ -44,6 +44,7 @@ async def row(fleet: Fleet, node: Node) -> Json:
         "labels": node.labels,
         "phase": "lapsed" if lapse else node.phase,
         "triton_up": node.triton_up,
+        "needs_restart": node.needs_restart,
         "copy_count": len(copies),
         "bars": [bar.drawn() for bar in bars],
     }

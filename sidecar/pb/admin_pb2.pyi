@@ -164,20 +164,22 @@ class CopyReport(_message.Message):
     def __init__(self, node: _Optional[str] = ..., revision: _Optional[str] = ..., state: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., leaving: _Optional[bool] = ...) -> None: ...
 
 class FailureReport(_message.Message):
-    __slots__ = ("cause", "node", "at", "attempts", "max_attempts", "next_try_at")
+    __slots__ = ("cause", "node", "at", "attempts", "max_attempts", "next_try_at", "lasting")
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     MAX_ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     NEXT_TRY_AT_FIELD_NUMBER: _ClassVar[int]
+    LASTING_FIELD_NUMBER: _ClassVar[int]
     cause: str
     node: str
     at: str
     attempts: int
     max_attempts: int
     next_try_at: str
-    def __init__(self, cause: _Optional[str] = ..., node: _Optional[str] = ..., at: _Optional[str] = ..., attempts: _Optional[int] = ..., max_attempts: _Optional[int] = ..., next_try_at: _Optional[str] = ...) -> None: ...
+    lasting: bool
+    def __init__(self, cause: _Optional[str] = ..., node: _Optional[str] = ..., at: _Optional[str] = ..., attempts: _Optional[int] = ..., max_attempts: _Optional[int] = ..., next_try_at: _Optional[str] = ..., lasting: _Optional[bool] = ...) -> None: ...
 
 class NodesRequest(_message.Message):
     __slots__ = ()
@@ -190,7 +192,7 @@ class NodesResponse(_message.Message):
     def __init__(self, nodes: _Optional[_Iterable[_Union[NodeReport, _Mapping]]] = ...) -> None: ...
 
 class NodeReport(_message.Message):
-    __slots__ = ("id", "address", "phase", "triton_up", "planner", "labels", "copies", "capacity_bytes", "reserved_bytes", "capacity_gpu_bytes", "reserved_gpu_bytes", "version", "needs_restart")
+    __slots__ = ("id", "address", "phase", "triton_up", "planner", "labels", "copies", "capacity_bytes", "reserved_bytes", "capacity_gpu_bytes", "reserved_gpu_bytes", "version", "needs_restart", "restarting", "stuck")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +213,8 @@ class NodeReport(_message.Message):
     RESERVED_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NEEDS_RESTART_FIELD_NUMBER: _ClassVar[int]
+    RESTARTING_FIELD_NUMBER: _ClassVar[int]
+    STUCK_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     phase: str
@@ -224,7 +228,9 @@ class NodeReport(_message.Message):
     reserved_gpu_bytes: _containers.RepeatedScalarFieldContainer[int]
     version: str
     needs_restart: str
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., planner: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., capacity_gpu_bytes: _Optional[_Iterable[int]] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., needs_restart: _Optional[str] = ...) -> None: ...
+    restarting: bool
+    stuck: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., planner: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., capacity_gpu_bytes: _Optional[_Iterable[int]] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ExplainResponse(_message.Message):
     __slots__ = ("headline", "nodes")

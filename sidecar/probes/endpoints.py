@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 
 from mesh.state import Phase
 from sidecar.node.drainer import Drainer
+from sidecar.node.restarter import Restarter
 from sidecar.node.watchdog import Watchdog
 
 _AHEAD_S = 0.25  # Of the sidecar's own exit, which would leave the hook without an answer.
@@ -18,6 +19,7 @@ def create(
     registry: CollectorRegistry,
     drainer: Drainer,
     watchdog: Watchdog,
+    restarter: Restarter,
     page: list[web.RouteDef],
 ) -> web.AppRunner:
     async def live(_: web.Request) -> web.Response:
@@ -26,6 +28,12 @@ def create(
     async def ready(_: web.Request) -> web.Response:
         why_not = why_not_ready()
         return web.Response(status=503 if why_not else 200, text=f"{why_not or 'ready'}\n")
+
+    async def restart(_: web.Request) -> web.Response:
+        """For Triton's liveness probe. It is to fail only on 503: Triton outlives its sidecar."""
+        if restarter.due:
+            return web.Response(status=503, text="Triton is to be restarted\n")
+        return web.Response(text="no restart is due\n")
 
     async def prestop(_: web.Request) -> web.Response:
         """Keeps Triton from being signalled while it is needed. It never starts a drain, as the
@@ -46,7 +54,7 @@ def create(
 
     app = web.Application()
     app.add_routes(
-        web.get(f"/{route.__name__}", route) for route in (live, ready, prestop, metrics)
+        web.get(f"/{route.__name__}", route) for route in (live, ready, restart, prestop, metrics)
     )
     app.add_routes(page)
     return web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=2)

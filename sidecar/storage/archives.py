@@ -123,12 +123,12 @@ class Unpacker:
                     out.truncate(size_bytes)
                 else:
                     while block := content.read(BLOCK_BYTES):
-                        self._stop.check()
+                        self._stop.check(len(block))
                         out.write(block)
             if mode & stat.S_IXUSR:
                 (self._into / name).chmod(0o755)
         while drain and content.read(BLOCK_BYTES):
-            self._stop.check()
+            self._stop.check(BLOCK_BYTES)
 
     def _link(self, name: str, base: str, target: str) -> None:
         if name:
@@ -148,7 +148,7 @@ class Unpacker:
                 self._file(name, content, status.st_size, status.st_mode)
 
     def _refusal(self, why: str) -> SourceError:
-        return SourceError(f"{self._url} {why}. Pack the model's folder again.")
+        return SourceError(f"{self._url} {why}. Pack the model's folder again.", lasting=True)
 
 
 class _SmallReads:

@@ -14,9 +14,9 @@ _SHORTEST_SECRET = 4  # Hiding anything shorter would only garble the sentence.
 
 
 class SourceError(Exception):
-    def __init__(self, cause: str, fault: Fault = Fault.ERROR) -> None:
+    def __init__(self, cause: str, fault: Fault = Fault.ERROR, lasting: bool = False) -> None:
         cause = " ".join(redacted(cause).split())[:_MAX_CAUSE]
-        self.problem = Problem(fault, cause.encode(errors="replace").decode())
+        self.problem = Problem(fault, cause.encode(errors="replace").decode(), lasting=lasting)
         super().__init__(self.problem.cause)
 
 

@@ -1,19 +1,25 @@
 """Files on this node. They are known by content, so nodes with equal files agree."""
 
 import hashlib
+import math
 import os
 import stat
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+from mesh import humanize
 from mesh.state import Fault
 from sidecar.storage.errors import SourceError, changed
 from sidecar.storage.files import BLOCK_BYTES, MAX_FILES, File, Tree, is_clutter, too_many_files
-from sidecar.storage.threads import Stop, in_parallel, reading, writing
+from sidecar.storage.threads import Stalled, Stop, in_parallel, reading, writing
+
+T = TypeVar("T")
 
 _REMEMBERED_FILES = 50_000
 _COARSEST_CLOCK_S = 2.0
@@ -50,8 +56,8 @@ class Hashes:
 
 
 class LocalStore:
-    def __init__(self, hashes: Hashes) -> None:
-        self._hashes = hashes
+    def __init__(self, hashes: Hashes, stall_timeout_s: float = math.inf) -> None:
+        self._hashes, self._stall_timeout_s = hashes, stall_timeout_s
 
     def url(self, path: str) -> str:
         return path
@@ -70,10 +76,10 @@ class LocalStore:
                 return None
             return File(path, status.st_size, self._hashes.of(Path(path), status, stop))
 
-        return await reading(look)
+        return await self._run(path, look)
 
     async def tree(self, path: str) -> Tree | None:
-        return await reading(lambda stop: walk(Path(path), self._hashes.of, stop))
+        return await self._run(path, lambda stop: walk(Path(path), self._hashes.of, stop))
 
     async def children(self, path: str) -> tuple[list[str], list[str]]:
         def look(_: Stop) -> tuple[list[str], list[str]]:
@@ -81,15 +87,31 @@ class LocalStore:
                 found = sorted(Path(path).iterdir()) if Path(path).is_dir() else []
                 return [p.name for p in found if p.is_dir()], [p.name for p in found if p.is_file()]
 
-        return await reading(look)
+        return await self._run(path, look)
 
     async def read(self, file: File) -> bytes:
-        content = await reading(lambda stop: b"".join(_blocks(Path(file.path), stop)))
+        content = await self._run(file.path, lambda stop: b"".join(_blocks(Path(file.path), stop)))
         self._verify(file, hashlib.sha256(content).hexdigest())
         return content
 
     async def download(self, files: Sequence[tuple[File, Path]]) -> None:
-        await in_parallel(files, lambda job: writing(lambda stop: self._copy(*job, stop)))
+        await in_parallel(
+            files, lambda job: self._run(job[0].path, partial(self._copy, *job), writing)
+        )
+
+    async def _run(
+        self,
+        path: str,
+        work: Callable[[Stop], T],
+        how: Callable[[Callable[[Stop], T], float], Awaitable[T]] = reading,
+    ) -> T:
+        try:
+            return await how(work, self._stall_timeout_s)
+        except Stalled:
+            raise SourceError(
+                f"reading {path} stalled for {humanize.duration(self._stall_timeout_s)}. "
+                "Check the mount, or raise --download-stall-timeout."
+            ) from None
 
     def _copy(self, file: File, target: Path, stop: Stop) -> None:
         if (status := _status(Path(file.path))) is None:
@@ -148,7 +170,7 @@ def _status(path: Path) -> os.stat_result | None:
 def _blocks(path: Path, stop: Stop) -> Iterator[bytes]:
     with _readable(path), path.open("rb") as source:
         while block := source.read(BLOCK_BYTES):
-            stop.check()
+            stop.check(len(block))
             yield block
 
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
 
 from mesh import humanize
+from sidecar.storage import deadline
 from sidecar.storage.errors import SourceError, changed
 from sidecar.storage.failures import (
     Absent,
@@ -159,6 +160,8 @@ class RemoteStore:
             while chunk := await self._answer(file.path, _next(stream)):
                 if (left := left - len(chunk)) < 0:
                     break
+                if due := deadline.current.get():
+                    due.extend(len(chunk))
                 yield chunk
         except Absent:
             raise changed(self.url(file.path)) from None

@@ -9,7 +9,7 @@ from pathlib import Path
 from mesh import humanize
 from mesh.spec import Recipe
 from mesh.state import Part, Revision, Role
-from sidecar.storage import archives, local
+from sidecar.storage import archives, deadline, local
 from sidecar.storage.clients import Clients
 from sidecar.storage.errors import SourceError, changed, explained
 from sidecar.storage.fence import Fenced
@@ -38,18 +38,19 @@ class Storage:
         stall_timeout_s: float = 60,
         max_unpacked_bytes: int = 100 * 2**30,
         allowed: Sequence[str] = (),
+        timeout_s: float = 900,
     ) -> None:
-        self._allowed = allowed
+        self._allowed, self._timeout_s = allowed, timeout_s
         self._scratch = scratch
         self._limit_bytes = max_unpacked_bytes
-        self._local = local.LocalStore(local.Hashes())
+        self._local = local.LocalStore(local.Hashes(), stall_timeout_s)
         self._clients = Clients(config_dir, stall_timeout_s, max_unpacked_bytes)
 
     async def permit(self, revision: Revision) -> None:
         """Files that are still on disk from an earlier load must pass the fence too."""
         if self._allowed:
             recipe = revision.recipe
-            with explained(recipe.source):
+            async with self._reading(recipe.source):
                 store, path = await self._open(recipe.source, recipe.storage_key)
                 assert isinstance(store, Fenced)
                 await store.check(path)
@@ -58,33 +59,33 @@ class Storage:
 
     async def probe(self, recipe: Recipe) -> None:
         """Check that a source can be reached, without reading its files."""
-        with explained(recipe.source):
+        async with self._reading(recipe.source):
             store, path = await self._open(recipe.source, recipe.storage_key)
             if not await store.file(path) and not any(await store.children(path)):
                 raise store.missing(path)
 
     async def digest(self, recipe: Recipe) -> str:
         """Files that `inspect` would refuse have a digest too, so their repair can be seen."""
-        with explained(recipe.source):
+        async with self._reading(recipe.source):
             store, path = await self._open(recipe.source, recipe.storage_key)
             return (await survey(store, path, recipe.helpers)).digest
 
     async def inspect(self, model: str, recipe: Recipe, known_digest: str = "") -> Inspected:
         """Downloads only configs and archives. Has no parts if the digest is `known_digest`."""
-        with explained(recipe.source):
+        async with self._reading(recipe.source):
             store, path = await self._open(recipe.source, recipe.storage_key)
             found = await survey(store, path, recipe.helpers)
             if found.digest == known_digest:
                 return Inspected(known_digest, ())
             self._check_size(store.url(path), found)
             async with self._folders(model, store, found, self._scratch, hollow=True) as (every, _):
-                parts = await reading(lambda _: tuple(described(f, model) for f in every))
+                parts = await reading(lambda _: _parts(every, model))
             return Inspected(found.digest, parts)
 
     async def fetch(self, model: str, revision: Revision, into: Path) -> None:
         """Writes `into/<part>/` for every part. After a failure the caller removes `into`."""
         recipe = revision.recipe
-        with explained(recipe.source):
+        async with self._reading(recipe.source):
             store, path = await self._open(recipe.source, recipe.storage_key)
             found = await survey(store, path, recipe.helpers)
             if found.digest != revision.digest:
@@ -99,7 +100,7 @@ class Storage:
 
     async def list_models(self, repository: str, storage_key: str = "") -> list[tuple[str, str]]:
         """The name and source of each folder that has a config or a version."""
-        with explained(repository):
+        async with self._reading(repository):
             store, path = await self._open(repository, storage_key)
             folders, files = await store.children(path)
             if not folders and not files:
@@ -118,6 +119,12 @@ class Storage:
             names = (name for name in folders if name[0] != "." and name != "lost+found")
             await in_parallel(names, look)
             return sorted(models)
+
+    @asynccontextmanager
+    async def _reading(self, source: str) -> AsyncIterator[None]:
+        with explained(source):
+            async with deadline.limited(source, self._timeout_s):
+                yield
 
     async def _open(self, source: str, storage_key: str) -> tuple[Store, str]:
         try:
@@ -168,6 +175,13 @@ class Storage:
                 return replace(folder, digest=digest_of((archive.tag, name)))
 
             yield await with_steps(await inside("", Role.MAIN), inside, found.folders), True
+
+
+def _parts(folders: tuple[Folder, ...], model: str) -> tuple[Part, ...]:
+    try:
+        return tuple(described(folder, model) for folder in folders)
+    except SourceError as flaw:
+        raise SourceError(str(flaw), lasting=True) from None
 
 
 async def _read_unpacked(file: File) -> bytes:

@@ -1,50 +1,88 @@
 """Blocking file work, off the event loop and stopped when its caller is cancelled."""
 
 import asyncio
+import math
 import shutil
 import tempfile
 import threading
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from sidecar.base.concurrency import mark_seen
+from sidecar.storage import deadline
 
 T = TypeVar("T")
 
-# Not the loop's own pool, where a few long hashes would hold up name lookups.
-_POOL = ThreadPoolExecutor(32, thread_name_prefix="storage")
 _LANES = 4
+_STOPS_WITHIN_S = 5.0
+
+
+class Stalled(Exception):
+    """The work has stood still, as it does on a dead mount."""
 
 
 class Stop(threading.Event):
     """Long work calls `check` between blocks."""
 
-    def check(self) -> None:
+    def __init__(self) -> None:
+        super().__init__()
+        self.checked_at = time.monotonic()
+        self._deadline = deadline.current.get()
+
+    def check(self, read_bytes: int = 0) -> None:
+        self.checked_at = time.monotonic()
+        if self._deadline:
+            self._deadline.extend(read_bytes)
         if self.is_set():
             raise asyncio.CancelledError
 
 
-async def reading(work: Callable[[Stop], T]) -> T:
+async def reading(work: Callable[[Stop], T], stall_s: float = math.inf) -> T:
     """If cancelled, returns at once: the thread may be stuck on a dead mount."""
     stop = Stop()
     try:
-        return await asyncio.get_running_loop().run_in_executor(_POOL, work, stop)
+        return await _result(_start(work, stop), stop, stall_s)
     finally:
         stop.set()
 
 
-async def writing(work: Callable[[Stop], T]) -> T:
-    """If cancelled, however often, returns only once the thread has stopped."""
+async def writing(work: Callable[[Stop], T], stall_s: float = math.inf) -> T:
+    """If cancelled, however often, returns only once the thread has stopped, or is stuck."""
     stop = Stop()
-    future = asyncio.get_running_loop().run_in_executor(_POOL, work, stop)
+    future = _start(work, stop)
     try:
-        await asyncio.wait([future])
+        return await _result(future, stop, stall_s)
     finally:
         stop.set()
-        await _outlast(future)
+        await _outlast(future, _STOPS_WITHIN_S)
+
+
+def _start(work: Callable[[Stop], T], stop: Stop) -> asyncio.Future[T]:
+    """In a thread of its own. Stuck ones would fill a pool, and keep the process from exiting."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(stop))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    future = asyncio.wrap_future(outcome)
+    future.add_done_callback(mark_seen)
+    outcome.set_running_or_notify_cancel()
+    threading.Thread(target=run, name="storage", daemon=True).start()
+    return future
+
+
+async def _result(future: asyncio.Future[T], stop: Stop, stall_s: float) -> T:
+    while not future.done():
+        if (left_s := stop.checked_at + stall_s - time.monotonic()) <= 0:
+            raise Stalled
+        await asyncio.wait([future], timeout=min(left_s, 60))
     return future.result()
 
 
@@ -66,15 +104,15 @@ async def in_parallel(items: Iterable[T], work: Callable[[T], Awaitable[None]]) 
         await _outlast(asyncio.gather(*lanes, return_exceptions=True))
 
 
-async def _outlast(future: asyncio.Future[Any]) -> None:
+async def _outlast(future: asyncio.Future[Any], timeout_s: float = math.inf) -> None:
     """Waits for the future to end. A cancellation meanwhile is raised afterwards."""
-    cancelled = False
-    while not future.done():
+    cancelled, gives_up_at = False, time.monotonic() + timeout_s
+    while not future.done() and (left_s := gives_up_at - time.monotonic()) > 0:
         try:
-            await asyncio.wait([future])
+            await asyncio.wait([future], timeout=min(left_s, 60))
         except asyncio.CancelledError:
             cancelled = True
-    mark_seen(future)
+    future.add_done_callback(mark_seen)
     if cancelled:
         raise asyncio.CancelledError
 

@@ -12,7 +12,8 @@ from sidecar.base import channels
 from sidecar.base.address import Address
 
 _TIMEOUT_S = 10.0
-_UNLOAD_AGAIN_S = 5.0
+_LONGEST_PAUSE_S = 0.5
+_BROKEN_UNLOAD_S = 5.0
 
 
 class TritonError(Exception):
@@ -50,6 +51,9 @@ class Triton:
         if not reply.live:
             raise TritonAway(f"Triton at {self.address} is not live", timed_out=False)
 
+    async def connection_changed(self) -> None:
+        await self._channel.wait_for_state_change(self._channel.get_state())
+
     async def server_metadata(self) -> Any:
         return await self._call("ServerMetadata", pb.ServerMetadataRequest())
 
@@ -74,16 +78,23 @@ class Triton:
 
     async def unload(self, name: str, broken: bool = False) -> None:
         """Returns once the memory is free, which is later than Triton's own call returns."""
-        pause_s, since_asked_s = 0.02, _UNLOAD_AGAIN_S
         while state := (await self.index()).get(name):
-            if state is Loaded.READY and since_asked_s >= _UNLOAD_AGAIN_S:
+            if state is Loaded.READY:
                 await self.ask_to_unload(name)
-                since_asked_s = 0.0
-            elif broken and since_asked_s >= _UNLOAD_AGAIN_S:
-                return  # A model whose process died can stay UNLOADING, though it holds nothing.
+            if await self.await_unloaded(name, broken):
+                return
+            await asyncio.sleep(_LONGEST_PAUSE_S)
+
+    async def await_unloaded(self, name: str, broken: bool) -> bool:
+        """False if the model is, after all, loaded or loading."""
+        pause_s, waited_s = 0.02, 0.0
+        while (state := (await self.index()).get(name)) is Loaded.UNLOADING:
+            if broken and waited_s >= _BROKEN_UNLOAD_S:
+                return True  # A model whose process died can stay so, though it holds nothing.
             await asyncio.sleep(pause_s)
-            since_asked_s += pause_s
-            pause_s = min(pause_s * 1.5, 0.5)
+            waited_s += pause_s
+            pause_s = min(pause_s * 1.5, _LONGEST_PAUSE_S)
+        return state is None
 
     async def config(self, name: str) -> Any:
         return (await self._call("ModelConfig", pb.ModelConfigRequest(name=name))).config

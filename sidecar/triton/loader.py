@@ -16,6 +16,11 @@ from sidecar.triton.control import Loaded, Triton, TritonAway, TritonError
 from sidecar.triton.names import for_client, triton_name
 
 _CAUSE_LENGTH = 600
+# A backend or a package that this Triton lacks, a config that it refuses, and broken Python.
+_LASTING = re.compile(
+    r"unable to find backend library|failed to poll|^Invalid argument: "
+    r"|^(ModuleNotFound|Syntax|Indentation|Tab)Error: |has no attribute 'TritonPythonModel'"
+)
 
 
 class Loader:
@@ -45,14 +50,29 @@ class Loader:
         except TritonError as error:
             raise TritonError(_tidy(for_client(str(error), model, revision.id))) from None
 
+    async def outlast_load(self, model: str, revision: Revision) -> None:
+        """For a load that an earlier sidecar began."""
+        names = [triton_name(model, revision, part) for part in revision.parts]
+        while True:
+            with suppress(TritonError):
+                if Loaded.LOADING not in map((await self._triton.index()).get, names):
+                    return
+            await asyncio.sleep(0.5)
+
     async def unload(self, model: str, revision: Revision, broken: bool) -> None:
         for part in (*_of(revision, Role.MAIN), *_of(revision, Role.STEP)):
             await self._triton.unload(triton_name(model, revision, part), broken)
+        await self.release_helpers(model, revision)
+        for part in _of(revision, Role.HELPER):
+            await self._triton.await_unloaded(part.name, broken)
+
+    async def release_helpers(self, model: str, revision: Revision) -> None:
+        """Begin to unload those that no other copy calls."""
         self.disclaim(model, revision)
         for part in _of(revision, Role.HELPER):
             async with self._locks[part.name]:
                 if not self._callers[part.name]:
-                    await self._triton.unload(part.name, broken)
+                    await self._triton.ask_to_unload(part.name)
 
     async def corrected(self, spec: Spec, revision: Revision, gpu_count: int) -> tuple[Part, ...]:
         """The parts as Triton loaded them, or nothing if the inspection had them right."""
@@ -83,6 +103,11 @@ class Loader:
             measured_bytes=host_bytes // max(counted.total, 1),
             measured_gpu_bytes=gpu_bytes // max(sum(counted.per_gpu), 1),
         )
+
+
+def lasting(cause: str) -> bool:
+    """Whether the same files must fail in this way again. It only ends a wait: tries go on."""
+    return _LASTING.search(cause) is not None
 
 
 def _of(revision: Revision, role: Role) -> list[Part]:

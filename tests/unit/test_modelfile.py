@@ -70,6 +70,7 @@ def test_every_field_reaches_the_spec() -> None:
         helpers: [tokenizer, no]
         retry: {attempts: 3, backoff: 500ms, max_backoff: 2m}
         rollout: {strategy: replace, canary: 10%}
+        priority: -2
     """) == [
         Spec(
             "sentiment",
@@ -83,6 +84,7 @@ def test_every_field_reaches_the_spec() -> None:
             retry=RetryPolicy(3, 0.5, 120),
             strategy=Strategy.REPLACE,
             canary_percent=10,
+            priority=-2,
             owner="search",
         )
     ]
@@ -188,6 +190,8 @@ def test_piped_sources_start_from_the_working_folder(
         ("copies: {concurrency: nan}", "copies.concurrency", "such as 8"),
         ("rollout: {strategy: serge}", "rollout.strategy", "Did you mean surge?"),
         ("rollout: {canary: 0.1}", "rollout.canary", "Write 10"),
+        ("priority: high", "priority", "not a whole number"),
+        ("priority: 3000000000", "priority", "out of range"),
         ("rollout: {canary: 101}", "rollout.canary", "from 0 to 100"),
         ("helpers: [ok, my helper]", "helpers[1]", "as in my-helper"),
         ("helpers: [tok, tok]", "helpers[1]", "Keep one"),
@@ -388,6 +392,7 @@ def specs(draw: st.DrawFn) -> Spec:
         retry=RetryPolicy(draw(st.integers(1, 12)), *waits_s),
         strategy=draw(st.sampled_from(Strategy)),
         canary_percent=draw(st.integers(0, 100)),
+        priority=draw(st.integers(-(10**9), 10**9)),
         owner=draw(TEXT),
     )
 

@@ -12,6 +12,8 @@ export function drawNode(node, actions) {
       el("strong", { title }, node.id),
       el("div", "facts",
         node.triton_up ? badge(node.phase) : el("span", "badge failed", "Triton is down"),
+        node.needs_restart &&
+          el("span", { className: "badge failed", title: node.needs_restart }, "needs a restart"),
         facts.filter(Boolean).join(" · "))),
     el("div", "bars", ...node.bars.flatMap((bar) => drawBar(bar, actions))));
 }

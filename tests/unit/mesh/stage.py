@@ -89,12 +89,25 @@ class Stage:
         for copy in copies:
             self.put(replace(node.moved(copy, CopyState.READY), corrected=corrected))
 
-    def fail(self, model, cause="it did not start", fault=Fault.ERROR, node_id="", its_own=False):
+    def fail(self, model, cause="it did not start", fault=Fault.ERROR, node_id="", **details):
         state = CopyState.READY if fault is Fault.LOST else CopyState.LOADING
         copy = node.moved(self._in(state, model, node_id)[0], CopyState.UNLOADING)
         self.put(
-            replace(node.moved(copy, CopyState.FAILED), problem=Problem(fault, cause, its_own))
+            replace(node.moved(copy, CopyState.FAILED), problem=Problem(fault, cause, **details))
         )
+
+    def kill_triton(self, node_id):
+        """It is back at once, with nothing loaded."""
+        failed = []
+        for state, fault in ((CopyState.READY, Fault.LOST), (CopyState.LOADING, Fault.CRASHED)):
+            for copy in self._in(state, node_id=node_id):
+                copy = node.moved(node.moved(copy, CopyState.UNLOADING), CopyState.FAILED)
+                failed.append(replace(copy, problem=Problem(fault, "Triton died")))
+        self.put(*failed)
+
+    def report(self, model, node_id, **fields):
+        (copy,) = (copy for copy in self.fleet.copies(model) if copy.node == node_id)
+        self.put(replace(copy, **fields))
 
     def finish_unloads(self):
         self.write([(key_of(copy), None) for copy in self._in(CopyState.UNLOADING)])

@@ -100,13 +100,26 @@ def test_a_model_whose_new_revision_is_loading_is_waited_for():
     assert mesh.ready("x") == mesh.loading("x") == ["a"]
 
 
-def test_a_copy_stays_for_as_long_as_it_took_to_load():
+def just_loaded():
     mesh = Stage("a", memory=400 * MiB)
     call(mesh, "slow")
     mesh.elapse(20)
     mesh.finish("slow")
     mesh.use("slow")
+    return mesh
+
+
+def test_a_new_copy_that_has_served_its_callers_does_not_sit_idle_while_others_wait():
+    mesh = just_loaded()
     call(mesh, "new")
+
+    mesh.elapse(1.5)
+    assert mesh.loading("new") == ["a"]
+
+
+def test_while_nobody_waits_a_copy_stays_for_as_long_as_it_took_to_load():
+    mesh = just_loaded()
+    mesh.apply("new")
 
     mesh.elapse(19)
     assert mesh.ready("slow") == ["a"]

@@ -73,3 +73,24 @@ def test_a_model_that_fails_backs_off_however_often_it_changes_and_is_not_forgot
     queue.succeeded("m")
     queue.failed("m", now)
     assert queue.next_timer_at() == now + 0.25
+
+
+def test_a_stream_of_urgent_work_starves_neither_changes_nor_the_backlog():
+    mesh = three_models()
+    mesh.use("x", waiting=True)
+    work_queue, popped = WorkQueue(mesh.fleet), []
+    work_queue.add(["changed"])
+    for _ in range(24):
+        work_queue.add(["x"])
+        popped.append(work_queue.pop(0.0))
+
+    assert set(popped) == {"x", "y", "z", "changed"}
+    assert popped.count("x") > 20
+
+
+def test_a_resync_looks_at_every_model_again():
+    work_queue = WorkQueue(three_models().fleet)
+    everything(work_queue)
+    work_queue.resync()
+
+    assert everything(work_queue) == ["x", "y", "z"]

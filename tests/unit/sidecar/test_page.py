@@ -145,11 +145,13 @@ async def test_troubled_nodes_come_first_and_are_found_by_label(site):
     site.node("a", labels=("gpu=a100",))
     site.node("b", phase=Phase.HANDING_OFF)
     site.node("c", triton_up=False)
+    site.node("stuck", needs_restart="Triton is stuck")
     site.node("d")
     site.node("e", phase=Phase.GONE)
     site.view.fleet.apply([(Key(Kind.NODE, node=name), None) for name in "de"], 0)
     rows = (await site.state())["nodes"]["rows"]
-    assert [row["id"] for row in rows] == ["d", "c", "b", "a"]
+    assert [row["id"] for row in rows] == ["d", "c", "b", "stuck", "a"]
+    assert rows[3]["needs_restart"] == "Triton is stuck"
     assert rows[0]["phase"] == "lapsed"
     assert [row["id"] for row in (await site.state(nodes="A100"))["nodes"]["rows"]] == ["a"]
 

@@ -1,0 +1,35 @@
+"""Plans that bear on different records, to be written in one transaction."""
+
+from collections.abc import Mapping
+
+from mesh.fleet import Key, Kind, Record
+from mesh.plan.draft import Plan
+
+_COMPARISONS = 128  # What etcd takes. One of them is for the election.
+_BYTES = 512 * 1024  # etcd takes 1.5 MB in a request.
+
+
+class Batch:
+    def __init__(self, versions: Mapping[Key, int]) -> None:
+        self._versions = versions
+        self.plans: list[Plan] = []
+        self.writes: dict[Key, Record | None] = {}
+        self.seen: dict[Key, int] = {}  # The versions that the transaction compares.
+        self.closed = False
+        self._size_bytes = 0
+
+    def add(self, plan: Plan, size_bytes: int = 0, alone: bool = False) -> bool:
+        """Returns whether the plan was taken. One that has failed before goes `alone`, so that it
+        cannot fail others."""
+        written = [Key(kind, model) for model in plan.writes for kind in (Kind.SPEC, Kind.STATUS)]
+        seen = {key: self._versions.get(key, 0) for key in (*written, *plan.relies_on)}
+        fits = len(self.seen) + len(seen) < _COMPARISONS and self._size_bytes + size_bytes <= _BYTES
+        if self.plans and (alone or not fits or seen.keys() & self.seen):
+            self.closed = True
+            return False
+        self.plans.append(plan)
+        self.writes.update((Key(Kind.STATUS, model), new) for model, new in plan.writes.items())
+        self._size_bytes += size_bytes
+        self.seen.update(seen)
+        self.closed = plan.reserves or alone
+        return True

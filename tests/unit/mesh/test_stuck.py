@@ -1,0 +1,108 @@
+"""Loads and unloads that Triton never finishes, and the restart that ends them."""
+
+from dataclasses import replace
+
+from mesh import node, restart
+from mesh.node import Stuck
+from mesh.restart import Restart
+from mesh.state import NO_MEMORY, CopyState, Fault, Memory, Phase, Problem
+from tests.unit.mesh.stage import POLICY, MiB, Stage
+
+
+def test_room_that_a_stuck_unload_keeps_is_found_on_another_node():
+    mesh = Stage("a", memory=1000 * MiB)
+    mesh.serve("pinned")
+    mesh.serve("old")
+    mesh.slow_unloads = True
+    mesh.delete("old")
+    mesh.apply("new")
+    mesh.join("b")
+    assert mesh.loading("new") == []
+
+    this = mesh.fleet.nodes["a"]
+    mesh.put(node.burdened(this, this.capacity, [Stuck("old", Memory(400 * MiB))], max_loads=4))
+    assert mesh.loading("new") == ["b"]
+
+
+def test_a_load_that_cannot_begin_is_placed_where_it_can():
+    mesh = Stage("a")
+    for name in "vwxyz":
+        mesh.apply(name, memory_bytes=MiB)
+    mesh.join("b")
+    mesh.said()
+    mesh.elapse(POLICY.start_within_s + 1)
+
+    assert mesh.said() == [
+        "z: unload r1 from a: it has not begun in 60 s",
+        "z: load r1 on b: it can begin there",
+    ]
+
+
+def test_a_slow_download_gives_up_its_slot_and_waits_for_one_when_it_is_over():
+    mesh = Stage("a")
+    for name in "vwxyz":
+        mesh.apply(name, memory_bytes=MiB)
+    mesh.report("v", "a", state=CopyState.STAGING, slow=True)
+    assert mesh.loading("z") == ["a"]
+
+    mesh.report("v", "a", fetched=True)
+    assert mesh.fleet.copies("v")[0].slow
+    mesh.finish("z")
+    assert not mesh.fleet.copies("v")[0].slow
+
+
+def test_a_revision_hangs_the_loads_of_two_nodes_at_most():
+    mesh = Stage("a", "b", "c")
+    mesh.apply("m")
+    timed_out = {"problem": Problem(Fault.ERROR, "too long"), "reserved": NO_MEMORY}
+    while nodes := mesh.loading("m"):
+        mesh.report("m", *nodes, state=CopyState.UNLOADING, stuck=True, **timed_out)
+        mesh.elapse(10)
+
+    assert len(mesh.loads) == 2
+    assert "has timed out, and is stuck on" in mesh.state("m")
+
+
+def test_a_node_needs_a_new_triton_once_most_of_its_memory_is_stuck():
+    this = Stage("a", memory=1000 * MiB).fleet.nodes["a"]
+    stuck = [Stuck("m", Memory(300 * MiB))]
+
+    assert node.burdened(this, this.capacity, stuck, 4).takes_copies
+    described = node.burdened(this, this.capacity, stuck * 2, 4)
+    assert described.needs_restart == "Triton cannot free 60% of the memory (m)"
+
+
+def test_of_two_nodes_that_begin_a_restart_together_one_goes_on():
+    mesh = Stage("a", "b")
+    stuck = {"needs_restart": "stuck", "restarting": True, "phase": Phase.DRAINED}
+    mesh.put(*(replace(each, **stuck) for each in mesh.fleet.nodes.values()))
+
+    def advanced(state, node_id):
+        return restart.advance(state, mesh.fleet, mesh.fleet.nodes[node_id], ())
+
+    assert advanced(Restart.HANDING_OFF, "a") is Restart.HANDING_OFF
+    assert advanced(Restart.HANDING_OFF, "b") is Restart.NONE
+    mesh.put(replace(mesh.fleet.nodes["b"], restarting=False, phase=Phase.SERVING))
+    assert advanced(Restart.HANDING_OFF, "a") is Restart.DUE
+    assert advanced(Restart.NONE, "b") is Restart.NONE
+
+
+def test_a_long_download_is_not_thrown_away_as_it_ends():
+    mesh = Stage("a")
+    for name in "vwxyz":
+        mesh.apply(name, memory_bytes=MiB)
+    mesh.report("v", "a", state=CopyState.STAGING, slow=True)
+    mesh.join("b")
+    mesh.elapse(POLICY.start_within_s + 1)
+    mesh.said()
+    mesh.report("v", "a", fetched=True)
+
+    assert mesh.said() == []
+
+
+def test_no_restart_is_under_way_while_etcd_is_away():
+    mesh = Stage("a")
+    this = replace(mesh.fleet.nodes["a"], needs_restart="stuck")
+
+    for state in (Restart.NONE, Restart.HANDING_OFF):
+        assert restart.advance(state, mesh.fleet, this, (), connected=False) is Restart.NONE
