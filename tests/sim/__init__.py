@@ -11,6 +11,7 @@ streams      a client's stream, and the order of its replies
 world        all of these, and the clock
 events       what users do, and what goes wrong
 invariants   what must hold at every step
+isolation    what must hold however a model misbehaves
 convergence  what must hold once the faults have stopped
 run          one seed from start to finish
 

@@ -6,8 +6,8 @@ from mesh.footprint import footprint, gpus_needed
 from mesh.plan import planner
 from mesh.state import NO_MEMORY, CopyState, Intent, ModelState, Phase, clashing_helper
 from mesh.traffic import routing
-from tests.sim.invariants import Violation
 from tests.sim.traffic import Outcome
+from tests.sim.violation import Violation
 from tests.sim.world import STEP_S
 
 _STEPS_ALLOWED = 900
@@ -43,7 +43,8 @@ def settle(world):
 
 def check(world):
     fleet = world.store.fleet
-    if left := set(fleet.models()) - set(fleet.specs):
+    stuck = {c.model for host in world.running() for c in host.triton.held.values() if c.stuck}
+    if left := set(fleet.models()) - set(fleet.specs) - stuck:
         raise Violation(5, f"deleted models remain: {sorted(left)}")
     for host in world.hosts.values():
         _check_node(fleet, host)
@@ -88,7 +89,8 @@ def _check_node(fleet, host):
     if orders.keys() != held.keys():
         raise Violation(5, f"{host.id} holds {sorted(held)} under the orders {orders}")
     for slot, copy in held.items():
-        if copy.state is not CopyState.READY or orders[slot].intent not in _RESTING:
+        resting = copy.state is CopyState.READY and orders[slot].intent in _RESTING
+        if not resting and not copy.stuck:
             raise Violation(5, f"{host.id} is left with {copy} under {orders[slot]}")
 
 
@@ -134,17 +136,34 @@ def _moving(status):
     return any(order.intent is Intent.MOVE for order in status.assignments)
 
 
+def _is_last(world, copy):
+    holders = {each.node for each in world.really_ready(copy.model)}
+    holders -= {each.node for each in world.really_ready(copy.model) if each.hung} - {copy.node}
+    staying = {node for node in holders if world.hosts[node].record.phase is Phase.SERVING}
+    return copy.node in holders and staying <= {copy.node}
+
+
 def _node_with_room(world, spec, revision):
+    copies = [host.triton.held.get((spec.name, revision.id)) for host in world.running()]
+    if sum(copy.stuck for copy in copies if copy) >= 2:
+        return None  # It may not hang a third Triton.
     for host in world.running():
         node, held = host.record, host.triton.held
         gpus = len(node.capacity.gpu_bytes)
-        if (spec.name, revision.id) in held or node.phase is not Phase.SERVING:
+        if (
+            (spec.name, revision.id) in held
+            or node.phase is not Phase.SERVING
+            or node.needs_restart
+        ):
             continue
         if not set(spec.node_labels) <= set(node.labels) or gpus < gpus_needed(revision.parts):
             continue
         if world.sources.problem(revision.recipe.source, host.id):
             continue
         if any(clashing_helper(revision.helpers, copy.helpers) for copy in held.values()):
+            continue
+        suspect = revision.id in world.store.fleet.status(spec.name).suspects
+        if suspect and any(_is_last(world, copy) for copy in held.values()):
             continue
         taken = sum((copy.reserved for copy in held.values()), NO_MEMORY)
         if (taken + footprint(spec, revision.parts, gpus)).fits(node.capacity):

@@ -6,7 +6,7 @@ from mesh import changes
 from mesh import spec as specs
 from mesh.fleet import Key, Kind
 from mesh.spec import Recipe, RetryPolicy, Spec, Strategy
-from tests.sim.sources import UNIT
+from tests.sim.sources import UNIT, Hostility
 from tests.sim.streams import Stream
 from tests.sim.world import Crowd
 
@@ -45,9 +45,9 @@ def _free_names(world):
     return [name for name in NAMES if name not in world.store.fleet.specs]
 
 
-def _new_source(world, model, broken=False):
+def _new_source(world, model, broken=False, hostility=None):
     path = f"{model}/{len(world.sources.files)}"
-    world.sources.upload(path, broken)
+    world.sources.upload(path, broken, hostility)
     return path
 
 
@@ -68,7 +68,8 @@ def _store(world, spec):
     return (
         f"{spec.name} g{spec.generation} {spec.recipe.source} {groups} of "
         f"{spec.memory_bytes // UNIT}, {spec.min_copies}..{spec.max_copies} {spec.node_labels} "
-        f"{spec.strategy} canary {spec.canary_percent}, {spec.retry.attempts} attempts"
+        f"{spec.strategy} canary {spec.canary_percent}, {spec.retry.attempts} attempts, "
+        f"priority {spec.priority} {files.hostility or ''}"
     )
 
 
@@ -81,9 +82,9 @@ def _roll_out(world, spec, broken=False, **fields):
 
 
 @event(4, on=_free_names)
-def create(world, name):
+def create(world, name, hostility=None):
     rng = world.rng
-    path = _new_source(world, name, broken=rng.random() < 0.1)
+    path = _new_source(world, name, broken=rng.random() < 0.1, hostility=hostility)
     if world.chance("source on one node", 0.08):
         world.sources.mounted_on[path] = rng.choice(list(world.hosts))
     spec = Spec(
@@ -95,6 +96,11 @@ def create(world, name):
         **_copies(rng),
     )
     return _apply(world, spec)
+
+
+@event(3, on=_free_names)
+def hostile_model(world, name):
+    return create(world, name, world.rng.choice(list(Hostility)))
 
 
 @event(1, on=_models)
@@ -115,6 +121,11 @@ def change_memory(world, spec):
 
 
 @event(1, on=_models)
+def change_priority(world, spec):
+    return _apply(world, replace(spec, priority=world.rng.choice([-1, 0, 1, 2])))
+
+
+@event(1, on=_models)
 def change_labels(world, spec):
     return _apply(world, replace(spec, node_labels=() if spec.node_labels else ("zone=a",)))
 
@@ -127,6 +138,12 @@ def rollout(world, spec):
 @event(2, on=_models)
 def broken_rollout(world, spec):
     return _roll_out(world, spec, broken=True)
+
+
+@event(3, on=_models)
+def hostile_rollout(world, spec):
+    path = _new_source(world, spec.name, hostility=world.rng.choice(list(Hostility)))
+    return _apply(world, replace(spec, recipe=Recipe(path)))
 
 
 @event(1, on=_models)
@@ -211,7 +228,7 @@ def terminate_all(world, _):
 
 
 def _cancellable(world):
-    return [h for h in world.running() if h.drain.started_at and not h.exiting]
+    return [h for h in world.running() if h.asked_to_drain and not h.exiting]
 
 
 @event(4, on=_cancellable)
@@ -232,6 +249,13 @@ def lagging_view(world, host):
 @event(2, on=_hosts)
 def stalled_view(world, host):
     host.stalled_until = world.now + world.rng.uniform(2, 10)
+    return host.id
+
+
+@event(2, on=_hosts)
+def compacted_watch(world, host):
+    host.stalled_until = world.now + world.rng.uniform(0, 8)
+    host.must_list = True
     return host.id
 
 

@@ -3,24 +3,25 @@
 import math
 from dataclasses import replace
 
-from mesh import drain
+from mesh import drain, node
 from mesh.fleet import key_of
 from mesh.plan import planner
+from mesh.restart import Restart
 from mesh.state import Finding, Node, Phase
 from tests.sim.leader import Leader
 from tests.sim.store import View
 from tests.sim.traffic import Front
-from tests.sim.triton import Triton
+from tests.sim.triton import MAX_LOADS, Triton
 
 DRAIN_TIMEOUT_S = 30.0
 LINGER_S = 3.0
-MAX_LOADS = 2
 
 
 class Host:
     def __init__(self, world, node_id, capacity, labels):
         self.world, self.id = world, node_id
         self.record = Node(node_id, f"{node_id}:8033", capacity, labels)
+        self.capacity = capacity
         self.triton = Triton(world, self)
         self.running = False
         self.starts_at = world.now
@@ -28,6 +29,7 @@ class Host:
         self.triton_returns_at = math.inf
         self.leader = None
         self._boots = 0
+        self._facts = None
 
     def say(self, text):
         self.world.say(self.id, text)
@@ -50,6 +52,7 @@ class Host:
             if now >= self.stalled_until and not world.hiccup():
                 self.catch_up()
         self.triton.tick()
+        self._advance_restart()
         self._advance_drain()
         if self._changed:
             self._changed = False
@@ -67,14 +70,18 @@ class Host:
         if not self.running or self._outbox or self._changed or self.triton.at_work:
             return False
         resting = self.drain.phase in (Phase.SERVING, Phase.DRAINED) and self.triton.up
+        resting = resting and self.restart is Restart.NONE and not self.must_list
         planning = self.leader is not None and not self.leader.idle
         return resting and self.view.current and self.front.idle and not planning
 
     def catch_up(self):
-        for touched in self.view.catch_up(self.world.now):
+        listing, self.must_list = self.must_list, False
+        for touched in (self.view.list_again if listing else self.view.catch_up)(self.world.now):
             self._changed = True
             if self.leader:
                 self.leader.notice(touched)
+            if listing:  # Only the planner waits for a list to end.
+                self._step()
 
     def publish(self, record):
         key = key_of(record)
@@ -88,14 +95,20 @@ class Host:
         self._changed = True
 
     def begin_drain(self, exiting):
-        self.drain = drain.begin(self.drain, self.world.now)
+        self.drain = drain.begin(
+            self.drain if self.asked_to_drain else drain.Drain(), self.world.now
+        )
+        self.asked_to_drain = True
         self.exiting |= exiting
 
     def cancel_drain(self):
-        self.drain = drain.Drain()
+        self.asked_to_drain = False
+        if not self.restart.drains:
+            self.drain = drain.Drain()
 
-    def kill_triton(self, down_s):
-        self.world.watch.shake()
+    def kill_triton(self, down_s, planned=False):
+        if not planned:
+            self.world.watch.shake()
         self.triton.die()
         self.triton_returns_at = self.world.now + down_s
 
@@ -113,6 +126,7 @@ class Host:
         self.world.watch.shake()
         self.world.store.revoke(self.id, self.world.now)
         self.registered, self.lease_ends_at = False, math.inf
+        self.world.isolation.lease_lost(self)
 
     def _start(self):
         self.say("starts")
@@ -121,13 +135,14 @@ class Host:
         self._boots += 1
         self.running, self.registered, self.exiting = True, False, False
         self.cut_off_until = self.stalled_until = 0.0
-        self.drain = drain.Drain()
+        self.drain, self.asked_to_drain, self.restart = drain.Drain(), False, Restart.NONE
+        self.must_list, self._facts = False, None
         self.view = View(self.world.store, self.world.now)
         self.front = Front(self.world, self)
         self._records, self._outbox, self._findings = {}, {}, {}
         for copy in self.triton.held.values():
             self.publish(copy)
-        self.record = replace(self.record, boot=f"{self.id}.{self._boots}", phase=Phase.SERVING)
+        self.record = replace(self._described(), boot=f"{self.id}.{self._boots}")
         self.publish(self.record)
 
     def _stop(self, down_s, with_triton):
@@ -167,12 +182,52 @@ class Host:
         self.drain = drain.advance(
             self.drain, self.view.fleet, held, now, DRAIN_TIMEOUT_S, LINGER_S
         )
-        if (self.record.phase, self.record.triton_up) != (self.drain.phase, self.triton.up):
-            self.record = replace(self.record, phase=self.drain.phase, triton_up=self.triton.up)
-            self.say(f"is {self.record.phase}" + ("" if self.triton.up else ", Triton down"))
-            self.publish(self.record)
+        self._describe()
+
+    def _advance_restart(self):
+        world, before = self.world, self.restart
+        if not world.restarts_tritons or (before is Restart.NONE and not self.record.needs_restart):
+            return
+        self.restart = world.core.restart(
+            before,
+            self.view.fleet,
+            self.record,
+            self.triton.held.values(),
+            world.now >= self.cut_off_until,
+        )
+        if self.restart is not before:
+            self.say(f"restart: {self.restart}")
+            world.isolation.restart(self)
+        if self.restart.drains:
+            self.drain = drain.begin(self.drain, world.now)
+        elif before.drains and not self.asked_to_drain:
+            self.drain = drain.Drain()
+        if self.restart is Restart.DUE and world.rng.random() < 0.3:  # The liveness probe.
+            world.seen["restart of a stuck Triton"] += 1
+            in_time = world.now < self.drain.started_at + DRAIN_TIMEOUT_S
+            self.kill_triton(2, planned=in_time)
+
+    def _described(self):
+        record = replace(
+            self.record,
+            phase=self.drain.phase,
+            triton_up=self.triton.up,
+            restarting=self.restart is not Restart.NONE,
+        )
+        return node.burdened(record, self.capacity, self.triton.stuck(), MAX_LOADS)
+
+    def _describe(self):
+        facts = (self.drain.phase, self.triton.up, self.restart, self.triton.stuck())
+        if facts != self._facts:
+            self._facts = facts
+            if (record := self._described()) != self.record:
+                self.record = record
+                down = "" if record.triton_up else ", Triton down"
+                self.say(f"is {record.phase}{down} {record.stuck or ''} {record.needs_restart}")
+                self.publish(record)
 
     def _step(self):
+        self._describe()
         held = self.triton.held
         for action in self.world.core.step(self.view.fleet, self.record, held, MAX_LOADS):
             self.triton.carry_out(action)

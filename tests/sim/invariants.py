@@ -6,7 +6,7 @@
 4. Automatic tries of a failing load stop at `retry.attempts`.
 6. No wording alone withdraws a copy, or runs a request again.
 
-The fifth, that the fleet converges, is in `convergence`.
+The fifth is in `convergence`, and the seventh in `isolation`.
 """
 
 from collections import Counter
@@ -18,14 +18,9 @@ from mesh.state import NO_MEMORY, CopyState, Fault, Intent
 from tests.sim.host import LINGER_S
 from tests.sim.offers import Met
 from tests.sim.traffic import Outcome
+from tests.sim.violation import Violation
 
 _FAULTS = {Met.UNLOADED, Met.STOPPING, Met.FULL, Met.BROKEN_CONNECTION}
-
-
-class Violation(AssertionError):
-    def __init__(self, invariant, what):
-        super().__init__(f"invariant {invariant}: {what}")
-        self.invariant = invariant
 
 
 def serving(fleet, model):
@@ -69,9 +64,11 @@ class Watch:
     def load_starts(self, host, copy):
         # Whatever is not FAILED is, or may soon be, in memory.
         there = [c.reserved for c in host.triton.held.values() if c.state is not CopyState.FAILED]
-        total, capacity = sum(there, copy.reserved), host.record.capacity
+        there += [stuck.memory for stuck in host.triton.stuck()]
+        total, capacity = sum(there, copy.reserved), host.capacity
         if copy.reserved == NO_MEMORY or not total.fits(capacity):
             raise Violation(2, f"{host.id} loads {copy.model}, making {total} of {capacity}")
+        self.world.isolation.takes_slot(host, copy)
 
     def chosen(self, host, model, holder):
         fleet, where = host.view.fleet, (holder.node, holder.revision)
@@ -110,6 +107,7 @@ class Watch:
             new = fleet.status(model)
             if old and new:
                 self._count_tries(seen, old, new)
+                self.world.isolation.commit(seen, old, new)
             else:
                 self._tries.pop(model, None)
             left = serving(fleet, model)
@@ -148,10 +146,12 @@ class Watch:
         if spec.strategy is Strategy.REPLACE and status.target:
             if all(copy.revision != status.target.id for copy in served):
                 return True
+        if any(d.act is Act.EVICT and d.model == model for d in plan.decisions):
+            claimant = seen.specs[plan.model].priority
+            if spec.priority < claimant or (spec.priority == claimant and not spec.min_copies):
+                return True
         if spec.min_copies:
             return False
-        if any(d.act is Act.EVICT and d.model == model for d in plan.decisions):
-            return True
         idle_since = world.now - world.policy.idle_after_s
         return all(not u.busy and u.last_used_at <= idle_since for u in seen.usage(model))
 
@@ -176,7 +176,7 @@ class Watch:
                 raise Violation(4, f"{model} is inspected again after {dict(tries)} failures")
 
     def _note_loads(self, seen, old, new, tries):
-        """Count the outcomes that the planner had before it. Returns whether there were any."""
+        """Count the outcomes that the planner had before it. Returns whether the target had any."""
         still = {order.ticket for order in _pending(new)}
         ended = [order for order in _pending(old) if order.ticket not in still]
         copies = [(a, seen.copy(new.model, a.node, a.revision)) for a in ended]
@@ -186,7 +186,7 @@ class Watch:
                     tries[order.revision] = tries[""] = 0
                 elif copy.problem and copy.problem.fault is Fault.ERROR:
                     tries[order.revision] += 1
-        return bool(ended)
+        return any(order.revision == _target(old) for order in ended)
 
     def _note_inspection(self, seen, old, new, tries):
         model, asked = new.model, old.inspection

@@ -1,10 +1,12 @@
 """The planner's loop. It learns that it has been deposed only when a commit is fenced."""
 
-from mesh.fleet import Key, Kind
+from contextlib import ExitStack
+
 from mesh.plan import moves
+from mesh.plan.batch import Batch
 from mesh.plan.work_queue import WorkQueue
 
-PLANS_PER_TICK = 12
+BATCHES_PER_TICK = 8
 
 
 class Leader:
@@ -33,47 +35,58 @@ class Leader:
                 self.host.leader = None
                 return
         self.idle = False
-        for _ in range(PLANS_PER_TICK):
-            if view.revision < self._awaited or self.host.leader is not self:
+        for _ in range(BATCHES_PER_TICK):
+            if view.revision < self._awaited or self.host.leader is not self or self.idle:
                 return
             self.work_queue = self.work_queue or WorkQueue(view.fleet)
             if world.now >= self.rebalance_at:
                 self._rebalance()
-            elif model := self.work_queue.pop(world.now):
-                jitter = world.rng.random()
-                plan = world.core.plan(view.fleet, model, world.now, world.policy, jitter)
-                self.work_queue.planned(
-                    plan
-                )  # First, so that room freed during the write wakes it.
-                if not self._commit(plan):
-                    self.work_queue.add([model])
+            elif not self._commit(batch := self._gather()):
+                self.work_queue.add(plan.model for plan in batch.plans)
+                self.idle = False
+
+    def _gather(self):
+        world, view, queue = self.world, self.host.view, self.work_queue
+        batch = Batch(view.versions)
+        for _ in range(world.rng.choice([1, 2, 8])):  # What fits in a slice of time.
+            if batch.closed:
+                break
+            if not (model := queue.pop(world.now)):
+                self.idle = world.store.leader is self and not batch.plans
+                break
+            plan = world.core.plan(view.fleet, model, world.now, world.policy, world.rng.random())
+            if plan.writes and not batch.add(plan):
+                queue.add([model])
             else:
-                self.idle = world.store.leader is self
-                return
+                queue.planned(plan)  # First, so that room freed during the write wakes it.
+        return batch
 
     def _rebalance(self):
-        world, fleet = self.world, self.host.view.fleet
+        world, view = self.world, self.host.view
         self.rebalance_at = world.now + world.policy.rebalance_every_s
-        self.work_queue.notice(fleet.forget_lapsed(world.now))
-        plan = moves.rebalance(fleet, world.now, world.policy)
-        if plan and self._commit(plan):
-            world.seen["rebalance"] += 1
+        self.work_queue.notice(view.fleet.forget_lapsed(world.now))
+        if plan := moves.rebalance(view.fleet, world.now, world.policy):
+            batch = Batch(view.versions)
+            batch.add(plan)
+            world.seen["rebalance"] += self._commit(batch)
 
-    def _commit(self, plan):
-        if not plan.writes:
+    def _commit(self, batch):
+        if not batch.plans:
             return True
         world, store, host = self.world, self.world.store, self.host
         if store.leader is not self:
             world.seen["fenced commit"] += 1
             host.leader = None
             return False
-        if accepted := store.unchanged(plan, host.view):
-            for decision in plan.decisions:
-                world.seen[decision.act] += 1
-                host.say(f"plans {decision.model}: {decision.reason}")
-            with world.watch.commit(plan, host.view.fleet):
-                changes = [(Key(Kind.STATUS, model), new) for model, new in plan.writes.items()]
-                store.write(changes, world.now)
+        if accepted := store.unchanged(batch.seen):
+            world.seen["batch of plans"] += len(batch.plans) > 1
+            with ExitStack() as checks:
+                for plan in batch.plans:
+                    for decision in plan.decisions:
+                        world.seen[decision.act] += 1
+                        host.say(f"plans {decision.model}: {decision.reason}")
+                    checks.enter_context(world.watch.commit(plan, host.view.fleet))
+                store.write(list(batch.writes.items()), world.now)
             world.last_commit_at = world.now
         else:
             world.seen["conflict"] += 1

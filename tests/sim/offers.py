@@ -40,7 +40,7 @@ def make(world, peer, call, revision):
     if runs:
         call.runs += 1
         peer.front.serve(*slot)
-    if world.chance("broken connection", 0.03):
+    if not peer.triton.up or world.chance("broken connection", 0.03):
         return Met.BROKEN_CONNECTION
     if not (suspicion := diagnosis.suspicion_of(text, may_be_refusal=True)):
         return Met.ANSWER

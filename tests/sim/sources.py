@@ -1,10 +1,20 @@
 """The files that models are loaded from."""
 
 from dataclasses import dataclass, replace
+from enum import StrEnum
 
 from mesh.state import Device, Fault, Group, Part, Problem, Role
 
 UNIT = 100 * 2**20
+
+
+class Hostility(StrEnum):
+    KILLS_AT_LOAD = "kills Triton as it loads"
+    KILLS_ON_REQUEST = "kills Triton on a request"
+    HANGS_IN_INITIALIZE = "hangs in initialize"
+    HANGS_IN_EXECUTE = "hangs in execute"
+    HANGS_IN_FINALIZE = "hangs in finalize"
+    ENDLESS_DOWNLOAD = "never finishes its download"
 
 
 @dataclass(frozen=True)
@@ -14,6 +24,7 @@ class Files:
     load_s: float
     broken: bool = False
     real_bytes: int = 0  # What Triton says that an instance takes, where it says.
+    hostility: Hostility | None = None
 
     def as_loaded(self):
         if not self.real_bytes:
@@ -29,7 +40,7 @@ class Sources:
         self.mounted_on = {}  # For the paths that only one node has.
         self._uploads = 0
 
-    def upload(self, path, broken=False):
+    def upload(self, path, broken=False, hostility=None):
         rng = self.rng
         self._uploads += 1
         device = rng.choices([Device.CPU, Device.AUTO, Device.GPU], [7, 2, 1])[0]
@@ -42,6 +53,7 @@ class Sources:
             load_s=rng.choice([0.3, 0.3, 1, 1, 2, 4]),
             broken=broken,
             real_bytes=rng.choice([2, 3, 5]) * UNIT if rng.random() < 0.1 else 0,
+            hostility=hostility,
         )
 
     def problem(self, path, node):

@@ -1,7 +1,8 @@
 """etcd as the mesh uses it: versioned keys, a log to watch, leases and one election."""
 
-from mesh.fleet import Fleet, Key, Kind, key_of
+from mesh.fleet import Fleet, Kind, key_of
 
+_PAGE = 5
 LEASED = (Kind.NODE, Kind.COPY, Kind.USAGE, Kind.FINDING)
 
 
@@ -37,11 +38,8 @@ class Store:
         if self.leader and self.leader.host.id == node:
             self.leader = None
 
-    def unchanged(self, plan, view):
-        """Whether all that a plan was made from is still as `view` has it."""
-        written = [Key(kind, model) for model in plan.writes for kind in (Kind.SPEC, Kind.STATUS)]
-        keys = (*written, *plan.relies_on)
-        return all(self.versions.get(key) == view.versions.get(key) for key in keys)
+    def unchanged(self, seen):
+        return all(self.versions.get(key, 0) == version for key, version in seen.items())
 
 
 class View:
@@ -68,6 +66,19 @@ class View:
             _stamp(self.versions, changes, self.revision)
             touched.append(self.fleet.apply(changes, now))
         return touched
+
+    def list_again(self, now):
+        """As after a compaction: all that differs, by key and in pages, and then all that has gone.
+        Yields what each page touched, while the view is part old and part new."""
+        store = self.store
+        changed = sorted(k for k, at in store.versions.items() if self.versions.get(k) != at)
+        gone = self.versions.keys() - store.versions.keys()
+        pages = [changed[start : start + _PAGE] for start in range(0, len(changed), _PAGE)]
+        pages += [[key] for key in sorted(gone, key=lambda key: (key.kind is not Kind.NODE, key))]
+        self.versions, self.revision = dict(store.versions), store.revision
+        for page in pages:
+            yield self.fleet.apply([(key, store.records.get(key)) for key in page], now)
+        self.fleet.since = now
 
 
 def _stamp(versions, changes, revision):

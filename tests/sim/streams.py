@@ -4,8 +4,8 @@ from collections import defaultdict
 from functools import partial
 
 from mesh.traffic.stream import Settle, Start, Write
-from tests.sim.invariants import Violation
 from tests.sim.traffic import Outcome
+from tests.sim.violation import Violation
 
 DECOUPLED = ("bee", "elk")
 _ORDER = "of a stream's order"

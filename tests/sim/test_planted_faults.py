@@ -11,7 +11,7 @@ from mesh.state import CopyState, Intent, Memory, Phase
 from mesh.traffic import diagnosis, routing
 from mesh.traffic.diagnosis import Evidence
 from mesh.traffic.request import Fail, Request
-from mesh.traffic.routing import Holder
+from mesh.traffic.routing import Holder, Rank
 from mesh.traffic.stream import StreamOrder, Write
 from tests.sim.run import Failed, run
 
@@ -135,6 +135,31 @@ def test_a_stream_that_writes_replies_as_they_come_is_caught():
             return [Write(number, reply)]
 
     assert "overtakes" in str(first_failure(stream=Unordered))
+
+
+def test_a_planner_that_suspects_no_revision_is_caught():
+    def trusting(_, status):
+        return replace(status, suspects=())
+
+    assert first_failure(plan=planning_that(trusting)).invariant == 7
+
+
+def test_a_node_that_frees_the_slot_of_a_load_it_has_given_up_on_is_caught():
+    def step(fleet, this, held, max_loads):
+        abandoned = sum(copy.still_loading for copy in held.values())
+        return node.step(fleet, this, held, max_loads + abandoned)
+
+    assert first_failure(step=step).invariant == 7
+
+
+def test_routing_to_a_copy_that_has_stopped_answering_is_caught():
+    def route(fleet, model):
+        found = routing.route(fleet, model)
+        holders = found.holders if found else ()
+        equal = [h._replace(rank=Rank.READY) if h.rank is Rank.STALLED else h for h in holders]
+        return found and replace(found, holders=tuple(equal))
+
+    assert first_failure(route=route).invariant == 7
 
 
 def test_a_failure_names_its_seed_and_shows_what_led_to_it():

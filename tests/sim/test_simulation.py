@@ -3,11 +3,18 @@ from collections import Counter
 from mesh.plan.draft import Act
 from tests.sim.events import EVENTS
 from tests.sim.run import run
+from tests.sim.sources import Hostility
 from tests.sim.traffic import Outcome
 
 SEEDS = 120
 MISHAPS = (
+    "batch of plans",
     "broken connection",
+    "bystander",
+    "hung copy",
+    "restart of a stuck Triton",
+    "retry of a killer",
+    "slow download",
     "clean exit",
     "copy unloaded unseen",
     "full queue",
@@ -28,7 +35,7 @@ MISHAPS = (
 def test_invariants_hold_through_every_kind_of_fault():
     seen = sum((run(seed).seen for seed in range(SEEDS)), Counter())
 
-    expected = (*EVENTS, *MISHAPS, *Act, *(f"request {outcome}" for outcome in Outcome))
+    expected = (*EVENTS, *MISHAPS, *Hostility, *Act, *(f"request {outcome}" for outcome in Outcome))
     assert [kind for kind in expected if not seen[kind]] == []
 
 

@@ -45,7 +45,7 @@ class Front:
         self.node = EntryNode(host.id, fleet, route_of, world.rng.random, MAX_WAIT_S)
         self.streams = []
         self._waiting = []
-        self._used_at = {}
+        self._used_at, self._answered_at, self._timed_out_at = {}, {}, {}
         self._busy_until = {}
         self._unwritten = {}  # Models whose usage may differ from what was written.
         self._written = {}
@@ -83,7 +83,8 @@ class Front:
 
     def serve(self, model, revision):
         until = self.world.now + (2.5 if model in self.world.crowds else 0.4)
-        self.host.triton.serve((model, revision), until)
+        answered = self.host.triton.serve((model, revision), until)
+        (self._answered_at if answered else self._timed_out_at)[model] = self.world.now
         self._busy_until[model] = until
         self._use(model)
 
@@ -94,6 +95,8 @@ class Front:
         while isinstance(effect, Holder):
             if effect not in call.named:
                 world.watch.chosen(self.host, model, effect)
+            if len(call.met) == before:
+                world.isolation.chosen_first(self.host, model, effect)
             effect = self._offer(call, effect)
         outcome = _outcome(effect, route)
         world.watch.request(self.host, call, route, outcome, call.met[before:])
@@ -138,9 +141,10 @@ class Front:
         concurrency = 0.0
         if busy and model in world.crowds:
             concurrency = world.crowds[model].callers / max(len(world.really_ready(model)), 1)
-        return Usage(
-            model, self.host.id, concurrency, busy, self.waits_for(model), self._used_at[model]
+        times = (
+            at.get(model, 0.0) for at in (self._used_at, self._answered_at, self._timed_out_at)
         )
+        return Usage(model, self.host.id, concurrency, busy, self.waits_for(model), *times)
 
 
 def _outcome(effect, route):

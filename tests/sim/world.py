@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mesh import node
+from mesh import node, restart
 from mesh.plan import planner
 from mesh.plan.draft import Policy
 from mesh.state import CopyState, Memory
@@ -14,12 +14,20 @@ from mesh.traffic.request import Request
 from mesh.traffic.stream import StreamOrder
 from tests.sim.host import Host
 from tests.sim.invariants import Watch
+from tests.sim.isolation import Isolation
 from tests.sim.sources import UNIT, Sources
 from tests.sim.store import Store
 
 START = 1000.0
 STEP_S = 0.5
-POLICY = Policy(lease_ttl_s=4, idle_after_s=40, scale_down_after_s=10, rebalance_every_s=10)
+POLICY = Policy(
+    lease_ttl_s=4,
+    idle_after_s=40,
+    scale_down_after_s=10,
+    rebalance_every_s=10,
+    start_within_s=8,
+    hung_alone_s=30,
+)
 
 
 class Core(NamedTuple):
@@ -31,6 +39,7 @@ class Core(NamedTuple):
     request: Callable = Request
     verdict: Callable = diagnosis.verdict
     stream: Callable = StreamOrder
+    restart: Callable = restart.advance
 
 
 class Crowd(NamedTuple):
@@ -47,8 +56,10 @@ class World:
         self.store = Store()
         self.sources = Sources(self.rng)
         self.watch = Watch(self)
+        self.isolation = Isolation(self)
         self.hosts = {}
         self.crowds = {}
+        self.restarts_tritons = self.rng.random() < 0.6
         self.healed = False
         self.last_commit_at = START
         self.seen = Counter()  # How often each kind of thing has happened.

@@ -1,0 +1,99 @@
+"""Invariant 7: one model cannot take another down. The rules are restated, not borrowed.
+
+- A revision known to kill Triton is not tried again beside another model's last ready copy.
+- A model that was loading beside it is not charged a try.
+- Triton never has more loads than the node has slots, however many were given up on.
+- A copy that has stopped answering is not tried before one that answers.
+- Two nodes never have their Tritons restarted at once.
+
+That nothing waits for good behind a hostile model is part of `convergence`.
+"""
+
+from mesh.restart import Restart
+from mesh.state import CopyState, Fault, Intent
+from tests.sim.triton import MAX_LOADS
+from tests.sim.violation import Violation
+
+
+class Isolation:
+    def __init__(self, world):
+        self.world = world
+        self._killers = set()  # Each as its model and revision.
+        self._known_from = {}  # For a killer, the first ticket given since the planner has known.
+        self._bystanders = set()  # Each as its model, revision and ticket.
+        self._visible_restarts = set()  # Nodes that have kept their lease since theirs began.
+
+    def kills(self, host, killer):
+        self._killers.add((killer.model, killer.revision))
+        for copy in host.triton.held.values():
+            slot = copy.model, copy.revision
+            if copy.state is CopyState.LOADING and slot not in self._killers:
+                self._bystanders.add((*slot, copy.ticket))
+
+    def takes_slot(self, host, copy):
+        if copy.ticket < self._known_from.get((copy.model, copy.revision), copy.ticket + 1):
+            return
+        self.world.seen["retry of a killer"] += 1
+        fleet = host.view.fleet
+        for model in fleet.specs.keys() - {copy.model}:
+            if {each.node for each in _answering(fleet, model)} == {host.id}:
+                raise Violation(7, f"{host.id} tries {copy.model} beside the last copy of {model}")
+
+    def enters_triton(self, host):
+        held = host.triton.held.values()
+        loads = [c.model for c in held if c.state is CopyState.LOADING or c.still_loading]
+        if len(loads) > MAX_LOADS:
+            raise Violation(7, f"the Triton of {host.id} is loading {loads}")
+
+    def chosen_first(self, host, model, holder):
+        fleet = host.view.fleet
+        copy = fleet.copy(model, holder.node, holder.revision)
+        if copy and copy.stalled_at and any(not c.stalled_at for c in _ordered(fleet, model)):
+            raise Violation(7, f"{host.id} sends {model} to {holder}, which does not answer")
+
+    def restart(self, host):
+        if host.restart is Restart.HANDING_OFF:
+            self._visible_restarts.add(host.id)
+        others = [h for h in self.world.running() if h is not host]
+        due = [h.id for h in others if h.restart is Restart.DUE and h.id in self._visible_restarts]
+        if host.restart is Restart.DUE and due and host.id in self._visible_restarts:
+            raise Violation(7, f"{host.id} is restarted together with {due}")
+
+    def lease_lost(self, host):
+        self._visible_restarts.discard(host.id)
+
+    def commit(self, seen, old, new):
+        """`seen` is the planner's view."""
+        kept = {a.ticket for a in new.assignments if a.intent is not Intent.UNLOAD}
+        live = [a for a in old.assignments if a.intent is not Intent.UNLOAD]
+        ended = [a for a in live if a.ticket not in kept]
+        for order in ended:
+            slot, copy = (
+                (new.model, order.revision),
+                seen.copy(new.model, order.node, order.revision),
+            )
+            if not (copy and copy.problem and copy.ticket == order.ticket):
+                continue
+            if slot in self._killers and copy.problem.fault is Fault.CRASHED:
+                self._known_from.setdefault(slot, old.last_ticket + 1)
+            if (*slot, order.ticket) in self._bystanders and ended == [order]:
+                self.world.seen["bystander"] += 1
+                if _attempts(new) > _attempts(old) and not old.inspection:
+                    raise Violation(7, f"{new.model} is charged for another model's crash")
+
+
+def _answering(fleet, model):
+    def ordered_out(copy):
+        order = fleet.ledger(copy.node).orders.get((model, copy.revision))
+        return order is not None and order.intent is Intent.UNLOAD
+
+    return [c for c in fleet.copies(model) if c.state is CopyState.READY and not ordered_out(c)]
+
+
+def _ordered(fleet, model):
+    status = fleet.status(model)
+    return [c for c in _answering(fleet, model) if status.assignment(c.node, c.revision)]
+
+
+def _attempts(status):
+    return sum(failure.attempts for failure in (status.failure, status.serving_failure) if failure)
