@@ -1,44 +1,70 @@
-"""One fault at a time under traffic: python -m benchmarks.chaos [--faults 54] [--seed 1]
+"""Faults under traffic, alone and in pairs: python -m benchmarks.chaos [--faults 300] [--seed 1]
 
-Three etcd members, three nodes, two copies of each model. Callers enter by a node that the fault
-leaves alone, with a deadline of 10 s, and check every answer against its request.
+Three etcd members, three nodes, two copies of each healthy model. Callers enter by the nodes whose
+sidecars the faults leave alone, with a deadline of 10 s, and check every answer.
 """
 
 import argparse
 import tempfile
+from itertools import cycle, islice
 from pathlib import Path
 
 from benchmarks.common import report
-from tests.support.chaos import TRANSPORTS, arena, run
+from tests.support.chaos import TRANSPORTS, Chaos, Outcome, Takes, arena, run
+
+_OUTAGE = "stop all of etcd"
+_OUTAGE_S = 15
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=54)
+    parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--transport", choices=TRANSPORTS, default="relay")
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the logs")
     options = parser.parse_args()
+    outcomes = []
     with (
         tempfile.TemporaryDirectory() as scratch,
-        arena(options.keep or Path(scratch), options.seed, 30, options.transport) as chaos,
+        arena(options.keep or Path(scratch), options.seed, _OUTAGE_S, options.transport) as chaos,
     ):
-        # Every kind in turn, but the 30 s outage only twice.
-        brief = [kind for kind in chaos.faults if kind != "stop all of etcd"]
-        kinds = (["stop all of etcd"] * 2 + brief * options.faults)[: options.faults]
-        chaos.draw.shuffle(kinds)
-        outcomes = run(chaos, kinds)
+        for outcome in run(chaos, _rounds(chaos, options.faults)):
+            outcomes.append(outcome)
+            for failure in outcome.failures[:3]:
+                print(f"    {failure}", flush=True)
     rows = [("fault", "times", "requests", "wrong", "failed", "longest wait", "longest recovery")]
-    for kind in filter(outcomes.__contains__, chaos.faults):
-        each = outcomes[kind]
-        wrong = sum("asked" in failure for failure in each.failures)
-        counts = (each.faults, each.requests, wrong, len(each.failures) - wrong)
-        times = (f"{each.longest_wait_s * 1000:.0f} ms", f"{each.longest_recovery_s:.1f} s")
-        rows.append((kind, *map(str, counts), *times))
-        for failure in each.failures[:3]:
-            print(f"{kind}: {failure}")
-    report(rows)
-    return int(any(each.failures for each in outcomes.values()))
+    for kind in chaos.faults:
+        if having := [outcome for outcome in outcomes if kind in outcome.kinds]:
+            rows.append(_row(kind, sum(o.kinds.count(kind) for o in having), having))
+    report([*rows, _row("all", options.faults, outcomes)])
+    return int(any(outcome.failures for outcome in outcomes))
+
+
+def _rounds(chaos: Chaos, faults: int) -> list[list[str]]:
+    """Each kind once alone, and the rest in pairs as far as they go. The outage comes twice."""
+    brief = [kind for kind in chaos.faults if kind != _OUTAGE]
+    # Those that take nothing down come twice as often, so that the others all find partners.
+    mix = [*brief, *(kind for kind in brief if not chaos.faults[kind].takes)]
+    kinds = [_OUTAGE, _OUTAGE, *islice(cycle(mix), faults)][:faults]
+    rounds, rest = [[kind] for kind in kinds[: len(brief) + 2]], kinds[len(brief) + 2 :]
+    chaos.draw.shuffle(rest)
+    rest.sort(key=lambda kind: Takes.NODE in chaos.faults[kind].takes)  # They choose first.
+    while rest:
+        rounds.append([first := rest.pop()])
+        if partner := next((kind for kind in rest if chaos.go_together(first, kind)), None):
+            rest.remove(partner)
+            rounds[-1].append(partner)
+    chaos.draw.shuffle(rounds)
+    return rounds
+
+
+def _row(name: str, faults: int, outcomes: list[Outcome]) -> tuple[str, ...]:
+    failures = [failure for outcome in outcomes for failure in outcome.failures]
+    wrong = sum("asked" in failure for failure in failures)
+    counts = (faults, sum(outcome.requests for outcome in outcomes), wrong, len(failures) - wrong)
+    wait_ms = max(outcome.longest_wait_s for outcome in outcomes) * 1000
+    recovery_s = max(outcome.recovery_s for outcome in outcomes)
+    return name, *map(str, counts), f"{wait_ms:.0f} ms", f"{recovery_s:.1f} s"
 
 
 if __name__ == "__main__":

@@ -8,13 +8,12 @@ from tests.support.harness import needing
 def test_no_request_fails_and_the_fleet_converges_after_each_fault(tmp_path):
     needing(tools.etcd)
     needing(tools.triton)
-    kinds = [
-        "freeze the planner",
-        "kill a Triton",
-        "kill an etcd member",
-        "cut a node off from etcd",
+    rounds = [
+        ["freeze the planner", "hang in finalize"],
+        ["kill a Triton", "kill an etcd member"],
+        ["cut a node off from etcd", "endless download"],
     ]
     with chaos.arena(tmp_path, seed=5, outage_s=15, transport="mixed") as arena:
-        outcomes = chaos.run(arena, kinds)
-    assert {kind: outcome.failures for kind, outcome in outcomes.items()} == {k: [] for k in kinds}
-    assert all(outcome.requests for outcome in outcomes.values())
+        outcomes = list(chaos.run(arena, rounds))
+    assert [outcome.failures for outcome in outcomes] == [[]] * len(rounds)
+    assert all(outcome.requests for outcome in outcomes)

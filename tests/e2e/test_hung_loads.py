@@ -1,8 +1,12 @@
-"""Triton cannot abandon a load. The mesh counts each until it ends, and says when none will."""
+"""Triton cannot abandon a load or an unload. The mesh counts each until it ends, or restarts it."""
+
+import random
+from dataclasses import replace
 
 from mesh.spec import RetryPolicy
 from sidecar.local.process import wait_until
-from tests.support.harness import metric
+from tests.support.harness import MIB, metric
+from tests.support.supervisor import Supervisor
 
 ONCE = RetryPolicy(attempts=1)
 
@@ -47,3 +51,52 @@ def test_a_node_whose_loads_all_hang_says_so_and_a_good_model_goes_elsewhere(lau
     assert mesh.ask("good") == "node-2 v1"
     hanging[0].switch_off("hold-loads")
     wait_until(lambda: not any(node.needs_restart for node in mesh.admin("nodes")))
+
+
+def test_room_that_a_hung_finalize_keeps_is_withheld_until_it_ends(launch):
+    mesh = launch(1, "--load-timeout=5s", "--memory=1000Mi")
+    [node], old, helper = mesh.nodes, mesh.controlled("old"), mesh.controlled("helper")
+
+    def with_helper(model, label, memory_bytes):
+        helper.write(label)
+        spec = model.spec(label, memory_bytes=memory_bytes // 2)
+        return replace(spec, recipe=replace(spec.recipe, helpers=("helper",)))
+
+    mesh.deploy(with_helper(old, "v1", 400 * MIB))
+    old.switch_on("hold-unloads")
+    mesh.admin("change", "Delete", "old")
+    mesh.apply(mesh.controlled("new").spec(memory_bytes=700 * MIB))
+
+    assert "the largest node has 600 MiB" in mesh.await_state("new", "blocked").reason
+    assert "Triton cannot let go of old" in mesh.cli("doctor").stdout
+    mesh.deploy(with_helper(mesh.controlled("small"), "v2", 100 * MIB))
+    assert helper.journal("loads") == ["node-1 v1", "node-1 v2"]
+    old.switch_off("hold-unloads")
+    mesh.await_state("new", "ready")
+    assert metric(node, "triton_mesh_memory_capacity_bytes") == 1000 * MIB
+
+
+def test_stuck_nodes_hand_off_and_are_restarted_one_at_a_time_with_no_request_failed(launch):
+    mesh = launch(3, "--load-timeout=5s", "--max-loads=1", "--restart-triton")
+    mesh.deploy(*(mesh.controlled(f"m{number}").spec() for number in range(3)))
+    hanging = mesh.controlled("hanging")
+    hanging.switch_on("hold-loads")
+
+    def restarting():
+        return [node.id for node in mesh.admin("nodes") if node.restarting]
+
+    with mesh.traffic(lambda: f"m{random.randrange(3)}", pause_s=0.02) as traffic:
+        mesh.apply(hanging.spec(copies=2, retry=RetryPolicy(attempts=2)))
+        stuck = {hanging.await_event("loads", count) for count in (1, 2)}
+        first = wait_until(lambda: [n for n in mesh.nodes if n.get("/restart")[0] == 503])
+        wait_until(lambda: sum(bool(node.needs_restart) for node in mesh.admin("nodes")) == 2)
+        assert restarting() == [node.name for node in first]
+        assert {node.get("/ready")[0] for node in mesh.nodes} == {200}
+
+        with Supervisor(mesh) as supervisor:
+            wait_until(lambda: len(supervisor.asked) == 2 and not restarting())
+        traffic.await_more()
+
+    assert (traffic.failures, set(supervisor.asked)) == ([], stuck)
+    assert not any(metric(node, "triton_mesh_load_wait_seconds_count") for node in mesh.nodes)
+    assert {(n.phase, n.needs_restart) for n in mesh.admin("nodes")} == {("serving", "")}

@@ -3,11 +3,12 @@
 import random
 import signal
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from enum import Flag, auto
 from pathlib import Path
+from typing import NamedTuple
 
 from mesh.spec import Recipe, Spec
 from sidecar.admin.client import AdminError
@@ -16,6 +17,9 @@ from sidecar.local.cluster import Cluster, LocalNode
 from sidecar.local.process import HOST, Process, wait_until
 from sidecar.local.traffic import Traffic
 from tests.support.deploying import deploy
+from tests.support.hostile import HostileModels, insist
+from tests.support.slow_server import SlowServer
+from tests.support.supervisor import Supervisor
 from tests.support.tcp_proxy import TcpProxy
 
 MODELS = ("first", "second", "third")
@@ -26,13 +30,22 @@ TRANSPORTS = {
 }
 
 
-@dataclass
-class Outcome:
-    faults: int = 0
-    requests: int = 0
-    failures: list[str] = field(default_factory=list)
-    longest_wait_s: float = 0.0
-    longest_recovery_s: float = 0.0
+class Takes(Flag):
+    NODE = auto()
+    ETCD = auto()
+
+
+class Fault(NamedTuple):
+    inflict: Callable[[LocalNode], None]
+    takes: Takes
+
+
+class Outcome(NamedTuple):
+    kinds: Sequence[str]
+    requests: int
+    failures: list[str]
+    longest_wait_s: float
+    recovery_s: float
 
 
 class Chaos:
@@ -55,42 +68,57 @@ class Chaos:
         deploy(
             cluster.nodes[0], [Spec(name, source, min_copies=2, max_copies=2) for name in MODELS]
         )
-        self.faults: dict[str, Callable[[LocalNode], None]] = {
-            "kill a sidecar": self.kill_sidecar,
-            "freeze a sidecar": lambda node: self.freeze(node.sidecar),
-            "kill a Triton": self.kill_triton,
-            "freeze a Triton": lambda node: self.freeze(node.triton.process),
-            "kill the planner": self.kill_sidecar,
-            "freeze the planner": lambda node: self.freeze(node.sidecar),
-            "kill an etcd member": self.kill_member,
-            "freeze an etcd member": lambda _: self.freeze(self.draw.choice(members).process),
-            "cut a node off from etcd": self.cut_off,
-            "stop all of etcd": self.stop_etcd,
-            "drain a node": self.drain,
-            "roll out a model": self.roll_out,
-        }
+        self.supervisor = stack.enter_context(Supervisor(cluster))
         members = cluster.etcd.members
+        hostile = HostileModels(cluster.folder, stack.enter_context(SlowServer()))
+        node, etcd, nothing = Takes.NODE, Takes.ETCD, Takes(0)
+        self.faults = {
+            "kill a sidecar": Fault(self.kill_sidecar, node),
+            "freeze a sidecar": Fault(lambda victim: self.freeze(victim.sidecar), node),
+            "kill a Triton": Fault(self.kill_triton, node),
+            "freeze a Triton": Fault(self.freeze_triton, node),
+            "kill the planner": Fault(self.kill_sidecar, node),
+            "freeze the planner": Fault(lambda victim: self.freeze(victim.sidecar), node),
+            "kill an etcd member": Fault(self.kill_member, etcd),
+            "freeze an etcd member": Fault(
+                lambda _: self.freeze(self.draw.choice(members).process), etcd
+            ),
+            "cut a node off from etcd": Fault(self.cut_off, node),
+            "stop all of etcd": Fault(self.stop_etcd, node | etcd),
+            "drain a node": Fault(self.drain, node),
+            "roll out a model": Fault(self._entering(self.roll_out), nothing),
+            "crash Triton at load": Fault(self._entering(hostile.crash_at_load), node),
+            "crash Triton on a request": Fault(self._entering(hostile.crash_on_request), node),
+            "hang in initialize": Fault(self._entering(hostile.hang_in_initialize), nothing),
+            "hang in execute": Fault(self._entering(hostile.hang_in_execute), nothing),
+            "hang in finalize": Fault(self._entering(hostile.hang_in_finalize), nothing),
+            "endless download": Fault(self._entering(hostile.endless_download), nothing),
+        }
 
-    def inflict(self, kind: str, outcome: Outcome) -> None:
+    def go_together(self, one: str, other: str) -> bool:
+        """Two nodes that are down leave a model no copy, and two members leave etcd no quorum."""
+        return not self.faults[one].takes & self.faults[other].takes
+
+    def inflict(self, kinds: Sequence[str]) -> Outcome:
+        """All of these at once."""
         with self.cluster.nodes[0].admin() as admin:
             nodes = admin.nodes()
         # A planner is one whether or not it has copies; any other victim should have some.
-        eligible = [n for n in nodes if (n.planner if "planner" in kind else n.copies)]
+        planner = any("planner" in kind for kind in kinds)
+        eligible = [n for n in nodes if (n.planner if planner else n.copies)] or nodes
         victim = self.cluster[self.draw.choice(eligible).id]
         entries = [node.address for node in self.cluster.nodes if node is not victim]
         with Traffic(entries, lambda: random.choice(MODELS), 4, 0.02, timeout_s=10) as traffic:
             traffic.await_more(5)
-            self.faults[kind](victim)
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(lambda kind: self.faults[kind].inflict(victim), kinds))
             healed_at = time.monotonic()
             wait_until(self.converged, 90, every_s=0.1)
-            outcome.longest_recovery_s = max(
-                outcome.longest_recovery_s, time.monotonic() - healed_at
-            )
+            recovery_s = time.monotonic() - healed_at
             traffic.await_more(5)
-        outcome.faults += 1
-        outcome.requests += traffic.requests
-        outcome.failures += traffic.failures
-        outcome.longest_wait_s = max(outcome.longest_wait_s, traffic.longest_wait_s)
+        return Outcome(
+            kinds, traffic.requests, traffic.failures, traffic.longest_wait_s, recovery_s
+        )
 
     def converged(self) -> bool:
         """Every node sees three healthy nodes, a planner, and exactly two ready copies a model."""
@@ -99,13 +127,18 @@ class Chaos:
                 with node.admin() as admin:
                     nodes, models = admin.nodes(), admin.status()
                     admin.apply(admin.export(), dry_run=True)  # Fails unless its view is current.
-                if [(n.phase, n.triton_up) for n in nodes] != [("serving", True)] * 3:
+                health = [(n.phase, n.triton_up, n.needs_restart) for n in nodes]
+                if health != [("serving", True, "")] * 3:
                     return False
                 copies = {(m.state, *(copy.state for copy in m.copies)) for m in models}
                 if copies != {("ready",) * 3} or not any(n.planner for n in nodes):
                     return False
             return True
         return False
+
+    def _entering(self, act: Callable[[LocalNode], None]) -> Callable[[LocalNode], None]:
+        """For a fault that is asked of the mesh, by way of a node other than the victim."""
+        return lambda victim: act(next(n for n in self.cluster.nodes if n is not victim))
 
     def hold(self) -> None:
         """For less than a lease, or for more."""
@@ -123,9 +156,14 @@ class Chaos:
         node.await_ready()
 
     def kill_triton(self, node: LocalNode) -> None:
-        node.triton.kill()
-        node.triton.start()
+        with self.supervisor.hands_off[node.name]:
+            node.triton.kill()
+            node.triton.start()
         node.await_ready()
+
+    def freeze_triton(self, node: LocalNode) -> None:
+        with self.supervisor.hands_off[node.name]:
+            self.freeze(node.triton.process)
 
     def kill_member(self, _: LocalNode) -> None:
         member = self.draw.choice(self.cluster.etcd.members)
@@ -147,27 +185,28 @@ class Chaos:
         self.cluster.start_etcd()
 
     def drain(self, node: LocalNode) -> None:
-        if status := node.stop():
-            raise RuntimeError(f"{node.name} exited with status {status}")
-        node.start()
+        with self.supervisor.hands_off[node.name]:
+            if status := node.stop():
+                raise RuntimeError(f"{node.name} exited with status {status}")
+            node.start()
 
     def roll_out(self, node: LocalNode) -> None:
-        with node.admin() as admin:
-            admin.change("Reload", self.draw.choice(MODELS))
+        insist(node, lambda admin: admin.change("Reload", self.draw.choice(MODELS)) or True)
 
 
 @contextmanager
 def arena(folder: Path, seed: int, outage_s: float, transport: str) -> Iterator[Chaos]:
     """All of etcd is stopped for `outage_s`, which is five leases."""
     flags = [f"--lease-ttl={outage_s / 5}s", "--drain-linger=500ms", "--rebalance-every=5s"]
+    flags += ["--load-timeout=6s", "--hung-after=2s", "--max-loads=2", "--restart-triton"]
     with ExitStack() as stack:
         cluster = stack.enter_context(Cluster(folder, flags, etcd_members=3))
         yield Chaos(cluster, stack, seed, outage_s, transport)
 
 
-def run(chaos: Chaos, kinds: Sequence[str]) -> dict[str, Outcome]:
-    outcomes: dict[str, Outcome] = defaultdict(Outcome)
-    for number, kind in enumerate(kinds, start=1):
-        print(f"{time.strftime('%H:%M:%S')}  {number}/{len(kinds)}  {kind}", flush=True)
-        chaos.inflict(kind, outcomes[kind])
-    return outcomes
+def run(chaos: Chaos, rounds: Sequence[Sequence[str]]) -> Iterator[Outcome]:
+    for number, kinds in enumerate(rounds, start=1):
+        print(
+            f"{time.strftime('%H:%M:%S')}  {number}/{len(rounds)}  {' + '.join(kinds)}", flush=True
+        )
+        yield chaos.inflict(kinds)

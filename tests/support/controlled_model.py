@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -18,6 +19,8 @@ class TritonPythonModel:
         self.note("loads")
         while (self.switches / "hold-loads").exists() or (self.switches / f"hold-{label}").exists():
             time.sleep(0.02)
+        if (self.switches / "kill-triton").exists():
+            self.kill_triton()
         if script["broken"] or (self.switches / "broken").exists():
             preamble = "a warning\n" * script["warnings"]
             raise RuntimeError(f"{preamble}the weights are corrupt")
@@ -49,9 +52,10 @@ class TritonPythonModel:
         if asked.get("die"):
             os._exit(1)
         if asked.get("crash_triton"):
-            self.note("crashes")
-            os.kill(os.getppid(), signal.SIGKILL)
-            os._exit(1)
+            self.kill_triton()
+        if asked.get("freeze"):
+            self.note("freezes")
+            threading.Event().wait()
         if "raise" in asked:
             raise pb.TritonModelException(asked["raise"])
         if "fail" in asked:
@@ -60,6 +64,11 @@ class TritonPythonModel:
         given = pb.get_input_tensor_by_name(request, "IN").as_numpy()
         who = np.array([asked.get("x-tenant", self.who)], dtype=object)
         return pb.InferenceResponse([pb.Tensor("OUT", given), pb.Tensor("WHO", who)])
+
+    def kill_triton(self):
+        self.note("crashes")
+        os.kill(os.getppid(), signal.SIGKILL)
+        os._exit(1)
 
     def note(self, event):
         with (self.switches / event).open("a") as journal:
