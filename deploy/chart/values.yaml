@@ -27,6 +27,7 @@ triton:
   sharedMemory: 1Gi  # /dev/shm, through which Python models get their tensors.
   modelMemoryPercent: 85  # Models may take this much of the memory limit less sharedMemory.
   gpuMemory: ""  # Per GPU, comma-separated. Default: from Triton's metrics.
+  restartWhenStuck: true  # Hand off and restart a Triton that hung models have made useless.
   extraArgs: []
   env: []
   volumeMounts: []

@@ -139,8 +139,11 @@ class Pod:
         if request := handler.get("httpGet"):
             status, _ = self.get(_number(request["port"], container), request["path"], timeout_s)
             return 200 <= status < 400
-        command, _ = self._installed([self._swap(w, container) for w in handler["exec"]["command"]])
-        return subprocess.run(command, capture_output=True, timeout=timeout_s).returncode == 0
+        command = [self._swap(word, container) for word in handler["exec"]["command"]]
+        curl = Path(needing(tools.program, "curl", conda="curl"))
+        path = {"PATH": os.pathsep.join((str(curl.parent), os.environ["PATH"]))}
+        done = subprocess.run(command, capture_output=True, timeout=timeout_s, env=path)
+        return done.returncode == 0
 
     def _mount(self, volume):
         (folder := self.folder / volume["name"]).mkdir(parents=True)
@@ -186,8 +189,6 @@ class Pod:
             return [*triton.command, own_shm, *arguments], triton.environment
         if program == "etcd":
             program = needing(tools.etcd)
-        elif program == "curl":
-            program = needing(tools.program, "curl", conda="curl")
         path = os.pathsep.join((str(Path(sys.executable).parent), os.environ["PATH"]))
         return [program, *arguments], {"PATH": path}
 

@@ -86,6 +86,28 @@ def test_deleting_a_pod_stalls_callers_only_without_tritons_hook(tmp_path, backg
             assert through_peer.failures == direct.failures == []
 
 
+def test_tritons_probe_fails_when_the_sidecar_asks_for_a_restart_and_not_when_it_is_down(tmp_path):
+    controlled = ControlledModel(tmp_path, "m")
+    controlled.switch_on("hold-loads")
+    values = {
+        "models": [{"name": "m", "source": str(controlled.write())}],
+        "sidecar": {"extraArgs": ["--max-loads=1", "--load-timeout=2s"]},
+        "drain": {"lingerSeconds": 0},
+    }
+    with Kubelet(tmp_path, render(values)) as kubelet:
+        etcd, node, job = map(kubelet.schedule, ("StatefulSet", "Deployment", "Job"))
+        for pod in (etcd, node):
+            pod.start()
+        node.await_probes()
+        job.start()
+
+        wait_until(lambda: not node.passes("triton", "livenessProbe"), every_s=0.2)
+        assert node.get(8090, "/prestop") == (200, "drained\n")
+        assert node.passes("sidecar", "readinessProbe")
+        node.processes["sidecar"].kill()
+        assert node.passes("triton", "livenessProbe")
+
+
 def test_the_job_waits_for_a_sidecar_and_prunes_over_mutual_tls(tmp_path):
     files = issue(trustme.CA(), tmp_path / "issued", f"{NAME}.{NAMESPACE}.svc")
     paths = {"ca.crt": files.ca, "tls.crt": files.cert, "tls.key": files.key}

@@ -23,6 +23,9 @@ args:
   {{- end }}
   - --drain-timeout={{ int .Values.drain.timeoutSeconds }}s
   - --drain-linger={{ int .Values.drain.lingerSeconds }}s
+  {{- if .Values.triton.restartWhenStuck }}
+  - --restart-triton
+  {{- end }}
   - --etcd={{ join "," $etcd.endpoints | default (printf "http://%s-etcd:2379" (include "mesh.name" .)) }}
   {{- if $etcd.tlsSecret }}
   - --etcd-ca=/etc/triton-mesh/etcd/ca.crt

@@ -30,11 +30,22 @@ lifecycle:
     httpGet: {path: /prestop, port: 8090}
 # An httpGet probe would go to the pod's address, where Triton does not listen.
 startupProbe:
-  {{- include "mesh.tritonIsLive" . | nindent 2 }}
+  exec:
+    command: [curl, -fsS, --noproxy, "*", --max-time, "5", "http://127.0.0.1:8000/v2/health/live"]
+  timeoutSeconds: 6
   periodSeconds: 2
   failureThreshold: 150
 livenessProbe:
-  {{- include "mesh.tritonIsLive" . | nindent 2 }}
+  # It also fails when the sidecar asks for a new Triton, but not when the sidecar is down.
+  exec:
+    command:
+      - sh
+      - -c
+      - >-
+        curl -fsS --noproxy '*' --max-time 5 http://127.0.0.1:8000/v2/health/live &&
+        test "$(curl -s --noproxy '*' --max-time 2 -o /dev/null -w '%{http_code}'
+        http://127.0.0.1:8090/restart)" != 503
+  timeoutSeconds: 8
   periodSeconds: 10
   failureThreshold: 3
   terminationGracePeriodSeconds: 10  # A hung Triton has nothing to drain.
@@ -44,10 +55,4 @@ volumeMounts:
   - {name: models, mountPath: /models}
   - {name: shm, mountPath: /dev/shm}
   {{- with .Values.triton.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
-{{- end }}
-
-{{- define "mesh.tritonIsLive" -}}
-exec:
-  command: [curl, -fsS, --noproxy, "*", --max-time, "5", "http://127.0.0.1:8000/v2/health/live"]
-timeoutSeconds: 6
 {{- end }}
