@@ -149,11 +149,11 @@ class Model(Section):
     gpu_memory: Size = DEFAULT.gpu_memory_bytes
     copies: Annotated[Copies, BeforeValidator(_copies)] = Copies()
     node_labels: Annotated[tuple[str, ...], PlainValidator(_labels)] = ()
-    priority: Whole = DEFAULT.priority
     helpers: Annotated[tuple[Text, ...], BeforeValidator(_helpers)] = ()
     retry: Retry = Retry()
     rollout: Rollout = Rollout()
     unloaded: Annotated[bool, _scalar(_truth, "true")] = False
+    priority: Whole = DEFAULT.priority
 
     def spec(self) -> Spec:
         return Spec(
