@@ -10,8 +10,8 @@ import trustme
 
 from mesh.fleet import Key, Kind, key_of
 from mesh.plan.draft import Policy
-from mesh.spec import Recipe, Spec
-from mesh.state import Memory, Node, Revision, Status
+from mesh.spec import Recipe, Spec, retried
+from mesh.state import Failure, Memory, Node, Revision, Status
 from sidecar.base.metrics import Metrics
 from sidecar.base.tls import Certificates, TlsFiles
 from sidecar.etcd.client import Compacted, Etcd, EtcdError, LeaseGone
@@ -156,6 +156,26 @@ async def test_a_plan_that_etcd_always_refuses_is_counted_and_holds_up_no_other(
             {KEYS.path(key_of(huge)): codec.encode(replace(huge, recipe=Recipe("x")))}
         )
         await until(view, lambda: view.fleet.statuses[huge.name].inspection)
+
+
+async def test_a_plan_that_raises_is_counted_and_its_model_is_not_forgotten(etcd):
+    follower, metrics = Follower(etcd, KEYS, view := View()), Metrics()
+    membership = Membership(etcd, KEYS, follower, Node("a", "127.0.0.1:1", Memory(1)), ttl_s=60)
+    spec, no_date = Spec("odd", Recipe("x")), 1e30
+    status = Status(spec.name, generation=1, failure=Failure(10, "", "a", no_date, no_date))
+    await etcd.commit({KEYS.path(key_of(each)): codec.encode(each) for each in (spec, status)})
+    await put(etcd, "sound")
+
+    def failures():
+        return metrics.registry.get_sample_value("triton_mesh_plan_failures_total")
+
+    async with running(
+        follower, membership, Planning(etcd, KEYS, view, membership, Policy(), metrics)
+    ):
+        await until(view, lambda: "sound" in view.fleet.statuses)
+        await asyncio.to_thread(wait_until, lambda: failures() >= 3)
+        await etcd.commit({KEYS.path(key_of(spec)): codec.encode(retried(spec))})
+        await until(view, lambda: view.fleet.statuses[spec.name].inspection)
 
 
 async def test_a_node_whose_lease_is_lost_registers_again(etcd):
