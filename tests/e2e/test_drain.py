@@ -1,19 +1,16 @@
 """A drain costs callers nothing. Each replacement's load is held open, so a request that waited
 for it would never return."""
 
-import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from http.client import HTTPConnection
-from threading import Event
 
 import grpc
 import pytest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
-from sidecar.local.process import HOST, free_port, wait_until
+from sidecar.local.process import wait_until
 from sidecar.local.traffic import Traffic, client
+from tests.support import rest_exits
 from tests.support.harness import TRANSPORT, cli, metric
 from tests.support.stateful import request
 from tests.support.tcp_proxy import TcpProxy
@@ -244,39 +241,7 @@ def test_clients_still_connected_at_the_exit_move_on_without_a_failure(launch):
         assert {call.code() for call in calls} == {grpc.StatusCode.OK}
 
 
-def test_rest_callers_on_kept_alive_connections_move_before_the_exit(launch, background, exits=2):
-    mesh, ports = launch(1, "--drain-linger=1s"), [free_port(), free_port()]
+def test_rest_callers_on_kept_alive_connections_move_before_the_exit(launch):
+    mesh = launch(1, "--drain-linger=1s")
     mesh.deploy(mesh.controlled("m").spec())
-    nodes = [mesh.add("--memory=1Ki", f"--rest-listen={HOST}:{port}") for port in ports]
-    body = json.dumps({"inputs": [{"name": "IN", "datatype": "INT64", "shape": [1], "data": [1]}]})
-    stop, answers = Event(), [0] * 4
-
-    def call(number):
-        with closing(HTTPConnection(HOST, balancer.port, timeout=30)) as connection:
-            while not stop.wait(0.005):
-                connection.request("POST", "/v2/models/m/infer", body)
-                reply = connection.getresponse()
-                assert (reply.status, bool(reply.read())) == (200, True)
-                answers[number] += 1
-
-    def await_answers():
-        goal = max(answers) + 5
-        wait_until(lambda: min(answers) > goal or any(caller.done() for caller in callers))
-
-    with TcpProxy(ports[0]) as balancer:
-        callers = [background(call, number) for number in range(len(answers))]
-        try:
-            for number in range(exits):
-                await_answers()
-                leaving = nodes[number % 2]
-                leaving.sidecar.signal(signal.SIGTERM)
-                wait_until(lambda node=leaving: node.get("/ready")[0] != 200)
-                balancer.upstream = ports[(number + 1) % 2]
-                assert leaving.sidecar.wait() == 0
-                leaving.start_sidecar()
-                leaving.await_ready()
-            await_answers()
-        finally:
-            stop.set()
-        for caller in callers:
-            caller.result()
+    assert set(rest_exits.outcomes(mesh, "m", exits=2)) == {200}
