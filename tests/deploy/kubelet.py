@@ -139,11 +139,18 @@ class Pod:
         if request := handler.get("httpGet"):
             status, _ = self.get(_number(request["port"], container), request["path"], timeout_s)
             return 200 <= status < 400
-        command = [self._swap(word, container) for word in handler["exec"]["command"]]
+        words = map(self._reach_wildcards, handler["exec"]["command"])
+        command = [self._swap(word, container) for word in words]
         curl = Path(needing(tools.program, "curl", conda="curl"))
         path = {"PATH": os.pathsep.join((str(curl.parent), os.environ["PATH"]))}
         done = subprocess.run(command, capture_output=True, timeout=timeout_s, env=path)
         return done.returncode == 0
+
+    def _reach_wildcards(self, text):
+        """In a pod, 127.0.0.1 reaches what listens on 0.0.0.0, which here is the pod's address."""
+        for port in re.findall(r"0\.0\.0\.0:(\d+)", json.dumps(self.spec)):
+            text = text.replace(f"127.0.0.1:{port}", f"0.0.0.0:{port}")
+        return text
 
     def _mount(self, volume):
         (folder := self.folder / volume["name"]).mkdir(parents=True)

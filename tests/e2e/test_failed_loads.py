@@ -87,16 +87,20 @@ def test_a_bad_config_is_named(mesh, name, config, cause):
 
 
 def test_a_load_that_times_out_fails_and_keeps_its_memory_until_triton_lets_go(mesh):
+    def capacity():
+        return sum(node.capacity_bytes for node in mesh.admin("nodes"))
+
+    whole = capacity()
     controlled = mesh.controlled("stuck")
     controlled.switch_on("hold-loads")
     mesh.apply(controlled.spec(retry=ONCE))
     report = mesh.await_state("stuck", "failed")
     assert "--load-timeout" in report.reason
-    assert [(copy.state, copy.reserved_bytes > 0) for copy in report.copies] == [
-        ("unloading", True)
-    ]
+    mesh.await_copies("stuck", "stuck")
+    assert capacity() < whole
     controlled.switch_off("hold-loads")
     mesh.await_copies("stuck")
+    wait_until(lambda: capacity() == whole)
     assert len(controlled.journal("unloads")) == 1
 
 
