@@ -142,6 +142,9 @@ def _consider(draft: Draft, model: str, order: Assignment, claim: Claim) -> Vict
     for other in draft.fleet.statuses[model].assignments:
         loading = loading or (not other.ready_at and other.intent is not Intent.UNLOAD)
         if other is not order and (other.revision, other.intent) == (order.revision, Intent.KEEP):
+            node = draft.fleet.nodes.get(other.node)
+            if node and not set(spec.node_labels) <= set(node.labels):
+                continue  # It is on its way out, and its model would claim this room back.
             kept += 1
             ready += draft.ready(other, model) and draft.fleet.nodes[other.node].takes_copies
     if spared := ready >= (spec.min_copies or 1):

@@ -1,4 +1,5 @@
-from tests.unit.mesh.stage import MiB, Stage
+from mesh.state import Group
+from tests.unit.mesh.stage import MiB, Stage, files
 
 
 def test_a_required_model_gives_way_to_one_of_higher_priority_and_returns_after_it():
@@ -54,3 +55,15 @@ def test_a_rollout_takes_no_room_from_a_required_model():
 
     assert mesh.ready("low") == ["a"]
     assert mesh.state("high").startswith("blocked")
+
+
+def test_a_copy_on_a_node_without_the_labels_does_not_make_its_replacement_surplus():
+    mesh = Stage("wrong")
+    mesh.serve("high", priority=1, memory_bytes=600 * MiB)
+    mesh.join("right", labels=("zone=a",))
+    mesh.apply("high", source="too large", node_labels=("zone=a",), parts=files(Group(count=9)))
+    mesh.use("high", concurrency=4)
+    mesh.finish("high")
+    mesh.elapse(100)
+    mesh.apply("low", node_labels=("zone=a",), memory_bytes=600 * MiB)
+    assert [line for line in mesh.said() if "evict" in line] == []
