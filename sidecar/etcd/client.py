@@ -123,9 +123,8 @@ class Etcd:
     async def watch(self, prefix: bytes, after: int) -> AsyncGenerator[Sequence[pb.Event], None]:
         """Changes under `prefix` since revision `after`, starting with an empty batch once the
         watch stands. It ends only by raising. Resume from the last event's revision."""
-        create = pb.WatchCreateRequest(
-            key=prefix, range_end=_end_of(prefix), start_revision=after + 1
-        )
+        # From 3.5.22 and 3.6.2, a watch that starts in the future is sent no sign of life.
+        create = pb.WatchCreateRequest(key=prefix, range_end=_end_of(prefix), start_revision=after)
         async with self._member() as member:
             call = member.watch.Watch(metadata=member.metadata)
             try:
@@ -140,8 +139,9 @@ class Etcd:
                     if reply.canceled:
                         member.log_out()  # An expired token is the likeliest cause.
                         raise EtcdError(f"etcd refused the watch: {reply.cancel_reason}")
-                    if reply.created or reply.events:
-                        yield reply.events
+                    events = [event for event in reply.events if event.kv.mod_revision > after]
+                    if reply.created or events:
+                        yield events
             finally:
                 call.cancel()
 
