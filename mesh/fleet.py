@@ -222,6 +222,7 @@ class Fleet:
             if now - lapse.at > LAPSED_KEPT_S:
                 self._end_lapse(node)
                 touched.models.update(copy.model for copy in lapse.copies)
+                touched.room_freed |= bool(lapse.node.capacity.gpu_bytes)  # It was waited for.
                 if not self.ledger(node).models():
                     self._ledgers.pop(node, None)
         return touched

@@ -4,17 +4,34 @@ Triton runs  versions × Σ groups (count × GPUs of the group)  instances, and 
 weights. The GPUs of a group depend on the node, so the footprint does too.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from __future__ import annotations
 
-from mesh import humanize
-from mesh.spec import Spec
-from mesh.state import NO_MEMORY, Device, Group, Memory, Part
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import NamedTuple
+
+from mesh import backends, gpus, humanize
+from mesh.fleet import Fleet
+from mesh.spec import Recipe, Spec
+from mesh.state import NO_MEMORY, Copy, Device, Memory, Node, Part, Revision, Status
 
 ESTIMATE_FACTOR = 1.5
 ESTIMATE_BASE_BYTES = 64 * 2**20
-_TWO_ON_CPU = ("onnxruntime", "tensorflow")
-_GPU_ONLY = ("tensorrt",)
+_SETTLED_FACTOR = 1.25
+
+
+class Basis(StrEnum):
+    """Where a size comes from, the least certain first."""
+
+    GUESSED = "guessed"
+    DECLARED = "declared"
+    MEASURED = "measured"
+
+
+class Figure(NamedTuple):
+    size_bytes: int
+    basis: Basis
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,74 +40,180 @@ class Instances:
     per_gpu: tuple[int, ...]
 
 
+class Sizing(NamedTuple):
+    """The sums for one copy on one node."""
+
+    spec: Spec
+    parts: tuple[Part, ...]
+    gpu_sizes: tuple[int, ...]  # What each of the node's GPUs offers when nothing is withheld.
+    asked: int | None = None  # The revision's `gpus`.
+    chosen: tuple[int, ...] = ()
+    extra: Memory = NO_MEMORY
+
+    @classmethod
+    def of(cls, spec: Spec, revision: Revision, node: Node, chosen: tuple[int, ...] = ()) -> Sizing:
+        asked = revision.recipe.gpus
+        if chosen and not gpus.to_choose(revision):
+            asked = len(chosen)  # A planner of the first release has rewritten the revision.
+        return cls(spec, revision.parts, node.whole.gpu_bytes, asked, chosen)
+
+    @classmethod
+    def of_copy(cls, spec: Spec, revision: Revision, node: Node, copy: Copy) -> Sizing:
+        parts = learnt(copy.corrected, revision.parts) if copy.corrected else revision.parts
+        extra = Memory(copy.extra.host_bytes, copy.extra.gpu_bytes[: len(node.capacity.gpu_bytes)])
+        return cls.of(spec, revision, node, copy.gpus)._replace(parts=parts, extra=extra)
+
+    def on(self, chosen: Iterable[int]) -> Sizing:
+        return self._replace(chosen=tuple(chosen))
+
+    def instances(self, part: Part) -> Instances:
+        gpu_count = len(self.gpu_sizes)
+        how = gpus.steering(part, self.parts, self.asked)
+        if how and (self.chosen or self.asked == 0):
+            groups = gpus.as_steered(part, how, self.chosen, self.asked)
+        else:
+            groups = gpus.as_configured(self.spec, part, gpu_count)
+        total, per_gpu = 0, [0] * gpu_count
+        for group in groups:
+            spans = group.device is Device.MODEL
+            default = 1 if group.gpus or spans else backends.of(part).cpu_instances
+            count = (group.count or default) * part.versions
+            for gpu in group.gpus:
+                if gpu < gpu_count:
+                    per_gpu[gpu] += count
+            total += count if spans else count * max(len(group.gpus), 1)
+        return Instances(total, tuple(per_gpu))
+
+    def each(self, part: Part, gpu: int | None = None) -> Figure:
+        """What one instance reserves on the host or a GPU. A measurement that is higher wins."""
+        figure = self._on_host(part) if gpu is None else self._on_gpu(part, gpu)
+        measured = part.measured_bytes if gpu is None else part.measured_gpu_bytes
+        return Figure(measured, Basis.MEASURED) if measured >= figure.size_bytes else figure
+
+    def memory(self) -> Memory:
+        return self._sum(lambda part, gpu: self.each(part, gpu).size_bytes) + self.extra
+
+    def measured(self) -> Memory:
+        """What the copy has been seen to use, which may be less than it reserves."""
+        return self.extra + self._sum(
+            lambda part, gpu: part.measured_bytes if gpu is None else part.measured_gpu_bytes
+        )
+
+    def counts(self, gpu: int | None = None) -> list[tuple[Part, int]]:
+        """The parts that have instances on the host or a GPU, and how many."""
+        counted = ((part, self.instances(part)) for part in self.parts)
+        numbers = ((part, n.total if gpu is None else n.per_gpu[gpu]) for part, n in counted)
+        return [(part, number) for part, number in numbers if number]
+
+    def basis(self, gpu: int | None = None) -> Basis:
+        """The least certain among its parts."""
+        if self.extra.on(gpu):
+            return Basis.MEASURED
+        found = {self.each(part, gpu).basis for part, _ in self.counts(gpu)}
+        return next((basis for basis in Basis if basis in found), Basis.GUESSED)
+
+    def gpu_basis(self) -> Basis | None:
+        used = (gpu for gpu, size_bytes in enumerate(self.memory().gpu_bytes) if size_bytes)
+        return next(map(self.basis, used), None)
+
+    def arithmetic(self, gpu: int | None = None, called: str = "") -> str:
+        """The sum for the host or one GPU: "3 instances × 400 MiB = 1.2 GiB of memory"."""
+        terms, total = [], self.extra.on(gpu)
+        for part, number in self.counts(gpu):
+            size_bytes, basis = self.each(part, gpu)
+            note = " (measured)" if basis is Basis.MEASURED else ""
+            terms.append(
+                f"{humanize.count(number, 'instance')} × {humanize.size(size_bytes)}{note}"
+            )
+            total += number * size_bytes
+        if extra_bytes := self.extra.on(gpu):
+            terms.append(f"{humanize.size(extra_bytes)} that appeared as it loaded")
+        resource = "of memory" if gpu is None else f"of GPU {gpu}'s memory"
+        resource = f"on {called}" if called else resource
+        return f"{' + '.join(terms) or '0 instances'} = {humanize.size(total)} {resource}"
+
+    def _sum(self, size_of: Callable[[Part, int | None], int]) -> Memory:
+        total = NO_MEMORY
+        for part in self.parts:
+            counted = self.instances(part)
+            on_gpus: tuple[int, ...] = ()
+            if any(counted.per_gpu):
+                on_gpus = tuple(n and n * size_of(part, i) for i, n in enumerate(counted.per_gpu))
+            total += Memory(counted.total * size_of(part, None), on_gpus)
+        return total
+
+    def _on_host(self, part: Part) -> Figure:
+        if self.spec.memory_bytes:
+            return Figure(self.spec.memory_bytes, Basis.DECLARED)
+        guess = backends.of(part).host_bytes or _estimate(part)
+        if part.settled:
+            return Figure(min(int(part.measured_bytes * _SETTLED_FACTOR), guess), Basis.MEASURED)
+        return Figure(guess, Basis.GUESSED)
+
+    def _on_gpu(self, part: Part, gpu: int) -> Figure:
+        declared, size_bytes = self.spec.gpu_memory_bytes, self.gpu_sizes[gpu]
+        if (engine := backends.engine_of(part)) and size_bytes:
+            share = round(size_bytes * min(engine.gpu_share / gpus.CAPACITY_SHARE, 1))
+            if not declared or (share > declared and backends.of(part).fixed_share):
+                said = part.engine is not None and part.engine.gpu_share > 0
+                return Figure(share, Basis.DECLARED if said else Basis.GUESSED)
+        if declared:
+            return Figure(declared, Basis.DECLARED)
+        return Figure(_estimate(part), Basis.GUESSED)
+
+
+def revision_of(copy: Copy, status: Status) -> Revision | None:
+    """A superseded copy can serve on when the status has forgotten its revision. What sizes it is
+    then in its own report, if it has been corrected."""
+    revision = status.revision(copy.revision)
+    if revision or not copy.corrected:
+        return revision
+    asked = len(copy.gpus) or (None if any(copy.reserved.gpu_bytes) else 0)
+    return Revision(copy.revision, Recipe("", gpus=asked), "", copy.corrected)
+
+
+def sizing_in(fleet: Fleet, copy: Copy) -> Sizing | None:
+    status, node = fleet.status(copy.model), fleet.last_known(copy.node)
+    if status and node and (revision := revision_of(copy, status)):
+        return Sizing.of_copy(fleet.specs[copy.model], revision, node, copy)
+    return None
+
+
+def learnt(parts: Sequence[Part], others: Sequence[Part]) -> tuple[Part, ...]:
+    """`parts`, with what `others` know better: higher measurements, or an engine's settings."""
+    return tuple(
+        replace(
+            part,
+            measured_bytes=max(part.measured_bytes, other.measured_bytes),
+            measured_gpu_bytes=max(part.measured_gpu_bytes, other.measured_gpu_bytes),
+            settled=part.settled or other.settled,
+            engine=part.engine or other.engine,
+        )
+        if part != other
+        else part
+        for part, other in zip(parts, others, strict=False)
+    )
+
+
 def gpus_needed(parts: Iterable[Part]) -> int:
     """The fewest GPUs that a node must have."""
-    needed = 0
-    for part in parts:
-        for group in _groups(part):
-            if group.device is Device.GPU or part.backend in _GPU_ONLY:
-                needed = max(needed, max(group.gpus, default=0) + 1)
-    return needed
+    return gpus.required_by(parts)
+
+
+# These three are for a model as its config places it, on GPUs of unknown size.
 
 
 def instances(spec: Spec, part: Part, gpu_count: int) -> Instances:
-    total, per_gpu = 0, [0] * gpu_count
-    for group in _groups(part):
-        gpus = _gpus_of(spec, group, gpu_count)
-        default = 2 if part.backend in _TWO_ON_CPU and _on_cpu(group, gpus) else 1
-        count = (group.count or default) * part.versions
-        for gpu in gpus:
-            per_gpu[gpu] += count
-        total += count if group.device is Device.MODEL else count * max(len(gpus), 1)
-    return Instances(total, tuple(per_gpu))
+    return Sizing(spec, (part,), (0,) * gpu_count).instances(part)
 
 
 def footprint(spec: Spec, parts: Iterable[Part], gpu_count: int) -> Memory:
-    total = NO_MEMORY
-    for part in parts:
-        counted = instances(spec, part, gpu_count)
-        host_bytes, gpu_bytes = _per_instance(spec, part)
-        on_gpus = tuple(n * gpu_bytes for n in counted.per_gpu) if any(counted.per_gpu) else ()
-        total += Memory(counted.total * host_bytes, on_gpus)
-    return total
+    return Sizing(spec, tuple(parts), (0,) * gpu_count).memory()
 
 
 def arithmetic(spec: Spec, parts: Iterable[Part], gpu_count: int, gpu: int | None = None) -> str:
-    """The sum behind a footprint, for the host or one GPU: "3 instances × 400 MiB = 1.2 GiB"."""
-    terms, total = [], 0
-    for part in parts:
-        counted = instances(spec, part, gpu_count)
-        number = counted.total if gpu is None else counted.per_gpu[gpu]
-        each = _per_instance(spec, part)[gpu is not None]
-        if number:
-            terms.append(f"{humanize.count(number, 'instance')} × {humanize.size(each)}")
-            total += number * each
-    resource = "memory" if gpu is None else f"GPU {gpu}'s memory"
-    return f"{' + '.join(terms) or '0 instances'} = {humanize.size(total)} of {resource}"
+    return Sizing(spec, tuple(parts), (0,) * gpu_count).arithmetic(gpu)
 
 
-def _groups(part: Part) -> tuple[Group, ...]:
-    if part.backend == "ensemble":
-        return ()  # It only schedules its steps.
-    return part.groups or (Group(),)
-
-
-def _on_cpu(group: Group, gpus: tuple[int, ...]) -> bool:
-    return not gpus and group.device is not Device.MODEL
-
-
-def _gpus_of(spec: Spec, group: Group, gpu_count: int) -> tuple[int, ...]:
-    if group.device is Device.CPU or any(gpu >= gpu_count for gpu in group.gpus):
-        return ()
-    if group.device is Device.MODEL and not spec.gpu_memory_bytes:
-        return ()  # Only the spec can say that such a model uses GPUs; then it may use any.
-    return group.gpus or tuple(range(gpu_count))
-
-
-def _per_instance(spec: Spec, part: Part) -> tuple[int, int]:
-    """The larger of the declared and the measured size, or else the estimate."""
-    estimate = int(part.size_bytes * ESTIMATE_FACTOR) + ESTIMATE_BASE_BYTES
-    return (
-        max(spec.memory_bytes, part.measured_bytes) or estimate,
-        max(spec.gpu_memory_bytes, part.measured_gpu_bytes) or estimate,
-    )
+def _estimate(part: Part) -> int:
+    return int(part.size_bytes * ESTIMATE_FACTOR) + ESTIMATE_BASE_BYTES

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from mesh import blame, humanize
 from mesh.fleet import Fleet, Slot
-from mesh.footprint import footprint
+from mesh.footprint import Sizing, revision_of
 from mesh.state import (
     NO_MEMORY,
     Assignment,
@@ -35,6 +35,7 @@ _TRITON_LOADS = 4  # At a time, by default. Those behind them wait, however long
 SLOW_DOWNLOAD_S = 2.0  # Then a download lets another load have its slot.
 _SLOW_DOWNLOADS = 16  # Then no more begin.
 _STUCK_SHARE = 0.5  # Of a node's memory. Past that, a new Triton is worth a hand-off.
+_LEAKED_SHARE = 0.25  # Likewise. A leak, unlike a stuck load, never ends by itself.
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,10 +117,18 @@ def step(fleet: Fleet, node: Node, held: Mapping[Slot, Copy], max_loads: int) ->
     return actions
 
 
-def burdened(node: Node, capacity: Memory, stuck: Sequence[Stuck], max_loads: int) -> Node:
-    """The node as it is to describe itself, given its whole capacity and what Triton is stuck in.
+def burdened(
+    node: Node,
+    capacity: Memory,
+    stuck: Sequence[Stuck],
+    max_loads: int,
+    unaccounted: Memory = NO_MEMORY,
+    leaked: Memory = NO_MEMORY,
+) -> Node:
+    """The node as it is to describe itself, given its whole capacity and what Triton keeps of it.
 
-    Stuck memory comes off the capacity, so the planner places elsewhere what it had promised it to.
+    Stuck and `unaccounted` memory come off the capacity, so the planner places elsewhere what it
+    had promised them to. `leaked` is the part of the latter that a new Triton would give back.
     """
     withheld = sum((each.memory for each in stuck), NO_MEMORY)
     why = needs_restart([each.model for each in stuck if each.loading], max_loads)
@@ -127,9 +136,13 @@ def burdened(node: Node, capacity: Memory, stuck: Sequence[Stuck], max_loads: in
     if not why and withheld.share_of(capacity) > _STUCK_SHARE:
         share = min(withheld.share_of(capacity), 1)
         why = f"Triton cannot free {share:.0%} of the memory ({', '.join(models)})"
-    left = capacity - withheld
-    left = Memory(max(left.host_bytes, 0), tuple(max(size, 0) for size in left.gpu_bytes))
-    return replace(node, capacity=left, needs_restart=why, stuck=models)
+    if not why and leaked.share_of(capacity) > _LEAKED_SHARE:
+        where = "the" if leaked.host_bytes > capacity.host_bytes * _LEAKED_SHARE else "a GPU's"
+        why = f"over {_LEAKED_SHARE:.0%} of {where} memory is in use, and no copy accounts for it"
+    left = (capacity - withheld - unaccounted).at_least(NO_MEMORY)
+    left = replace(left, gpu_bytes=left.gpu_bytes[: len(capacity.gpu_bytes)])
+    withheld = NO_MEMORY if left == capacity else capacity - left
+    return replace(node, capacity=left, withheld=withheld, needs_restart=why, stuck=models)
 
 
 def needs_restart(hung: Sequence[str], max_loads: int) -> str:
@@ -193,6 +206,7 @@ def _loads(
             order.footprint,
             order.helpers,
             alone=order.alone,
+            gpus=order.gpus,
         )
         present.append(copy)
         free -= order.footprint
@@ -214,8 +228,13 @@ def _tend(fleet: Fleet, node: Node, copy: Copy, order: Assignment | None) -> Act
     if order.intent is Intent.UNLOAD:
         return Unload(moved(copy, CopyState.UNLOADING))
     reserved = order.footprint
-    if copy.corrected and (spec := fleet.specs.get(copy.model)):
-        reserved = footprint(spec, copy.corrected, len(node.capacity.gpu_bytes))
+    if copy.corrected or copy.gpus != order.gpus or copy.extra != NO_MEMORY:
+        # The planner may not yet have seen what the node has.
+        revision = revision_of(copy, fleet.statuses[copy.model])
+        if revision and (spec := fleet.specs.get(copy.model)):
+            reserved = Sizing.of_copy(spec, revision, node, copy).memory()
+        else:
+            reserved = reserved.at_least(copy.reserved)
     if (order.ticket, reserved) == (copy.ticket, copy.reserved):
         return None
     return Amend(replace(copy, ticket=order.ticket, reserved=reserved))

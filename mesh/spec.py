@@ -18,6 +18,7 @@ class Recipe:
     helpers: tuple[str, ...] = ()
     reload: int = 0
     uid: str = ""  # Tells a model from an earlier one of the same name.
+    gpus: int | None = None  # How many the mesh chooses for a copy. None leaves it to the config.
 
 
 @dataclass(frozen=True, slots=True)

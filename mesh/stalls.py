@@ -29,6 +29,11 @@ class Silence:
     stalled_s: float = 0.0
 
 
+def health_when_unready(unready_s: float, hung_after_s: float) -> Health:
+    """From 26.01, Triton says so of a model whose process has died or whose `is_ready` fails."""
+    return Health.HUNG if unready_s >= hung_after_s else Health.STALLED
+
+
 def health(silence: Silence, usual_s: float, hung_after_s: float, longest_s: float) -> Health:
     """`usual_s` is its mean time to answer. A request with no deadline gets `longest_s`."""
     patient_s = max(_STALLED_TIMES_USUAL * usual_s, _SHORTEST_WAIT_S)

@@ -6,6 +6,7 @@ Field names match `proto/records.proto`. Times are seconds since the Unix epoch.
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import zip_longest
@@ -33,11 +34,13 @@ class Memory:
         return Memory(self.host_bytes - other.host_bytes, tuple(a - b for a, b in pairs))
 
     def fits(self, room: Memory) -> bool:
+        """A GPU that is overdrawn stands in the way only of what would use it."""
         if self.host_bytes > room.host_bytes:
             return False
-        if not (self.gpu_bytes or room.gpu_bytes):
+        if not self.gpu_bytes:
             return True
-        return all(a <= b for a, b in zip_longest(self.gpu_bytes, room.gpu_bytes, fillvalue=0))
+        pairs = zip_longest(self.gpu_bytes, room.gpu_bytes, fillvalue=0)
+        return all(a <= max(b, 0) for a, b in pairs)
 
     def eases(self, room: Memory) -> bool:
         """Whether freeing this helps where `room` is overdrawn."""
@@ -50,6 +53,27 @@ class Memory:
         for used, total in zip(self.gpu_bytes, capacity.gpu_bytes, strict=False):
             share = max(share, used / max(total, 1))
         return share
+
+    def left_of(self, room: Memory) -> Memory:
+        """What this would leave of `room`. It is negative only where this does not fit."""
+        left = room - self
+        rests = (rest if self.on(gpu) else max(rest, 0) for gpu, rest in enumerate(left.gpu_bytes))
+        return Memory(left.host_bytes, tuple(rests))
+
+    def on(self, gpu: int | None) -> int:
+        """None is the host."""
+        return self.host_bytes if gpu is None else sum(self.gpu_bytes[gpu : gpu + 1])
+
+    def at_least(self, other: Memory) -> Memory:
+        return self._each(max, other)
+
+    def at_most(self, other: Memory) -> Memory:
+        return self._each(min, other)
+
+    def _each(self, pick: Callable[[int, int], int], other: Memory) -> Memory:
+        pairs = zip_longest(self.gpu_bytes, other.gpu_bytes, fillvalue=0)
+        gpu_bytes = tuple(pick(a, b) for a, b in pairs)
+        return Memory(pick(self.host_bytes, other.host_bytes), gpu_bytes)
 
 
 NO_MEMORY = Memory()
@@ -74,6 +98,16 @@ class Group:
     gpus: tuple[int, ...] = ()  # Empty is every GPU.
 
 
+@dataclass(frozen=True, slots=True)
+class Engine:
+    """What a language model's own settings say. Where they are silent, see `mesh.backends`."""
+
+    gpus: tuple[int, ...] = ()  # Those of each instance in turn.
+    width: int = 1  # The GPUs that one instance spans.
+    gpu_share: float = 0.0  # Of the whole memory of each.
+    batch: int = 0  # Requests that one instance generates for at a time.
+
+
 class Role(StrEnum):
     MAIN = "main"
     STEP = "step"  # Of an ensemble; renamed for each revision.
@@ -94,9 +128,11 @@ class Part:
     batch: int = 1  # Requests that one instance takes at a time.
     sequence_idle_s: float = 0.0  # Above 0 if it keeps state for sequences.
     decoupled: bool = False
-    measured_bytes: int = 0  # Per instance, where Triton has said.
+    measured_bytes: int = 0  # Per instance: the most that has been seen.
     measured_gpu_bytes: int = 0
     version_numbers: tuple[int, ...] = ()  # Those that Triton loads. Empty if not known.
+    engine: Engine | None = None
+    settled: bool = False  # `measured_bytes` has been watched under traffic, and beats a guess.
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +151,8 @@ class Revision:
 
 def revision_id(recipe: Recipe, digest: str) -> str:
     fields = (recipe.uid, recipe.source, recipe.storage_key, str(recipe.reload), digest)
-    return hashlib.sha256("\0".join((*fields, *recipe.helpers)).encode()).hexdigest()[:8]
+    gpus = () if recipe.gpus is None else (f"gpus={recipe.gpus}",)
+    return hashlib.sha256("\0".join((*fields, *recipe.helpers, *gpus)).encode()).hexdigest()[:8]
 
 
 def copy_name(model: str, revision: str) -> str:
@@ -155,6 +192,14 @@ class Node:
     needs_restart: str = ""  # Why its Triton, which still serves, can load nothing more.
     restarting: bool = False  # It is handing its copies off to get a new Triton, or waits for it.
     stuck: tuple[str, ...] = ()  # Models that Triton cannot let go of. `capacity` excludes them.
+    withheld: Memory = NO_MEMORY  # Off `capacity`: stuck, or in use and accounted for by no copy.
+    unmeasured: bool = False  # It cannot see Triton's processes.
+    binds_gpus: bool = False  # It keeps a copy to the GPUs chosen. The first release does not.
+
+    @property
+    def whole(self) -> Memory:
+        """Its capacity when nothing is withheld."""
+        return self.capacity + self.withheld
 
     @property
     def takes_copies(self) -> bool:
@@ -205,6 +250,8 @@ class Copy:
     fetched: bool = False  # That download is over, and it waits for a slot again.
     stalled_at: float = 0.0  # When it was found not to answer. See `mesh.stalls`.
     hung: bool = False  # It has been stalled for long.
+    gpus: tuple[int, ...] = ()  # Those chosen for it, if any were.
+    extra: Memory = NO_MEMORY  # Growth across its load that may have been a neighbour's.
 
     @property
     def shown(self) -> str:
@@ -265,6 +312,7 @@ class Assignment:
     assigned_at: float = 0.0
     ready_at: float = 0.0  # 0 until the planner has seen it ready.
     alone: bool = False
+    gpus: tuple[int, ...] = ()  # Those chosen for it, if any were. See `mesh.gpus`.
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,6 +43,7 @@ from sidecar.grpc_port.inference import Inference
 from sidecar.grpc_port.port import Port
 from sidecar.node.copy_manager import CopyManager
 from sidecar.node.drainer import LAST_REQUESTS_S, Drainer
+from sidecar.node.gpu_watch import GpuWatch
 from sidecar.node.inspector import Inspector
 from sidecar.node.meter import Meter
 from sidecar.node.restarter import Restarter
@@ -132,6 +133,7 @@ class Sidecar:
             triton_up=False,
             boot=secrets.token_hex(4),
             version=version("triton-mesh"),
+            binds_gpus=True,
         )
         keys, policy = Keys(settings.mesh), settings.policy
         self._etcd = etcd = Etcd(settings.etcd, settings.etcd_access)
@@ -153,6 +155,7 @@ class Sidecar:
             allowed=settings.allowed_sources,
             timeout_s=settings.load_timeout_s,
         )
+        self._gpus = GpuWatch(settings.triton_metrics, settings.gpu_memory_bytes, settings.min_gpus)
         self._copies = copies = CopyManager(
             view,
             membership,
@@ -160,19 +163,12 @@ class Sidecar:
             storage,
             triton,
             self._metrics,
+            self._gpus,
             max_loads=settings.max_loads,
             load_timeout_s=settings.load_timeout_s,
             disk_cache_bytes=settings.disk_cache_bytes,
         )
-        self._watchdog = Watchdog(
-            triton,
-            repository,
-            membership,
-            copies,
-            self._triton_link.sever,
-            settings.gpu_memory_bytes,
-            settings.triton_metrics,
-        )
+        self._watchdog = Watchdog(triton, repository, membership, copies, self._triton_link.sever)
         self._inspector = Inspector(view, membership, storage)
         self._meter = Meter(membership, lambda: {model for model, _ in copies.local_copies})
         self._drainer = Drainer(
@@ -226,7 +222,13 @@ class Sidecar:
         settings, view, limits = self._settings, self._view, self._settings.limits
         entry, storage, drainer, events = self._entry, self._storage, self._drainer, Events(view)
         doctor = Doctor(
-            self._follower, self._membership, self._triton, self._repository, self._peers, storage
+            self._follower,
+            self._membership,
+            self._triton,
+            self._repository,
+            self._peers,
+            storage,
+            self._gpus,
         )
         self._admin = Admin(
             settings.node_id, view, self._specs, storage, drainer, events, doctor, settings.policy
@@ -351,6 +353,8 @@ class Sidecar:
             return f"draining: {node.phase}"
         if not node.triton_up:
             return f"waiting for Triton: {self._watchdog.trouble.cause}"
+        if self._gpus.missing:
+            return f"waiting for Triton: {self._gpus.missing}"
         if self._membership.id_taken:
             return f"not registered: {self._membership.trouble.cause}"
         if not self._view.synced or not self._membership.has_registered:

@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, PlainValidator
+from pydantic import AfterValidator, Field, PlainValidator
 
 from mesh.plan.draft import Policy
 from sidecar.base import host_memory
@@ -330,10 +330,21 @@ class Settings:
         Time, Flag("hung-after", "A copy that answers nothing for this long is hung.", "15s")
     ] = 15.0
     restart_triton: Annotated[
-        bool, Flag("restart-triton", "Hand off, then fail /restart, when Triton is stuck.", False)
+        bool,
+        Flag(
+            "restart-triton", "Hand off, then fail /restart, when Triton is stuck or leaks.", False
+        ),
     ] = False
+    min_gpus: Annotated[
+        int,
+        Field(ge=0),
+        Metavar("N"),
+        Flag("min-gpus", "Stay unready until Triton shows this many.", 0),
+    ] = 0
 
     def __post_init__(self) -> None:
+        if self.gpu_memory_bytes is not None and len(self.gpu_memory_bytes) < self.min_gpus:
+            raise SettingError("min-gpus", "it is more than --gpu-memory lists")
         if self.tls_client_auth and not (self.tls and self.tls.current().ca):
             raise SettingError("tls-client-auth", "it needs --tls-ca")
         if self.etcd_access.tls and any(url.startswith("http:") for url in self.etcd):

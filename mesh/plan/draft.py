@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
-from mesh import blame
+from mesh import blame, gpus
 from mesh.fleet import Fleet, Key, Kind
-from mesh.footprint import footprint
+from mesh.footprint import Sizing
 from mesh.plan import retry
 from mesh.spec import Spec
 from mesh.state import (
@@ -223,22 +223,45 @@ class Draft:
         return need.fits(self.free(node))
 
     def footprint(self, revision: Revision, node: Node) -> Memory:
-        return footprint(self.spec, revision.parts, len(node.capacity.gpu_bytes))
+        return self.sizing(revision, node).memory()
+
+    def sizing(self, revision: Revision, node: Node, room: Memory | None = None) -> Sizing:
+        """For one more copy. If its GPUs are to be chosen, they are the fullest that it fits on,
+        so that others stay whole. `room` is by default what the node has free."""
+        sizing = Sizing.of(self.spec, revision, node)
+        if not (sizing.gpu_sizes and node.binds_gpus and gpus.to_choose(revision)):
+            return sizing
+        need = sizing.on(range(len(sizing.gpu_sizes))).memory()
+        left = (room or self.free(node)) - need
+        at_once, at_best = left - self.fleet.ledger(node.id).unloading, node.capacity - need
+
+        def cost(gpu: int) -> tuple[bool, bool, bool, int]:
+            rest = left.gpu_bytes[gpu]
+            return at_best.gpu_bytes[gpu] < 0, rest < 0, at_once.gpu_bytes[gpu] < 0, abs(rest)
+
+        return sizing.on(gpus.choose(revision, len(sizing.gpu_sizes), cost))
 
     # Changing assignments.
 
-    def assign(self, node: Node, revision: Revision, priority: float = 0.0) -> None:
+    def assign(
+        self, node: Node, revision: Revision, priority: float = 0.0, loaded: Copy | None = None
+    ) -> None:
+        if loaded:
+            sizing = Sizing.of_copy(self.spec, revision, node, loaded)
+        else:
+            sizing = self.sizing(revision, node)
         self.put(
             Assignment(
                 node.id,
                 revision.id,
                 self.ticket(),
                 node.boot,
-                footprint=self.footprint(revision, node),
+                footprint=sizing.memory(),
                 helpers=revision.helpers,
                 priority=priority,
                 assigned_at=self.now,
                 alone=blame.loads_alone(self.status, revision.id),
+                gpus=sizing.chosen,
             )
         )
         self._reserves = True

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
-from mesh import humanize
+from mesh import gpus, humanize
 from mesh.fleet import Slot
+from mesh.footprint import Sizing
 from mesh.plan.draft import Draft
 from mesh.state import Assignment, Intent, Memory, Node, Revision, clashing_helper
 
@@ -72,12 +73,19 @@ def candidates_on(draft: Draft, node: Node) -> Mapping[Slot, Assignment]:
     return ledger.orders if draft.spec.priority > draft.fleet.lowest_priority else ledger.spare
 
 
-def worth_searching(draft: Draft, node: Node, need: Memory) -> bool:
+def worth_searching(
+    draft: Draft, node: Node, need: Memory, revision: Revision | None = None
+) -> bool:
     """Whether there would be room if every copy that might give way did."""
     ledger = draft.fleet.ledger(node.id)
     if draft.spec.priority > draft.fleet.lowest_priority:
         return True
-    return bool(ledger.spare) and need.fits(draft.free(node) + ledger.kept - ledger.pinned)
+    if not ledger.spare:
+        return False
+    room = draft.free(node) + ledger.kept - ledger.pinned
+    if revision and gpus.to_choose(revision):
+        need = draft.sizing(revision, node, room).memory()
+    return need.fits(room)
 
 
 def make_room(
@@ -98,10 +106,12 @@ def make_room(
     due = [victim for victim in candidates if victim.due]
     must = [clash.assignment for clash in clashes(draft, revision, node)]
     free = draft.free(node)
-    if (victims := _fewest(due, must, free - need)) is not None:
+    if need.gpu_bytes and node.binds_gpus and gpus.to_choose(revision):
+        need = _on_cheapest_gpus(Sizing.of(draft.spec, revision, node), revision, candidates, free)
+    if (victims := _fewest(due, must, need.left_of(free))) is not None:
         return Room(victims, free, later=False)
     reachable = sum((victim.assignment.footprint for victim in due), free)
-    return Room(None, reachable, later=_fewest(candidates, must, free - need) is not None)
+    return Room(None, reachable, later=_fewest(candidates, must, need.left_of(free)) is not None)
 
 
 def cost(victims: Sequence[Victim]) -> tuple[float, ...]:
@@ -121,6 +131,24 @@ def carry_out(draft: Draft, victim: Victim) -> None:
     else:
         why = "of lower priority" if victim.tier is Tier.REQUIRED else "surplus"
         draft.evict(victim.model, [assignment], f"{why}, and {draft.name} needs the room")
+
+
+def _on_cheapest_gpus(
+    sizing: Sizing, revision: Revision, candidates: list[Victim], free: Memory
+) -> Memory:
+    """What the copy needs, on the GPUs where room costs the least."""
+    gpu_count, due = len(sizing.gpu_sizes), [victim for victim in candidates if victim.due]
+    left = free - sizing.on(range(gpu_count)).memory()
+
+    def price(gpu: int) -> tuple[float, ...]:
+        if left.gpu_bytes[gpu] >= 0:
+            return 0, left.gpu_bytes[gpu]
+        short = Memory(0, (*[0] * gpu, left.gpu_bytes[gpu]))
+        if victims := _fewest(due, [], short):
+            return 1, *cost(victims)
+        return 2 if _fewest(candidates, [], short) else 3, -left.gpu_bytes[gpu]
+
+    return sizing.on(gpus.choose(revision, gpu_count, price)).memory()
 
 
 def _loss(victim: Victim) -> tuple[int, int, float]:

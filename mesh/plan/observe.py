@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mesh import stalls
 from mesh.fleet import Fleet
-from mesh.footprint import footprint
+from mesh.footprint import Sizing, learnt, revision_of
 from mesh.plan import failures
 from mesh.plan.draft import Act, Draft
 from mesh.state import (
@@ -14,8 +14,10 @@ from mesh.state import (
     Fault,
     Intent,
     Node,
+    Part,
     Phase,
     Problem,
+    Revision,
     Usage,
 )
 
@@ -25,6 +27,9 @@ _CALM_S = 5.0
 
 
 def observe(draft: Draft) -> None:
+    for copy in draft.fleet.copies(draft.name):
+        if copy.corrected:
+            _remember(draft, copy)
     for assignment in draft.status.assignments:
         node = draft.fleet.nodes.get(assignment.node)
         if node is None:
@@ -94,6 +99,8 @@ def _compare(draft: Draft, assignment: Assignment, node: Node, copy: Copy | None
         draft.unload(assignment, "its Triton is down")
     elif node.needs_restart and (copy is None or copy.state is CopyState.STAGING):
         draft.unload(assignment, node.needs_restart)
+    elif copy is None and any(gpu >= len(node.capacity.gpu_bytes) for gpu in assignment.gpus):
+        draft.unload(assignment, "its GPU is gone")
     else:
         if copy and (copy.state, copy.ticket) == (CopyState.READY, assignment.ticket):
             if not assignment.ready_at:
@@ -102,12 +109,24 @@ def _compare(draft: Draft, assignment: Assignment, node: Node, copy: Copy | None
             if assignment.alone and (not draft.status.deaths or failures.steady(draft, assignment)):
                 assignment = replace(assignment, alone=False)
                 failures.acquit(draft, assignment.revision)
-        revision = draft.status.revision(assignment.revision)
-        if parts := (copy and copy.corrected) or (revision and revision.parts):
-            size = footprint(draft.spec, parts, len(node.capacity.gpu_bytes))
-            if size != assignment.footprint:
-                assignment = replace(assignment, footprint=size)
-        draft.put(assignment)
+        draft.put(_resized(draft, assignment, node, copy))
+
+
+def _resized(draft: Draft, assignment: Assignment, node: Node, copy: Copy | None) -> Assignment:
+    revision = draft.status.revision(assignment.revision)
+    if copy is None or copy.state in (CopyState.UNLOADING, CopyState.FAILED):
+        if revision is None:
+            return assignment
+        sizing = Sizing.of(draft.spec, revision, node, assignment.gpus)
+    elif revision := revision_of(copy, draft.status):
+        sizing = Sizing.of_copy(draft.spec, revision, node, copy)
+    else:
+        footprint = assignment.footprint.at_least(copy.reserved)
+        return replace(assignment, footprint=footprint, gpus=copy.gpus)
+    size = sizing.memory()
+    if (size, sizing.chosen) == (assignment.footprint, assignment.gpus):
+        return assignment
+    return replace(assignment, footprint=size, gpus=sizing.chosen)
 
 
 def _check_hung(draft: Draft, assignment: Assignment, copy: Copy) -> None:
@@ -139,21 +158,36 @@ def _does_better(draft: Draft, sibling: Usage, hung: Copy) -> bool:
     return draft.now >= overdue_at
 
 
+def _remember(draft: Draft, copy: Copy) -> None:
+    """What has been measured of one copy sizes all that its revision has, and will have."""
+    if revision := draft.status.revision(copy.revision):
+        _revise(draft, revision, learnt(revision.parts, copy.corrected))
+
+
+def _revise(draft: Draft, revision: Revision, parts: tuple[Part, ...]) -> None:
+    if parts == revision.parts:
+        return
+    if revision is draft.status.target:
+        draft.status = replace(draft.status, target=replace(revision, parts=parts))
+    else:
+        draft.status = replace(draft.status, serving=replace(revision, parts=parts))
+
+
 def _succeeded(draft: Draft, copy: Copy) -> None:
     """A success resets the budget, and what Triton said of the copy sizes those that follow."""
-    status = draft.status
-    revision = status.revision(copy.revision)
+    revision = draft.status.revision(copy.revision)
     if revision is None:
         return
-    learnt = replace(revision, parts=copy.corrected or revision.parts)
-    if revision is status.target:
+    is_target = revision is draft.status.target
+    if copy.corrected:
+        _revise(draft, revision, learnt(copy.corrected, revision.parts))
+    status = draft.status
+    if is_target:
         inspection = None if status.failure else status.inspection
         unreadable = tuple(entry for entry in status.unreadable if entry.node != copy.node)
-        draft.status = replace(
-            status, target=learnt, failure=None, inspection=inspection, unreadable=unreadable
-        )
+        draft.status = replace(status, failure=None, inspection=inspection, unreadable=unreadable)
     else:
-        draft.status = replace(status, serving=learnt, serving_failure=None)
+        draft.status = replace(status, serving_failure=None)
 
 
 def _stray(draft: Draft, copy: Copy) -> None:
@@ -161,7 +195,7 @@ def _stray(draft: Draft, copy: Copy) -> None:
     node = draft.fleet.nodes[copy.node]
     revision = draft.status.revision(copy.revision)
     if revision and copy.state is CopyState.READY:
-        draft.assign(node, revision)
+        draft.assign(node, revision, loaded=copy)
         draft.say(Act.ADOPT, f"adopt {copy.revision} on {node.id}: it is already loaded")
     elif copy.state is not CopyState.FAILED:
         stray = Assignment(node.id, copy.revision, draft.ticket(), node.boot)

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from itertools import chain
 
-from mesh import blame, humanize
+from mesh import blame, gpus, humanize
 from mesh.fleet import Fleet
-from mesh.footprint import arithmetic, gpus_needed
+from mesh.footprint import Sizing
 from mesh.plan import eviction, retry
 from mesh.plan.draft import Draft
 from mesh.plan.eviction import Claim, Victim
@@ -34,6 +35,7 @@ class Rejection(IntEnum):
     HOLDS_IT = auto()
     NEEDS_RESTART = auto()
     LABELS = auto()
+    OUTDATED = auto()  # Its release cannot keep a copy to the GPUs chosen.
     GPUS = auto()
     TOO_SMALL = auto()
     UNREADABLE = auto()
@@ -119,10 +121,22 @@ def could_fit(draft: Draft, revision: Revision) -> NoPlacement | None:
 def accepts(draft: Draft, revision: Revision, node: Node) -> bool:
     """Whether this node can take a copy as it stands."""
     need = draft.footprint(revision, node)
-    rejection = _rejection(draft, revision, node, need, gpus_needed(revision.parts))
+    rejection = _rejection(draft, revision, node, need, gpus_needed(draft, revision))
     if rejection or eviction.clashes(draft, revision, node):
         return False
     return need.fits(draft.free(node)) and not draft.unreadable(node.id)
+
+
+def gpus_needed(draft: Draft, revision: Revision) -> int:
+    """A model that is meant for a GPU waits for one, unless the fleet has none to wait for."""
+    required, preferred = gpus.required(revision), gpus.preferred(draft.spec, revision)
+    if preferred > required:
+        fleet, labels = draft.fleet, set(draft.spec.node_labels)
+        nodes = chain(fleet.nodes.values(), (lapse.node for lapse in fleet.lapsed.values()))
+        if any(node.capacity.gpu_bytes and labels <= set(node.labels) for node in nodes):
+            return preferred
+        draft.needs_room = True  # The answer changes when the first such node joins.
+    return required
 
 
 def summary(draft: Draft, revision: Revision, none: NoPlacement) -> str:
@@ -137,9 +151,11 @@ def summary(draft: Draft, revision: Revision, none: NoPlacement) -> str:
             return "every node that takes copies already has one"
         case Rejection.LABELS:
             return f"no free node has the labels {', '.join(draft.spec.node_labels)}"
+        case Rejection.OUTDATED:
+            return "no free node runs a release that knows the field gpus"
         case Rejection.GPUS:
-            gpus = humanize.count(gpus_needed(revision.parts), "GPU")
-            return f"revision {revision.id} needs a node with {gpus}"
+            count = humanize.count(gpus_needed(draft, revision), "GPU")
+            return f"revision {revision.id} needs a node with {count}"
         case Rejection.TOO_SMALL:
             total, has = _shortfall(draft, revision, node, node.capacity)
             return f"revision {revision.id} needs {total}, and the largest node has {has}"
@@ -171,7 +187,7 @@ def verdict(draft: Draft, revision: Revision, node: Node, search: bool = True) -
     Without `search` it does not work out what could be evicted, which costs by the copy.
     """
     need = draft.footprint(revision, node)
-    match _rejection(draft, revision, node, need, gpus_needed(revision.parts)):
+    match _rejection(draft, revision, node, need, gpus_needed(draft, revision)):
         case Rejection.ABSENT | Rejection.NEEDS_RESTART:
             if node.phase is not Phase.SERVING:
                 return "draining"
@@ -191,9 +207,11 @@ def verdict(draft: Draft, revision: Revision, node: Node, search: bool = True) -
             return f"waits for the first load, to spare {_spanned(draft, revision, node)}"
         case Rejection.LABELS:
             return "lacks " + ", ".join(sorted(set(draft.spec.node_labels) - set(node.labels)))
+        case Rejection.OUTDATED:
+            return "runs a release that does not know the field gpus"
         case Rejection.GPUS:
             has = humanize.count(len(node.capacity.gpu_bytes), "GPU")
-            return f"has {has}, needs {gpus_needed(revision.parts)}"
+            return f"has {has}, needs {gpus_needed(draft, revision)}"
         case Rejection.UNREADABLE:
             return f"cannot read {revision.recipe.source}"
         case Rejection.TOO_SMALL:
@@ -217,17 +235,17 @@ def _survey(
     draft: Draft, revision: Revision, seed: str
 ) -> Iterator[tuple[Node, Memory, Rejection | None]]:
     """Each node, what a copy would take of it, and what stands in the way other than its load."""
-    needs: dict[int, Memory] = {}
-    gpus = gpus_needed(revision.parts)
+    needs: dict[object, Memory] = {}
+    gpu_count, choosing = gpus_needed(draft, revision), gpus.to_choose(revision)
     for node in around(draft.fleet, seed):
-        gpu_count = len(node.capacity.gpu_bytes)
-        if gpu_count not in needs:
-            needs[gpu_count] = draft.footprint(revision, node)
-        yield node, needs[gpu_count], _rejection(draft, revision, node, needs[gpu_count], gpus)
+        kind = node.capacity.gpu_bytes, node.withheld.gpu_bytes
+        if kind not in needs or (choosing and node.capacity.gpu_bytes):
+            needs[kind] = draft.footprint(revision, node)
+        yield node, needs[kind], _rejection(draft, revision, node, needs[kind], gpu_count)
 
 
 def _rejection(
-    draft: Draft, revision: Revision, node: Node, need: Memory, gpus: int
+    draft: Draft, revision: Revision, node: Node, need: Memory, gpu_count: int
 ) -> Rejection | None:
     if not node.takes_copies:
         for_good = node.phase is Phase.SERVING and node.triton_up and not node.restarting
@@ -237,7 +255,9 @@ def _rejection(
             return Rejection.HOLDS_IT
     if draft.spec.node_labels and not set(draft.spec.node_labels) <= set(node.labels):
         return Rejection.LABELS
-    if len(node.capacity.gpu_bytes) < gpus:
+    if revision.recipe.gpus is not None and not node.binds_gpus:
+        return Rejection.OUTDATED
+    if len(node.capacity.gpu_bytes) < gpu_count:
         return Rejection.GPUS
     if not need.fits(node.capacity):
         return Rejection.TOO_SMALL
@@ -302,7 +322,7 @@ def _by_eviction(
     for node, need in sorted(full[start:] + full[:start], key=lambda n: n[0].id not in holders):
         if len(placements) == _NODES_SEARCHED_FOR_VICTIMS:
             break
-        if node.id in holders or eviction.worth_searching(draft, node, need):
+        if node.id in holders or eviction.worth_searching(draft, node, need, revision):
             if searched >= _COPIES_SEARCHED_FOR_VICTIMS:
                 rejected[Rejection.SOON].append(node)
                 break
@@ -333,16 +353,23 @@ def _closest(rejected: Rejected) -> NoPlacement:
 
 def _needs(draft: Draft, revision: Revision, node: Node) -> str:
     """The sums for the GPU that a copy takes most of, if any, and for the host."""
-    on_gpus = draft.footprint(revision, node).gpu_bytes
+    sizing = draft.sizing(revision, node, node.capacity)
+    on_gpus = sizing.memory().gpu_bytes
     resources = (on_gpus.index(max(on_gpus)), None) if on_gpus else (None,)
-    gpu_count = len(node.capacity.gpu_bytes)
-    return " with ".join(arithmetic(draft.spec, revision.parts, gpu_count, r) for r in resources)
+    return " with ".join(_sum(sizing, resource) for resource in resources)
 
 
 def _shortfall(draft: Draft, revision: Revision, node: Node, room: Memory) -> tuple[str, str]:
     """The sum for the resource that `room` is short of, and how much of it there is."""
-    gpu_count = len(node.capacity.gpu_bytes)
-    left = room - draft.footprint(revision, node)
+    sizing = draft.sizing(revision, node, room)
+    left = sizing.memory().left_of(room)
     gpu = next((index for index, rest in enumerate(left.gpu_bytes) if rest < 0), None)
     has = room.host_bytes if gpu is None else room.gpu_bytes[gpu]
-    return arithmetic(draft.spec, revision.parts, gpu_count, gpu), humanize.size(max(has, 0))
+    return _sum(sizing, gpu), humanize.size(max(has, 0))
+
+
+def _sum(sizing: Sizing, gpu: int | None) -> str:
+    if gpu not in sizing.chosen:
+        return sizing.arithmetic(gpu)
+    count = len(sizing.chosen)
+    return sizing.arithmetic(gpu, "one GPU" if count == 1 else f"each of {count} GPUs")

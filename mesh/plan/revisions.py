@@ -6,15 +6,19 @@ revision, is noticed without anything being downloaded.
 
 from dataclasses import replace
 
+from mesh import backends
+from mesh.footprint import learnt
 from mesh.plan import retry
 from mesh.plan.draft import Act, Draft
 from mesh.plan.failures import record_failure
 from mesh.plan.placement import around
 from mesh.state import (
+    Engine,
     Fault,
     Finding,
     Inspection,
     Node,
+    Part,
     Phase,
     Revision,
     Status,
@@ -34,6 +38,9 @@ def follow_spec(draft: Draft) -> None:
             last_ticket=status.last_ticket,
         )
     if status.generation == spec.generation:
+        # A planner of the first release has answered it without the field.
+        if status.target and status.target.recipe.gpus != spec.recipe.gpus:
+            _aim_at(draft, None)
         return
     draft.status = replace(
         status,
@@ -74,7 +81,7 @@ def inspect(draft: Draft) -> None:
 def _inspection_due(draft: Draft) -> bool:
     failure = draft.status.failure
     if failure is None or failure.next_try_at == 0:
-        return draft.status.target is None
+        return draft.status.target is None or _half_read(draft)
     if retry.spent(failure, draft.spec.retry):
         return retry.earned(failure, draft.spec.retry, draft.fleet.usage(draft.name))
     target = draft.status.target
@@ -86,6 +93,15 @@ def _inspection_due(draft: Draft) -> bool:
     return True
 
 
+def _half_read(draft: Draft) -> bool:
+    """Whether the target's engine is unknown, and a node could now read its settings."""
+    status, nodes = draft.status, draft.fleet.nodes.values()
+    parts = status.target.parts if status.target and not status.failure else ()
+    return any(map(backends.unread, parts)) and any(
+        node.binds_gpus and node.phase is Phase.SERVING for node in nodes
+    )
+
+
 def _ask(draft: Draft) -> None:
     status = draft.status
     node = _inspector(draft)
@@ -93,7 +109,7 @@ def _ask(draft: Draft) -> None:
         draft.status = replace(status, inspection=None)
         draft.needs_room = True
         return
-    known = status.target.digest if status.target else ""
+    known = status.target.digest if status.target and not _half_read(draft) else ""
     inspection = Inspection(node.id, draft.ticket(), draft.spec.recipe, known)
     draft.status = replace(draft.status, inspection=inspection)
     draft.say(Act.INSPECT, f"inspect {draft.spec.recipe.source} on {node.id}")
@@ -102,6 +118,8 @@ def _ask(draft: Draft) -> None:
 def _inspector(draft: Draft) -> Node | None:
     status = draft.status
     unreadable = {entry.node for entry in status.unreadable if draft.unreadable(entry.node)}
+    if draft.spec.recipe.gpus is not None or _half_read(draft):
+        unreadable |= {node.id for node in draft.fleet.nodes.values() if not node.binds_gpus}
     failed_on = status.failure.nodes if status.failure else ()
     # If one node sees other files than the rest, asking the first witness again keeps the
     # model from swinging between the two.
@@ -125,14 +143,20 @@ def _inspector(draft: Draft) -> Node | None:
 
 def _take(draft: Draft, finding: Finding) -> None:
     status, failure = draft.status, draft.status.failure
+    if finding.problem and finding.problem.fault is Fault.UNREADABLE:
+        # One try asks every node in turn, since the path may be mounted on only one.
+        draft.note_unreadable(draft.fleet.nodes[finding.node])
+        if _inspector(draft):
+            _ask(draft)
+            return
+        draft.status = replace(draft.status, unreadable=())
+    if status.target and _half_read(draft):
+        # Nobody has asked for a change, so files that are gone or different are not acted on.
+        read = finding.parts if finding.digest == status.target.digest else ()
+        parts = _with_engines(learnt(status.target.parts, read or status.target.parts))
+        draft.status = replace(draft.status, target=replace(status.target, parts=parts))
+        return
     if finding.problem:
-        if finding.problem.fault is Fault.UNREADABLE:
-            # One try asks every node in turn, since the path may be mounted on only one.
-            draft.note_unreadable(draft.fleet.nodes[finding.node])
-            if _inspector(draft):
-                _ask(draft)
-                return
-            draft.status = replace(draft.status, unreadable=())
         record_failure(draft, "", finding.node, finding.problem)
         return
 
@@ -154,6 +178,11 @@ def _take(draft: Draft, finding: Finding) -> None:
     )
     if status.current:
         draft.say(Act.ROLLOUT, f"roll out {found}" + (f": {note}" if note else ""))
+
+
+def _with_engines(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+    """The backend's defaults stand in for settings that cannot be read."""
+    return tuple(replace(p, engine=Engine()) if backends.unread(p) else p for p in parts)
 
 
 def _aim_at(draft: Draft, revision: Revision | None) -> None:

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from mesh import humanize
-from mesh.footprint import instances
+from mesh import backends, humanize
+from mesh.footprint import Sizing
 from mesh.plan.draft import Act, Draft
 
 
@@ -56,11 +56,14 @@ def _in_demand(draft: Draft) -> bool:
 
 
 def _per_copy(draft: Draft) -> float:
-    """By default, enough to keep every instance busy with as many again queued."""
+    """By default, enough to keep every instance busy with as many again queued. A request that
+    queues at a language model waits for a whole generation, so there it is one batch."""
     revision = draft.status.current or draft.status.target
     if draft.spec.concurrency or revision is None:
         return draft.spec.concurrency or math.inf
-    nodes = [draft.fleet.nodes[a.node] for a in draft.live() if a.node in draft.fleet.nodes]
-    gpu_count = len(nodes[0].capacity.gpu_bytes) if nodes else 0
-    slots = (instances(draft.spec, p, gpu_count).total * p.batch for p in revision.parts)
-    return 2.0 * min(filter(None, slots), default=1)
+    sizing = Sizing(draft.spec, revision.parts, ())
+    if held := next((a for a in draft.live() if a.node in draft.fleet.nodes), None):
+        sizing = Sizing.of(draft.spec, revision, draft.fleet.nodes[held.node], held.gpus)
+    counts = sizing.counts()
+    batches = [n * engine.batch for part, n in counts if (engine := backends.engine_of(part))]
+    return min(batches or [2 * n * part.batch for part, n in counts], default=2)

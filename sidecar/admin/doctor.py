@@ -6,10 +6,11 @@ from collections.abc import Awaitable
 
 from mesh import humanize
 from mesh.spec import Recipe, Spec
-from mesh.state import Node
+from mesh.state import NO_MEMORY, Node
 from sidecar.calls.errors import CallError
 from sidecar.etcd.client import EtcdError
 from sidecar.front.links import Peers
+from sidecar.node.gpu_watch import GpuWatch
 from sidecar.pb import admin_pb2 as pb
 from sidecar.records.follower import Follower
 from sidecar.records.membership import Membership
@@ -37,10 +38,11 @@ class Doctor:
         repository: Repository,
         peers: Peers,
         storage: Storage,
+        gpus: GpuWatch,
     ) -> None:
         self._follower, self._view, self._membership = follower, follower.view, membership
         self._triton, self._repository = triton, repository
-        self._peers, self._storage = peers, storage
+        self._peers, self._storage, self._gpus = peers, storage, gpus
 
     async def examine(self) -> list[pb.Check]:
         fleet = self._view.fleet
@@ -51,6 +53,8 @@ class Doctor:
         return await asyncio.gather(
             _check("etcd", self._etcd()),
             _check("Triton", self._own_triton()),
+            _check("GPUs", self._own_gpus()),
+            _check("memory", self._memory()),
             _check("disk", self._disk()),
             *(_check(f"peer {node.id}", self._peer(node)) for node in peers),
             *(
@@ -91,6 +95,35 @@ class Doctor:
             raise _CheckFailed(error) from None
         _check_stuck(self._membership.node)
         return f"in explicit mode, and serves {self._repository.root}"
+
+    async def _own_gpus(self) -> str:
+        gpus = self._gpus
+        await gpus.read()
+        remedy = "Check that Triton sees its GPUs and logs no DCGM error, and --triton-metrics. "
+        if gpus.missing or (gpus.trouble and gpus.gauge_count and not gpus.declared):
+            raise _CheckFailed(gpus.missing or gpus.trouble, remedy + "Or set --gpu-memory.")
+        if not gpus.capacity:
+            return f"none are known: {gpus.trouble}" if gpus.trouble else "none"
+        sizes = ", ".join(map(humanize.size, gpus.capacity))
+        if gpus.trouble or gpus.gauge_count != len(gpus.capacity):
+            why = gpus.trouble or f"Triton's metrics show {humanize.count(gpus.gauge_count, 'GPU')}"
+            return f"{sizes} from --gpu-memory; their use is not measured, as {why}"
+        return f"{sizes} for models"
+
+    async def _memory(self) -> str:
+        node = self._membership.node
+        if node.withheld != NO_MEMORY:
+            amounts = {f"on GPU {gpu}": size for gpu, size in enumerate(node.withheld.gpu_bytes)}
+            amounts = {"on the host": node.withheld.host_bytes, **amounts}
+            listed = ", ".join(f"{humanize.size(n)} {where}" for where, n in amounts.items() if n)
+            remedy = "Restart Triton. If a model grows as it serves, declare its full size."
+            raise _CheckFailed(f"in use, and accounted for by no copy: {listed}", remedy)
+        if node.unmeasured:
+            return (
+                "not measured on the host, as Triton's processes cannot be seen from here; "
+                "share a process namespace with Triton"
+            )
+        return "all that is in use is accounted for" if node.triton_up else "Triton is not up"
 
     async def _disk(self) -> str:
         free_bytes = shutil.disk_usage(self._repository.root).free

@@ -3,6 +3,7 @@
 from mesh import humanize
 from mesh.changes import canary_held, state_of
 from mesh.fleet import Fleet
+from mesh.footprint import sizing_in
 from mesh.plan import retry
 from mesh.spec import Spec
 from mesh.state import NO_MEMORY, Copy, Failure, Intent, Node, Phase, Status
@@ -46,13 +47,15 @@ def _copies(fleet: Fleet, status: Status) -> list[pb.CopyReport]:
 
 
 def _copy(fleet: Fleet, status: Status, copy: Copy) -> pb.CopyReport:
-    order = status.assignment(copy.node, copy.revision)
+    order, sizing = status.assignment(copy.node, copy.revision), sizing_in(fleet, copy)
     return pb.CopyReport(
         node=copy.node,
         revision=copy.revision,
         state=copy.shown,
         reserved_bytes=copy.reserved.host_bytes,
         reserved_gpu_bytes=copy.reserved.gpu_bytes,
+        memory_basis=sizing.basis() if sizing else None,
+        gpu_memory_basis=sizing.gpu_basis() if sizing else None,
         leaving=fleet.nodes[copy.node].phase is not Phase.SERVING
         or (order is not None and order.intent is not Intent.KEEP),
     )
@@ -90,4 +93,7 @@ def _node(fleet: Fleet, node: Node, phase: str, planner: str) -> pb.NodeReport:
         needs_restart=node.needs_restart,
         restarting=node.restarting,
         stuck=node.stuck,
+        withheld_bytes=node.withheld.host_bytes,
+        withheld_gpu_bytes=node.withheld.gpu_bytes,
+        unmeasured=node.unmeasured,
     )

@@ -176,7 +176,7 @@ class Admin:
         self._require([request.model])
         found = explain(self._fleet, request.model, time.time(), self._policy)
         lines = [pb.ExplainResponse.Line(node=node, text=text) for node, text in found.nodes]
-        return pb.ExplainResponse(headline=found.headline, nodes=lines)
+        return pb.ExplainResponse(headline=found.headline, nodes=lines, notes=found.notes)
 
     def _require(self, models: Iterable[str]) -> None:
         for model in models:

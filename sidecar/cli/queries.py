@@ -57,6 +57,8 @@ def explain(model: Model, server: Server = DEFAULT_SERVER) -> None:
         explanation = client.explain(model)
     say(explanation.headline)
     table(((line.node, line.text) for line in explanation.nodes), indent="  ")
+    for note in explanation.notes:
+        say(note)
 
 
 def events(
@@ -75,7 +77,7 @@ def events(
 
 
 def doctor(server: Server = DEFAULT_SERVER) -> None:
-    """Check etcd, Triton, peers and storage as the node at --server finds them."""
+    """Check etcd, Triton, GPUs, peers and storage as the node at --server finds them."""
     with connected(server) as client:
         checks = client.diagnose()
     rows = []
@@ -127,8 +129,13 @@ def _model(report: pb.ModelReport) -> tuple[str, ...]:
 
 def _copy(copy: pb.CopyReport) -> tuple[str, ...]:
     state = f"{copy.state}, leaving" if copy.leaving and copy.state == "ready" else copy.state
-    gpus = ", ".join(map(humanize.size, copy.reserved_gpu_bytes)) or "-"
-    return copy.node, copy.revision, state, humanize.size(copy.reserved_bytes), gpus
+    memory = f"{humanize.size(copy.reserved_bytes)} {copy.memory_basis}"
+    gpus = f"{_on_gpus(copy.reserved_gpu_bytes)} {copy.gpu_memory_basis}"
+    return copy.node, copy.revision, state, memory.strip(), gpus.strip() or "-"
+
+
+def _on_gpus(sizes: Sequence[int]) -> str:
+    return ", ".join(f"{humanize.size(size)} on GPU {i}" for i, size in enumerate(sizes) if size)
 
 
 def _node(node: pb.NodeReport) -> tuple[str, ...]:
@@ -138,6 +145,10 @@ def _node(node: pb.NodeReport) -> tuple[str, ...]:
     notes += [f"needs a restart: {node.needs_restart}"] * bool(node.needs_restart)
     notes += ["restarting Triton"] * node.restarting
     notes += [f"stuck in Triton: {', '.join(node.stuck)}"] * bool(node.stuck)
+    on_host = humanize.size(node.withheld_bytes) if node.withheld_bytes else ""
+    withheld = (on_host, _on_gpus(node.withheld_gpu_bytes))
+    notes += [f"{amount} withheld" for amount in withheld if amount]
+    notes += ["host memory is not measured"] * node.unmeasured
     return (
         node.id,
         node.address,

@@ -12,6 +12,7 @@ from sidecar.storage import check_source
 MAX_NAME_LENGTH = 128
 MAX_COUNT = 1_000_000
 _MAX_PRIORITY = 10**9
+_MAX_GPUS = 64
 MAX_BACKOFF_S = 365 * 86400.0
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
@@ -31,6 +32,7 @@ def flaws(spec: Spec) -> Iterator[Flaw]:
     yield from _helpers(spec.recipe.helpers)
     yield from _within(("memory",), spec.memory_bytes, 0, units.MAX_SIZE_BYTES)
     yield from _within(("gpu_memory",), spec.gpu_memory_bytes, 0, units.MAX_SIZE_BYTES)
+    yield from _gpus(spec)
     yield from _copies(spec)
     yield from _within(("priority",), spec.priority, -_MAX_PRIORITY, _MAX_PRIORITY)
     yield from _labels(spec.node_labels)
@@ -86,6 +88,12 @@ def _helpers(helpers: tuple[str, ...]) -> Iterator[Flaw]:
         else:
             yield from _name(("helpers", index), helper)
         seen.add(helper)
+
+
+def _gpus(spec: Spec) -> Iterator[Flaw]:
+    yield from _within(("gpus",), spec.recipe.gpus or 0, 0, _MAX_GPUS)
+    if spec.recipe.gpus == 0 and spec.gpu_memory_bytes:
+        yield Flaw(("gpus",), "0 says that it needs no GPU, but gpu_memory is set. Remove one.")
 
 
 def _copies(spec: Spec) -> Iterator[Flaw]:

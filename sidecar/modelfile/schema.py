@@ -38,6 +38,14 @@ def _limit(text: str) -> int:
     return number
 
 
+def _gpus(text: str) -> int:
+    if not _WHOLE.fullmatch(text.strip()):
+        raise ValueError(
+            f"{shown(text)} is not a number of GPUs. Write it like 1; the mesh picks which."
+        )
+    return _whole(text)
+
+
 def _number(text: str) -> float:
     try:
         return float(text)
@@ -154,11 +162,12 @@ class Model(Section):
     rollout: Rollout = Rollout()
     unloaded: Annotated[bool, _scalar(_truth, "true")] = False
     priority: Whole = DEFAULT.priority
+    gpus: Annotated[int | None, _scalar(_gpus, "1")] = None
 
     def spec(self) -> Spec:
         return Spec(
             name=self.name,
-            recipe=Recipe(self.source, self.storage_key, self.helpers),
+            recipe=Recipe(self.source, self.storage_key, self.helpers, gpus=self.gpus),
             memory_bytes=self.memory,
             gpu_memory_bytes=self.gpu_memory,
             min_copies=self.copies.min,

@@ -47,6 +47,7 @@ def _fields(spec: Spec) -> dict[str, object]:
         "owner": spec.owner,
         "memory": _size(spec.memory_bytes),
         "gpu_memory": _size(spec.gpu_memory_bytes),
+        "gpus": spec.recipe.gpus,
         "copies": {"min": spec.min_copies, "max": spec.max_copies, "concurrency": concurrency},
         "node_labels": dict(label.split("=", 1) for label in spec.node_labels),
         "priority": spec.priority,

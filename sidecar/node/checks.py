@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from mesh import backends
 from mesh.state import Revision, Role
 from mesh.traffic.diagnosis import Evidence
 from sidecar.triton.control import Loaded, Triton, TritonAway, TritonError
@@ -45,7 +46,9 @@ class CopyChecks:
         self._asking = asyncio.Lock()
         self._asked_at, self._serving = 0.0, Evidence()
         self._queue_limit: int | None = None
-        self._unexplained = {name: 0 for name, p in self._parts.items() if p.backend == "python"}
+        self._unexplained = {
+            name: 0 for name, p in self._parts.items() if backends.of(p).own_process
+        }
 
     @property
     def progress(self) -> int:
@@ -114,6 +117,10 @@ class CopyChecks:
                 if not await self._triton.ready(name):
                     return True
         return False
+
+    async def all_ready(self) -> bool:
+        """Triton asks each Python instance, and gives it 5 s."""
+        return all([await self._triton.ready(name) for name in self._unexplained])
 
     async def disregard_history(self) -> None:
         """For a copy that has served under an earlier sidecar."""

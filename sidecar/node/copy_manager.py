@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from mesh import node as rules
 from mesh.fleet import Slot, key_of
-from mesh.footprint import footprint
+from mesh.footprint import Sizing
 from mesh.notices import ModelNotice, NodeChanged, SpecChanged, StatusChanged
 from mesh.spec import Spec
 from mesh.state import Copy, CopyState, Part, Revision
@@ -15,7 +15,9 @@ from mesh.traffic.diagnosis import WITHDRAWALS, Verdict
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import log
 from sidecar.base.metrics import Metrics
+from sidecar.node.gpu_watch import GpuWatch
 from sidecar.node.local_copy import CopyDependencies, LocalCopy
+from sidecar.node.memory_watch import MemoryWatch, Premises
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
 from sidecar.storage import Storage
@@ -34,6 +36,7 @@ class CopyManager:
         storage: Storage,
         triton: Triton,
         metrics: Metrics,
+        gpus: GpuWatch,
         *,
         max_loads: int,
         load_timeout_s: float,
@@ -41,7 +44,9 @@ class CopyManager:
     ) -> None:
         self.local_copies: dict[Slot, LocalCopy] = {}
         self.changed = Pulse()
-        self._capacity = membership.node.capacity
+        premises = Premises(lambda: [*self._everything()], self._sizing, self._describe)
+        host_bytes = membership.node.capacity.host_bytes
+        self.memory = MemoryWatch(host_bytes, gpus, repository.root, premises)
         self._left_behind: set[LocalCopy] = set()  # Reported gone, though Triton still has them.
         self._view, self._membership = view, membership
         self._max_loads, self._disk_cache_bytes = max_loads, disk_cache_bytes
@@ -50,6 +55,7 @@ class CopyManager:
             storage,
             triton,
             Loader(triton),
+            self.memory,
             metrics,
             load_timeout_s,
             report=self._report,
@@ -77,13 +83,10 @@ class CopyManager:
     def held(self) -> dict[Slot, Copy]:
         return {slot: local.copy for slot, local in self.local_copies.items()}
 
-    def set_gpus(self, gpu_bytes: tuple[int, ...]) -> None:
-        self._capacity = replace(self._capacity, gpu_bytes=gpu_bytes)
-        self._describe()
-
     def triton_lost(self, cause: str) -> None:
-        for local in (*self.local_copies.values(), *self._left_behind):
+        for local in self._everything():
             local.triton_lost(cause)
+        self.memory.start_afresh()
 
     async def await_losses_noted(self, timeout_s: float) -> None:
         """The planner answers a lost copy with an order to unload. A copy that turns out to be
@@ -98,24 +101,31 @@ class CopyManager:
 
     async def adopt(self, index: Mapping[str, Loaded | None]) -> None:
         """Take over what Triton holds from before. The planner says whether it stays."""
+        self._describe()
         found = []
         for (model, _), staged in list(self._dependencies.repository.staged.items()):
             revision = staged.revision
             states = [index.get(triton_name(model, revision, part)) for part in revision.parts]
             if states[0]:
                 whole = all(state is Loaded.READY for state in states)
-                corrected = await self._correct(model, revision) if whole else ()
-                found.append((model, revision, whole, Loaded.LOADING in states, corrected))
+                copy = Copy(
+                    model,
+                    revision.id,
+                    self._membership.node.id,
+                    CopyState.READY if whole else CopyState.UNLOADING,
+                    helpers=revision.helpers,
+                    served=whole,
+                    still_loading=Loaded.LOADING in states,
+                    gpus=staged.gpus,
+                )
+                corrected = await self._correct(copy, revision) if whole else ()
+                found.append((replace(copy, corrected=corrected), revision))
 
-        node = self._membership.node
-        for model, revision, whole, loading, corrected in found:
-            parts, gpu_count = corrected or revision.parts, len(node.capacity.gpu_bytes)
-            size = footprint(self._spec(model, revision), parts, gpu_count)
-            state = CopyState.READY if whole else CopyState.UNLOADING
+        for copy, revision in found:
+            model, state = copy.model, copy.state
             log.info("found a copy in Triton", model=model, revision=revision.id, state=state)
             self._dependencies.loader.claim(model, revision)
-            copy = Copy(model, revision.id, node.id, state, 0, size, revision.helpers, whole)
-            self._start(replace(copy, corrected=corrected, still_loading=loading), revision)
+            self._start(replace(copy, reserved=self._sizing(copy, revision).memory()), revision)
 
     def audit(self, ready: list[LocalCopy], index: Mapping[str, Loaded | None]) -> None:
         """Withdraw copies that were `ready` before the index was asked for, and are not in it."""
@@ -140,11 +150,20 @@ class CopyManager:
         if notice.node == me or self._view.fleet.ledger(me).loading_alone:
             self._stale.set()  # A suspect's load depends on other nodes too.
 
+    def _everything(self) -> list[LocalCopy]:
+        return list(dict.fromkeys((*self.local_copies.values(), *self._left_behind)))
+
     def _describe(self) -> None:
-        before = self._membership.node
-        everything = {*self.local_copies.values(), *self._left_behind}
-        stuck = [local.stuck for local in everything if local.stuck]
-        node = rules.burdened(before, self._capacity, stuck, self._max_loads)
+        before, memory, account = self._membership.node, self.memory, self.memory.account
+        stuck = [local.stuck for local in self._everything() if local.stuck]
+        node = rules.burdened(
+            replace(before, unmeasured=memory.unmeasured),
+            memory.whole,
+            stuck,
+            self._max_loads,
+            account.unaccounted,
+            account.leaked,
+        )
         if node.needs_restart and not before.needs_restart:
             log.error("this node needs a new Triton", cause=node.needs_restart)
         if node != before:
@@ -234,14 +253,16 @@ class CopyManager:
                     log.warning("cannot clean up the model folder", cause=str(error))
             await asyncio.sleep(0.5)
 
-    async def _correct(self, model: str, revision: Revision) -> tuple[Part, ...]:
-        gpu_count = len(self._membership.node.capacity.gpu_bytes)
-        return await self._dependencies.loader.corrected(
-            self._spec(model, revision), revision, gpu_count
-        )
+    async def _correct(self, copy: Copy, revision: Revision) -> tuple[Part, ...]:
+        return await self._dependencies.loader.corrected(self._sizing(copy, revision), revision)
 
-    def _spec(self, model: str, revision: Revision) -> Spec:
-        return self._view.fleet.specs.get(model) or Spec(model, revision.recipe)
+    def _sizing(self, copy: Copy, revision: Revision) -> Sizing:
+        """With all that the mesh has learnt of the revision since the copy began."""
+        fleet = self._view.fleet
+        spec = fleet.specs.get(copy.model) or Spec(copy.model, revision.recipe)
+        if status := fleet.status(copy.model):
+            revision = status.revision(revision.id) or revision
+        return Sizing.of_copy(spec, revision, self._membership.node, copy)
 
 
 def _slot(local: LocalCopy) -> Slot:

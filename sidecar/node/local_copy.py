@@ -17,6 +17,7 @@ from sidecar.base.log import log
 from sidecar.base.metrics import Metrics
 from sidecar.calls.wire import name_field
 from sidecar.node.checks import CopyChecks
+from sidecar.node.memory_watch import MemoryWatch
 from sidecar.node.sequences import OpenSequences
 from sidecar.storage import SourceError, Storage
 from sidecar.triton.control import Triton, TritonAway, TritonError
@@ -38,12 +39,13 @@ class CopyDependencies:
     storage: Storage
     triton: Triton
     loader: Loader
+    memory: MemoryWatch
     metrics: Metrics
     load_timeout_s: float
     report: Callable[["LocalCopy"], None]
     retire: Callable[["LocalCopy"], None]
     reported: Callable[[], Awaitable[None]]
-    correct: Callable[[str, Revision], Awaitable[tuple[Part, ...]]]
+    correct: Callable[[Copy, Revision], Awaitable[tuple[Part, ...]]]
 
 
 class LocalCopy:
@@ -126,7 +128,7 @@ class LocalCopy:
 
     async def live(self) -> None:
         """Returns once nothing of the copy is left in Triton."""
-        load = None
+        load, memory = None, self._dependencies.memory
         try:
             if self._is(CopyState.READY):  # Adopted.
                 await self._unless(lambda: self._triton_gone, self.checks.disregard_history())
@@ -137,15 +139,23 @@ class LocalCopy:
             if self._is(CopyState.LOADING):
                 load = asyncio.create_task(self._load())
                 await self._await_load()
-            await self._serve()
+            async with asyncio.TaskGroup() as tasks:
+                if load and self._is(CopyState.READY):
+                    tasks.create_task(self._unless(self._leaving, memory.measure_load(self)))
+                await self._serve()
+            memory.unload_begins(self)
             await self._unless(lambda: self._triton_gone, self._unload(load))
         finally:
+            memory.is_gone(self)
             self._dependencies.loader.disclaim(self.copy.model, self.revision)
             if load:
                 load.cancel()
 
     def _is(self, state: CopyState) -> bool:
         return self.copy.state is state
+
+    def _leaving(self) -> bool:
+        return self._is(CopyState.UNLOADING)
 
     def _learn(self, copy: Copy) -> None:
         parts = copy.corrected or self.revision.parts
@@ -159,9 +169,6 @@ class LocalCopy:
         return verdict
 
     async def _serve(self) -> None:
-        def leaving() -> bool:
-            return self._is(CopyState.UNLOADING)
-
         async def check_process() -> None:
             reported, waited_s = self._deaths_reported, self._longest_wait_s
             self._longest_wait_s = 0.0
@@ -169,16 +176,16 @@ class LocalCopy:
             self._conclude(Suspicion.PROCESS_DIED, Evidence(process_died=died))
             self._deaths_checked = reported
 
-        while not leaving():
+        while not self._leaving():
             if self._deaths_reported > self._deaths_checked:
-                await self._unless(leaving, check_process())
+                await self._unless(self._leaving, check_process())
             else:
                 await self._changed.wait()
 
     async def _stage(self) -> None:
         dependencies = self._dependencies
         staging = dependencies.repository.stage(
-            self.copy.model, self.revision, dependencies.storage
+            self.copy.model, self.revision, dependencies.storage, self.copy.gpus
         )
         timer = asyncio.get_running_loop().call_later(
             SLOW_DOWNLOAD_S, lambda: self.become(replace(self.copy, slow=True))
@@ -198,9 +205,12 @@ class LocalCopy:
             await dependencies.reported()
 
     async def _load(self) -> None:
+        dependencies, revision = self._dependencies, self.revision
         try:
-            await self._dependencies.loader.load(self.copy.model, self.revision)
-            corrected = await self._dependencies.correct(self.copy.model, self.revision)
+            await dependencies.memory.load_begins(self)
+            await dependencies.loader.load(self.copy.model, revision)
+            corrected = await dependencies.correct(self.copy, revision)
+            parts = await dependencies.memory.loaded(self, corrected or revision.parts)
         except TritonAway as error:
             # The planner must not hear of this while it still counts on the copies that died too.
             await self._changed.until(lambda: self._triton_gone, _WATCHDOG_S)
@@ -213,6 +223,7 @@ class LocalCopy:
             self.fail(Fault.ERROR, repr(error))
         else:
             if self._is(CopyState.LOADING):
+                corrected = parts if parts != revision.parts else ()
                 self.become(replace(moved(self.copy, CopyState.READY), corrected=corrected))
 
     def _explain(self, cause: str) -> str:
@@ -259,6 +270,8 @@ class LocalCopy:
             await self._unless(lambda: self._superseded, self._unload_from_triton())
         finally:
             overdue.cancel()
+        if load or self.copy.served:
+            await self._dependencies.memory.unloaded(self)
         await self._changed.until(lambda: not self._superseded)  # Then only Triton's end frees it.
 
     async def _unload_from_triton(self) -> None:

@@ -15,6 +15,7 @@ from sidecar.node.local_copy import LocalCopy
 from sidecar.triton.control import TritonError
 
 _TICK_S = 0.25
+_READY_EVERY_S = 2.0  # Or longer, as only one copy is asked in a tick.
 
 
 @dataclass(slots=True)
@@ -30,12 +31,39 @@ class StallWatch:
     def __init__(self, copies: CopyManager, hung_after_s: float, longest_s: float) -> None:
         self._copies, self._hung_after_s, self._longest_s = copies, hung_after_s, longest_s
         self._quiet: dict[LocalCopy, _Quiet] = {}
+        self._unready_since: dict[LocalCopy, float] = {}
 
     async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._watch_answers())
+            tasks.create_task(self._watch_readiness())
+
+    async def _watch_readiness(self) -> None:
+        while True:
+            await asyncio.sleep(_READY_EVERY_S)
+            ready = [c for c in self._copies.local_copies.values() if _is_ready(c)]
+            self._unready_since = {c: at for c, at in self._unready_since.items() if c in ready}
+            for local in filter(_is_ready, ready):
+                with suppress(TritonError):
+                    self._note_readiness(local, await local.checks.all_ready())
+                await asyncio.sleep(_TICK_S)
+
+    def _note_readiness(self, local: LocalCopy, ready: bool) -> None:
+        if not _is_ready(local):
+            return
+        if not ready:
+            unready_s = time.time() - self._unready_since.setdefault(local, time.time())
+            _report(local, stalls.health_when_unready(unready_s, self._hung_after_s))
+        elif self._unready_since.pop(local, None):
+            _report(local, Health.ANSWERING)
+
+    async def _watch_answers(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
             before, self._quiet = self._quiet, {}
             for local in list(filter(_worth_watching, self._copies.local_copies.values())):
+                if local in self._unready_since:
+                    continue
                 quiet, progress = before.get(local), local.checks.progress
                 if quiet is None or quiet.progress != progress:
                     quiet = _Quiet(progress, time.time())
@@ -62,6 +90,10 @@ class StallWatch:
         )
         if checks.progress == quiet.progress:
             _report(local, stalls.health(silence, usual_s, self._hung_after_s, self._longest_s))
+
+
+def _is_ready(local: LocalCopy) -> bool:
+    return local.copy.state is CopyState.READY
 
 
 def _worth_watching(local: LocalCopy) -> bool:

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mesh.state import CopyState
-from sidecar.base.address import Address
 from sidecar.base.log import ThrottledLog, log
 from sidecar.node.copy_manager import CopyManager
 from sidecar.records.membership import Membership
@@ -28,15 +27,11 @@ class Watchdog:
         membership: Membership,
         copies: CopyManager,
         sever: Callable[[], Awaitable[None]],
-        gpu_memory_bytes: tuple[int, ...] | None,
-        triton_metrics: Address,
     ) -> None:
-        """Without `gpu_memory_bytes`, the GPUs are found in Triton's metrics."""
         self._sever = sever
         self.trouble = ThrottledLog("Triton")
         self.triton_version = ""
         self._triton, self._repository = triton, repository
-        self._gpu_memory_bytes, self._triton_metrics = gpu_memory_bytes, triton_metrics
         self._membership, self._copies = membership, copies
 
     async def run(self) -> None:
@@ -47,25 +42,23 @@ class Watchdog:
                     tasks.create_task(self._probe())
                     tasks.create_task(self._probe_when_disconnected())
                     tasks.create_task(self._audit())
+                    tasks.create_task(self._copies.memory.run())
             except* (TritonError, OSError) as errors:
                 await self._lost(str(errors.exceptions[0]))
             await asyncio.sleep(_PROBE_EVERY_S)
 
     async def _connect(self) -> None:
-        triton = self._triton
+        triton, memory = self._triton, self._copies.memory
         await triton.probe(_HUNG_AFTER_S)
         await setup.verify(triton, self._repository)
         self.triton_version = (await triton.server_metadata()).version
-        gpus = self._gpu_memory_bytes
-        if gpus is None:
-            gpus = await setup.gpu_capacity(self._triton_metrics)
+        await memory.gpus.learn()
         await self._copies.await_losses_noted(timeout_s=2)
-        index = await triton.index()
-        self._copies.set_gpus(gpus)
-        await self._copies.adopt(index)
+        await self._copies.adopt(await triton.index())
+        await memory.read(in_passing=True)
         self._membership.describe(replace(self._membership.node, triton_up=True))
         self.trouble.clear()
-        log.info("Triton is up", version=self.triton_version, gpus=len(gpus))
+        log.info("Triton is up", version=self.triton_version, gpus=len(memory.gpus.capacity))
 
     async def _probe(self) -> None:
         while True:

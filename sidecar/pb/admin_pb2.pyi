@@ -148,20 +148,24 @@ class ModelReport(_message.Message):
     def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., source: _Optional[str] = ..., serving_revision: _Optional[str] = ..., target_revision: _Optional[str] = ..., target_percent: _Optional[int] = ..., canary_held: _Optional[bool] = ..., wanted_copies: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[CopyReport, _Mapping]]] = ..., failure: _Optional[_Union[FailureReport, _Mapping]] = ...) -> None: ...
 
 class CopyReport(_message.Message):
-    __slots__ = ("node", "revision", "state", "reserved_bytes", "reserved_gpu_bytes", "leaving")
+    __slots__ = ("node", "revision", "state", "reserved_bytes", "reserved_gpu_bytes", "leaving", "memory_basis", "gpu_memory_basis")
     NODE_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESERVED_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BASIS_FIELD_NUMBER: _ClassVar[int]
+    GPU_MEMORY_BASIS_FIELD_NUMBER: _ClassVar[int]
     node: str
     revision: str
     state: str
     reserved_bytes: int
     reserved_gpu_bytes: _containers.RepeatedScalarFieldContainer[int]
     leaving: bool
-    def __init__(self, node: _Optional[str] = ..., revision: _Optional[str] = ..., state: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., leaving: _Optional[bool] = ...) -> None: ...
+    memory_basis: str
+    gpu_memory_basis: str
+    def __init__(self, node: _Optional[str] = ..., revision: _Optional[str] = ..., state: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., leaving: _Optional[bool] = ..., memory_basis: _Optional[str] = ..., gpu_memory_basis: _Optional[str] = ...) -> None: ...
 
 class FailureReport(_message.Message):
     __slots__ = ("cause", "node", "at", "attempts", "max_attempts", "next_try_at", "lasting")
@@ -192,7 +196,7 @@ class NodesResponse(_message.Message):
     def __init__(self, nodes: _Optional[_Iterable[_Union[NodeReport, _Mapping]]] = ...) -> None: ...
 
 class NodeReport(_message.Message):
-    __slots__ = ("id", "address", "phase", "triton_up", "planner", "labels", "copies", "capacity_bytes", "reserved_bytes", "capacity_gpu_bytes", "reserved_gpu_bytes", "version", "needs_restart", "restarting", "stuck")
+    __slots__ = ("id", "address", "phase", "triton_up", "planner", "labels", "copies", "capacity_bytes", "reserved_bytes", "capacity_gpu_bytes", "reserved_gpu_bytes", "version", "needs_restart", "restarting", "stuck", "withheld_bytes", "withheld_gpu_bytes", "unmeasured")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -215,6 +219,9 @@ class NodeReport(_message.Message):
     NEEDS_RESTART_FIELD_NUMBER: _ClassVar[int]
     RESTARTING_FIELD_NUMBER: _ClassVar[int]
     STUCK_FIELD_NUMBER: _ClassVar[int]
+    WITHHELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WITHHELD_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UNMEASURED_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     phase: str
@@ -230,10 +237,13 @@ class NodeReport(_message.Message):
     needs_restart: str
     restarting: bool
     stuck: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., planner: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., capacity_gpu_bytes: _Optional[_Iterable[int]] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ...) -> None: ...
+    withheld_bytes: int
+    withheld_gpu_bytes: _containers.RepeatedScalarFieldContainer[int]
+    unmeasured: bool
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., planner: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., capacity_gpu_bytes: _Optional[_Iterable[int]] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld_bytes: _Optional[int] = ..., withheld_gpu_bytes: _Optional[_Iterable[int]] = ..., unmeasured: _Optional[bool] = ...) -> None: ...
 
 class ExplainResponse(_message.Message):
-    __slots__ = ("headline", "nodes")
+    __slots__ = ("headline", "nodes", "notes")
     class Line(_message.Message):
         __slots__ = ("node", "text")
         NODE_FIELD_NUMBER: _ClassVar[int]
@@ -243,9 +253,11 @@ class ExplainResponse(_message.Message):
         def __init__(self, node: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
     HEADLINE_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     headline: str
     nodes: _containers.RepeatedCompositeFieldContainer[ExplainResponse.Line]
-    def __init__(self, headline: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[ExplainResponse.Line, _Mapping]]] = ...) -> None: ...
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, headline: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[ExplainResponse.Line, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class EventsRequest(_message.Message):
     __slots__ = ("model",)

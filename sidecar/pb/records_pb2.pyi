@@ -25,18 +25,20 @@ class Record(_message.Message):
     def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ...) -> None: ...
 
 class Recipe(_message.Message):
-    __slots__ = ("source", "storage_key", "helpers", "reload", "uid")
+    __slots__ = ("source", "storage_key", "helpers", "reload", "uid", "gpus")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     STORAGE_KEY_FIELD_NUMBER: _ClassVar[int]
     HELPERS_FIELD_NUMBER: _ClassVar[int]
     RELOAD_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
     source: str
     storage_key: str
     helpers: _containers.RepeatedScalarFieldContainer[str]
     reload: int
     uid: str
-    def __init__(self, source: _Optional[str] = ..., storage_key: _Optional[str] = ..., helpers: _Optional[_Iterable[str]] = ..., reload: _Optional[int] = ..., uid: _Optional[str] = ...) -> None: ...
+    gpus: int
+    def __init__(self, source: _Optional[str] = ..., storage_key: _Optional[str] = ..., helpers: _Optional[_Iterable[str]] = ..., reload: _Optional[int] = ..., uid: _Optional[str] = ..., gpus: _Optional[int] = ...) -> None: ...
 
 class RetryPolicy(_message.Message):
     __slots__ = ("attempts", "backoff_s", "max_backoff_s")
@@ -102,8 +104,20 @@ class Group(_message.Message):
     gpus: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, device: _Optional[str] = ..., count: _Optional[int] = ..., gpus: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class Engine(_message.Message):
+    __slots__ = ("gpus", "width", "gpu_share", "batch")
+    GPUS_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    GPU_SHARE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    gpus: _containers.RepeatedScalarFieldContainer[int]
+    width: int
+    gpu_share: float
+    batch: int
+    def __init__(self, gpus: _Optional[_Iterable[int]] = ..., width: _Optional[int] = ..., gpu_share: _Optional[float] = ..., batch: _Optional[int] = ...) -> None: ...
+
 class Part(_message.Message):
-    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes", "version_numbers")
+    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes", "version_numbers", "engine", "settled")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +131,8 @@ class Part(_message.Message):
     MEASURED_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEASURED_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
     VERSION_NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_FIELD_NUMBER: _ClassVar[int]
     name: str
     role: str
     digest: str
@@ -130,7 +146,9 @@ class Part(_message.Message):
     measured_bytes: int
     measured_gpu_bytes: int
     version_numbers: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ..., version_numbers: _Optional[_Iterable[int]] = ...) -> None: ...
+    engine: Engine
+    settled: bool
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ..., version_numbers: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., settled: _Optional[bool] = ...) -> None: ...
 
 class Revision(_message.Message):
     __slots__ = ("id", "recipe", "digest", "parts", "seen_by", "note")
@@ -149,7 +167,7 @@ class Revision(_message.Message):
     def __init__(self, id: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., seen_by: _Optional[str] = ..., note: _Optional[str] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck")
+    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "binds_gpus")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +180,9 @@ class Node(_message.Message):
     NEEDS_RESTART_FIELD_NUMBER: _ClassVar[int]
     RESTARTING_FIELD_NUMBER: _ClassVar[int]
     STUCK_FIELD_NUMBER: _ClassVar[int]
+    WITHHELD_FIELD_NUMBER: _ClassVar[int]
+    UNMEASURED_FIELD_NUMBER: _ClassVar[int]
+    BINDS_GPUS_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     capacity: Memory
@@ -174,7 +195,10 @@ class Node(_message.Message):
     needs_restart: str
     restarting: bool
     stuck: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ...) -> None: ...
+    withheld: Memory
+    unmeasured: bool
+    binds_gpus: bool
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., binds_gpus: _Optional[bool] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("fault", "cause", "its_own", "with_triton", "lasting")
@@ -191,7 +215,7 @@ class Problem(_message.Message):
     def __init__(self, fault: _Optional[str] = ..., cause: _Optional[str] = ..., its_own: _Optional[bool] = ..., with_triton: _Optional[bool] = ..., lasting: _Optional[bool] = ...) -> None: ...
 
 class Copy(_message.Message):
-    __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected", "still_loading", "stuck", "alone", "slow", "fetched", "stalled_at", "hung")
+    __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected", "still_loading", "stuck", "alone", "slow", "fetched", "stalled_at", "hung", "gpus", "extra")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -209,6 +233,8 @@ class Copy(_message.Message):
     FETCHED_FIELD_NUMBER: _ClassVar[int]
     STALLED_AT_FIELD_NUMBER: _ClassVar[int]
     HUNG_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     node: str
@@ -226,7 +252,9 @@ class Copy(_message.Message):
     fetched: bool
     stalled_at: float
     hung: bool
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., still_loading: _Optional[bool] = ..., stuck: _Optional[bool] = ..., alone: _Optional[bool] = ..., slow: _Optional[bool] = ..., fetched: _Optional[bool] = ..., stalled_at: _Optional[float] = ..., hung: _Optional[bool] = ...) -> None: ...
+    gpus: _containers.RepeatedScalarFieldContainer[int]
+    extra: Memory
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., still_loading: _Optional[bool] = ..., stuck: _Optional[bool] = ..., alone: _Optional[bool] = ..., slow: _Optional[bool] = ..., fetched: _Optional[bool] = ..., stalled_at: _Optional[float] = ..., hung: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., extra: _Optional[_Union[Memory, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("model", "node", "concurrency", "busy", "waiting", "last_used_at", "answered_at", "timed_out_at", "usual_s")
@@ -269,7 +297,7 @@ class Finding(_message.Message):
     def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., ticket: _Optional[int] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("ticket", "node", "revision", "boot", "intent", "footprint", "helpers", "priority", "assigned_at", "ready_at", "alone")
+    __slots__ = ("ticket", "node", "revision", "boot", "intent", "footprint", "helpers", "priority", "assigned_at", "ready_at", "alone", "gpus")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -281,6 +309,7 @@ class Assignment(_message.Message):
     ASSIGNED_AT_FIELD_NUMBER: _ClassVar[int]
     READY_AT_FIELD_NUMBER: _ClassVar[int]
     ALONE_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     node: str
     revision: str
@@ -292,7 +321,8 @@ class Assignment(_message.Message):
     assigned_at: float
     ready_at: float
     alone: bool
-    def __init__(self, ticket: _Optional[int] = ..., node: _Optional[str] = ..., revision: _Optional[str] = ..., boot: _Optional[str] = ..., intent: _Optional[str] = ..., footprint: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., priority: _Optional[float] = ..., assigned_at: _Optional[float] = ..., ready_at: _Optional[float] = ..., alone: _Optional[bool] = ...) -> None: ...
+    gpus: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ticket: _Optional[int] = ..., node: _Optional[str] = ..., revision: _Optional[str] = ..., boot: _Optional[str] = ..., intent: _Optional[str] = ..., footprint: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., priority: _Optional[float] = ..., assigned_at: _Optional[float] = ..., ready_at: _Optional[float] = ..., alone: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Inspection(_message.Message):
     __slots__ = ("node", "ticket", "recipe", "known_digest")

@@ -37,7 +37,7 @@ class Gauges(Collector):
             ("requests_in_flight", "Requests that this node is working on.", self._work.held),
             ("etcd_up", "1 while the view follows etcd, and etcd has room.", etcd_up),
             ("triton_up", "1 while the local Triton answers.", node.triton_up),
-            ("triton_needs_restart", "1 while it can load nothing more.", bool(node.needs_restart)),
+            ("triton_needs_restart", "1 while it is stuck or leaks.", bool(node.needs_restart)),
             ("planner", "1 on the elected node.", leads),
             ("illegible_records", "Stored records that cannot be read.", len(view.stored.corrupt)),
             ("drain_pending_models", "Not yet replaced.", len(self._drainer.drain.waiting_for)),
@@ -56,6 +56,8 @@ class Gauges(Collector):
         reserved = sum((copy.reserved for copy in held), NO_MEMORY) + nothing
         yield _by("memory_capacity_bytes", "Memory for models.", "device", _devices(node.capacity))
         yield _by("memory_reserved_bytes", "What copies reserve.", "device", _devices(reserved))
+        withheld = _devices(node.withheld + nothing)
+        yield _by("memory_withheld_bytes", "Stuck, or used by no copy.", "device", withheld)
 
 
 def _devices(memory: Memory) -> dict[str, int]:

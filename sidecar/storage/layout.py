@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tritonclient.grpc import model_config_pb2
 
-from mesh.state import Part, Role
+from mesh.state import Engine, Part, Role
 from sidecar.storage.errors import SourceError
 from sidecar.storage.files import Tree, is_version
 from sidecar.triton import config
@@ -43,6 +43,7 @@ class Folder:
     digest: str
     config: model_config_pb2.ModelConfig | None = None
     flaw: str = ""  # Why it cannot be used. It still has a digest, which changes with the cure.
+    engine: Engine | None = None  # From a file other than the config.
 
 
 def bare_file_place(path: str) -> str:
@@ -76,7 +77,9 @@ def described(folder: Folder, model: str) -> Part:
             "Put the model's files in it, or remove it."
         )
     size_bytes = sizes[None] + max(sizes[version] for version in versions)
-    part = Part(folder.name or model, folder.role, folder.digest, backend, size_bytes)
+    part = Part(
+        folder.name or model, folder.role, folder.digest, backend, size_bytes, engine=folder.engine
+    )
     return replace(config.as_loaded(part, settings, len(versions)), version_numbers=tuple(versions))
 
 

@@ -8,9 +8,9 @@ from functools import partial
 
 from mesh import humanize
 from mesh.state import Role
-from sidecar.storage import archives
+from sidecar.storage import archives, vllm
 from sidecar.storage.errors import SourceError
-from sidecar.storage.files import File, Store, Tree, digest_of
+from sidecar.storage.files import BLOCK_BYTES, File, Store, Tree, digest_of
 from sidecar.storage.layout import BARE_SUFFIXES, Folder, bare_file_place
 from sidecar.storage.threads import reading
 from sidecar.triton import config
@@ -105,9 +105,25 @@ async def opened(
         return replace(folder, flaw=f"{where} is over {limit}. Move its data to another file.")
     parse = partial(config.parsed, await read(file))
     try:
-        return replace(folder, config=await reading(lambda _: parse()))
+        settings = await reading(lambda _: parse())
     except config.ConfigError as error:
         return replace(folder, flaw=f"{where}, {error}. Correct the file.")
+    folder = replace(folder, config=settings)
+    versions = config.loaded_versions(settings, tree.versions())
+    if settings.backend == "vllm" and versions:
+        return await _with_engine(folder, f"{versions[-1]}/{vllm.FILE_NAME}", read)
+    return folder
+
+
+async def _with_engine(
+    folder: Folder, name: str, read: Callable[[File], Awaitable[bytes]]
+) -> Folder:
+    file = folder.tree.files.get(name)
+    small = file is not None and file.size_bytes <= BLOCK_BYTES  # An archive's others are hollow.
+    try:
+        return replace(folder, engine=vllm.engine(await read(file) if file and small else b"{}"))
+    except ValueError as error:
+        return replace(folder, flaw=f"{folder.url}/{name}, {error}. Correct the file.")
 
 
 async def _main(store: Store, path: str) -> Folder | File:

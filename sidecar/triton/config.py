@@ -1,4 +1,4 @@
-"""Reads `config.pbtxt` as Triton's C++ parser does, and changes the names in it.
+"""Reads `config.pbtxt` as Triton's C++ parser does, and changes what a copy needs changed.
 
 protobuf's own Python parser will not do: it refuses fields and enum values that are newer than
 tritonclient, and it does not say where in the text a value stands.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,9 +16,10 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message_factory import GetMessageClass
 from tritonclient.grpc import model_config_pb2
 
-from mesh.state import Device, Group, Part
+from mesh.state import Device, Engine, Group, Part
 
 FILE_NAME = "config.pbtxt"
+GPU_IDS = "gpu_device_ids"  # TensorRT-LLM's parameter: "0,1", or "0,1;2,3" for two instances.
 
 _DEFAULT_SEQUENCE_IDLE_S = 1.0
 _DEVICES = {
@@ -58,6 +59,43 @@ def renamed(text: bytes, name: str, steps: Mapping[str, str]) -> bytes:
     return text
 
 
+def with_groups(text: bytes, groups: Sequence[Group]) -> bytes:
+    """Each instance group takes the kind and GPUs of its counterpart, and keeps the rest."""
+    fields = [field for field in _Parser(text).fields() if field.name == "instance_group"]
+    blocks = [block for field in fields for block in field.values if isinstance(block, list)]
+    lines = []
+    for block, group in zip(blocks or [[]], groups, strict=False):
+        kept = [text[f.start : f.end] for f in block if f.name not in ("kind", "gpus")]
+        listed = f" gpus: {list(group.gpus)}" if group.device is Device.GPU else ""
+        chosen = f"kind: KIND_{group.device.name}{listed}".encode()
+        lines.append(b"instance_group { %s }" % b" ".join((chosen, *kept)))
+    return _replaced(text, fields, lines)
+
+
+def with_parameter(text: bytes, key: str, value: str) -> bytes:
+    def has_key(block: _Token | list[_Field]) -> bool:
+        keys = _strings_at(block, "key") if isinstance(block, list) else ()
+        return any(token.text == key.encode() for token in keys)
+
+    fields = [f for f in _Parser(text).fields() if f.name == "parameters"]
+    fields = [field for field in fields if any(map(has_key, field.values))]
+    others = [b for f in fields for b in f.values if isinstance(b, list) and not has_key(b)]
+    entries = [b" ".join(text[f.start : f.end] for f in block) for block in others]
+    entries.append(f'key: "{key}" value {{ string_value: {json.dumps(value)} }}'.encode())
+    return _replaced(text, fields, [b"parameters { %s }" % entry for entry in entries])
+
+
+def with_model_file(text: bytes, name: str) -> bytes:
+    fields = [field for field in _Parser(text).fields() if field.name == "default_model_filename"]
+    return _replaced(text, fields, [f"default_model_filename: {json.dumps(name)}".encode()])
+
+
+def _replaced(text: bytes, fields: list[_Field], lines: list[bytes]) -> bytes:
+    for field in reversed(fields):
+        text = text[: field.start] + text[field.end :]
+    return b"\n".join((text.rstrip(), *lines, b""))
+
+
 def as_loaded(part: Part, config: model_config_pb2.ModelConfig, versions: int) -> Part:
     """The part as `config` describes it, be that from the file or from Triton's reply."""
     idle_s = 0.0
@@ -65,9 +103,11 @@ def as_loaded(part: Part, config: model_config_pb2.ModelConfig, versions: int) -
         idle_us = config.sequence_batching.max_sequence_idle_microseconds
         idle_s = idle_us / 1e6 or _DEFAULT_SEQUENCE_IDLE_S
     batches = config.HasField("dynamic_batching") or config.HasField("sequence_batching")
+    backend = backend_of(config) or part.backend
     return replace(
         part,
-        backend=backend_of(config) or part.backend,
+        backend=backend,
+        engine=_tensorrt_llm(config, backend) or part.engine,
         versions=versions,
         groups=tuple(
             Group(_DEVICES.get(group.kind, Device.AUTO), max(group.count, 0), tuple(group.gpus))
@@ -77,6 +117,18 @@ def as_loaded(part: Part, config: model_config_pb2.ModelConfig, versions: int) -
         sequence_idle_s=idle_s,
         decoupled=config.model_transaction_policy.decoupled,
     )
+
+
+def _tensorrt_llm(config: model_config_pb2.ModelConfig, backend: str) -> Engine | None:
+    """It also comes as a model for the Python backend, with the same parameters."""
+    ids = config.parameters.get(GPU_IDS)
+    if backend != "tensorrtllm" and (backend != "python" or ids is None):
+        return None
+    text = "".join(ids.string_value.split()) if ids else ""
+    if not re.fullmatch(r"\d{1,3}([,;]\d{1,3})*", text):  # Such as a template's placeholder.
+        return Engine(batch=max(config.max_batch_size, 0))
+    gpus, width = re.split("[,;]", text), text.partition(";")[0].count(",") + 1
+    return Engine(tuple(map(int, gpus)), width, batch=max(config.max_batch_size, 0))
 
 
 def backend_of(config: model_config_pb2.ModelConfig) -> str:
@@ -182,7 +234,7 @@ def _unescaped(body: bytes, line: int) -> bytes:
     return _ESCAPE.sub(meaning, body)
 
 
-# InFlight to fields.
+# Tokens to fields.
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,12 +244,14 @@ class _Field:
     values: list[_Token | list[_Field]]
     colon: bool
     listed: bool
+    start: int
+    end: int
 
 
 class _Parser:
     def __init__(self, text: bytes) -> None:
         self._tokens = _tokens(text)
-        self._next = next(self._tokens)
+        self._next, self._taken_to = next(self._tokens), 0
 
     def fields(self, opener: _Token | None = None, depth: int = 0) -> list[_Field]:
         if depth > _MAX_DEPTH:
@@ -227,7 +281,9 @@ class _Parser:
             raise ConfigError(f"line {name.line}: expected ':' after {name}")
         if not self._skip(b";"):
             self._skip(b",")
-        return _Field(name.text.decode(), name.line, values, colon, listed)
+        return _Field(
+            name.text.decode(), name.line, values, colon, listed, name.start, self._taken_to
+        )
 
     def _value(self, depth: int) -> _Token | list[_Field]:
         if self._next.kind == "mark" and self._next.text in _CLOSERS:
@@ -243,6 +299,7 @@ class _Parser:
 
     def _take(self) -> _Token:
         token, self._next = self._next, next(self._tokens)
+        self._taken_to = token.end
         return token
 
     def _skip(self, mark: bytes) -> bool:
@@ -281,7 +338,9 @@ def _fill(message: Any, fields: list[_Field], unknown: list[str]) -> None:
             raise ConfigError(f"line {field.line}: expected ':' after '{field.name}'")
         for value in field.values:
             if isinstance(value, list) and known.message_type:
-                _fill(_child(message, known), value, unknown)
+                _fill(child := _child(message, known), value, unknown)
+                if known.name == "parameters" and isinstance(message, model_config_pb2.ModelConfig):
+                    message.parameters[child.key].CopyFrom(child.value)
             elif isinstance(value, _Token) and not known.message_type:
                 _set(message, known, value, unknown)
             else:
@@ -300,7 +359,7 @@ def _check_single(message: Any, known: Any, field: _Field) -> None:
 
 def _child(message: Any, known: Any) -> Any:
     if known.message_type.GetOptions().map_entry:
-        return GetMessageClass(known.message_type)()  # Checked and dropped: no map is used here.
+        return GetMessageClass(known.message_type)()  # Of maps, only `parameters` is kept.
     child = getattr(message, known.name)
     if known.is_repeated:
         return child.add()

@@ -6,10 +6,9 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
-from mesh import humanize
+from mesh import gpus, humanize
 from mesh.fleet import Slot
-from mesh.footprint import instances
-from mesh.spec import Spec
+from mesh.footprint import Sizing
 from mesh.state import Part, Revision, Role
 from sidecar.triton import config
 from sidecar.triton.control import Loaded, Triton, TritonAway, TritonError
@@ -74,9 +73,9 @@ class Loader:
                 if not self._callers[part.name]:
                     await self._triton.ask_to_unload(part.name)
 
-    async def corrected(self, spec: Spec, revision: Revision, gpu_count: int) -> tuple[Part, ...]:
+    async def corrected(self, sizing: Sizing, revision: Revision) -> tuple[Part, ...]:
         """The parts as Triton loaded them, or nothing if the inspection had them right."""
-        parts = tuple([await self._correct(spec, revision, p, gpu_count) for p in revision.parts])
+        parts = tuple([await self._correct(sizing, revision, part) for part in revision.parts])
         return parts if parts != revision.parts else ()
 
     async def _load_once(self, name: str) -> None:
@@ -84,24 +83,24 @@ class Loader:
         if (await self._triton.index()).get(name) is not Loaded.READY:
             await self._triton.load(name)
 
-    async def _correct(self, spec: Spec, revision: Revision, part: Part, gpu_count: int) -> Part:
-        name = triton_name(spec.name, revision, part)
+    async def _correct(self, sizing: Sizing, revision: Revision, part: Part) -> Part:
+        name = triton_name(sizing.spec.name, revision, part)
         versions = await self._triton.versions(name)
         loaded = config.as_loaded(part, await self._triton.config(name), len(versions))
-        counted = instances(spec, loaded, gpu_count)
-        if counted == instances(spec, part, gpu_count):
-            # Triton's groups name this node's GPUs; the config's own hold for any node.
-            loaded = replace(loaded, groups=part.groups)
+        steered = gpus.steering(part, revision.parts, sizing.asked)
+        if steered or sizing.instances(loaded) == sizing.instances(part):
+            # Triton's config names this node's GPUs; the model's own holds for any node.
+            loaded = replace(loaded, groups=part.groups, engine=part.engine or loaded.engine)
         usage = []
         with suppress(TritonError):  # Triton can be built without statistics.
             usage = [e for each in await self._triton.statistics(name) for e in each.memory_usage]
-        host_bytes = sum(entry.byte_size for entry in usage if entry.type != "GPU")
+        # Its figure for the host is only what CUDA has allocated there, so that is not used.
         gpu_bytes = sum(entry.byte_size for entry in usage if entry.type == "GPU")
+        each_bytes = gpu_bytes // max(sum(sizing.instances(loaded).per_gpu), 1)
         return replace(
             loaded,
             version_numbers=versions,
-            measured_bytes=host_bytes // max(counted.total, 1),
-            measured_gpu_bytes=gpu_bytes // max(sum(counted.per_gpu), 1),
+            measured_gpu_bytes=max(each_bytes, part.measured_gpu_bytes),
         )
 
 

@@ -12,6 +12,7 @@ import asyncio
 import os
 import re
 import shutil
+import stat
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,11 +21,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mesh.fleet import Slot
-from mesh.state import Revision, Role, Status, copy_name
+from mesh.state import Assignment, Revision, Role, Status, copy_name
 from sidecar.base.concurrency import in_slices
 from sidecar.records import codec
 from sidecar.storage import SourceError, Storage
-from sidecar.triton import config
+from sidecar.triton import config, steering
 from sidecar.triton.names import triton_name
 
 OWN_FOLDER = ".triton-mesh"
@@ -36,6 +37,7 @@ class Staged:
     revision: Revision
     size_bytes: int
     used_at: float
+    gpus: tuple[int, ...] = ()  # Those that its configs have been rewritten for.
 
 
 class Repository:
@@ -62,21 +64,20 @@ class Repository:
                 continue
             if isinstance(status, Status) and (revision := status.target):
                 size_bytes = sum(map(_size_of, self._folders(status.model, revision)))
-                self.staged[status.model, revision.id] = Staged(revision, size_bytes, time.time())
+                gpus = status.assignments[0].gpus if status.assignments else ()
+                staged = Staged(revision, size_bytes, time.time(), gpus)
+                self.staged[status.model, revision.id] = staged
 
-    async def stage(self, model: str, revision: Revision, storage: Storage) -> None:
+    async def stage(
+        self, model: str, revision: Revision, storage: Storage, gpus: tuple[int, ...] = ()
+    ) -> None:
         """Put a copy's files in place, unless they are still here from an earlier load."""
-        if (model, revision.id) in self.staged and self._whole(model, revision):
-            return await storage.permit(revision)
         try:
-            download = Path(tempfile.mkdtemp(dir=self.scratch))
-            try:
-                await storage.fetch(model, revision, download)
-                size_bytes = await asyncio.to_thread(_prepare, model, revision, download)
-                self._install(model, revision, download)
-                self.staged[model, revision.id] = Staged(revision, size_bytes, time.time())
-            finally:
-                await asyncio.shield(asyncio.to_thread(shutil.rmtree, download, ignore_errors=True))
+            if (model, revision.id) in self.staged and self._whole(model, revision):
+                await storage.permit(revision)
+            else:
+                await self._fetch(model, revision, storage)
+            self._steer(model, revision, gpus)
         except (OSError, config.ConfigError) as error:
             cause = f"cannot put the files in {self.root}: {error}"
             raise SourceError(cause) from None
@@ -105,6 +106,36 @@ class Repository:
             return [w for p in paths if p.exists() for w in config.unknown_words(p.read_bytes())]
         return []
 
+    async def _fetch(self, model: str, revision: Revision, storage: Storage) -> None:
+        download = Path(tempfile.mkdtemp(dir=self.scratch))
+        try:
+            await storage.fetch(model, revision, download)
+            size_bytes = await asyncio.to_thread(_prepare, model, revision, download)
+            if self.root.stat().st_mode & stat.S_IWGRP:
+                await asyncio.to_thread(_share_with_group, download)
+            self._install(model, revision, download)
+            self.staged[model, revision.id] = Staged(revision, size_bytes, time.time())
+        finally:
+            await asyncio.shield(asyncio.to_thread(shutil.rmtree, download, ignore_errors=True))
+
+    def _steer(self, model: str, revision: Revision, gpus: tuple[int, ...]) -> None:
+        for part, folder in zip(revision.parts, self._folders(model, revision), strict=True):
+            for path, content in steering.rewritten(folder, part, revision, gpus).items():
+                self._replace(path, content)
+        if gpus != self.staged[model, revision.id].gpus:
+            self._write_manifest(model, revision, gpus)
+            self.staged[model, revision.id].gpus = gpus
+
+    def _write_manifest(self, model: str, revision: Revision, gpus: tuple[int, ...] = ()) -> None:
+        chosen = (Assignment("", revision.id, 0, gpus=gpus),) if gpus else ()
+        content = codec.encode(Status(model, target=revision, assignments=chosen))
+        self._replace(self._manifests / copy_name(model, revision.id), content)
+
+    def _replace(self, path: Path, content: bytes) -> None:
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            Path(folder, "new").write_bytes(content)
+            Path(folder, "new").rename(path)
+
     def _folders(self, model: str, revision: Revision) -> list[Path]:
         return [self.root / triton_name(model, revision, part) for part in revision.parts]
 
@@ -131,9 +162,7 @@ class Repository:
             if helper:
                 (self._helpers / part.name).write_text(part.digest)
             (download / part.name).rename(folder)
-        manifest = download / ".manifest"
-        manifest.write_bytes(codec.encode(Status(model, target=revision)))
-        manifest.rename(self._manifests / copy_name(model, revision.id))
+        self._write_manifest(model, revision)
 
     def _remove(self, slot: Slot, trash: Path) -> None:
         revision = self.staged.pop(slot).revision
@@ -160,6 +189,13 @@ def _prepare(model: str, revision: Revision, download: Path) -> int:
             path.unlink()
             path.write_bytes(text)
     return _size_of(download)
+
+
+def _share_with_group(download: Path) -> None:
+    """Triton may run as another user of the folder's group, and models write to their folders."""
+    for path in download.rglob("*"):
+        mode = path.stat().st_mode
+        path.chmod(mode | (mode & stat.S_IRWXU) >> 3)
 
 
 def _size_of(folder: Path) -> int:

@@ -2,15 +2,11 @@
 
 import secrets
 
-import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
-
+from mesh.memory import devices
 from sidecar.base.address import Address
-from sidecar.base.log import log
+from sidecar.triton import gauges
 from sidecar.triton.control import Triton, TritonAway, TritonError
 from sidecar.triton.repository import Repository
-
-_GPU_SHARE = 0.9  # The rest is for CUDA's context and Triton's own pools.
 
 
 class Misconfigured(TritonError):
@@ -43,27 +39,12 @@ async def verify(triton: Triton, repository: Repository) -> None:
 
 
 async def gpu_capacity(metrics: Address) -> tuple[int, ...]:
+    """At this moment. A sidecar waits for true totals and follows them: see `node.gpu_watch`."""
     try:
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=3)) as session,
-            session.get(f"http://{metrics}/metrics", raise_for_status=True) as reply,
-        ):
-            return gpus_in(await reply.text())
-    except (aiohttp.ClientError, TimeoutError, ValueError):
-        log.warning(
-            "assuming that there is no GPU",
-            cause=f"cannot read Triton's metrics at {metrics}. "
-            "If there is one, set --triton-metrics or --gpu-memory.",
-        )
+        return devices.capacity(await gauges.read(metrics))
+    except gauges.MetricsAway:
         return ()
 
 
 def gpus_in(exposition: str) -> tuple[int, ...]:
-    totals = [
-        sample.value
-        for family in text_string_to_metric_families(exposition)
-        for sample in family.samples
-        if sample.name == "nv_gpu_memory_total_bytes"
-    ]
-    # The metrics name GPUs by UUID and not by index, so all count as the smallest.
-    return tuple(int(min(totals) * _GPU_SHARE) for _ in totals)
+    return devices.capacity(gauges.parsed(exposition))

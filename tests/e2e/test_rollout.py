@@ -159,8 +159,10 @@ class TestWithRoomToSpare:
         spec = controlled.spec()
         mesh.deploy(spec)
         assert [change.outcome for change in mesh.apply(spec)] == ["unchanged"]
-        mesh.deploy(replace(spec, max_copies=5, memory_bytes=MIB, retry=RetryPolicy(attempts=3)))
-        mesh.await_status("settled", lambda r: [c.reserved_bytes for c in r.copies] == [MIB])
+        mesh.deploy(
+            replace(spec, max_copies=5, memory_bytes=99 * MIB, retry=RetryPolicy(attempts=3))
+        )
+        mesh.await_status("settled", lambda r: [c.reserved_bytes for c in r.copies] == [99 * MIB])
         assert len(controlled.journal("loads")) == 1
 
     def test_a_canary_is_held_until_the_spec_changes_and_can_be_rolled_back(self, mesh):

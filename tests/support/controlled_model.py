@@ -12,8 +12,11 @@ import triton_python_backend_utils as pb
 
 
 class TritonPythonModel:
+    allocation = None
+
     def initialize(self, args):
-        script = json.loads(Path(__file__).with_name("script.json").read_text())
+        folder = Path(args["model_repository"], args["model_version"])
+        script = json.loads((folder / "script.json").read_text())
         self.switches, label = Path(script["switches"]), script["label"]
         self.who = f"{Path(args['model_repository']).parent.parent.name} {label}"
         self.note("loads")
@@ -24,11 +27,27 @@ class TritonPythonModel:
         if script["broken"] or (self.switches / "broken").exists():
             preamble = "a warning\n" * script["warnings"]
             raise RuntimeError(f"{preamble}the weights are corrupt")
+        self.held = [b"x" * script["host_bytes"]]
+        if script["gpu_bytes"]:
+            self.take_gpu_memory(args, script["gpu_bytes"])
+
+    def take_gpu_memory(self, args, size_bytes):
+        """On the GPUs that it has been given, as `gpu_gauges.py` stands in for them."""
+        parameters = json.loads(args["model_config"]).get("parameters", {})
+        told = parameters.get("gpu_device_ids", {}).get("string_value")
+        gpus = told or os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+        self.who += f" GPU {gpus}"
+        folder = Path(args["model_repository"]).parent.parent / "gpus" / str(os.getppid())
+        folder.mkdir(parents=True, exist_ok=True)
+        self.allocation = folder / f"{os.getpid()} {gpus} {size_bytes}"
+        self.allocation.touch()
 
     def finalize(self):
         self.note("unloads")
         while (self.switches / "hold-unloads").exists():
             time.sleep(0.02)
+        if self.allocation and not (self.switches / "leak").exists():
+            self.allocation.unlink()
 
     def execute(self, requests):
         asked = json.loads(requests[0].parameters() or "{}")
@@ -49,6 +68,7 @@ class TritonPythonModel:
             while not request.is_cancelled() and not (self.switches / "wake").exists():
                 time.sleep(0.02)
             self.note("wakes")
+        self.held += [b"x" * asked["grow"]] if "grow" in asked else []
         if asked.get("die"):
             os._exit(1)
         if asked.get("crash_triton"):

@@ -8,6 +8,14 @@ from mesh.spec import Recipe, Spec
 from sidecar.local import echo
 from sidecar.local.process import wait_until
 
+CODE = Path(__file__).with_name("controlled_model.py")
+SCRIPT = {
+    "broken": False,
+    "warnings": 0,  # Lines before the cause, in the error of a broken one.
+    "host_bytes": 0,
+    "gpu_bytes": 0,
+}
+
 
 class ControlledModel:
     def __init__(self, root, name):
@@ -18,23 +26,26 @@ class ControlledModel:
     def source(self, label="v1"):
         return self.root / "sources" / label / self.name
 
-    def write(self, label="v1", *, at=None, broken=False, instances=1, config="", warnings=0):
+    def write(
+        self, label="v1", *, at=None, instances=1, config="", backend="python", kind="CPU", **script
+    ):
+        """See `SCRIPT` for what else it takes."""
         folder = at or self.source(label)
         (folder / "1").mkdir(parents=True, exist_ok=True)
-        group = f"instance_group [{{ kind: KIND_CPU, count: {instances} }}]\n"
-        (folder / "config.pbtxt").write_text(f'name: "{self.name}"\n{echo.CONFIG}{group}{config}')
-        shutil.copy(Path(__file__).with_name("controlled_model.py"), folder / "1" / "model.py")
-        script = {"switches": str(self.switches), "label": label, "broken": broken}
-        script["warnings"] = warnings  # Lines before the cause, in the error of a broken one.
+        group = f"instance_group [{{ kind: KIND_{kind}, count: {instances} }}]\n"
+        tensors = echo.CONFIG.replace("python", backend)
+        (folder / "config.pbtxt").write_text(f'name: "{self.name}"\n{tensors}{group}{config}')
+        shutil.copy(CODE, folder / "1" / "model.py")
+        script = {"switches": str(self.switches), "label": label, **SCRIPT, **script}
         (folder / "1" / "script.json").write_text(json.dumps(script))
         return folder
 
-    def spec(self, label="v1", copies=1, source=None, **fields):
+    def spec(self, label="v1", copies=1, source=None, gpus=None, **fields):
         """Writes the default files if the source has none and is not given."""
         if source is None and not self.source(label).exists():
             self.write(label)
         fields = {"min_copies": copies, "max_copies": max(copies, 1), **fields}
-        return Spec(self.name, Recipe(str(source or self.source(label))), **fields)
+        return Spec(self.name, Recipe(str(source or self.source(label)), gpus=gpus), **fields)
 
     def switch_on(self, switch):
         (self.switches / switch).touch()

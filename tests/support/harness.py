@@ -4,9 +4,11 @@ import base64
 import http.client
 import json
 import os
+import shutil
 import subprocess
 from contextlib import closing, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -16,7 +18,7 @@ from sidecar.local import traffic
 from sidecar.local.cluster import Cluster
 from sidecar.local.process import python_module, wait_until
 from sidecar.local.tools import ToolMissing
-from tests.support.controlled_models import ControlledModel
+from tests.support.controlled_models import CODE, ControlledModel
 
 MIB = 2**20
 TRANSPORTS = ("relay", "grpcio")
@@ -70,6 +72,18 @@ class Mesh(Cluster):
             self._triton, command=(*self._triton.command, *options)
         )
 
+    def add_backends(self, *names):
+        """Before any node starts. Each runs the controlled model, as vLLM's runs its own code."""
+        flag = "--backend-directory="
+        real = next(word for word in self.triton.command if word.startswith(flag))
+        (folder := self.folder / "backends").mkdir()
+        (folder / "python").symlink_to(Path(real.removeprefix(flag), "python"))
+        for name in names:
+            (folder / name).mkdir()
+            shutil.copy(CODE, folder / name / "model.py")
+        command = [f"{flag}{folder}" if word == real else word for word in self.triton.command]
+        self.triton = self._triton = replace(self.triton, command=tuple(command))
+
     def controlled(self, name):
         return ControlledModel(self.folder, name)
 
@@ -97,6 +111,9 @@ class Mesh(Cluster):
 
     def status(self, model):
         return self.admin("status", model)[0]
+
+    def node_report(self, node):
+        return next(report for report in self.admin("nodes") if report.id == node.name)
 
     def await_status(self, model, condition, timeout_s=60):
         """Until it holds as every running node sees it."""

@@ -65,6 +65,7 @@ def test_every_field_reaches_the_spec() -> None:
         owner: search
         memory: 512Mi
         gpu_memory: 2G
+        gpus: 2
         copies: {min: 0, max: 4, concurrency: 2.5}
         node_labels: {zone: 1, gpu: a100}
         helpers: [tokenizer, no]
@@ -74,7 +75,7 @@ def test_every_field_reaches_the_spec() -> None:
     """) == [
         Spec(
             "sentiment",
-            Recipe("nlp/sentiment", "minio", ("tokenizer", "no")),
+            Recipe("nlp/sentiment", "minio", ("tokenizer", "no"), gpus=2),
             memory_bytes=512 * 2**20,
             gpu_memory_bytes=2 * 10**9,
             min_copies=0,
@@ -190,6 +191,8 @@ def test_piped_sources_start_from_the_working_folder(
         ("copies: {concurrency: nan}", "copies.concurrency", "such as 8"),
         ("rollout: {strategy: serge}", "rollout.strategy", "Did you mean surge?"),
         ("rollout: {canary: 0.1}", "rollout.canary", "Write 10"),
+        ("gpus: 0.5", "gpus", "not a number of GPUs"),
+        ("gpus: -1", "gpus", "out of range"),
         ("priority: high", "priority", "not a whole number"),
         ("priority: 3000000000", "priority", "out of range"),
         ("rollout: {canary: 101}", "rollout.canary", "from 0 to 100"),
@@ -380,11 +383,13 @@ def specs(draw: st.DrawFn) -> Spec:
     waits_s = sorted(draw(st.sampled_from([2.0, 600.0]) | st.floats(1e-9, 1e7)) for _ in range(2))
     keys = TEXT.filter(lambda key: key and "=" not in key and " " not in key)
     labels = draw(st.dictionaries(keys, TEXT, max_size=3))
+    helpers = tuple(draw(st.lists(NAMES, max_size=3, unique=True)))
+    gpus = draw(st.none() | st.integers(0, 8))
     return Spec(
         draw(NAMES),
-        Recipe(source, storage_key, tuple(draw(st.lists(NAMES, max_size=3, unique=True)))),
+        Recipe(source, storage_key, helpers, gpus=gpus),
         memory_bytes=draw(st.integers(0, 2**63 - 1)),
-        gpu_memory_bytes=draw(st.integers(0, 2**20)) * 2**20,
+        gpu_memory_bytes=draw(st.integers(0, 2**20)) * 2**20 * (gpus != 0),
         min_copies=least,
         max_copies=draw(st.just(0) | st.integers(least, 4)),
         concurrency=draw(st.just(0.0) | st.floats(0.001, 1e30)),

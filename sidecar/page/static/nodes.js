@@ -25,16 +25,18 @@ function drawBar(bar, actions) {
     el("span", "", bar.name),
     el("div", "bar", ...bar.segments.map((segment) => drawSegment(segment, whole, actions))),
     el("span", over ? "amount over" : "amount",
-      `${size(bar.reserved_bytes)} / ${size(bar.capacity_bytes)}`),
+      `${size(bar.reserved_bytes)} / ${size(bar.capacity_bytes)}`,
+      bar.withheld_bytes > 0 && ` (${size(bar.withheld_bytes)} withheld)`),
   ];
 }
 
-function drawSegment({ model, count, bytes, look }, whole, actions) {
+function drawSegment({ model, count, bytes, look, basis }, whole, actions) {
   const name = model ?? `${number(count)} more`;
   const properties = {
     className: `segment ${look}`,
-    title: `${name}: ${size(bytes)}, ${look}`,
+    title: `${name}: ${[size(bytes), basis].filter(Boolean).join(" ")}, ${look}`,
     onclick: model ? () => actions.find(model) : null,
   };
-  return wide(el("div", properties, bytes / whole >= NAMED_FROM && name), bytes / whole);
+  const label = basis === "guessed" ? `${name} (guess)` : name;
+  return wide(el("div", properties, bytes / whole >= NAMED_FROM && label), bytes / whole);
 }

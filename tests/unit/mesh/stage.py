@@ -46,7 +46,8 @@ class Stage:
     # What happens.
 
     def join(self, node_id, memory=GiB, gpus=(), labels=(), boot="1"):
-        self.put(Node(node_id, f"{node_id}:8033", Memory(memory, gpus), labels, boot=boot))
+        capacity = Memory(memory, gpus)
+        self.put(Node(node_id, f"{node_id}:8033", capacity, labels, boot=boot, binds_gpus=True))
 
     def upload(self, path, parts=None):
         digest = self.sources[path][0] + "'" if path in self.sources else path
@@ -58,7 +59,8 @@ class Stage:
         asked = stored or Spec(model, Recipe(model), memory_bytes=400 * MiB)
         if copies:
             fields |= {"min_copies": copies, "max_copies": copies}
-        asked = replace(asked, recipe=Recipe(source or asked.recipe.source), **fields)
+        recipe = Recipe(source or asked.recipe.source, gpus=fields.pop("gpus", asked.recipe.gpus))
+        asked = replace(asked, recipe=recipe, **fields)
         if parts or asked.recipe.source not in self.sources:
             self.upload(asked.recipe.source, parts)
         self.put(specs.applied(stored, asked, uid=f"uid-{len(self.plans)}"))

@@ -1,0 +1,66 @@
+"""From what was seen of a copy to the sizes of its instances. Sizes only ever go up."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from mesh import backends
+from mesh.footprint import Sizing
+from mesh.state import Part
+
+SETTLES_AFTER_S = 600.0  # Of serving. Then a size that is lower than the guess is believed too.
+_SMALLEST_STEP_BYTES = 8 * 2**20
+
+
+def rounded(size_bytes: int) -> int:
+    """Up by a sixteenth at most, so that a size which creeps is seldom written anew."""
+    step = max(1 << max(size_bytes.bit_length() - 5, 0), _SMALLEST_STEP_BYTES)
+    return max(-(-size_bytes // step) * step, 0)
+
+
+def with_processes(
+    sizing: Sizing, sizes: Mapping[str, Sequence[int]], host_bytes: int, settled: bool
+) -> tuple[Part, ...]:
+    """`sizes` are those of each part's processes. The copy is never sized past the node's
+    `host_bytes`, or one instance that ran away would leave its revision no node to load on."""
+    parts = []
+    for part in sizing.parts:
+        if backends.of(part).own_process and (seen := sizes.get(part.name)):
+            size_bytes = rounded(sum(seen) // len(seen))
+            if size_bytes > part.measured_bytes:
+                room = (host_bytes - sizing.memory().host_bytes) // len(seen)
+                most = sizing.each(part).size_bytes + max(room, 0)
+                part = replace(part, measured_bytes=min(size_bytes, most))
+            part = replace(part, settled=True) if settled and not part.settled else part
+        parts.append(part)
+    return tuple(parts)
+
+
+def with_growth(sizing: Sizing, host_bytes: int, gpu_bytes: int) -> tuple[Part, ...]:
+    """The parts of a copy that loaded by itself, given how much Triton's own process and the GPU
+    that grew most have grown."""
+    on_host = _shared_out(sizing, None, rounded(host_bytes), lambda b: not b.own_process)
+    on_gpu: dict[str, int] = {}
+    if reserved := sizing.memory().gpu_bytes:
+        gpu = reserved.index(max(reserved))
+        grown = min(rounded(gpu_bytes), sizing.gpu_sizes[gpu])  # It has loaded there, so it fits.
+        # What a fixed share comes to on this GPU says nothing of the next.
+        if not any(backends.of(part).fixed_share for part in sizing.parts):
+            on_gpu = _shared_out(sizing, gpu, grown, lambda _: True)
+    return tuple(
+        replace(
+            part,
+            measured_bytes=max(part.measured_bytes, on_host.get(part.name, 0)),
+            measured_gpu_bytes=max(part.measured_gpu_bytes, on_gpu.get(part.name, 0)),
+        )
+        for part in sizing.parts
+    )
+
+
+def _shared_out(
+    sizing: Sizing, gpu: int | None, grown: int, counts: Callable[[backends.Backend], bool]
+) -> dict[str, int]:
+    """An instance's share for each part, in proportion to what it reserves."""
+    parts = [(part, n) for part, n in sizing.counts(gpu) if counts(backends.of(part))]
+    each = {part.name: sizing.each(part, gpu).size_bytes for part, _ in parts}
+    reserved = sum(n * each[part.name] for part, n in parts)
+    return {name: size_bytes * grown // reserved for name, size_bytes in each.items()}

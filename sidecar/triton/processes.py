@@ -1,0 +1,95 @@
+"""The memory of Triton's process, and of each Python instance, which is a child of it.
+
+It reads only what Linux shows to any user: command lines, and the sizes in /proc/PID/statm.
+"""
+
+from collections import defaultdict
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_REPOSITORY_FLAGS = ("--model-repository", "--model-store")
+_STUB = "triton_python_backend_stub"
+
+
+class Sizes(NamedTuple):
+    triton_bytes: int
+    instances: dict[str, list[int]]  # By Triton's name for the model.
+
+
+class _Child(NamedTuple):
+    process: psutil.Process
+    parent: int
+    model: str  # Empty for what an instance has started.
+    forked: bool = False  # From an instance, with which it shares pages.
+
+
+class Processes:
+    """Its methods block, and are for one thread at a time."""
+
+    def __init__(self, triton: psutil.Process, repository: str) -> None:
+        self._triton, self._repository = triton, repository
+        self._children: dict[psutil.Process, _Child] = {}
+
+    @classmethod
+    def find(cls, model_dir: Path) -> "Processes | None":
+        """Those of the Triton that serves this folder, if they can be seen from here."""
+        for process in psutil.process_iter(["name"]):
+            if process.info["name"] == "tritonserver":
+                with suppress(psutil.Error, OSError):
+                    for repository in _repositories(process.cmdline()):
+                        base = "/" if repository.startswith("/") else process.cwd()
+                        if Path(base, repository).samefile(model_dir):
+                            return cls(process, repository)
+        return None
+
+    def sizes(self) -> Sizes | None:
+        """None once Triton has gone."""
+        try:
+            triton_bytes = _private_bytes(self._triton)
+            descendants = self._triton.children(recursive=True)  # Each comes after its parent.
+        except psutil.Error:
+            return None
+        known, self._children = self._children, {}
+        instance_of: dict[int, _Child] = {}
+        own: dict[int, int] = {}
+        totals: defaultdict[int, int] = defaultdict(int)
+        for process in descendants:
+            with suppress(psutil.Error):  # It has just ended.
+                child = known.get(process) or self._identify(process)
+                instance = child if child.model else instance_of.get(child.parent)
+                own[process.pid] = size_bytes = _private_bytes(process)
+                if instance is None:  # Not yet started as a stub, or a backend's own worker.
+                    triton_bytes += 0 if child.forked else size_bytes
+                    continue
+                if child.model:
+                    self._children[process] = child
+                instance_of[process.pid] = instance
+                shared_bytes = own[child.parent] if child.forked else 0
+                totals[instance.process.pid] += max(size_bytes - shared_bytes, 0)
+        instances = defaultdict(list)
+        for pid, size_bytes in totals.items():
+            instances[instance_of[pid].model].append(size_bytes)
+        return Sizes(triton_bytes, dict(instances))
+
+    def _identify(self, process: psutil.Process) -> _Child:
+        words, parent = process.cmdline(), process.ppid()
+        if parent == self._triton.pid and len(words) > 1 and words[0].endswith(_STUB):
+            inside = words[1].removeprefix(self._repository).lstrip("/")
+            return _Child(process, parent, inside.partition("/")[0])
+        return _Child(process, parent, "", forked=words == psutil.Process(parent).cmdline())
+
+
+def _repositories(words: list[str]) -> list[str]:
+    joined = [word.partition("=") for word in words]
+    pairs = [*((flag, value) for flag, equals, value in joined if equals), *pairwise(words)]
+    return [value for flag, value in pairs if flag in _REPOSITORY_FLAGS]
+
+
+def _private_bytes(process: psutil.Process) -> int:
+    """Less mapped files, which instances share, and which the kernel can drop under pressure."""
+    memory = process.memory_info()
+    return int(memory.rss - memory.shared)
