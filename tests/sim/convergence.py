@@ -1,8 +1,10 @@
 """Invariant 5: once faults stop, the fleet reaches the latest specs or says why it cannot."""
 
 import math
+from itertools import combinations
 
-from mesh.footprint import footprint, gpus_needed
+from mesh import gpus
+from mesh.footprint import Sizing
 from mesh.plan import planner
 from mesh.state import NO_MEMORY, CopyState, Intent, ModelState, Phase, clashing_helper
 from mesh.traffic import routing
@@ -92,6 +94,10 @@ def _check_node(fleet, host):
         resting = copy.state is CopyState.READY and orders[slot].intent in _RESTING
         if not resting and not copy.stuck:
             raise Violation(5, f"{host.id} is left with {copy} under {orders[slot]}")
+        agreed = (copy.reserved, copy.gpus) == (orders[slot].footprint, orders[slot].gpus)
+        measured_bytes = copy.corrected[0].measured_bytes if copy.corrected else 0
+        if resting and not (agreed and copy.reserved.host_bytes >= measured_bytes):
+            raise Violation(5, f"{host.id} has {copy}, but the planner counts {orders[slot]}")
 
 
 _RESTING = (Intent.KEEP, Intent.MOVE)
@@ -147,16 +153,20 @@ def _node_with_room(world, spec, revision):
     copies = [host.triton.held.get((spec.name, revision.id)) for host in world.running()]
     if sum(copy.stuck for copy in copies if copy) >= 2:
         return None  # It may not hang a third Triton.
+    gpus_needed = gpus.required(revision)
+    suited = [h for h in world.hosts.values() if set(spec.node_labels) <= set(h.record.labels)]
+    if any(host.capacity.gpu_bytes for host in suited):
+        gpus_needed = max(gpus_needed, gpus.preferred(spec, revision))
     for host in world.running():
         node, held = host.record, host.triton.held
-        gpus = len(node.capacity.gpu_bytes)
+        gpu_count = len(node.capacity.gpu_bytes)
         if (
             (spec.name, revision.id) in held
             or node.phase is not Phase.SERVING
             or node.needs_restart
         ):
             continue
-        if not set(spec.node_labels) <= set(node.labels) or gpus < gpus_needed(revision.parts):
+        if not set(spec.node_labels) <= set(node.labels) or gpu_count < gpus_needed:
             continue
         if world.sources.problem(revision.recipe.source, host.id):
             continue
@@ -166,6 +176,9 @@ def _node_with_room(world, spec, revision):
         if suspect and any(_is_last(world, copy) for copy in held.values()):
             continue
         taken = sum((copy.reserved for copy in held.values()), NO_MEMORY)
-        if (taken + footprint(spec, revision.parts, gpus)).fits(node.capacity):
-            return host.id
+        for chosen in (
+            combinations(range(gpu_count), gpus.to_choose(revision)) if gpu_count else [()]
+        ):
+            if Sizing.of(spec, revision, node, chosen).memory().fits(node.capacity - taken):
+                return host.id
     return None

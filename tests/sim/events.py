@@ -6,6 +6,7 @@ from mesh import changes
 from mesh import spec as specs
 from mesh.fleet import Key, Kind
 from mesh.spec import Recipe, RetryPolicy, Spec, Strategy
+from mesh.state import Memory
 from tests.sim.sources import UNIT, Hostility
 from tests.sim.streams import Stream
 from tests.sim.world import Crowd
@@ -69,12 +70,12 @@ def _store(world, spec):
         f"{spec.name} g{spec.generation} {spec.recipe.source} {groups} of "
         f"{spec.memory_bytes // UNIT}, {spec.min_copies}..{spec.max_copies} {spec.node_labels} "
         f"{spec.strategy} canary {spec.canary_percent}, {spec.retry.attempts} attempts, "
-        f"priority {spec.priority} {files.hostility or ''}"
+        f"priority {spec.priority}, gpus {spec.recipe.gpus} {files.hostility or ''}"
     )
 
 
 def _roll_out(world, spec, broken=False, **fields):
-    recipe = Recipe(_new_source(world, spec.name, broken))
+    recipe = Recipe(_new_source(world, spec.name, broken), gpus=spec.recipe.gpus)
     return _apply(world, replace(spec, recipe=recipe, **fields))
 
 
@@ -89,7 +90,7 @@ def create(world, name, hostility=None):
         world.sources.mounted_on[path] = rng.choice(list(world.hosts))
     spec = Spec(
         name,
-        Recipe(path),
+        Recipe(path, gpus=rng.choice([None, None, None, None, 0, 1, 1, 2])),
         memory_bytes=rng.choice([1, 1, 2, 2, 3]) * UNIT,
         gpu_memory_bytes=rng.choice([1, 2]) * UNIT,
         retry=RetryPolicy(rng.choice([1, 2, 3, 5]), backoff_s=1, max_backoff_s=8),
@@ -118,6 +119,12 @@ def change_copies(world, spec):
 @event(1, on=_models)
 def change_memory(world, spec):
     return _apply(world, replace(spec, memory_bytes=world.rng.choice([1, 2, 3, 4]) * UNIT))
+
+
+@event(1, on=_models)
+def change_gpus(world, spec):
+    recipe = replace(spec.recipe, gpus=world.rng.choice([None, 0, 1, 2]))
+    return _apply(world, replace(spec, recipe=recipe))
 
 
 @event(1, on=_models)
@@ -275,6 +282,24 @@ def machine_crash(world, host):
 def triton_crash(world, host):
     host.kill_triton(world.rng.choice([0, 2, 8]))
     return host.id
+
+
+def _ready_copies(world):
+    return [copy for model in NAMES for copy in world.really_ready(model)]
+
+
+@event(1.5, on=_ready_copies)
+def model_grows(world, copy):
+    world.hosts[copy.node].triton.grow((copy.model, copy.revision), UNIT)
+    return f"{copy.model} on {copy.node}"
+
+
+@event(1, on=lambda world: [host for host in world.running() if host.triton.up])
+def leak(world, host):
+    sizes = [0] * (1 + len(host.capacity.gpu_bytes))
+    sizes[world.rng.randrange(len(sizes))] = UNIT
+    host.triton.leaked += Memory(sizes[0], tuple(sizes[1:]))
+    return f"{host.id} has lost {host.triton.leaked}"
 
 
 @event(1, on=_hosts)

@@ -20,7 +20,7 @@ LINGER_S = 3.0
 class Host:
     def __init__(self, world, node_id, capacity, labels):
         self.world, self.id = world, node_id
-        self.record = Node(node_id, f"{node_id}:8033", capacity, labels)
+        self.record = Node(node_id, f"{node_id}:8033", capacity, labels, binds_gpus=True)
         self.capacity = capacity
         self.triton = Triton(world, self)
         self.running = False
@@ -214,10 +214,12 @@ class Host:
             triton_up=self.triton.up,
             restarting=self.restart is not Restart.NONE,
         )
-        return node.burdened(record, self.capacity, self.triton.stuck(), MAX_LOADS)
+        leaked = self.triton.leaked
+        return node.burdened(record, self.capacity, self.triton.stuck(), MAX_LOADS, leaked, leaked)
 
     def _describe(self):
-        facts = (self.drain.phase, self.triton.up, self.restart, self.triton.stuck())
+        triton = self.triton
+        facts = (self.drain.phase, triton.up, self.restart, triton.stuck(), triton.leaked)
         if facts != self._facts:
             self._facts = facts
             if (record := self._described()) != self.record:

@@ -61,14 +61,31 @@ class Watch:
             elif self._is_steady(model):
                 self._steady_since[model] = world.store.revision
 
-    def load_starts(self, host, copy):
+    def load_starts(self, host, copy, revision):
         # Whatever is not FAILED is, or may soon be, in memory.
         there = [c.reserved for c in host.triton.held.values() if c.state is not CopyState.FAILED]
         there += [stuck.memory for stuck in host.triton.stuck()]
+        there.append(host.triton.leaked.at_most(host.capacity))
         total, capacity = sum(there, copy.reserved), host.capacity
-        if copy.reserved == NO_MEMORY or not total.fits(capacity):
+        used = [None, *(gpu for gpu, size in enumerate(copy.reserved.gpu_bytes) if size)]
+        if copy.reserved == NO_MEMORY or any(total.on(each) > capacity.on(each) for each in used):
             raise Violation(2, f"{host.id} loads {copy.model}, making {total} of {capacity}")
+        self._check_gpus(host, copy, revision)
         self.world.isolation.takes_slot(host, copy)
+
+    def _check_gpus(self, host, copy, revision):
+        """What it reserves is where its rewritten config will put it."""
+        asked, (main, *helpers) = revision.recipe.gpus, revision.parts
+        used = tuple(gpu for gpu, size in enumerate(copy.reserved.gpu_bytes) if size)
+        if helpers or asked is None:
+            return
+        if asked and main.engine and main.engine.width > 1:
+            right = used == main.engine.gpus
+        else:
+            right = used == copy.gpus and len(used) == asked
+        if not right:
+            raise Violation(2, f"{host.id} loads {copy}, which has asked for {asked} GPUs")
+        self.world.seen["copy on a GPU other than the first"] += any(copy.gpus)
 
     def chosen(self, host, model, holder):
         fleet, where = host.view.fleet, (holder.node, holder.revision)
@@ -107,6 +124,7 @@ class Watch:
             new = fleet.status(model)
             if old and new:
                 self._count_tries(seen, old, new)
+                self._check_sizes(seen, plan, old, new)
                 self.world.isolation.commit(seen, old, new)
             else:
                 self._tries.pop(model, None)
@@ -116,6 +134,17 @@ class Watch:
                     self.excuse(model)
                 elif not left:
                     raise Violation(1, f"the planner orders away the last copy of {model}")
+
+    def _check_sizes(self, seen, plan, old, new):
+        """A copy is assigned with the most that any of its revision is known to take."""
+        for order in _pending(new) if new.model == plan.model else ():
+            known = [c.corrected for c in seen.copies(new.model) if c.revision == order.revision]
+            known += [r.parts for r in (old.revision(order.revision),) if r]
+            size_bytes = max((parts[0].measured_bytes for parts in known if parts), default=0)
+            if order.ticket > old.last_ticket and size_bytes and old.revision(order.revision):
+                self.world.seen["copy sized by a measurement"] += 1
+                if order.footprint.host_bytes < size_bytes:
+                    raise Violation(2, f"{order} is less than the {size_bytes} measured")
 
     def _is_steady(self, model):
         world = self.world

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from mesh.state import Device, Fault, Group, Part, Problem, Role
+from mesh.state import Device, Engine, Fault, Group, Part, Problem, Role
 
 UNIT = 100 * 2**20
 
@@ -23,13 +23,15 @@ class Files:
     parts: tuple[Part, ...]
     load_s: float
     broken: bool = False
-    real_bytes: int = 0  # What Triton says that an instance takes, where it says.
+    real_bytes: int = 0  # What an instance is measured at, where it is.
     hostility: Hostility | None = None
+    real_gpu_bytes: int = 0
 
     def as_loaded(self):
-        if not self.real_bytes:
+        if not (self.real_bytes or self.real_gpu_bytes):
             return ()
-        return (replace(self.parts[0], measured_bytes=self.real_bytes), *self.parts[1:])
+        sizes = {"measured_bytes": self.real_bytes, "measured_gpu_bytes": self.real_gpu_bytes}
+        return (replace(self.parts[0], **sizes), *self.parts[1:])
 
 
 class Sources:
@@ -46,6 +48,10 @@ class Sources:
         device = rng.choices([Device.CPU, Device.AUTO, Device.GPU], [7, 2, 1])[0]
         parts = [Part("main", groups=(Group(device, rng.choice([1, 1, 1, 2])),))]
         if rng.random() < 0.1:
+            width = rng.choice([1, 1, 2])
+            engine = Engine(tuple(range(width)), width, rng.choice([0.225, 0.45, 0.9]), batch=4)
+            parts = [Part("main", backend="vllm", groups=(Group(Device.MODEL, 1),), engine=engine)]
+        elif rng.random() < 0.1:
             parts.append(Part("tokenizer", Role.HELPER, rng.choice("ab"), groups=parts[0].groups))
         self.files[path] = Files(
             f"d{self._uploads}",
@@ -54,6 +60,7 @@ class Sources:
             broken=broken,
             real_bytes=rng.choice([2, 3, 5]) * UNIT if rng.random() < 0.1 else 0,
             hostility=hostility,
+            real_gpu_bytes=rng.choice([2, 3]) * UNIT if rng.random() < 0.1 else 0,
         )
 
     def problem(self, path, node):

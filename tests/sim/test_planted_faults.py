@@ -168,3 +168,25 @@ def test_a_failure_names_its_seed_and_shows_what_led_to_it():
     assert str(failure).startswith("seed 0: invariant 5")
     assert "the faults stop" in str(failure)
     assert str(failure).endswith("python -m tests.sim --seed 0")
+
+
+def test_a_planner_that_reserves_another_gpu_than_it_names_is_caught():
+    def first_gpu(_, status):
+        orders = [replace(a, gpus=tuple(range(len(a.gpus)))) for a in status.assignments]
+        return replace(status, assignments=tuple(orders))
+
+    assert first_failure(plan=planning_that(first_gpu)).invariant == 2
+
+
+def test_a_planner_that_forgets_what_was_measured_is_caught():
+    def forgetful(fleet, status):
+        spec = fleet.specs.get(status.model)
+        orders = [
+            replace(a, footprint=replace(a.footprint, host_bytes=spec.memory_bytes))
+            if spec and not a.ready_at and status.target and status.target.parts[0].measured_bytes
+            else a
+            for a in status.assignments
+        ]
+        return replace(status, assignments=tuple(orders))
+
+    assert "measured" in str(first_failure(plan=planning_that(forgetful))).partition("\n")[0]

@@ -17,6 +17,8 @@ MISHAPS = (
     "slow download",
     "clean exit",
     "copy unloaded unseen",
+    "copy on a GPU other than the first",
+    "copy sized by a measurement",
     "full queue",
     "hostile text",
     "model's process died",

@@ -19,6 +19,7 @@ class Triton:
         self.world, self.host = world, host
         self.up = True
         self.held = {}
+        self.leaked = NO_MEMORY
         self._revisions = {}
         self._files = {}
         self._due_at = {}  # When a copy's present stage ends, or its deadline passes.
@@ -58,7 +59,7 @@ class Triton:
         slot = (copy.model, copy.revision)
         match action:
             case node.Load():
-                world.watch.load_starts(self.host, copy)
+                world.watch.load_starts(self.host, copy, action.revision)
                 self._revisions[slot] = action.revision
                 self._download(slot, action.revision)
                 self._set(copy)
@@ -97,8 +98,14 @@ class Triton:
     def withdraw(self, slot, problem):
         self._fail(slot, problem)
 
+    def grow(self, slot, by_bytes):
+        copy = self.held[slot]
+        main, *rest = copy.corrected or self._revisions[slot].parts
+        main = replace(main, measured_bytes=main.measured_bytes + by_bytes)
+        self._set(replace(copy, corrected=(main, *rest)))
+
     def die(self):
-        self.up = False
+        self.up, self.leaked = False, NO_MEMORY
         self._stuck_unloads = []
         self._silences.clear()
         self._files.clear()

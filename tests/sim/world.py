@@ -70,7 +70,7 @@ class World:
 
     def add_host(self):
         rng, node_id = self.rng, f"n{len(self.hosts) + 1}"
-        gpus = (rng.choice([2, 4]) * UNIT,) * rng.choice([0, 0, 1, 2])
+        gpus = (rng.choice([2, 4]) * UNIT,) * rng.choice([0, 0, 1, 2, 3])
         capacity = Memory(rng.choice([3, 4, 6, 8]) * UNIT, gpus)
         labels = ("zone=a",) if rng.random() < 0.6 else ()
         self.hosts[node_id] = Host(self, node_id, capacity, labels)
