@@ -2,7 +2,7 @@
 name: triton-mesh
 
 x-triton: &triton
-  image: ${TRITON_IMAGE:-nvcr.io/nvidia/tritonserver:24.10-py3}
+  image: ${TRITON_IMAGE:-nvcr.io/nvidia/tritonserver:26.07-py3}
   command:
     - tritonserver
     - --model-repository=/models

@@ -20,14 +20,18 @@ rollingUpdate:
   surge: true
 
 triton:
-  image: nvcr.io/nvidia/tritonserver:24.10-py3
+  image: nvcr.io/nvidia/tritonserver:26.07-py3
   resources:
     requests: {cpu: "1"}
     limits: {memory: 8Gi}  # For a GPU, add nvidia.com/gpu: 1.
   sharedMemory: 1Gi  # /dev/shm, through which Python models get their tensors.
   modelMemoryPercent: 85  # Models may take this much of the memory limit less sharedMemory.
   gpuMemory: ""  # Per GPU, comma-separated. Default: from Triton's metrics.
-  restartWhenStuck: true  # Hand off and restart a Triton that hung models have made useless.
+  restartWhenStuck: true  # Hand off and restart a Triton that hung models or leaks have made useless.
+  # Let the sidecar see Triton's processes, to measure models. It then runs as the user after
+  # pod.securityContext.runAsUser, and shares the model folder through fsGroup. Needs both.
+  measureMemory: true
+  tcmalloc: true  # Preload it if the image has it, so that unloads give memory back.
   extraArgs: []
   env: []
   volumeMounts: []

@@ -190,10 +190,11 @@ class Pod:
     def _installed(self, command):
         """What an image would provide: the program, and the environment that it needs."""
         program, *arguments = command
-        if program == "tritonserver":
+        if "tritonserver" in command:
+            at = command.index("tritonserver")
             triton = needing(tools.triton)
             own_shm = f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}"
-            return [*triton.command, own_shm, *arguments], triton.environment
+            return [*command[:at], *triton.command, own_shm, *command[at + 1 :]], triton.environment
         if program == "etcd":
             program = needing(tools.etcd)
         path = os.pathsep.join((str(Path(sys.executable).parent), os.environ["PATH"]))

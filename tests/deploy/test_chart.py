@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from importlib.metadata import version
 
 import pytest
@@ -142,6 +143,43 @@ def test_the_grace_period_and_the_pace_of_an_update_follow_from_the_drain(surge,
 def test_capacity_follows_from_tritons_limits(limits, memory, gpu_memory):
     flags = sidecar_flags(render({"triton": {"resources": {"limits": limits}}}))
     assert (flags["--memory"], flags.get("--gpu-memory")) == (memory, gpu_memory)
+    assert ("--min-gpus" in flags) is (gpu_memory is None)
+
+
+@pytest.mark.parametrize(
+    ("values", "shared"),
+    [
+        ({}, True),
+        ({"pod": {"securityContext": {"runAsUser": 2000000}}}, True),
+        ({"pod": {"securityContext": {"runAsUser": None}}}, False),
+        ({"pod": {"securityContext": {"fsGroup": None}}}, False),
+        ({"triton": {"measureMemory": False}}, False),
+    ],
+)
+def test_processes_are_shared_only_between_different_users(values, shared):
+    deployment = find(render(values), "Deployment")
+    pod = deployment["spec"]["template"]["spec"]
+    users = {
+        {**pod["securityContext"], **container["securityContext"]}.get("runAsUser")
+        for container in containers(deployment).values()
+    }
+    assert (pod.get("shareProcessNamespace", False), len(users)) == (shared, 1 + shared)
+
+
+@pytest.mark.parametrize(
+    ("in_image", "given", "preloaded"),
+    [(True, None, "libtcmalloc.so.4"), (False, None, ""), (True, "", "")],
+)
+def test_tcmalloc_is_preloaded_where_the_image_has_it(tmp_path, in_image, given, preloaded):
+    shell, flag, script, *_ = containers(find(render(), "Deployment"))["triton"]["args"]
+    (tmp_path / "x86_64-linux-gnu").mkdir()
+    if in_image:
+        (tmp_path / "x86_64-linux-gnu" / "libtcmalloc.so.4").touch()
+    command = [shell, flag, script.replace("/usr/lib", str(tmp_path)), shell]
+    environment = {} if given is None else {"LD_PRELOAD": given}
+    command += ["printenv", "LD_PRELOAD"]
+    shown = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
+    assert shown.strip().rpartition("/")[2] == preloaded
 
 
 def test_no_pod_gets_variables_from_services():

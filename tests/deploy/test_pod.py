@@ -59,6 +59,7 @@ def test_deleting_a_pod_stalls_callers_only_without_tritons_hook(tmp_path, backg
         holder, peer = sorted(nodes, key=lambda pod: pod.name != loaded_on)
         with AdminClient(peer.address(8033)) as admin:
             wait_until(lambda: admin.status("m")[0].state == "ready")
+            assert not any(node.unmeasured for node in admin.nodes())
         controlled.switch_on("hold-loads")
 
         with Traffic([peer.address(8033)], "m") as through_peer:

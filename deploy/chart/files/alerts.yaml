@@ -52,7 +52,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The Triton beside {{ $labels.instance }} is stuck in loads or unloads that never end."
+          summary: "The Triton beside {{ $labels.instance }} is stuck in loads or unloads, or has leaked memory."
           description: It serves what it has, and takes no new copies. Delete its pod, which drains it.
 
       - alert: TritonMeshModelsStuck

@@ -58,6 +58,13 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- if .Values.triton.resources.claims }}yes{{ end -}}
 {{- end }}
 
+{{/* Empty unless the two can run as different users. Otherwise a model's code could signal the
+sidecar, and read its environment and its secrets through /proc. */}}
+{{- define "mesh.sharesProcesses" -}}
+{{- $pod := .Values.pod.securityContext | default dict -}}
+{{- if and .Values.triton.measureMemory $pod.runAsUser $pod.fsGroup }}yes{{ end -}}
+{{- end }}
+
 {{- define "mesh.podBasics" -}}
 # A Service named triton-mesh would set TRITON_MESH_PORT and more, among the sidecar's own variables.
 enableServiceLinks: false

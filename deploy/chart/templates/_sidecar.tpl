@@ -20,6 +20,8 @@ args:
   - --gpu-memory=0
   {{- else if .Values.triton.gpuMemory }}
   - --gpu-memory={{ .Values.triton.gpuMemory }}
+  {{- else }}
+  - --min-gpus=1
   {{- end }}
   - --drain-timeout={{ int .Values.drain.timeoutSeconds }}s
   - --drain-linger={{ int .Values.drain.lingerSeconds }}s
@@ -100,6 +102,9 @@ resources: {{- toYaml .Values.sidecar.resources | nindent 2 }}
 securityContext:
   {{- include "mesh.unprivileged" . | nindent 2 }}
   readOnlyRootFilesystem: true
+  {{- if include "mesh.sharesProcesses" . }}
+  runAsUser: {{ add1 .Values.pod.securityContext.runAsUser }}
+  {{- end }}
 volumeMounts:
   - {name: models, mountPath: /models}
   - {name: tmp, mountPath: /tmp}

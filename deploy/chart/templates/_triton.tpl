@@ -2,6 +2,18 @@
 name: triton
 image: {{ .Values.triton.image | quote }}
 args:
+  - sh
+  - -c
+  - |
+    umask 002  # The sidecar must be able to delete what a model writes to its folder.
+    {{- if .Values.triton.tcmalloc }}
+    for library in /usr/lib/*/libtcmalloc.so.4; do
+      if [ -e "$library" ]; then export LD_PRELOAD="${LD_PRELOAD-$library}"; fi
+    done
+    export TCMALLOC_AGGRESSIVE_DECOMMIT="${TCMALLOC_AGGRESSIVE_DECOMMIT-true}"
+    {{- end }}
+    exec "$@"
+  - sh
   - tritonserver
   - --model-repository=/models
   - --model-control-mode=explicit

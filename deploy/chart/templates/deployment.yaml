@@ -27,6 +27,9 @@ spec:
       terminationGracePeriodSeconds: {{ $grace }}
       serviceAccountName: {{ include "mesh.serviceAccount" . }}
       {{- include "mesh.podBasics" . | nindent 6 }}
+      {{- if include "mesh.sharesProcesses" . }}
+      shareProcessNamespace: true
+      {{- end }}
       {{- range $field, $value := pick .Values.pod "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
       {{- if $value }}
       {{- dict $field $value | toYaml | nindent 6 }}
