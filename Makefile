@@ -8,7 +8,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=sidecar/pb=proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/*.proto \
 	&& rm $(1)/sidecar/pb/records_pb2_grpc.py
 
-.PHONY: demo test check stubs reference format install
+.PHONY: demo test test-gpu check stubs reference format install
 
 demo: $(READY)
 	$(BIN)/triton-mesh demo
@@ -16,7 +16,11 @@ demo: $(READY)
 # Compiled first: each of some hundred sidecars would do it again under PYTHONDONTWRITEBYTECODE.
 test: check
 	$(BIN)/python -m compileall -q mesh sidecar
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --ignore=tests/gpu $(ARGS)
+
+# Skipped without a GPU.
+test-gpu: $(READY)
+	$(BIN)/pytest -rs tests/gpu $(ARGS)
 
 check: $(READY)
 	$(BIN)/ruff check .
