@@ -1,6 +1,6 @@
 """How a node that needs a new Triton gets one, while no other node does the same.
 
-    none ─▶ handing off ─▶ due ─▶ starting ─▶ none
+    none ─▶ handing off ◀▶ due ─▶ starting ─▶ none
       ▲──────────┘  (the need has passed, etcd is away, or a node with a lower id has begun too)
 
 Handing off is a drain. While a restart is due, Triton's liveness probe fails. There is no lock: a
@@ -47,6 +47,8 @@ def advance(
         case Restart.DUE:
             if not node.triton_up:
                 return Restart.STARTING
+            if node.phase is not Phase.DRAINED:
+                return Restart.HANDING_OFF  # It has been told to stop, which begins a new drain.
         case Restart.STARTING:
             if node.triton_up:
                 return Restart.NONE

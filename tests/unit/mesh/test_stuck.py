@@ -87,6 +87,18 @@ def test_of_two_nodes_that_begin_a_restart_together_one_goes_on():
     assert advanced(Restart.NONE, "b") is Restart.NONE
 
 
+def test_a_restart_is_no_longer_due_once_a_new_drain_has_begun():
+    mesh = Stage("a")
+    node = replace(mesh.fleet.nodes["a"], needs_restart="stuck", restarting=True)
+
+    def advanced(**facts):
+        return restart.advance(Restart.DUE, mesh.fleet, replace(node, **facts), ())
+
+    assert advanced(phase=Phase.DRAINED) is Restart.DUE
+    assert advanced(phase=Phase.HANDING_OFF) is Restart.HANDING_OFF
+    assert advanced(phase=Phase.LINGERING, triton_up=False) is Restart.STARTING
+
+
 def test_a_long_download_is_not_thrown_away_as_it_ends():
     mesh = Stage("a")
     for name in "vwxyz":
