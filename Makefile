@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 # Writes the stubs under the folder given.
 protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=sidecar/pb=proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/*.proto \
-	&& rm $(1)/sidecar/pb/records_pb2_grpc.py
+	&& rm $(1)/sidecar/pb/records_pb2_grpc.py $(1)/sidecar/pb/files_pb2_grpc.py
 
 .PHONY: demo test test-gpu check stubs reference format install
 

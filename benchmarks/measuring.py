@@ -23,6 +23,7 @@ from sidecar.node.checks import CopyChecks
 from sidecar.node.gpu_watch import GpuWatch
 from sidecar.node.memory_watch import EVERY_S, MemoryWatch, Premises
 from sidecar.triton.repository import Repository
+from sidecar.triton.sharing import Hold
 from tests.support.deploying import deploy
 
 _READINGS = 100
@@ -34,6 +35,7 @@ class _Tenant:
     copy: Copy
     revision: Revision
     checks: CopyChecks
+    hold: Hold
     stuck = None
 
     def become(self, copy: Copy) -> None:
@@ -70,7 +72,8 @@ async def _reading_s(node: LocalNode, copies: int) -> float:
         _Tenant(
             Copy(model, revision, node.name, CopyState.READY),
             staged.revision,
-            CopyChecks(None, model, staged.revision),
+            CopyChecks(None, staged.names, staged.revision),
+            repository.sharing.hold(model, staged.revision, ()),
         )
         for (model, revision), staged in repository.staged.items()
     ]

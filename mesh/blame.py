@@ -27,7 +27,7 @@ def loads_alone(status: Status, revision: str) -> bool:
 
 def has_loaded(status: Status, revision: str) -> bool:
     current = status.current
-    return bool(current and current.id == revision) or any(
+    return bool(current and current.id == revision and not current.never_loaded) or any(
         order.ready_at for order in status.assignments if order.revision == revision
     )
 

@@ -1,10 +1,11 @@
 """What a user's command does to a spec, and when the change has settled."""
 
+import posixpath
 from dataclasses import replace
 from typing import NamedTuple
 
 from mesh.fleet import Fleet
-from mesh.spec import Spec, reloaded, retried
+from mesh.spec import Recipe, Spec, reloaded, retried
 from mesh.state import ModelState, Revision
 
 TROUBLE = (ModelState.RETRYING, ModelState.FAILED, ModelState.BLOCKED)
@@ -12,7 +13,7 @@ TROUBLE = (ModelState.RETRYING, ModelState.FAILED, ModelState.BLOCKED)
 
 class Rollback(NamedTuple):
     revision: Revision
-    needs_files: bool  # No copy of it stays loaded, so its source must still have its files.
+    needs_files: bool  # No copy of it stays loaded, so a node or its source must have its files.
 
 
 def state_of(fleet: Fleet, model: str) -> tuple[ModelState, str]:
@@ -62,6 +63,24 @@ def rollback(fleet: Fleet, model: str, to: str = "") -> Rollback | None:
         return None
     resident = any(copy.revision == back.id for copy in fleet.copies(model))
     return Rollback(back, needs_files=not (back is status.serving and resident))
+
+
+def built_on(fleet: Fleet, model: str) -> list[str]:
+    """The models that have this one's folder as a step or a helper."""
+
+    def place(recipe: Recipe, name: str) -> tuple[str, str]:
+        return posixpath.join(
+            posixpath.dirname(recipe.source.rstrip("/")), name
+        ), recipe.storage_key
+
+    recipe = fleet.specs[model].recipe
+    folder = place(recipe, posixpath.basename(recipe.source.rstrip("/")))
+    return sorted(
+        name
+        for name, status in fleet.statuses.items()
+        if status.target and name in fleet.specs
+        if any(place(status.target.recipe, p.name) == folder for p in status.target.parts[1:])
+    )
 
 
 def aims_at(fleet: Fleet, model: str, revision: str) -> bool:

@@ -19,6 +19,7 @@ class Recipe:
     reload: int = 0
     uid: str = ""  # Tells a model from an earlier one of the same name.
     gpus: int | None = None  # How many the mesh chooses for a copy. None leaves it to the config.
+    schema: str = ""  # A file that gives the inputs and outputs, as ModelMesh's `schemaPath` does.
 
 
 @dataclass(frozen=True, slots=True)

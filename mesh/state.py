@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import zip_longest
 
@@ -133,6 +133,10 @@ class Part:
     version_numbers: tuple[int, ...] = ()  # Those that Triton loads. Empty if not known.
     engine: Engine | None = None
     settled: bool = False  # `measured_bytes` has been watched under traffic, and beats a guess.
+    sees: tuple[str, ...] = ()  # Paths beside its folder at the source that it may read.
+    context: str = ""  # A digest of those.
+    needs_upgrade: bool = False  # The first release would lay out other files for it.
+    commit: str = ""  # That its files are fetched at, if the source has commits.
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,20 +147,27 @@ class Revision:
     parts: tuple[Part, ...]
     seen_by: str = ""  # The node that inspected it.
     note: str = ""
+    kept_on: tuple[str, ...] = ()  # The last nodes to have had its files. They may have them still.
+    never_loaded: bool = False  # It holds the route all the same, as a model loaded on demand.
 
     @property
     def helpers(self) -> tuple[str, ...]:
-        return tuple(f"{p.name}@{p.digest}" for p in self.parts if p.role is Role.HELPER)
+        return tuple(f"{p.name}@{p.digest}{p.context}" for p in self.parts if p.role is Role.HELPER)
+
+    @property
+    def needs_upgrade(self) -> bool:
+        return self.recipe.gpus is not None or self.parts[0].needs_upgrade
 
 
 def revision_id(recipe: Recipe, digest: str) -> str:
     fields = (recipe.uid, recipe.source, recipe.storage_key, str(recipe.reload), digest)
-    gpus = () if recipe.gpus is None else (f"gpus={recipe.gpus}",)
-    return hashlib.sha256("\0".join((*fields, *recipe.helpers, *gpus)).encode()).hexdigest()[:8]
+    later = [f"gpus={recipe.gpus}"] * (recipe.gpus is not None)
+    later += [f"schema={recipe.schema}"] * bool(recipe.schema)
+    return hashlib.sha256("\0".join((*fields, *recipe.helpers, *later)).encode()).hexdigest()[:8]
 
 
 def copy_name(model: str, revision: str) -> str:
-    """What Triton calls a copy."""
+    """What Triton calls a copy, unless it shares a model that is loaded already."""
     return f"{model}__{revision}"
 
 
@@ -194,7 +205,8 @@ class Node:
     stuck: tuple[str, ...] = ()  # Models that Triton cannot let go of. `capacity` excludes them.
     withheld: Memory = NO_MEMORY  # Off `capacity`: stuck, or in use and accounted for by no copy.
     unmeasured: bool = False  # It cannot see Triton's processes.
-    binds_gpus: bool = False  # It keeps a copy to the GPUs chosen. The first release does not.
+    upgraded: bool = False  # It runs a release after the first.
+    transfer_key: str = field(default="", repr=False)  # What a peer needs to fetch files from it.
 
     @property
     def whole(self) -> Memory:
@@ -252,6 +264,8 @@ class Copy:
     hung: bool = False  # It has been stalled for long.
     gpus: tuple[int, ...] = ()  # Those chosen for it, if any were.
     extra: Memory = NO_MEMORY  # Growth across its load that may have been a neighbour's.
+    downloading: bool = False  # It has gone to the source for its files. See `mesh.files`.
+    has_files: bool = False  # Peers can fetch them from its node.
 
     @property
     def shown(self) -> str:
@@ -287,6 +301,7 @@ class Finding:
     digest: str = ""
     parts: tuple[Part, ...] = ()
     problem: Problem | None = None
+    has_files: bool = False  # It had to download them to look, and has kept them.
 
 
 # Written by the planner.

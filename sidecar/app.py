@@ -18,12 +18,14 @@ from sidecar import page, rest
 from sidecar.admin.doctor import Doctor
 from sidecar.admin.repository_api import RepositoryApi
 from sidecar.admin.service import Admin
+from sidecar.admin.sources import Sources
 from sidecar.admin.specs import Specs
 from sidecar.base import runtime
 from sidecar.base.address import Address
 from sidecar.base.listening import Acceptor, FileCeiling, file_limit
 from sidecar.base.log import log
 from sidecar.base.metrics import Metrics
+from sidecar.calls.call import OPEN_CALL_BYTES
 from sidecar.calls.caller import Callers
 from sidecar.etcd.client import Etcd
 from sidecar.front.counting import RequestCounter
@@ -37,12 +39,14 @@ from sidecar.front.sequence_starts import SequenceStarts
 from sidecar.front.service import Service
 from sidecar.front.shutdown import GracefulShutdown
 from sidecar.front.streams import Session
-from sidecar.grpc_port import server
+from sidecar.grpc_port import handlers, server
 from sidecar.grpc_port.health import Health
 from sidecar.grpc_port.inference import Inference
 from sidecar.grpc_port.port import Port
+from sidecar.node import file_server
 from sidecar.node.copy_manager import CopyManager
 from sidecar.node.drainer import LAST_REQUESTS_S, Drainer
+from sidecar.node.fetcher import Fetcher
 from sidecar.node.gpu_watch import GpuWatch
 from sidecar.node.inspector import Inspector
 from sidecar.node.meter import Meter
@@ -133,7 +137,8 @@ class Sidecar:
             triton_up=False,
             boot=secrets.token_hex(4),
             version=version("triton-mesh"),
-            binds_gpus=True,
+            upgraded=True,
+            transfer_key=secrets.token_hex(16),
         )
         keys, policy = Keys(settings.mesh), settings.policy
         self._etcd = etcd = Etcd(settings.etcd, settings.etcd_access)
@@ -154,13 +159,16 @@ class Sidecar:
             max_unpacked_bytes=settings.max_model_bytes,
             allowed=settings.allowed_sources,
             timeout_s=settings.load_timeout_s,
+            claims_dir=settings.pvc_dir,
         )
+        cache = repository.cache
+        self._fetcher = Fetcher(view, cache, storage, settings.tls, settings.load_timeout_s)
         self._gpus = GpuWatch(settings.triton_metrics, settings.gpu_memory_bytes, settings.min_gpus)
         self._copies = copies = CopyManager(
             view,
             membership,
             repository,
-            storage,
+            self._fetcher,
             triton,
             self._metrics,
             self._gpus,
@@ -168,8 +176,10 @@ class Sidecar:
             load_timeout_s=settings.load_timeout_s,
             disk_cache_bytes=settings.disk_cache_bytes,
         )
-        self._watchdog = Watchdog(triton, repository, membership, copies, self._triton_link.sever)
-        self._inspector = Inspector(view, membership, storage)
+        self._watchdog = Watchdog(
+            triton, repository, membership, copies, self._triton_link.sever, self._triton_is_up
+        )
+        self._inspector = Inspector(view, membership, storage, cache)
         self._meter = Meter(membership, lambda: {model for model, _ in copies.local_copies})
         self._drainer = Drainer(
             view, membership, copies, settings.drain_timeout_s, settings.drain_linger_s
@@ -202,8 +212,10 @@ class Sidecar:
             self._metrics,
             counter,
         )
-        self._specs = Specs(view, self._writer, self._storage)
-        repository_api = RepositoryApi(view, self._specs, self._storage, settings.rights)
+        is_kept = partial(self._fetcher.is_kept, me=settings.node_id)
+        self._sources = Sources(view.fleet, self._storage, is_kept)
+        self._specs = Specs(view, self._writer, self._sources)
+        repository_api = RepositoryApi(view, self._specs, self._sources, settings.rights)
         service = Service(
             router, view, lambda: self._watchdog.triton_version, repository_api.methods()
         )
@@ -231,7 +243,14 @@ class Sidecar:
             self._gpus,
         )
         self._admin = Admin(
-            settings.node_id, view, self._specs, storage, drainer, events, doctor, settings.policy
+            settings.node_id,
+            view,
+            self._specs,
+            self._sources,
+            drainer,
+            events,
+            doctor,
+            settings.policy,
         )
         self._health = Health(self._why_not_ready)
 
@@ -249,8 +268,15 @@ class Sidecar:
         admin = self._admin.handlers(
             settings.rights, callers, server.accepted_bytes(limits.message_bytes)
         )
+        files = file_server.FileServer(self._repository.cache, self._membership.node.transfer_key)
+        to_peers = handlers.of_service(file_server.SERVICE, files, OPEN_CALL_BYTES, files.screen)
         self._port = Port(
-            [inference.handlers(), admin], self._health, relay, ceiling, limits.message_bytes, age_s
+            [inference.handlers(), admin, to_peers],
+            self._health,
+            relay,
+            ceiling,
+            limits.message_bytes,
+            age_s,
         )
         self._rest = rest.create(entry)
 
@@ -261,6 +287,10 @@ class Sidecar:
         self._http = endpoints.create(
             self._why_not_ready, registry, drainer, self._watchdog, self._restarter, routes
         )
+
+    def _triton_is_up(self) -> None:
+        told = self._settings.model_config_name
+        self._storage.config_name = told or self._copies.memory.config_name
 
     def _link_to(self, address: str, peer: bool) -> Link:
         make: Callable[..., Link] = partial(RelayLink, self._flusher) if self._flusher else Link

@@ -294,7 +294,7 @@ class Settings:
         Time, Flag("load-timeout", "A longer load, or a download that crawls, fails.", "15m")
     ]
     disk_cache_bytes: Annotated[
-        SizeOrZero, Flag("disk-cache", "Disk for the files of unloaded copies.", "10Gi")
+        SizeOrZero, Flag("disk-cache", "Disk for files that no loaded copy has.", "10Gi")
     ]
     storage_config: Annotated[
         File, Metavar("DIR"), Flag("storage-config", "JSON files that storage_key names.")
@@ -341,6 +341,15 @@ class Settings:
         Metavar("N"),
         Flag("min-gpus", "Stay unready until Triton shows this many.", 0),
     ] = 0
+    pvc_dir: Annotated[
+        Path,
+        AfterValidator(Path.absolute),
+        Metavar("DIR"),
+        Flag("pvc-dir", "Holds each claim that pvc:// names, mounted.", "/pvc_mounts"),
+    ] = Path("/pvc_mounts")
+    model_config_name: Annotated[
+        str, Metavar("NAME"), Flag("model-config-name", "Triton's. Default: from its command line.")
+    ] = ""
 
     def __post_init__(self) -> None:
         if self.gpu_memory_bytes is not None and len(self.gpu_memory_bytes) < self.min_gpus:

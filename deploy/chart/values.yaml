@@ -74,6 +74,7 @@ storage:
   keysSecret: ""  # One JSON entry for each storage_key, as in ModelMesh's storage-config.
   envSecret: ""  # AWS_*, AZURE_* or GOOGLE_* variables.
   allowedSources: []  # With none, models may come from anywhere.
+  claims: []  # PersistentVolumeClaims that pvc:// sources name. Each is mounted read-only.
   modelFolder: {}  # The volume that Triton loads from, one for each pod. Default: an emptyDir.
 
 service:

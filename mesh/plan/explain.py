@@ -51,6 +51,8 @@ def _notes(draft: Draft, revision: Revision) -> Iterator[str]:
     nodes = draft.fleet.nodes.values()
     if not nodes:
         return
+    if commit := revision.parts[0].commit:
+        yield f"its files are those of commit {commit}"
     node = max(nodes, key=lambda node: (node.id in holders, sum(node.capacity.gpu_bytes)))
     sizing = draft.sizing(revision, node, node.capacity)
     gpu = next((index for index, size in enumerate(sizing.memory().gpu_bytes) if size), None)

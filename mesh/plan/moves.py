@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from mesh import blame, humanize
 from mesh.fleet import Fleet, Slot
+from mesh.footprint import learnt
 from mesh.plan import placement
 from mesh.plan.draft import Act, Draft, Plan, Policy
 from mesh.plan.eviction import Claim
@@ -93,6 +94,11 @@ def _move(draft: Draft, order: Assignment, source: Node, target: Node) -> bool:
         return False
     if not all(a.intent is Intent.KEEP and draft.ready(a) for a in status.assignments):
         return False
+    parts = status.target.parts
+    if any(
+        learnt(parts, c.corrected) != parts for c in draft.fleet.copies(draft.name) if c.corrected
+    ):
+        return False  # Its size has just been measured, and the model's own plan comes first.
     if not placement.accepts(draft, status.target, target):
         return False
     emptied = draft.fleet.ledger(source.id).kept - order.footprint

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mesh import stalls
+from mesh import files, stalls
 from mesh.fleet import Fleet
 from mesh.footprint import Sizing, learnt, revision_of
 from mesh.plan import failures
@@ -14,7 +14,6 @@ from mesh.state import (
     Fault,
     Intent,
     Node,
-    Part,
     Phase,
     Problem,
     Revision,
@@ -161,33 +160,33 @@ def _does_better(draft: Draft, sibling: Usage, hung: Copy) -> bool:
 def _remember(draft: Draft, copy: Copy) -> None:
     """What has been measured of one copy sizes all that its revision has, and will have."""
     if revision := draft.status.revision(copy.revision):
-        _revise(draft, revision, learnt(revision.parts, copy.corrected))
+        parts = learnt(revision.parts, copy.corrected)
+        if parts != revision.parts:
+            _revise(draft, replace(revision, parts=parts))
 
 
-def _revise(draft: Draft, revision: Revision, parts: tuple[Part, ...]) -> None:
-    if parts == revision.parts:
-        return
-    if revision is draft.status.target:
-        draft.status = replace(draft.status, target=replace(revision, parts=parts))
+def _revise(draft: Draft, revision: Revision) -> None:
+    if draft.status.target and draft.status.target.id == revision.id:
+        draft.status = replace(draft.status, target=revision)
     else:
-        draft.status = replace(draft.status, serving=replace(revision, parts=parts))
+        draft.status = replace(draft.status, serving=revision)
 
 
 def _succeeded(draft: Draft, copy: Copy) -> None:
     """A success resets the budget, and what Triton said of the copy sizes those that follow."""
-    revision = draft.status.revision(copy.revision)
+    status = draft.status
+    revision = status.revision(copy.revision)
     if revision is None:
         return
-    is_target = revision is draft.status.target
-    if copy.corrected:
-        _revise(draft, revision, learnt(copy.corrected, revision.parts))
-    status = draft.status
-    if is_target:
+    if revision is status.target:
         inspection = None if status.failure else status.inspection
         unreadable = tuple(entry for entry in status.unreadable if entry.node != copy.node)
         draft.status = replace(status, failure=None, inspection=inspection, unreadable=unreadable)
     else:
         draft.status = replace(status, serving_failure=None)
+    parts = learnt(copy.corrected, revision.parts) if copy.corrected else revision.parts
+    revision = replace(revision, parts=parts, never_loaded=False)
+    _revise(draft, files.kept_on(revision, copy.node) if copy.has_files else revision)
 
 
 def _stray(draft: Draft, copy: Copy) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from itertools import chain
 
-from mesh import blame, gpus, humanize
+from mesh import blame, files, gpus, humanize
 from mesh.fleet import Fleet
 from mesh.footprint import Sizing
 from mesh.plan import eviction, retry
@@ -35,7 +35,7 @@ class Rejection(IntEnum):
     HOLDS_IT = auto()
     NEEDS_RESTART = auto()
     LABELS = auto()
-    OUTDATED = auto()  # Its release cannot keep a copy to the GPUs chosen.
+    OUTDATED = auto()  # It runs the first release, which lacks something that the revision needs.
     GPUS = auto()
     TOO_SMALL = auto()
     UNREADABLE = auto()
@@ -99,7 +99,8 @@ def find(
         else:
             full.append((node, need))
     if open_nodes:
-        return Placement(min(open_nodes, key=lambda fit: _score(draft, fit[0], fit[1], avoid))[0])
+        best, _ = min(open_nodes, key=lambda fit: _score(draft, revision, fit[0], fit[1], avoid))
+        return Placement(best)
     if placements := _by_eviction(draft, revision, claim, own, full, rejected):
         return min(
             placements, key=lambda s: (_failed_there(s.node, avoid), eviction.cost(s.victims))
@@ -152,7 +153,7 @@ def summary(draft: Draft, revision: Revision, none: NoPlacement) -> str:
         case Rejection.LABELS:
             return f"no free node has the labels {', '.join(draft.spec.node_labels)}"
         case Rejection.OUTDATED:
-            return "no free node runs a release that knows the field gpus"
+            return "no free node runs a release that can load it"
         case Rejection.GPUS:
             count = humanize.count(gpus_needed(draft, revision), "GPU")
             return f"revision {revision.id} needs a node with {count}"
@@ -208,7 +209,7 @@ def verdict(draft: Draft, revision: Revision, node: Node, search: bool = True) -
         case Rejection.LABELS:
             return "lacks " + ", ".join(sorted(set(draft.spec.node_labels) - set(node.labels)))
         case Rejection.OUTDATED:
-            return "runs a release that does not know the field gpus"
+            return "runs a release that cannot load it"
         case Rejection.GPUS:
             has = humanize.count(len(node.capacity.gpu_bytes), "GPU")
             return f"has {has}, needs {gpus_needed(draft, revision)}"
@@ -237,7 +238,9 @@ def _survey(
     """Each node, what a copy would take of it, and what stands in the way other than its load."""
     needs: dict[object, Memory] = {}
     gpu_count, choosing = gpus_needed(draft, revision), gpus.to_choose(revision)
-    for node in around(draft.fleet, seed):
+    kept_on = [node for node in map(draft.fleet.nodes.get, revision.kept_on) if node]
+    rest = (node for node in around(draft.fleet, seed) if node.id not in revision.kept_on)
+    for node in chain(kept_on, rest):
         kind = node.capacity.gpu_bytes, node.withheld.gpu_bytes
         if kind not in needs or (choosing and node.capacity.gpu_bytes):
             needs[kind] = draft.footprint(revision, node)
@@ -255,14 +258,15 @@ def _rejection(
             return Rejection.HOLDS_IT
     if draft.spec.node_labels and not set(draft.spec.node_labels) <= set(node.labels):
         return Rejection.LABELS
-    if revision.recipe.gpus is not None and not node.binds_gpus:
+    if not node.upgraded and revision.needs_upgrade:
         return Rejection.OUTDATED
     if len(node.capacity.gpu_bytes) < gpu_count:
         return Rejection.GPUS
     if not need.fits(node.capacity):
         return Rejection.TOO_SMALL
     if revision is draft.status.target and (entry := draft.unreadable(node.id)):
-        if draft.now < retry.reads_again_at(entry, draft.spec.retry):
+        from_a_peer = node.transfer_key and files.pinned_since(draft.fleet, draft.status) > entry.at
+        if draft.now < retry.reads_again_at(entry, draft.spec.retry) and not from_a_peer:
             return Rejection.UNREADABLE
     if held and held.intent is not Intent.UNLOAD:
         return Rejection.HOLDS_IT
@@ -289,14 +293,18 @@ def _spanned(draft: Draft, revision: Revision, node: Node) -> str:
     return blame.spans(draft.fleet, draft.name, node.id, loading)
 
 
-def _score(draft: Draft, node: Node, need: Memory, avoid: Sequence[str]) -> tuple[float, ...]:
-    """Lower is better: has not failed there, starts at once, queues behind little, is empty."""
+def _score(
+    draft: Draft, revision: Revision, node: Node, need: Memory, avoid: Sequence[str]
+) -> tuple[float, ...]:
+    """Lower is better: has not failed there, starts at once, queues behind little, has the files,
+    is empty."""
     ledger = draft.fleet.ledger(node.id)
     left = draft.free(node) - need
     return (
         _failed_there(node, avoid),
         not ledger.unloading.fits(left),
         ledger.loading,
+        node.id not in revision.kept_on,
         (node.capacity - left).share_of(node.capacity),
     )
 

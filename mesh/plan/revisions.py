@@ -1,12 +1,13 @@
 """Which revision a model aims for: follow the spec, and have its source inspected.
 
 Every try starts with an inspection. That is how a source that was fixed, or changed under a
-revision, is noticed without anything being downloaded.
+revision, is noticed without anything being downloaded. The exception is a revision that serves
+from a node which can hand on its files: no failure of another copy may change what it is.
 """
 
 from dataclasses import replace
 
-from mesh import backends
+from mesh import backends, files
 from mesh.footprint import learnt
 from mesh.plan import retry
 from mesh.plan.draft import Act, Draft
@@ -17,6 +18,7 @@ from mesh.state import (
     Fault,
     Finding,
     Inspection,
+    ModelState,
     Node,
     Part,
     Phase,
@@ -38,8 +40,9 @@ def follow_spec(draft: Draft) -> None:
             last_ticket=status.last_ticket,
         )
     if status.generation == spec.generation:
-        # A planner of the first release has answered it without the field.
-        if status.target and status.target.recipe.gpus != spec.recipe.gpus:
+        # A planner of the first release has answered it without the fields that it lacks.
+        had = status.target.recipe if status.target else spec.recipe
+        if (had.gpus, had.schema) != (spec.recipe.gpus, spec.recipe.schema):
             _aim_at(draft, None)
         return
     draft.status = replace(
@@ -57,7 +60,7 @@ def follow_spec(draft: Draft) -> None:
         _aim_at(draft, back)
     elif status.target and status.target.recipe != spec.recipe:
         _aim_at(draft, None)
-    elif status.failure:
+    elif status.failure and not files.pinned_since(draft.fleet, status):
         _ask(draft)  # The files may have been fixed in place.
 
 
@@ -75,7 +78,11 @@ def inspect(draft: Draft) -> None:
         elif node is None or node.phase is not Phase.SERVING:
             _ask(draft)
     if not draft.status.inspection and _inspection_due(draft):
-        _ask(draft)
+        failure = draft.status.failure
+        if not (failure and files.pinned_since(draft.fleet, draft.status)):
+            _ask(draft)
+        elif not retry.spent(failure, draft.spec.retry):
+            draft.status = replace(draft.status, failure=replace(failure, next_try_at=0.0))
 
 
 def _inspection_due(draft: Draft) -> bool:
@@ -98,7 +105,7 @@ def _half_read(draft: Draft) -> bool:
     status, nodes = draft.status, draft.fleet.nodes.values()
     parts = status.target.parts if status.target and not status.failure else ()
     return any(map(backends.unread, parts)) and any(
-        node.binds_gpus and node.phase is Phase.SERVING for node in nodes
+        node.upgraded and node.phase is Phase.SERVING for node in nodes
     )
 
 
@@ -118,8 +125,8 @@ def _ask(draft: Draft) -> None:
 def _inspector(draft: Draft) -> Node | None:
     status = draft.status
     unreadable = {entry.node for entry in status.unreadable if draft.unreadable(entry.node)}
-    if draft.spec.recipe.gpus is not None or _half_read(draft):
-        unreadable |= {node.id for node in draft.fleet.nodes.values() if not node.binds_gpus}
+    if draft.spec.recipe.gpus is not None or draft.spec.recipe.schema or _half_read(draft):
+        unreadable |= {node.id for node in draft.fleet.nodes.values() if not node.upgraded}
     failed_on = status.failure.nodes if status.failure else ()
     # If one node sees other files than the rest, asking the first witness again keeps the
     # model from swinging between the two.
@@ -128,14 +135,15 @@ def _inspector(draft: Draft) -> Node | None:
         if not status.failure or status.failure.node != witness.id:
             return witness
 
-    def rank(node: Node) -> tuple[bool, int]:
+    def rank(node: Node) -> tuple[bool, bool, int]:
         mislabelled = not set(draft.spec.node_labels) <= set(node.labels)
-        return mislabelled, failed_on.index(node.id) + 1 if node.id in failed_on else 0
+        failed = failed_on.index(node.id) + 1 if node.id in failed_on else 0
+        return not node.upgraded, mislabelled, failed
 
     best = None
     for node in around(draft.fleet, draft.name):
         if node.phase is Phase.SERVING and node.id not in unreadable:
-            if rank(node) == (False, 0):
+            if rank(node) == (False, False, 0):
                 return node
             best = min(best or node, node, key=rank)
     return best
@@ -150,6 +158,8 @@ def _take(draft: Draft, finding: Finding) -> None:
             _ask(draft)
             return
         draft.status = replace(draft.status, unreadable=())
+    if status.failure and files.pinned_since(draft.fleet, status):
+        return  # A copy has become ready meanwhile.
     if status.target and _half_read(draft):
         # Nobody has asked for a change, so files that are gone or different are not acted on.
         read = finding.parts if finding.digest == status.target.digest else ()
@@ -173,9 +183,8 @@ def _take(draft: Draft, finding: Finding) -> None:
         draft.status = replace(draft.status, failure=None)  # Fixed, and there is nothing to load.
     note = f"the files of {status.target.id} changed at the source" if status.target else ""
     found = revision_id(finding.recipe, finding.digest)
-    _aim_at(
-        draft, Revision(found, finding.recipe, finding.digest, finding.parts, finding.node, note)
-    )
+    revision = Revision(found, finding.recipe, finding.digest, finding.parts, finding.node, note)
+    _aim_at(draft, files.kept_on(revision, finding.node) if finding.has_files else revision)
     if status.current:
         draft.say(Act.ROLLOUT, f"roll out {found}" + (f": {note}" if note else ""))
 
@@ -191,6 +200,9 @@ def _aim_at(draft: Draft, revision: Revision | None) -> None:
     current = status.current
     if not current and status.target and any(map(draft.serves, draft.live(status.target.id))):
         current = status.target  # Its first copy has only just loaded.
+    elif not current and status.state is ModelState.IDLE and not draft.spec.min_copies:
+        # It has never been called, but callers have been promised it.
+        current = status.target and replace(status.target, never_loaded=True)
     elif superseded := status.target if not status.proven else None:
         for copy in draft.fleet.lapsed_copies(draft.name):
             draft.rely_on_absence(copy.node, copy.revision)

@@ -34,10 +34,17 @@ class AdminClient:
         self._channel.close()
 
     def apply(
-        self, specs: Sequence[Spec], owner: str = "", prune: bool = False, dry_run: bool = False
+        self,
+        specs: Sequence[Spec],
+        owner: str = "",
+        prune: bool = False,
+        dry_run: bool = False,
+        check_files: bool = False,
     ) -> list[pb.ApplyResponse.Change]:
         messages = [codec.fill(records_pb2.Spec(), spec) for spec in specs]
-        request = pb.ApplyRequest(specs=messages, owner=owner, prune=prune, dry_run=dry_run)
+        request = pb.ApplyRequest(
+            specs=messages, owner=owner, prune=prune, dry_run=dry_run, check_files=check_files
+        )
         return list(self._call("Apply", request).changes)
 
     def change(self, method: str, model: str) -> str:
@@ -52,8 +59,14 @@ class AdminClient:
         return self._stream("Drain", pb.DrainRequest(wait=wait, cancel=cancel))
 
     def list_repository(self, repository: str, storage_key: str = "") -> dict[str, str]:
+        return dict(sorted(self.survey_repository(repository, storage_key).sources.items()))
+
+    def survey_repository(
+        self, repository: str, storage_key: str = ""
+    ) -> pb.ListRepositoryResponse:
         request = pb.ListRepositoryRequest(repository=repository, storage_key=storage_key)
-        return dict(sorted(self._call("ListRepository", request).sources.items()))
+        reply: pb.ListRepositoryResponse = self._call("ListRepository", request)
+        return reply
 
     def export(self) -> list[Spec]:
         return [codec.read(Spec, spec) for spec in self._call("Export", pb.ExportRequest()).specs]

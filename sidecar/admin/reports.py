@@ -19,7 +19,7 @@ def model_report(fleet: Fleet, name: str) -> pb.ModelReport:
     answered = status.generation == spec.generation
     report.serving_revision = status.current.id if status.current else ""
     if status.target and status.target.recipe == spec.recipe:
-        report.target_revision = status.target.id
+        report.target_revision, report.commit = status.target.id, status.target.parts[0].commit
     report.target_percent = 100 if status.proven else status.target_percent
     report.canary_held = canary_held(fleet, name)
     report.wanted_copies = status.wanted

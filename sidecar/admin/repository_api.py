@@ -9,6 +9,7 @@ from mesh import changes
 from mesh.changes import TROUBLE, state_of
 from mesh.spec import Spec
 from mesh.state import CopyState, ModelState
+from sidecar.admin.sources import Sources
 from sidecar.admin.specs import Specs, unknown_model
 from sidecar.base.concurrency import in_slices
 from sidecar.calls import requests
@@ -17,12 +18,11 @@ from sidecar.calls.errors import CallError
 from sidecar.calls.rights import Rights
 from sidecar.front.service import Method
 from sidecar.records.view import View
-from sidecar.storage import SourceError, Storage
 
 
 class RepositoryApi:
-    def __init__(self, view: View, specs: Specs, storage: Storage, rights: Rights) -> None:
-        self._view, self._fleet, self._storage = view, view.fleet, storage
+    def __init__(self, view: View, specs: Specs, sources: Sources, rights: Rights) -> None:
+        self._view, self._fleet, self._sources = view, view.fleet, sources
         self._specs, self._rights = specs, rights
 
     def methods(self) -> dict[str, Method]:
@@ -46,13 +46,14 @@ class RepositoryApi:
             details += "fetch them too. Put them at a source, and use triton-mesh apply."
             raise CallError(StatusCode.INVALID_ARGUMENT, details)
         model = request.model_name
-        changed = await self._files_changed(model)
+        changed = await self._sources.differ(model)
 
         def load(spec: Spec) -> Spec:
             return changes.loaded(spec, state_of(self._fleet, model)[0], changed)
 
         await self._specs.edit(model, load)
-        await self._view.changed.until(lambda: self._settled(model))
+        waited_for = [model, *await self._specs.reload_users(model)]
+        await self._view.changed.until(lambda: all(map(self._settled, waited_for)))
         if model not in self._fleet.specs:
             raise unknown_model(model)
         state, reason = state_of(self._fleet, model)
@@ -90,12 +91,3 @@ class RepositoryApi:
             return True
         state, _ = state_of(self._fleet, model)
         return changes.settled(state, changes.canary_held(self._fleet, model), patient=False)
-
-    async def _files_changed(self, model: str) -> bool:
-        status = self._fleet.status(model)
-        if status is None or status.target is None:
-            return False
-        try:
-            return await self._storage.digest(status.target.recipe) != status.target.digest
-        except SourceError:
-            return False  # Perhaps only this node cannot read them.

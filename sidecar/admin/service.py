@@ -13,6 +13,7 @@ from mesh.spec import Spec
 from mesh.state import Phase
 from sidecar.admin import reports
 from sidecar.admin.doctor import Doctor
+from sidecar.admin.sources import Sources
 from sidecar.admin.specs import Specs, unknown_model
 from sidecar.base.concurrency import in_slices
 from sidecar.calls.caller import Callers
@@ -25,7 +26,6 @@ from sidecar.pb import records_pb2
 from sidecar.records import codec
 from sidecar.records.events import Events
 from sidecar.records.view import View
-from sidecar.storage import SourceError, Storage
 
 _READ_ONLY = ("Export", "GetStatus", "WatchStatus", "ListNodes", "ListEvents", "Explain")
 _NEED_NO_VIEW = ("Drain", "Diagnose")
@@ -37,7 +37,7 @@ class Admin:
         node_id: str,
         view: View,
         specs: Specs,
-        storage: Storage,
+        sources: Sources,
         drainer: Drainer,
         events: Events,
         doctor: Doctor,
@@ -45,7 +45,7 @@ class Admin:
     ) -> None:
         self._events, self._doctor, self._policy = events, doctor, policy
         self._node_id, self._view, self._fleet = node_id, view, view.fleet
-        self._specs, self._storage, self._drainer = specs, storage, drainer
+        self._specs, self._sources, self._drainer = specs, sources, drainer
         self._closed = False
 
     def handlers(self, rights: Rights, callers: Callers, limit_bytes: int) -> GenericRpcHandler:
@@ -72,6 +72,8 @@ class Admin:
         except codec.CorruptRecord as error:
             raise CallError(StatusCode.INVALID_ARGUMENT, str(error)) from None
         changes = await self._specs.apply(specs, request.owner, request.prune, request.dry_run)
+        if request.check_files:
+            await self._sources.check(specs, changes, request.dry_run)
         return pb.ApplyResponse(changes=changes)
 
     async def Delete(self, request: pb.ModelRequest, context: Context) -> pb.ChangeResponse:
@@ -119,11 +121,7 @@ class Admin:
     async def ListRepository(
         self, request: pb.ListRepositoryRequest, context: Context
     ) -> pb.ListRepositoryResponse:
-        try:
-            models = await self._storage.list_models(request.repository, request.storage_key)
-        except SourceError as error:
-            raise CallError(StatusCode.INVALID_ARGUMENT, str(error)) from None
-        return pb.ListRepositoryResponse(sources=dict(models))
+        return await self._sources.listing(request.repository, request.storage_key)
 
     async def Export(self, _: pb.ExportRequest, context: Context) -> pb.ExportResponse:
         specs = [spec for _, spec in sorted(self._fleet.specs.items())]

@@ -10,20 +10,21 @@ from grpc import StatusCode
 from mesh import changes
 from mesh import spec as rules
 from mesh.fleet import Key, Kind
-from mesh.spec import Recipe, Spec
+from mesh.spec import Spec
 from sidecar import modelfile
+from sidecar.admin.sources import Sources
 from sidecar.base.concurrency import in_slices
 from sidecar.calls.errors import CallError
 from sidecar.etcd.client import MAX_OPERATIONS, EtcdError
 from sidecar.pb import admin_pb2 as pb
 from sidecar.records.view import View
 from sidecar.records.writer import Writer
-from sidecar.storage import SourceError, Storage
 
 _TRIES = 10
 _REPEAT = "It is safe to repeat."
 _BOOKKEEPING = ("recipe", "generation", "rollback_to")
 _IN_FILES = {
+    "schema": "schema_path",
     "min_copies": "copies.min",
     "max_copies": "copies.max",
     "concurrency": "copies.concurrency",
@@ -36,8 +37,8 @@ Edited = tuple[str, Spec | None, Spec | None]  # A name, and its spec before and
 
 
 class Specs:
-    def __init__(self, view: View, writer: Writer, storage: Storage) -> None:
-        self._view, self._writer, self._storage = view, writer, storage
+    def __init__(self, view: View, writer: Writer, sources: Sources) -> None:
+        self._view, self._writer, self._sources = view, writer, sources
 
     async def apply(
         self, asked: Sequence[Spec], owner: str, prune: bool, dry_run: bool
@@ -66,7 +67,15 @@ class Specs:
 
     async def reload(self, model: str) -> str:
         await self.edit(model, rules.reloaded)
-        return f"{model} will be read from its source again"
+        others = await self.reload_users(model)
+        also = f", and so will what is built on it: {', '.join(others)}" if others else ""
+        return f"{model} will be read from its source again{also}"
+
+    async def reload_users(self, model: str) -> list[str]:
+        """The ensembles and callers of a model whose files have changed follow it, as in Triton."""
+        users = await self._sources.outdated_by(model)
+        await self._edit(users, lambda _, spec: spec and rules.reloaded(spec))
+        return users
 
     async def rollback(self, model: str, to: str = "") -> str:
         seen, status = self._view.fleet.specs.get(model), self._view.fleet.status(model)
@@ -86,7 +95,7 @@ class Specs:
             raise CallError(StatusCode.FAILED_PRECONDITION, details)
         back = rollback.revision
         if rollback.needs_files:
-            await self._require_files(model, back.id, back.recipe, back.digest)
+            await self._sources.require_files(model, back)
 
         def roll_back(spec: Spec) -> Spec:
             return rules.rolled_back(_unchanged(seen, spec), back.recipe, back.id)
@@ -97,16 +106,6 @@ class Specs:
         )
         await self.edit(model, roll_back, advice)
         return f"{model} is going back to revision {back.id} from {back.recipe.source}"
-
-    async def _require_files(self, model: str, revision: str, recipe: Recipe, digest: str) -> None:
-        try:
-            if await self._storage.digest(recipe) == digest:
-                return
-            cause = f"the files at {recipe.source} have changed since"
-        except SourceError as error:
-            cause = str(error).rstrip(".")
-        details = f"cannot roll {model} back to {revision}: {cause}. Restore them, or apply others."
-        raise CallError(StatusCode.FAILED_PRECONDITION, details)
 
     async def edit(
         self, model: str, change: Callable[[Spec], Spec | None], advice: str = _REPEAT

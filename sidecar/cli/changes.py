@@ -16,7 +16,7 @@ from sidecar.cli.common import DEFAULT_SERVER, Model, Server, connected, fail, s
 from sidecar.pb.admin_pb2 import DrainProgress
 
 Wait = Annotated[bool, typer.Option("--wait", help="Until it serves; exit 1 if it cannot.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would change, and no more.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Inspect the sources, and change nothing.")]
 Owner = Annotated[str, typer.Option(metavar="NAME", help="Mark the models as this owner's.")]
 
 
@@ -122,16 +122,22 @@ def drain(
 def repository_specs(
     client: AdminClient, repository: str, storage_key: str = "", on_demand: bool = False
 ) -> list[Spec]:
-    """Models that are registered already keep their settings."""
-    sources = client.list_repository(repository, storage_key)
-    if not sources:
+    """Models that are registered already keep their settings. Says what else it finds."""
+    found = client.survey_repository(repository, storage_key)
+    for name, why in sorted(found.left_out.items()):
+        say(f"{name} is left out: {why}")
+    if not found.sources:
         fail(f"{repository} holds no model folders")
     known = {spec.name: spec for spec in client.export()}
     specs = []
-    for name, source in sources.items():
-        spec = known.get(name) or Spec(name, Recipe(source))
-        recipe = replace(spec.recipe, source=source, storage_key=storage_key)
-        specs.append(replace(spec, recipe=recipe, min_copies=0 if on_demand else spec.min_copies))
+    for name, source in sorted(found.sources.items()):
+        spec = known.get(name) or Spec(name, Recipe(source), min_copies=int(not on_demand))
+        named = found.helpers[name].names
+        if added := [helper for helper in named if helper not in spec.recipe.helpers]:
+            say(f"{name} needs {', '.join(added)}, going by its code")
+        helpers = (*spec.recipe.helpers, *added)
+        recipe = replace(spec.recipe, source=source, storage_key=storage_key, helpers=helpers)
+        specs.append(replace(spec, recipe=recipe))
     return specs
 
 
@@ -181,10 +187,15 @@ def _timed_out(progress: DrainProgress) -> str:
 def _apply(
     client: AdminClient, specs: list[Spec], owner: str, prune: bool, dry_run: bool, wait: bool
 ) -> None:
-    for change in client.apply(specs, owner, prune, dry_run):
+    made = client.apply(specs, owner, prune, dry_run, check_files=True)
+    for change in made:
         verb = "would be " if dry_run else ""
         fields = f": {', '.join(change.fields)}" if change.fields else ""
         say(f"{change.model} {verb}{change.outcome}{fields}")
+        if change.warning:
+            say(f"  warning: {change.warning}")
+    if errors := [f"{change.model} cannot work: {change.error}" for change in made if change.error]:
+        fail("\n".join(errors))
     if wait and not dry_run:
         _wait_for(client, [spec.name for spec in specs])
 

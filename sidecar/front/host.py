@@ -6,7 +6,7 @@ from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
 from mesh.traffic.diagnosis import Verdict
-from sidecar.calls import wire
+from sidecar.calls import requests, wire
 from sidecar.calls.call import Call
 from sidecar.calls.errors import CallError, Full, NotOpen, Refused
 from sidecar.front.links import Link
@@ -24,6 +24,8 @@ class Host:
         self._starts = starts
 
     async def call(self, call: Call, model: str, revision: str) -> bytes:
+        if "/" in revision and call.method not in requests.INFERENCE:
+            return await self._ask_step(call, model, *revision.split("/", 1))
         copy = self.use(call, model, revision)
         try:
             if copy.step:
@@ -34,12 +36,19 @@ class Host:
         except BaseException as error:
             raise await failed(error, copy, model, revision) from None
         copy.end()
-        match call.method:
-            case "ModelConfig":
-                return _config_for_client(reply, model, revision)
-            case "ModelReady" | "ModelStatistics":
-                return reply
-        return wire.replaced(reply, *copy.names)
+        return _for_client(call.method, reply, model, revision, copy.names)
+
+    async def _ask_step(self, call: Call, model: str, revision: str, step: str) -> bytes:
+        copy = self.use(call, model, revision)
+        try:
+            names = wire.name_field(copy.name_of(step)), wire.name_field(step)
+            reply = await self.triton.unary(
+                call.method, call.payload, call.metadata, call.timeout_s(), names[0]
+            )
+        except BaseException as error:
+            raise await failed(error, copy, model, revision) from None
+        copy.end()
+        return _for_client(call.method, reply, step, revision, names)
 
     async def take_turn(self, copy: CopyUse, call: Call, model: str) -> None:
         await copy.take_turn(partial(self._starts.announce, call, model))
@@ -65,6 +74,17 @@ async def _reported(error: CallError, copy: CopyUse, model: str, revision: str) 
         case Verdict.FULL:
             return Full(details)
     return CallError(error.code, details)
+
+
+def _for_client(
+    method: str, reply: bytes, model: str, revision: str, names: tuple[bytes, bytes]
+) -> bytes:
+    match method:
+        case "ModelConfig":
+            return _config_for_client(reply, model, revision)
+        case "ModelReady" | "ModelStatistics":
+            return reply
+    return wire.replaced(reply, *names)
 
 
 def _config_for_client(reply: bytes, model: str, revision: str) -> bytes:

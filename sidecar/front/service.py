@@ -7,12 +7,14 @@ from dataclasses import replace
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
-from mesh.traffic.routing import Rank
-from sidecar.calls import requests
+from mesh.traffic.routing import Holder, Rank
+from sidecar.calls import requests, wire
 from sidecar.calls.call import Call
 from sidecar.calls.errors import CallError
 from sidecar.front import statistics
+from sidecar.front.limits import Claim
 from sidecar.front.router import Router
+from sidecar.front.steps import Steps, at_step
 from sidecar.records.view import View
 
 Method = Callable[[Call], Awaitable[bytes]]
@@ -41,10 +43,11 @@ class Service:
     ) -> None:
         """`repository` has the calls that read and change the mesh's specs."""
         self._router, self._view, self._triton_version = router, view, triton_version
+        self._steps = Steps(view, router.routes)
         self._methods: dict[str, Method] = {
             "ModelInfer": router.call,
-            "ModelMetadata": router.call,
-            "ModelConfig": router.call,
+            "ModelMetadata": self._about_model_or_step,
+            "ModelConfig": self._about_model_or_step,
             "ModelReady": self._model_ready,
             "ModelStatistics": self._model_statistics,
             "ServerLive": self._server_live,
@@ -61,6 +64,25 @@ class Service:
 
     def call(self, call: Call) -> Awaitable[bytes]:
         return self._methods.get(call.method, _unknown)(call)
+
+    def _about_model_or_step(self, call: Call) -> Awaitable[bytes]:
+        router, name = self._router, self._router.model_of(call)
+        if (
+            call.hop
+            or name in self._view.fleet.specs
+            or not (ensembles := self._steps.ensembles(name))
+        ):
+            return router.call(call)
+        model = next((model for model, _ in self._steps.copies(name)), ensembles[0])
+        # The version asked for is the step's, and is not to choose among the ensemble's copies.
+        about_ensemble = replace(call, payload=wire.name_field(model))
+        forwarded = replace(call, payload=call.payload + wire.name_field(model))
+
+        def send(_: Call, model: str, holder: Holder) -> Awaitable[bytes]:
+            return router.send(forwarded, model, at_step(holder, name))
+
+        claim = Claim(router.limits.in_flight, model, len(call.payload))
+        return router.deliver(call, model, router.request(about_ensemble, model), send, claim)
 
     async def _model_ready(self, call: Call) -> bytes:
         router = self._router
@@ -87,7 +109,7 @@ class Service:
             return await self._router.call(call)
         fleet = self._view.fleet
         loaded = (model for node in fleet.nodes for model, _ in fleet.ledger(node).copies)
-        return await statistics.gather(self._router, call, dict.fromkeys(loaded))
+        return await statistics.gather(self._router, self._steps, call, dict.fromkeys(loaded))
 
     async def _server_live(self, _: Call) -> bytes:
         return bytes(pb.ServerLiveResponse(live=True).SerializeToString())

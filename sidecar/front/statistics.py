@@ -14,32 +14,38 @@ from sidecar.calls import requests
 from sidecar.calls.call import Call
 from sidecar.calls.errors import Lost, Refused
 from sidecar.front.router import Router
+from sidecar.front.steps import Steps
 
 _AT_ONCE = 16
 _KEYS = ("name", "version", "batch_size", "type", "id")  # These tell entries apart.
 
 
-async def gather(router: Router, call: Call, every_model: Iterable[str]) -> bytes:
+async def gather(router: Router, steps: Steps, call: Call, every_model: Iterable[str]) -> bytes:
+    """A name that is also a step counts its work in those ensembles too, as in Triton."""
     asked = router.model_of(call)
     version = requests.parse(pb.ModelStatisticsRequest, call.payload).version
-    total = pb.ModelStatisticsResponse()
+    total, counted = pb.ModelStatisticsResponse(), set[tuple[str, str]]()
 
     async def add(model: str, holder: Holder) -> None:
         payload = pb.ModelStatisticsRequest(name=model, version=version).SerializeToString()
         with suppress(Refused, Lost):  # A copy that has gone has taken its counts with it.
             reply = await router.send(replace(call, payload=payload), model, holder)
             counts = pb.ModelStatisticsResponse.FromString(reply)
+            names = {(holder.node, entry.name) for entry in counts.model_stats}
             for entry in counts.model_stats:
-                entry.name = model
-            _add(total, counts)
+                entry.name = asked or model
+            if not names & counted:  # Copies share the steps that are equal.
+                counted.update(names)
+                _add(total, counts)
 
     routes = (
-        [(asked, router.route(asked))]
+        [(asked, router.routes.get(asked) if steps.ensembles(asked) else router.route(asked))]
         if asked
         else [(m, router.routes.get(m)) for m in every_model]
     )
     number = requests.version_in(version)
     copies = [(m, h) for m, route in routes if route for h in route.to_version(number).holders]
+    copies += steps.copies(asked)
     for start in range(0, len(copies), _AT_ONCE):
         await asyncio.gather(*(add(*copy) for copy in copies[start : start + _AT_ONCE]))
     total.model_stats.sort(key=lambda entry: (entry.name, entry.version))

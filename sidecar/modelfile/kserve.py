@@ -1,4 +1,4 @@
-"""Put a KServe InferenceService, as written for ModelMesh, into the fields of a model file."""
+"""Put ModelMesh's InferenceService or Predictor into the fields of a model file."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from sidecar.modelfile.mistakes import Field, Flaw, closest, shown, suggestion
 from sidecar.modelfile.tree import Table, Value
 
+_KINDS = ("InferenceService", "Predictor")
 _PREDICTOR: Field = ("spec", "predictor")
 _SECRET_KEY: Field = ("metadata", "annotations", "serving.kserve.io/secretKey")
 _SCHEMA_PATH: Field = ("metadata", "annotations", "serving.kserve.io/schemaPath")
@@ -16,7 +17,6 @@ _FRAMEWORKS = (
 _SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}
 _AZURE_ACCOUNT = re.compile(r"\Ahttps://[a-z0-9]+\.blob\.core\.windows\.net/")
 _STORAGE_FIELDS = ("key", "path", "parameters", "schemaPath")
-_MOUNT_IT = "Mount the claim in the mesh's pods, and give the path there as storageUri."
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ def is_resource(table: Table) -> bool:
 
 
 def is_list(table: Table) -> bool:
-    return table.get("kind") in ("List", "InferenceServiceList")
+    return table.get("kind") in ("List", "InferenceServiceList", "PredictorList")
 
 
 def translate(resource: Table) -> Translation:
@@ -49,14 +49,17 @@ class _Translator:
 
     def run(self) -> Translation:
         kind = self._text(("kind",))
-        if kind != "InferenceService":
-            near = closest(kind, ["InferenceService"])
+        if kind not in _KINDS:
+            near = closest(kind, _KINDS)
             what = f"{shown(kind)} is not a model" if kind else "is missing"
             way_out = f"Did you mean {near}?" if near else "Apply only InferenceServices."
             self._refuse(("kind",), f"{what}. {way_out}")
             return self._out
         if not self._take("name", ("metadata", "name")):
             self._refuse(("metadata", "name"), "is missing. Add the name that clients call.")
+        if kind == "Predictor":
+            self._predictor()
+            return self._out
         for part in ("transformer", "explainer"):
             if self._at(("spec", part)):
                 self._refuse(("spec", part), "the mesh runs only the predictor. Remove this part.")
@@ -65,6 +68,26 @@ class _Translator:
         self._replicas()
         self._canary()
         return self._out
+
+    def _predictor(self) -> None:
+        """The older kind. Its paths stand beside `storage`, or in it as in an InferenceService."""
+        spec, storage = ("spec",), ("spec", "storage")
+        s3, claim = (*storage, "s3"), (*storage, "persistentVolumeClaim")
+        if self._at(claim):
+            root = f"pvc://{self._text((*claim, 'name')) or self._text((*claim, 'claimName'))}/"
+        elif self._at(s3):
+            self._take("storage_key", (*s3, "secretKey"))
+            root = f"s3://{bucket}/" if (bucket := self._text((*s3, "bucket"))) else ""
+        else:
+            self._take("storage_key", (*storage, "key"))
+            root = self._bucket_url((*storage, "parameters"), "")
+        if not root:
+            self._out.fields.setdefault("storage_key", "default")
+        for ours, theirs in (("source", "path"), ("schema_path", "schemaPath")):
+            if self._take(ours, (*storage, theirs)) or self._take(ours, (*spec, theirs)):
+                self._out.fields[ours] = root + str(self._out.fields[ours]).lstrip("/")
+        if "source" not in self._out.fields:
+            self._refuse((*spec, "path"), "is missing. Add where the model is in its storage.")
 
     def _model(self) -> None:
         given = [name for name in _FRAMEWORKS if self._at((*_PREDICTOR, name)) is not None]
@@ -87,11 +110,6 @@ class _Translator:
             if key not in _STORAGE_FIELDS:
                 hint = suggestion(key, _STORAGE_FIELDS)
                 self._refuse((*model, "storage", key), f"unknown field. {hint}")
-        for at in ((*model, "storage", "schemaPath"), _SCHEMA_PATH):
-            if self._at(at):
-                self._refuse(
-                    at, "schemas are not read. Put the inputs and outputs in a config.pbtxt."
-                )
         if not self._take("storage_key", (*model, "storage", "key")):
             self._take("storage_key", _SECRET_KEY)
         if "storage_key" in self._out.fields:
@@ -101,8 +119,6 @@ class _Translator:
         self._out.origins["source",] = uri_at if uri else path_at
         if uri and path:
             self._refuse(path_at, "storageUri is given too. Keep one.")
-        elif uri.lower().startswith("pvc://"):
-            self._refuse(uri_at, f"the mesh cannot mount a pvc:// volume itself. {_MOUNT_IT}")
         elif uri:
             self._out.fields["source"] = uri
         elif path:
@@ -111,13 +127,19 @@ class _Translator:
                 self._out.fields.setdefault("storage_key", "default")  # As ModelMesh does.
         elif not misspelt:
             self._refuse(model, "has no source. Add storageUri or storage.path.")
+        at = (*model, "storage", "schemaPath")
+        if self._take("schema_path", at) or self._take("schema_path", _SCHEMA_PATH):
+            root = top[0] if (top := re.match(r"\w+://[^/]*/", uri)) else bucket_url
+            schema = str(self._out.fields["schema_path"])
+            self._out.fields["schema_path"] = root + schema.lstrip("/") if root else schema
+        if str(self._out.fields.get("source")).startswith("pvc://"):
+            self._out.fields.pop("storage_key", None)
 
     def _bucket_url(self, parameters: Field, uri: str) -> str:
         """The bucket that overrides the key's own, as the start of a URL."""
         store = self._text((*parameters, "type"))
         if store == "pvc":
-            self._refuse((*parameters, "type"), f"the mesh cannot mount a volume. {_MOUNT_IT}")
-            return ""
+            return f"pvc://{self._text((*parameters, 'name'))}/"
         url = ""
         for key in self._table(parameters):
             at = (*parameters, key)

@@ -63,6 +63,10 @@ def interpret(fields: Mapping[str, object], folder: Path) -> tuple[Spec, list[Fl
     spec = model.spec()
     if not model.storage_key and (source := _located(model.source, folder)) != model.source:
         spec = replace(spec, recipe=replace(spec.recipe, source=source))
+    if not model.storage_key and model.schema_path:
+        spec = replace(
+            spec, recipe=replace(spec.recipe, schema=_located(model.schema_path, folder))
+        )
     for flaw in rules.flaws(spec):
         key = str(flaw.field[0])
         if key in _MISSING and fields.get(key) is None:

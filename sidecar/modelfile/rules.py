@@ -29,6 +29,7 @@ def check(spec: Spec) -> None:
 def flaws(spec: Spec) -> Iterator[Flaw]:
     yield from _name(("name",), spec.name)
     yield from _source(spec.recipe.source, spec.recipe.storage_key)
+    yield from _schema(spec.recipe.schema, spec.recipe.storage_key)
     yield from _helpers(spec.recipe.helpers)
     yield from _within(("memory",), spec.memory_bytes, 0, units.MAX_SIZE_BYTES)
     yield from _within(("gpu_memory",), spec.gpu_memory_bytes, 0, units.MAX_SIZE_BYTES)
@@ -78,6 +79,14 @@ def _source(source: str, storage_key: str) -> Iterator[Flaw]:
         except ValueError as error:
             yield Flaw((field,), str(error))
             return
+
+
+def _schema(path: str, storage_key: str) -> Iterator[Flaw]:
+    try:
+        if path:
+            check_source(path, storage_key)
+    except ValueError as error:
+        yield Flaw(("schema_path",), str(error).replace("the source", "the path"))
 
 
 def _helpers(helpers: tuple[str, ...]) -> Iterator[Flaw]:

@@ -163,11 +163,14 @@ class Model(Section):
     unloaded: Annotated[bool, _scalar(_truth, "true")] = False
     priority: Whole = DEFAULT.priority
     gpus: Annotated[int | None, _scalar(_gpus, "1")] = None
+    schema_path: Annotated[str, _scalar(str, "s3://models/schema.json")] = ""
 
     def spec(self) -> Spec:
         return Spec(
             name=self.name,
-            recipe=Recipe(self.source, self.storage_key, self.helpers, gpus=self.gpus),
+            recipe=Recipe(
+                self.source, self.storage_key, self.helpers, gpus=self.gpus, schema=self.schema_path
+            ),
             memory_bytes=self.memory,
             gpu_memory_bytes=self.gpu_memory,
             min_copies=self.copies.min,

@@ -44,6 +44,7 @@ def _fields(spec: Spec) -> dict[str, object]:
         "name": spec.name,
         "source": spec.recipe.source,
         "storage_key": spec.recipe.storage_key,
+        "schema_path": spec.recipe.schema,
         "owner": spec.owner,
         "memory": _size(spec.memory_bytes),
         "gpu_memory": _size(spec.gpu_memory_bytes),

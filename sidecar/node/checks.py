@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ from mesh import backends
 from mesh.state import Revision, Role
 from mesh.traffic.diagnosis import Evidence
 from sidecar.triton.control import Loaded, Triton, TritonAway, TritonError
-from sidecar.triton.names import triton_name
 
 _ANSWER_S = 2.0  # A caller waits meanwhile.
 MISSED_AFTER_S = 0.9  # Triton waits a second for a process before it calls it unhealthy.
@@ -32,7 +31,7 @@ class Executions(NamedTuple):
 
 
 class CopyChecks:
-    def __init__(self, triton: Triton, model: str, revision: Revision) -> None:
+    def __init__(self, triton: Triton, names: Mapping[str, str], revision: Revision) -> None:
         # The node's own count of the copy's inference requests, to set against Triton's.
         self.answered = 0
         self.dropped = 0  # Cancelled or timed out, perhaps before they ran.
@@ -42,7 +41,7 @@ class CopyChecks:
         self._timeouts: deque[Timeout] = deque(maxlen=16)
         self._timeouts_after = 0
         self._triton = triton
-        self._parts = {triton_name(model, revision, part): part for part in revision.parts}
+        self._parts = {names[part.name]: part for part in revision.parts}
         self._asking = asyncio.Lock()
         self._asked_at, self._serving = 0.0, Evidence()
         self._queue_limit: int | None = None
@@ -123,7 +122,7 @@ class CopyChecks:
         return all([await self._triton.ready(name) for name in self._unexplained])
 
     async def disregard_history(self) -> None:
-        """For a copy that has served under an earlier sidecar."""
+        """For a copy that has served under an earlier sidecar, or that shares a part."""
         with suppress(TritonError):
             for name in self._unexplained:
                 self._unexplained[name] = await self._unexecuted(name)

@@ -1,7 +1,6 @@
 """The copies on this node: carries out `mesh.node.step`, and reports what is really here."""
 
 import asyncio
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,21 +9,21 @@ from mesh.fleet import Slot, key_of
 from mesh.footprint import Sizing
 from mesh.notices import ModelNotice, NodeChanged, SpecChanged, StatusChanged
 from mesh.spec import Spec
-from mesh.state import Copy, CopyState, Part, Revision
+from mesh.state import Copy, CopyState, Part, Revision, Role
 from mesh.traffic.diagnosis import WITHDRAWALS, Verdict
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import log
 from sidecar.base.metrics import Metrics
+from sidecar.node.fetcher import Fetcher
 from sidecar.node.gpu_watch import GpuWatch
 from sidecar.node.local_copy import CopyDependencies, LocalCopy
 from sidecar.node.memory_watch import MemoryWatch, Premises
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
-from sidecar.storage import Storage
 from sidecar.triton.control import Loaded, Triton
 from sidecar.triton.loader import Loader
-from sidecar.triton.names import triton_name
-from sidecar.triton.repository import Repository
+from sidecar.triton.repository import Repository, Staged
+from sidecar.triton.sharing import Hold
 
 
 class CopyManager:
@@ -33,7 +32,7 @@ class CopyManager:
         view: View,
         membership: Membership,
         repository: Repository,
-        storage: Storage,
+        fetcher: Fetcher,
         triton: Triton,
         metrics: Metrics,
         gpus: GpuWatch,
@@ -52,7 +51,7 @@ class CopyManager:
         self._max_loads, self._disk_cache_bytes = max_loads, disk_cache_bytes
         self._dependencies = CopyDependencies(
             repository,
-            storage,
+            fetcher,
             triton,
             Loader(triton),
             self.memory,
@@ -102,36 +101,48 @@ class CopyManager:
     async def adopt(self, index: Mapping[str, Loaded | None]) -> None:
         """Take over what Triton holds from before. The planner says whether it stays."""
         self._describe()
-        found = []
-        for (model, _), staged in list(self._dependencies.repository.staged.items()):
-            revision = staged.revision
-            states = [index.get(triton_name(model, revision, part)) for part in revision.parts]
-            if states[0]:
-                whole = all(state is Loaded.READY for state in states)
-                copy = Copy(
-                    model,
-                    revision.id,
-                    self._membership.node.id,
-                    CopyState.READY if whole else CopyState.UNLOADING,
-                    helpers=revision.helpers,
-                    served=whole,
-                    still_loading=Loaded.LOADING in states,
-                    gpus=staged.gpus,
-                )
-                corrected = await self._correct(copy, revision) if whole else ()
-                found.append((replace(copy, corrected=corrected), revision))
+        repository, found = self._dependencies.repository, []
+        try:
+            for slot, staged in list(repository.staged.items()):
+                if copy := self._found(slot, staged, index):
+                    hold = repository.sharing.hold(copy.model, staged.revision, staged.gpus)
+                    hold.restore(staged.names)
+                    found.append((copy, hold))
+            corrected = [await self._correct(*each) if each[0].served else () for each in found]
+        except BaseException:
+            for _, hold in found:
+                hold.end()
+            raise
+        for (copy, hold), parts in zip(found, corrected, strict=True):
+            copy = replace(copy, corrected=parts)
+            log.info(
+                "found a copy in Triton", model=copy.model, revision=copy.revision, state=copy.state
+            )
+            self._start(replace(copy, reserved=self._sizing(copy, hold.revision).memory()), hold)
 
-        for copy, revision in found:
-            model, state = copy.model, copy.state
-            log.info("found a copy in Triton", model=model, revision=revision.id, state=state)
-            self._dependencies.loader.claim(model, revision)
-            self._start(replace(copy, reserved=self._sizing(copy, revision).memory()), revision)
+    def _found(self, slot: Slot, staged: Staged, index: Mapping[str, Loaded | None]) -> Copy | None:
+        parts = staged.revision.parts
+        states = [index.get(staged.names[part.name]) for part in parts]
+        if not any(
+            state for state, p in zip(states, parts, strict=True) if p.role is not Role.HELPER
+        ):
+            return None
+        whole = all(state is Loaded.READY for state in states)
+        return Copy(
+            *slot,
+            self._membership.node.id,
+            CopyState.READY if whole else CopyState.UNLOADING,
+            helpers=staged.revision.helpers,
+            served=whole,
+            still_loading=Loaded.LOADING in states,
+            gpus=staged.gpus,
+            has_files=self._dependencies.repository.cache.manifest(slot) is not None,
+        )
 
     def audit(self, ready: list[LocalCopy], index: Mapping[str, Loaded | None]) -> None:
         """Withdraw copies that were `ready` before the index was asked for, and are not in it."""
         for local in ready:
-            model, revision = local.copy.model, local.revision
-            if not all(index.get(triton_name(model, revision, part)) for part in revision.parts):
+            if not all(map(index.get, local.hold.names.values())):
                 local.withdraw(WITHDRAWALS[Verdict.UNLOADED])
 
     def _on_model(self, notice: ModelNotice) -> None:
@@ -176,14 +187,15 @@ class CopyManager:
             slot = action.copy.model, action.copy.revision
             match action:
                 case rules.Load(copy, revision):
-                    self._start(copy, revision)
+                    sharing = self._dependencies.repository.sharing
+                    self._start(copy, sharing.hold(copy.model, revision, copy.gpus))
                 case rules.Unload(copy) | rules.Amend(copy):
                     self.local_copies[slot].become(copy)
                 case rules.Forget():
                     self._forget(self.local_copies[slot])
 
-    def _start(self, copy: Copy, revision: Revision) -> None:
-        local = LocalCopy(copy, revision, self._dependencies)
+    def _start(self, copy: Copy, hold: Hold) -> None:
+        local = LocalCopy(copy, hold, self._dependencies)
         self.local_copies[_slot(local)] = local
         self._report(local)
         self._tasks.create_task(self._host(local))
@@ -214,9 +226,6 @@ class CopyManager:
         if self.local_copies.get(_slot(local)) is local:
             if local.stuck:
                 self._describe()
-            for old in self._left_behind if local.copy.state is CopyState.LOADING else ():
-                if _slot(old) == _slot(local):
-                    old.supersede()
             self._membership.put(local.copy)
             self._stale.set()
             self.changed.fire()
@@ -227,8 +236,7 @@ class CopyManager:
             return
         del self.local_copies[slot]
         self._membership.delete(key_of(local.copy))
-        if staged := self._dependencies.repository.staged.get(slot):
-            staged.used_at = time.time()
+        self._dependencies.repository.cache.touch(slot)
         self._stale.set()
         self._untidy.set()
         self.changed.fire()
@@ -239,8 +247,11 @@ class CopyManager:
             return slot in self.local_copies or any(_slot(o) == slot for o in self._left_behind)
 
         def wanted(slot: Slot) -> bool:
-            status = self._view.fleet.status(slot[0])
-            return status is not None and status.revision(slot[1]) is not None
+            """An inspection may have brought files that the status has yet to name."""
+            if (status := self._view.fleet.status(slot[0])) is None:
+                return False
+            known = (status.target, status.serving, status.previous)
+            return bool(status.inspection) or any(r and r.id == slot[1] for r in known)
 
         while True:
             await self._untidy.wait()
@@ -251,10 +262,17 @@ class CopyManager:
                     await self._dependencies.repository.tidy(held, wanted, self._disk_cache_bytes)
                 except OSError as error:
                     log.warning("cannot clean up the model folder", cause=str(error))
+                self._offer_migrated()
             await asyncio.sleep(0.5)
 
-    async def _correct(self, copy: Copy, revision: Revision) -> tuple[Part, ...]:
-        return await self._dependencies.loader.corrected(self._sizing(copy, revision), revision)
+    def _offer_migrated(self) -> None:
+        cache = self._dependencies.repository.cache
+        for slot, local in self.local_copies.items():
+            if local.copy.served and not local.copy.has_files and cache.manifest(slot):
+                local.become(replace(local.copy, has_files=True))
+
+    async def _correct(self, copy: Copy, hold: Hold) -> tuple[Part, ...]:
+        return await self._dependencies.loader.corrected(self._sizing(copy, hold.revision), hold)
 
     def _sizing(self, copy: Copy, revision: Revision) -> Sizing:
         """With all that the mesh has learnt of the revision since the copy began."""

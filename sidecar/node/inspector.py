@@ -6,19 +6,23 @@ from collections import OrderedDict
 from mesh.fleet import Key, Kind
 from mesh.node import SLOW_DOWNLOAD_S
 from mesh.notices import StatusChanged
-from mesh.state import Fault, Finding, Inspection, Problem
+from mesh.state import Fault, Finding, Inspection, Problem, revision_id
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import log
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
-from sidecar.storage import SourceError, Storage
+from sidecar.storage import Inspected, SourceError, Storage
+from sidecar.storage.archives import SUFFIXES
+from sidecar.storage.cache import Cache
+from sidecar.storage.errors import explained
 
 _AT_ONCE = 4
 _SLOW_AT_ONCE = 16  # Besides those, so that slow archives hold up no other model.
 
 
 class Inspector:
-    def __init__(self, view: View, membership: Membership, storage: Storage) -> None:
+    def __init__(self, view: View, membership: Membership, storage: Storage, cache: Cache) -> None:
+        self._cache = cache
         self._fleet, self._membership, self._storage = view.fleet, membership, storage
         self._asked: dict[str, Inspection] = {}
         self._queue: OrderedDict[str, None] = OrderedDict()
@@ -65,13 +69,27 @@ class Inspector:
             task.cancel()
         self._membership.delete(Key(Kind.FINDING, model, self._membership.node.id))
 
+    async def _look(self, model: str, asked: Inspection) -> Inspected:
+        """An archive has to be downloaded. If the model is about to load, that is done once."""
+        recipe, status = asked.recipe, self._fleet.statuses.get(model)
+        if not (status and status.wanted and recipe.source.lower().endswith(SUFFIXES)):
+            return await self._storage.inspect(model, recipe, asked.known_digest)
+        with explained(recipe.source):
+            async with self._cache.intake() as intake:
+                found = await self._storage.inspect(model, recipe, asked.known_digest, intake)
+                if found.manifest:
+                    await self._cache.put(
+                        (model, revision_id(recipe, found.digest)), found.manifest
+                    )
+                return found
+
     async def _inspect(self, model: str, asked: Inspection) -> None:
         question = (model, self._membership.node.id, asked.ticket, asked.recipe)
         task = asyncio.current_task()
         timer = asyncio.get_running_loop().call_later(SLOW_DOWNLOAD_S, self._note_slow, model, task)
         try:
-            found = await self._storage.inspect(model, asked.recipe, asked.known_digest)
-            finding = Finding(*question, found.digest, found.parts)
+            found = await self._look(model, asked)
+            finding = Finding(*question, found.digest, found.parts, has_files=bool(found.manifest))
         except SourceError as error:
             finding = Finding(*question, problem=error.problem)
         except Exception as error:

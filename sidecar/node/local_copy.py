@@ -9,7 +9,7 @@ from typing import Any
 
 from mesh import humanize
 from mesh.node import SLOW_DOWNLOAD_S, Stuck, moved
-from mesh.state import NO_MEMORY, Copy, CopyState, Fault, Part, Problem, Revision, copy_name
+from mesh.state import NO_MEMORY, Copy, CopyState, Fault, Part, Problem
 from mesh.traffic import diagnosis, routing
 from mesh.traffic.diagnosis import Evidence, Suspicion, Verdict
 from sidecar.base.concurrency import InFlight, Pulse
@@ -17,12 +17,14 @@ from sidecar.base.log import log
 from sidecar.base.metrics import Metrics
 from sidecar.calls.wire import name_field
 from sidecar.node.checks import CopyChecks
+from sidecar.node.fetcher import Fetcher
 from sidecar.node.memory_watch import MemoryWatch
 from sidecar.node.sequences import OpenSequences
-from sidecar.storage import SourceError, Storage
+from sidecar.storage import SourceError
 from sidecar.triton.control import Triton, TritonAway, TritonError
 from sidecar.triton.loader import Loader, lasting
 from sidecar.triton.repository import Repository
+from sidecar.triton.sharing import Hold
 
 _CHECK_S = 2.0
 _LAST_REQUESTS_S = 300.0  # Then the unload goes ahead, and Triton finishes what it has.
@@ -36,7 +38,7 @@ class CopyDependencies:
     """What every copy on a node needs."""
 
     repository: Repository
-    storage: Storage
+    fetcher: Fetcher
     triton: Triton
     loader: Loader
     memory: MemoryWatch
@@ -45,23 +47,21 @@ class CopyDependencies:
     report: Callable[["LocalCopy"], None]
     retire: Callable[["LocalCopy"], None]
     reported: Callable[[], Awaitable[None]]
-    correct: Callable[[Copy, Revision], Awaitable[tuple[Part, ...]]]
+    correct: Callable[[Copy, Hold], Awaitable[tuple[Part, ...]]]
 
 
 class LocalCopy:
-    def __init__(self, copy: Copy, revision: Revision, dependencies: CopyDependencies) -> None:
-        self.copy, self.revision = copy, revision
-        # As encoded fields: its name in Triton, and the one that clients use.
-        self.names = name_field(copy_name(copy.model, copy.revision)), name_field(copy.model)
+    def __init__(self, copy: Copy, hold: Hold, dependencies: CopyDependencies) -> None:
+        self.copy, self.hold, self.revision = copy, hold, hold.revision
+        self._dependencies = dependencies
+        self._learn_names()
         self.in_flight = InFlight()
-        self.checks = CopyChecks(dependencies.triton, copy.model, revision)
         self.sequences = OpenSequences()
         self._learn(copy)
-        self._dependencies = dependencies
         self._changed = Pulse()
         self.stuck: Stuck | None = None  # What Triton holds of it past a deadline.
         self._load_due_at = 0.0
-        self._triton_gone = self._superseded = False
+        self._triton_gone = False
         self._deaths_reported = self._deaths_checked = 0
         self._longest_wait_s = 0.0  # Of the requests behind the reports not yet checked.
         self._started_at = time.monotonic()
@@ -88,6 +88,7 @@ class LocalCopy:
         if self.copy.state not in (CopyState.UNLOADING, CopyState.FAILED):
             model, fault, cause = self.copy.model, problem.fault, problem.cause
             log.warning("copy has failed", model=model, fault=fault, cause=cause)
+            self.hold.spoil()
             self.become(replace(moved(self.copy, CopyState.UNLOADING), problem=problem))
 
     async def examine(self, suspicion: Suspicion, requests_ahead: int, waited_s: float) -> Verdict:
@@ -121,11 +122,6 @@ class LocalCopy:
         self._triton_gone = True
         self._changed.fire()
 
-    def supersede(self) -> None:
-        """The revision is loaded anew. Triton's index then no longer tells of the stuck copy."""
-        self._superseded = True
-        self._changed.fire()
-
     async def live(self) -> None:
         """Returns once nothing of the copy is left in Triton."""
         load, memory = None, self._dependencies.memory
@@ -147,7 +143,7 @@ class LocalCopy:
             await self._unless(lambda: self._triton_gone, self._unload(load))
         finally:
             memory.is_gone(self)
-            self._dependencies.loader.disclaim(self.copy.model, self.revision)
+            self.hold.end()
             if load:
                 load.cancel()
 
@@ -156,6 +152,12 @@ class LocalCopy:
 
     def _leaving(self) -> bool:
         return self._is(CopyState.UNLOADING)
+
+    def _learn_names(self) -> None:
+        names = self.hold.names
+        # As encoded fields: its name in Triton, and the one that clients use.
+        self.names = name_field(names[self.revision.parts[0].name]), name_field(self.copy.model)
+        self.checks = CopyChecks(self._dependencies.triton, names, self.revision)
 
     def _learn(self, copy: Copy) -> None:
         parts = copy.corrected or self.revision.parts
@@ -184,16 +186,16 @@ class LocalCopy:
 
     async def _stage(self) -> None:
         dependencies = self._dependencies
-        staging = dependencies.repository.stage(
-            self.copy.model, self.revision, dependencies.storage, self.copy.gpus
-        )
         timer = asyncio.get_running_loop().call_later(
             SLOW_DOWNLOAD_S, lambda: self.become(replace(self.copy, slow=True))
         )
         try:
-            await self._unless(lambda: not self._is(CopyState.STAGING), staging)
+            await self._unless(lambda: not self._is(CopyState.STAGING), self._put_in_place())
         except SourceError as error:
             self.withdraw(error.problem)
+        except Exception as error:
+            log.exception("cannot stage a copy", model=self.copy.model)
+            self.fail(Fault.ERROR, repr(error))
         finally:
             timer.cancel()
         if self._is(CopyState.STAGING) and self.copy.slow:
@@ -204,12 +206,24 @@ class LocalCopy:
             # If the load kills the node, the planner must know of it.
             await dependencies.reported()
 
+    async def _put_in_place(self) -> None:
+        repository, fetcher = self._dependencies.repository, self._dependencies.fetcher
+        await repository.migrate((self.copy.model, self.revision.id))
+        manifest = await fetcher.fetch(
+            self.copy, self.revision, lambda: self.become(replace(self.copy, downloading=True))
+        )
+        self.become(replace(self.copy, downloading=False, has_files=True))
+        await repository.stage(self.hold, manifest)
+        self._learn_names()
+
     async def _load(self) -> None:
         dependencies, revision = self._dependencies, self.revision
         try:
             await dependencies.memory.load_begins(self)
-            await dependencies.loader.load(self.copy.model, revision)
-            corrected = await dependencies.correct(self.copy, revision)
+            await dependencies.loader.load(self.hold)
+            if any(len(model.users) > 1 for model in self.hold.parts.values()):
+                await self.checks.disregard_history()
+            corrected = await dependencies.correct(self.copy, self.hold)
             parts = await dependencies.memory.loaded(self, corrected or revision.parts)
         except TritonAway as error:
             # The planner must not hear of this while it still counts on the copies that died too.
@@ -230,9 +244,7 @@ class LocalCopy:
         if "failed to poll" not in cause:
             return cause
         # This is all that Triton says of a config that it cannot take.
-        suspects = ", ".join(
-            self._dependencies.repository.suspects(self.copy.model, self.revision)[:3]
-        )
+        suspects = ", ".join(self._dependencies.repository.suspects(self.hold)[:3])
         hint = f"it may not know {suspects}" if suspects else "its log has the reason"
         return f"Triton refused config.pbtxt; {hint}"
 
@@ -246,7 +258,7 @@ class LocalCopy:
     def _adopt_load(self) -> asyncio.Task[None]:
         self._load_due_at = time.monotonic() + self._dependencies.load_timeout_s
         loader = self._dependencies.loader
-        return asyncio.create_task(loader.outlast_load(self.copy.model, self.revision))
+        return asyncio.create_task(loader.outlast_load(self.hold))
 
     async def _outlast(self, load: asyncio.Task[None]) -> None:
         """Triton cannot abandon a load, so the copy keeps its memory and its slot until the end."""
@@ -258,6 +270,8 @@ class LocalCopy:
             self.stuck = replace(self.stuck, loading=False)
 
     async def _unload(self, load: asyncio.Task[None] | None) -> None:
+        if self.copy.hung:
+            self.hold.spoil()
         if load:
             await self._outlast(load)
         if self.copy.still_loading:
@@ -267,21 +281,18 @@ class LocalCopy:
         await self._unless(lambda: self.copy.hung, self.in_flight.idle(_LAST_REQUESTS_S))
         overdue = asyncio.create_task(self._leave_behind())
         try:
-            await self._unless(lambda: self._superseded, self._unload_from_triton())
+            await self._unload_from_triton()
         finally:
             overdue.cancel()
         if load or self.copy.served:
             await self._dependencies.memory.unloaded(self)
-        await self._changed.until(lambda: not self._superseded)  # Then only Triton's end frees it.
 
     async def _unload_from_triton(self) -> None:
         problem = self.copy.problem
         broken = problem is not None and problem.fault is Fault.LOST
         while True:
             with suppress(TritonError):
-                return await self._dependencies.loader.unload(
-                    self.copy.model, self.revision, broken
-                )
+                return await self._dependencies.loader.unload(self.hold, broken)
             await asyncio.sleep(0.5)
 
     async def _leave_behind(self) -> None:
@@ -290,7 +301,8 @@ class LocalCopy:
         await self._unless(lambda: self.copy.hung, self.in_flight.idle(longest_s))
         await asyncio.sleep(min(_HUNG_UNLOAD_S if self.copy.hung else _UNLOAD_S, longest_s))
         with suppress(TritonError):  # Or a later revision would find these, and not load its own.
-            await self._dependencies.loader.release_helpers(self.copy.model, self.revision)
+            await self._dependencies.loader.release_helpers(self.hold)
+        self.hold.spoil()
         log.error("Triton cannot unload a copy", model=self.copy.model, revision=self.copy.revision)
         self.stuck = self.stuck or Stuck(self.copy.model, self.copy.reserved)
         self._dependencies.retire(self)

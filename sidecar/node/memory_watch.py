@@ -17,8 +17,8 @@ from mesh.state import Copy, CopyState, Memory, Part, Revision
 from sidecar.base.log import log
 from sidecar.node.checks import CopyChecks
 from sidecar.node.gpu_watch import GpuWatch
-from sidecar.triton.names import triton_name
 from sidecar.triton.processes import Processes
+from sidecar.triton.sharing import Hold
 
 EVERY_S = 5.0
 _FREED_EVERY_S = 0.25
@@ -32,6 +32,7 @@ class Tenant(Protocol):
     revision: Revision
     stuck: Stuck | None
     checks: CopyChecks
+    hold: Hold
 
     def become(self, copy: Copy) -> None: ...
 
@@ -57,6 +58,11 @@ class MemoryWatch:
     @property
     def whole(self) -> Memory:
         return Memory(self._host_bytes, self.gpus.capacity)
+
+    @property
+    def config_name(self) -> str:
+        """Triton's `--model-config-name`, if its process can be seen."""
+        return self._processes.config_name if self._processes else ""
 
     def start_afresh(self) -> None:
         """For a new Triton."""
@@ -160,8 +166,7 @@ class MemoryWatch:
         self, tenant: Tenant, parts: tuple[Part, ...], reading: Reading, settled: bool
     ) -> tuple[Part, ...]:
         copy, revision = replace(tenant.copy, corrected=parts), tenant.revision
-        names = {part.name: triton_name(copy.model, revision, part) for part in parts}
-        sizes = {part: reading.instances.get(name, ()) for part, name in names.items()}
+        sizes = {part: reading.instances.get(name, ()) for part, name in tenant.hold.names.items()}
         sizing = self._node.sizing(copy, revision)._replace(parts=parts)
         return measure.with_processes(sizing, sizes, self._host_bytes, settled)
 

@@ -49,6 +49,12 @@ class CopyUse:
     def decoupled(self) -> bool:
         return self._local.decoupled
 
+    def name_of(self, part: str) -> str:
+        """What Triton calls one of the copy's steps or helpers."""
+        if name := self._local.hold.names.get(part):
+            return name
+        raise NotOpen(f"this copy has no step {part}")
+
     def end(self, error: BaseException | None = None) -> None:
         if self.step:
             self._local.sequences.finish(self.step, self._sequence, answered=error is None)

@@ -27,8 +27,9 @@ class Watchdog:
         membership: Membership,
         copies: CopyManager,
         sever: Callable[[], Awaitable[None]],
+        connected: Callable[[], None],
     ) -> None:
-        self._sever = sever
+        self._sever, self._connected = sever, connected
         self.trouble = ThrottledLog("Triton")
         self.triton_version = ""
         self._triton, self._repository = triton, repository
@@ -56,6 +57,7 @@ class Watchdog:
         await self._copies.await_losses_noted(timeout_s=2)
         await self._copies.adopt(await triton.index())
         await memory.read(in_passing=True)
+        self._connected()
         self._membership.describe(replace(self._membership.node, triton_up=True))
         self.trouble.clear()
         log.info("Triton is up", version=self.triton_version, gpus=len(memory.gpus.capacity))

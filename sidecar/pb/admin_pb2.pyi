@@ -8,28 +8,34 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ApplyRequest(_message.Message):
-    __slots__ = ("specs", "dry_run", "owner", "prune")
+    __slots__ = ("specs", "dry_run", "owner", "prune", "check_files")
     SPECS_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     PRUNE_FIELD_NUMBER: _ClassVar[int]
+    CHECK_FILES_FIELD_NUMBER: _ClassVar[int]
     specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
     dry_run: bool
     owner: str
     prune: bool
-    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ...) -> None: ...
+    check_files: bool
+    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ...) -> None: ...
 
 class ApplyResponse(_message.Message):
     __slots__ = ("changes",)
     class Change(_message.Message):
-        __slots__ = ("model", "outcome", "fields")
+        __slots__ = ("model", "outcome", "fields", "warning", "error")
         MODEL_FIELD_NUMBER: _ClassVar[int]
         OUTCOME_FIELD_NUMBER: _ClassVar[int]
         FIELDS_FIELD_NUMBER: _ClassVar[int]
+        WARNING_FIELD_NUMBER: _ClassVar[int]
+        ERROR_FIELD_NUMBER: _ClassVar[int]
         model: str
         outcome: str
         fields: _containers.RepeatedScalarFieldContainer[str]
-        def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ...) -> None: ...
+        warning: str
+        error: str
+        def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., warning: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     changes: _containers.RepeatedCompositeFieldContainer[ApplyResponse.Change]
     def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ...) -> None: ...
@@ -85,7 +91,7 @@ class ListRepositoryRequest(_message.Message):
     def __init__(self, repository: _Optional[str] = ..., storage_key: _Optional[str] = ...) -> None: ...
 
 class ListRepositoryResponse(_message.Message):
-    __slots__ = ("sources",)
+    __slots__ = ("sources", "helpers", "left_out")
     class SourcesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -93,9 +99,33 @@ class ListRepositoryResponse(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class HelpersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Names
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Names, _Mapping]] = ...) -> None: ...
+    class LeftOutEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     SOURCES_FIELD_NUMBER: _ClassVar[int]
+    HELPERS_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     sources: _containers.ScalarMap[str, str]
-    def __init__(self, sources: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    helpers: _containers.MessageMap[str, Names]
+    left_out: _containers.ScalarMap[str, str]
+    def __init__(self, sources: _Optional[_Mapping[str, str]] = ..., helpers: _Optional[_Mapping[str, Names]] = ..., left_out: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Names(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
     __slots__ = ()
@@ -122,7 +152,7 @@ class StatusResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[ModelReport, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelReport(_message.Message):
-    __slots__ = ("name", "state", "reason", "source", "serving_revision", "target_revision", "target_percent", "canary_held", "wanted_copies", "copies", "failure")
+    __slots__ = ("name", "state", "reason", "source", "serving_revision", "target_revision", "target_percent", "canary_held", "wanted_copies", "copies", "failure", "commit")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +164,7 @@ class ModelReport(_message.Message):
     WANTED_COPIES_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
     name: str
     state: str
     reason: str
@@ -145,7 +176,8 @@ class ModelReport(_message.Message):
     wanted_copies: int
     copies: _containers.RepeatedCompositeFieldContainer[CopyReport]
     failure: FailureReport
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., source: _Optional[str] = ..., serving_revision: _Optional[str] = ..., target_revision: _Optional[str] = ..., target_percent: _Optional[int] = ..., canary_held: _Optional[bool] = ..., wanted_copies: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[CopyReport, _Mapping]]] = ..., failure: _Optional[_Union[FailureReport, _Mapping]] = ...) -> None: ...
+    commit: str
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., source: _Optional[str] = ..., serving_revision: _Optional[str] = ..., target_revision: _Optional[str] = ..., target_percent: _Optional[int] = ..., canary_held: _Optional[bool] = ..., wanted_copies: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[CopyReport, _Mapping]]] = ..., failure: _Optional[_Union[FailureReport, _Mapping]] = ..., commit: _Optional[str] = ...) -> None: ...
 
 class CopyReport(_message.Message):
     __slots__ = ("node", "revision", "state", "reserved_bytes", "reserved_gpu_bytes", "leaving", "memory_basis", "gpu_memory_basis")

@@ -25,20 +25,22 @@ class Record(_message.Message):
     def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ...) -> None: ...
 
 class Recipe(_message.Message):
-    __slots__ = ("source", "storage_key", "helpers", "reload", "uid", "gpus")
+    __slots__ = ("source", "storage_key", "helpers", "reload", "uid", "gpus", "schema")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     STORAGE_KEY_FIELD_NUMBER: _ClassVar[int]
     HELPERS_FIELD_NUMBER: _ClassVar[int]
     RELOAD_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
     source: str
     storage_key: str
     helpers: _containers.RepeatedScalarFieldContainer[str]
     reload: int
     uid: str
     gpus: int
-    def __init__(self, source: _Optional[str] = ..., storage_key: _Optional[str] = ..., helpers: _Optional[_Iterable[str]] = ..., reload: _Optional[int] = ..., uid: _Optional[str] = ..., gpus: _Optional[int] = ...) -> None: ...
+    schema: str
+    def __init__(self, source: _Optional[str] = ..., storage_key: _Optional[str] = ..., helpers: _Optional[_Iterable[str]] = ..., reload: _Optional[int] = ..., uid: _Optional[str] = ..., gpus: _Optional[int] = ..., schema: _Optional[str] = ...) -> None: ...
 
 class RetryPolicy(_message.Message):
     __slots__ = ("attempts", "backoff_s", "max_backoff_s")
@@ -117,7 +119,7 @@ class Engine(_message.Message):
     def __init__(self, gpus: _Optional[_Iterable[int]] = ..., width: _Optional[int] = ..., gpu_share: _Optional[float] = ..., batch: _Optional[int] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes", "version_numbers", "engine", "settled")
+    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes", "version_numbers", "engine", "settled", "sees", "context", "needs_upgrade", "commit")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +135,10 @@ class Part(_message.Message):
     VERSION_NUMBERS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     SETTLED_FIELD_NUMBER: _ClassVar[int]
+    SEES_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_UPGRADE_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
     name: str
     role: str
     digest: str
@@ -148,26 +154,34 @@ class Part(_message.Message):
     version_numbers: _containers.RepeatedScalarFieldContainer[int]
     engine: Engine
     settled: bool
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ..., version_numbers: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., settled: _Optional[bool] = ...) -> None: ...
+    sees: _containers.RepeatedScalarFieldContainer[str]
+    context: str
+    needs_upgrade: bool
+    commit: str
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ..., version_numbers: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., settled: _Optional[bool] = ..., sees: _Optional[_Iterable[str]] = ..., context: _Optional[str] = ..., needs_upgrade: _Optional[bool] = ..., commit: _Optional[str] = ...) -> None: ...
 
 class Revision(_message.Message):
-    __slots__ = ("id", "recipe", "digest", "parts", "seen_by", "note")
+    __slots__ = ("id", "recipe", "digest", "parts", "seen_by", "note", "kept_on", "never_loaded")
     ID_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     SEEN_BY_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
+    KEPT_ON_FIELD_NUMBER: _ClassVar[int]
+    NEVER_LOADED_FIELD_NUMBER: _ClassVar[int]
     id: str
     recipe: Recipe
     digest: str
     parts: _containers.RepeatedCompositeFieldContainer[Part]
     seen_by: str
     note: str
-    def __init__(self, id: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., seen_by: _Optional[str] = ..., note: _Optional[str] = ...) -> None: ...
+    kept_on: _containers.RepeatedScalarFieldContainer[str]
+    never_loaded: bool
+    def __init__(self, id: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., seen_by: _Optional[str] = ..., note: _Optional[str] = ..., kept_on: _Optional[_Iterable[str]] = ..., never_loaded: _Optional[bool] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "binds_gpus")
+    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -182,7 +196,8 @@ class Node(_message.Message):
     STUCK_FIELD_NUMBER: _ClassVar[int]
     WITHHELD_FIELD_NUMBER: _ClassVar[int]
     UNMEASURED_FIELD_NUMBER: _ClassVar[int]
-    BINDS_GPUS_FIELD_NUMBER: _ClassVar[int]
+    UPGRADED_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_KEY_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     capacity: Memory
@@ -197,8 +212,9 @@ class Node(_message.Message):
     stuck: _containers.RepeatedScalarFieldContainer[str]
     withheld: Memory
     unmeasured: bool
-    binds_gpus: bool
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., binds_gpus: _Optional[bool] = ...) -> None: ...
+    upgraded: bool
+    transfer_key: str
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("fault", "cause", "its_own", "with_triton", "lasting")
@@ -215,7 +231,7 @@ class Problem(_message.Message):
     def __init__(self, fault: _Optional[str] = ..., cause: _Optional[str] = ..., its_own: _Optional[bool] = ..., with_triton: _Optional[bool] = ..., lasting: _Optional[bool] = ...) -> None: ...
 
 class Copy(_message.Message):
-    __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected", "still_loading", "stuck", "alone", "slow", "fetched", "stalled_at", "hung", "gpus", "extra")
+    __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected", "still_loading", "stuck", "alone", "slow", "fetched", "stalled_at", "hung", "gpus", "extra", "downloading", "has_files")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +251,8 @@ class Copy(_message.Message):
     HUNG_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
     EXTRA_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOADING_FIELD_NUMBER: _ClassVar[int]
+    HAS_FILES_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     node: str
@@ -254,7 +272,9 @@ class Copy(_message.Message):
     hung: bool
     gpus: _containers.RepeatedScalarFieldContainer[int]
     extra: Memory
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., still_loading: _Optional[bool] = ..., stuck: _Optional[bool] = ..., alone: _Optional[bool] = ..., slow: _Optional[bool] = ..., fetched: _Optional[bool] = ..., stalled_at: _Optional[float] = ..., hung: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., extra: _Optional[_Union[Memory, _Mapping]] = ...) -> None: ...
+    downloading: bool
+    has_files: bool
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., still_loading: _Optional[bool] = ..., stuck: _Optional[bool] = ..., alone: _Optional[bool] = ..., slow: _Optional[bool] = ..., fetched: _Optional[bool] = ..., stalled_at: _Optional[float] = ..., hung: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., extra: _Optional[_Union[Memory, _Mapping]] = ..., downloading: _Optional[bool] = ..., has_files: _Optional[bool] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("model", "node", "concurrency", "busy", "waiting", "last_used_at", "answered_at", "timed_out_at", "usual_s")
@@ -279,7 +299,7 @@ class Usage(_message.Message):
     def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., concurrency: _Optional[float] = ..., busy: _Optional[bool] = ..., waiting: _Optional[bool] = ..., last_used_at: _Optional[float] = ..., answered_at: _Optional[float] = ..., timed_out_at: _Optional[float] = ..., usual_s: _Optional[float] = ...) -> None: ...
 
 class Finding(_message.Message):
-    __slots__ = ("model", "node", "ticket", "recipe", "digest", "parts", "problem")
+    __slots__ = ("model", "node", "ticket", "recipe", "digest", "parts", "problem", "has_files")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
@@ -287,6 +307,7 @@ class Finding(_message.Message):
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    HAS_FILES_FIELD_NUMBER: _ClassVar[int]
     model: str
     node: str
     ticket: int
@@ -294,7 +315,8 @@ class Finding(_message.Message):
     digest: str
     parts: _containers.RepeatedCompositeFieldContainer[Part]
     problem: Problem
-    def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., ticket: _Optional[int] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ...) -> None: ...
+    has_files: bool
+    def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., ticket: _Optional[int] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., has_files: _Optional[bool] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("ticket", "node", "revision", "boot", "intent", "footprint", "helpers", "priority", "assigned_at", "ready_at", "alone", "gpus")

@@ -21,6 +21,9 @@ from sidecar.relay.endpoint import Endpoint, Flusher
 
 # The window is all that the relay holds of a reply that its client does not read.
 _LIMITS = ConnectionLimits(window_bytes=DEFAULT_WINDOW_BYTES, header_bytes=2**20)
+# Only a peer with the key is sent files, and it has a connection for nothing else.
+_FOR_FILES = _LIMITS._replace(window_bytes=2**21)
+_FILES = (b":path", b"/tritonmesh.v1.Files/Read")
 # grpcio queues a call even if it is reset at once, and all clients share that queue.
 _ABANDONED_PER_TICK = 256
 _OPEN_CALLS = 64  # On one connection, of those that need no token.
@@ -51,7 +54,7 @@ class Pipes:
             return Handler()
         if self._endpoint is None or not self._endpoint.http2.can_open():
             self.close()
-            self._endpoint = self._connect()
+            self._endpoint = self._connect(_FOR_FILES if _FILES in headers else _LIMITS)
         if self._endpoint is None:
             _refuse(outer, "this node has too many connections open for its limit on open files")
             return Handler()
@@ -65,7 +68,7 @@ class Pipes:
         if self._endpoint:
             self._endpoint.retire()
 
-    def _connect(self) -> Endpoint | None:
+    def _connect(self, limits: ConnectionLimits) -> Endpoint | None:
         """At once, so that the next client's check of the ceiling sees this socket."""
         try:
             inner = socket.socket()
@@ -77,7 +80,7 @@ class Pipes:
         inner.setblocking(False)
         inner.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         inner.connect_ex(self._inner)
-        endpoint = Endpoint(_LIMITS, self._flusher)
+        endpoint = Endpoint(limits, self._flusher)
         endpoint.attach(inner)
         return endpoint
 

@@ -1,4 +1,4 @@
-"""Unpacks tar and zip files. Only plain files and folders are ever made, all inside one folder."""
+"""Unpacks tar and zip files. Nothing is made, and no link leads, outside one folder."""
 
 import gzip
 import os
@@ -14,12 +14,16 @@ from mesh import humanize
 from sidecar.storage.errors import SourceError
 from sidecar.storage.files import (
     BLOCK_BYTES,
+    MAX_DEPTH,
     MAX_FILES,
+    behind_link,
     is_clutter,
     is_version,
     leaves_folder,
+    too_deep,
     too_many_files,
 )
+from sidecar.storage.layout import bare_file_place
 from sidecar.storage.threads import Stop
 from sidecar.triton import config
 
@@ -48,7 +52,7 @@ class Unpacker:
                 else:
                     zipped = magic.startswith(b"\x1f\x8b")
                     self._tar(cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if zipped else raw)
-            self._copy_links()
+            self._make_links()
         except (*_DAMAGE, EOFError, NotImplementedError) as error:
             raise self._refusal(f"is damaged or no archive ({error})") from None
         except (FileExistsError, IsADirectoryError, NotADirectoryError):
@@ -97,6 +101,8 @@ class Unpacker:
         self._stop.check()
         if leaves_folder(name) or size_bytes < 0:
             raise self._refusal(f"holds {name!r}, which would land outside the model's folder")
+        if name.count("/") > MAX_DEPTH:
+            raise too_deep(self._url)
         self._entries += 1
         self._total_bytes += size_bytes
         if self._entries > MAX_FILES:
@@ -134,18 +140,22 @@ class Unpacker:
         if name:
             self._links[name] = posixpath.normpath(posixpath.join(base, target))
 
-    def _copy_links(self) -> None:
-        """A link becomes a copy of its file, so that nothing is ever written through one."""
-        links, self._links = self._links, {}
+    def _make_links(self) -> None:
+        """Last of all, so that nothing is ever written through one."""
+        links = self._links
+        for name in links:
+            self._folder(posixpath.dirname(name))
         for name, target in links.items():
             for _ in range(40):
                 target = links.get(target, target)
-            if leaves_folder(target) or target in links or not (self._into / target).is_file():
+            nested = behind_link(posixpath.dirname(name), links) or behind_link(target, links)
+            if leaves_folder(target) or nested or not (self._into / target).exists():
                 raise self._refusal(f"holds the link {name!r}, which leads to no file in it")
-            status = (self._into / target).stat()
-            self._admitted(name, status.st_size)
-            with (self._into / target).open("rb") as content:
-                self._file(name, content, status.st_size, status.st_mode)
+            self._admitted(name, (self._into / target).stat().st_size)  # It may be copied.
+            (self._into / name).unlink(missing_ok=True)
+            (self._into / name).symlink_to(
+                posixpath.relpath(target, posixpath.dirname(name) or ".")
+            )
 
     def _refusal(self, why: str) -> SourceError:
         return SourceError(f"{self._url} {why}. Pack the model's folder again.", lasting=True)
@@ -171,6 +181,8 @@ def main_folder(root: Path, url: str, model: str) -> Path:
         versions = [p for name, p in folders.items() if is_version(name)]
         if not folders or any(not (p / config.FILE_NAME).is_file() for p in versions):
             break
+        if _holds_loose_model(root):
+            break
         stem = posixpath.basename(url).removesuffix(".gz").rpartition(".")[0]
         choices = list(folders) if len(folders) == 1 else [stem, model]
         if not (chosen := next((name for name in choices if name in folders), "")):
@@ -180,3 +192,10 @@ def main_folder(root: Path, url: str, model: str) -> Path:
             )
         root = folders[chosen]
     return root
+
+
+def _holds_loose_model(folder: Path) -> bool:
+    names = (path.name for path in folder.iterdir() if path.is_file() and path.suffix != ".py")
+    if not any(name == "saved_model.pb" or bare_file_place(name) for name in names):
+        return False
+    return not any(p.name == config.FILE_NAME or is_version(p.name) for p in folder.rglob("*"))

@@ -6,15 +6,25 @@ import re
 from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
 
 from sidecar.storage.errors import SourceError, redacted
 from sidecar.storage.failures import StoreIdentity
-from sidecar.storage.keys import Key, connection_fields, read_key, secrets_of, under_key
+from sidecar.storage.keys import (
+    Key,
+    connection_fields,
+    default_key,
+    read_key,
+    secrets_of,
+    under_key,
+)
 from sidecar.storage.remote import Client, RemoteStore
 from sidecar.storage.sources import Location
+
+if TYPE_CHECKING:
+    from sidecar.storage.hub import HubStore
 
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|KEY_ID|SECRET|TOKEN)")
 _S3_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
@@ -37,8 +47,18 @@ class Clients:
         self._stall_timeout_s, self._limit_bytes = stall_timeout_s, limit_bytes
         self._client = lru_cache(maxsize=32)(_client)  # Each keeps connections and tokens.
 
+    def hub(self, location: Location, storage_key: str) -> "HubStore":
+        from sidecar.storage.hub import HubStore  # Its library takes a while to import.
+
+        storage_key = storage_key or default_key(self._config_dir, location)
+        key = read_key(self._config_dir, storage_key) if storage_key else {}
+        if storage_key:
+            under_key(location, storage_key, key)
+        return HubStore(location, key.get("token"), key.get("endpoint_url"), self._stall_timeout_s)
+
     def open(self, location: Location, storage_key: str) -> tuple[RemoteStore, str]:
         """The store, and the source's path in it."""
+        storage_key = storage_key or default_key(self._config_dir, location)
         key = read_key(self._config_dir, storage_key) if storage_key else {}
         if storage_key:
             location = under_key(location, storage_key, key)
@@ -77,7 +97,7 @@ def _client(
         raise SourceError(
             f"{scheme}://{host} cannot be opened with {origin}: {why}. Correct the settings."
         ) from None
-    return client, StoreIdentity(scheme, host, origin, secrets)
+    return client, StoreIdentity(scheme, host, origin, secrets, query)
 
 
 def _s3(bucket: str, key: Key, options: Any) -> S3Store:

@@ -14,6 +14,7 @@ class StoreIdentity:
     host: str  # Or bucket.
     origin: str  # Where its credentials come from, in words.
     secrets: tuple[str, ...] = field(repr=False)
+    query: str = field(default="", repr=False)
 
     def url(self, path: str) -> str:
         return f"{self.scheme}://{self.host}/{path}".rstrip("/")

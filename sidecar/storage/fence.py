@@ -1,6 +1,7 @@
 """`--allow-source`: where models, with their steps and helpers, may come from."""
 
 import os.path
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from sidecar.storage.threads import reading
 
 def prefix_of(text: str) -> str:
     """Raises `ValueError` unless it is a path or a URL."""
+    if re.fullmatch(r"hf://[\w.-]+/?", text):  # A whole organisation.
+        return text
     where = located(text, "")
     return where.path if where.scheme == "file" else f"{where.scheme}://{where.host}/{where.path}"
 
@@ -28,6 +31,9 @@ class Fenced:
     def missing(self, path: str) -> SourceError:
         return self._store.missing(path)
 
+    def origin(self, file: File) -> str:
+        return self._store.origin(file)
+
     async def file(self, path: str) -> File | None:
         await self.check(path)
         return await self._store.file(path)
@@ -35,6 +41,10 @@ class Fenced:
     async def tree(self, path: str) -> Tree | None:
         await self.check(path)
         return await self._store.tree(path)
+
+    async def outline(self, path: str) -> Tree | None:
+        await self.check(path)
+        return await self._store.outline(path)
 
     async def children(self, path: str) -> tuple[list[str], list[str]]:
         await self.check(path)

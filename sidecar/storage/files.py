@@ -1,15 +1,17 @@
 """What a source holds, in the same terms for every kind of store."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from sidecar.storage.errors import SourceError
 
 BLOCK_BYTES = 2**20
 MAX_FILES = 100_000
+MAX_DEPTH = 100
+BY_CONTENT = "sha256:"
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,8 @@ class File:
     path: str  # In its store.
     size_bytes: int
     tag: str  # Changes when the content does.
+    executable: bool = False
+    content: bytes | None = None  # Of one that is made here, and is in no store.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,11 +29,23 @@ class Tree:
 
     files: Mapping[str, File]
     folders: frozenset[str] = field(default_factory=frozenset)  # Needs only the empty ones.
+    # Links that stay inside, and where each leads. `files` has what lies behind them too.
+    links: Mapping[str, str] = field(default_factory=dict)
 
     def versions(self) -> set[int]:
         tops = {name.partition("/")[0] for name in self.files if "/" in name}
         tops |= {name.partition("/")[0] for name in self.folders}
         return {int(top) for top in tops if is_version(top)}
+
+    def real_name(self, name: str) -> str:
+        """With no link in it."""
+        for link in (name, *map(str, PurePosixPath(name).parents)) if self.links else ():
+            if link in self.links:
+                return self.real_name(self.links[link] + name.removeprefix(link))
+        return name
+
+    def size_bytes(self) -> int:
+        return sum({self.real_name(name): f.size_bytes for name, f in self.files.items()}.values())
 
     def digest(self) -> str:
         """Empty folders count only as versions, since copying a tree often drops the others."""
@@ -43,9 +59,15 @@ class Store(Protocol):
 
     def missing(self, path: str) -> SourceError: ...
 
+    def origin(self, file: File) -> str:
+        """Equal for two files only if their content is. Empty if there is no telling."""
+
     async def file(self, path: str) -> File | None: ...
 
     async def tree(self, path: str) -> Tree | None: ...
+
+    async def outline(self, path: str) -> Tree | None:
+        """As `tree`, but only code and configs need have tags."""
 
     async def children(self, path: str) -> tuple[list[str], list[str]]:
         """The names of the folders, and of the files, directly in a folder."""
@@ -75,6 +97,14 @@ def is_clutter(name: str) -> bool:
 
 def leaves_folder(name: str) -> bool:
     return name.startswith("/") or ".." in name.split("/") or "\0" in name
+
+
+def behind_link(name: str, links: Container[str]) -> bool:
+    return name in links or any(str(parent) in links for parent in PurePosixPath(name).parents)
+
+
+def too_deep(where: str) -> SourceError:
+    return SourceError(f"{where} has folders over {MAX_DEPTH} deep. Flatten them.", lasting=True)
 
 
 def too_many_files(where: str) -> SourceError:

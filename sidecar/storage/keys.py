@@ -12,7 +12,14 @@ from sidecar.storage.sources import WEB_SCHEMES, Location
 
 Key = dict[str, Any]
 
-_SCHEME_BY_TYPE = {"s3": "s3", "gcs": "gs", "azure": "az", "http": "https", "https": "https"}
+_SCHEME_BY_TYPE = {
+    "s3": "s3",
+    "gcs": "gs",
+    "azure": "az",
+    "http": "https",
+    "https": "https",
+    "hf": "hf",
+}
 _PUBLIC_FIELDS = ("type", "bucket", "default_bucket", "container", "region", "account_name")
 _ADDRESS_FIELDS = ("endpoint_url", "url")
 
@@ -35,11 +42,33 @@ def read_key(config_dir: Path | None, name: str) -> Key:
     if not isinstance(key, dict) or str(key.get("type", "s3")) not in _SCHEME_BY_TYPE:
         raise SourceError(
             f"the storage key {name} is of no known type. "
-            "Make it a JSON object whose type is s3, gcs, azure or http."
+            "Make it a JSON object whose type is s3, gcs, azure, http or hf."
         )
     # A value that went through `echo | base64` ends in a line break.
     key = {field: v.strip() if isinstance(v, str) else v for field, v in key.items()}
+    if isinstance(headers := key.get("headers"), dict):
+        key["headers"] = {
+            name: ", ".join(map(str, v)) if isinstance(v, list) else v
+            for name, v in headers.items()
+        }
     return {field: value for field, value in key.items() if value not in ("", None)}
+
+
+def default_key(config_dir: Path | None, location: Location) -> str:
+    """The key for a URL that names none, such as `default_s3`, if there is one."""
+    web = location.scheme in WEB_SCHEMES
+    for kind, scheme in _SCHEME_BY_TYPE.items():
+        name = f"default_{kind}"
+        if scheme == ("https" if web else location.scheme) and config_dir:
+            if (config_dir / name).exists():
+                # Its headers must not go to whichever server a model file names.
+                base = urlsplit(str(read_key(config_dir, name).get("url", "")))
+                if not web or (base.scheme, base.netloc.lower()) == (
+                    location.scheme,
+                    location.host,
+                ):
+                    return name
+    return ""
 
 
 def under_key(location: Location, name: str, key: Key) -> Location:
@@ -51,6 +80,12 @@ def under_key(location: Location, name: str, key: Key) -> Location:
             f"the storage key {name} is of type {kind}, but the source is {location.scheme}://. "
             "Use a key of the source's type."
         )
+    if scheme == "hf":
+        if not location.scheme:
+            raise SourceError(
+                f"the storage key {name} is for hf://. Write the source as such a URL."
+            )
+        return location
     if scheme not in WEB_SCHEMES:
         bucket = location.host or key.get("bucket") or key.get("default_bucket")
         if not (bucket := bucket or key.get("container")):

@@ -1,7 +1,8 @@
 """Describes one model folder, and names the faults in it that Triton reports without a cause."""
 
 import posixpath
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tritonclient.grpc import model_config_pb2
@@ -30,6 +31,13 @@ _BARE_FILES = {
     ".py": "model.py",
 }
 BARE_SUFFIXES = tuple(_BARE_FILES)
+STANDARD_NAMES = tuple(_BACKEND_BY_FILE)
+_FOREIGN = {
+    (".joblib", ".pkl", ".pickle"): "a pickled model, such as scikit-learn's",
+    (".h5", ".keras"): "a Keras model",
+    (".bst", ".ubj"): "an XGBoost model",
+    (".safetensors", ".gguf"): "weights without code",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +52,26 @@ class Folder:
     config: model_config_pb2.ModelConfig | None = None
     flaw: str = ""  # Why it cannot be used. It still has a digest, which changes with the cure.
     engine: Engine | None = None  # From a file other than the config.
+    plain: bool = False  # No model, but files beside one. A lone file has the name "" in `tree`.
+    rearranged: bool = False  # Its files are not where its store has them.
 
 
 def bare_file_place(path: str) -> str:
     """Where in a model's folder a lone file belongs. Empty if it is no model file."""
     name = _BARE_FILES.get(posixpath.splitext(path)[1].lower())
     return f"1/{name}" if name else ""
+
+
+def foreign_format(names: Iterable[str]) -> str:
+    """The way out, if one of these files is a model that no backend of Triton loads as it is."""
+    for name in sorted(names):
+        for suffixes, kind in _FOREIGN.items():
+            if name.lower().endswith(suffixes):
+                return (
+                    f"{posixpath.basename(name)} is {kind}, which Triton cannot load by itself. "
+                    "Convert it to ONNX, or add a model.py and a config.pbtxt that load it."
+                )
+    return ""
 
 
 def described(folder: Folder, model: str) -> Part:
@@ -66,17 +88,18 @@ def described(folder: Folder, model: str) -> Part:
     versions = _versions(folder, settings, backend)
     backend = backend or _backend_by_files(folder, settings.default_model_filename, versions)
 
-    sizes: Counter[int | None] = Counter()
+    held: defaultdict[int | None, dict[str, int]] = defaultdict(dict)
     for name, file in folder.tree.files.items():
         top, inside, _ = name.partition("/")
-        sizes[int(top) if inside and is_version(top) else None] += file.size_bytes
-    empty = [version for version in versions if version not in sizes]
+        real_name = folder.tree.real_name(name)
+        held[int(top) if inside and is_version(top) else None][real_name] = file.size_bytes
+    empty = [version for version in versions if version not in held]
     if empty and backend in _BACKEND_BY_FILE.values():
         raise SourceError(
             f"the version folder {folder.url}/{empty[0]} is empty. "
             "Put the model's files in it, or remove it."
         )
-    size_bytes = sizes[None] + max(sizes[version] for version in versions)
+    size_bytes = max(sum((held[None] | held[version]).values()) for version in versions)
     part = Part(
         folder.name or model, folder.role, folder.digest, backend, size_bytes, engine=folder.engine
     )
@@ -92,7 +115,8 @@ def _versions(folder: Folder, settings: model_config_pb2.ModelConfig, backend: s
             f"It looks like a repository: import it, or name one model, such as "
             f"{folder.url}/{posixpath.dirname(inner[0])}."
             if inner and folder.config is None
-            else "Triton expects the model's files in a numbered folder, as in 1/model.onnx."
+            else foreign_format(folder.tree.files if folder.config is None else ())
+            or "Triton expects the model's files in a numbered folder, as in 1/model.onnx."
         )
         raise SourceError(f"{folder.url} has no version folder. {way_out}")
     versions = config.loaded_versions(settings, found)
@@ -115,6 +139,7 @@ def _backend_by_files(folder: Folder, file_name: str, versions: list[int]) -> st
     if folder.config is None:
         raise SourceError(
             f"{folder.url} has no {config.FILE_NAME}, and version {versions[-1]} has none of "
-            f"{', '.join(_BACKEND_BY_FILE)}. Add a config that names the backend."
+            f"{', '.join(_BACKEND_BY_FILE)}. "
+            + (foreign_format(folder.tree.files) or "Add a config that names the backend.")
         )
     return ""

@@ -16,7 +16,16 @@ from typing import TypeVar
 from mesh import humanize
 from mesh.state import Fault
 from sidecar.storage.errors import SourceError, changed
-from sidecar.storage.files import BLOCK_BYTES, MAX_FILES, File, Tree, is_clutter, too_many_files
+from sidecar.storage.files import (
+    BLOCK_BYTES,
+    BY_CONTENT,
+    MAX_FILES,
+    File,
+    Tree,
+    behind_link,
+    is_clutter,
+    too_many_files,
+)
 from sidecar.storage.threads import Stalled, Stop, in_parallel, reading, writing
 
 T = TypeVar("T")
@@ -69,17 +78,27 @@ class LocalStore:
             Fault.UNREADABLE,
         )
 
+    def origin(self, file: File) -> str:
+        return BY_CONTENT + file.tag
+
     async def file(self, path: str) -> File | None:
         def look(stop: Stop) -> File | None:
             status = _status(Path(path))
             if status is None or not stat.S_ISREG(status.st_mode):
                 return None
-            return File(path, status.st_size, self._hashes.of(Path(path), status, stop))
+            return _file(Path(path), status, self._hashes.of(Path(path), status, stop))
 
         return await self._run(path, look)
 
     async def tree(self, path: str) -> Tree | None:
         return await self._run(path, lambda stop: walk(Path(path), self._hashes.of, stop))
+
+    async def outline(self, path: str) -> Tree | None:
+        def tag(file: Path, status: os.stat_result, stop: Stop) -> str:
+            is_read = file.suffix in (".py", ".pbtxt", ".json")
+            return self._hashes.of(file, status, stop) if is_read else ""
+
+        return await self._run(path, lambda stop: walk(Path(path), tag, stop))
 
     async def children(self, path: str) -> tuple[list[str], list[str]]:
         def look(_: Stop) -> tuple[list[str], list[str]]:
@@ -114,7 +133,7 @@ class LocalStore:
             ) from None
 
     def _copy(self, file: File, target: Path, stop: Stop) -> None:
-        if (status := _status(Path(file.path))) is None:
+        if _status(Path(file.path)) is None:
             raise changed(file.path)
         digest = hashlib.sha256()
         with target.open("wb") as out:
@@ -122,7 +141,7 @@ class LocalStore:
                 digest.update(block)
                 out.write(block)
         self._verify(file, digest.hexdigest())
-        if status.st_mode & stat.S_IXUSR:
+        if file.executable:
             target.chmod(0o755)  # A Python model may bring its own stub.
 
     def _verify(self, file: File, found: str) -> None:
@@ -132,12 +151,14 @@ class LocalStore:
 
 
 def walk(root: Path, tag: Callable[[Path, os.stat_result, Stop], str], stop: Stop) -> Tree | None:
-    """Follows links. Passes over broken ones, loops, and whatever is neither file nor folder."""
+    """Follows links, and notes those that stay inside. Passes over broken ones, loops, and
+    whatever is neither file nor folder."""
     top = _status(root)
     if top is None or not stat.S_ISDIR(top.st_mode):
         return None
     found: dict[str, os.stat_result] = {}
     folders: set[str] = set()
+    links: dict[str, str] = {}
     pending = [("", frozenset({(top.st_dev, top.st_ino)}))]
     while pending:
         prefix, ancestors = pending.pop()
@@ -148,6 +169,9 @@ def walk(root: Path, tag: Callable[[Path, os.stat_result, Stop], str], stop: Sto
             if (status := _status(path)) is None:
                 continue
             identity = (status.st_dev, status.st_ino)
+            if path.is_symlink() and identity not in ancestors and not behind_link(prefix, links):
+                if target := _inside(root, path):
+                    links[prefix + path.name] = target
             if stat.S_ISREG(status.st_mode):
                 found[prefix + path.name] = status
             elif stat.S_ISDIR(status.st_mode) and identity not in ancestors:
@@ -156,10 +180,23 @@ def walk(root: Path, tag: Callable[[Path, os.stat_result, Stop], str], stop: Sto
         if len(found) + len(folders) > MAX_FILES:
             raise too_many_files(str(root))
     files = {
-        name: File(str(root / name), status.st_size, tag(root / name, status, stop))
+        name: _file(root / name, status, tag(root / name, status, stop))
         for name, status in found.items()
     }
-    return Tree(files, frozenset(folders)) if files or folders else None
+    links = {name: to for name, to in links.items() if name in files or name in folders}
+    return Tree(files, frozenset(folders), links) if files or folders else None
+
+
+def _file(path: Path, status: os.stat_result, tag: str) -> File:
+    return File(str(path), status.st_size, tag, executable=bool(status.st_mode & stat.S_IXUSR))
+
+
+def _inside(root: Path, link: Path) -> str:
+    """Where in `root` a link leads, or nothing if that is no place in its tree."""
+    target, top = link.resolve(), root.resolve()
+    if not target.is_relative_to(top) or any(map(is_clutter, target.relative_to(top).parts)):
+        return ""
+    return str(target.relative_to(top))
 
 
 def _status(path: Path) -> os.stat_result | None:

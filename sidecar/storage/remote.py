@@ -25,9 +25,11 @@ from sidecar.storage.failures import (
     odd_key,
 )
 from sidecar.storage.files import (
+    BY_CONTENT,
     MAX_FILES,
     File,
     Tree,
+    digest_of,
     is_clutter,
     is_version,
     leaves_folder,
@@ -40,7 +42,6 @@ T = TypeVar("T")
 
 CHUNK_BYTES = 512 * 2**10  # What a download holds at a time, and what counts as progress.
 RANGE_BYTES = 32 * 2**20  # A larger object comes over several connections.
-_BY_CONTENT = "sha256:"
 
 Client = S3Store | GCSStore | AzureStore | HTTPStore
 
@@ -64,6 +65,16 @@ class RemoteStore:
             )
         return SourceError(f"there is nothing at {self.url(path)}. Check the path, or upload it.")
 
+    def origin(self, file: File) -> str:
+        if file.tag.startswith(BY_CONTENT) or not file.size_bytes:
+            return file.tag if file.size_bytes else ""
+        # Where a bucket's ETag is an MD5 sum, it holds for the same content under any key.
+        anywhere = not self._web and re.fullmatch(r"etag:[0-9a-f]{32}(-\d+)?", file.tag)
+        url = self.url("" if anywhere else file.path)
+        return digest_of(
+            (self._access.origin, self._access.query, url, str(file.size_bytes), file.tag)
+        )
+
     async def file(self, path: str) -> File | None:
         try:
             meta = await self._head(path) if path else None
@@ -78,7 +89,7 @@ class RemoteStore:
         async with aclosing(self._chunks(file)) as chunks:
             async for chunk in chunks:
                 await reading(partial(_hash, digest, chunk))
-        return File(path, file.size_bytes, _BY_CONTENT + digest.hexdigest())
+        return File(path, file.size_bytes, BY_CONTENT + digest.hexdigest())
 
     async def tree(self, path: str) -> Tree | None:
         if self._web:
@@ -96,6 +107,8 @@ class RemoteStore:
             if len(files) > MAX_FILES:
                 raise too_many_files(self.url(path))
         return await reading(lambda _: self._without_markers(path, files)) if files else None
+
+    outline = tree
 
     async def children(self, path: str) -> tuple[list[str], list[str]]:
         if self._web:
@@ -134,12 +147,12 @@ class RemoteStore:
             return await writing(lambda _: target.touch())
         whole = self._web or file.size_bytes <= RANGE_BYTES
         span = None if whole else (at, min(at + RANGE_BYTES, file.size_bytes))
-        digest = hashlib.sha256() if file.tag.startswith(_BY_CONTENT) else None
+        digest = hashlib.sha256() if file.tag.startswith(BY_CONTENT) else None
         async with aclosing(self._chunks(file, span)) as chunks:
             async for chunk in chunks:
                 await writing(partial(_write, target, at, chunk, digest))
                 at += len(chunk)
-        if digest and _BY_CONTENT + digest.hexdigest() != file.tag:
+        if digest and BY_CONTENT + digest.hexdigest() != file.tag:
             raise changed(self.url(file.path))
         return None
 

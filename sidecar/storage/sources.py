@@ -19,9 +19,9 @@ _CREDENTIALS = (
 @dataclass(frozen=True, slots=True)
 class Location:
     scheme: str  # "file" for any local path; empty where the storage key decides.
-    host: str  # Or bucket.
+    host: str  # Or bucket, claim, or repository.
     path: str  # Absolute if local. Else it has no slash at either end.
-    query: str = ""
+    query: str = ""  # Or a repository's revision.
 
 
 def check_source(source: str, storage_key: str) -> None:
@@ -54,10 +54,10 @@ def child_source(source: str, name: str) -> str:
 
 
 def _url(scheme: str, host: str, rest: str) -> Location:
-    if scheme not in ("file", *BUCKET_SCHEMES, *WEB_SCHEMES):
+    if scheme not in ("file", "pvc", "hf", *BUCKET_SCHEMES, *WEB_SCHEMES):
         raise ValueError(
             f"the source's scheme {scheme}:// is not known. "
-            "Use a path, file://, s3://, gs://, az:// or https://."
+            "Use a path, file://, s3://, gs://, az://, https://, hf:// or pvc://."
         )
     # A password may hold a slash, and then only the colon is left in the host.
     if "@" in host or (re.fullmatch(r"[^\[]*:.*\D.*", host) and "@" in rest):
@@ -67,6 +67,16 @@ def _url(scheme: str, host: str, rest: str) -> Location:
             raise ValueError("a file URL takes an absolute path, as in file:///models/name.")
         return Location("file", "", posixpath.normpath(unquote(rest)))
     _refuse_signed(rest)
+    if scheme == "hf":
+        if not (repo := re.fullmatch(r"([\w.-]+/[\w.-]+)(?:@([^/]+))?(/.*)?", host + rest)):
+            raise ValueError(
+                "the source names no repository. Write hf://ORG/NAME[@REVISION][/FOLDER]."
+            )
+        return Location(scheme, _key(repo[1]), _key(repo[3] or ""), unquote(repo[2] or ""))
+    if scheme == "pvc":
+        if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", host):
+            raise ValueError("the source names no claim. Write pvc://claim/path.")
+        return Location(scheme, host, _key(rest))
     if scheme in BUCKET_SCHEMES:
         if not re.fullmatch(r"[\w$][\w.-]*", host):
             raise ValueError(f"the source names no bucket. Write {scheme}://bucket/path.")

@@ -8,48 +8,83 @@ from functools import partial
 
 from mesh import humanize
 from mesh.state import Role
-from sidecar.storage import archives, vllm
+from sidecar.storage import archives, loose, references, vllm
 from sidecar.storage.errors import SourceError
 from sidecar.storage.files import BLOCK_BYTES, File, Store, Tree, digest_of
-from sidecar.storage.layout import BARE_SUFFIXES, Folder, bare_file_place
+from sidecar.storage.layout import BARE_SUFFIXES, Folder, bare_file_place, foreign_format
 from sidecar.storage.threads import reading
 from sidecar.triton import config
 
 _MAX_CONFIG_BYTES = 4 * 2**20
 _MAX_FOLDERS = 256
-_MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 Opener = Callable[[str, Role], Awaitable[Folder]]  # Opens a sibling folder by its name.
+Finder = Callable[[str], Awaitable[Folder | None]]  # Finds plain files by their path from the top.
 
 
 @dataclass(frozen=True, slots=True)
 class Survey:
     archive: File | None  # If there is one, it holds the main folder and its steps.
     folders: tuple[Folder, ...]  # Else the main one is first.
+    named: tuple[Folder, ...] = ()  # Plain files that their configs name.
+    schema: File | None = None
 
     @property
     def digest(self) -> str:
         packed = [str(self.archive.size_bytes), self.archive.tag] if self.archive else []
-        return digest_of((*packed, *(f"{f.name}\0{f.role}\0{f.digest}" for f in self.folders)))
+        folders = (f"{f.name}\0{f.role}\0{f.digest}" for f in (*self.folders, *self.named))
+        return digest_of((*packed, *folders, *([self.schema.tag] if self.schema else [])))
 
     @property
     def size_bytes(self) -> int:
-        loose = sum(f.size_bytes for folder in self.folders for f in folder.tree.files.values())
-        return loose + (self.archive.size_bytes if self.archive else 0)
+        unpacked = sum(folder.tree.size_bytes() for folder in (*self.folders, *self.named))
+        return unpacked + (self.archive.size_bytes if self.archive else 0)
+
+    def as_of(self, digest: str) -> "Survey | None":
+        """What has that digest, if anything. The first release left out what configs name."""
+        return next((s for s in (self, replace(self, named=())) if s.digest == digest), None)
 
 
-async def survey(store: Store, path: str, helpers: Iterable[str]) -> Survey:
-    main = await _main(store, path)
+async def survey(store: Store, path: str, helpers: Iterable[str], config_name: str = "") -> Survey:
+    """`config_name` is Triton's `--model-config-name`."""
+    main = await _main(store, path, config_name)
+
+    async def plain(name: str) -> Folder | None:
+        return await plain_files(store, posixpath.join(posixpath.dirname(path), name), name)
 
     async def sibling(name: str, role: Role) -> Folder:
         there = posixpath.join(posixpath.dirname(path), name)
-        return await opened(name, role, store.url(there), await store.tree(there), store.read)
+        tree = await store.tree(there)
+        if name in helpers and not (tree and (config.FILE_NAME in tree.files or tree.versions())):
+            if files := await plain(name):
+                return files
+        return await opened(name, role, store.url(there), tree, store.read, config_name)
 
     # Helpers keep their names and are shared between copies, so their own steps must be too.
-    shared = await gathered(sorted(helpers), Role.HELPER, sibling, ())
+    helpers = sorted(helpers)
+    shared = await gathered(helpers, Role.HELPER, sibling, ())
     if isinstance(main, File):
-        return Survey(main, shared)
-    return Survey(None, await with_steps(main, sibling, shared))
+        return Survey(main, shared, await named_by(shared, plain))
+    folders = await with_steps(main, sibling, shared)
+    return Survey(None, folders, await named_by(folders, plain))
+
+
+async def plain_files(store: Store, there: str, name: str) -> Folder | None:
+    file = await store.file(there)
+    if not (tree := Tree({"": file}) if file else await store.tree(there)):
+        return None
+    digest = await reading(lambda _: tree.digest())
+    return Folder(name, Role.HELPER, store.url(there), tree, digest, plain=True)
+
+
+async def named_by(folders: Iterable[Folder], find: Finder) -> tuple[Folder, ...]:
+    """One that is absent is left to Triton, which may find it in its own folder."""
+    folders = list(folders)
+    paths = {path for folder in folders for path in references.in_config(folder)}
+    whole = {folder.name for folder in folders}
+    wanted = (path for path in sorted(paths) if path.partition("/")[0] not in whole)
+    return tuple([found for path in wanted if (found := await find(path))])
 
 
 async def with_steps(
@@ -67,7 +102,7 @@ async def gathered(
     seen = {folder.name for folder in known}
 
     async def visit(name: str, callers: tuple[str, ...]) -> None:
-        if not _MODEL_NAME.fullmatch(name):
+        if not MODEL_NAME.fullmatch(name):
             flaw = f"the {role} {name!r} is no folder's name. Use letters, digits and _ . - only."
             found[name] = Folder(name, role, "", Tree({}), "", flaw=flaw)
             return
@@ -91,15 +126,26 @@ async def gathered(
 
 
 async def opened(
-    name: str, role: Role, url: str, tree: Tree | None, read: Callable[[File], Awaitable[bytes]]
+    name: str,
+    role: Role,
+    url: str,
+    tree: Tree | None,
+    read: Callable[[File], Awaitable[bytes]],
+    config_name: str = "",
 ) -> Folder:
     if tree is None:
         flaw = f"the {role} {name} is not at {url}. Put its folder beside the model's."
         return Folder(name, role, url, Tree({}), "", flaw=flaw)
-    folder = Folder(name, role, url, tree, await reading(lambda _: tree.digest()))
-    if (file := tree.files.get(config.FILE_NAME)) is None:
+    given = tree
+    if role is Role.MAIN:
+        tree = await reading(lambda _: loose.arranged(given))
+    digest = await reading(lambda _: tree.digest())
+    folder = Folder(name, role, url, tree, digest, rearranged=tree is not given)
+    chosen = f"configs/{config_name}.pbtxt"
+    config_file = chosen if chosen in tree.files else config.FILE_NAME
+    if (file := tree.files.get(config_file)) is None:
         return folder
-    where = f"{url}/{config.FILE_NAME}"
+    where = f"{url}/{config_file}"
     if file.size_bytes > _MAX_CONFIG_BYTES:
         limit = humanize.size(_MAX_CONFIG_BYTES)
         return replace(folder, flaw=f"{where} is over {limit}. Move its data to another file.")
@@ -126,7 +172,7 @@ async def _with_engine(
         return replace(folder, flaw=f"{folder.url}/{name}, {error}. Correct the file.")
 
 
-async def _main(store: Store, path: str) -> Folder | File:
+async def _main(store: Store, path: str, config_name: str) -> Folder | File:
     tree = None
     suffixes = (*archives.SUFFIXES, *BARE_SUFFIXES)
     if path.lower().endswith(suffixes) and (file := await store.file(path)):
@@ -134,11 +180,12 @@ async def _main(store: Store, path: str) -> Folder | File:
             return file
         tree = Tree({place: file})
     if tree := tree or await store.tree(path):
-        return await opened("", Role.MAIN, store.url(path), tree, store.read)
+        return await opened("", Role.MAIN, store.url(path), tree, store.read, config_name)
     if await store.file(path):
+        usual = f"Name a model's folder, or a file that ends in one of {' '.join(suffixes)}"
         raise SourceError(
-            f"{store.url(path)} is a file of no known kind. Name a model's folder, "
-            f"or a file that ends in one of {' '.join(suffixes)}"
+            f"{store.url(path)} is a file of no known kind. {foreign_format([path]) or usual}",
+            lasting=True,
         )
     raise store.missing(path)
 

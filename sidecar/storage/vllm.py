@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError
 
 from mesh.state import Engine
+from sidecar.storage.schema import first_flaw
 
 FILE_NAME = "model.json"
 
@@ -24,8 +25,7 @@ def engine(content: bytes) -> Engine:
     try:
         said = _Arguments.model_validate_json(content)
     except ValidationError as error:
-        flaw = error.errors()[0]
-        raise ValueError(": ".join((*map(str, flaw["loc"]), flaw["msg"]))) from None
+        raise ValueError(first_flaw(error)) from None
     width = said.tensor_parallel_size * said.pipeline_parallel_size * said.data_parallel_size
     if width > 1024:
         raise ValueError(f"its parallel sizes come to {width} GPUs")

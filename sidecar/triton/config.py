@@ -81,13 +81,21 @@ def with_parameter(text: bytes, key: str, value: str) -> bytes:
     fields = [field for field in fields if any(map(has_key, field.values))]
     others = [b for f in fields for b in f.values if isinstance(b, list) and not has_key(b)]
     entries = [b" ".join(text[f.start : f.end] for f in block) for block in others]
-    entries.append(f'key: "{key}" value {{ string_value: {json.dumps(value)} }}'.encode())
+    entries.append(
+        f'key: "{key}" value {{ string_value: {json.dumps(value, ensure_ascii=False)} }}'.encode()
+    )
     return _replaced(text, fields, [b"parameters { %s }" % entry for entry in entries])
 
 
-def with_model_file(text: bytes, name: str) -> bytes:
-    fields = [field for field in _Parser(text).fields() if field.name == "default_model_filename"]
-    return _replaced(text, fields, [f"default_model_filename: {json.dumps(name)}".encode()])
+def with_tensors(text: bytes, side: str, tensors: Sequence[tuple[str, str, list[int]]]) -> bytes:
+    """`side` is input or output, and each tensor has its name, datatype and dimensions."""
+    fields = [field for field in _Parser(text).fields() if field.name == side]
+    lines = []
+    for name, datatype, dims in tensors:
+        shape = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
+        quoted = json.dumps(name, ensure_ascii=False)
+        lines.append(f"{side} {{ name: {quoted} data_type: TYPE_{datatype} {shape} }}".encode())
+    return _replaced(text, fields, lines)
 
 
 def _replaced(text: bytes, fields: list[_Field], lines: list[bytes]) -> bytes:

@@ -2,17 +2,16 @@
 
 import asyncio
 import re
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
 from mesh import gpus, humanize
-from mesh.fleet import Slot
 from mesh.footprint import Sizing
 from mesh.state import Part, Revision, Role
 from sidecar.triton import config
 from sidecar.triton.control import Loaded, Triton, TritonAway, TritonError
-from sidecar.triton.names import for_client, triton_name
+from sidecar.triton.names import for_client
+from sidecar.triton.sharing import Hold
 
 _CAUSE_LENGTH = 600
 # A backend or a package that this Triton lacks, a config that it refuses, and broken Python.
@@ -20,71 +19,64 @@ _LASTING = re.compile(
     r"unable to find backend library|failed to poll|^Invalid argument: "
     r"|^(ModuleNotFound|Syntax|Indentation|Tab)Error: |has no attribute 'TritonPythonModel'"
 )
+_NOT_FOUND = re.compile(r"ModuleNotFoundError|FileNotFoundError")
+_BESIDE = " (if that lies beside the model at its source, list it under helpers)"
 
 
 class Loader:
     def __init__(self, triton: Triton) -> None:
         self._triton = triton
-        self._callers: defaultdict[str, set[Slot]] = defaultdict(set)  # Of each helper.
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    def claim(self, model: str, revision: Revision) -> None:
-        for part in _of(revision, Role.HELPER):
-            self._callers[part.name].add((model, revision.id))
-
-    def disclaim(self, model: str, revision: Revision) -> None:
-        for part in _of(revision, Role.HELPER):
-            self._callers[part.name].discard((model, revision.id))
-
-    async def load(self, model: str, revision: Revision) -> None:
-        self.claim(model, revision)
+    async def load(self, hold: Hold) -> None:
+        # An ensemble brings its other steps with it. It would hold these up if one of those hung.
+        shared = [step for step in hold.of(Role.STEP) if len(step.users) > 1]
         try:
-            for part in _of(revision, Role.HELPER):
-                async with self._locks[part.name]:
-                    await self._load_once(part.name)
-            # An ensemble brings its steps with it.
-            await self._load_once(triton_name(model, revision, revision.parts[0]))
+            for model in (*hold.of(Role.HELPER), *shared, *hold.of(Role.MAIN)):
+                async with model.lock:
+                    await self._load_once(model.name)
         except TritonAway:
             raise
         except TritonError as error:
-            raise TritonError(_tidy(for_client(str(error), model, revision.id))) from None
+            raise TritonError(_tidy(for_client(str(error), hold.model, hold.revision.id))) from None
 
-    async def outlast_load(self, model: str, revision: Revision) -> None:
+    async def outlast_load(self, hold: Hold) -> None:
         """For a load that an earlier sidecar began."""
-        names = [triton_name(model, revision, part) for part in revision.parts]
         while True:
             with suppress(TritonError):
-                if Loaded.LOADING not in map((await self._triton.index()).get, names):
+                if Loaded.LOADING not in map((await self._triton.index()).get, hold.names.values()):
                     return
             await asyncio.sleep(0.5)
 
-    async def unload(self, model: str, revision: Revision, broken: bool) -> None:
-        for part in (*_of(revision, Role.MAIN), *_of(revision, Role.STEP)):
-            await self._triton.unload(triton_name(model, revision, part), broken)
-        await self.release_helpers(model, revision)
-        for part in _of(revision, Role.HELPER):
-            await self._triton.await_unloaded(part.name, broken)
+    async def unload(self, hold: Hold, broken: bool) -> None:
+        """Those of its parts that no other copy uses."""
+        for model in (*hold.of(Role.MAIN), *hold.of(Role.STEP)):
+            model.users.discard(hold)
+            if not model.users:
+                await self._triton.unload(model.name, broken)
+        await self.release_helpers(hold)
+        for model in hold.of(Role.HELPER):
+            await self._triton.await_unloaded(model.name, broken)
 
-    async def release_helpers(self, model: str, revision: Revision) -> None:
+    async def release_helpers(self, hold: Hold) -> None:
         """Begin to unload those that no other copy calls."""
-        self.disclaim(model, revision)
-        for part in _of(revision, Role.HELPER):
-            async with self._locks[part.name]:
-                if not self._callers[part.name]:
-                    await self._triton.ask_to_unload(part.name)
+        for model in hold.of(Role.HELPER):
+            model.users.discard(hold)
+            async with model.lock:
+                if not model.users:
+                    await self._triton.ask_to_unload(model.name)
 
-    async def corrected(self, sizing: Sizing, revision: Revision) -> tuple[Part, ...]:
+    async def corrected(self, sizing: Sizing, hold: Hold) -> tuple[Part, ...]:
         """The parts as Triton loaded them, or nothing if the inspection had them right."""
-        parts = tuple([await self._correct(sizing, revision, part) for part in revision.parts])
-        return parts if parts != revision.parts else ()
+        revision, names = hold.revision, hold.names
+        parts = [await self._correct(sizing, revision, p, names[p.name]) for p in revision.parts]
+        return tuple(parts) if tuple(parts) != revision.parts else ()
 
     async def _load_once(self, name: str) -> None:
         # Loading a loaded Python model would reload it.
         if (await self._triton.index()).get(name) is not Loaded.READY:
             await self._triton.load(name)
 
-    async def _correct(self, sizing: Sizing, revision: Revision, part: Part) -> Part:
-        name = triton_name(sizing.spec.name, revision, part)
+    async def _correct(self, sizing: Sizing, revision: Revision, part: Part, name: str) -> Part:
         versions = await self._triton.versions(name)
         loaded = config.as_loaded(part, await self._triton.config(name), len(versions))
         steered = gpus.steering(part, revision.parts, sizing.asked)
@@ -109,10 +101,6 @@ def lasting(cause: str) -> bool:
     return _LASTING.search(cause) is not None
 
 
-def _of(revision: Revision, role: Role) -> list[Part]:
-    return [part for part in revision.parts if part.role is role]
-
-
 def _tidy(cause: str) -> str:
     """One line, without the traceback or Triton's preamble."""
     cause = cause.split("\n\nAt:")[0]
@@ -120,4 +108,5 @@ def _tidy(cause: str) -> str:
         r"^load failed for model '[^']*': version \d+ is at UNAVAILABLE state: ", "", cause
     )
     cause = " ".join(cause.removeprefix("Internal: ").split()).rstrip(";")
-    return humanize.shortened(cause, _CAUSE_LENGTH)
+    hint = _BESIDE if _NOT_FOUND.match(cause) else ""
+    return humanize.shortened(cause, _CAUSE_LENGTH) + hint

@@ -32,6 +32,7 @@ class Processes:
 
     def __init__(self, triton: psutil.Process, repository: str) -> None:
         self._triton, self._repository = triton, repository
+        self.config_name = next(iter(_values(triton.cmdline(), "--model-config-name")), "")
         self._children: dict[psutil.Process, _Child] = {}
 
     @classmethod
@@ -40,7 +41,7 @@ class Processes:
         for process in psutil.process_iter(["name"]):
             if process.info["name"] == "tritonserver":
                 with suppress(psutil.Error, OSError):
-                    for repository in _repositories(process.cmdline()):
+                    for repository in _values(process.cmdline(), *_REPOSITORY_FLAGS):
                         base = "/" if repository.startswith("/") else process.cwd()
                         if Path(base, repository).samefile(model_dir):
                             return cls(process, repository)
@@ -83,10 +84,10 @@ class Processes:
         return _Child(process, parent, "", forked=words == psutil.Process(parent).cmdline())
 
 
-def _repositories(words: list[str]) -> list[str]:
+def _values(words: list[str], *flags: str) -> list[str]:
     joined = [word.partition("=") for word in words]
     pairs = [*((flag, value) for flag, equals, value in joined if equals), *pairwise(words)]
-    return [value for flag, value in pairs if flag in _REPOSITORY_FLAGS]
+    return [value for flag, value in pairs if flag in flags]
 
 
 def _private_bytes(process: psutil.Process) -> int:

@@ -3,202 +3,228 @@
 <model>__<revision>/               a copy
 <model>__<revision>__<step>/       a step of an ensemble
 <helper>/                          shared by the copies that call it
+.triton-mesh/trees/<name>/         a part that sees its neighbours, among them; <name> links to it
 .triton-mesh/copies/<copy name>    written last: the copy is whole, and this is what it is
+.triton-mesh/names/<copy name>     what Triton calls its parts, and its GPUs
 .triton-mesh/helpers/<helper>      the digest of that helper's files
+.triton-mesh/cache/                see `sidecar.storage.cache`
 .triton-mesh/scratch/              downloads under way, and folders being deleted
+
+A copy's folders are made from the cache for each load, and go after it.
 """
 
 import asyncio
+import json
+import math
 import os
 import re
 import shutil
 import stat
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from mesh.fleet import Slot
-from mesh.state import Assignment, Revision, Role, Status, copy_name
+from mesh.state import Part, Revision, Role, Status, copy_name
 from sidecar.base.concurrency import in_slices
 from sidecar.records import codec
-from sidecar.storage import SourceError, Storage
-from sidecar.triton import config, steering
-from sidecar.triton.names import triton_name
+from sidecar.storage import SourceError
+from sidecar.storage.cache import Cache, replace_file
+from sidecar.storage.manifest import Manifest
+from sidecar.storage.threads import Stop, reading, temporary_folder, writing
+from sidecar.triton import config, migration
+from sidecar.triton.names import OWN_FOLDER, TREES, triton_name
+from sidecar.triton.sharing import Hold, Sharing, TritonModel
+from sidecar.triton.staging import Staging
 
-OWN_FOLDER = ".triton-mesh"
 _COPY_FOLDER = re.compile(r"(.+?__[0-9a-f]{8})(__.+)?")
 
 
 @dataclass(slots=True)
 class Staged:
     revision: Revision
-    size_bytes: int
-    used_at: float
-    gpus: tuple[int, ...] = ()  # Those that its configs have been rewritten for.
+    names: dict[str, str]  # What Triton calls each part.
+    gpus: tuple[int, ...] = ()
+    cached: bool = True  # The first release had no cache.
+    migrating: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Repository:
     def __init__(self, root: Path) -> None:
-        self.root = root
-        self.scratch = root / OWN_FOLDER / "scratch"
+        self.root, own = root, root / OWN_FOLDER
+        self.scratch = own / "scratch"
+        self.cache, self.sharing = Cache(own / "cache", self.scratch), Sharing()
         self.staged: dict[Slot, Staged] = {}
-        self._manifests = root / OWN_FOLDER / "copies"
-        self._helpers = root / OWN_FOLDER / "helpers"
+        self._records, self._names = own / "copies", own / "names"
+        self._helpers, self._trees = own / "helpers", root / TREES
+        self._folders: set[str] = set()
+        self._migrated_bytes = 0
 
     def open(self) -> None:
         """Take stock of what an earlier run left, and clear away what it did not finish."""
         shutil.rmtree(self.scratch, ignore_errors=True)
-        for folder in (self.scratch, self._manifests, self._helpers):
+        for folder in (self.scratch, self._records, self._names, self._helpers, self._trees):
             folder.mkdir(parents=True, exist_ok=True)
+        self.cache.open()
+        unread = set()
+        for record in self._records.iterdir():
+            try:
+                self._read(record)
+            except ValueError:
+                unread.add(record.name)  # Of a later release, perhaps.
         for folder in self.root.iterdir():
             copy = _COPY_FOLDER.fullmatch(folder.name)
-            if copy and not any((self._manifests / name).exists() for name in (copy[1], copy[0])):
-                shutil.rmtree(folder, ignore_errors=True)
-        for manifest in self._manifests.iterdir():
-            try:
-                status, _ = codec.decode(manifest.read_bytes())
-            except codec.CorruptRecord:
-                continue
-            if isinstance(status, Status) and (revision := status.target):
-                size_bytes = sum(map(_size_of, self._folders(status.model, revision)))
-                gpus = status.assignments[0].gpus if status.assignments else ()
-                staged = Staged(revision, size_bytes, time.time(), gpus)
-                self.staged[status.model, revision.id] = staged
+            if (copy and not unread & {copy[0], copy[1]}) or (self._helpers / folder.name).exists():
+                self._folders.add(folder.name)
 
-    async def stage(
-        self, model: str, revision: Revision, storage: Storage, gpus: tuple[int, ...] = ()
-    ) -> None:
-        """Put a copy's files in place, unless they are still here from an earlier load."""
+    async def stage(self, hold: Hold, manifest: Manifest) -> None:
+        """Take the copy's parts, and make the folders of those that no other copy has."""
+        parts = hold.revision.parts
         try:
-            if (model, revision.id) in self.staged and self._whole(model, revision):
-                await storage.permit(revision)
-            else:
-                await self._fetch(model, revision, storage)
-            self._steer(model, revision, gpus)
-        except (OSError, config.ConfigError) as error:
-            cause = f"cannot put the files in {self.root}: {error}"
-            raise SourceError(cause) from None
+            hold.contents = await reading(
+                lambda _: {p.name: manifest.digest_under((p.name, *p.sees)) for p in parts}
+            )
+            for model in list(hold.candidates()):
+                if model.staged_at and await reading(partial(self._has_changed, model)):
+                    model.identity = None
+            hold.take()
+            for part in parts:
+                model = hold.parts[part.name]
+                if not self._is_staged(part, model):
+                    async with model.lock:
+                        if not self._is_staged(part, model):
+                            await self._make(hold, part, manifest)
+            self._write(hold.model, Staged(hold.revision, hold.names, hold.gpus))
+        except (OSError, ValueError) as error:
+            raise SourceError(f"cannot put the files in {self.root}: {error}") from None
+
+    async def migrate(self, slot: Slot, most_bytes: float = math.inf) -> int:
+        """Put the files of a copy that the first release has staged into the cache, if they are
+        still those of its revision. Returns their size."""
+        if (staged := self.staged.get(slot)) is None:
+            return 0
+        async with staged.migrating:
+            if staged.cached:
+                return 0
+            staged.cached, record = True, self._records / copy_name(*slot)
+            with suppress(OSError, SourceError, config.ConfigError):  # Its source has them too.
+                helpers = (p for p in staged.revision.parts if p.role is Role.HELPER)
+                if all((self._helpers / p.name).read_text() == p.digest for p in helpers):
+                    async with self.cache.intake() as intake:
+                        manifest = await migration.taken_in(
+                            self.root,
+                            staged.revision,
+                            staged.names,
+                            record.stat().st_mtime,
+                            most_bytes,
+                            intake,
+                        )
+                        await self.cache.put(slot, manifest)
+                        return sum(manifest.blobs().values())
+        return 0
 
     async def tidy(
         self, held: Callable[[Slot], bool], wanted: Callable[[Slot], bool], budget_bytes: int
     ) -> None:
-        """Of the copies not `held`, keep the `wanted` ones used last, within the budget."""
-        unheld = [(slot, staged) for slot, staged in self.staged.items() if not held(slot)]
-        doomed = []
-        for slot, staged in sorted(unheld, key=lambda item: -item[1].used_at):
-            if wanted(slot) and staged.size_bytes <= budget_bytes:
-                budget_bytes -= staged.size_bytes
-            else:
-                doomed.append(slot)
-        if doomed:
-            trash = Path(tempfile.mkdtemp(dir=self.scratch))
-            still_unheld = (slot for slot in doomed if not held(slot))
-            await in_slices(still_unheld, lambda slot: self._remove(slot, trash))
-            await asyncio.to_thread(shutil.rmtree, trash, ignore_errors=True)
+        """Remove the folders of copies that are not `held`, and see to the cache's budget."""
+        for slot in [slot for slot, staged in self.staged.items() if not staged.cached]:
+            if held(slot) or wanted(slot):
+                self._migrated_bytes += await self.migrate(
+                    slot, budget_bytes - self._migrated_bytes
+                )
+        for slot in [slot for slot in self.staged if not held(slot)]:
+            del self.staged[slot]
+            for records in (self._records, self._names):
+                (records / copy_name(*slot)).unlink(missing_ok=True)
+        used = {name for staged in self.staged.values() for name in staged.names.values()}
+        if unused := self._folders - used - self.sharing.models.keys():
+            async with temporary_folder(self.scratch) as trash:
+                still_unused = (name for name in unused if name not in self.sharing.models)
+                await in_slices(still_unused, lambda name: self._remove(name, trash))
+        await self.cache.tidy(held, wanted, budget_bytes)
 
-    def suspects(self, model: str, revision: Revision) -> list[str]:
+    def suspects(self, hold: Hold) -> list[str]:
         """Words in a copy's configs that this release does not know: new, or misspelt."""
-        paths = [folder / "config.pbtxt" for folder in self._folders(model, revision)]
+        manifest = self.cache.manifest((hold.model, hold.revision.id))
+        names = (f"{part.name}/{config.FILE_NAME}" for part in hold.revision.parts)
+        entries = filter(None, map(manifest.files.get, names)) if manifest else ()
         with suppress(OSError, config.ConfigError):
-            return [w for p in paths if p.exists() for w in config.unknown_words(p.read_bytes())]
+            texts = (self.cache.blobs.path(entry.sha256).read_bytes() for entry in entries)
+            return [word for text in texts for word in config.unknown_words(text)]
         return []
 
-    async def _fetch(self, model: str, revision: Revision, storage: Storage) -> None:
-        download = Path(tempfile.mkdtemp(dir=self.scratch))
-        try:
-            await storage.fetch(model, revision, download)
-            size_bytes = await asyncio.to_thread(_prepare, model, revision, download)
-            if self.root.stat().st_mode & stat.S_IWGRP:
-                await asyncio.to_thread(_share_with_group, download)
-            self._install(model, revision, download)
-            self.staged[model, revision.id] = Staged(revision, size_bytes, time.time())
-        finally:
-            await asyncio.shield(asyncio.to_thread(shutil.rmtree, download, ignore_errors=True))
+    def _read(self, record: Path) -> None:
+        status, _ = codec.decode(record.read_bytes())
+        if isinstance(status, Status) and (revision := status.target):
+            slot = status.model, revision.id
+            names = {
+                part.name: triton_name(status.model, revision, part) for part in revision.parts
+            }
+            staged = Staged(revision, names, cached=self.cache.manifest(slot) is not None)
+            with suppress(FileNotFoundError):
+                names, gpus = json.loads((self._names / record.name).read_bytes())
+                staged = Staged(revision, names, tuple(gpus))
+            self.staged[slot] = staged
 
-    def _steer(self, model: str, revision: Revision, gpus: tuple[int, ...]) -> None:
-        for part, folder in zip(revision.parts, self._folders(model, revision), strict=True):
-            for path, content in steering.rewritten(folder, part, revision, gpus).items():
-                self._replace(path, content)
-        if gpus != self.staged[model, revision.id].gpus:
-            self._write_manifest(model, revision, gpus)
-            self.staged[model, revision.id].gpus = gpus
-
-    def _write_manifest(self, model: str, revision: Revision, gpus: tuple[int, ...] = ()) -> None:
-        chosen = (Assignment("", revision.id, 0, gpus=gpus),) if gpus else ()
-        content = codec.encode(Status(model, target=revision, assignments=chosen))
-        self._replace(self._manifests / copy_name(model, revision.id), content)
-
-    def _replace(self, path: Path, content: bytes) -> None:
-        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-            Path(folder, "new").write_bytes(content)
-            Path(folder, "new").rename(path)
-
-    def _folders(self, model: str, revision: Revision) -> list[Path]:
-        return [self.root / triton_name(model, revision, part) for part in revision.parts]
-
-    def _has_helper(self, name: str, digest: str) -> bool:
-        marker = self._helpers / name
-        return (self.root / name).is_dir() and marker.exists() and marker.read_text() == digest
-
-    def _whole(self, model: str, revision: Revision) -> bool:
-        helpers = [part for part in revision.parts if part.role is Role.HELPER]
-        return all(folder.is_dir() for folder in self._folders(model, revision)) and all(
-            self._has_helper(part.name, part.digest) for part in helpers
+    def _write(self, model: str, staged: Staged) -> None:
+        name = copy_name(model, staged.revision.id)
+        replace_file(
+            self._names / name, json.dumps([staged.names, staged.gpus]).encode(), self.scratch
         )
+        record = codec.encode(Status(model, target=staged.revision))
+        replace_file(self._records / name, record, self.scratch)
+        self.staged[model, staged.revision.id] = staged
 
-    def _install(self, model: str, revision: Revision, download: Path) -> None:
-        """Renames only, and no await, so that two copies with one helper cannot interleave."""
-        for part, folder in zip(revision.parts, self._folders(model, revision), strict=True):
-            helper = part.role is Role.HELPER
-            if helper and self._has_helper(part.name, part.digest):
-                continue
-            if folder.exists():
-                if helper and not (self._helpers / part.name).exists():
-                    raise FileExistsError(f"{folder.name} is there already, and is not the mesh's")
-                folder.rename(download / f".replaced-{folder.name}")
-            if helper:
-                (self._helpers / part.name).write_text(part.digest)
-            (download / part.name).rename(folder)
-        self._write_manifest(model, revision)
+    def _is_staged(self, part: Part, model: TritonModel) -> bool:
+        if part.role is Role.HELPER and model.staged_at:
+            # One that Triton is stuck unloading can have other files.
+            return (self._helpers / part.name).read_text() == part.digest + part.context
+        return model.staged_at > 0
 
-    def _remove(self, slot: Slot, trash: Path) -> None:
-        revision = self.staged.pop(slot).revision
-        others = self.staged.values() if revision.helpers else ()
-        shared = {helper for staged in others for helper in staged.revision.helpers}
-        for part, folder in zip(revision.parts, self._folders(slot[0], revision), strict=True):
+    async def _make(self, hold: Hold, part: Part, manifest: Manifest) -> None:
+        model = hold.parts[part.name]
+        folder, tree = self.root / model.name, self._trees / model.name
+        if part.role is Role.HELPER and folder.exists() and model.name not in self._folders:
+            raise FileExistsError(f"{model.name} is there already, and is not the mesh's")
+        async with temporary_folder(self.scratch) as work:
+            made, place = work / "tree", tree / part.name if part.sees else folder
+            await writing(Staging(hold, part, manifest, self.cache.blobs, made, place).run)
+            if self.root.stat().st_mode & stat.S_IWGRP:
+                await writing(lambda _: _share_with_group(made))
+            self._remove(model.name, work)
+            self._folders.add(model.name)
             if part.role is Role.HELPER:
-                ours = self._has_helper(part.name, part.digest)
-                if not ours or f"{part.name}@{part.digest}" in shared:
-                    continue
-                (self._helpers / part.name).unlink()
-            if folder.exists():
-                folder.rename(trash / folder.name)
-        (self._manifests / copy_name(*slot)).unlink(missing_ok=True)
+                (self._helpers / part.name).write_text(part.digest + part.context)
+            if part.sees:
+                made.rename(tree)
+                folder.symlink_to(place.relative_to(self.root))
+            else:
+                (made / part.name).rename(folder)
+            model.staged_at = time.time()
+
+    def _remove(self, name: str, trash: Path) -> None:
+        """Renames only, so that it takes no time."""
+        self._folders.discard(name)
+        for path in (self.root / name, self._trees / name, self._helpers / name):
+            with suppress(FileNotFoundError):
+                path.rename(trash / f"{path.parent.name}-{name}")
+
+    def _has_changed(self, model: TritonModel, _: Stop) -> bool:
+        """As Triton judges it, which would then reload the model for an ensemble that has it."""
+        for parent, _folders, names in os.walk(self.root / model.name):
+            for path in (Path(parent), *(Path(parent, name) for name in names)):
+                with suppress(FileNotFoundError):
+                    if path.stat().st_ctime > model.staged_at:
+                        return True
+        return False
 
 
-def _prepare(model: str, revision: Revision, download: Path) -> int:
-    """Give each part's config the name that Triton will know it by. Returns the size on disk."""
-    steps = {p.name: triton_name(model, revision, p) for p in revision.parts if p.role is Role.STEP}
-    for part in revision.parts:
-        path = download / part.name / "config.pbtxt"
-        if path.exists():
-            text = config.renamed(path.read_bytes(), triton_name(model, revision, part), steps)
-            path.unlink()
-            path.write_bytes(text)
-    return _size_of(download)
-
-
-def _share_with_group(download: Path) -> None:
+def _share_with_group(tree: Path) -> None:
     """Triton may run as another user of the folder's group, and models write to their folders."""
-    for path in download.rglob("*"):
-        mode = path.stat().st_mode
-        path.chmod(mode | (mode & stat.S_IRWXU) >> 3)
-
-
-def _size_of(folder: Path) -> int:
-    return sum(
-        Path(parent, name).lstat().st_size for parent, _, names in os.walk(folder) for name in names
-    )
+    for path in tree.rglob("*"):
+        mode = path.lstat().st_mode
+        if mode & stat.S_IWUSR and not path.is_symlink():
+            path.chmod(mode | (mode & stat.S_IRWXU) >> 3)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from mesh import _renamed
-from tests.compatibility import release
+from tests.support import release
 from tests.support.harness import needing
 
 KEEP_THEIR_SIGNATURES = (

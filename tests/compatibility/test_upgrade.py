@@ -10,8 +10,7 @@ from mesh.spec import RetryPolicy
 from sidecar import modelfile
 from sidecar.local.cluster import LocalNode
 from sidecar.local.process import python_module, wait_until
-from tests.compatibility import release
-from tests.support import stateful
+from tests.support import release, stateful
 from tests.support.harness import needing
 from tests.support.stateful import request, transcript
 

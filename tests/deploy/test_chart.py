@@ -21,6 +21,7 @@ CONFIGURATIONS = {
     "the manual's": yaml.safe_load(re.search(r"```yaml\n(.*?)```", MANUAL.read_text(), re.S)[1]),
     "no spare GPU": {
         "triton": {"resources": GPU, "gpuMemory": "20Gi"},
+        "storage": {"claims": ["models"]},
         "rollingUpdate": {"surge": False},
         "etcd": {"bundled": {"volumeSize": "2Gi", "storageClass": "fast"}},
         "pod": {

@@ -81,19 +81,23 @@ def test_neither_slow_work_nor_an_impatient_caller_makes_a_copy_hung(mesh):
     assert len(model.journal("loads")) == 2
 
 
-@pytest.mark.parametrize("quick", [0, 1], ids=["inspecting", "staging"])
-def test_a_local_model_does_not_wait_behind_archives_that_crawl(mesh, quick):
+@pytest.mark.parametrize("stage", ["inspecting", "staging"])
+def test_a_local_model_does_not_wait_behind_downloads_that_crawl(mesh, stage):
     with SlowServer() as server:
-        crawlers = [mesh.controlled(f"crawl-{quick}-{number}") for number in range(10)]
-        mesh.apply(*(each.spec(source=server.offer(each.write(), quick)) for each in crawlers))
+        offer = server.offer if stage == "inspecting" else server.offer_file
+        crawlers = [mesh.controlled(f"crawl-{stage}-{number}") for number in range(10)]
+        mesh.apply(*(each.spec(source=offer(each.write())) for each in crawlers))
         wait_until(lambda: len(server.crawling) == len(crawlers))  # More than both have slots for.
 
-        mesh.deploy(mesh.controlled(f"local-{quick}").spec())
+        mesh.deploy(mesh.controlled(f"local-{stage}").spec())
         assert {mesh.status(each.name).state for each in crawlers} == {"loading"}
         for each in crawlers[1:]:
             mesh.admin("change", "Delete", each.name)
         server.released.set()
-        mesh.await_state(crawlers[0].name, "ready")
+        if stage == "inspecting":
+            mesh.await_state(crawlers[0].name, "ready")
+        else:
+            mesh.await_status(crawlers[0].name, lambda report: "Triton" in report.failure.cause)
 
 
 def test_a_backend_that_no_node_has_ends_the_wait_and_fixed_files_revive_the_model(mesh, tmp_path):

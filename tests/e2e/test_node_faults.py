@@ -157,7 +157,7 @@ def test_half_staged_files_and_a_full_disk_are_survived_and_explained(launch):
         for folder in (*leftovers, models / "not-ours"):
             folder.mkdir(parents=True)
         node.start()
-        assert not any(folder.exists() for folder in leftovers)
+        wait_until(lambda: not any(folder.exists() for folder in leftovers))
         assert (models / "not-ours").exists()
 
         (weights := controlled.write() / "1" / "weights").write_bytes(bytes(8 * MIB))

@@ -41,10 +41,10 @@ def labels(traffic):
     return {who.split()[1] for who in traffic.answers.copy()}
 
 
-def files_of(mesh, model):
-    return sorted(
-        path.name for node in mesh.nodes for path in node.triton.models.rglob(f"{model}__*")
-    )
+def files_of(mesh, model, within=""):
+    return {
+        path.name for node in mesh.nodes for path in node.triton.models.glob(f"{within}{model}__*")
+    }
 
 
 def test_updates_in_a_row_on_a_full_fleet_end_on_the_latest_spec(launch):
@@ -52,6 +52,7 @@ def test_updates_in_a_row_on_a_full_fleet_end_on_the_latest_spec(launch):
     controlled = mesh.controlled("m")
     controlled.write("v3", broken=True)
     mesh.deploy(controlled.spec(**WHOLE_NODE))
+    first = mesh.status("m").serving_revision
 
     def apply_while_held(spec):
         """Apply it with the last load still open, and then let that load end."""
@@ -80,7 +81,9 @@ def test_updates_in_a_row_on_a_full_fleet_end_on_the_latest_spec(launch):
     assert labels(traffic) == {"v1", "v4"}
     assert report.serving_revision == report.target_revision == report.copies[0].revision
     assert all(mesh.ask("m", node).endswith("v4") for node in mesh.nodes)
-    wait_until(lambda: set(files_of(mesh, "m")) == {f"m__{report.serving_revision}"})
+    latest = f"m__{report.serving_revision}"
+    wait_until(lambda: files_of(mesh, "m") == {latest})
+    wait_until(lambda: files_of(mesh, "m", "**/") == {latest, f"m__{first}"})  # For a rollback.
     for node in mesh.nodes:
         wait_until(
             lambda node=node: not any((node.triton.models / ".triton-mesh/scratch").iterdir())
@@ -148,6 +151,28 @@ def test_a_broken_revision_leaves_the_old_one_serving_movable_and_scalable(launc
     assert mesh.status("m").target_revision == old
 
 
+def test_files_that_no_node_has_any_more_are_looked_for_at_their_source(launch):
+    mesh = launch(1, "--disk-cache=0")
+    controlled = mesh.controlled("m")
+    mesh.deploy(controlled.spec())
+    controlled.write("v2", at=controlled.source("v1"))
+    assert mesh.cli("reload", "m", "--wait").returncode == 0
+    wait_until(lambda: len(files_of(mesh, "m", "**/")) == 1)
+    refused = mesh.cli("rollback", "m")
+    assert refused.returncode == 1
+    assert "have changed since" in refused.stderr
+
+    old = mesh.status("m").serving_revision
+    with client(mesh.nodes[0].address) as connection:
+        connection.unload_model("m")
+    wait_until(lambda: not files_of(mesh, "m", "**/"))
+    controlled.write("v3", at=controlled.source("v1"))
+    mesh.apply(controlled.spec())
+    report = mesh.await_status("m", lambda r: r.state == "ready" and r.serving_revision != old)
+    assert f"the files of {old} changed" in report.reason
+    assert mesh.ask("m").endswith("v3")
+
+
 class TestWithRoomToSpare:
     @pytest.fixture(scope="class")
     @classmethod
@@ -182,25 +207,20 @@ class TestWithRoomToSpare:
         mesh.await_copies("canary", "ready")
         assert mesh.ask("canary").endswith("v1")
 
-    def test_reload_takes_new_files_and_a_rollback_to_the_lost_ones_is_refused(self, mesh):
+    def test_reload_takes_new_files_and_a_rollback_finds_the_old_ones_on_a_node(self, mesh):
         controlled = mesh.controlled("inplace")
         mesh.deploy(controlled.spec())
         controlled.write("v2", at=controlled.source("v1"))
-        assert mesh.cli("reload", "inplace", "--wait").returncode == 0
-        mesh.await_copies("inplace", "ready")
-        assert mesh.ask("inplace").endswith("v2")
-        refused = mesh.cli("rollback", "inplace")
-        assert refused.returncode == 1
-        assert "have changed since" in refused.stderr
+        for command, label in (("reload", "v2"), ("rollback", "v1")):
+            assert mesh.cli(command, "inplace", "--wait").returncode == 0
+            mesh.await_copies("inplace", "ready")
+            assert mesh.ask("inplace").endswith(label)
 
-    def test_files_found_changed_roll_out_as_a_new_revision(self, mesh):
+    def test_a_further_copy_has_the_files_of_the_first_though_the_source_has_changed(self, mesh):
         controlled = mesh.controlled("drifted")
         mesh.deploy(controlled.spec())
         old = mesh.status("drifted").serving_revision
         controlled.write("v2", at=controlled.source("v1"))
-        mesh.apply(controlled.spec(copies=2))
-        report = mesh.await_status(
-            "drifted", lambda r: r.state == "ready" and old not in [c.revision for c in r.copies]
-        )
-        assert f"the files of {old} changed" in report.reason
-        assert all(mesh.ask("drifted", node).endswith("v2") for node in mesh.nodes)
+        mesh.deploy(controlled.spec(copies=2))
+        assert [copy.revision for copy in mesh.status("drifted").copies] == [old, old]
+        assert all(mesh.ask("drifted", node).endswith("v1") for node in mesh.nodes)

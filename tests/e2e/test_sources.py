@@ -1,6 +1,7 @@
 """Models from a real bucket, from archives, and from a path that only one node has."""
 
 import json
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -8,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from mesh.spec import Recipe, RetryPolicy
-from sidecar.local.process import wait_until
+from sidecar.local.process import HOST, wait_until
+from tests.support.harness import MIB
 from tests.support.s3 import S3Server
+from tests.support.tcp_proxy import TcpProxy
 
 QUICKLY = RetryPolicy(attempts=100, backoff_s=0.1, max_backoff_s=0.3)
 
@@ -85,3 +88,33 @@ def test_a_config_reaches_triton_with_only_its_name_changed(mesh):
     assert staged == written.replace(b"verbatim", name.encode(), 1)
     mesh.admin("change", "Delete", "verbatim")
     wait_until(lambda: not (node.triton.models / name).exists())
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["folder", "archive"])
+def test_three_copies_cause_one_download_and_a_small_change_fetches_no_weights(
+    launch, s3, tmp_path, packed
+):
+    size_bytes, bucket = 30 * MIB, f"once-{packed}".lower()
+    s3.make_bucket(bucket)
+    with TcpProxy(s3.port) as origin:
+        key = s3.storage_config(bucket) | {"endpoint_url": f"http://{HOST}:{origin.port}"}
+        (tmp_path / "store").write_text(json.dumps(key))
+        mesh = launch(3, f"--storage-config={tmp_path}")
+        model = mesh.controlled("m")
+        (model.write() / "1" / "weights").write_bytes(os.urandom(size_bytes))
+        if packed:
+            archive = shutil.make_archive(tmp_path / "m", "tar", model.source())
+            s3.put(bucket, "v1.tar", Path(archive))
+        else:
+            s3.upload(bucket, "v1", model.source())
+
+        recipe = Recipe("v1.tar" if packed else "v1", "store")
+        mesh.deploy(replace(model.spec(copies=3), recipe=recipe))
+        assert size_bytes < origin.sent_bytes < 1.2 * size_bytes
+        if not packed:
+            s3.upload(bucket, "v2", model.write("v2", at=model.source()))
+            newcomer, origin.sent_bytes = mesh.add("--label=new=yes"), 0
+            spec = model.spec(node_labels=("new=yes",))
+            mesh.deploy(replace(spec, recipe=Recipe("v2", "store")))
+            wait_until(lambda: mesh.ask("m") == f"{newcomer.name} v2")
+            assert origin.sent_bytes < 0.01 * size_bytes

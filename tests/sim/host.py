@@ -20,7 +20,9 @@ LINGER_S = 3.0
 class Host:
     def __init__(self, world, node_id, capacity, labels):
         self.world, self.id = world, node_id
-        self.record = Node(node_id, f"{node_id}:8033", capacity, labels, binds_gpus=True)
+        self.record = Node(
+            node_id, f"{node_id}:8033", capacity, labels, upgraded=True, transfer_key="key"
+        )
         self.capacity = capacity
         self.triton = Triton(world, self)
         self.running = False
@@ -191,7 +193,7 @@ class Host:
         self.restart = world.core.restart(
             before,
             self.view.fleet,
-            self.record,
+            replace(self.record, phase=self.drain.phase),
             self.triton.held.values(),
             world.now >= self.cut_off_until,
         )

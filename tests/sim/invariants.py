@@ -5,6 +5,7 @@
 3. Only a ready copy gets traffic, and readiness says what a request would meet.
 4. Automatic tries of a failing load stop at `retry.attempts`.
 6. No wording alone withdraws a copy, or runs a request again.
+8. While a copy can hand on its files, only a new spec changes the revision that a model runs.
 
 The fifth is in `convergence`, and the seventh in `isolation`.
 """
@@ -125,6 +126,7 @@ class Watch:
             if old and new:
                 self._count_tries(seen, old, new)
                 self._check_sizes(seen, plan, old, new)
+                self._check_revision(seen, old, new)
                 self.world.isolation.commit(seen, old, new)
             else:
                 self._tries.pop(model, None)
@@ -134,6 +136,15 @@ class Watch:
                     self.excuse(model)
                 elif not left:
                     raise Violation(1, f"the planner orders away the last copy of {model}")
+
+    def _check_revision(self, seen, old, new):
+        if old.proven and old.generation == new.generation and _target(old) != _target(new):
+            orders = {(a.node, a.revision) for a in old.assignments if a.ready_at}
+            for copy in serving(seen, old.model):
+                if copy.revision == _target(old) and (copy.node, copy.revision) in orders:
+                    raise Violation(
+                        8, f"{old.model} gets other files, though {copy.node} has its own"
+                    )
 
     def _check_sizes(self, seen, plan, old, new):
         """A copy is assigned with the most that any of its revision is known to take."""

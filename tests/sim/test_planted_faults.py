@@ -1,5 +1,6 @@
 """The simulator is worth only what it catches. Each test gives it a core with one known fault."""
 
+import copy
 import math
 from dataclasses import replace
 
@@ -190,3 +191,12 @@ def test_a_planner_that_forgets_what_was_measured_is_caught():
         return replace(status, assignments=tuple(orders))
 
     assert "measured" in str(first_failure(plan=planning_that(forgetful))).partition("\n")[0]
+
+
+def test_a_planner_that_asks_the_source_about_a_revision_that_serves_is_caught():
+    def plan(fleet, *arguments):
+        blind = copy.copy(fleet)
+        blind.copy = lambda *key: (found := fleet.copy(*key)) and replace(found, has_files=False)
+        return planner.plan(blind, *arguments)
+
+    assert first_failure(plan=plan).invariant == 8

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from mesh import node, stalls
+from mesh.files import holders
 from mesh.state import NO_MEMORY, CopyState, Fault, Problem
 from tests.sim.sources import Hostility
 
@@ -22,6 +23,7 @@ class Triton:
         self.leaked = NO_MEMORY
         self._revisions = {}
         self._files = {}
+        self.cache = {}
         self._due_at = {}  # When a copy's present stage ends, or its deadline passes.
         self._staging_since = {}
         self._busy_until = {}
@@ -161,22 +163,37 @@ class Triton:
         world, revision = self.world, self._revisions[slot]
         path = revision.recipe.source
         self._staging_since.pop(slot, None)
-        if problem := world.sources.problem(path, self.host.id):
+        kept = self.cache.get(slot) or self._from_a_peer(slot, revision)
+        found = kept or world.sources.files[path]
+        if not kept and (problem := world.sources.problem(path, self.host.id)):
             self._fail(slot, problem)
-        elif (files := world.sources.files[path]).digest != revision.digest:
+        elif found.digest != revision.digest:
             self._fail(slot, Problem(Fault.CHANGED, f"{path} has changed"))
-        elif files.hostility is Hostility.ENDLESS_DOWNLOAD:
-            world.seen[files.hostility] += 1
+        elif found.hostility is Hostility.ENDLESS_DOWNLOAD:
+            world.seen[found.hostility] += 1
             self._fail(slot, Problem(Fault.ERROR, "the download took too long"))
         elif copy.slow:
             self._set(replace(copy, fetched=True))
         else:
-            self._files[slot] = files
-            takes_s = 15 if world.chance("slow load", 0.05) else files.load_s
-            hangs = files.hostility is Hostility.HANGS_IN_INITIALIZE
+            self._files[slot] = self.cache[slot] = found
+            copy = replace(copy, has_files=True)
+            takes_s = 15 if world.chance("slow load", 0.05) else found.load_s
+            hangs = found.hostility is Hostility.HANGS_IN_INITIALIZE
             self._due_at[slot] = world.now + (LOAD_TIMEOUT_S if hangs else takes_s)
             self._set(node.moved(copy, CopyState.LOADING))
             world.isolation.enters_triton(self.host)
+
+    def _from_a_peer(self, slot, revision):
+        world, fleet = self.world, self.host.view.fleet
+        status = fleet.statuses.get(slot[0])
+        revision = (status and status.revision(slot[1])) or revision
+        for holder in holders(fleet, slot[0], revision, self.host.id):
+            peer = world.hosts[holder.id]
+            if peer.running and slot in peer.triton.cache:
+                if not world.chance("broken transfer", 0.1):
+                    world.seen["files from a peer"] += 1
+                    return peer.triton.cache[slot]
+        return None
 
     def _loaded(self, slot, copy):
         files = self._files[slot]
@@ -248,4 +265,6 @@ class Triton:
         self.host.publish(copy)
 
     def _forget(self, slot):
+        if self.world.chance("files evicted", 0.3):
+            self.cache.pop(slot, None)
         self.host.retract(self.held.pop(slot))

@@ -117,7 +117,7 @@ async def test_nothing_is_written_after_a_cancelled_unpacking(node, tmp_path):
     write(tmp_path, {"a.tgz": tarred(MODEL | {f"1/{n}": b"x" for n in range(1500)})})
     revision, into = await node.inspect(tmp_path / "a.tgz"), node.new_folder()
     fetch = asyncio.create_task(node.storage.fetch("m", revision, into))
-    while not (fetch.done() or list(into.glob("*/config.pbtxt"))):  # noqa: ASYNC110
+    while not (fetch.done() or list(node.scratch.glob("*/config.pbtxt"))):  # noqa: ASYNC110
         await asyncio.sleep(0)
     # Again and again, as a shutdown on top of a rollout would.
     while fetch.cancel():  # noqa: ASYNC110

@@ -68,9 +68,12 @@ class Mesh(Cluster):
         super().__init__(folder, [*QUICK, *flags], packages)
         options = [f"--{kind}-header-forward-pattern=x-tenant" for kind in ("grpc", "http")]
         options += [] if auto_complete else ["--disable-auto-complete-config"]
-        self.triton = self._triton = replace(
-            self._triton, command=(*self._triton.command, *options)
-        )
+        self.tell_tritons(*options)
+
+    def tell_tritons(self, *options):
+        """Those of the nodes that are yet to be prepared."""
+        command = (*self._triton.command, *options)
+        self.triton = self._triton = replace(self._triton, command=command)
 
     def add_backends(self, *names):
         """Before any node starts. Each runs the controlled model, as vLLM's runs its own code."""

@@ -57,7 +57,7 @@ class HostileModels:
 
     def endless_download(self, entry):
         model = self._new()
-        source = self._server.offer(model.write(), quick=1)
+        source = self._server.offer_file(model.write())
         self._apply(entry, model.spec(source=source, retry=RetryPolicy(attempts=1)), "failed")
         self._delete(entry, model)
 

@@ -13,7 +13,7 @@ class SlowServer:
     def __init__(self):
         self.crawling = set()  # The paths whose downloads have been held.
         self.released = threading.Event()
-        self._files, self._quick = {}, {}
+        self._files = {}
         self._server = ThreadingHTTPServer((HOST, 0), _Handler)
         self._server.owner = self
 
@@ -26,12 +26,19 @@ class SlowServer:
         self._server.shutdown()
         self._server.server_close()
 
-    def offer(self, folder, quick=0):
-        """Returns the URL of the folder as an archive. Its first `quick` downloads are not held."""
-        packed, path = io.BytesIO(), f"/{folder.name}.tar"
+    def offer(self, folder):
+        """Returns the URL of the folder as an archive, which is downloaded to be inspected."""
+        packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w") as archive:
             archive.add(folder, folder.name)
-        self._files[path], self._quick[path] = packed.getvalue(), quick
+        return self._offer(f"/{folder.name}.tar", packed.getvalue())
+
+    def offer_file(self, folder):
+        """Returns the URL of a lone file of junk, which is first downloaded to be staged."""
+        return self._offer(f"/{folder.name}.onnx", bytes(10_000))
+
+    def _offer(self, path, content):
+        self._files[path] = content
         return f"http://{HOST}:{self._server.server_port}{path}"
 
     def content(self, path):
@@ -39,11 +46,9 @@ class SlowServer:
 
     def send(self, path, out):
         content, sent = self._files[path], 0
-        self._quick[path] -= 1
-        if self._quick[path] < 0:
-            self.crawling.add(path)
-            while sent < len(content) - 1 and not self.released.wait(0.2):
-                sent += out.write(content[sent : sent + 1])
+        self.crawling.add(path)
+        while sent < len(content) - 1 and not self.released.wait(0.2):
+            sent += out.write(content[sent : sent + 1])
         out.write(content[sent:])
 
 

@@ -274,6 +274,13 @@ def test_credentials_are_refused_and_not_repeated(content: str) -> None:
         ("model: {storageUri: s3://m/a, storage: {key: minio}}", Recipe("s3://m/a", "minio")),
         ("model: {storage: {key: minio, path: /onnx/a.onnx}}", Recipe("onnx/a.onnx", "minio")),
         ("model: {storage: {path: a}}", Recipe("a", "default")),
+        ("model: {storageUri: pvc://claim/a}", Recipe("pvc://claim/a")),
+        ("model: {storage: {path: a, parameters: {type: pvc, name: c}}}", Recipe("pvc://c/a")),
+        ("model: {storage: {path: a, schemaPath: s}}", Recipe("a", "default", schema="s")),
+        (
+            "model: {storageUri: s3://m/a, storage: {schemaPath: s}}",
+            Recipe("s3://m/a", schema="s3://m/s"),
+        ),
         ("model: {storage: {key: k, path: a, parameters: {bucket: b}}}", Recipe("s3://b/a", "k")),
         ("model: {storage: {path: a, parameters: {type: gcs, bucket: b}}}", Recipe("gs://b/a")),
         (
@@ -298,6 +305,23 @@ def test_an_inference_service_keeps_its_replicas_canary_and_secret_key() -> None
     assert specs_in(text) == [Spec("a", recipe, min_copies=0, max_copies=3, canary_percent=10)]
 
 
+@pytest.mark.parametrize(
+    ("spec", "recipe"),
+    [
+        ("{path: a, storage: {s3: {secretKey: k}}}", Recipe("a", "k")),
+        (
+            "{path: a, schemaPath: s, storage: {s3: {secretKey: k, bucket: b}}}",
+            Recipe("s3://b/a", "k", schema="s3://b/s"),
+        ),
+        ("{path: /a, storage: {persistentVolumeClaim: {name: c}}}", Recipe("pvc://c/a")),
+        ("{modelType: {name: onnx}, storage: {key: k, path: a}}", Recipe("a", "k")),
+    ],
+)
+def test_a_predictor_applies_as_it_is_and_can_be_exported(spec: str, recipe: Recipe) -> None:
+    text = f"kind: Predictor\nmetadata: {{name: a}}\nspec: {spec}"
+    assert specs_in(text) == specs_in(write(specs_in(text))) == [Spec("a", recipe)]
+
+
 def test_a_list_from_kubectl_applies_as_it_is() -> None:
     item = service("model: {storageUri: s3://models/a}", "maxReplicas: 0") + "status: {url: x}"
     indented = item.replace("\n", "\n  ")
@@ -307,12 +331,10 @@ def test_a_list_from_kubectl_applies_as_it_is() -> None:
 @pytest.mark.parametrize(
     ("predictor", "field", "way_out"),
     [
-        ("model: {storageUri: pvc://claim/a}", "model.storageUri", "Mount the claim"),
         ("model: {storageUri: ftp://host/a}", "model.storageUri", "s3://"),
         ("model: {storageURI: s3://m/a}", "model.storageURI", "Did you mean storageUri?"),
         ("model: {modelFormat: {name: onnx}}", "model", "Add storageUri"),
         ("model: {storageUri: s3://m/a, storage: {path: a}}", "model.storage.path", "Keep one"),
-        ("model: {storage: {path: a, schemaPath: s}}", "model.storage.schemaPath", "config.pbtxt"),
         (
             "model: {storage: {path: a, parameters: {region: eu}}}",
             "model.storage.parameters.region",

@@ -111,6 +111,9 @@ volumeMounts:
   {{- range $name, $_ := include "mesh.secretFolders" . | fromYaml }}
   - {name: {{ $name }}, mountPath: /etc/triton-mesh/{{ $name }}, readOnly: true}
   {{- end }}
+  {{- range $index, $claim := .Values.storage.claims }}
+  - {name: claim-{{ $index }}, mountPath: {{ printf "/pvc_mounts/%s" $claim | quote }}, readOnly: true}
+  {{- end }}
   {{- with .Values.sidecar.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}
 

@@ -57,4 +57,8 @@ spec:
         - name: {{ $name }}
           secret: {secretName: {{ quote $secret }}}
         {{- end }}
+        {{- range $index, $claim := .Values.storage.claims }}
+        - name: claim-{{ $index }}
+          persistentVolumeClaim: {claimName: {{ quote $claim }}, readOnly: true}
+        {{- end }}
         {{- with .Values.pod.volumes }}{{ toYaml . | nindent 8 }}{{ end }}

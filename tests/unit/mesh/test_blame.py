@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from mesh.spec import RetryPolicy
-from mesh.state import Fault
+from mesh.state import Fault, Problem
 from tests.unit.mesh.stage import MiB, Stage
 
 SMALL = {"memory_bytes": 100 * MiB}
@@ -68,6 +68,18 @@ def test_a_revision_that_has_served_is_no_suspect_for_one_death():
 
     mesh.kill_triton("a")
     assert (len(mesh.status("m").suspects), mesh.status("m").failure.attempts) == (1, 1)
+
+
+def test_a_revision_that_holds_the_route_but_has_never_loaded_is_a_suspect_at_once():
+    mesh = Stage("a")
+    mesh.apply("m", min_copies=0)
+    promised = mesh.status("m").target.id
+    mesh.unreadable["missing"] = Problem(Fault.ERROR, "it does not exist")
+    mesh.apply("m", source="missing")
+    mesh.wait_for("m")
+    assert mesh.status("m").serving.id == promised
+    mesh.kill_triton("a")
+    assert promised in mesh.status("m").suspects
 
 
 def test_first_loads_do_not_cover_every_node_of_another_model():

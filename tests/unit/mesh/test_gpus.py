@@ -173,15 +173,15 @@ def test_a_backend_that_cannot_be_told_waits_for_the_gpus_that_it_will_take():
 def test_a_node_of_the_first_release_gets_no_model_that_names_its_gpus():
     mesh = fleet(1)
     mesh.apply("m", gpus=1, min_copies=0)
-    mesh.put(replace(mesh.fleet.nodes["a"], binds_gpus=False))
+    mesh.put(replace(mesh.fleet.nodes["a"], upgraded=False))
     mesh.apply("m", copies=1)
     assert (mesh.loads, mesh.state("m").endswith("Finish the upgrade.")) == ([], True)
-    assert "does not know the field gpus" in explain(mesh.fleet, "m", mesh.now, POLICY).nodes[0][1]
+    assert "a release that cannot load it" in explain(mesh.fleet, "m", mesh.now, POLICY).nodes[0][1]
 
 
 def test_an_engine_that_the_first_release_did_not_read_is_read_once_a_node_can():
     mesh = fleet(1)
-    mesh.put(replace(mesh.fleet.nodes["a"], binds_gpus=False))
+    mesh.put(replace(mesh.fleet.nodes["a"], upgraded=False))
     mesh.serve("m", parts=files(Group(MODEL), backend="vllm"))
     mesh.sources["m"] = (mesh.sources["m"][0], vllm(gpu_share=0.25))
     mesh.join("new")
@@ -192,7 +192,7 @@ def test_an_engine_that_the_first_release_did_not_read_is_read_once_a_node_can()
 
 def test_reading_an_engine_rolls_out_no_files_that_have_changed_meanwhile():
     mesh = fleet(1)
-    mesh.put(replace(mesh.fleet.nodes["a"], binds_gpus=False))
+    mesh.put(replace(mesh.fleet.nodes["a"], upgraded=False))
     mesh.serve("m", parts=files(Group(MODEL), backend="vllm"))
     mesh.upload("m", vllm())
     mesh.join("new")

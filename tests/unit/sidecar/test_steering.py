@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from mesh.spec import Recipe
-from mesh.state import Engine, Revision
-from sidecar.storage import SourceError, Storage
+from mesh.state import Engine
+from sidecar.storage import SourceError
 from sidecar.triton import config
 from sidecar.triton.repository import Repository
+from tests.support.staging import ModelFolder
 
 TWO_GROUPS = """backend: "onnxruntime"  # a comment
 instance_group [ { name: "fast" count: 2, gpus: [0, 1] from_a_later_release: 1 },
@@ -22,23 +22,20 @@ parameters [{ key: "a" value: { string_value: "b" } },
 
 class Staging:
     def __init__(self, folder):
-        self.source, self.repository = folder / "source", Repository(folder / "models")
-        self.repository.open()
-        self.storage = Storage(self.repository.scratch)
-        self.folder = self.repository.root / "m__0badcafe"
+        self.source, self.models = folder / "source", ModelFolder(folder / "models")
         (self.source / "1").mkdir(parents=True)
 
     async def inspect(self, text, gpus=None, name="model.onnx", content=""):
         if text:
             (self.source / "config.pbtxt").write_text(text)
         (self.source / "1" / name).write_text(content)
-        recipe = Recipe(str(self.source), gpus=gpus)
-        found = await self.storage.inspect("m", recipe)
-        self.revision = Revision("0badcafe", recipe, found.digest, found.parts)
-        return found.parts[0]
+        self.revision = await self.models.inspect("m", self.source, gpus=gpus)
+        return self.revision.parts[0]
 
     async def on(self, *gpus):
-        await self.repository.stage("m", self.revision, self.storage, gpus)
+        hold = await self.models.stage("m", self.revision, gpus)
+        hold.end()
+        self.folder = hold.folder
         return config.parsed((self.folder / "config.pbtxt").read_bytes())
 
 
@@ -60,9 +57,9 @@ async def test_groups_get_the_chosen_gpus_again_and_again_and_keep_all_else(stag
     assert (settings.max_batch_size, settings.instance_group[0].name) == (4, "fast")
     assert "from_a_later_release: 1" in (staging.folder / "config.pbtxt").read_text()
 
-    restarted = Repository(staging.repository.root)
+    restarted = Repository(staging.models.root)
     restarted.open()
-    assert restarted.staged["m", "0badcafe"].gpus == (0,)
+    assert restarted.staged["m", staging.revision.id].gpus == (0,)
 
 
 async def test_a_model_without_the_field_is_left_as_it_is(staging):
@@ -107,22 +104,13 @@ async def test_a_model_json_that_vllm_would_refuse_is_named(staging, content, ca
 async def test_a_python_model_is_started_through_a_launcher_that_knows_its_file(staging):
     text = 'backend: "python" default_model_filename: "run.py" instance_group { kind: KIND_MODEL }'
     await staging.inspect(text, gpus=1, name="run.py")
-    await staging.on(1)
-    launcher = (staging.folder / "1" / (await staging.on(5)).default_model_filename).read_text()
-    assert "for gpu in [5]" in launcher and "'.run'" in launcher
-
-
-async def test_a_config_that_a_model_has_turned_into_a_link_is_not_read(staging):
-    await staging.inspect(TWO_GROUPS, gpus=1)
-    await staging.on(0)
-    (staging.folder / "config.pbtxt").unlink()
-    (staging.folder / "config.pbtxt").symlink_to(staging.source / "config.pbtxt")
-    with pytest.raises(SourceError, match="symbolic links"):
-        await staging.on(1)
+    assert (await staging.on(5)).default_model_filename == "run.py"
+    launcher = (staging.folder / "1" / "run.py").read_text()
+    assert "chosen := [5]" in launcher and "'triton_mesh_run.py'" in launcher
 
 
 async def test_files_are_shared_with_the_group_of_a_folder_that_is(staging):
-    staging.repository.root.chmod(0o2775)
+    staging.models.root.chmod(0o2775)
     await staging.inspect(TWO_GROUPS)
     await staging.on()
     assert {p.stat().st_mode & 0o060 for p in (staging.folder, *staging.folder.rglob("*"))} == {

@@ -1,0 +1,65 @@
+"""Where a node gets a revision's files: from a peer that has them, and else from their source.
+
+Of copies that start together, the one with the lowest ticket downloads, and the others wait for it.
+"""
+
+import zlib
+from dataclasses import replace
+
+from mesh.fleet import Fleet
+from mesh.state import Copy, CopyState, Intent, Node, Revision, Status
+
+_NODES_REMEMBERED = 4
+STARTS_WITHIN_S = 2.0  # A copy that has not begun by then is not waited for.
+
+
+def holders(fleet: Fleet, model: str, revision: Revision, asking: str = "") -> list[Node]:
+    """The nodes that have its files, in an order of the asker's own, and then those that may."""
+    sure = [c.node for c in fleet.copies(model) if c.revision == revision.id and c.has_files]
+    sure.sort(key=lambda node: zlib.crc32(f"{asking} {node}".encode()))
+    ids = dict.fromkeys((*sure, *reversed(revision.kept_on)))
+    nodes = (fleet.nodes.get(node) for node in ids if node != asking)
+    return [node for node in nodes if node and node.transfer_key]
+
+
+def other_revisions(status: Status, revision: str) -> list[Revision]:
+    """Those that may have most of its files."""
+    known = (status.serving, status.target, status.previous)
+    return [other for other in known if other and other.id != revision]
+
+
+def waits_for_peer(fleet: Fleet, copy: Copy, waited_s: float) -> bool:
+    """Whether another node is about to have the files that this copy needs."""
+    status = fleet.statuses.get(copy.model)
+    for order in status.assignments if status else ():
+        node = fleet.nodes.get(order.node)
+        if order.revision != copy.revision or order.intent is Intent.UNLOAD:
+            continue
+        if order.node == copy.node or not (node and node.transfer_key):
+            continue
+        other, earlier = fleet.copy(copy.model, node.id, copy.revision), order.ticket < copy.ticket
+        if other is None:
+            if earlier and waited_s < STARTS_WITHIN_S:
+                return True
+        elif other.state is CopyState.STAGING and not other.has_files:
+            if earlier or other.downloading:
+                return True
+    return False
+
+
+def pinned_since(fleet: Fleet, status: Status) -> float:
+    """When a copy that can hand on the target's files last became ready, or 0 if none can.
+
+    While one can, a target that has taken over is not looked for at its source again.
+    """
+    if not (status.target and status.proven):
+        return 0.0
+    orders = (a for a in status.assignments if a.revision == status.target.id)
+    copies = ((a, fleet.copy(status.model, a.node, a.revision)) for a in orders)
+    ready = (a for a, copy in copies if copy and copy.has_files and copy.state is CopyState.READY)
+    return max((order.ready_at for order in ready), default=0.0)
+
+
+def kept_on(revision: Revision, node: str) -> Revision:
+    nodes = (*(other for other in revision.kept_on if other != node), node)
+    return replace(revision, kept_on=nodes[-_NODES_REMEMBERED:])

@@ -1,0 +1,110 @@
+"""Carries out `mesh.files`: gets a revision's files from the cache, a peer, or their source."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+
+from mesh import files
+from mesh.fleet import Slot
+from mesh.state import Copy, Node, Revision
+from sidecar.base.log import log
+from sidecar.base.tls import Certificates
+from sidecar.node import file_client
+from sidecar.node.file_client import PeerFailed
+from sidecar.records.view import View
+from sidecar.storage import SourceError, Storage, deadline
+from sidecar.storage.cache import Cache, Intake
+from sidecar.storage.errors import explained
+from sidecar.storage.manifest import Manifest
+
+_LOOK_EVERY_S = 0.05
+
+
+class Fetcher:
+    def __init__(
+        self, view: View, cache: Cache, storage: Storage, tls: Certificates | None, timeout_s: float
+    ) -> None:
+        self._view, self._cache, self._storage = view, cache, storage
+        self._tls, self._timeout_s = tls, timeout_s
+
+    async def fetch(
+        self, copy: Copy, revision: Revision, downloading: Callable[[], None]
+    ) -> Manifest:
+        """Raises `SourceError`. `downloading` is called if it comes to the source."""
+        slot = copy.model, revision.id
+        await self._storage.permit(revision)
+        with explained(revision.recipe.source):
+            async with self._cache.intake() as intake:
+                manifest = self._cache.manifest(slot)
+                if manifest and not await intake.missing(manifest.blobs()):
+                    return manifest
+                if not (manifest := await self._from_peers(copy, revision, intake)):
+                    downloading()
+                    borrow = partial(self._borrow, copy, intake)
+                    manifest = await self._storage.collect(copy.model, revision, intake, borrow)
+                await self._cache.put(slot, manifest)
+                return manifest
+
+    async def is_kept(self, model: str, revision: Revision, me: str) -> bool:
+        """Whether this node or another still has the revision's files."""
+        slot = model, revision.id
+        if self._cache.manifest(slot):
+            return True
+        async with self._cache.intake() as intake:
+            for node in files.holders(self._view.fleet, model, revision, me):
+                if await self._take(node, slot, revision, intake, origins=set()):
+                    return True
+        return False
+
+    async def _from_peers(self, copy: Copy, revision: Revision, intake: Intake) -> Manifest | None:
+        fleet, started_at = self._view.fleet, time.monotonic()
+        tried: set[tuple[str, bool]] = set()
+
+        def news(node: Node) -> tuple[str, bool]:
+            theirs = fleet.copy(copy.model, node.id, revision.id)
+            return node.id, theirs is not None and theirs.has_files
+
+        while True:
+            holders = files.holders(fleet, copy.model, revision, copy.node)
+            if node := next((node for node in holders if news(node) not in tried), None):
+                tried.add(news(node))
+                if manifest := await self._take(node, (copy.model, revision.id), revision, intake):
+                    return manifest
+                continue
+            waited_s = time.monotonic() - started_at
+            if waited_s > self._timeout_s or not files.waits_for_peer(fleet, copy, waited_s):
+                return None
+            await asyncio.sleep(_LOOK_EVERY_S)
+
+    async def _borrow(self, copy: Copy, intake: Intake, origins: set[str]) -> None:
+        fleet = self._view.fleet
+        status = fleet.status(copy.model)
+        for other in files.other_revisions(status, copy.revision) if status else ():
+            for node in files.holders(fleet, copy.model, other, copy.node):
+                if await self._take(node, (copy.model, other.id), other, intake, origins):
+                    break
+
+    async def _take(
+        self,
+        node: Node,
+        slot: Slot,
+        revision: Revision,
+        intake: Intake,
+        origins: set[str] | None = None,
+    ) -> Manifest | None:
+        """All of a revision's files from one peer, or those of these `origins`."""
+        try:
+            async with (
+                deadline.limited(f"the files on {node.id}", self._timeout_s),
+                file_client.connected(node, self._tls, intake) as peer,
+            ):
+                manifest = await peer.manifest(slot, revision.digest)
+                wanted = (
+                    e for e in manifest.files.values() if origins is None or e.origin in origins
+                )
+                await peer.fetch(slot, {entry.sha256: entry.size_bytes for entry in wanted})
+                return manifest
+        except (PeerFailed, SourceError) as error:
+            log.info("a peer could not give files", model=slot[0], peer=node.id, cause=str(error))
+            return None

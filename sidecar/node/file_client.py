@@ -1,0 +1,163 @@
+"""Fetches files from one peer, on a connection of its own, and checks each against its hash."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from mesh.fleet import Slot
+from mesh.state import Node
+from sidecar.base import channels
+from sidecar.base.concurrency import mark_seen
+from sidecar.base.log import log
+from sidecar.base.tls import Certificates
+from sidecar.node.file_server import CHUNK_BYTES, KEY_HEADER, SERVICE
+from sidecar.pb import files_pb2 as pb
+from sidecar.storage import deadline
+from sidecar.storage.cache import Intake
+from sidecar.storage.manifest import Manifest
+from sidecar.storage.threads import Stop, in_parallel, reading, writing
+
+_MAX_MANIFEST_BYTES = 64 * 2**20
+_SILENT_S = 10.0
+# Without these gRPC widens its window for as long as the network outruns the disk.
+_OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4 * CHUNK_BYTES))
+
+
+class PeerFailed(Exception):
+    pass
+
+
+class Peer:
+    """Raises `PeerFailed` for whatever the peer or the network does wrong."""
+
+    def __init__(self, node: Node, channel: grpc.aio.Channel, intake: Intake) -> None:
+        self._node, self._intake = node, intake
+        self._read: Any = channel.unary_stream(f"/{SERVICE.full_name}/Read")
+
+    async def manifest(self, slot: Slot, digest: str) -> Manifest:
+        data = bytearray()
+        async with aclosing(self._chunks(slot)) as chunks:
+            async for chunk in chunks:
+                data += chunk
+                if len(data) > _MAX_MANIFEST_BYTES:
+                    raise PeerFailed("its manifest is too large")
+        try:
+            manifest = await reading(lambda _: Manifest.decoded(bytes(data)))
+        except ValueError as error:
+            raise PeerFailed(str(error)) from None
+        if manifest.digest != digest:
+            raise PeerFailed("its manifest is that of other files")
+        self._intake.learn(manifest)
+        return manifest
+
+    async def fetch(self, slot: Slot, blobs: dict[str, int]) -> None:
+        """Whatever arrives whole is kept, also if other files do not."""
+        failures: list[PeerFailed] = []
+
+        async def one(sha256: str) -> None:
+            try:
+                if not failures or isinstance(failures[-1], _Lacks):
+                    await self._blob(slot, sha256, blobs[sha256])
+            except PeerFailed as error:
+                failures.append(error)
+
+        await in_parallel(await self._intake.missing(blobs), one)
+        if failures:
+            raise failures[-1]
+
+    async def _blob(self, slot: Slot, sha256: str, size_bytes: int) -> None:
+        path = self._intake.folder / sha256  # It may hold what another peer has sent of the file.
+        for verify in (False, True):
+            if await self._arrives_whole(slot, sha256, size_bytes, path, verify):
+                await self._intake.add(path, sha256)
+                return
+            log.warning("a peer has sent a corrupt file", peer=self._node.id, model=slot[0])
+            path.unlink()
+        raise _Lacks("it sends a corrupt file")
+
+    async def _arrives_whole(
+        self, slot: Slot, sha256: str, size_bytes: int, path: Path, verify: bool
+    ) -> bool:
+        digest = hashlib.sha256()
+
+        def catch_up(stop: Stop) -> None:
+            file.seek(0)
+            while block := file.read(CHUNK_BYTES):
+                stop.check()
+                digest.update(block)
+
+        async def append(data: bytes) -> None:
+            await in_parallel(
+                (digest.update, file.write), lambda take: writing(partial(_give, take, data))
+            )
+
+        with path.open("a+b") as file:
+            await writing(catch_up)
+            while (offset := file.tell()) < size_bytes:
+                try:
+                    async with aclosing(self._chunks(slot, sha256, offset, verify)) as chunks:
+                        async for data in chunks:
+                            if file.tell() + len(data) > size_bytes:
+                                return False
+                            await append(data)
+                    break
+                except PeerFailed:
+                    if file.tell() == offset:  # Else the connection may only have been cut.
+                        raise
+        return digest.hexdigest() == sha256
+
+    async def _chunks(
+        self, slot: Slot, sha256: str = "", offset: int = 0, verify: bool = False
+    ) -> AsyncGenerator[bytes, None]:
+        model, revision = slot
+        request = pb.ReadRequest(
+            model=model, revision=revision, sha256=sha256, offset=offset, verify=verify
+        )
+        metadata = ((KEY_HEADER, self._node.transfer_key),)
+        call = self._read(request.SerializeToString(), metadata=metadata)
+        coming = _read_ahead(call)
+        try:
+            while (message := await asyncio.wait_for(coming, _SILENT_S)) is not None:
+                coming = _read_ahead(call)  # While this one is written.
+                data = message.data
+                if due := deadline.current.get():
+                    due.extend(len(data))
+                yield data
+        except TimeoutError:
+            raise PeerFailed("it has stopped sending") from None
+        except grpc.aio.AioRpcError as error:
+            kind = _Lacks if error.code() is grpc.StatusCode.NOT_FOUND else PeerFailed
+            raise kind(channels.brief(error)) from None
+        finally:
+            coming.cancel()
+            call.cancel()
+
+
+class _Lacks(PeerFailed):
+    """It may have the other files."""
+
+
+@asynccontextmanager
+async def connected(node: Node, tls: Certificates | None, intake: Intake) -> AsyncIterator[Peer]:
+    async with channels.connect(node.address, 2 * CHUNK_BYTES, _OPTIONS, tls) as channel:
+        yield Peer(node, channel, intake)
+
+
+def _read_ahead(call: Any) -> asyncio.Future[pb.Chunk | None]:
+    async def read() -> pb.Chunk | None:
+        data = await channels.read(call)
+        return None if data is None else pb.Chunk.FromString(data)
+
+    coming = asyncio.ensure_future(read())
+    coming.add_done_callback(mark_seen)
+    return coming
+
+
+def _give(take: Callable[[bytes], object], data: bytes, _: Stop) -> None:
+    take(data)

@@ -1,0 +1,178 @@
+"""The revisions whose files this node has, kept within a budget once no copy needs them.
+
+blobs/<sha256>                 each file, once
+manifests/<model>__<revision>  written last, when all of its files are there
+"""
+
+import tempfile
+import time
+from collections import ChainMap, Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from mesh.fleet import Slot
+from mesh.state import copy_name
+from sidecar.base.concurrency import in_slices
+from sidecar.storage.blobs import Blobs, hash_of
+from sidecar.storage.manifest import Entry, Manifest
+from sidecar.storage.threads import reading, temporary_folder, writing
+
+
+@dataclass(slots=True)
+class _Kept:
+    manifest: Manifest
+    blobs: dict[str, int]
+    used_at: float
+
+
+class Cache:
+    def __init__(self, root: Path, scratch: Path) -> None:
+        self.blobs, self.scratch = Blobs(root / "blobs"), scratch
+        self._manifests = root / "manifests"
+        self._kept: dict[Slot, _Kept] = {}
+        self._users = Counter[str]()  # Of each blob: manifests, and intakes under way.
+        self._unused: set[str] = set()
+        self._by_origin: dict[str, Entry] = {}
+        self._tidied: object = None
+
+    def open(self) -> None:
+        """Take stock of what an earlier run left, and clear away what it did not finish."""
+        for folder in (self.blobs.root, self._manifests):
+            folder.mkdir(parents=True, exist_ok=True)
+        for path in self._manifests.iterdir():
+            model, _, revision = path.name.rpartition("__")
+            with suppress(ValueError):
+                self._note(
+                    (model, revision), Manifest.decoded(path.read_bytes()), path.stat().st_mtime
+                )
+        self.blobs.remove(p.name for p in self.blobs.root.iterdir() if p.name not in self._users)
+
+    def manifest(self, slot: Slot) -> Manifest | None:
+        return kept.manifest if (kept := self._kept.get(slot)) else None
+
+    def holds(self, slot: Slot, sha256: str) -> bool:
+        kept = self._kept.get(slot)
+        return (
+            kept is not None and sha256 in kept.blobs and self.blobs.has(sha256, kept.blobs[sha256])
+        )
+
+    def touch(self, slot: Slot) -> None:
+        if kept := self._kept.get(slot):
+            kept.used_at = time.time()
+
+    @asynccontextmanager
+    async def intake(self) -> AsyncIterator["Intake"]:
+        async with temporary_folder(self.scratch) as folder:
+            intake = Intake(self.blobs, folder, self._by_origin, self._users)
+            try:
+                yield intake
+            finally:
+                self._release(intake.held)
+
+    async def put(self, slot: Slot, manifest: Manifest) -> None:
+        """Within the intake that has brought its files."""
+        path = self._manifests / copy_name(*slot)
+        await writing(lambda _: replace_file(path, manifest.encoded(), self.scratch))
+        self._note(slot, manifest, time.time())
+
+    async def tidy(
+        self, held: Callable[[Slot], bool], wanted: Callable[[Slot], bool], budget_bytes: int
+    ) -> None:
+        """Of the revisions not `held`, keep the `wanted` ones used last, within the budget. A file
+        that a held one has too costs nothing."""
+        spare = {slot: wanted(slot) for slot in self._kept if not held(slot)}
+        if spare and (state := (spare, len(self._kept))) != self._tidied:
+            self._tidied = state
+            paid = {
+                sha for slot, kept in self._kept.items() if slot not in spare for sha in kept.blobs
+            }
+            for slot in sorted(spare, key=lambda slot: -self._kept[slot].used_at):
+                blobs = self._kept[slot].blobs
+                cost = sum(size_bytes for sha, size_bytes in blobs.items() if sha not in paid)
+                if spare[slot] and cost <= budget_bytes:
+                    budget_bytes -= cost
+                    paid.update(blobs)
+                else:
+                    (self._manifests / copy_name(*slot)).unlink(missing_ok=True)
+                    self._forget(slot)
+        if self._unused:
+            await self._remove_unused()
+
+    async def _remove_unused(self) -> None:
+        unused, self._unused = self._unused, set()
+
+        def discard(sha256: str) -> None:
+            if sha256 not in self._users:  # An intake may have taken it up meanwhile.
+                with suppress(FileNotFoundError):
+                    self.blobs.path(sha256).rename(trash / sha256)
+
+        async with temporary_folder(self.scratch) as trash:
+            await in_slices(unused, discard)
+
+    def _note(self, slot: Slot, manifest: Manifest, used_at: float) -> None:
+        self._forget(slot)
+        kept = self._kept[slot] = _Kept(manifest, manifest.blobs(), used_at)
+        self._users.update(kept.blobs.keys())
+        self._by_origin.update(
+            {each.origin: each for each in manifest.files.values() if each.origin}
+        )
+        self._tidied = None
+
+    def _forget(self, slot: Slot) -> None:
+        if kept := self._kept.pop(slot, None):
+            self._release(kept.blobs)
+            for entry in kept.manifest.files.values():
+                if entry.sha256 not in self._users:
+                    self._by_origin.pop(entry.origin, None)
+
+    def _release(self, hashes: Iterable[str]) -> None:
+        for sha256 in hashes:
+            self._users[sha256] -= 1
+            if self._users[sha256] <= 0:
+                del self._users[sha256]
+                self._unused.add(sha256)
+
+
+class Intake:
+    """One revision's files as they come together. None of them is removed meanwhile."""
+
+    def __init__(
+        self, blobs: Blobs, folder: Path, by_origin: dict[str, Entry], users: Counter[str]
+    ) -> None:
+        self.blobs, self.folder = blobs, folder  # The folder is for files on their way.
+        self.held: set[str] = set()
+        self._by_origin, self._users = ChainMap({}, by_origin), users
+
+    def learn(self, manifest: Manifest) -> None:
+        """Which hash each of a peer's files has, in case some must come from their source."""
+        self._by_origin.update(
+            {each.origin: each for each in manifest.files.values() if each.origin}
+        )
+
+    def known(self, origin: str) -> Entry | None:
+        return self._by_origin.get(origin)
+
+    async def missing(self, blobs: dict[str, int]) -> dict[str, int]:
+        for sha256 in blobs:
+            self._hold(sha256)
+        return await reading(lambda _: {s: n for s, n in blobs.items() if not self.blobs.has(s, n)})
+
+    async def add(self, file: Path, sha256: str = "") -> str:
+        """Takes the file, and returns its hash."""
+        sha256 = sha256 or await reading(lambda stop: hash_of(file, stop))
+        self._hold(sha256)
+        await writing(lambda _: self.blobs.add(file, sha256))
+        return sha256
+
+    def _hold(self, sha256: str) -> None:
+        if sha256 not in self.held:
+            self.held.add(sha256)
+            self._users[sha256] += 1
+
+
+def replace_file(path: Path, content: bytes, scratch: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        Path(folder, "new").write_bytes(content)
+        Path(folder, "new").replace(path)

@@ -1,0 +1,51 @@
+"""Gives Triton's layout to a model that is only its files, as ModelMesh's adapter does."""
+
+import posixpath
+from collections.abc import Mapping
+
+from sidecar.storage.files import File, Tree
+from sidecar.storage.layout import STANDARD_NAMES, bare_file_place
+from sidecar.triton import config
+
+_SAVED_MODEL = "saved_model.pb"
+# A Hugging Face repository often holds the same weights for several frameworks.
+_OTHER_WEIGHTS = (".safetensors", ".h5", ".msgpack", ".ot", ".gguf", "_model.bin", ".tflite")
+
+
+def arranged(tree: Tree) -> Tree:
+    """The same object if it has Triton's layout, or if there is no telling which file is meant."""
+    if any(posixpath.basename(name) == config.FILE_NAME for name in tree.files):
+        return tree
+    if not (versions := tree.versions()):
+        placed = _placed(tree.files)
+        return Tree({f"1/{name}": file for name, file in placed.items()}) if placed else tree
+    files = dict(tree.files)
+    for prefix in (f"{version}/" for version in versions):
+        inner = {n.removeprefix(prefix): f for n, f in tree.files.items() if n.startswith(prefix)}
+        if any(name.partition("/")[0] in STANDARD_NAMES for name in inner):
+            return tree
+        if placed := _placed(inner):
+            files = {name: file for name, file in files.items() if not name.startswith(prefix)}
+            files |= {prefix + name: file for name, file in placed.items()}
+    return Tree(files, frozenset(map(str, versions))) if files != tree.files else tree
+
+
+def _placed(files: Mapping[str, File]) -> dict[str, File]:
+    """What a version's folder is to hold. Nothing if no one model is found."""
+    saved = [name for name in files if posixpath.basename(name) == _SAVED_MODEL]
+    if len(saved) == 1:
+        return {f"model.savedmodel/{n}": file for n, file in _beside(saved[0], files).items()}
+    if "model.py" in files or "model.xml" in files:
+        return dict(files)
+    models = [name for name in files if bare_file_place(name) and not name.endswith(".py")]
+    usual = [name for name in models if posixpath.basename(name) in STANDARD_NAMES]
+    if len(chosen := usual if len(models) > 1 else models) != 1:
+        return {}
+    rest = {n: f for n, f in files.items() if n not in models and not n.endswith(_OTHER_WEIGHTS)}
+    place = posixpath.basename(bare_file_place(chosen[0]))
+    return {**_beside(chosen[0], rest), place: files[chosen[0]]}
+
+
+def _beside(name: str, files: Mapping[str, File]) -> dict[str, File]:
+    prefix = name.removesuffix(posixpath.basename(name))
+    return {n.removeprefix(prefix): file for n, file in files.items() if n.startswith(prefix)}

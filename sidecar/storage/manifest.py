@@ -1,0 +1,65 @@
+"""What a revision is made of: each file by its hash, at its path from the top of the repository."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sidecar.storage.files import BY_CONTENT, behind_link, digest_of, leaves_folder
+
+_FORMAT = 1
+SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+class Entry(NamedTuple):
+    sha256: str
+    size_bytes: int
+    executable: bool = False
+    origin: str = ""  # See `Store.origin`.
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    digest: str  # The revision's.
+    files: Mapping[str, Entry]
+    links: Mapping[str, str]  # Each to its target.
+    folders: tuple[str, ...]
+
+    def blobs(self) -> dict[str, int]:
+        """The size of each, by its hash."""
+        return {entry.sha256: entry.size_bytes for entry in self.files.values()}
+
+    def digest_under(self, tops: Collection[str]) -> str:
+        """Of the content at these paths. Unlike a source's digest, it rests on no store's tags."""
+
+        def inside(path: str) -> bool:
+            return any(path == top or path.startswith(f"{top}/") for top in tops)
+
+        files = (f"{n}\0{e.sha256}\0{e.executable}" for n, e in self.files.items() if inside(n))
+        links = (f"{name}\0{target}" for name, target in self.links.items() if inside(name))
+        return digest_of(sorted((*files, *links)))
+
+    def encoded(self) -> bytes:
+        return json.dumps([_FORMAT, self.digest, self.files, self.links, self.folders]).encode()
+
+    @classmethod
+    def decoded(cls, data: bytes) -> "Manifest":
+        """Raises ValueError unless it is whole, and leads nowhere outside one folder."""
+        try:
+            version, digest, listed, links, folders = json.loads(data)
+            files = {name: Entry(*entry) for name, entry in listed.items()}
+            paths = (*files, *links, *links.values(), *folders)
+            sound = version == _FORMAT and all(map(_is_sound, files.values()))
+            sound = sound and not any(leaves_folder(path) for path in paths)
+            made = (*files, *folders, *(name.rpartition("/")[0] for name in links))
+            if not sound or (links and any(behind_link(path, links) for path in made)):
+                raise ValueError
+        except (TypeError, AttributeError, ValueError):
+            raise ValueError("the manifest is corrupt") from None
+        return cls(digest, files, links, tuple(folders))
+
+
+def _is_sound(entry: Entry) -> bool:
+    agrees = not entry.origin.startswith(BY_CONTENT) or entry.origin == BY_CONTENT + entry.sha256
+    return agrees and entry.size_bytes >= 0 and SHA256.fullmatch(entry.sha256) is not None

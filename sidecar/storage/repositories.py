@@ -1,0 +1,77 @@
+"""The models of a Triton repository, and which of its neighbours each one needs."""
+
+import posixpath
+from typing import NamedTuple
+
+from mesh.state import Role
+from sidecar.storage import references
+from sidecar.storage.errors import SourceError
+from sidecar.storage.files import Store, Tree, is_clutter, is_version
+from sidecar.storage.survey import MODEL_NAME, opened
+from sidecar.storage.threads import in_parallel
+from sidecar.triton import config
+
+
+class Listing(NamedTuple):
+    models: list[str]
+    others: list[str]  # Plain files and folders.
+
+
+async def listed(store: Store, path: str) -> Listing:
+    """A model is a folder that has a config or a version."""
+    folders, files = await store.children(path)
+    if not folders and not files:
+        raise store.missing(path)
+    if config.FILE_NAME in files:
+        raise SourceError(
+            f"{store.url(path)} is one model, not a repository. Name the folder above it."
+        )
+    found = Listing([], [name for name in files if _counts(name)])
+
+    async def look(name: str) -> None:
+        inner, files = await store.children(posixpath.join(path, name))
+        is_model = config.FILE_NAME in files or any(map(is_version, inner))
+        (found.models if is_model else found.others).append(name)
+
+    await in_parallel(filter(_counts, folders), look)
+    return Listing(sorted(found.models), sorted(found.others))
+
+
+async def helpers_of(store: Store, path: str, listing: Listing) -> dict[str, list[str]]:
+    """For each model, what its code names, and that of its steps and of those helpers in turn."""
+    models = set(filter(MODEL_NAME.fullmatch, listing.models))
+    others = set(filter(MODEL_NAME.fullmatch, listing.others))
+    named: dict[str, set[str]] = {}
+    steps: dict[str, list[str]] = {}
+
+    async def look(name: str) -> None:
+        there = posixpath.join(path, name)
+        file = await store.file(there) if name.endswith(".py") else None
+        tree = Tree({"": file}) if file else await store.outline(there)
+        folder = await opened(name, Role.HELPER, store.url(there), tree, store.read)
+        code = await references.in_code(folder, store.read)
+        # Code that is no model is run from outside its folder, so whatever it names may be beside.
+        climbs = code.climbs or name in others
+        named[name] = (code.words & others if climbs else set()) | (code.paths & models)
+        named[name] |= code.words & models if code.calls else set()
+        steps[name] = config.steps_of(folder.config) if folder.config else []
+
+    pending = models
+    while pending:
+        await in_parallel(pending, look)
+        pending = set().union(*named.values()) - named.keys()
+    return {model: _needed(model, named, steps) for model in models}
+
+
+def _needed(model: str, named: dict[str, set[str]], steps: dict[str, list[str]]) -> list[str]:
+    visited, helpers, pending = set[str](), set[str](), [model]
+    while pending:
+        if (name := pending.pop()) not in visited and name in named:
+            visited.add(name)
+            helpers |= named[name] - {name}
+            pending += [*named[name], *steps[name]]
+    return sorted(helpers - {model})
+
+
+def _counts(name: str) -> bool:
+    return name[0] != "." and name != "lost+found" and not is_clutter(name)

@@ -1,0 +1,49 @@
+"""ModelMesh's schema file, which gives a model's inputs and outputs in KServe's terms."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from sidecar.triton import config
+
+_Datatype = Literal[
+    "BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64",
+    "FP16", "BF16", "FP32", "FP64", "BYTES", "STRING",
+]  # fmt: skip
+
+
+class _Tensor(BaseModel):
+    name: str
+    datatype: _Datatype
+    shape: list[Annotated[int, Field(ge=-1)]]
+
+
+class _Schema(BaseModel):
+    inputs: list[_Tensor] | None = None
+    outputs: list[_Tensor] | None = None
+
+
+def applied(text: bytes, schema: bytes) -> bytes:
+    """The config with the schema's tensors. Raises ValueError, with the cause."""
+    try:
+        given = _Schema.model_validate_json(schema)
+    except ValidationError as error:
+        raise ValueError(first_flaw(error)) from None
+    batched = config.parsed(text).max_batch_size > 0
+    for field, tensors in (("input", given.inputs), ("output", given.outputs)):
+        if tensors is not None:
+            text = config.with_tensors(text, field, [_entry(each, batched) for each in tensors])
+    return text
+
+
+def first_flaw(error: ValidationError) -> str:
+    flaw = error.errors()[0]
+    return ": ".join((*map(str, flaw["loc"]), flaw["msg"]))
+
+
+def _entry(tensor: _Tensor, batched: bool) -> tuple[str, str, list[int]]:
+    if batched and tensor.shape[:1] != [-1]:
+        raise ValueError(
+            f"the config has max_batch_size, so {tensor.name}'s shape must start with -1"
+        )
+    return tensor.name, tensor.datatype.replace("BYTES", "STRING"), tensor.shape[batched:]

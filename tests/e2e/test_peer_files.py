@@ -1,0 +1,127 @@
+"""Moving a model never changes it: its files come from a node that has them."""
+
+import os
+import shutil
+
+import grpc
+import pytest
+
+from sidecar import modelfile
+from sidecar.admin.client import AdminClient
+from sidecar.local.process import HOST, wait_until
+from sidecar.pb import files_pb2
+from tests.support.harness import MIB
+from tests.support.tcp_proxy import TcpProxy
+
+
+def drain(node):
+    with node.admin() as admin:
+        assert not list(admin.drain(wait=True))[-1].stranded
+
+
+def weighty(model, size_bytes):
+    weights = os.urandom(size_bytes)
+    (model.write() / "1" / "weights").write_bytes(weights)
+    return weights
+
+
+def weights_on(node):
+    (path,) = node.triton.models.glob("m__*/1/weights")
+    return path.read_bytes()
+
+
+def test_a_drain_moves_the_same_revision_though_its_source_is_edited_or_gone(launch):
+    mesh = launch(1)
+    [first], edited, gone = mesh.nodes, mesh.controlled("edited"), mesh.controlled("gone")
+    mesh.deploy(edited.spec(), gone.spec())
+    before = {name: mesh.status(name).serving_revision for name in ("edited", "gone")}
+    edited.write("v2", at=edited.source())
+    shutil.rmtree(gone.source())
+    applied = mesh.cli("apply", "-f", "-", stdin=modelfile.write([edited.spec()]))
+    assert (
+        "differ from those that it has. To roll them out, run: triton-mesh reload" in applied.stdout
+    )
+
+    second = mesh.add()
+    edited.switch_on("broken")  # A failure must not send it back to its source either.
+    with mesh.traffic("edited") as one, mesh.traffic("gone") as other:
+        with first.admin() as admin:
+            list(admin.drain())
+        mesh.await_status("edited", lambda report: report.failure.attempts)
+        edited.switch_off("broken")
+        drain(first)
+        one.await_more(), other.await_more()
+    assert one.failures == other.failures == []
+    assert {name: mesh.status(name).serving_revision for name in before} == before
+    assert [mesh.ask(name) for name in before] == ["node-2 v1"] * 2
+
+    assert mesh.cli("reload", "edited", "--wait").returncode == 0
+    wait_until(lambda: len(mesh.in_triton(second)) == 2)
+    assert mesh.ask("edited") == "node-2 v2"
+    assert mesh.cli("rollback", "edited", "--wait").returncode == 0
+    mesh.await_copies("edited", "ready")
+    assert mesh.ask("edited") == "node-2 v1"
+
+
+def test_a_corrupt_file_is_fetched_again_and_a_peer_that_dies_costs_only_time(launch):
+    mesh = launch(0)
+    first, model = mesh.prepare(), mesh.controlled("m")
+    weights = weighty(model, 40 * MIB)
+    with TcpProxy(first.port) as link:
+        first.flags.append(f"--advertise={HOST}:{link.port}")
+        first.start()
+        mesh.deploy(model.spec())
+        (blob,) = (
+            p for p in first.triton.models.glob(".*/cache/blobs/*") if p.stat().st_size > MIB
+        )
+        status = blob.stat()
+        blob.chmod(0o644)
+        with blob.open("r+b") as file:  # As a disk would do it: the file's time does not move.
+            file.write(b"rot")
+        os.utime(blob, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+        second = mesh.add()
+        mesh.deploy(model.spec(copies=2))
+        assert weights_on(second) == weights and not blob.exists()
+        assert "a peer has sent a corrupt file" in second.sidecar.log.read_text()
+
+    first.kill()
+    mesh.deploy(model.spec())
+    third = mesh.prepare()
+    with TcpProxy(third.port) as link:
+        third.flags.append(f"--advertise={HOST}:{link.port}")
+        third.start()
+        drain(second)
+        shutil.rmtree(model.source())
+        link.holds_after_bytes = link.sent_bytes + 20 * MIB
+        fourth = mesh.add()
+        with third.admin() as admin:
+            list(admin.drain())
+        wait_until(lambda: not link.flowing.is_set())
+        third.kill()
+    mesh.await_status(
+        "m", lambda r: [(c.node, c.state) for c in r.copies] == [(fourth.name, "ready")]
+    )
+    assert weights_on(fourth) == weights
+    assert "copy has failed" not in fourth.sidecar.log.read_text()
+
+
+def test_only_nodes_may_fetch_files_and_only_those_that_their_fence_allows(launch, tmp_path):
+    mesh = launch(1, "--inference-token=for-callers", "--admin-token=for-admins")
+    [holder], model = mesh.nodes, mesh.controlled("m")
+    with AdminClient(holder.address, "for-admins") as admin:
+        admin.apply([model.spec()])
+        revision = wait_until(lambda: admin.status("m")[0].serving_revision)
+        request = files_pb2.ReadRequest(model="m", revision=revision).SerializeToString()
+        with (
+            grpc.insecure_channel(holder.address) as channel,
+            pytest.raises(grpc.RpcError) as refusal,
+        ):
+            metadata = [("authorization", "Bearer for-callers"), ("triton-mesh-transfer-key", "")]
+            list(channel.unary_stream("/tritonmesh.v1.Files/Read")(request, metadata=metadata))
+        assert refusal.value.code() is grpc.StatusCode.PERMISSION_DENIED
+
+        mesh.add(f"--allow-source={tmp_path / 'elsewhere'}")
+        admin.apply([model.spec(copies=2)])
+        wait_until(lambda: "--allow-source" in admin.status("m")[0].failure.cause)
+    assert model.journal("loads") == ["node-1 v1"]

@@ -1,0 +1,36 @@
+"""A node's model folder and its cache, with no Triton."""
+
+from mesh.spec import Recipe
+from mesh.state import Revision, revision_id
+from sidecar.storage import Storage
+from sidecar.triton.repository import Repository
+
+
+class ModelFolder:
+    def __init__(self, root, **options):
+        self.root, self.repository = root, Repository(root)
+        self.repository.open()
+        self.storage = Storage(self.repository.scratch, **options)
+
+    async def inspect(self, model, source, **fields):
+        recipe = Recipe(str(source), **fields)
+        found = await self.storage.inspect(model, recipe)
+        return Revision(revision_id(recipe, found.digest), recipe, found.digest, found.parts)
+
+    async def stage(self, model, revision, gpus=()):
+        """Returns the copy's hold, with its main folder as `folder`."""
+        cache = self.repository.cache
+        async with cache.intake() as intake:
+            manifest = await self.storage.collect(model, revision, intake)
+            await cache.put((model, revision.id), manifest)
+        hold = self.repository.sharing.hold(model, revision, gpus)
+        await self.repository.stage(hold, manifest)
+        hold.folder = self.root / hold.names[model]
+        return hold
+
+    async def add(self, model, source, **fields):
+        return await self.stage(model, await self.inspect(model, source, **fields))
+
+    def disk_bytes(self):
+        files = (path.lstat() for path in self.root.rglob("*") if not path.is_dir())
+        return sum({status.st_ino: status.st_size for status in files}.values())

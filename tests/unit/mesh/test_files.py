@@ -1,0 +1,62 @@
+"""Who fetches from whom, and what keeps a revision the same when its source is not."""
+
+from dataclasses import replace
+
+from mesh import files
+from mesh.spec import Recipe
+from mesh.state import CopyState, revision_id
+from tests.unit.mesh.stage import Stage
+
+
+def fleet(*node_ids):
+    mesh = Stage(*node_ids)
+    mesh.put(*(replace(node, transfer_key="key") for node in mesh.fleet.nodes.values()))
+    return mesh
+
+
+def test_of_copies_that_start_together_all_wait_for_the_first_or_for_one_that_has_begun():
+    mesh = fleet("a", "b", "c")
+    mesh.apply("m", copies=3)
+    first, second, third = (order.node for order in mesh.status("m").assignments)
+    for node in "abc":
+        mesh.report("m", node, state=CopyState.STAGING)
+
+    def waiting():
+        copies = mesh.fleet.copies("m")
+        return {copy.node for copy in copies if files.waits_for_peer(mesh.fleet, copy, 0)}
+
+    assert waiting() == {second, third}
+    mesh.report("m", third, downloading=True)
+    assert waiting() >= {first, second}
+    mesh.report("m", third, downloading=False, has_files=True)
+    assert [node.id for node in files.holders(mesh.fleet, "m", mesh.status("m").target)] == [third]
+
+
+def test_a_failed_copy_does_not_roll_out_files_that_were_edited_in_place():
+    mesh = fleet("a", "b")
+    mesh.serve("m")
+    mesh.report("m", mesh.ready("m")[0], has_files=True)
+    revision = mesh.status("m").target.id
+    mesh.upload("m")
+    mesh.apply("m", copies=2)
+    mesh.fail("m")
+    mesh.elapse(10)
+    mesh.finish("m")
+    assert (mesh.status("m").target.id, mesh.ready("m")) == (revision, ["a", "b"])
+
+
+def test_the_same_schema_at_another_path_is_a_new_revision():
+    ids = {revision_id(Recipe("m", schema=path), "digest") for path in ("", "a.json", "b.json")}
+    assert len(ids) == 3
+
+
+def test_a_copy_goes_back_to_the_node_that_has_kept_its_files():
+    mesh = fleet(*"abcdef")
+    mesh.apply("m")
+    (node,) = mesh.loading("m")
+    mesh.report("m", node, has_files=True)
+    mesh.finish("m")
+    for _ in range(3):
+        mesh.apply("m", unloaded=True)
+        mesh.apply("m", unloaded=False)
+        assert mesh.loading("m") == [node]
