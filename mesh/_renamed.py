@@ -107,7 +107,7 @@ NAMES = {
     "sidecar.calls.wire": {"renamed": "replaced"},
     "sidecar.cli.run": {"N": "sidecar.base.flags.T", "T": "sidecar.base.flags.T"},
     "sidecar.front.counting": {"TALLY": "RequestCounter", "Tally": "RequestCounter"},
-    "sidecar.front.host": {"judge": "failed"},
+    "sidecar.front.host": {"judge": "LocalCall"},
     "sidecar.front.links": {"Stream": "GrpcStream"},
     "sidecar.front.router": {"Attempt": "Request", "WaitingRoom": "RequestLimits"},
     "sidecar.front.sequence_starts": {"Restarts": "SequenceStarts"},

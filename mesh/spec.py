@@ -20,6 +20,13 @@ class Recipe:
     uid: str = ""  # Tells a model from an earlier one of the same name.
     gpus: int | None = None  # How many the mesh chooses for a copy. None leaves it to the config.
     schema: str = ""  # A file that gives the inputs and outputs, as ModelMesh's `schemaPath` does.
+    chat_template: str = ""  # A file in the model's folder. If empty, the usual ones are tried.
+
+    @property
+    def later_fields(self) -> tuple[str, ...]:
+        """Those that are set, of the fields that the first release lacks."""
+        fields = {"gpus": self.gpus, "schema": self.schema, "chat_template": self.chat_template}
+        return tuple(f"{name}={value}" for name, value in fields.items() if value not in (None, ""))
 
 
 @dataclass(frozen=True, slots=True)

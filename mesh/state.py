@@ -137,6 +137,8 @@ class Part:
     context: str = ""  # A digest of those.
     needs_upgrade: bool = False  # The first release would lay out other files for it.
     commit: str = ""  # That its files are fetched at, if the source has commits.
+    takes_text: bool = False  # It has the input `text_input`, as language models do.
+    adapters: tuple[str, ...] = ()  # The names of its LoRA adapters.
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,9 +163,8 @@ class Revision:
 
 def revision_id(recipe: Recipe, digest: str) -> str:
     fields = (recipe.uid, recipe.source, recipe.storage_key, str(recipe.reload), digest)
-    later = [f"gpus={recipe.gpus}"] * (recipe.gpus is not None)
-    later += [f"schema={recipe.schema}"] * bool(recipe.schema)
-    return hashlib.sha256("\0".join((*fields, *recipe.helpers, *later)).encode()).hexdigest()[:8]
+    text = "\0".join((*fields, *recipe.helpers, *recipe.later_fields))
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def copy_name(model: str, revision: str) -> str:

@@ -192,7 +192,7 @@ class Sidecar:
     def _wire_front(self) -> None:
         settings, view, limits = self._settings, self._view, self._settings.limits
         serving, routes, counter = (
-            Serving(self._copies, self._meter),
+            Serving(self._copies, self._meter, self._repository.cache),
             Routes(view),
             RequestCounter(view),
         )
@@ -204,7 +204,6 @@ class Sidecar:
             routes,
             Host(serving, self._triton_link, self._starts),
             self._peers,
-            serving,
             RequestLimits.of(
                 limits.requests, limits.request_bytes, limits.waiting_requests, limits.waiting_bytes
             ),
@@ -220,7 +219,7 @@ class Sidecar:
             router, view, lambda: self._watchdog.triton_version, repository_api.methods()
         )
         self._entry = Entry(
-            service.call,
+            service.start,
             view,
             settings.rights,
             counter,
@@ -261,10 +260,9 @@ class Sidecar:
         self._probes_ceiling = FileCeiling(file_limit() - kept // 2)
 
         callers, age_s = Callers(), limits.connection_age_s
-        relay = Listener(entry, callers, self._flusher, ceiling, age_s) if self._flusher else None
-        inference = Inference(
-            entry, lambda *stream: Session(entry, self._router, *stream).run(), callers
-        )
+        open_session, flusher = partial(Session, entry, self._router), self._flusher
+        relay = Listener(entry, open_session, callers, flusher, ceiling, age_s) if flusher else None
+        inference = Inference(entry, open_session, callers)
         admin = self._admin.handlers(
             settings.rights, callers, server.accepted_bytes(limits.message_bytes)
         )

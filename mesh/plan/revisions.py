@@ -42,7 +42,7 @@ def follow_spec(draft: Draft) -> None:
     if status.generation == spec.generation:
         # A planner of the first release has answered it without the fields that it lacks.
         had = status.target.recipe if status.target else spec.recipe
-        if (had.gpus, had.schema) != (spec.recipe.gpus, spec.recipe.schema):
+        if had.later_fields != spec.recipe.later_fields:
             _aim_at(draft, None)
         return
     draft.status = replace(
@@ -125,7 +125,7 @@ def _ask(draft: Draft) -> None:
 def _inspector(draft: Draft) -> Node | None:
     status = draft.status
     unreadable = {entry.node for entry in status.unreadable if draft.unreadable(entry.node)}
-    if draft.spec.recipe.gpus is not None or draft.spec.recipe.schema or _half_read(draft):
+    if draft.spec.recipe.later_fields or _half_read(draft):
         unreadable |= {node.id for node in draft.fleet.nodes.values() if not node.upgraded}
     failed_on = status.failure.nodes if status.failure else ()
     # If one node sees other files than the rest, asking the first witness again keeps the

@@ -30,9 +30,11 @@ from typing import Literal, NamedTuple
 
 from mesh import humanize
 from mesh.fleet import Fleet
-from mesh.traffic import routing, sequences
+from mesh.traffic import sequences
+from mesh.traffic.affinity import Affinity, Prefixes, first_with_room
+from mesh.traffic.loads import Loads
 from mesh.traffic.resends import Resends
-from mesh.traffic.routing import Holder, Route
+from mesh.traffic.routing import Holder, Pool, Route
 from mesh.traffic.sequences import Step
 
 _TRY_AGAIN_S = 0.2  # While the view names copies that do not answer.
@@ -74,7 +76,12 @@ class EntryNode:
     max_wait_s: float
     cannot_load: str = ""  # Why no load that this node waits for would come.
     resends: Resends = field(default_factory=Resends)
-    in_flight: dict[tuple[str, str], int] = field(default_factory=dict)  # By model and node.
+    load_here: Callable[[str], int] | None = None  # The requests in its own copy of a model.
+    prefixes: Prefixes = field(default_factory=Prefixes)
+    loads: Loads = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.loads = Loads(self.id, self.load_here)
 
 
 def unknown_model(model: str) -> Fail:
@@ -83,9 +90,12 @@ def unknown_model(model: str) -> Fail:
 
 class Request:
     """`read` finds the head in `message`, and is called only where the route depends on it.
-    Among copies that are as good, those that `prefers` accepts come first."""
+    Among copies that are as good, its `affinity` chooses, or else it stays `beside` the requests
+    before it, or else the load does."""
 
     __slots__ = (
+        "_affinity",
+        "_beside",
         "_full",
         "_gives_up_at",
         "_holders",
@@ -95,17 +105,20 @@ class Request:
         "_next",
         "_node",
         "_offered_at",
-        "_prefers",
+        "_others",
         "_read",
         "_replied",
         "_resent",
         "_route",
+        "_started_at",
         "_step",
         "_unreached",
     )
     _route: Route  # That of this round of offers,
     _holders: Sequence[Holder]  # its copies in the order to try them,
-    _next: int  # and how many have been tried.
+    _next: int  # how many have been tried,
+    _others: Sequence[Holder]  # and those to follow, listed only if the first will not do.
+    _started_at: float
 
     def __init__(
         self,
@@ -113,9 +126,10 @@ class Request:
         model: str,
         message: bytes,
         read: Callable[[bytes], Head],
-        prefers: Callable[[Holder], bool] | None = None,
+        affinity: Affinity | None = None,
+        beside: Sequence[Holder] = (),
     ) -> None:
-        self._node, self._model, self._prefers = node, model, prefers
+        self._node, self._model, self._affinity, self._beside = node, model, affinity, beside
         self._message, self._read = message, read
         self._offered_at: tuple[str, str] | None = None
         self._step: Step | None = None
@@ -125,6 +139,7 @@ class Request:
         self._gives_up_at = math.inf
 
     def start(self, now: float) -> Effect:
+        self._started_at = now
         self._node.resends.note_request()
         return self.resume(now)
 
@@ -132,8 +147,8 @@ class Request:
         route = self._node.route_of(self._model)
         if route is None:
             return unknown_model(self._model)
-        self._route, self._next = route, 0
-        self._holders = route.holders if route.no_choice else self._choices(route)
+        self._route, self._next, self._others = route, 0, ()
+        self._holders = route.holders if route.no_choice else self._choices(route, now)
         return self._offer(now)
 
     def refused(self, details: str, reached: bool, others: Sequence[Holder], now: float) -> Effect:
@@ -142,8 +157,7 @@ class Request:
         self._last_refusal = details
         if not reached:
             self._unreached = details
-        known = {(holder.node, holder.revision) for holder in self._holders}
-        self._holders = [*self._holders, *(h for h in others if (h.node, h.revision) not in known)]
+        self._others = [*self._others, *others]
         return self._offer_again(details, now)
 
     def full(self, code: Code, details: str, now: float) -> Effect:
@@ -163,13 +177,18 @@ class Request:
     def replied(self) -> None:
         self._replied = True
 
+    def load_reported(self, others: int, now: float) -> None:
+        """The copy that has this request has so many more."""
+        if self._offered_at:
+            self._node.loads.report(self._offered_at, others, now, now - self._started_at)
+
     def end(self) -> None:
-        self._message = b""  # A traceback may keep this object for long.
+        self._message, self._affinity = b"", None  # A traceback may keep this object for long.
         self._take_back()
 
     def _take_back(self) -> None:
         if key := self._offered_at:
-            self._offered_at, in_flight = None, self._node.in_flight
+            self._offered_at, in_flight = None, self._node.loads.own
             if others := in_flight.pop(key) - 1:
                 in_flight[key] = others
 
@@ -177,12 +196,16 @@ class Request:
         self._take_back()
         if self._replied:
             return self._not_sent_again(details, "its replies had begun")
+        listed = {(holder.node, holder.revision): holder for holder in self._holders}
+        for holder in self._others:
+            listed.setdefault((holder.node, holder.revision), holder)
+        self._holders, self._others = list(listed.values()), ()
         return self._offer(now)
 
     def _offer(self, now: float) -> Effect:
         if self._next == len(self._holders):
             return self._none_left(now)
-        holder, in_flight = self._holders[self._next], self._node.in_flight
+        holder, in_flight = self._holders[self._next], self._node.loads.own
         self._next += 1
         self._offered_at = key = self._model, holder.node
         in_flight[key] = in_flight.get(key, 0) + 1
@@ -213,7 +236,7 @@ class Request:
         details = f"{model} had no ready copy for {waited} (--max-wait): {why}"
         return Fail("UNAVAILABLE", details, demand=True)
 
-    def _choices(self, route: Route) -> list[Holder]:
+    def _choices(self, route: Route, now: float) -> Sequence[Holder]:
         node, model = self._node, self._model
         if route.stateful or route.mixed:
             version, step = self._read(self._message)
@@ -222,12 +245,26 @@ class Request:
                 route = route.to_version(version)
         if self._step:
             return sequences.choices(node.fleet, model, route, self._step)
-        busy = node.in_flight.get
-        holders = routing.choices(route, node.id, lambda h: busy((model, h.node), 0), node.draw)
-        if self._prefers and holders:
-            prefers, best = self._prefers, (holders[0].revision, holders[0].rank)
-            holders.sort(key=lambda h: not ((h.revision, h.rank) == best and prefers(h)))
-        return holders
+        pool = route.pool(node.id, node.draw)
+        if len(pool.ranked) < 2:
+            return pool.ranked
+        self._others = pool.ranked
+        if self._affinity and (chosen := self._by_affinity(self._affinity, pool, now)):
+            return chosen
+        for holder in self._beside:
+            if same := pool.best.get((holder.node, holder.revision)):
+                return (same,)
+        return (pool.least_busy(lambda holders: node.loads.of(model, holders, now), node.draw),)
+
+    def _by_affinity(self, affinity: Affinity, pool: Pool, now: float) -> Sequence[Holder]:
+        node, model = self._node, self._model
+        if (key := node.prefixes.key(model, affinity)) is None:
+            return ()
+        ranked = pool.ranked_for(key)
+        place = first_with_room(node.loads.of(model, ranked, now))
+        if place and affinity.is_prompt:
+            node.prefixes.overflowed(model, affinity.text)
+        return ranked[place:] + ranked[:place]
 
     def _why_not_resend(self, now: float) -> str:
         if self._resent:

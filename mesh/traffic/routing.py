@@ -1,5 +1,6 @@
 """Where a request goes: every copy that might answer it, best first."""
 
+import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -7,8 +8,10 @@ from typing import NamedTuple
 
 from mesh.fleet import Fleet
 from mesh.state import Copy, CopyState, Intent, Node, Part, Role
+from mesh.traffic import affinity
 
 _CLEARLY_BUSIER = 2  # The hop costs about as much as this many requests ahead in the queue.
+_RANKED_FOR_A_KEY = 8  # Their loads stand for the mean, however many copies there are.
 
 
 class Rank(IntEnum):
@@ -45,6 +48,10 @@ class Route:
     decoupled: bool = False  # A request may get any number of replies.
     versions: tuple[int, ...] = ()  # Those that a load would bring. Empty if not known.
     mixed: bool = False  # Its holders differ in their versions.
+    takes_text: bool = False  # Its requests may have a prompt.
+    _pools: dict[tuple[str, bool], "Pool"] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @property
     def ready(self) -> bool:
@@ -66,6 +73,56 @@ class Route:
         having = tuple(holder for holder in self.holders if holder.may_have(version))
         found = any(holder.rank is not Rank.CLOSING for holder in having)
         return replace(self, holders=having) if found else self
+
+    def pool(self, here: str, draw: Callable[[], float]) -> "Pool":
+        """For one new request, which during a rollout draws its revision."""
+        percent = self.target_percent
+        key = here, percent >= 100 or (percent > 0 and draw() * 100 < percent)
+        pool = self._pools.get(key)
+        if pool is None:
+            pool = self._pools[key] = Pool(self, *key)
+        return pool
+
+
+class Pool:
+    """The copies that take new requests, sorted once for all the requests of a node."""
+
+    def __init__(self, route: Route, here: str, wants_target: bool) -> None:
+        def order(holder: Holder) -> tuple[bool, bool, Rank]:
+            other_revision = (holder.revision == route.target) != wants_target
+            return holder.rank >= Rank.STALLED, other_revision, holder.rank
+
+        self.ranked = sorted((h for h in route.holders if h.rank is not Rank.CLOSING), key=order)
+        best = [holder for holder in self.ranked if order(holder) == order(self.ranked[0])]
+        self.best = {(holder.node, holder.revision): holder for holder in best}
+        self._local = next((holder for holder in best if holder.node == here), None)
+        self._peers = [holder for holder in best if holder is not self._local]
+        self._by_slot: dict[int, list[Holder]] = {}
+
+    def least_busy(
+        self, loads: Callable[[Sequence[Holder]], Sequence[float]], draw: Callable[[], float]
+    ) -> Holder:
+        """The local copy unless it is clearly busier, else the less busy of two peers."""
+        local, peers = self._local, self._peers
+        if len(self.best) == 1:
+            return self.ranked[0]
+        first = int(draw() * len(peers))
+        second = (first + 1 + int(draw() * (len(peers) - 1))) % len(peers)
+        rivals = peers[first], peers[second]
+        load = loads((*rivals, local) if local else rivals)
+        better = load[1] < load[0]
+        if local and load[2] < load[better] * 1.25 + _CLEARLY_BUSIER:
+            return local
+        return rivals[better]
+
+    def ranked_for(self, key: int) -> list[Holder]:
+        """The first of the best copies, in the order that every node gives them for this key."""
+        slot = key % affinity.SLOTS
+        if slot not in self._by_slot:
+            self._by_slot[slot] = heapq.nlargest(
+                _RANKED_FOR_A_KEY, self.best.values(), key=lambda h: affinity.weight(slot, h.node)
+            )
+        return self._by_slot[slot]
 
 
 def route(fleet: Fleet, model: str) -> Route | None:
@@ -113,6 +170,7 @@ def route(fleet: Fleet, model: str) -> Route | None:
         decoupled=any(map(decoupled, every_parts)),
         versions=_versions(status.target.parts) if status.target else (),
         mixed=len({holder.versions for holder in holders}) > 1,
+        takes_text=any(parts[0].takes_text for parts in every_parts if parts),
     )
 
 
@@ -132,32 +190,8 @@ def choices(
     `busy` gives the requests that this node has in flight at a copy, and `draw` a random number
     from [0, 1).
     """
-    holders = [holder for holder in route.holders if holder.rank is not Rank.CLOSING]
-    if len(holders) < 2:
-        return holders
-    wants_target = route.target_percent >= 100 or draw() * 100 < route.target_percent
-
-    def order(holder: Holder) -> tuple[bool, bool, Rank]:
-        other_revision = (holder.revision == route.target) != wants_target
-        return holder.rank >= Rank.STALLED, other_revision, holder.rank
-
-    holders.sort(key=order)
-    best = [holder for holder in holders if order(holder) == order(holders[0])]
-    first = _pick(best, here, busy, draw)
-    return [first, *(holder for holder in holders if holder is not first)]
-
-
-def _pick(
-    equals: Sequence[Holder], here: str, busy: Callable[[Holder], float], draw: Callable[[], float]
-) -> Holder:
-    """The local copy unless it is clearly busier, else the less busy of two peers."""
-    local = next((holder for holder in equals if holder.node == here), None)
-    peers = [holder for holder in equals if holder is not local]
-    if not peers:
-        return equals[0]
-    first = int(draw() * len(peers))
-    second = (first + 1 + int(draw() * (len(peers) - 1))) % len(peers)
-    peer = min(peers[first], peers[second], key=busy)
-    if local and busy(local) < busy(peer) * 1.25 + _CLEARLY_BUSIER:
-        return local
-    return peer
+    pool = route.pool(here, draw)
+    if not pool.ranked:
+        return []
+    first = pool.least_busy(lambda holders: [busy(holder) for holder in holders], draw)
+    return [first, *(holder for holder in pool.ranked if holder is not first)]

@@ -5,11 +5,11 @@ All nodes try the copies in one order, drawn from the id, so the first is nearly
 """
 
 from collections.abc import Callable
-from hashlib import blake2b
 from typing import NamedTuple
 
 from mesh.fleet import Fleet
 from mesh.state import Intent, Phase
+from mesh.traffic.hashing import stable_hash
 from mesh.traffic.routing import Holder, Rank, Route
 
 SequenceId = int | str  # 5 is not "5".
@@ -31,7 +31,7 @@ def choices(fleet: Fleet, model: str, route: Route, step: Step) -> list[Holder]:
 def _preference(
     fleet: Fleet, model: str, route: Route, sequence: SequenceId
 ) -> Callable[[Holder], tuple[bool, bool, bool, Rank, int]]:
-    wants_target = _draw(sequence) % 100 < route.target_percent
+    wants_target = stable_hash(sequence) % 100 < route.target_percent
 
     def leaving(holder: Holder) -> bool:
         node = fleet.nodes.get(holder.node)
@@ -44,9 +44,5 @@ def _preference(
         (holder.revision == route.target) != wants_target,
         leaving(holder),
         holder.rank,
-        _draw(sequence, holder.node, holder.revision),
+        stable_hash(sequence, holder.node, holder.revision),
     )
-
-
-def _draw(*seed: object) -> int:
-    return int.from_bytes(blake2b(repr(seed).encode(), digest_size=8).digest())

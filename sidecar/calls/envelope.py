@@ -13,6 +13,10 @@ FORGET = "triton-mesh-forget"  # Not to be run: its sequence started elsewhere t
 OUTCOME = "triton-mesh-outcome"  # On an error: the `outcome` of its class in `errors`.
 HOLDERS = "triton-mesh-holders"  # On a refusal: where else to try.
 LAST = "triton-mesh-last"  # In a stream's reply: it is its request's last, whatever Triton says.
+LOAD = "triton-mesh-load"  # On a request: asks for it. On a reply: the copy's other requests.
+
+# From clients.
+AFFINITY = "triton-mesh-affinity"
 
 _OWN_PREFIXES = (OWN_PREFIX, "grpc-", ":")
 _OF_ONE_CONNECTION = ("user-agent", "content-type", "content-length", "te", "host")
@@ -25,17 +29,24 @@ class Envelope(NamedTuple):
     authorization: str
     hop: str
     forget_age_s: float | None
+    affinity: str | None
+    wants_load: bool
 
 
 def envelope_of(metadata: Iterable[tuple[str, str | bytes]]) -> Envelope:
     passed_on, authorization, hop, forget_age_s = [], "", "", None
+    affinity, wants_load = None, False
     for key, value in metadata:
         if key == HOP:
             hop = str(value)
+        elif key == LOAD:
+            wants_load = True
+        elif key == AFFINITY:
+            affinity = str(value)
         elif key == FORGET:
             forget_age_s = float(value) if re.fullmatch(r"\d+\.\d+", str(value)) else 0.0
         elif key == "authorization":
             authorization = str(value)
         elif not key.startswith(_OWN_PREFIXES) and key not in _OF_ONE_CONNECTION:
             passed_on.append((key, value))
-    return Envelope(tuple(passed_on), authorization, hop, forget_age_s)
+    return Envelope(tuple(passed_on), authorization, hop, forget_age_s, affinity, wants_load)

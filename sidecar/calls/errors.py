@@ -19,8 +19,11 @@ class CallError(Exception):
     outcome = "answer"
 
     def __init__(self, code: StatusCode, details: str) -> None:
-        super().__init__(details)
+        super().__init__()
         self.code, self.details = code, details
+
+    def __str__(self) -> str:
+        return self.details
 
     def brief(self) -> str:
         """The details, or as much of both their ends as a status can carry."""
@@ -78,6 +81,10 @@ class Lost(CallError):
 
     def __init__(self, details: str) -> None:
         super().__init__(StatusCode.UNAVAILABLE, details)
+
+
+class StreamEnded(CallError):
+    """Triton ended the stream with this status, as the header `triton_grpc_error` asks."""
 
 
 def from_peer(code: StatusCode, details: str, outcome: str, holders: str) -> CallError:

@@ -1,5 +1,6 @@
 """What the mesh reads from an inference request, short of its tensors."""
 
+from contextlib import suppress
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -13,7 +14,9 @@ from sidecar.calls.call import SMALL_BYTES, Call
 from sidecar.calls.errors import CallError
 
 ID = 3
-_PARAMETERS = 4
+PARAMETERS = 4
+TEXT_INPUT = "text_input"
+_PARSED_BYTES = 4 * 2**20  # A larger request would take too long to parse.
 INFERENCE = ("ModelInfer", "ModelStreamInfer")
 # How clients written for ModelMesh name the model.
 _NAMING_HEADERS = ("mm-vmodel-id", "mm-vmodel-id-bin", "mm-model-id", "mm-model-id-bin")
@@ -41,7 +44,7 @@ def model_of(call: Call) -> str:
 def head(payload: bytes) -> Any:
     """The request with only its name, version, id and parameters."""
     try:
-        fields = [(n, payload[a:b]) for n, a, b in wire.delimited(payload, _PARAMETERS)]
+        fields = [(n, payload[a:b]) for n, a, b in wire.delimited(payload, PARAMETERS)]
         return pb.ModelInferRequest.FromString(b"".join(wire.field(*each) for each in fields))
     except (wire.Malformed, DecodeError) as error:
         raise malformed(error) from None
@@ -66,6 +69,25 @@ def step_in(message: Any) -> Step | None:
     return Step(
         sequence, parameters["sequence_start"].bool_param, parameters["sequence_end"].bool_param
     )
+
+
+def prompt_of(payload: bytes) -> bytes:
+    """The first string of `text_input`, or nothing."""
+    with suppress(DecodeError, IndexError):
+        message = pb.ModelInferRequest.FromString(payload if len(payload) <= _PARSED_BYTES else b"")
+        for place, tensor in enumerate(message.inputs):
+            if tensor.name == TEXT_INPUT:
+                raw = message.raw_input_contents
+                return bytes(raw[place][4:] if raw else tensor.contents.bytes_contents[0])
+    return b""
+
+
+def is_stop(payload: bytes) -> bool:
+    """Whether it is TensorRT-LLM's request to end the generation that has its id."""
+    with suppress(DecodeError):
+        message = pb.ModelInferRequest.FromString(payload if len(payload) <= _PARSED_BYTES else b"")
+        return any(tensor.name == "stop" for tensor in message.inputs)
+    return False
 
 
 def version_in(text: str) -> int | None:

@@ -5,6 +5,7 @@ VERSION = 2
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _MAX_FIELDS = 100_000  # Far more than any real request; walking more would stall the loop.
+_ONE_BYTE = [bytes([value]) for value in range(0x80)]
 
 
 class Malformed(ValueError):
@@ -43,6 +44,20 @@ def delimited(message: bytes, highest: int = 2**29) -> list[tuple[int, int, int]
     if at < size:
         raise Malformed(f"it has more than {_MAX_FIELDS} fields")
     return fields
+
+
+def leading(message: bytes, highest: int) -> int:
+    """The size of the string, bytes and message fields at the start, up to the `highest`."""
+    at, size, limit = 0, len(message), highest << 3 | _DELIMITED
+    try:
+        while at < size and message[at] <= limit and message[at] & 7 == _DELIMITED:
+            length, start = message[at + 1], at + 2
+            if length >= 0x80:
+                length, start = _varint(message, at + 1)
+            at = start + length
+    except IndexError:
+        raise Malformed("it ends in the middle of a field") from None
+    return at
 
 
 def text(message: bytes, wanted: int) -> str:
@@ -84,6 +99,8 @@ def _varint(message: bytes, at: int) -> tuple[int, int]:
 
 
 def _encode(value: int) -> bytes:
+    if value < 0x80:
+        return _ONE_BYTE[value]
     encoded = bytearray()
     while value >= 0x80:
         encoded.append(value & 0x7F | 0x80)

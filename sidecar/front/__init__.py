@@ -2,7 +2,10 @@
 
 entry      what every way in passes first
 service    the meaning of each of Triton's calls
-router     carries out `mesh.traffic.request`
+router     starts a request on its way
+delivery   carries out `mesh.traffic.request`
 streams    carries out `mesh.traffic.stream`
+streamed   one request of a stream, or one generation
+lanes      the streams to copies
 host       the last step, into a copy on this node
 """

@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import NamedTuple
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
@@ -24,8 +25,31 @@ from sidecar.records.view import View
 _MODELS_LABELLED = 500
 _OTHER_MODELS = "(other)"
 _BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+_FIRST_TOKEN_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
+_BETWEEN_TOKENS_S = (0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 1.0, 5.0)
+_MODELS_TIMED = 50
 # A series that starts at its first event hides that event.
 _EXPECTED = ("OK", "UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "INTERNAL")
+
+
+class Histogram:
+    __slots__ = ("_bounds_s", "_counts", "total_s")
+
+    def __init__(self, bounds_s: tuple[float, ...]) -> None:
+        self._bounds_s, self._counts, self.total_s = bounds_s, [0] * (len(bounds_s) + 1), 0.0
+
+    def observe(self, elapsed_s: float) -> None:
+        self._counts[bisect_left(self._bounds_s, elapsed_s)] += 1
+        self.total_s += elapsed_s
+
+    def buckets(self) -> list[tuple[str, float]]:
+        bounds = (*map(str, self._bounds_s), "+Inf")
+        return list(zip(bounds, accumulate(self._counts), strict=True))
+
+
+class TokenTimes(NamedTuple):
+    first: Histogram
+    between: Histogram
 
 
 class RequestCounter(Collector):
@@ -35,7 +59,8 @@ class RequestCounter(Collector):
         self._requests = defaultdict(int, {("ModelInfer", code): 0 for code in _EXPECTED})
         self._models: dict[str, list[int]] = {}  # Answers and errors.
         self._deleted: dict[str, None] = {}  # Their labels go when others need them.
-        self._buckets, self._total_s = [0] * (len(_BOUNDS_S) + 1), 0.0
+        self._latency = Histogram(_BOUNDS_S)
+        self._tokens: dict[str, TokenTimes] = {}
         view.subscribe(SpecChanged, self._note_deletion)
 
     def count(self, call: Call, elapsed_s: float, error: BaseException | None = None) -> None:
@@ -45,8 +70,20 @@ class RequestCounter(Collector):
         if call.known_model and call.method in INFERENCE:
             outcomes = self._models.get(call.known_model) or self._label(call.known_model)
             outcomes[0 if error is None else 1] += 1
-            self._buckets[bisect_left(_BOUNDS_S, elapsed_s)] += 1
-            self._total_s += elapsed_s
+            self._latency.observe(elapsed_s)
+
+    def token_times(self, model: str) -> TokenTimes:
+        if model not in self._tokens and len(self._tokens) >= _MODELS_TIMED:
+            gone = (name for name in self._tokens if name not in self._specs)
+            if name := next((name for name in gone if name != _OTHER_MODELS), ""):
+                del self._tokens[name]
+            else:
+                model = _OTHER_MODELS
+        if model not in self._tokens:
+            self._tokens[model] = TokenTimes(
+                Histogram(_FIRST_TOKEN_S), Histogram(_BETWEEN_TOKENS_S)
+            )
+        return self._tokens[model]
 
     def collect(self) -> Iterator[Metric]:
         requests = _counter("requests", "Requests from clients.", "method", "code")
@@ -63,9 +100,15 @@ class RequestCounter(Collector):
         yield HistogramMetricFamily(
             "triton_mesh_request_seconds",
             "Inference, as clients wait for it.",
-            list(zip((*map(str, _BOUNDS_S), "+Inf"), accumulate(self._buckets), strict=True)),
-            self._total_s,
+            self._latency.buckets(),
+            self._latency.total_s,
         )
+        first = _histogram("time_to_first_token", "From a request to a decoupled model's reply.")
+        between = _histogram("time_between_tokens", "From one such reply to the next.")
+        for model, times in list(self._tokens.items()):
+            for family, histogram in zip((first, between), times, strict=True):
+                family.add_metric([model], histogram.buckets(), histogram.total_s)
+        yield from (first, between)
 
     def _label(self, model: str) -> list[int]:
         """Only so many models get a series of their own."""
@@ -88,6 +131,10 @@ class RequestCounter(Collector):
 
 def _counter(name: str, about: str, *labels: str) -> CounterMetricFamily:
     return CounterMetricFamily(f"triton_mesh_{name}", about, labels=labels)
+
+
+def _histogram(name: str, about: str) -> HistogramMetricFamily:
+    return HistogramMetricFamily(f"triton_mesh_{name}_seconds", about, labels=["model"])
 
 
 def _code_of(error: BaseException, call: Call) -> str:

@@ -11,8 +11,7 @@ A call is refused at the first step that can know. From `admit` to `close` it ho
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from typing import Self
 
 from grpc import StatusCode
@@ -23,6 +22,7 @@ from sidecar.base.concurrency import InFlight
 from sidecar.calls import compression
 from sidecar.calls.call import SMALL_BYTES, Call
 from sidecar.calls.errors import CallError, Full, Refused, TooLarge
+from sidecar.calls.outcomes import Receiver, Work, awaited
 from sidecar.calls.rights import Rights
 from sidecar.front.counting import RequestCounter
 from sidecar.front.limits import Bounds
@@ -39,7 +39,7 @@ _NEED_NO_VIEW = (*OPEN_TO_ALL, "ServerMetadata", "ModelReady")
 class Entry:
     def __init__(
         self,
-        serve: Callable[[Call], Awaitable[bytes]],
+        start: Callable[[Call, Receiver], Work],
         view: View,
         rights: Rights,
         counter: RequestCounter,
@@ -50,7 +50,7 @@ class Entry:
         streams: int,
     ) -> None:
         """`bounds` are those on requests in flight. Unfinished uploads may take as much again."""
-        self.serve, self.counter, self.shutdown, self.bounds = serve, counter, shutdown, bounds
+        self.start, self.counter, self.shutdown, self.bounds = start, counter, shutdown, bounds
         self.message_bytes = message_bytes
         self.in_flight = InFlight()
         self.uploads = Shares(bounds.bytes.limit)  # By connection, as is the next.
@@ -66,10 +66,9 @@ class Entry:
                 raise
         return Admission(self, call)
 
-    @contextmanager
-    def stream(self, opening: Call, stream: OpenStream) -> Iterator[None]:
-        """A stream is open inside this, and is told when the node exits. A stream that
-        is refused counts as one request. Otherwise each of its requests is admitted alone."""
+    def open_stream(self, opening: Call, stream: OpenStream) -> None:
+        """Until it is closed, it is told when the node exits. A stream that is refused counts as
+        one request. Otherwise each of its requests is admitted alone."""
         open_streams = self.shutdown.streams
         try:
             self._screen(opening)
@@ -82,10 +81,9 @@ class Entry:
             self.counter.count(opening, 0.0, error)
             raise
         open_streams.add(stream)
-        try:
-            yield
-        finally:
-            open_streams.discard(stream)
+
+    def close_stream(self, stream: OpenStream) -> None:
+        self.shutdown.streams.discard(stream)
 
     def _screen(self, call: Call) -> None:
         if call.method not in OPEN_TO_ALL:
@@ -98,11 +96,11 @@ class Entry:
 class Admission:
     """One call that has been let in. Close it, or use it in a `with` block."""
 
-    __slots__ = ("_counted", "_entry", "_open", "_replies", "_started_at", "call", "upload_bytes")
+    __slots__ = ("_counted", "_entry", "_open", "_replies", "call", "started_at", "upload_bytes")
 
     def __init__(self, entry: Entry, call: Call) -> None:
         self._entry, self.call = entry, call
-        self._started_at = time.monotonic()
+        self.started_at = time.monotonic()
         self._open, self._counted = True, False
         self.upload_bytes = 0
         self._replies: tuple[Callable[[], None], ...] = ()
@@ -166,15 +164,15 @@ class Admission:
             self.expect(len(message))
         self.call.payload = message
 
-    def begin(self) -> Awaitable[bytes]:
-        """The first half of `answer`. The relay takes the steps itself, to save a coroutine."""
+    def begin(self, receiver: Receiver) -> Work:
+        """The first half of `answer`, for a transport that needs no task."""
         if not self.call.hop:
-            self._entry.shutdown.called_at = self._started_at
-        return self._entry.serve(self.call)
+            self._entry.shutdown.called_at = self.started_at
+        return self._entry.start(self.call, receiver)
 
     async def answer(self) -> bytes:
         try:
-            return await self.begin()
+            return await awaited(self.begin)
         finally:
             self.call.payload = b""
             await self._entry.shutdown.replies_released(self.call)
@@ -187,7 +185,7 @@ class Admission:
         """The first outcome given stands."""
         if not self._counted:
             self._counted = True
-            self._entry.counter.count(self.call, time.monotonic() - self._started_at, error)
+            self._entry.counter.count(self.call, time.monotonic() - self.started_at, error)
 
     def close(self, error: BaseException | None = None) -> None:
         if not self._open:
@@ -195,7 +193,7 @@ class Admission:
         entry, self._open = self._entry, False
         if not self._counted:
             self._counted = True
-            entry.counter.count(self.call, time.monotonic() - self._started_at, error)
+            entry.counter.count(self.call, time.monotonic() - self.started_at, error)
         if self.upload_bytes:
             self._release_upload()
         if self._replies:

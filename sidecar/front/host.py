@@ -1,5 +1,6 @@
 """The last step of a request: into a copy on this node, and back under the client's name."""
 
+import asyncio
 from functools import partial
 
 from grpc import StatusCode
@@ -9,6 +10,7 @@ from mesh.traffic.diagnosis import Verdict
 from sidecar.calls import requests, wire
 from sidecar.calls.call import Call
 from sidecar.calls.errors import CallError, Full, NotOpen, Refused
+from sidecar.calls.outcomes import InTask, Receiver, Work
 from sidecar.front.links import Link
 from sidecar.front.sequence_starts import SequenceStarts
 from sidecar.node.serving import CopyUse, Serving
@@ -16,75 +18,116 @@ from sidecar.triton.names import for_client
 
 # The codes of Triton's refusals. An error in a stream has none.
 _OF_REFUSALS = (StatusCode.NOT_FOUND, StatusCode.UNAVAILABLE, StatusCode.UNKNOWN)
+_REFUSALS = {Verdict.UNLOADED: NotOpen, Verdict.STOPPING: Refused, Verdict.FULL: Full}
+CHAT_SETTINGS = ".chat"  # In place of a step's name: asks for the copy's `ChatSettings`.
 
 
 class Host:
     def __init__(self, serving: Serving, triton: Link, starts: SequenceStarts) -> None:
-        self.triton, self.use = triton, serving.use
-        self._starts = starts
+        self.serving, self.triton, self.starts = serving, triton, starts
 
-    async def call(self, call: Call, model: str, revision: str) -> bytes:
-        if "/" in revision and call.method not in requests.INFERENCE:
-            return await self._ask_step(call, model, *revision.split("/", 1))
-        copy = self.use(call, model, revision)
+    def call(self, call: Call, model: str, revision: str, receiver: Receiver) -> Work:
+        if "/" not in revision or call.method in requests.INFERENCE:
+            return LocalCall(self, call, model, revision, receiver).start()
+        revision, _, step = revision.partition("/")
+        if step == CHAT_SETTINGS:
+            reading = self.serving.chat_settings(model, revision)
+            return InTask(reading, receiver.answered, receiver.failed)
+        return _AboutStep(self, call, model, revision, receiver).start_for(step)
+
+
+class LocalCall:
+    """One use of a copy, which ends however the call does."""
+
+    __slots__ = ("_call", "_copy", "_host", "_model", "_receiver", "_revision", "_work")
+    _copy: CopyUse
+
+    def __init__(
+        self, host: Host, call: Call, model: str, revision: str, receiver: Receiver
+    ) -> None:
+        self._host, self._call, self._receiver = host, call, receiver
+        self._model, self._revision = model, revision
+        self._work: Work | None = None
+
+    def start(self, joining: bool = False) -> Work:
+        call, model = self._call, self._model
+        self._copy = copy = self._host.serving.use(call, model, self._revision, joining)
+        if copy.step:
+            turn = copy.take_turn(partial(self._host.starts.announce, call, model))
+            self._work = InTask(turn, self._take_turn, self._fail)
+            return self
         try:
-            if copy.step:
-                await self.take_turn(copy, call, model)
-            reply = await self.triton.unary(
-                call.method, call.payload, call.metadata, call.timeout_s(), copy.names[0]
-            )
-        except BaseException as error:
-            raise await failed(error, copy, model, revision) from None
-        copy.end()
-        return _for_client(call.method, reply, model, revision, copy.names)
+            self._work = self._send()
+        except CallError as error:
+            copy.end(error)
+            raise
+        return self
 
-    async def _ask_step(self, call: Call, model: str, revision: str, step: str) -> bytes:
-        copy = self.use(call, model, revision)
-        try:
-            names = wire.name_field(copy.name_of(step)), wire.name_field(step)
-            reply = await self.triton.unary(
-                call.method, call.payload, call.metadata, call.timeout_s(), names[0]
-            )
-        except BaseException as error:
-            raise await failed(error, copy, model, revision) from None
-        copy.end()
-        return _for_client(call.method, reply, step, revision, names)
+    def cancel(self) -> None:
+        if work := self._work:
+            self._work = None
+            work.cancel()
+            self._copy.end(asyncio.CancelledError())
 
-    async def take_turn(self, copy: CopyUse, call: Call, model: str) -> None:
-        await copy.take_turn(partial(self._starts.announce, call, model))
+    def answered(self, reply: bytes) -> None:
+        self._work, self._call.load = None, self._copy.others
+        self._copy.end()
+        self._receiver.answered(self._for_client(reply))
+
+    def failed(self, error: CallError) -> None:
+        """Triton's error is reported, and becomes a refusal only if Triton confirms one."""
+        if error.outcome != CallError.outcome:  # The link's, and not Triton's.
+            self._fail(error)
+            return
+        may_be_refusal = type(error) is CallError and error.code in _OF_REFUSALS
+        suspicion = self._copy.report(error.details, may_be_refusal)
+        error.details = for_client(error.details, self._model, self._revision)
+        if suspicion:
+            examining = self._copy.examine(suspicion)
+            self._work = InTask(examining, partial(self._conclude, error), self._fail)
+        else:
+            self._fail(error)
+
+    def _send(self) -> Work:
+        return self._host.triton.send(self._call, (), self._copy.names[0], self)
+
+    def _for_client(self, reply: bytes) -> bytes:
+        return self._renamed(reply, self._model, self._copy.names)
+
+    def _renamed(self, reply: bytes, name: str, fields: tuple[bytes, bytes]) -> bytes:
+        match self._call.method:
+            case "ModelConfig":
+                return _config_for_client(reply, name, self._revision)
+            case "ModelReady" | "ModelStatistics":
+                return reply
+        return wire.replaced(reply, *fields)
+
+    def _take_turn(self, _: None) -> None:
+        self._work = self._send()
+
+    def _conclude(self, error: CallError, verdict: Verdict) -> None:
+        refusal = _REFUSALS.get(verdict)
+        self._fail(refusal(error.details) if refusal else error, reported=error)
+
+    def _fail(self, error: CallError, reported: CallError | None = None) -> None:
+        self._work = None
+        self._copy.end(reported or error)
+        self._receiver.failed(error)
 
 
-async def failed(error: BaseException, copy: CopyUse, model: str, revision: str) -> BaseException:
-    """End a use of a copy that has failed. Returns what to raise."""
-    try:
-        # Any other kind of error is the link's or this process's, and not Triton's.
-        return await _reported(error, copy, model, revision) if type(error) is CallError else error
-    finally:
-        copy.end(error)
+class _AboutStep(LocalCall):
+    __slots__ = ("_names", "_step")
 
+    def start_for(self, step: str) -> Work:
+        self._step = step
+        return self.start()
 
-async def _reported(error: CallError, copy: CopyUse, model: str, revision: str) -> CallError:
-    """Report Triton's error to the node. It becomes a refusal only if Triton confirms one."""
-    details = for_client(error.details, model, revision)
-    match await copy.report(error.details, may_be_refusal=error.code in _OF_REFUSALS):
-        case Verdict.UNLOADED:
-            return NotOpen(details)
-        case Verdict.STOPPING:
-            return Refused(details)
-        case Verdict.FULL:
-            return Full(details)
-    return CallError(error.code, details)
+    def _send(self) -> Work:
+        self._names = wire.name_field(self._copy.name_of(self._step)), wire.name_field(self._step)
+        return self._host.triton.send(self._call, (), self._names[0], self)
 
-
-def _for_client(
-    method: str, reply: bytes, model: str, revision: str, names: tuple[bytes, bytes]
-) -> bytes:
-    match method:
-        case "ModelConfig":
-            return _config_for_client(reply, model, revision)
-        case "ModelReady" | "ModelStatistics":
-            return reply
-    return wire.replaced(reply, *names)
+    def _for_client(self, reply: bytes) -> bytes:
+        return self._renamed(reply, self._step, self._names)
 
 
 def _config_for_client(reply: bytes, model: str, revision: str) -> bytes:

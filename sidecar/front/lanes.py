@@ -1,162 +1,263 @@
-"""A lane is one upstream ModelStreamInfer: from one client's stream to one copy."""
+"""A lane is one upstream ModelStreamInfer: from one client's stream to one copy.
+
+Replies are matched to requests by id, and a model sees the id that the client gave. Requests that
+share an id, or have none, take its replies in turn. That is exact for an ordinary model, whose
+replies keep their order. For a decoupled one it is a guess, which the client could not better, and
+such a request is therefore never sent twice.
+
+Between sidecars a refusal must name one request, so there an id that is taken goes in a wrapper.
+"""
 
 import asyncio
 import itertools
-import traceback
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+import re
+import time
+from collections import deque
+from typing import Protocol
 
 from grpc import StatusCode
-from tritonclient.grpc import service_pb2 as pb
 
 from mesh.traffic.routing import Holder
-from sidecar.calls import requests, wire
+from sidecar.calls import replies, requests, wire
 from sidecar.calls.call import Call
 from sidecar.calls.envelope import HOLDERS, LAST, OUTCOME, Metadata
-from sidecar.calls.errors import CallError, Lost, Refused, from_peer
-from sidecar.front.links import GrpcStream, Link, Peers
+from sidecar.calls.errors import CallError, Lost, Refused, StreamEnded, from_peer
+from sidecar.calls.replies import FINAL, Reply
+from sidecar.front.links import Link, Peers
 
-FINAL = "triton_final_response"
 _IDLE_S = 0.5  # An open stream would keep Triton, or a peer, from exiting.
 _NO_ID = "<id_unknown>"  # What Triton's errors call a request that has none.
-
-Sink = Callable[[Any, bool], Awaitable[None]]  # Takes a reply, and whether it is the last.
-
-
-class StreamEnded(CallError):
-    """Triton ended the stream with this status, as the header `triton_grpc_error` asks."""
+_WRAPPER = re.compile(r"triton-mesh-\d+:")
 
 
-@dataclass(slots=True)
-class _Exchange:
-    original_id: str
-    sink: Sink
-    one_reply: bool
-    over: asyncio.Future[None] = field(default_factory=asyncio.Future)
+def unwrapped(lane_id: str) -> str:
+    return lane_id[wrapper.end() :] if (wrapper := _WRAPPER.match(lane_id)) else lane_id
+
+
+class Sink(Protocol):
+    """What a lane tells about one request. `finished` or `failed` comes last."""
+
+    def sent(self) -> None: ...
+
+    def replied(self, reply: Reply) -> bool:
+        """Returns whether the next replies with the same head may go to `replied_again`, with
+        the head that this one has now."""
+
+    def replied_again(self, message: bytes) -> None: ...
+
+    def may_have_replied(self) -> None: ...
+
+    def finished(self, reply: Reply) -> None: ...
+
+    def failed(self, error: CallError) -> None: ...
+
+
+class AmbiguousError(CallError):
+    """It may be about another request with the same id, so it is never taken for a refusal."""
+
+
+class Exchange:
+    """One request on a lane."""
+
+    __slots__ = (
+        "cancelled",
+        "head",
+        "id",
+        "lane",
+        "lane_id",
+        "message",
+        "one_reply",
+        "sink",
+        "twinned",
+    )
+
+    def __init__(
+        self,
+        lane: "Lane",
+        sink: Sink,
+        given_id: str,
+        one_reply: bool,
+        payload: bytes,
+        suffix: bytes,
+    ) -> None:
+        self.lane, self.sink, self.one_reply = lane, sink, one_reply
+        self.id = self.lane_id = given_id
+        self.message: tuple[bytes, bytes] | None = payload, suffix  # Until it is written.
+        self.head = b""  # Under which the lane knows its replies.
+        self.twinned = self.cancelled = False
+
+    def cancel(self) -> None:
+        """Triton cancels by the stream, so this ends the lane."""
+        self.cancelled = True
+        self.lane.close()
 
 
 class Lane:
-    def __init__(self, link: Link, metadata: Metadata, timeout_s: float | None) -> None:
-        self.closed = False
-        self._link, self._metadata, self._timeout_s = link, metadata, timeout_s
-        self._stream: asyncio.Future[GrpcStream] = asyncio.Future()
-        self._exchanges: dict[str, _Exchange] = {}
-        self._spare_ids = (f"triton-mesh-{number}" for number in itertools.count())
-        self._writing = asyncio.Lock()
+    def __init__(
+        self, link: Link, holder: Holder, metadata: Metadata, timeout_s: float | None
+    ) -> None:
+        self.holder, self.closed = holder, False
+        self._peer, self._address = link.peer, link.address
+        self._by_id: dict[str, deque[Exchange]] = {}
+        self._wrapped: dict[str, Exchange] = {}
+        self._wrappers = itertools.count()
+        # A generation's replies begin alike. By that beginning: what replaces it, and for whom.
+        self._known: dict[bytes, tuple[bytes, Sink]] = {}
+        self._head_bytes = 0
+        self._used_at = 0.0
         self._idle: asyncio.TimerHandle | None = None
-        self._task: asyncio.Task[None] | None = None
+        self.stream = link.stream(metadata, timeout_s, self)
+        self._unwritten: deque[Exchange] | None = None if self.stream.is_open else deque()
 
     @property
     def busy(self) -> bool:
-        return bool(self._exchanges) and not self.closed
+        return bool(self._by_id)
 
-    def start(self, tasks: asyncio.TaskGroup) -> None:
-        self._task = tasks.create_task(self._run())
+    def has(self, given_id: str) -> bool:
+        return given_id in self._by_id
+
+    def send(
+        self, call: Call, suffix: bytes, given_id: str, sink: Sink, one_reply: bool = False
+    ) -> Exchange:
+        """`one_reply` is for a local model that is not decoupled. If such a model answers through
+        its response sender, Triton does not mark the reply as final, and sends nothing after it.
+        """
+        exchange = Exchange(self, sink, given_id, one_reply, call.payload, suffix)
+        twins = self._by_id.setdefault(given_id, deque())
+        if self._peer and (twins or _WRAPPER.match(given_id)):
+            exchange.lane_id = f"triton-mesh-{next(self._wrappers)}:{given_id}"
+            exchange.message = call.payload, wire.field(requests.ID, exchange.lane_id.encode())
+            self._wrapped[exchange.lane_id] = exchange
+        if twins:
+            exchange.twinned = twins[-1].twinned = True
+        twins.append(exchange)
+        if self._unwritten is None:
+            self._write(exchange)
+        else:
+            self._unwritten.append(exchange)
+        return exchange
 
     def close(self) -> None:
-        self.closed = True
-        if self._task:
-            self._task.cancel()
+        """Its requests hear no more."""
+        if not self.closed:
+            self.stream.close(idle=not self._by_id)
+            self._clear()
 
-    async def exchange(
-        self,
-        call: Call,
-        suffix: bytes,
-        given_id: str,
-        sent: Callable[[], None],
-        sink: Sink,
-        one_reply: bool = False,
-    ) -> None:
-        """Send one request with `suffix` appended, and hand its replies to `sink`. Returns after
-        the last of them, or raises the error that took its place. The lane reads no further while
-        `sink` waits.
+    def opened(self) -> None:
+        while self._unwritten:
+            self._write(self._unwritten.popleft())
+        self._unwritten = None
 
-        `one_reply` is for a local model that is not decoupled. If such a model answers through its
-        response sender, Triton does not mark the reply as final, and sends nothing after it.
-        """
-        # Replies are matched by id, so a request needs one that no other on the lane has.
-        lane_id = given_id
-        while not lane_id or lane_id in self._exchanges:
-            lane_id = next(self._spare_ids)
-        if lane_id != given_id:
-            suffix += wire.field(requests.ID, lane_id.encode())
-        exchange = self._exchanges[lane_id] = _Exchange(given_id, sink, one_reply)
+    def received(self, message: bytes) -> None:
+        start = replies.response_start(message)
+        end = start + self._head_bytes
+        known = self._known.get(message[start:end]) if start else None
+        if known is None and start and self._known:  # Another request's, whose id may be longer.
+            end = start + wire.leading(message[start:], requests.PARAMETERS) + 1
+            self._head_bytes, known = end - start, self._known.get(message[start:end])
+        if known:
+            known[1].replied_again(replies.framed(known[0] + message[end:]))
+        else:
+            self._read(message, start)
+
+    def ended(self, error: CallError | None) -> None:
+        exchanges = [exchange for twins in self._by_id.values() for exchange in twins]
+        self._clear()
+        if error is None:
+            error = Lost(f"{self._address} ended the stream")
+        for exchange in exchanges:
+            if exchange.cancelled:  # By the failure of one before it.
+                continue
+            if exchange.twinned and isinstance(error, Lost):
+                exchange.sink.may_have_replied()
+            broke = isinstance(error, Refused | Lost)
+            exchange.sink.failed(error if broke else StreamEnded(error.code, error.details))
+
+    def _write(self, exchange: Exchange) -> None:
+        assert exchange.message
+        self.stream.write(*exchange.message)
+        exchange.message = None
+        exchange.sink.sent()
+
+    def _read(self, message: bytes, start: int) -> None:
+        try:
+            reply = Reply(message)
+        except wire.Malformed as cause:
+            self.stream.close(idle=False)
+            self.ended(CallError(StatusCode.INTERNAL, f"a reply is malformed: {cause}"))
+            return
+        if (exchange := self._exchange_for(reply)) is None:
+            return
+        if exchange.lane_id != exchange.id:
+            reply.head.id = exchange.id
+            reply.error = reply.error.replace(exchange.lane_id, exchange.id or _NO_ID)
+        if reply.error and FINAL not in reply.head.parameters:  # No model has seen the request.
+            self._remove(exchange)
+            exchange.sink.failed(self._error_of(reply, exchange))
+        elif reply.final or exchange.one_reply or (self._peer and reply.take(LAST)):
+            self._remove(exchange)
+            exchange.sink.finished(reply)
+        elif exchange.sink.replied(reply) and start and reply.tensors and not self.closed:
+            # With the tag that follows it, so that a longer head is not taken for this one.
+            self._known.pop(exchange.head, None)
+            self._head_bytes = reply.head_bytes + 1
+            exchange.head = message[start : start + self._head_bytes]
+            passed_on = reply.head.SerializeToString() + reply.tensors[:1]
+            self._known[exchange.head] = passed_on, exchange.sink
+
+    def _exchange_for(self, reply: Reply) -> Exchange | None:
+        lane_id = reply.head.id
+        if lane_id in self._wrapped:
+            return self._wrapped[lane_id]
+        twins = self._by_id.get(lane_id)
+        if twins is None and reply.error and not lane_id:
+            # An error too early to have an id is about the oldest request.
+            twins = next(iter(self._by_id.values()), None)
+        return twins[0] if twins else None
+
+    def _error_of(self, reply: Reply, exchange: Exchange) -> CallError:
+        if self._peer:
+            outcome, holders = reply.take(OUTCOME) or "", reply.take(HOLDERS) or ""
+            return from_peer(StatusCode.UNKNOWN, reply.error, outcome, holders)
+        kind = AmbiguousError if exchange.twinned and not exchange.one_reply else CallError
+        return kind(StatusCode.UNKNOWN, reply.error)
+
+    def _remove(self, exchange: Exchange) -> None:
+        twins = self._by_id[exchange.id]
+        twins.remove(exchange)
+        if not twins:
+            del self._by_id[exchange.id]
+        self._wrapped.pop(exchange.lane_id, None)
+        self._known.pop(exchange.head, None)
+        if not self._by_id:
+            self._used_at = time.monotonic()
+            if self._idle is None:
+                self._idle = asyncio.get_running_loop().call_later(_IDLE_S, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
+        self._idle = None
+        if self._by_id:
+            return
+        if (left_s := self._used_at + _IDLE_S - time.monotonic()) > 0.01:
+            self._idle = asyncio.get_running_loop().call_later(left_s, self._close_if_idle)
+        else:
+            self.close()
+
+    def _clear(self) -> None:
+        self.closed, self._unwritten = True, None
+        for table in (self._by_id, self._wrapped, self._known):
+            table.clear()
         if self._idle:
             self._idle.cancel()
-        try:
-            async with self._writing:
-                either: list[asyncio.Future[Any]] = [self._stream, exchange.over]
-                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-                if not exchange.over.done():
-                    await self._stream.result().write(call.payload + suffix)
-            sent()
-            await exchange.over
-        finally:
-            del self._exchanges[lane_id]
-            if not self._exchanges:
-                self._idle = asyncio.get_running_loop().call_later(_IDLE_S, self.close)
-
-    async def _run(self) -> None:
-        error: CallError = Lost(f"{self._link.address} ended the stream")
-        try:
-            async with self._link.stream(self._metadata, self._timeout_s) as stream:
-                self._stream.set_result(stream)
-                while (data := await stream.read()) is not None:
-                    await self._take(pb.ModelStreamInferResponse.FromString(data))
-        except (Refused, Lost) as broken:
-            error = broken
-        except CallError as status:
-            traceback.clear_frames(status.__traceback__)  # They hold a reply, in a cycle.
-            error = StreamEnded(status.code, status.details)
-        finally:
-            self.closed, data = True, None
-            for exchange in self._exchanges.values():
-                with suppress(asyncio.InvalidStateError):
-                    exchange.over.set_exception(error)
-
-    async def _take(self, reply: Any) -> None:
-        response = reply.infer_response
-        lane_id = response.id
-        exchange = self._exchanges.get(lane_id)
-        if exchange is None and reply.error_message and not lane_id:
-            # An error too early to have an id is about the oldest request.
-            waiting = (item for item in self._exchanges.items() if not item[1].over.done())
-            lane_id, exchange = next(waiting, ("", None))
-        if exchange is None or exchange.over.done():
-            return
-        if lane_id != exchange.original_id:
-            response.id = exchange.original_id
-            shown = exchange.original_id or _NO_ID
-            reply.error_message = reply.error_message.replace(lane_id, shown)
-
-        parameters = response.parameters
-        if FINAL not in parameters and reply.error_message:  # No model has seen the request.
-            outcome = parameters[OUTCOME].string_param if self._link.peer else ""
-            holders = parameters[HOLDERS].string_param
-            error = from_peer(StatusCode.UNKNOWN, reply.error_message, outcome, holders)
-            exchange.over.set_exception(error)
-            return
-        last = exchange.one_reply or is_final(response)
-        if LAST in parameters:
-            del parameters[LAST]
-            last = last or self._link.peer
-        await exchange.sink(reply, last)
-        if last and not exchange.over.done():
-            exchange.over.set_result(None)
-
-
-def is_final(response: Any) -> bool:
-    return FINAL not in response.parameters or bool(response.parameters[FINAL].bool_param)
 
 
 class Lanes:
     """The lanes of one client's stream: one to each copy that it is using."""
 
-    def __init__(self, opening: Call, triton: Link, peers: Peers, tasks: asyncio.TaskGroup) -> None:
-        self._opening, self._triton, self._peers, self._tasks = opening, triton, peers, tasks
+    def __init__(self, opening: Call, triton: Link, peers: Peers) -> None:
+        self._opening, self._triton, self._peers = opening, triton, peers
         self._lanes: dict[tuple[str, str, str], Lane] = {}
+        self.paused = False
 
     def to(self, model: str, holder: Holder, local: bool) -> Lane:
         key = model, holder.node, holder.revision
@@ -167,13 +268,17 @@ class Lanes:
             if not local:
                 link = self._peers.link(holder.address)
                 metadata = (*metadata, *self._peers.metadata(holder.revision))
-            lane = self._lanes[key] = Lane(link, metadata, self._opening.timeout_s())
-            lane.start(self._tasks)
+            lane = self._lanes[key] = Lane(link, holder, metadata, self._opening.timeout_s())
+            lane.stream.pause(self.paused)
         return lane
 
-    def busy(self, model: str, holder: Holder) -> bool:
-        lane = self._lanes.get((model, holder.node, holder.revision))
-        return lane is not None and lane.busy
+    def busy(self, model: str) -> list[Lane]:
+        return [lane for key, lane in self._lanes.items() if key[0] == model and lane.busy]
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+        for lane in self._lanes.values():
+            lane.stream.pause(paused)
 
     def close(self) -> None:
         for lane in self._lanes.values():

@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
+from typing import Any, Protocol
 
 import grpc
 from grpc import ChannelConnectivity, StatusCode
@@ -12,9 +13,10 @@ from grpc import ChannelConnectivity, StatusCode
 from mesh import humanize
 from sidecar.base import channels
 from sidecar.base.tls import Certificates
-from sidecar.calls.call import SERVICE
-from sidecar.calls.envelope import HOLDERS, HOP, OUTCOME, Metadata
+from sidecar.calls.call import SERVICE, Call
+from sidecar.calls.envelope import HOLDERS, HOP, LOAD, OUTCOME, Metadata
 from sidecar.calls.errors import CallError, Lost, Refused, from_peer
+from sidecar.calls.outcomes import InTask, Receiver, Work, awaited
 
 _CONNECT_S = 1.5
 _HEADROOM_BYTES = 64 * 1024
@@ -35,20 +37,65 @@ def _cancelled() -> bool:
     return task is not None and task.cancelling() > 0
 
 
+class StreamListener(Protocol):
+    """Told what happens on a stream, never from within a call to it. `ended` comes last."""
+
+    def opened(self) -> None: ...
+
+    def received(self, message: bytes) -> None: ...
+
+    def ended(self, error: CallError | None) -> None: ...
+
+
+class LinkStream(Protocol):
+    @property
+    def is_open(self) -> bool:
+        """If it is not from the start, its listener is told when it is."""
+
+    def write(self, payload: bytes, suffix: bytes) -> None:
+        """Only once it has opened."""
+
+    def pause(self, paused: bool) -> None:
+        """While it is paused, no more than a window of replies will come."""
+
+    def close(self, idle: bool) -> None:
+        """The listener hears no more. Unless it is `idle`, its requests are cancelled."""
+
+
 class GrpcStream:
-    def __init__(self, call: Any) -> None:
-        self._call = call
+    def __init__(self, opening: AbstractAsyncContextManager[Any], listener: StreamListener) -> None:
+        self._listener, self.is_open = listener, False
+        self._requests: asyncio.Queue[bytes] = asyncio.Queue()  # Its writer bounds them.
+        self._flowing = asyncio.Event()
+        self._flowing.set()
+        self._work = InTask(self._run(opening), listener.ended, listener.ended)
 
-    async def write(self, payload: bytes) -> None:
-        # If the call is over, reading says why.
-        try:
-            await self._call.write(payload)
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError, asyncio.CancelledError):
-            if _cancelled():
-                raise
+    def write(self, payload: bytes, suffix: bytes) -> None:
+        self._requests.put_nowait(payload + suffix)
 
-    async def read(self) -> bytes | None:
-        return await channels.read(self._call)
+    def pause(self, paused: bool) -> None:
+        self._flowing.clear() if paused else self._flowing.set()
+
+    def close(self, idle: bool) -> None:
+        self._work.cancel()
+
+    async def _run(self, opening: AbstractAsyncContextManager[Any]) -> None:
+        async with opening as call:
+            writing = asyncio.create_task(self._write(call))
+            try:
+                self.is_open = True
+                self._listener.opened()
+                while (message := await channels.read(call)) is not None:
+                    self._listener.received(message)
+                    del message
+                    await self._flowing.wait()
+            finally:
+                writing.cancel()
+
+    async def _write(self, call: Any) -> None:
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # Reading says why.
+            while True:
+                await call.write(await self._requests.get())
 
 
 class Link:
@@ -58,9 +105,9 @@ class Link:
         self._tls = tls
         self.address, self.peer = address, peer
         self.in_flight = 0
-        self.used_at = time.monotonic()
+        self.used = True  # Since `Peers` last looked.
         self._max_message_bytes = max_message_bytes
-        self._limit_bytes = max_message_bytes + _HEADROOM_BYTES
+        self.limit_bytes = max_message_bytes + _HEADROOM_BYTES
         self._silent = False
         self._connects = 0
         self._open()
@@ -75,35 +122,45 @@ class Link:
         self._open()
         await old.close()
 
+    def send(self, call: Call, added: Metadata, suffix: bytes, receiver: Receiver) -> Work:
+        """The request is the call's, with `added` metadata and `suffix` after its payload."""
+        return InTask(self._unary(call, added, suffix), receiver.answered, receiver.failed)
+
     async def unary(
-        self,
-        method: str,
-        payload: bytes,
-        metadata: Metadata,
-        timeout_s: float | None,
-        suffix: bytes = b"",
+        self, method: str, payload: bytes, metadata: Metadata, timeout_s: float | None
     ) -> bytes:
-        """The request is `payload + suffix`."""
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        call = Call(method, payload, deadline=deadline)
+        return await awaited(partial(self.send, call, metadata, b""))
+
+    def stream(
+        self, metadata: Metadata, timeout_s: float | None, listener: StreamListener
+    ) -> LinkStream:
+        return GrpcStream(self._streaming(metadata, timeout_s), listener)
+
+    async def _unary(self, call: Call, added: Metadata, suffix: bytes) -> bytes:
         async with self._calling() as channel:
-            send = channel.unary_unary(f"/{SERVICE}/{method}")
-            reply: bytes = await send(payload + suffix, metadata=metadata, timeout=timeout_s)
+            sent = channel.unary_unary(f"/{SERVICE}/{call.method}")(
+                call.payload + suffix, metadata=(*call.metadata, *added), timeout=call.timeout_s()
+            )
+            reply: bytes = await sent
+            if self.peer and (load := (await sent.trailing_metadata()).get(LOAD, "")).isdecimal():
+                call.load = int(load)
             return reply
 
     @asynccontextmanager
-    async def stream(
-        self, metadata: Metadata, timeout_s: float | None
-    ) -> AsyncIterator[GrpcStream]:
+    async def _streaming(self, metadata: Metadata, timeout_s: float | None) -> AsyncIterator[Any]:
         async with self._calling() as channel:
             begin = channel.stream_stream(f"/{SERVICE}/ModelStreamInfer")
             call = begin(metadata=metadata, timeout=timeout_s)
             try:
-                yield GrpcStream(call)
+                yield call
             finally:
                 call.cancel()
 
     def _open(self) -> None:
         options = _PEER_OPTIONS if self.peer else ()
-        self._channel = channels.connect(self.address, self._limit_bytes, options, self._tls)
+        self._channel = channels.connect(self.address, self.limit_bytes, options, self._tls)
         self._pems = self._tls.current() if self._tls else None
 
     @asynccontextmanager
@@ -122,7 +179,7 @@ class Link:
             raise Lost(f"{self.address} has stopped answering") from None  # By `sever`.
         finally:
             self.in_flight -= 1
-            self.used_at = time.monotonic()
+            self.used = True
 
     async def _connect(self) -> None:
         """Connecting before sending is what tells a request that never left from a lost one."""
@@ -198,7 +255,7 @@ class Peers:
 
     def metadata(self, revision: str) -> Metadata:
         """What every forwarded request carries."""
-        return ((HOP, revision), *self._credentials)
+        return ((HOP, revision), (LOAD, "1"), *self._credentials)
 
     def link(self, address: str) -> Link:
         link = self._links.get(address)
@@ -213,7 +270,7 @@ class Peers:
                 await asyncio.sleep(_IDLE_S)
                 current = members()
                 for link in list(self._links.values()):
-                    idle = not link.in_flight and time.monotonic() - link.used_at > _IDLE_S
+                    idle, link.used = not (link.in_flight or link.used), False
                     if idle and link.address not in current:
                         await self._links.pop(link.address).close()
         finally:

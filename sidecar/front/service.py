@@ -1,8 +1,9 @@
 """Triton's inference service, with a fleet-wide meaning for each of its calls."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
@@ -11,13 +12,15 @@ from mesh.traffic.routing import Holder, Rank
 from sidecar.calls import requests, wire
 from sidecar.calls.call import Call
 from sidecar.calls.errors import CallError
+from sidecar.calls.outcomes import InTask, Receiver, Work, awaited
 from sidecar.front import statistics
+from sidecar.front.delivery import Delivery
 from sidecar.front.limits import Claim
 from sidecar.front.router import Router
 from sidecar.front.steps import Steps, at_step
 from sidecar.records.view import View
 
-Method = Callable[[Call], Awaitable[bytes]]
+Method = Callable[[Call], Coroutine[Any, Any, bytes]]
 
 _EXTENSIONS = (
     "classification",
@@ -45,9 +48,6 @@ class Service:
         self._router, self._view, self._triton_version = router, view, triton_version
         self._steps = Steps(view, router.routes)
         self._methods: dict[str, Method] = {
-            "ModelInfer": router.call,
-            "ModelMetadata": self._about_model_or_step,
-            "ModelConfig": self._about_model_or_step,
             "ModelReady": self._model_ready,
             "ModelStatistics": self._model_statistics,
             "ServerLive": self._server_live,
@@ -62,32 +62,30 @@ class Service:
             self._methods[f"{kind}SharedMemoryStatus"] = _nothing
             self._methods[f"{kind}SharedMemoryUnregister"] = _nothing
 
-    def call(self, call: Call) -> Awaitable[bytes]:
-        return self._methods.get(call.method, _unknown)(call)
+    def start(self, call: Call, receiver: Receiver) -> Work:
+        method = call.method
+        if method == "ModelInfer" or (call.hop and method in requests.READERS):
+            return self._router.start(call, receiver)
+        if method in ("ModelMetadata", "ModelConfig"):
+            return self._about_model_or_step(call, receiver)
+        answer = self._methods.get(method, _unknown)(call)
+        return InTask(answer, receiver.answered, receiver.failed)
 
-    def _about_model_or_step(self, call: Call) -> Awaitable[bytes]:
+    def _about_model_or_step(self, call: Call, receiver: Receiver) -> Work:
         router, name = self._router, self._router.model_of(call)
-        if (
-            call.hop
-            or name in self._view.fleet.specs
-            or not (ensembles := self._steps.ensembles(name))
-        ):
-            return router.call(call)
+        if name in self._view.fleet.specs or not (ensembles := self._steps.ensembles(name)):
+            return router.start(call, receiver)
         model = next((model for model, _ in self._steps.copies(name)), ensembles[0])
         # The version asked for is the step's, and is not to choose among the ensemble's copies.
-        about_ensemble = replace(call, payload=wire.name_field(model))
+        request = router.request(replace(call, payload=wire.name_field(model)), model)
         forwarded = replace(call, payload=call.payload + wire.name_field(model))
-
-        def send(_: Call, model: str, holder: Holder) -> Awaitable[bytes]:
-            return router.send(forwarded, model, at_step(holder, name))
-
         claim = Claim(router.limits.in_flight, model, len(call.payload))
-        return router.deliver(call, model, router.request(about_ensemble, model), send, claim)
+        delivery = _ToStep(router, forwarded, model, claim, receiver)
+        delivery.step = name
+        return delivery.route(request)
 
     async def _model_ready(self, call: Call) -> bytes:
         router = self._router
-        if call.hop:
-            return await router.call(call)
         model = router.model_of(call)
         route = router.routes.get(model)
         if route is None or not self._view.synced:
@@ -97,7 +95,9 @@ class Service:
         if version or not any(holder.rank < Rank.LAPSED for holder in route.holders):
             with suppress(CallError):
                 request = router.request(call, model)
-                return await router.deliver(call, model, request, router.send, claim=None)
+                return await awaited(
+                    lambda to: Delivery(router, call, model, None, to).route(request)
+                )
             route = replace(route, holders=())
         loadable = (
             not (version and route.versions) or requests.version_in(version) in route.versions
@@ -105,8 +105,6 @@ class Service:
         return bytes(pb.ModelReadyResponse(ready=route.ready and loadable).SerializeToString())
 
     async def _model_statistics(self, call: Call) -> bytes:
-        if call.hop:
-            return await self._router.call(call)
         fleet = self._view.fleet
         loaded = (model for node in fleet.nodes for model, _ in fleet.ledger(node).copies)
         return await statistics.gather(self._router, self._steps, call, dict.fromkeys(loaded))
@@ -121,6 +119,14 @@ class Service:
         version = self._triton_version()
         reply = pb.ServerMetadataResponse(name="triton", version=version, extensions=_EXTENSIONS)
         return bytes(reply.SerializeToString())
+
+
+class _ToStep(Delivery):
+    __slots__ = ("step",)
+    step: str
+
+    def _offer(self, holder: Holder) -> Work:
+        return super()._offer(at_step(holder, self.step))
 
 
 def _refused(why: str) -> Method:

@@ -7,11 +7,12 @@ shutdown and the client's hearing of it, and has no way to say GOAWAY first.
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from sidecar.base.concurrency import Pulse
 from sidecar.calls.call import Call
+from sidecar.calls.errors import Lost
 
 _AGE_JITTER = 1.1  # gRPC's own.
 _GONE_S = 1.0
@@ -25,6 +26,11 @@ class OpenStream(Protocol):
 
     def cut(self, node: str) -> None:
         """The time is up. Tell the caller what is left unfinished, and on which node."""
+
+
+def cut_off(node: str, models: Iterable[str]) -> Lost:
+    names = ", ".join(sorted(models))
+    return Lost(f"{node} has exited with requests for {names} still running (--drain-timeout)")
 
 
 class GracefulShutdown:
@@ -49,11 +55,11 @@ class GracefulShutdown:
     def end_streams(self) -> None:
         """Each ends after its pending replies, and no new one is taken."""
         self.exiting = True
-        for stream in self.streams:
+        for stream in list(self.streams):
             stream.end()
 
     def cut_streams(self, node: str) -> None:
-        for stream in self.streams:
+        for stream in list(self.streams):
             stream.cut(node)
 
     async def hold_replies(self) -> None:

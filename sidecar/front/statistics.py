@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
@@ -13,6 +14,7 @@ from mesh.traffic.routing import Holder
 from sidecar.calls import requests
 from sidecar.calls.call import Call
 from sidecar.calls.errors import Lost, Refused
+from sidecar.calls.outcomes import awaited
 from sidecar.front.router import Router
 from sidecar.front.steps import Steps
 
@@ -29,7 +31,9 @@ async def gather(router: Router, steps: Steps, call: Call, every_model: Iterable
     async def add(model: str, holder: Holder) -> None:
         payload = pb.ModelStatisticsRequest(name=model, version=version).SerializeToString()
         with suppress(Refused, Lost):  # A copy that has gone has taken its counts with it.
-            reply = await router.send(replace(call, payload=payload), model, holder)
+            reply = await awaited(
+                partial(router.offer, replace(call, payload=payload), model, holder)
+            )
             counts = pb.ModelStatisticsResponse.FromString(reply)
             names = {(holder.node, entry.name) for entry in counts.model_stats}
             for entry in counts.model_stats:

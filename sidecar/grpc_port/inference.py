@@ -1,34 +1,28 @@
 """Triton's inference service on grpcio, as raw bytes."""
 
 import time
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 import grpc
 from tritonclient.grpc import service_pb2
 
-from sidecar.base import channels
 from sidecar.calls import compression
 from sidecar.calls.call import SERVICE, SMALL_BYTES, Call
 from sidecar.calls.caller import Callers
-from sidecar.calls.envelope import envelope_of
+from sidecar.calls.envelope import LOAD, envelope_of
 from sidecar.calls.errors import CallError, TooLarge
 from sidecar.front.entry import OPEN_TO_ALL, Admission, Entry
-from sidecar.grpc_port.handlers import Context, end_with, write
+from sidecar.front.streams import OpenSession
+from sidecar.grpc_port.handlers import Context, end_with
+from sidecar.grpc_port.stream import GrpcioClient
 
 _STREAM = "ModelStreamInfer"
 
-# Takes a stream's opening, and the functions that read and write its messages.
-ServeStream = Callable[
-    [Call, Callable[[], Awaitable[bytes | None]], Callable[[bytes], Awaitable[None]]],
-    Awaitable[None],
-]
-
 
 class Inference:
-    def __init__(self, entry: Entry, serve_stream: ServeStream, callers: Callers) -> None:
-        self._entry, self._serve_stream, self._callers = entry, serve_stream, callers
+    def __init__(self, entry: Entry, open_session: OpenSession, callers: Callers) -> None:
+        self._entry, self._open_session, self._callers = entry, open_session, callers
 
     def handlers(self) -> grpc.GenericRpcHandler:
         methods = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods
@@ -53,6 +47,8 @@ class Inference:
                 raise
             end_with(error, context, for_peer=bool(call.hop))
             return b""
+        if call.hop and call.load is not None:
+            context.set_trailing_metadata([(LOAD, str(call.load))])
         if len(reply) > SMALL_BYTES and not context.done():
             admission.count()
             admission.hold_reply(len(reply))
@@ -64,9 +60,7 @@ class Inference:
     async def _stream(self, _: object, context: Context) -> None:
         opening = self._call_of(_STREAM, context)
         try:
-            await self._serve_stream(
-                opening, partial(channels.read, context), partial(write, context)
-            )
+            await GrpcioClient(context).serve(partial(self._open_session, opening))
         except CallError as error:
             end_with(error, context, for_peer=bool(opening.hop))
 

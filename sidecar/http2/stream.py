@@ -132,6 +132,27 @@ class Stream:
         if end:
             self._ended_here()
 
+    def send_now(self, data: bytes) -> bool:
+        """One DATA frame, if it can go at once. The handler is then not told `on_sent`."""
+        outbox, size = self._outbox, len(data)
+        if (
+            size > self._send_window
+            or size > outbox.window
+            or size > outbox.room
+            or size > outbox.frame_bytes
+            or self.queued_bytes
+            or self.closed
+        ):
+            return False
+        if not outbox.pieces:
+            outbox.wake()
+        outbox.pieces += HEAD.pack(size << 8 | DATA, 0, self.id), data
+        self._send_window -= size
+        outbox.window -= size
+        outbox.room -= size
+        outbox.work += 1
+        return True
+
     def send_whole(
         self, head: bytes, body: tuple[bytes, ...], size: int, trailers: bytes = b""
     ) -> None:

@@ -30,6 +30,7 @@ def flaws(spec: Spec) -> Iterator[Flaw]:
     yield from _name(("name",), spec.name)
     yield from _source(spec.recipe.source, spec.recipe.storage_key)
     yield from _schema(spec.recipe.schema, spec.recipe.storage_key)
+    yield from _chat_template(spec.recipe.chat_template)
     yield from _helpers(spec.recipe.helpers)
     yield from _within(("memory",), spec.memory_bytes, 0, units.MAX_SIZE_BYTES)
     yield from _within(("gpu_memory",), spec.gpu_memory_bytes, 0, units.MAX_SIZE_BYTES)
@@ -87,6 +88,18 @@ def _schema(path: str, storage_key: str) -> Iterator[Flaw]:
             check_source(path, storage_key)
     except ValueError as error:
         yield Flaw(("schema_path",), str(error).replace("the source", "the path"))
+
+
+def _chat_template(path: str) -> Iterator[Flaw]:
+    if "{{" in path or "{%" in path or not path.isprintable() or len(path) > 1024:
+        yield Flaw(
+            ("chat_template",), "takes a file's name. Put the template in the model's folder."
+        )
+    elif path and {"", ".", ".."} & set(path.split("/")):
+        yield Flaw(
+            ("chat_template",),
+            f"{shown(path)} is not a path from the model's folder. Write it like 1/chatml.jinja.",
+        )
 
 
 def _helpers(helpers: tuple[str, ...]) -> Iterator[Flaw]:

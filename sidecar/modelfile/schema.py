@@ -164,12 +164,18 @@ class Model(Section):
     priority: Whole = DEFAULT.priority
     gpus: Annotated[int | None, _scalar(_gpus, "1")] = None
     schema_path: Annotated[str, _scalar(str, "s3://models/schema.json")] = ""
+    chat_template: Annotated[str, _scalar(str, "chatml.jinja")] = ""
 
     def spec(self) -> Spec:
         return Spec(
             name=self.name,
             recipe=Recipe(
-                self.source, self.storage_key, self.helpers, gpus=self.gpus, schema=self.schema_path
+                self.source,
+                self.storage_key,
+                self.helpers,
+                gpus=self.gpus,
+                schema=self.schema_path,
+                chat_template=self.chat_template,
             ),
             memory_bytes=self.memory,
             gpu_memory_bytes=self.gpu_memory,

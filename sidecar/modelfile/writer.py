@@ -45,6 +45,7 @@ def _fields(spec: Spec) -> dict[str, object]:
         "source": spec.recipe.source,
         "storage_key": spec.recipe.storage_key,
         "schema_path": spec.recipe.schema,
+        "chat_template": spec.recipe.chat_template,
         "owner": spec.owner,
         "memory": _size(spec.memory_bytes),
         "gpu_memory": _size(spec.gpu_memory_bytes),

@@ -79,6 +79,10 @@ class Meter:
             counter = self._counters[model] = UsageCounter()
         return counter
 
+    def in_flight(self, model: str) -> int:
+        counter = self._counters.get(model)
+        return counter.in_flight if counter else 0
+
     def asked_for(self, model: str) -> None:
         """A request that no copy could take is demand too."""
         self.counter(model).last_used_at = time.time()

@@ -3,8 +3,11 @@
 The front cannot withdraw a copy. It hands over an error's text, and is told what Triton confirms.
 """
 
+import asyncio
+import json
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from time import monotonic, time
 
 from grpc import StatusCode
@@ -16,10 +19,12 @@ from mesh.traffic.sequences import Step
 from sidecar.calls import requests
 from sidecar.calls.call import Call
 from sidecar.calls.errors import CallError, Lost, NotOpen
+from sidecar.node import chat_settings
 from sidecar.node.checks import MISSED_AFTER_S
 from sidecar.node.copy_manager import CopyManager
 from sidecar.node.local_copy import LocalCopy
 from sidecar.node.meter import Meter, UsageCounter
+from sidecar.storage.cache import Cache
 
 _READY = CopyState.READY
 _NOT_USE = ("ModelReady", "ModelStatistics")  # Watching a model must not keep it loaded.
@@ -48,6 +53,11 @@ class CopyUse:
     @property
     def decoupled(self) -> bool:
         return self._local.decoupled
+
+    @property
+    def others(self) -> int:
+        """The copy's other requests."""
+        return self._local.in_flight.held - 1
 
     def name_of(self, part: str) -> str:
         """What Triton calls one of the copy's steps or helpers."""
@@ -79,13 +89,14 @@ class CopyUse:
             if self.step and self.step.start:
                 await announce(self._local.sequences.idle_s)
 
-    async def report(self, text: str, may_be_refusal: bool) -> Verdict:
-        """Triton has answered the request with this error."""
-        local, checks = self._local, self._local.checks
+    def report(self, text: str, may_be_refusal: bool) -> Suspicion | None:
+        """Triton has answered the request with this error. A suspicion is to be examined."""
         if text.endswith(_EXPIRED_IN_QUEUE):
             self._note_timeout()
-        if not (suspicion := diagnosis.suspicion_of(text, may_be_refusal)):
-            return Verdict.UNCONFIRMED
+        return diagnosis.suspicion_of(text, may_be_refusal)
+
+    async def examine(self, suspicion: Suspicion) -> Verdict:
+        local, checks = self._local, self._local.checks
         entered_at, ahead, answered, dropped = self._before
         waited_s = monotonic() - entered_at
         if suspicion is Suspicion.PROCESS_DIED and waited_s >= MISSED_AFTER_S:
@@ -112,17 +123,18 @@ class CopyUse:
 
 
 class Serving:
-    def __init__(self, copies: CopyManager, meter: Meter) -> None:
-        self._copies, self._meter = copies.local_copies, meter
+    def __init__(self, copies: CopyManager, meter: Meter, cache: Cache) -> None:
+        self._copies, self._meter, self._cache = copies.local_copies, meter, cache
 
-    def use(self, call: Call, model: str, revision: str) -> CopyUse:
-        """Raises `NotOpen` if the copy cannot take the call."""
+    def use(self, call: Call, model: str, revision: str, joining: bool = False) -> CopyUse:
+        """Raises `NotOpen` if the copy cannot take the call. One that is leaving still takes a
+        call that is `joining` another which it has."""
         local = self._copies.get((model, revision))
         step = requests.step_of(call) if local and local.sequences.idle_s else None
         if local and step and not step.start:
             if local.copy.problem or step.sequence not in local.sequences:
                 raise NotOpen(f"sequence {step.sequence!r} is not open on this copy")
-        elif local is None or local.copy.state is not _READY:
+        elif local is None or not (local.copy.state is _READY or joining):
             raise NotOpen(f"revision {revision} of {model} is not ready on this node")
         elif step:
             for other in self._copies.values():
@@ -136,6 +148,23 @@ class Serving:
         """The sequence of this call was started on another copy, `age_s` ago."""
         if (local := self._copies.get((model, revision))) and (step := requests.step_of(call)):
             local.sequences.forget(step.sequence, age_s)
+
+    async def chat_settings(self, model: str, revision: str) -> bytes:
+        local = self._copies.get((model, revision))
+        manifest = self._cache.manifest((model, revision))
+        if local is None or manifest is None:
+            raise NotOpen(f"the files of revision {revision} of {model} are not on this node")
+        try:
+            read = partial(chat_settings.read, local.revision, manifest, self._cache.blobs)
+            return json.dumps(await asyncio.to_thread(read)).encode()
+        except OSError as error:
+            raise NotOpen(f"cannot read the files of {model}: {error.strerror}") from None
+        except ValueError as error:
+            details = f"{model} cannot chat: {error}"
+            raise CallError(StatusCode.FAILED_PRECONDITION, details) from None
+
+    def load(self, model: str) -> int:
+        return self._meter.in_flight(model)
 
     def note_demand(self, model: str) -> None:
         self._meter.asked_for(model)

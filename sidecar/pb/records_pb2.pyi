@@ -25,7 +25,7 @@ class Record(_message.Message):
     def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ...) -> None: ...
 
 class Recipe(_message.Message):
-    __slots__ = ("source", "storage_key", "helpers", "reload", "uid", "gpus", "schema")
+    __slots__ = ("source", "storage_key", "helpers", "reload", "uid", "gpus", "schema", "chat_template")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     STORAGE_KEY_FIELD_NUMBER: _ClassVar[int]
     HELPERS_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +33,7 @@ class Recipe(_message.Message):
     UID_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     source: str
     storage_key: str
     helpers: _containers.RepeatedScalarFieldContainer[str]
@@ -40,7 +41,8 @@ class Recipe(_message.Message):
     uid: str
     gpus: int
     schema: str
-    def __init__(self, source: _Optional[str] = ..., storage_key: _Optional[str] = ..., helpers: _Optional[_Iterable[str]] = ..., reload: _Optional[int] = ..., uid: _Optional[str] = ..., gpus: _Optional[int] = ..., schema: _Optional[str] = ...) -> None: ...
+    chat_template: str
+    def __init__(self, source: _Optional[str] = ..., storage_key: _Optional[str] = ..., helpers: _Optional[_Iterable[str]] = ..., reload: _Optional[int] = ..., uid: _Optional[str] = ..., gpus: _Optional[int] = ..., schema: _Optional[str] = ..., chat_template: _Optional[str] = ...) -> None: ...
 
 class RetryPolicy(_message.Message):
     __slots__ = ("attempts", "backoff_s", "max_backoff_s")
@@ -119,7 +121,7 @@ class Engine(_message.Message):
     def __init__(self, gpus: _Optional[_Iterable[int]] = ..., width: _Optional[int] = ..., gpu_share: _Optional[float] = ..., batch: _Optional[int] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes", "version_numbers", "engine", "settled", "sees", "context", "needs_upgrade", "commit")
+    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes", "version_numbers", "engine", "settled", "sees", "context", "needs_upgrade", "commit", "takes_text", "adapters")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +141,8 @@ class Part(_message.Message):
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     NEEDS_UPGRADE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
+    TAKES_TEXT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     role: str
     digest: str
@@ -158,7 +162,9 @@ class Part(_message.Message):
     context: str
     needs_upgrade: bool
     commit: str
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ..., version_numbers: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., settled: _Optional[bool] = ..., sees: _Optional[_Iterable[str]] = ..., context: _Optional[str] = ..., needs_upgrade: _Optional[bool] = ..., commit: _Optional[str] = ...) -> None: ...
+    takes_text: bool
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ..., version_numbers: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., settled: _Optional[bool] = ..., sees: _Optional[_Iterable[str]] = ..., context: _Optional[str] = ..., needs_upgrade: _Optional[bool] = ..., commit: _Optional[str] = ..., takes_text: _Optional[bool] = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Revision(_message.Message):
     __slots__ = ("id", "recipe", "digest", "parts", "seen_by", "note", "kept_on", "never_loaded")

@@ -1,1 +1,1 @@
-"""`--transport relay`: unary ModelInfer on `sidecar.http2`, and all else piped to grpcio."""
+"""`--transport relay`: inference on `sidecar.http2`, and all else piped to grpcio."""

@@ -20,23 +20,18 @@ class Flusher:
     """Flushes every endpoint of one sidecar that has something to send."""
 
     def __init__(self) -> None:
-        self._loop, self._scheduled = asyncio.get_running_loop(), False
+        self._loop = asyncio.get_running_loop()
+        self.will_run = False  # A read sets this, and calls `run` at its end.
         self._due: dict[Endpoint, None] = {}
 
     def add(self, endpoint: "Endpoint") -> None:
         self._due[endpoint] = None
-        if not self._scheduled:
-            self.schedule()
+        if not self.will_run:
+            self.will_run = True
+            self._loop.call_soon(self.run)
 
-    def schedule(self) -> None:
-        """Called after a read, it runs just behind the tasks that the read woke. Left for them to
-        ask for, it would take the loop another turn."""
-        if not self._scheduled:
-            self._scheduled = True
-            self._loop.call_soon(self._run)
-
-    def _run(self) -> None:
-        due, self._due, self._scheduled = self._due, {}, False
+    def run(self) -> None:
+        due, self._due, self.will_run = self._due, {}, False
         for endpoint in due:
             try:
                 endpoint.flush()
@@ -96,14 +91,18 @@ class Endpoint(asyncio.Protocol):
         self.heard = True
         if not self.http2.greeted:
             self.loop.call_soon(self.changed.fire)
-        if self.http2.receive(data) and not self._catching_up:
-            assert self._transport
-            self._catching_up = True
-            self._transport.pause_reading()
-            self.loop.call_soon(self._catch_up)
+        self._flusher.will_run = True
+        try:
+            if self.http2.receive(data) and not self._catching_up:
+                assert self._transport
+                self._catching_up = True
+                self._transport.pause_reading()
+                self.loop.call_soon(self._catch_up)
+        except Exception:
+            self.crash()
         if self.http2.leaving:
             self._wake()
-        self._flusher.schedule()
+        self._flusher.run()
 
     def pause_writing(self) -> None:
         self._paused = True

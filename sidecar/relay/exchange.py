@@ -1,17 +1,19 @@
 """One unary ModelInfer from a client: its upload, its call to the service, and its reply."""
 
 import asyncio
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from grpc import StatusCode
 
 from mesh import humanize
 from mesh.traffic.shares import Shares
-from sidecar.base.log import log
-from sidecar.calls.call import SMALL_BYTES, Call
+from sidecar.calls.call import SMALL_BYTES
 from sidecar.calls.errors import CallError, Full
+from sidecar.calls.outcomes import InTask, Work, as_call_error
 from sidecar.front.entry import STALL_S, Admission, Entry, no_room
+from sidecar.front.streams import OpenSession
 from sidecar.http2.frames import Code
 from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Reset, Stream
@@ -27,6 +29,7 @@ class RelayContext:
 
     loop: asyncio.AbstractEventLoop
     entry: Entry
+    open_session: OpenSession
     replies: Shares  # The bytes that have yet to leave, by connection.
 
 
@@ -42,19 +45,15 @@ class Exchange(Handler):
         "_reply_bytes",
         "_stalled_s",
         "_stream",
-        "_task",
+        "_work",
     )
 
     def __init__(self, context: RelayContext, stream: Stream, opening: Opening, peer: str) -> None:
-        self._context, self._stream = context, stream
-        (metadata, authorization, hop, forget_age_s), timeout_s, self._encoded = opening
-        deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        self._call = Call(
-            messages.METHOD, b"", metadata, authorization, hop, forget_age_s, deadline, peer
-        )
+        self._context, self._stream, self._encoded = context, stream, opening.encoded
+        self._call = opening.call(peer)
         self._admission: Admission | None = None  # From the headers until the answer.
         self._parts: list[bytes] = []
-        self._task: asyncio.Task[None] | None = None
+        self._work: Work | None = None
         self._received_bytes = self._reply_bytes = 0
         self._declared_bytes: int | None = None
         self._stalled_s = 0.0
@@ -79,26 +78,40 @@ class Exchange(Handler):
                 self._begin(admission)
             elif self._received_bytes > admission.upload_bytes:
                 self._make_room(admission)
-        except CallError as error:
+        except Exception as error:
+            self._fail(as_call_error(error))
+
+    def answered(self, reply: bytes) -> None:
+        self._call.payload = b""
+        if self._context.entry.shutdown.holding:
+            self._when_released(partial(self._reply, reply))
+        else:
+            self._reply(reply)
+
+    def failed(self, error: CallError) -> None:
+        if self._context.entry.shutdown.holding:
+            self._when_released(partial(self._fail, error))
+        else:
             self._fail(error)
 
     def on_sent(self, size_bytes: int) -> None:
         self._stalled_s = 0.0
 
     def on_close(self, reset: Reset | None) -> None:
-        if self._task:
-            self._task.cancel()
-            self._task = None  # Its traceback would lead back here, and keep the payload.
+        if work := self._work:
+            self._work = None
+            work.cancel()
         if self._admission:
             self._admission.close(asyncio.CancelledError())
             self._parts.clear()
+            self._call.payload = b""
         if self._reply_bytes:
             self._context.replies.give_back(self._call.peer, self._reply_bytes)
 
     def tick(self, now: float, elapsed_s: float) -> None:
         """Clients keep their own deadlines, and reset the stream. This is for those that don't."""
         late = self._call.deadline is not None and now >= self._call.deadline
-        self._stalled_s = 0.0 if self._task else self._stalled_s + elapsed_s
+        self._stalled_s = 0.0 if self._work else self._stalled_s + elapsed_s
         if late and not self._reply_bytes:
             self._fail(CallError(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded"))
         elif late or self._stalled_s > STALL_S:
@@ -122,45 +135,35 @@ class Exchange(Handler):
         message = messages.unframed(self._parts, self._encoded)
         if replies.total and replies.held(self._call.peer) > max(replies.limit - replies.total, 0):
             raise _unread(replies)
-        if not compressed:
-            admission.received(message)
-        answering = self._answer(admission, message if compressed else None)
-        self._task = asyncio.Task(answering, loop=self._context.loop, name="ModelInfer")
-
-    async def _answer(self, admission: Admission, compressed: bytes | None) -> None:
-        outcome: bytes | CallError
-        try:
-            if compressed is not None:
-                admission.received(await admission.inflate(compressed))
-                compressed = None
-            outcome = await admission.begin()
-        except CallError as error:
-            outcome = error.with_traceback(None)  # Its frames hold the payload.
-        except Exception:
-            log.exception("a request has failed in the sidecar")
-            outcome = CallError(StatusCode.INTERNAL, "the sidecar has failed; its log says why")
-        self._call.payload, shutdown = b"", self._context.entry.shutdown
-        if shutdown.holding:
-            await shutdown.replies_released(self._call)
-        self._task = None
-        if isinstance(outcome, bytes):
-            self._reply(admission, outcome)
+        if compressed:
+            self._work = InTask(admission.inflate(message), self._start, self._fail)
         else:
-            self._fail(outcome)
+            self._start(message)
 
-    def _reply(self, admission: Admission, reply: bytes) -> None:
-        stream, replies, peer = self._stream, self._context.replies, self._call.peer
-        if replies.total >= replies.limit and replies.held(peer):
+    def _start(self, message: bytes) -> None:
+        assert self._admission
+        self._admission.received(message)
+        self._work = self._admission.begin(self)
+
+    def _when_released(self, then: Callable[[], None]) -> None:
+        released = self._context.entry.shutdown.replies_released(self._call)
+        self._work = InTask(released, lambda _: then(), self._fail)
+
+    def _reply(self, reply: bytes) -> None:
+        stream, replies, call = self._stream, self._context.replies, self._call
+        if replies.total >= replies.limit and replies.held(call.peer):
             details = f"it ran, but {_unread(replies).details}"
             self._fail(CallError(StatusCode.RESOURCE_EXHAUSTED, details))
             return
-        self._admission = None
+        admission, self._admission, self._work = self._admission, None, None
+        assert admission
         admission.close()
+        ok = REPLY_OK if call.load is None or not call.hop else messages.ok_with_load(call.load)
         body = PREFIX.pack(0, len(reply)), reply
-        stream.send_whole(REPLY_HEAD, body, PREFIX_BYTES + len(reply), REPLY_OK)
+        stream.send_whole(REPLY_HEAD, body, PREFIX_BYTES + len(reply), ok)
         if stream.queued_bytes:
             self._reply_bytes = stream.queued_bytes
-            replies.take(peer, self._reply_bytes)
+            replies.take(call.peer, self._reply_bytes)
 
     def _fail(self, error: CallError) -> None:
         if self._admission:

@@ -13,10 +13,12 @@ from sidecar.base.concurrency import Pulse, in_slices
 from sidecar.base.listening import Acceptor, FileCeiling
 from sidecar.calls import caller
 from sidecar.front.entry import STALL_S, Entry
+from sidecar.front.streams import OpenSession
 from sidecar.http2.connection import ConnectionLimits
 from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Stream
 from sidecar.relay import messages
+from sidecar.relay.client_stream import ClientStream
 from sidecar.relay.endpoint import Endpoint, Flusher
 from sidecar.relay.exchange import Exchange, RelayContext
 from sidecar.relay.pipe import Pipes
@@ -32,13 +34,16 @@ class Listener:
     def __init__(
         self,
         entry: Entry,
+        open_session: OpenSession,
         callers: caller.Callers,
         flusher: Flusher,
         ceiling: FileCeiling,
         max_age_s: float,
     ) -> None:
         self.callers, self.flusher, self._ceiling = callers, flusher, ceiling
-        self.context = RelayContext(asyncio.get_running_loop(), entry, Shares(entry.uploads.limit))
+        self.context = RelayContext(
+            asyncio.get_running_loop(), entry, open_session, Shares(entry.uploads.limit)
+        )
         self._age_s = max_age_s or math.inf
         self._acceptor: Acceptor | None = None
         self._clients: set[_Client] = set()
@@ -46,7 +51,7 @@ class Listener:
         self._stopping = False
 
     def open(self, address: Address, inner: Address, tls: SSLContext | None) -> None:
-        """Every call but ModelInfer goes to the grpcio server at `inner`."""
+        """Every call but inference goes to the grpcio server at `inner`."""
 
         def client() -> _Client:
             pipes = Pipes(inner, self.callers, self.flusher, self._ceiling)
@@ -122,7 +127,7 @@ class _Client(Endpoint):
         http2.flood_budget.let_pass(_TICK_S)
         self._pipes.tick()
         for handler in [stream.handler for stream in http2.streams.values()]:
-            if isinstance(handler, Exchange):
+            if isinstance(handler, Exchange | ClientStream):
                 handler.tick(now, _TICK_S)
 
         self._unread_s = self._unread_s + _TICK_S if self._paused else 0.0
@@ -149,9 +154,10 @@ class _Client(Endpoint):
     def _accept(self, stream: Stream, headers: Headers) -> Handler:
         if headers is not self._headers:  # Most clients send the same with every request.
             self._headers, self._opening = headers, messages.opening_of(headers)
-        if self._opening:
-            return Exchange(self._context, stream, self._opening, self._peer)
-        return self._pipes.open(stream, headers, self._peer)
+        if self._opening is None:
+            return self._pipes.open(stream, headers, self._peer)
+        kind = Exchange if self._opening.method == messages.METHOD else ClientStream
+        return kind(self._context, stream, self._opening, self._peer)
 
     def _hang_up(self, transport: asyncio.Transport) -> None:
         if transport.can_write_eof():  # Not under TLS.

@@ -3,6 +3,7 @@
 import binascii
 import math
 import re
+import time
 from base64 import b64decode, b64encode
 from functools import lru_cache
 from struct import Struct
@@ -11,22 +12,24 @@ from urllib.parse import unquote
 
 from grpc import StatusCode
 
-from sidecar.calls.call import SERVICE
+from sidecar.calls.call import SERVICE, Call
 from sidecar.calls.compression import ENCODINGS
-from sidecar.calls.envelope import Envelope, Metadata, envelope_of
+from sidecar.calls.envelope import LOAD, Envelope, Metadata, envelope_of
 from sidecar.calls.errors import CallError
 from sidecar.http2.headers import Headers, encode
 
-METHOD = "ModelInfer"
+METHOD, STREAM_METHOD = "ModelInfer", "ModelStreamInfer"
 PREFIX = Struct(">BI")  # Whether a message is compressed, and its size.
 PREFIX_BYTES = PREFIX.size
 MORE_FOLLOWS = "a unary call has one message, and more follows it"
 
-_PATH = f"/{SERVICE}/{METHOD}".encode()
+_PATHS = {method: f"/{SERVICE}/{method}".encode() for method in (METHOD, STREAM_METHOD)}
+_METHODS = {path: method for method, path in _PATHS.items()}
 _CONTENT_TYPE = (b"content-type", b"application/grpc")
 _REPLY = ((b":status", b"200"), _CONTENT_TYPE)
 REPLY_HEAD = encode(_REPLY)
 REPLY_OK = encode([(b"grpc-status", b"0")])
+LOAD_HEADER = LOAD.encode()
 
 _METADATA_BYTES = 8192  # What gRPC's own servers take. Each header counts 32 more than its text.
 _NAME = re.compile(rb":?[0-9a-z_.\-]+")
@@ -38,9 +41,14 @@ _CODES = {b"%d" % code.value[0]: code for code in StatusCode}
 
 
 class Opening(NamedTuple):
+    method: str
     envelope: Envelope
     timeout_s: float | None
-    encoded: bool  # Its message may be compressed.
+    encoded: bool  # Its messages may be compressed.
+
+    def call(self, peer: str) -> Call:
+        deadline = None if self.timeout_s is None else time.monotonic() + self.timeout_s
+        return Call(self.method, b"", *self.envelope, deadline, peer)
 
 
 def unframed(parts: list[bytes], encoded: bool = False) -> bytes:
@@ -64,12 +72,12 @@ def unframed(parts: list[bytes], encoded: bool = False) -> bytes:
 
 @lru_cache(maxsize=256)
 def opening_of(headers: Headers) -> Opening | None:
-    """None unless this is a well-formed ModelInfer. Anything else is for grpcio to judge."""
+    """None unless this is a well-formed inference. Anything else is for grpcio to judge."""
     found = dict(headers)
     timeout = _TIMEOUT.fullmatch(found.get(b"grpc-timeout", b""))
     encoding = found.get(b"grpc-encoding", b"identity").decode("latin-1")
     plain = (
-        found.get(b":path") == _PATH
+        found.get(b":path") in _METHODS
         and found.get(b":method") == b"POST"
         and found.get(b"content-type") in (b"application/grpc", b"application/grpc+proto")
         and encoding in ("identity", *ENCODINGS)
@@ -84,17 +92,19 @@ def opening_of(headers: Headers) -> Opening | None:
     except binascii.Error:
         return None
     timeout_s = int(timeout[1]) * _UNITS_S[timeout[2]] if timeout else None
-    return Opening(envelope, timeout_s, encoding in ENCODINGS)
+    return Opening(_METHODS[found[b":path"]], envelope, timeout_s, encoding in ENCODINGS)
 
 
 @lru_cache(maxsize=256)
-def request_head(address: str, secure: bool, metadata: Metadata, timeout_ms: int) -> bytes:
+def request_head(
+    address: str, secure: bool, metadata: Metadata, timeout_ms: int, method: str = METHOD
+) -> bytes:
     seconds = min(math.ceil(timeout_ms / 1000), 99_999_999)  # A timeout has eight digits at most.
     timeout = b"%dm" % timeout_ms if timeout_ms < 100_000 else b"%dS" % seconds
     headers = [
         (b":method", b"POST"),
         (b":scheme", b"https" if secure else b"http"),
-        (b":path", _PATH),
+        (b":path", _PATHS[method]),
         (b":authority", address.encode()),
         _CONTENT_TYPE,
         (b"te", b"trailers"),
@@ -117,9 +127,18 @@ def rounded_ms(timeout_s: float | None) -> int:
 
 def error_head(error: CallError, for_peer: bool) -> bytes:
     """A whole reply: headers and trailers in one block."""
+    return REPLY_HEAD + error_trailers(error, for_peer)
+
+
+def error_trailers(error: CallError, for_peer: bool) -> bytes:
     text = _ESCAPED.sub(lambda match: b"%%%02X" % match[0][0], error.brief().encode())
     status = (b"grpc-status", b"%d" % error.code.value[0]), (b"grpc-message", text)
-    return encode([*_REPLY, *status, *_written(error.trailers() if for_peer else ())])
+    return encode([*status, *_written(error.trailers() if for_peer else ())])
+
+
+@lru_cache(maxsize=1024)
+def ok_with_load(load: int) -> bytes:
+    return REPLY_OK + encode([(LOAD_HEADER, b"%d" % load)])
 
 
 def status_of(trailers: Headers) -> tuple[StatusCode | None, str, dict[str, str]]:

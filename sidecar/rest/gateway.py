@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from aiohttp import web
@@ -12,6 +13,7 @@ from tritonclient.grpc import service_pb2 as pb
 from sidecar.calls import caller
 from sidecar.calls.call import SMALL_BYTES, Call
 from sidecar.calls.errors import CallError
+from sidecar.calls.outcomes import awaited
 from sidecar.front.entry import Admission, Entry
 from sidecar.rest import errors, headers
 
@@ -45,7 +47,9 @@ class Gateway:
         call = replace(
             self.admission.call, method="ModelConfig", payload=payload, held_bytes=body_bytes
         )
-        return pb.ModelConfigResponse.FromString(await self._entry.serve(call)).config
+        return pb.ModelConfigResponse.FromString(
+            await awaited(partial(self._entry.start, call))
+        ).config
 
 
 class Route(NamedTuple):

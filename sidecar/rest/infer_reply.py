@@ -4,6 +4,7 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2 as pb
 
+from sidecar.calls.replies import value_of
 from sidecar.rest import documents, tensors
 from sidecar.rest.documents import Document
 from sidecar.rest.infer_request import OutputFormats
@@ -22,7 +23,7 @@ def render(reply: bytes, formats: OutputFormats) -> tuple[bytes, int]:
     head: Document = {"id": message.id} if message.id else {}
     head |= {"model_name": message.model_name, "model_version": message.model_version}
     if message.parameters:
-        head["parameters"] = {key: _value(message.parameters[key]) for key in message.parameters}
+        head["parameters"] = {key: value_of(message.parameters[key]) for key in message.parameters}
     text = _extended(head, "outputs", b"[%b]" % b",".join(outputs))
     return b"".join((text, *binary)), len(text)
 
@@ -37,8 +38,3 @@ def _output(tensor: Any, raw: bytes, formats: OutputFormats) -> bytes:
 def _extended(document: Document, key: str, value: bytes) -> bytes:
     """An object with one more member, whose value is JSON already."""
     return b'%b,"%b":%b}' % (documents.dump(document)[:-1], key.encode(), value)
-
-
-def _value(parameter: Any) -> object:
-    kind = parameter.WhichOneof("parameter_choice")
-    return getattr(parameter, kind) if kind else None

@@ -52,6 +52,7 @@ class Folder:
     config: model_config_pb2.ModelConfig | None = None
     flaw: str = ""  # Why it cannot be used. It still has a digest, which changes with the cure.
     engine: Engine | None = None  # From a file other than the config.
+    adapters: tuple[str, ...] = ()
     plain: bool = False  # No model, but files beside one. A lone file has the name "" in `tree`.
     rearranged: bool = False  # Its files are not where its store has them.
 
@@ -101,9 +102,20 @@ def described(folder: Folder, model: str) -> Part:
         )
     size_bytes = max(sum((held[None] | held[version]).values()) for version in versions)
     part = Part(
-        folder.name or model, folder.role, folder.digest, backend, size_bytes, engine=folder.engine
+        folder.name or model,
+        folder.role,
+        folder.digest,
+        backend,
+        size_bytes,
+        engine=folder.engine,
+        adapters=folder.adapters,
     )
     return replace(config.as_loaded(part, settings, len(versions)), version_numbers=tuple(versions))
+
+
+def check_chat_template(main: Folder, name: str) -> None:
+    if name and name not in main.tree.files:
+        raise SourceError(f"the chat_template {name} is not in {main.url}. Add it.", lasting=True)
 
 
 def _versions(folder: Folder, settings: model_config_pb2.ModelConfig, backend: str) -> list[int]:

@@ -17,7 +17,7 @@ from sidecar.storage.collect import Borrow, collected
 from sidecar.storage.errors import SourceError, changed, explained
 from sidecar.storage.fence import Fenced
 from sidecar.storage.files import BLOCK_BYTES, MAX_DEPTH, File, Store, too_deep
-from sidecar.storage.layout import Folder
+from sidecar.storage.layout import Folder, check_chat_template
 from sidecar.storage.manifest import Manifest
 from sidecar.storage.parts import parts_of, with_schema
 from sidecar.storage.sources import Location, child_source, located
@@ -120,6 +120,7 @@ class Storage:
             store, intake = source.store, intake if found.archive else None
             async with self._folders(model, source, recipe, found, not intake) as (every, root):
                 main, *others = await parts_of(model, every, partial(_read, store, root))
+                check_chat_template(every[0], recipe.chat_template)
                 is_new = main.needs_upgrade or source.is_new
                 parts = (replace(main, needs_upgrade=is_new, commit=source.commit), *others)
                 if intake is None:

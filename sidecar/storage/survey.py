@@ -156,20 +156,29 @@ async def opened(
         return replace(folder, flaw=f"{where}, {error}. Correct the file.")
     folder = replace(folder, config=settings)
     versions = config.loaded_versions(settings, tree.versions())
-    if settings.backend == "vllm" and versions:
-        return await _with_engine(folder, f"{versions[-1]}/{vllm.FILE_NAME}", read)
-    return folder
+    return await _with_engine(folder, versions[-1], read) if versions else folder
 
 
 async def _with_engine(
-    folder: Folder, name: str, read: Callable[[File], Awaitable[bytes]]
+    folder: Folder, version: int, read: Callable[[File], Awaitable[bytes]]
 ) -> Folder:
-    file = folder.tree.files.get(name)
-    small = file is not None and file.size_bytes <= BLOCK_BYTES  # An archive's others are hollow.
+    """What vLLM's files say. A Python model with vLLM's tensors can name adapters as it does."""
+
+    async def content(name: str) -> bytes:
+        file = folder.tree.files.get(name)
+        # An archive's larger files are hollow.
+        return await read(file) if file and file.size_bytes <= BLOCK_BYTES else b"{}"
+
+    assert folder.config is not None
+    is_vllm = folder.config.backend == "vllm"
     try:
-        return replace(folder, engine=vllm.engine(await read(file) if file and small else b"{}"))
+        name = f"{version}/{vllm.FILE_NAME}"
+        engine = vllm.engine(await content(name)) if is_vllm else None
+        name = f"{version}/{vllm.ADAPTERS_FILE_NAME}"
+        return replace(folder, engine=engine, adapters=vllm.adapters(await content(name)))
     except ValueError as error:
-        return replace(folder, flaw=f"{folder.url}/{name}, {error}. Correct the file.")
+        flaw = f"{folder.url}/{name}, {error}. Correct the file."
+        return replace(folder, flaw=flaw) if is_vllm else folder
 
 
 async def _main(store: Store, path: str, config_name: str) -> Folder | File:

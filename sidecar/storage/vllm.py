@@ -1,15 +1,19 @@
-"""What a vLLM model's `model.json` says of the GPUs that it takes."""
+"""What a vLLM model's files say of the GPUs that it takes, and of its adapters."""
 
 from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, StringConstraints, TypeAdapter, ValidationError
 
 from mesh.state import Engine
 from sidecar.storage.schema import first_flaw
 
-FILE_NAME = "model.json"
+FILE_NAME, ADAPTERS_FILE_NAME = "model.json", "multi_lora.json"
 
 _Count = Annotated[int, Field(ge=1, le=1024)]
+# Their names are kept in the model's status.
+_ADAPTERS = TypeAdapter(
+    Annotated[dict[Annotated[str, StringConstraints(max_length=128)], str], Field(max_length=1024)]
+)
 
 
 class _Arguments(BaseModel):
@@ -31,3 +35,11 @@ def engine(content: bytes) -> Engine:
         raise ValueError(f"its parallel sizes come to {width} GPUs")
     share, batch = said.gpu_memory_utilization or 0.0, said.max_num_seqs or 0
     return Engine(tuple(range(width)), width, share, batch)
+
+
+def adapters(content: bytes) -> tuple[str, ...]:
+    """Raises ValueError, with the cause."""
+    try:
+        return tuple(sorted(_ADAPTERS.validate_json(content)))
+    except ValidationError as error:
+        raise ValueError(first_flaw(error)) from None

@@ -124,6 +124,7 @@ def as_loaded(part: Part, config: model_config_pb2.ModelConfig, versions: int) -
         batch=max(config.max_batch_size, 1) if batches else 1,
         sequence_idle_s=idle_s,
         decoupled=config.model_transaction_policy.decoupled,
+        takes_text=backend == "vllm" or any(each.name == "text_input" for each in config.input),
     )
 
 

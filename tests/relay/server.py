@@ -72,7 +72,7 @@ async def serving(port=0, max_age_s=0):
     service.inner = Address(HOST, inner.add_insecure_port(f"{HOST}:0"))
     service.address = Address(HOST, port or free_port())
     entry, ceiling = entry_to(service.call, MESSAGE_BYTES, LIMIT_BYTES), FileCeiling(file_limit())
-    service.listener = Listener(entry, service.callers, Flusher(), ceiling, max_age_s)
+    service.listener = Listener(entry, None, service.callers, Flusher(), ceiling, max_age_s)
     await inner.start()
     service.listener.open(service.address, service.inner, None)
     ticking = asyncio.create_task(service.listener.run())

@@ -108,8 +108,8 @@ class Front:
             call.on_end(outcome)
         if effect and (isinstance(effect, Wait) or effect.demand):
             self._use(model)
-        if self.node.in_flight:
-            raise AssertionError(f"{self.host.id} still counts {self.node.in_flight} in flight")
+        if self.node.loads.own:
+            raise AssertionError(f"{self.host.id} still counts {self.node.loads.own} in flight")
         return outcome
 
     def _offer(self, call, holder):

@@ -1,5 +1,6 @@
 """The real entry pipeline, in front of any function that answers calls."""
 
+from sidecar.calls.outcomes import InTask
 from sidecar.calls.rights import Rights
 from sidecar.front.counting import RequestCounter
 from sidecar.front.entry import Entry
@@ -12,7 +13,7 @@ def entry_to(serve, message_bytes, limit_bytes):
     view = View()
     view.synced = True
     return Entry(
-        serve,
+        lambda call, receiver: InTask(serve(call), receiver.answered, receiver.failed),
         view,
         Rights(),
         RequestCounter(view),

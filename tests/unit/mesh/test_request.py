@@ -28,11 +28,11 @@ def request(node, **head):
 
 def test_it_counts_as_in_flight_at_the_copy_that_has_it_and_nowhere_once_it_ends(node):
     life = request(node)
-    assert (life.start(0), node.in_flight) == (A, {("m", "a"): 1})
-    assert (life.refused("gone", True, (), 0), node.in_flight) == (B, {("m", "b"): 1})
+    assert (life.start(0), node.loads.own) == (A, {("m", "a"): 1})
+    assert (life.refused("gone", True, (), 0), node.loads.own) == (B, {("m", "b"): 1})
     life.end()
     life.end()
-    assert node.in_flight == {}
+    assert node.loads.own == {}
 
 
 def test_a_refusal_adds_the_copies_that_it_names_once(node):

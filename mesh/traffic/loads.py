@@ -1,0 +1,41 @@
+"""How busy each copy is, as one entry node knows it: its own requests, and those of others."""
+
+from collections.abc import Callable, Sequence
+
+from mesh.traffic.routing import Holder
+
+_SHORTEST_S = 0.05
+_REPORTS_KEPT = 65_536
+
+
+class Loads:
+    def __init__(self, here: str, load_here: Callable[[str], int] | None = None) -> None:
+        """`load_here` gives the requests that this node's copy of a model has, from all nodes."""
+        self.own: dict[tuple[str, str], int] = {}  # In flight from here, by model and node.
+        self._here, self._load_here = here, load_here
+        self._reports: dict[tuple[str, str], tuple[int, float]] = {}  # Others' load, until when.
+
+    def report(self, key: tuple[str, str], others: int, now: float, took_s: float) -> None:
+        """A reply has said that its copy has so many requests besides the one that it answers.
+        Load lasts about as long as a request does, and the report is believed for that long."""
+        if len(self._reports) >= _REPORTS_KEPT:
+            self._reports.clear()
+        of_other_nodes = max(others + 1 - self.own.get(key, 0), 0)
+        self._reports[key] = of_other_nodes, now + max(took_s, _SHORTEST_S)
+
+    def of(self, model: str, holders: Sequence[Holder], now: float) -> list[float]:
+        """A copy of which nothing is known is taken to be as popular as the rest."""
+        owns, reported = [], []
+        for holder in holders:
+            key = model, holder.node
+            owns.append(own := self.own.get(key, 0))
+            if holder.node == self._here and self._load_here:
+                reported.append(max(self._load_here(model) - own, 0))
+            elif (report := self._reports.get(key)) and (own or now < report[1]):
+                reported.append(report[0])
+            else:
+                reported.append(-1)
+        known = [others for others in reported if others >= 0]
+        usual = sum(known) / len(known) if known else 0
+        pairs = zip(owns, reported, strict=True)
+        return [own + (others if others >= 0 else usual) for own, others in pairs]

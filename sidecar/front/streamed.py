@@ -1,0 +1,219 @@
+"""One request whose replies come on a lane: from a client's stream, or from an HTTP route."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from grpc import StatusCode
+from tritonclient.grpc import service_pb2 as pb
+
+from mesh.traffic.routing import Holder
+from sidecar.calls import requests, wire
+from sidecar.calls.envelope import LAST, LOAD
+from sidecar.calls.errors import CallError
+from sidecar.calls.outcomes import Receiver, Work
+from sidecar.calls.replies import Reply
+from sidecar.front.counting import TokenTimes
+from sidecar.front.delivery import Delivery
+from sidecar.front.entry import Admission
+from sidecar.front.host import LocalCall
+from sidecar.front.lanes import Lanes, unwrapped
+from sidecar.front.limits import Claim
+from sidecar.front.router import Router
+from sidecar.triton.names import for_client
+
+EMPTY_FINAL = "triton_enable_empty_final_response"
+# Without that last, empty reply there is no telling when a decoupled model is done.
+ASK_FOR_EMPTY_FINAL = pb.ModelInferRequest(
+    parameters={EMPTY_FINAL: pb.InferParameter(bool_param=True)}
+).SerializeToString()
+
+
+class ModelError(CallError):
+    """A model's own error, as its request's last reply. That has no code in a stream."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(StatusCode.UNKNOWN, reply.error)
+        self.reply = reply
+
+
+class StreamedRequest(Delivery):
+    """Its replies go to `write`, and then its receiver is told. An error that ends it is not
+    written: the receiver gets it."""
+
+    __slots__ = (
+        "_admission",
+        "_joining",
+        "_replied_at",
+        "_replies",
+        "_times",
+        "decoupled",
+        "hides_empty_final",
+        "id",
+        "lanes",
+        "on_sent",
+        "write",
+    )
+
+    def __init__(
+        self,
+        router: Router,
+        admission: Admission,
+        model: str,
+        claim: Claim,
+        receiver: Receiver,
+        lanes: Lanes,
+        write: Callable[[bytes], None],
+    ) -> None:
+        super().__init__(router, admission.call, model, claim, receiver)
+        self._admission, self.lanes, self.write = admission, lanes, write
+        self.id = ""
+        self.decoupled = False
+        self.hides_empty_final = False  # The mesh asked for it, and the caller did not.
+        self.on_sent: Callable[[], None] | None = None
+        self._joining = False
+        self._replies, self._replied_at = 0, 0.0
+        self._times: TokenTimes | None = None
+
+    def start(self) -> None:
+        """Raises `CallError`."""
+        router, call, busy = self.router, self.call, self.lanes.busy(self.model)
+        given_id = unwrapped(self.id) if call.hop else self.id
+        having = next((lane for lane in busy if lane.has(given_id)), None) if given_id else None
+        if having and self.decoupled and requests.is_stop(call.payload):
+            self._joining = True
+            self.send_to(having.holder)
+        elif call.hop:
+            self.send_to(Holder(router.node_id, "", call.hop))
+        else:
+            # Staying with one copy while it has work keeps a model's requests in order.
+            self.route(router.request(call, self.model, [lane.holder for lane in busy]))
+
+    def sent(self) -> None:
+        if self.on_sent:
+            self.on_sent()
+
+    def replied(self, reply: Reply) -> bool:
+        first = not self._replies
+        self._take(reply, reports_load=first)
+        return not (first or reply.error)  # The first may carry a load that no other does.
+
+    def replied_again(self, message: bytes) -> None:
+        if self._times:
+            before, self._replied_at = self._replied_at, monotonic()
+            self._times.between.observe(self._replied_at - before)
+        self.write(message)
+
+    def may_have_replied(self) -> None:
+        if self._request and self.decoupled:
+            self._request.replied()
+
+    def finished(self, reply: Reply) -> None:
+        if reply.error:
+            self.failed(ModelError(reply))
+        else:
+            self.take_last(reply)
+            self.answered(b"")
+
+    def take_last(self, reply: Reply) -> None:
+        if self.hides_empty_final and not reply.tensors:
+            route = self.router.routes.get(self.model)  # It may have learnt more since.
+            if self.decoupled or (route and route.decoupled):
+                self._note_load(reply)
+                return
+        self.mark_last(reply)
+        self._take(reply, reports_load=True)
+
+    def mark_last(self, reply: Reply) -> None:
+        reply.take(LAST)
+        if self.call.hop:
+            reply.head.id = self.id
+            if not reply.final:
+                reply.head.parameters[LAST].bool_param = True
+
+    def _take(self, reply: Reply, reports_load: bool) -> None:
+        call = self.call
+        if call.hop:
+            reply.head.id = self.id
+            if reports_load and call.wants_load and call.load is not None:
+                reply.head.parameters[LOAD].int64_param = call.load
+        else:
+            if self._request:
+                self._request.replied()
+            if reports_load:
+                self._note_load(reply)
+            if self.decoupled and reply.tensors:
+                self._time()
+        self._replies += 1
+        if reply.error:
+            self._admission.count(CallError(StatusCode.UNKNOWN, reply.error))
+        self.write(reply.encoded())
+
+    def _note_load(self, reply: Reply) -> None:
+        load = reply.take(LOAD)
+        if self._request and type(load) is int:
+            self._request.load_reported(load, monotonic())
+
+    def _time(self) -> None:
+        before, self._replied_at = self._replied_at, monotonic()
+        if self._times:
+            self._times.between.observe(self._replied_at - before)
+        else:
+            self._times = self.router.counter.token_times(self.model)
+            self._times.first.observe(self._replied_at - self._admission.started_at)
+
+    def _offer(self, holder: Holder) -> Work:
+        if holder.node == self.router.node_id:
+            return _OnLocalLane(self, holder).start(self._joining)
+        return self.lanes.to(self.model, holder, local=False).send(self.call, b"", self.id, self)
+
+
+class _OnLocalLane(LocalCall):
+    """Stands between the lane and the request: it holds the copy, and puts names right."""
+
+    __slots__ = ("_holder", "_streamed")
+
+    def __init__(self, streamed: StreamedRequest, holder: Holder) -> None:
+        super().__init__(
+            streamed.router.host, streamed.call, streamed.model, holder.revision, streamed
+        )
+        self._streamed, self._holder = streamed, holder
+
+    def sent(self) -> None:
+        self._streamed.sent()
+
+    def replied(self, reply: Reply) -> bool:
+        self._rename(reply)
+        reply.error = reply.error and for_client(reply.error, self._model, self._revision)
+        return self._streamed.replied(reply)
+
+    def replied_again(self, message: bytes) -> None:
+        self._copy.replied()
+        self._streamed.replied_again(message)
+
+    def may_have_replied(self) -> None:
+        if self._copy.decoupled:
+            self._streamed.may_have_replied()
+
+    def finished(self, reply: Reply) -> None:
+        self._rename(reply)
+        if reply.error:
+            self.failed(ModelError(reply))
+        else:
+            self._work = None
+            self._copy.end()
+            self._streamed.finished(reply)
+
+    def _rename(self, reply: Reply) -> None:
+        self._call.load = self._copy.others
+        if reply.head.model_name:
+            reply.head.model_name = self._model
+        if not reply.error:
+            self._copy.replied()
+
+    def _send(self) -> Work:
+        streamed, suffix = self._streamed, self._copy.names[0]
+        given_id = unwrapped(streamed.id) if self._call.hop else streamed.id
+        if given_id != streamed.id:
+            suffix += wire.field(requests.ID, given_id.encode())
+        lane = streamed.lanes.to(self._model, self._holder, local=True)
+        return lane.send(self._call, suffix, given_id, self, not self._copy.decoupled)
