@@ -14,7 +14,7 @@ import structlog
 from aiohttp.web import AppRunner
 
 from mesh.state import Memory, Node, Phase
-from sidecar import page, rest
+from sidecar import openai, page, rest
 from sidecar.admin.doctor import Doctor
 from sidecar.admin.repository_api import RepositoryApi
 from sidecar.admin.service import Admin
@@ -30,6 +30,7 @@ from sidecar.calls.caller import Callers
 from sidecar.etcd.client import Etcd
 from sidecar.front.counting import RequestCounter
 from sidecar.front.entry import Entry
+from sidecar.front.generations import Generations
 from sidecar.front.host import Host
 from sidecar.front.limits import RequestLimits
 from sidecar.front.links import Link, Peers
@@ -54,6 +55,7 @@ from sidecar.node.restarter import Restarter
 from sidecar.node.serving import Serving
 from sidecar.node.stall_watch import StallWatch
 from sidecar.node.watchdog import Watchdog
+from sidecar.openai.templates import Templates
 from sidecar.planning import Planning
 from sidecar.probes import endpoints
 from sidecar.probes.gauges import Gauges
@@ -66,6 +68,8 @@ from sidecar.records.writer import Writer
 from sidecar.relay.endpoint import Flusher
 from sidecar.relay.link import RelayLink
 from sidecar.relay.listener import Listener
+from sidecar.rest.bodies import Bodies
+from sidecar.rest.generate import Generate
 from sidecar.settings import Settings, Transport
 from sidecar.storage import Storage
 from sidecar.triton.control import Triton
@@ -123,6 +127,7 @@ class Sidecar:
             for runner, acceptor in self._acceptors.items():
                 acceptor.close()
                 await runner.cleanup()
+            self._templates.close()
             for client in (self._triton_link, self._triton, self._etcd):
                 await client.close()
         return 130 if self._impatient else 0
@@ -276,7 +281,11 @@ class Sidecar:
             limits.message_bytes,
             age_s,
         )
-        self._rest = rest.create(entry)
+        bodies, generations = Bodies(), Generations(self._router, view, entry.shutdown)
+        self._templates = Templates()
+        text_routes = Generate(bodies, generations).routes()
+        text_routes += openai.routes(bodies, generations, self._templates)
+        self._rest = rest.create(entry, bodies, text_routes)
 
         registry = self._metrics.registry
         registry.register(entry.counter)

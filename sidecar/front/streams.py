@@ -24,7 +24,7 @@ from sidecar.front.router import Router
 from sidecar.front.shutdown import cut_off
 from sidecar.front.streamed import ASK_FOR_EMPTY_FINAL, EMPTY_FINAL, ModelError, StreamedRequest
 
-_BACKLOG_BYTES = 64 * 1024
+BACKLOG_BYTES = 64 * 1024
 
 
 class Client(Protocol):
@@ -89,12 +89,12 @@ class Session:
             self.carry_out([])
 
     def backed_up(self) -> None:
-        if not self._lanes.paused and self.client.backlog_bytes > _BACKLOG_BYTES:
+        if not self._lanes.paused and self.client.backlog_bytes > BACKLOG_BYTES:
             self._lanes.pause(True)
 
     def sent(self, size_bytes: int) -> None:
         self._sent_bytes += size_bytes
-        if self._lanes.paused and self.client.backlog_bytes <= _BACKLOG_BYTES:
+        if self._lanes.paused and self.client.backlog_bytes <= BACKLOG_BYTES:
             self._lanes.pause(False)
         if self._unsettled:
             self.carry_out([])

@@ -43,19 +43,33 @@ EXPECTED = (CallError, HttpError, web.HTTPException, UnicodeEncodeError)
 
 def response_to(error: Exception) -> web.Response:
     """For one of the `EXPECTED` errors."""
+    status, text = described(error)
+    return with_status(status, {"error": text})
+
+
+def with_status(status: int, document: object) -> web.Response:
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    return web.json_response(document, status=status, headers=headers)
+
+
+def described(error: Exception) -> tuple[int, str]:
     match error:
         case TooLarge():
-            status, text = 413, error.details
+            return 413, error.details
         case CallError():
-            status, text = _STATUS.get(error.code, 400), error.details
+            return _STATUS.get(error.code, 400), error.details
         case HttpError():
-            status, text = error.status, str(error)
+            return error.status, str(error)
         case web.HTTPException():
-            status, text = error.status, error.reason
-        case _:
-            status, text = 400, "a name or a string in the request is not valid Unicode"
-    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
-    return web.json_response({"error": text}, status=status, headers=headers)
+            return error.status, error.reason
+    return 400, "a name or a string in the request is not valid Unicode"
+
+
+def as_counted(error: Exception) -> CallError:
+    if isinstance(error, CallError):
+        return error
+    code = error.code if isinstance(error, HttpError) else StatusCode.INVALID_ARGUMENT
+    return CallError(code, str(error))
 
 
 @web.middleware

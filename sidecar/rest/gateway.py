@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from aiohttp import web
-from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
 from sidecar.calls import caller
 from sidecar.calls.call import SMALL_BYTES, Call
+from sidecar.calls.envelope import AFFINITY
 from sidecar.calls.errors import CallError
 from sidecar.calls.outcomes import awaited
 from sidecar.front.entry import Admission, Entry
@@ -32,6 +32,12 @@ class Gateway:
         """The model in the path, as the fields of a request about it."""
         path = self.request.match_info
         return {"name": path.get("model", ""), "version": path.get("version", "")}
+
+    async def begin(self, response: web.StreamResponse) -> None:
+        """HTTP/1.1 has no GOAWAY. A client moves only when a reply tells it to."""
+        if self._entry.shutdown.draining() and not response.prepared:
+            response.force_close()
+        await response.prepare(self.request)
 
     async def ask(self, **fields: object) -> Any:
         """Make the route's call with a small message, given as fields and returned parsed."""
@@ -56,43 +62,48 @@ class Route(NamedTuple):
     verb: str
     path: str
     method: str  # The gRPC call that it stands for.
-    respond: Callable[[Gateway], Awaitable[web.Response]]
+    respond: Callable[[Gateway], Awaitable[web.StreamResponse]]
+    response_to: Callable[[Exception], web.Response] = errors.response_to
 
     def served(self, entry: Entry) -> web.RouteDef:
         async def handle(request: web.Request) -> web.StreamResponse:
-            with entry.admit(_call_of(self.method, request)) as admission:
-                try:
-                    response = await self.respond(Gateway(request, entry, admission))
-                    admission.count()
-                except errors.EXPECTED as error:
-                    admission.count(_as_counted(error))
-                    response = errors.response_to(error)
-                if isinstance(response.body, bytes) and len(response.body) > SMALL_BYTES:
-                    admission.hold_reply(len(response.body))
-                # HTTP/1.1 has no GOAWAY. A client moves only when a reply tells it to.
-                if entry.shutdown.draining():
-                    response.force_close()
-                with suppress(ConnectionError):  # The exit waits until the reply has been sent.
-                    await response.prepare(request)
-                    await response.write_eof()
-                return response
+            try:
+                admission = entry.admit(_call_of(self.method, request))
+            except CallError as error:
+                return self.response_to(error)
+            with admission:
+                return await self._answer(Gateway(request, entry, admission))
 
         return web.route(self.verb, self.path, handle)
+
+    async def _answer(self, gateway: Gateway) -> web.StreamResponse:
+        admission = gateway.admission
+        try:
+            response = await self.respond(gateway)
+            admission.count()
+        except errors.EXPECTED as error:
+            admission.count(errors.as_counted(error))
+            response = self.response_to(error)
+        if isinstance(response, web.Response) and (response.content_length or 0) > SMALL_BYTES:
+            admission.hold_reply(response.content_length or 0)
+        with suppress(ConnectionError):  # The exit waits until the reply has been sent.
+            await gateway.begin(response)
+            await response.write_eof()
+        return response
 
 
 def _call_of(method: str, request: web.Request) -> Call:
     address = request.transport and request.transport.get_extra_info("peername")
+    affinity = request.headers.get(AFFINITY)
     return Call(
         method,
         b"",
         headers.forwarded(request.headers.items()),
-        request.headers.get("Authorization", "").encode(errors="replace").decode(),
+        _text(request.headers.get("Authorization", "")),
+        affinity=affinity and _text(affinity),
         peer=caller.address(*address[:2]) if address else "",
     )
 
 
-def _as_counted(error: Exception) -> CallError:
-    if isinstance(error, CallError):
-        return error
-    code = error.code if isinstance(error, errors.HttpError) else StatusCode.INVALID_ARGUMENT
-    return CallError(code, str(error))
+def _text(header: str) -> str:
+    return header.encode(errors="replace").decode()

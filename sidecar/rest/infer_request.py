@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from tritonclient.grpc import model_config_pb2
 from tritonclient.grpc import service_pb2 as pb
 
 from sidecar.calls import wire
@@ -42,7 +41,7 @@ def from_json(name: str, version: str, body: bytes, json_bytes: int) -> tuple[by
     formats = OutputFormats(member(parameters, "binary_data_output", bool, False))
     for key, value in parameters.items():
         if key != "binary_data_output":
-            _set(message.parameters, key, _reserved(key, value))
+            set_parameter(message, key, value)
 
     contents: list[bytes] = []
     for entry in member(document, "inputs", list):
@@ -65,15 +64,14 @@ def from_raw(config: Any, version: str, body: bytes) -> tuple[bytes, OutputForma
             f"{len(config.input)}"
         )
     [declared] = config.input
-    datatype = model_config_pb2.DataType.Name(declared.data_type).removeprefix("TYPE_")
-    shape = [1] * (config.max_batch_size > 0) + list(declared.dims)
+    datatype, shape = tensors.described(config, declared, batch=1)
     if shape.count(-1) > 1:
         raise HttpError(
             f"a body without JSON cannot give the shape of input '{declared.name}', "
             "which varies in more than one dimension"
         )
-    if datatype == "STRING":
-        datatype, body, count = "BYTES", tensors.string(body), 1
+    if datatype == "BYTES":
+        body, count = tensors.string(body), 1
     else:
         count = len(body) // tensors.item_bytes(datatype)
     if -1 in shape:
@@ -81,6 +79,10 @@ def from_raw(config: Any, version: str, body: bytes) -> tuple[bytes, OutputForma
     message = pb.ModelInferRequest(model_name=config.name, model_version=version)
     message.inputs.add(name=declared.name, datatype=datatype, shape=shape)
     return message.SerializeToString() + wire.field(_RAW_INPUT, body), OutputFormats(default=True)
+
+
+def set_parameter(message: Any, key: str, value: object) -> None:
+    _set(message.parameters, key, _reserved(key, value))
 
 
 def _add_input(message: Any, entry: object, binary: memoryview) -> tuple[bytes | None, memoryview]:

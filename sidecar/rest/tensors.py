@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from tritonclient.grpc import model_config_pb2
 
 from sidecar.rest import documents
 from sidecar.rest.errors import BadJson, HttpError
@@ -32,6 +33,13 @@ _READ_AS: dict[str, tuple[set[type], str, str]] = {
     "u": ({int}, "<u8", "64-bit integers that are not negative"),
     "f": ({int, float}, "<f8", "numbers"),
 }
+
+
+def described(config: Any, declared: Any, batch: int = -1) -> tuple[str, list[int]]:
+    """The datatype and the shape of one of a config's inputs."""
+    datatype = model_config_pb2.DataType.Name(declared.data_type).removeprefix("TYPE_")
+    shape = [batch] * (config.max_batch_size > 0) + list(declared.dims)
+    return datatype.replace("STRING", "BYTES"), shape
 
 
 def item_bytes(datatype: str) -> int:
@@ -64,13 +72,21 @@ def to_json(datatype: str, raw: bytes) -> bytes:
             f"sending {datatype} data via JSON is not supported. "
             "Please use the binary data format for output"
         )
+    slices = _slices(datatype, raw)
+    return b"[%b]" % b",".join(documents.dump(values)[1:-1] for values in slices)
+
+
+def first_value(datatype: str, raw: bytes) -> Any:
+    """None if there is none that JSON could hold."""
+    return None if datatype in _BINARY_ONLY else next(_slices(datatype, raw), [None])[0]
+
+
+def _slices(datatype: str, raw: bytes) -> Iterator[list[Any]]:
     if datatype == "BYTES":
         strings = _strings(raw)
-        slices: Iterator[list[Any]] = iter(lambda: list(islice(strings, _SLICE)), [])
-    else:
-        array = np.frombuffer(raw, _LAYOUTS[datatype])
-        slices = (array[at : at + _SLICE].tolist() for at in range(0, len(array), _SLICE))
-    return b"[%b]" % b",".join(documents.dump(values)[1:-1] for values in slices)
+        return iter(lambda: list(islice(strings, _SLICE)), [])
+    array = np.frombuffer(raw, _LAYOUTS[datatype])
+    return (array[at : at + _SLICE].tolist() for at in range(0, len(array), _SLICE))
 
 
 def _flat_slices(data: object) -> Iterator[list[Any]]:

@@ -38,8 +38,12 @@ class Exchange:
         if header("Content-Encoding"):
             body = zlib.decompress(body, 15 if header("Content-Encoding") == "deflate" else 31)
         length = int(header(JSON_LENGTH, len(body)))
-        document = json.loads(body[:length].decode(errors="surrogateescape")) if body else None
         content_type = header("Content-Type") if body else None
+        text = body[:length].decode(errors="surrogateescape")
+        if text.startswith("data: "):
+            document = [json.loads(event[6:]) for event in text.split("\n\n")[:-1]]
+        else:
+            document = json.loads(text) if body else None
         return Answer(
             reply.status, content_type, header("Content-Encoding"), document, body[length:]
         )

@@ -13,14 +13,14 @@ def _tensor(side, datatype, dims, more=""):
 
 
 _SEEN = 'output { name: "SEEN" data_type: TYPE_STRING dims: [1] }\n'
+# An input and an output for each datatype, named after it.
+_MIRROR = _SEEN + "".join(
+    _tensor("input", datatype, [-1, -1], "optional: true") + _tensor("output", datatype, [-1, -1])
+    for datatype in DATATYPES
+)
 CONFIGS = {
-    # An input and an output for each datatype, named after it.
-    "mirror": "".join(
-        _tensor("input", datatype, [-1, -1], "optional: true")
-        + _tensor("output", datatype, [-1, -1])
-        for datatype in DATATYPES
-    )
-    + _SEEN,
+    "mirror": _MIRROR,
+    "replies": _MIRROR + "model_transaction_policy { decoupled: true }\n",
     "scores": "max_batch_size: 4\n"
     + _tensor("input", "FP32", [3])
     + _tensor("output", "FP32", [3], 'label_filename: "labels.txt"')

@@ -106,7 +106,7 @@ def test_a_request_that_waits_past_its_timeout_is_rejected(sides):
 
 def test_the_index_has_one_entry_for_a_model_where_triton_has_one_for_each_version(sides):
     triton, mesh = answers(sides, Exchange("/v2/repository/index", b'{"ready": true}'))
-    assert [entry["version"] for entry in triton.document] == ["1", "1", "2", "1"]
+    assert [entry["version"] for entry in triton.document] == ["1", "1", "1", "2", "1"]
     states = {entry["name"]: entry["state"] for entry in triton.document}
     assert mesh.document == [{"name": name, "state": state} for name, state in states.items()]
 

@@ -18,6 +18,7 @@ from tritonclient.grpc import service_pb2 as pb
 from sidecar import rest
 from sidecar.calls import rights
 from sidecar.calls.errors import CallError
+from sidecar.rest.bodies import Bodies
 from tests.support.entry import entry_to
 
 LIMIT = 2**20
@@ -59,7 +60,7 @@ class Port:
 async def serving(limit_bytes):
     service = Recorder()
     entry = entry_to(service.call, limit_bytes, 4 * limit_bytes)
-    runner = rest.create(entry)
+    runner = rest.create(entry, Bodies())
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     try:

@@ -1,0 +1,213 @@
+"""Requests that an HTTP route makes of a model, and whose replies it reads in a task.
+
+What such a request holds depends on the model's config or its chat template, and two revisions can
+differ in both. Its message is therefore built for each copy that it is offered to.
+"""
+
+import asyncio
+import json
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+from tritonclient.grpc import service_pb2 as pb
+
+from mesh.notices import StatusChanged
+from mesh.traffic.routing import Holder
+from sidecar.base.concurrency import Pulse
+from sidecar.calls.call import Call
+from sidecar.calls.chat import ChatSettings
+from sidecar.calls.errors import CallError
+from sidecar.calls.outcomes import InTask, Work, awaited
+from sidecar.front.entry import Admission
+from sidecar.front.host import CHAT_SETTINGS
+from sidecar.front.lanes import Lanes
+from sidecar.front.limits import Claim
+from sidecar.front.router import Router
+from sidecar.front.shutdown import GracefulShutdown, cut_off
+from sidecar.front.steps import at_step
+from sidecar.front.streamed import ASK_FOR_EMPTY_FINAL, StreamedRequest
+from sidecar.front.streams import BACKLOG_BYTES
+from sidecar.records.view import View
+
+_MODELS_KEPT = 256
+# With this header, Triton drops the replies that it has yet to send when a model gives an error.
+_ENDS_ON_ERROR = "triton_grpc_error"
+
+
+class Event(NamedTuple):
+    """A reply to the request of that number. With no reply, the request is over."""
+
+    number: int
+    reply: bytes = b""
+    error: CallError | None = None
+
+
+class Generations:
+    def __init__(self, router: Router, view: View, shutdown: GracefulShutdown) -> None:
+        self.router, self.shutdown, self.fleet = router, shutdown, view.fleet
+        self._known: OrderedDict[str, dict[tuple[str, str], Any]] = OrderedDict()
+        view.subscribe(StatusChanged, self._forget)
+
+    def open(self, admission: Admission, model: str, version: str = "") -> "Generation":
+        """Raises `CallError` for an unknown model."""
+        self.router.route(self.router.named(admission.call, model))
+        admission.received(b"")
+        return Generation(self, admission, model, version)
+
+    def known_of(self, model: str) -> dict[tuple[str, str], Any]:
+        """What its copies have told this node, by revision and version."""
+        known = self._known[model] = self._known.pop(model, {})
+        if len(self._known) > _MODELS_KEPT:
+            self._known.popitem(last=False)
+        return known
+
+    def _forget(self, notice: StatusChanged) -> None:
+        self._known.pop(notice.model, None)
+
+
+class OfferedCopy:
+    def __init__(self, generation: "Generation", holder: Holder) -> None:
+        self._generation, self._holder, self.model = generation, holder, generation.model
+
+    async def config(self) -> Any:
+        return await self._ask(self._holder, lambda r: pb.ModelConfigResponse.FromString(r).config)
+
+    async def chat_settings(self) -> ChatSettings:
+        holder = at_step(self._holder, CHAT_SETTINGS)
+        settings: ChatSettings = await self._ask(holder, lambda r: ChatSettings(*json.loads(r)))
+        return settings
+
+    async def _ask(self, holder: Holder, parse: Callable[[bytes], object]) -> Any:
+        generation = self._generation
+        model, version, generations = generation.model, generation.version, generation.generations
+        known = generations.known_of(model)
+        if (holder.revision, version) not in known:
+            question = pb.ModelConfigRequest(name=model, version=version).SerializeToString()
+            call = replace(generation.call, method="ModelConfig", payload=question)
+            reply = await awaited(partial(generations.router.offer, call, model, holder))
+            known[holder.revision, version] = parse(reply)
+        return known[holder.revision, version]
+
+
+Build = Callable[[OfferedCopy], Awaitable[bytes]]
+
+
+class Generation:
+    """Leaving its `with` block cancels the requests that are not over."""
+
+    def __init__(
+        self, generations: Generations, admission: Admission, model: str, version: str
+    ) -> None:
+        self.generations, self.admission = generations, admission
+        self.model, self.version = model, version
+        metadata = tuple(pair for pair in admission.call.metadata if pair[0] != _ENDS_ON_ERROR)
+        self.call: Call = replace(admission.call, metadata=metadata)
+        self.lanes = Lanes(self.call, generations.router.host.triton, generations.router.peers)
+        self.running: dict[int, StreamedRequest] = {}
+        self._events: list[Event] = []
+        self._backlog_bytes = 0
+        self._changed = Pulse()
+        self._failure: Exception | None = None
+
+    def __enter__(self) -> Self:
+        self.generations.shutdown.streams.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.generations.shutdown.streams.discard(self)
+        self._cancel()
+        self._events.clear()
+        self._failure = None
+
+    def start(self, number: int, outline: Any, size_bytes: int, build: Build) -> None:
+        """The `outline` is a request with what routing reads: its id, its sequence and the start
+        of its prompt. `events` raises whatever `build` does."""
+        router, model = self.generations.router, self.model
+        claim = Claim(router.limits.in_flight, model, size_bytes)
+        request = self.running[number] = _Request(self, number, claim, build)
+        outline.model_name, outline.model_version = model, self.version
+        request.call = replace(self.call, payload=outline.SerializeToString())
+        request.id, request.hides_empty_final = outline.id, True
+        request.start()
+
+    async def events(self) -> list[Event]:
+        """All that have come, and at least one. None once every request is over."""
+        if self.lanes.paused and not self._events:
+            self.lanes.pause(False)
+        while self.running and not self._events:
+            await self._changed.wait()
+        if self._failure and not self._events:
+            raise self._failure
+        events, self._events, self._backlog_bytes = self._events, [], 0
+        return events
+
+    def add(self, event: Event) -> None:
+        if not event.reply:
+            self.running.pop(event.number, None)
+        self._events.append(event)
+        self._backlog_bytes += len(event.reply)
+        if self._backlog_bytes > BACKLOG_BYTES and not self.lanes.paused:
+            self.lanes.pause(True)
+        self._changed.fire()
+
+    def fail(self, error: Exception) -> None:
+        self._failure = error
+        self._cancel()
+        self._changed.fire()
+
+    def end(self) -> None:
+        """An exiting node lets it finish."""
+
+    def cut(self, node: str) -> None:
+        self.fail(cut_off(node, [self.model]))
+
+    def _cancel(self) -> None:
+        self.lanes.close()
+        while self.running:
+            self.running.popitem()[1].cancel()
+
+
+class _Receiver(NamedTuple):
+    generation: Generation
+    number: int
+
+    def write(self, reply: bytes) -> None:
+        self.generation.add(Event(self.number, reply))
+
+    def answered(self, reply: bytes) -> None:
+        self.generation.add(Event(self.number))
+
+    def failed(self, error: CallError) -> None:
+        self.generation.add(Event(self.number, error=error))
+
+
+class _Request(StreamedRequest):
+    __slots__ = ("_build", "_generation")
+
+    def __init__(self, generation: Generation, number: int, claim: Claim, build: Build) -> None:
+        router, receiver = generation.generations.router, _Receiver(generation, number)
+        admission, model, lanes = generation.admission, generation.model, generation.lanes
+        super().__init__(router, admission, model, claim, receiver, lanes, receiver.write)
+        self._generation, self._build = generation, build
+
+    def _offer(self, holder: Holder) -> Work:
+        return InTask(self._message_for(holder), partial(self._send, holder), self.failed)
+
+    async def _message_for(self, holder: Holder) -> bytes:
+        copy = OfferedCopy(self._generation, holder)
+        try:
+            self.decoupled = (await copy.config()).model_transaction_policy.decoupled
+            return await self._build(copy)
+        except CallError:
+            raise
+        except Exception as error:
+            self._generation.fail(error)
+            raise asyncio.CancelledError from None
+
+    def _send(self, holder: Holder, message: bytes) -> None:
+        self._admission.expect(len(message), "the request, with its tensors in binary form,")
+        self.call.payload = message + ASK_FOR_EMPTY_FINAL
+        self._work = super()._offer(holder)

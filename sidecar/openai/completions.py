@@ -1,0 +1,227 @@
+"""Completions and chats. Each choice is one request to the model."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
+
+from aiohttp import web
+
+from sidecar.front.generations import Generation, OfferedCopy
+from sidecar.openai import engines, errors, schema
+from sidecar.openai.choice import Choice
+from sidecar.openai.errors import BadRequest
+from sidecar.openai.models import Models
+from sidecar.openai.templates import Templates
+from sidecar.rest import documents
+from sidecar.rest import errors as http_errors
+from sidecar.rest.bodies import Bodies
+from sidecar.rest.documents import Document
+from sidecar.rest.events import EventStream
+from sidecar.rest.gateway import Gateway
+from sidecar.rest.generate_bodies import outline_of
+
+
+class Prompt(NamedTuple):
+    start: str  # Prompts that start alike here start alike for the model.
+    render: Callable[[OfferedCopy], Awaitable[str]]
+    echo: str = ""  # To go before the completion.
+
+
+class Delta(NamedTuple):
+    number: int
+    text: str
+    is_last: bool
+
+
+class Completions:
+    def __init__(self, bodies: Bodies, models: Models, templates: Templates) -> None:
+        self._bodies, self._models, self._templates = bodies, models, templates
+
+    async def text(self, gateway: Gateway) -> web.StreamResponse:
+        asked, size_bytes = await read(self._bodies, gateway, schema.Completion)
+        texts = [asked.prompt] if isinstance(asked.prompt, str) else asked.prompt
+        if len(texts) * asked.n > schema.MOST_CHOICES:
+            raise BadRequest(f"n times the prompts may be {schema.MOST_CHOICES} at most.", "n")
+
+        async def as_it_is(text: str, _: OfferedCopy) -> str:
+            return text
+
+        prompts = [Prompt(t, partial(as_it_is, t), t if asked.echo else "") for t in texts]
+        return await self._answer(gateway, _TextCompletion(asked, prompts), size_bytes)
+
+    async def chat(self, gateway: Gateway) -> web.StreamResponse:
+        asked, size_bytes = await read(self._bodies, gateway, schema.Chat)
+        messages = [message.for_template() for message in asked.messages]
+
+        async def render(copy: OfferedCopy) -> str:
+            settings, variables = await copy.chat_settings(), asked.chat_template_kwargs
+            return await self._templates.render(copy.model, settings, messages, variables)
+
+        prompt = Prompt("\n".join(message["content"] for message in messages), render)
+        return await self._answer(gateway, _ChatCompletion(asked, [prompt]), size_bytes)
+
+    async def _answer(
+        self, gateway: Gateway, completion: "_Completion", size_bytes: int
+    ) -> web.StreamResponse:
+        asked, call = completion.asked, gateway.admission.call
+        if call.affinity is None:
+            call.affinity = asked.prompt_cache_key
+        generation, adapter = self._models.open(gateway.admission, asked.model)
+        with generation:
+            deltas = completion.run(generation, adapter, size_bytes)
+            if asked.stream:
+                return await _streamed(gateway, completion, deltas)
+            texts = [[prompt.echo] for prompt in completion.prompts for _ in range(asked.n)]
+            held_bytes = 0
+            async for batch in deltas:
+                for number, text, _ in batch:
+                    texts[number].append(text)
+                    held_bytes += len(text)
+                gateway.admission.expect(held_bytes, "the reply")
+        body = documents.dump(completion.whole(["".join(each) for each in texts]))
+        return web.Response(body=body, content_type="application/json")
+
+
+async def read(bodies: Bodies, gateway: Gateway, kind: type[schema.R]) -> tuple[schema.R, int]:
+    body = await bodies.read(gateway.request, gateway.admission)
+    return await bodies.convert(len(body), partial(schema.parse, kind, body)), len(body)
+
+
+async def _streamed(
+    gateway: Gateway, completion: "_Completion", deltas: AsyncIterator[list[Delta]]
+) -> web.StreamResponse:
+    stream = EventStream(gateway)
+    try:
+        async for batch in deltas:
+            await stream.write(documents.dump(c) for d in batch for c in completion.chunks(d))
+        await stream.write([*map(documents.dump, completion.last_chunks()), b"[DONE]"])
+    except http_errors.EXPECTED as error:
+        if not stream.begun:
+            raise
+        gateway.admission.count(http_errors.as_counted(error))
+        await stream.write([documents.dump(errors.described(error)[1])])
+    return stream.response
+
+
+class _Completion:
+    ID_PREFIX: str
+    OBJECT: str
+    CHUNK_OBJECT: str
+    DEFAULT_TOKENS: int
+
+    def __init__(self, asked: schema.Generating, prompts: list[Prompt]) -> None:
+        self.asked, self.prompts = asked, prompts
+        self._id, self._created = self.ID_PREFIX + secrets.token_hex(12), int(time.time())
+        self._choices = [Choice() for _ in range(asked.n * len(prompts))]
+        self._begun: set[int] = set()
+
+    async def run(
+        self, generation: Generation, adapter: str, size_bytes: int
+    ) -> AsyncIterator[list[Delta]]:
+        for number in range(len(self._choices)):
+            prompt = self.prompts[number // self.asked.n]
+            outline = outline_of(f"{self._id}-{number}", adapter + prompt.start)
+            build = partial(self._build, number, prompt, adapter)
+            generation.start(number, outline, size_bytes // len(self.prompts), build)
+        while events := await generation.events():
+            deltas: list[Delta] = []
+            try:
+                for number, reply, error in events:
+                    if error:
+                        raise error
+                    choice = self._choices[number]
+                    text = choice.add(engines.output_of(reply)) if reply else choice.end()
+                    deltas.append(Delta(number, text, not reply))
+            except http_errors.EXPECTED:
+                if deltas:  # The tokens before an error are not lost.
+                    yield deltas
+                raise
+            yield deltas
+
+    def whole(self, texts: list[str]) -> Document:
+        choices = [self._choice(i, self._content(text), True) for i, text in enumerate(texts)]
+        return self._document(self.OBJECT, choices) | {"usage": self._usage()}
+
+    def chunks(self, delta: Delta) -> list[Document]:
+        number, text, is_last = delta
+        contents = []
+        if number not in self._begun:
+            self._begun.add(number)
+            contents += self._opening(self.prompts[number // self.asked.n])
+        contents += [self._increment(text)] if text else []
+        choices = [self._choice(number, content, False) for content in contents]
+        choices += [self._choice(number, self._increment(""), True)] if is_last else []
+        return [self._document(self.CHUNK_OBJECT, [choice]) for choice in choices]
+
+    def last_chunks(self) -> list[Document]:
+        last = self._document(self.CHUNK_OBJECT, []) | {"usage": self._usage()}
+        return [last] if self.asked.stream_options.include_usage else []
+
+    async def _build(self, number: int, prompt: Prompt, adapter: str, copy: OfferedCopy) -> bytes:
+        engine, sampling = engines.Engine(await copy.config()), self.asked.sampling()
+        if "seed" in sampling:  # Or the choices of one prompt would all be the same.
+            sampling["seed"] += number % self.asked.n
+        text, stream = await prompt.render(copy), self.asked.stream and engine.can_stream
+        self._choices[number] = Choice(
+            text if engine.echoes and not stream else "",
+            sampling.get("stop", ()) if engine.keeps_stop_words else (),
+            sampling.get("max_tokens", self.DEFAULT_TOKENS),
+        )
+        request_id = f"{self._id}-{number}"
+        return engine.generation(request_id, text, sampling, self.DEFAULT_TOKENS, adapter, stream)
+
+    def _document(self, kind: str, choices: list[Document]) -> Document:
+        head = {"id": self._id, "object": kind, "created": self._created}
+        return head | {"model": self.asked.model, "choices": choices}
+
+    def _choice(self, number: int, content: Document, is_last: bool) -> Document:
+        reason = self._choices[number].finish_reason if is_last else None
+        return {"index": number, **content, "logprobs": None, "finish_reason": reason}
+
+    def _usage(self) -> Document | None:
+        read = [choice.input_tokens for choice in self._choices[:: self.asked.n]]
+        written = [choice.output_tokens for choice in self._choices]
+        if None in read or None in written:
+            return None
+        prompt, completion = sum(filter(None, read)), sum(filter(None, written))
+        counts = {"prompt_tokens": prompt, "completion_tokens": completion}
+        return counts | {"total_tokens": prompt + completion}
+
+    def _content(self, text: str) -> Document:
+        raise NotImplementedError
+
+    def _opening(self, prompt: Prompt) -> list[Document]:
+        raise NotImplementedError
+
+    def _increment(self, text: str) -> Document:
+        raise NotImplementedError
+
+
+class _TextCompletion(_Completion):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
+    DEFAULT_TOKENS = 16  # As OpenAI has it.
+
+    def _content(self, text: str) -> Document:
+        return {"text": text}
+
+    def _opening(self, prompt: Prompt) -> list[Document]:
+        return [{"text": prompt.echo}] if prompt.echo else []
+
+    def _increment(self, text: str) -> Document:
+        return {"text": text}
+
+
+class _ChatCompletion(_Completion):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    DEFAULT_TOKENS = 1024  # vLLM's own 16 would cut most answers short.
+
+    def _content(self, text: str) -> Document:
+        return {"message": {"role": "assistant", "content": text}}
+
+    def _opening(self, prompt: Prompt) -> list[Document]:
+        return [{"delta": {"role": "assistant", "content": ""}}]
+
+    def _increment(self, text: str) -> Document:
+        return {"delta": {"content": text} if text else {}}

@@ -1,0 +1,97 @@
+"""Runs inside Triton. It stands in for vLLM or TensorRT-LLM, whichever its inputs are those of.
+
+It counts: "0 ", "1 " and so on. Orders in the prompt, written [name=value], change that:
+
+    say        these tokens, divided by |        seen       reply with what reached the model
+    words      end after so many                 fail       raise an error after so many
+    pause_ms   before each token                 width      pad each token to so many bytes
+    gate       wait after the first token while this file exists
+    cancelled  create this file once cancelled   ended      create this file after the last token
+"""
+
+import itertools
+import json
+import re
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import triton_python_backend_utils as pb
+
+FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+
+
+def plain(tensor):
+    values = [v.decode() if type(v) is bytes else v for v in tensor.as_numpy().ravel().tolist()]
+    return values if tensor.name() == "stop_words" else values[0]
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        config = json.loads(args["model_config"])
+        self.outputs = {output["name"] for output in config["output"]}
+        label = config["parameters"]["label"]["string_value"]
+        self.who = f"{Path(args['model_repository']).parent.parent.name} {label}"
+        self.stopped = set()
+
+    def execute(self, requests):
+        for request in requests:
+            given = {tensor.name(): plain(tensor) for tensor in request.inputs()}
+            sender = request.get_response_sender()
+            if given.get("stop") is True:
+                self.stopped.add(request.request_id())
+                sender.send(flags=FINAL)
+            else:
+                arguments = sender, request.request_id(), given
+                threading.Thread(target=self.answer, args=arguments, daemon=True).start()
+
+    def answer(self, sender, request_id, given):
+        prompt = given["text_input"]
+        if "embedding_request" in given:
+            asked = json.loads(given["embedding_request"])
+            [size] = asked["pooling_params"].get("dimensions", [3])
+            vector = [len(asked["input"]) + place / 4 for place in range(size)]
+            sender.send(self.reply(json.dumps(vector), None, len(asked["input"]), 0), FINAL)
+            return
+        orders = dict(re.findall(r"\[(\w+)=?([^]]*)]", prompt))
+        limit = (given | json.loads(given.get("sampling_parameters", "{}"))).get("max_tokens", 16)
+        tokens = self.tokens(orders, given | {"id": request_id, "who": self.who}, limit + 1)
+        reason, tokens = "length" if len(tokens) > limit else "stop", tokens[:limit]
+        if not given.get("stream"):
+            echo = "" if given.get("exclude_input_in_output") else prompt
+            sender.send(self.reply(echo + "".join(tokens), reason, len(prompt), len(tokens)), FINAL)
+            return
+        for number, token in enumerate(tokens):
+            while number == 1 and Path(orders.get("gate", "/nonexistent")).exists():
+                time.sleep(0.02)
+            time.sleep(int(orders.get("pause_ms", 0)) / 1000)
+            if sender.is_cancelled() or request_id in self.stopped:
+                Path(orders["cancelled"]).touch() if "cancelled" in orders else None
+                break
+            if orders.get("fail") == str(number):
+                sender.send(pb.InferenceResponse(error=pb.TritonError("out of cache")), FINAL)
+                return
+            text = token.ljust(int(orders.get("width", 0)))
+            sender.send(
+                self.reply(text, reason if number + 1 == len(tokens) else None, len(prompt))
+            )
+        Path(orders["ended"]).touch() if "ended" in orders else None
+        sender.send(flags=FINAL)
+
+    def tokens(self, orders, seen, most):
+        if "seen" in orders:
+            first = [json.dumps(seen) + "\n"]
+        else:
+            first = orders["say"].split("|") if "say" in orders else []
+        counted = (f"{number} " for number in range(int(orders.get("words", 0 if first else most))))
+        return list(itertools.islice(itertools.chain(first, counted), most))
+
+    def reply(self, text, reason, input_tokens, output_tokens=1):
+        tensors = {
+            "text_output": np.array([text.encode()], object),
+            "finish_reason": np.array([str(reason).encode()], object),
+            "num_input_tokens": np.array([input_tokens], np.uint32),
+            "num_output_tokens": np.array([output_tokens], np.uint32),
+        }
+        return pb.InferenceResponse([pb.Tensor(name, tensors[name]) for name in self.outputs])
