@@ -1,18 +1,20 @@
 """What a hop costs, beside nginx, HAProxy and Envoy: python -m benchmarks.hop
 
-h2load calls a real Triton through each contestant in turn, round after round. Each figure is the
-median of the rounds, and added latency is what exceeds that with no proxy.
+h2load or grpcio calls a real Triton through each contestant in turn, round after round. Each figure
+is the median of the rounds, and added latency is what exceeds that with no proxy.
 """
 
 import argparse
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from benchmarks import envoy
 from benchmarks.common import machine
-from benchmarks.hop_contestants import PROXIES, TITLES, Contestant, started
+from benchmarks.hop_callers import generating, streaming, traced
+from benchmarks.hop_contestants import PROXIES, TITLES, TOKENS, Contestant, started
 from benchmarks.hop_measure import Case, Figures, Results, measure, medians
 from sidecar.cli.common import table
 from tests.support import h2load
@@ -21,8 +23,14 @@ CASES = {
     "single": Case("1 KB, 1 in flight", 1000, 1, 1500),
     "busy": Case("1 KB, 32 in flight", 1000, 32, 4000),
     "large": Case("600 KB, 4 in flight", 600_000, 4, 300),
+    "traced": Case("1 KB from grpcio, with a deadline and a trace", 1000, 1, 1500, traced),
+    "streamed": Case("1 KB on a stream, 1 in flight", 1000, 1, 1500, streaming),
+    "paced": Case(
+        "A token each millisecond", 4, 1, 1500, partial(generating, pause_us=1000), TOKENS
+    ),
+    "burst": Case("Tokens without a pause", 4, 1, 5000, partial(generating, pause_us=0), TOKENS),
 }
-COLUMNS = ("CPU µs", "× nginx", "requests/s", "added p50 µs", "added p99 µs", "memory MB")
+COLUMNS = ("CPU µs", "× nginx", "replies/s", "added p50 µs", "added p99 µs", "memory MB")
 
 
 def race(contestants: Sequence[Contestant], cases: Sequence[Case], rounds: int) -> Results:
@@ -67,7 +75,7 @@ def options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=TITLES, help="contestants, besides direct")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the request counts")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the counts of replies")
     parser.add_argument("--markdown", action="store_true")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="such as hop.svg or hop.png")
     asked = parser.parse_args()
@@ -84,7 +92,7 @@ def main() -> None:
     asked = options()
     names = asked.only or [name for name in TITLES if name != "envoy" or envoy.installed()]
     cases = [
-        case._replace(requests=max(round(case.requests * asked.scale), 2 * case.in_flight))
+        case._replace(replies=max(round(case.replies * asked.scale), 2 * case.in_flight))
         for key, case in CASES.items()
         if key in asked.cases
     ]

@@ -1,4 +1,5 @@
-"""Starts each way of reaching a Triton that serves the cheapest of Python models."""
+"""Starts each way of reaching a Triton that serves the cheapest of Python models: an echo,
+and a decoupled one that repeats its input as tokens."""
 
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from sidecar.local.process import wait_until
 from tests.support import nginx
 from tests.support.deploying import deploy
 
-MODEL = "echo"
+ECHO, TOKENS = "echo", "tokens"
 FEW_MODELS, MANY_MODELS = 10, 10_000
 PROXIES = {"nginx": nginx, "haproxy": haproxy, "envoy": envoy}
 TITLES = {
@@ -37,7 +38,7 @@ input [{ name: "IN", data_type: TYPE_UINT8, dims: [-1] }]
 output [{ name: "OUT", data_type: TYPE_UINT8, dims: [-1] }]
 instance_group [{ kind: KIND_CPU }]
 """
-_MODEL = """\
+_ECHO = """\
 import triton_python_backend_utils as pb
 
 
@@ -48,15 +49,35 @@ class TritonPythonModel:
             for request in requests
         ]
 """
+_DECOUPLED = "model_transaction_policy { decoupled: true }\n"
+_TOKENS = """\
+import json
+import time
+
+import triton_python_backend_utils as pb
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        for request in requests:
+            asked, sender = json.loads(request.parameters()), request.get_response_sender()
+            token, due = request.inputs()[0].as_numpy(), time.monotonic()
+            for _ in range(asked["tokens"]):
+                if asked["pause_us"]:
+                    due += asked["pause_us"] / 1e6
+                    time.sleep(max(due - time.monotonic(), 0))
+                sender.send(pb.InferenceResponse([pb.Tensor("OUT", token)]))
+            sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
 
 
 class Contestant(NamedTuple):
     name: str
     address: str
-    model: str  # As its requests must name it.
+    names: dict[str, str]  # Of each model, as its requests must give them.
     pids: tuple[int, ...]  # Of every process between the caller and Triton.
     triton: str
-    copy: str  # The model's name in that Triton.
+    copies: dict[str, str]  # The models' names in that Triton.
 
 
 @contextmanager
@@ -73,17 +94,21 @@ def started(names: Collection[str]) -> Iterator[list[Contestant]]:
         with ThreadPoolExecutor() as pool:
             list(pool.map(LocalNode.start, nodes.values()))
 
-        recipe, found = _write_model(cluster.folder / MODEL), {}
+        recipes = {
+            ECHO: _write_model(cluster.folder / ECHO, _CONFIG, _ECHO),
+            TOKENS: _write_model(cluster.folder / TOKENS, _CONFIG + _DECOUPLED, _TOKENS),
+        }
+        found, own = {}, {model: model for model in recipes}
         for name, node in nodes.items():
             if name != "peer":
-                copy = _register(node, recipe, MANY_MODELS if name == "crowded" else FEW_MODELS)
+                copies = _register(node, recipes, MANY_MODELS if name == "crowded" else FEW_MODELS)
                 pids: tuple[int, ...] = (node.sidecar.pid,)
-                found[name] = Contestant(name, node.address, MODEL, pids, node.triton.address, copy)
+                found[name] = Contestant(name, node.address, own, pids, node.triton.address, copies)
         relay = found["relay"]
         if entry := nodes.get("peer"):
             pids = (entry.sidecar.pid, *relay.pids)
             found["peer"] = relay._replace(name="peer", address=entry.address, pids=pids)
-        direct = relay._replace(name="direct", address=relay.triton, model=relay.copy, pids=())
+        direct = relay._replace(name="direct", address=relay.triton, names=relay.copies, pids=())
         starters = {name: module.proxying for name, module in PROXIES.items()}
         starters["tuned"] = partial(nginx.proxying, tuned=True)
         for name in starters.keys() & names:
@@ -92,20 +117,20 @@ def started(names: Collection[str]) -> Iterator[list[Contestant]]:
         yield [direct, *(found[name] for name in TITLES if name in names and name != "direct")]
 
 
-def _write_model(folder: Path) -> Recipe:
+def _write_model(folder: Path, config: str, code: str) -> Recipe:
     (folder / "1").mkdir(parents=True)
-    (folder / "config.pbtxt").write_text(_CONFIG)
-    (folder / "1" / "model.py").write_text(_MODEL)
+    (folder / "config.pbtxt").write_text(config)
+    (folder / "1" / "model.py").write_text(code)
     return Recipe(str(folder))
 
 
-def _register(node: LocalNode, recipe: Recipe, models: int) -> str:
-    """One is loaded and the rest are on demand. Returns Triton's name for the one."""
-    deploy(node, [Spec(MODEL, recipe, max_copies=1)])
-    idle = [Spec(f"idle-{number}", recipe, min_copies=0) for number in range(models - 1)]
+def _register(node: LocalNode, recipes: dict[str, Recipe], models: int) -> dict[str, str]:
+    """These are loaded, and the rest are on demand. Returns Triton's names for these."""
+    deploy(node, [Spec(name, recipe, max_copies=1) for name, recipe in recipes.items()])
+    idle = [Spec(f"idle-{n}", recipes[ECHO], min_copies=0) for n in range(models - len(recipes))]
     with node.admin() as admin:
         for start in range(0, len(idle), 500):
             admin.apply(idle[start : start + 500])
         wait_until(lambda: samples(node, "triton_mesh_models")["idle"] == len(idle), 900, 0.5)
         settle(node)
-        return copy_name(MODEL, admin.status(MODEL)[0].serving_revision)
+        return {name: copy_name(name, admin.status(name)[0].serving_revision) for name in recipes}

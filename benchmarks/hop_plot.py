@@ -18,8 +18,8 @@ Bars = Mapping[str, tuple[float, str]]  # Each contestant's length and label.
 def draw(results: Results, caption: str, path: Path) -> None:
     names = [name for name in TITLES if any(name in rivals for rivals in results.values())]
     measures = {
-        "Proxy CPU per request, µs (× nginx)": _cpu,
-        "Requests per second": _throughput,
+        "Proxy CPU per reply, µs (× nginx)": _cpu,
+        "Replies per second": _throughput,
         "Added p50, ms (added p99)": _latency,
     }
     size = (2 + 3.2 * len(results), 2.2 + 0.8 * len(names))

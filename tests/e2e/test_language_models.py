@@ -20,6 +20,8 @@ from tests.support.harness import MIB, metric
 from tests.support.language_models import TENSORRT_LLM
 from tests.support.stateful import Connection, spec
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # Of the client's `completions`.
+
 TOKEN = "for-callers"
 # What it does depends on the first message.
 MOODY = """{% set mood = messages[0].content %}
@@ -179,8 +181,9 @@ def test_a_field_is_refused_if_the_model_has_no_tensor_for_it_unless_it_asks_for
 def test_the_inference_token_is_the_api_key(mesh):
     with client_of(mesh.ports[0], "wrong") as client:
         for call in (client.models.list, lambda: chat(client, "hello")):
-            with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+            with pytest.raises(openai.AuthenticationError) as refusal:
                 call()
+            assert refusal.value.code == "invalid_api_key"
 
 
 def test_a_models_error_is_a_status_before_the_first_token_and_an_event_after_it(client):

@@ -87,7 +87,9 @@ def test_the_answer_is_the_same(ask, name):
     assert_same(triton, mesh)
 
 
-@pytest.mark.parametrize("script", ["", *["r", "R", "rr", "rR", "rrrrR", "e", "E", "rE", "re", "rer", "eR", "ee"]])
+@pytest.mark.parametrize(
+    "script", ["", "r", "R", "rr", "rR", "rrrrR", "e", "E", "rE", "re", "rer", "eR", "ee"]
+)
 def test_any_number_of_replies_and_errors_is_the_same(ask, script):
     assert_same(*ask("replies", {"INT32": 1, "id": "r-1", "script": script, "fail": "INTERNAL"}))
 
