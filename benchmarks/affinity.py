@@ -69,7 +69,7 @@ def measure(clients: list[OpenAI], chats: int, system: str, by_load: bool) -> Fi
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chats", type=int, default=400, help="for each row")
+    parser.add_argument("--chats", type=int, default=300, help="for each row")
     chats = parser.parse_args().chats
     with cluster_of(0) as cluster, ExitStack() as stack:
         ports = [free_port() for _ in range(ENTRIES)]

@@ -1,4 +1,4 @@
-"""Fuzz the HTTP/2 frame reader and the connection behind it, as a server and as a client.
+"""Fuzz the HTTP/2 frame reader and its connection, in both roles, and the messages of streams.
 
 python -m benchmarks.fuzz [--minutes 10] [--seed N]
 
@@ -6,15 +6,17 @@ Case k has seed N + k. With `--minutes 0`, only the case of seed N runs.
 """
 
 import argparse
+import asyncio
 import sys
 import time
 import traceback
 from random import Random
 
 from tests.support.http2_fuzzer import Case, Tally
+from tests.support.stream_fuzzer import fuzz_streams
 
 
-def main() -> None:
+async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=Random().randrange(2**40))
@@ -24,6 +26,8 @@ def main() -> None:
     while seed == options.seed or time.monotonic() < until:
         try:
             Case(seed, tally).run()
+            fuzz_streams(seed, tally)
+            await asyncio.sleep(0)
         except Exception:
             traceback.print_exc()
             sys.exit(f"Crash. To see it again: python -m benchmarks.fuzz --minutes 0 --seed {seed}")
@@ -33,4 +37,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(main())

@@ -17,7 +17,7 @@ from sidecar.base import host_memory
 from sidecar.cli.changes import follow, repository_specs
 from sidecar.cli.common import DEFAULT_SERVER, fail, say, table
 from sidecar.local.cluster import Cluster, LocalNode
-from sidecar.local.process import HOST, LaunchError
+from sidecar.local.process import HOST, LaunchError, free_port
 from sidecar.local.tools import ToolMissing
 
 
@@ -43,7 +43,12 @@ def dev(
     port: Annotated[
         int, typer.Option(min=1, max=65000, help="The first node's gRPC port, if it is free.")
     ] = 8033,
-    rest: Annotated[int, typer.Option(metavar="PORT", help="Serve REST on the first node.")] = 0,
+    rest: Annotated[
+        int,
+        typer.Option(
+            metavar="PORT", min=0, max=65535, help="Its REST port, if it is free. 0 is for none."
+        ),
+    ] = 8008,
     pip: Annotated[
         list[str] | None,
         typer.Option(metavar="PACKAGE", help="Install this for Python models. Repeatable."),
@@ -60,13 +65,18 @@ def dev(
         _workspace() as folder,
         Cluster(folder, flags, packages) as cluster,
     ):
-        rest_flags = [f"--rest-listen={HOST}:{rest}"] if rest else []
-        first = cluster.start(nodes, port, rest_flags)[0]
+        rest_address = f"{HOST}:{free_port(rest)}" if rest else ""
+        first = cluster.start(nodes, port, [f"--rest-listen={rest_address}"] if rest else [])[0]
         table([("NODE", "GRPC", "STATUS PAGE", "SIDECAR PID", "LOGS"), *map(_row, cluster.nodes)])
         if repository:
             _serve(first, repository)
         server = "" if first.address == DEFAULT_SERVER else f" --server {first.address}"
-        say(f"\nServing on {first.address} until Ctrl-C. Try: {sys.argv[0]} status{server}")
+        say("")
+        if rest:
+            say(
+                f"REST is at http://{rest_address}/v2, and OpenAI's API at http://{rest_address}/v1"
+            )
+        say(f"Serving on {first.address} until Ctrl-C. Try: {sys.argv[0]} status{server}")
         while any(node.sidecar.running for node in cluster.nodes):
             time.sleep(0.5)
         fail("Every sidecar has exited.")

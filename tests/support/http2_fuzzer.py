@@ -170,6 +170,14 @@ class Whim(Handler):
             stream.reset(Code.CANCEL)
         elif move < 0.5 or self.ended:
             stream.grant(random.choice(NUMBERS))
+        elif not self.started and move > 0.9:
+            self.started = self.ended = True
+            self.send_whole(bytes(2 + random.choice(SIZES)))
+        elif self.started and move > 0.8:
+            data = bytes(1 + random.choice(SIZES))
+            if stream.send_now(data):
+                self.given_bytes += len(data)
+                self.sent_bytes += len(data)
         elif not self.started or move < 0.57:
             self.started, self.ended = True, self.started or random.random() < 0.1
             stream.send_headers(random.choice(BLOCKS), self.ended)
@@ -178,6 +186,14 @@ class Whim(Handler):
             self.given_bytes += len(prefix) + len(data)
             self.ended = random.random() < 0.2
             stream.send_data(prefix, data, end=self.ended)
+
+    def send_whole(self, data: bytes) -> None:
+        stream, outbox = self.stream, self.case.connection.outbox
+        assert stream
+        self.given_bytes += len(data)
+        stream.send_whole(BLOCKS[0], (data,), len(data), BLOCKS[1])
+        if any(piece is data for piece in outbox.pieces):  # At once, and with no `on_sent`.
+            self.sent_bytes += len(data)
 
 
 class Case:

@@ -10,6 +10,7 @@ from hyperframe import frame
 from sidecar.local.process import HOST
 
 INFER = "/inference.GRPCInferenceService/ModelInfer"
+STREAM = "/inference.GRPCInferenceService/ModelStreamInfer"
 WIDE = 2**30
 
 

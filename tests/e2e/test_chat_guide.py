@@ -1,0 +1,76 @@
+"""The guide to chats, with a real language model."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import openai
+import pytest
+from tritonclient.grpc import service_pb2 as pb
+
+from sidecar.local import tools
+from sidecar.local.traffic import client
+from tests.support.guides import Guide
+from tests.support.stateful import Connection
+
+MESSAGES = [
+    {"role": "system", "content": "Answer {{ briefly }}."},
+    {"role": "user", "content": "Wie heißt die Hauptstadt? 🥞"},
+    {"role": "assistant", "content": " Of which country?\n"},
+    {"role": "user", "content": "Of France."},
+]
+RENDER = """
+import json, sys, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+options = {"tokenize": False, "add_generation_prompt": True}
+print(json.dumps([tokenizer.apply_chat_template(m, **options) for m in json.load(sys.stdin)]))
+"""
+
+
+def rendered_by_transformers(weights, chats):
+    environment = tools.triton().environment
+    command = ["python3", "-c", RENDER, weights]
+    printed = subprocess.check_output(
+        command, input=json.dumps(chats).encode(), env=environment or None
+    )
+    return json.loads(printed)
+
+
+def text_from_triton(address, prompt, **sampling):
+    with client(address) as triton:
+        [copy] = [m.name for m in triton.get_model_repository_index().models if m.state == "READY"]
+    request = pb.ModelInferRequest(model_name=copy)
+    for name, text in (("text_input", prompt), ("sampling_parameters", json.dumps(sampling))):
+        request.inputs.add(name=name, datatype="BYTES", shape=[1])
+        request.raw_input_contents.append(np.uint32(len(text.encode())).tobytes() + text.encode())
+    request.outputs.add(name="text_output")
+    with Connection(address) as connection:
+        [reply] = connection.stub.ModelStreamInfer(iter([request]), timeout=100)
+    return reply.infer_response.raw_output_contents[0][4:].decode()
+
+
+@pytest.mark.timeout(600)
+def test_smollm2_answers_as_in_triton_itself_and_its_chat_survives_a_drain(tmp_path):
+    guide = Guide("chat.md", tmp_path)
+    with guide.dev() as dev:
+        assert "http://127.0.0.1:8008/v1" in dev.log.read_text()
+        assert "Paris" in json.loads(guide.step())["choices"][0]["message"]["content"]
+        story = guide.step()
+        again = guide.step()
+        assert "lighthouse" in story
+        assert again.startswith(story)
+        drained = re.search(r"smollm2 +load .*(node-\d) is draining", again)[1]
+
+        [holder] = {"node-1", "node-2"} - {drained}
+        logs = re.search(rf"^{holder} .* (\S+)$", dev.log.read_text(), re.MULTILINE)[1]
+        started = Path(logs, "triton.log").read_text()
+        triton = re.search(r"Started GRPCInferenceService at (\S+)", started)[1]
+        chats, weights = [MESSAGES, MESSAGES[-1:]], tmp_path / "examples/chat/smollm2/1/weights"
+        greedy = {"temperature": 0, "max_tokens": 16}
+        with openai.OpenAI(base_url="http://127.0.0.1:8008/v1", api_key="-", max_retries=0) as ai:
+            for chat, prompt in zip(chats, rendered_by_transformers(weights, chats), strict=True):
+                answer = ai.chat.completions.create(model="smollm2", messages=chat, **greedy)
+                direct = text_from_triton(triton, prompt, **greedy)
+                assert direct == prompt + answer.choices[0].message.content
