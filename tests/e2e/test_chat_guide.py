@@ -66,7 +66,7 @@ def test_smollm2_answers_as_in_triton_itself_and_its_chat_survives_a_drain(tmp_p
         [holder] = {"node-1", "node-2"} - {drained}
         logs = re.search(rf"^{holder} .* (\S+)$", dev.log.read_text(), re.MULTILINE)[1]
         started = Path(logs, "triton.log").read_text()
-        triton = re.search(r"Started GRPCInferenceService at (\S+)", started)[1]
+        triton = re.search(r"Started GRPCInferenceService at ([\d.:]+)", started)[1]
         chats, weights = [MESSAGES, MESSAGES[-1:]], tmp_path / "examples/chat/smollm2/1/weights"
         greedy = {"temperature": 0, "max_tokens": 16}
         with openai.OpenAI(base_url="http://127.0.0.1:8008/v1", api_key="-", max_retries=0) as ai:

@@ -172,7 +172,9 @@ class Replies:
             return  # Tensors are passed on unread, so their client finds that out.
         found = pb.ModelStreamInferResponse.FromString(heard).infer_response
         assert found.raw_output_contents == due.raw_output_contents, "a reply was changed"
-        assert is_broken or (found.model_name, found.id) == ("m", sink.id), "a reply went astray"
+        for_the_oldest = b"bad" in sent[:5] and not due.id  # An error too early to have an id.
+        if not (is_broken or for_the_oldest):
+            assert (found.model_name, found.id) == ("m", sink.id), "a reply went astray"
         self.tally.counts["streamed replies"] += 1
 
     def stream(self, *_):
