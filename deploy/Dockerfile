@@ -1,13 +1,16 @@
 # The sidecar's image. From the repository's root:
 #   docker build -f deploy/Dockerfile -t triton-mesh:0.1.0 .
-FROM python:3.12-slim AS build
+# BASE is a Debian image with `python` 3.11 or later, and pip.
+ARG BASE=python:3.12-slim
+
+FROM $BASE AS build
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY mesh /source/mesh
 COPY sidecar /source/sidecar
 RUN python -m venv --without-pip /app \
-    && pip --python /app/bin/python install --no-cache-dir -c /source/constraints.txt /source
+    && pip --python /app/bin/python install --no-cache-dir -c /source/constraints.txt '/source[kubernetes]'
 
-FROM python:3.12-slim
+FROM $BASE
 # The user's id is that of `triton-server` in NVIDIA's image, as both write to the model folder.
 # The chart shows the sidecar Triton's processes, and so runs it as another user of that group.
 RUN useradd --uid 1000 --user-group mesh && install -d -o mesh -g mesh /models

@@ -37,6 +37,14 @@ class RetryPolicy:
 
 
 @dataclass(frozen=True, slots=True)
+class Manager:
+    """The Kubernetes object that a spec is made from."""
+
+    name: str  # As in "InferenceService serving/sentiment".
+    retry: str = ""  # Its retry annotation. A new value changes the spec, which renews the budget.
+
+
+@dataclass(frozen=True, slots=True)
 class Spec:
     name: str
     recipe: Recipe
@@ -54,6 +62,7 @@ class Spec:
     generation: int = 1  # Counts every write. A new one starts the retry budget afresh.
     rollback_to: str = ""  # The revision that this generation returns to, if any.
     priority: int = 0  # When not all models fit, the higher stays.
+    manager: Manager | None = None
 
 
 def applied(stored: Spec | None, asked: Spec, uid: str) -> Spec:
@@ -64,6 +73,7 @@ def applied(stored: Spec | None, asked: Spec, uid: str) -> Spec:
         asked,
         recipe=replace(asked.recipe, uid=stored.recipe.uid, reload=stored.recipe.reload),
         owner=asked.owner or stored.owner,
+        manager=asked.manager or stored.manager,
         generation=stored.generation,
         rollback_to=stored.rollback_to,
     )

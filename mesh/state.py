@@ -191,6 +191,15 @@ class Phase(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class FleetSize:
+    """How many nodes the planner would like. See `mesh.plan.fleet_size`."""
+
+    wanted: int
+    reasons: tuple[str, ...] = ()
+    spare_node: str = ""  # The one to remove, if fewer are wanted.
+
+
+@dataclass(frozen=True, slots=True)
 class Node:
     id: str
     address: str
@@ -208,6 +217,7 @@ class Node:
     unmeasured: bool = False  # It cannot see Triton's processes.
     upgraded: bool = False  # It runs a release after the first.
     transfer_key: str = field(default="", repr=False)  # What a peer needs to fetch files from it.
+    fleet_size: FleetSize | None = None  # Only the planner's has one.
 
     @property
     def whole(self) -> Memory:

@@ -76,6 +76,7 @@ from sidecar.triton.control import Triton
 from sidecar.triton.repository import Repository
 
 _FILES_KEPT = 256  # From clients: half for probes, and half for loads, etcd and peers.
+_LAST_STREAMS_S = 0.5  # For a stream that was opened just before GOAWAY to send its request.
 _LAST_WORDS_S = 0.5  # For the streams that are cut off to say so, before the port closes.
 
 
@@ -346,13 +347,14 @@ class Sidecar:
         log.info("exiting", requests_in_flight=self._entry.in_flight.held)
         self._health.close()
         self._admin.close()
-        shutdown.end_streams()
         grace_s = max(deadline - time.monotonic(), LAST_REQUESTS_S)
         ends_at = time.monotonic() + grace_s
         await shutdown.hold_replies()
         if acceptor := self._acceptors.get(self._rest):
             acceptor.close()
-        asyncio.get_running_loop().call_later(grace_s, shutdown.cut_streams, settings.node_id)
+        loop = asyncio.get_running_loop()
+        loop.call_later(_LAST_STREAMS_S, shutdown.end_streams)
+        loop.call_later(grace_s, shutdown.cut_streams, settings.node_id)
         await self._port.stop(grace_s + _LAST_WORDS_S)
         await self._entry.in_flight.idle(max(ends_at - time.monotonic(), 0))
         if self._acceptors.pop(self._rest, None):

@@ -12,8 +12,9 @@ from mesh.fleet import Touched
 from mesh.plan import moves, planner
 from mesh.plan.batch import Batch
 from mesh.plan.draft import Act, Plan, Policy
+from mesh.plan.fleet_size import FleetSizer
 from mesh.plan.work_queue import WorkQueue
-from mesh.state import Event, Status
+from mesh.state import Event, FleetSize, Status
 from sidecar.base.log import log
 from sidecar.base.metrics import Metrics
 from sidecar.etcd.client import Etcd, EtcdError
@@ -24,6 +25,7 @@ from sidecar.records.view import View
 from sidecar.records.writer import Writer
 
 _RESYNC_S = 300.0
+_SIZE_EVERY_S = 3.0
 _EVENTS_STORED = 16
 _REPAIRS_AT_ONCE = 64
 _PAUSE_S = 0.05  # After a write that failed, in case it is etcd that is in trouble.
@@ -31,6 +33,8 @@ _SLICE_S = 0.002  # Then inference gets the event loop back.
 
 
 class Planning:
+    _sizer: FleetSizer  # Of its term as the planner.
+
     def __init__(
         self,
         etcd: Etcd,
@@ -105,6 +109,7 @@ class Planning:
         view, queue = self._view, WorkQueue(self._view.fleet)
         rebalance_at = time.monotonic() + self._policy.rebalance_every_s
         resync_at = time.monotonic() + _RESYNC_S
+        self._sizer, size_at = FleetSizer(view.fleet, self._policy), 0.0
         unsubscribe = view.subscribe(Touched, queue.notice)
         try:
             while self._leads(fence) and view.mesh_id and not view.loss:
@@ -121,6 +126,11 @@ class Planning:
                         move = moves.rebalance(view.fleet, time.time(), self._policy)
                         if move and view.stored.readable(move.model):
                             _add(batch, move)
+                # Only with every model planned, or it could ask for room that has just come.
+                if idle and not batch.plans and time.monotonic() >= size_at:
+                    size_at = time.monotonic() + _SIZE_EVERY_S
+                    with self._guarded(queue, ""):
+                        self._publish(self._sizer.size(time.time()))
                 if batch.plans:
                     await self._write(batch, queue, fence)
                 elif idle:
@@ -130,6 +140,10 @@ class Planning:
                     await asyncio.sleep(0)
         finally:
             unsubscribe()
+            self._publish(None)
+
+    def _publish(self, size: FleetSize | None) -> None:
+        self._membership.describe(replace(self._membership.node, fleet_size=size))
 
     def _gather(self, queue: WorkQueue) -> tuple[Batch, bool]:
         """Plan for one slice of time. Also says whether the queue ran dry."""
@@ -148,6 +162,7 @@ class Planning:
                 if not plan.writes:
                     queue.planned(plan)
                     queue.succeeded(model)
+                    self._sizer.planned(plan, now)
                 elif all(map(view.stored.readable, plan.writes)):
                     if not _add(batch, plan, alone=queue.has_failed(model)):
                         queue.add([model])
@@ -170,6 +185,7 @@ class Planning:
             return
         for plan in batch.plans:
             queue.succeeded(plan.model)
+            self._sizer.planned(plan, time.time())
             for decision in plan.decisions:
                 self._metrics.decisions.labels(decision.act).inc()
                 log.info(decision.reason, model=decision.model, act=decision.act)

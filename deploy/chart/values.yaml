@@ -1,4 +1,25 @@
-replicas: 3
+replicas: 3  # Unless autoscaling is enabled.
+
+# The Deployment follows triton_mesh_nodes_wanted.
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 8
+  upAfterSeconds: 10  # How long more pods must have been wanted.
+  downAfterSeconds: 600  # The same for each pod fewer.
+  external: false  # Leave it to KEDA or the like. The four values above are then not used.
+
+# Serves this namespace's InferenceServices that are marked for ModelMesh, and its Predictors.
+controller:
+  enabled: false
+  installDefinitions: false  # Of those two kinds, where the cluster has none. They are never removed.
+  onDemand: false  # Objects that give no minReplicas load on their first request.
+  # These hold for its pod, which autoscaling also starts.
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 512Mi}
+  podLabels: {}
+  podAnnotations: {}
 
 # Entries of a model file. A Job applies them after each install, upgrade and rollback, and
 # deletes those that this release applied before and no longer lists.
@@ -8,6 +29,8 @@ apply:
   # starts when only the first pod is there to hold them.
   wait: false
   timeoutSeconds: 1200
+  podLabels: {}
+  podAnnotations: {}
 
 # The pod's grace period is these two and 15 s.
 drain:
@@ -60,6 +83,8 @@ etcd:
     resources:
       requests: {cpu: 100m, memory: 128Mi}
       limits: {memory: 1Gi}
+    podLabels: {}
+    podAnnotations: {}
 
 tokens:
   secret: ""  # Holds admin-token, and inference-token if required. Default: generated once.
@@ -79,8 +104,20 @@ storage:
 
 service:
   type: ClusterIP
-  rest: false  # Also serve KServe v2 over HTTP, on port 8008.
+  rest: false  # Also serve KServe v2 over HTTP and OpenAI's routes, on port 8008.
   annotations: {}
+  headless: true  # Also <name>-headless, for clients that balance by themselves.
+  modelMesh:  # Also one as ModelMesh had it: headless, with gRPC and REST.
+    enabled: false
+    name: modelmesh-serving
+  # These two hold for every Service. Default: the cluster's.
+  ipFamilyPolicy: ""
+  ipFamilies: []
+
+ipv6: false  # Listen on IPv6 as well as IPv4.
+
+istio:
+  enabled: false  # Set it where Istio injects its proxy.
 
 networkPolicy:
   enabled: true
@@ -115,7 +152,7 @@ pod:
   priorityClassName: ""
   runtimeClassName: ""
   volumes: []
-  # These two hold for the Job and the bundled etcd as well.
+  # These two hold for the Job, the controller and the bundled etcd as well.
   imagePullSecrets: []
   securityContext:
     runAsNonRoot: true

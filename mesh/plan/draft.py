@@ -68,6 +68,14 @@ class Decision:
 
 
 @dataclass(frozen=True, slots=True)
+class Unplaced:
+    """Copies of one model that have no place, and would have one on new nodes."""
+
+    copies: int
+    share: float  # Of a node, for each.
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """Statuses to write together, provided that the specs and statuses of those models and the
     records in `relies_on` are still as the planner saw them."""
@@ -80,6 +88,7 @@ class Plan:
     wake_at: float  # Plan again then, even if nothing changes.
     needs_room: bool  # Plan again when room is freed or a node changes.
     watched_node: str = ""  # Plan again when this node changes.
+    unplaced: Unplaced | None = None
 
 
 class Draft:
@@ -90,6 +99,7 @@ class Draft:
         self.others: dict[str, Status] = {}  # Models that this one evicts.
         self.needs_room = False
         self.watched_node = ""
+        self.unplaced: Unplaced | None = None
         self._decisions: list[Decision] = []
         self._relies_on: dict[Key, None] = {}
         self._taken: dict[str, Memory] = {}
@@ -110,6 +120,7 @@ class Draft:
             self._wake_at,
             self.needs_room,
             self.watched_node,
+            self.unplaced,
         )
 
     def say(self, act: Act, reason: str, model: str = "") -> None:

@@ -27,6 +27,7 @@ class Shortage:
     revision: Revision
     failure: Failure | None = None
     no_spot: NoPlacement | None = None
+    copies: int = 1  # That have no place.
 
 
 def grow(
@@ -42,7 +43,7 @@ def grow(
         if not draft.report(pending) and priority >= HAND_OFF + pending.priority:
             draft.put(replace(pending, priority=priority))
 
-    for _ in range(min(missing, _ADDED_AT_ONCE)):
+    for placed in range(min(missing, _ADDED_AT_ONCE)):
         loading = sum(not a.ready_at and not draft.serves(a) for a in draft.live(revision.id))
         if loading >= retry.loads_allowed(failure, draft.spec.retry):
             return None if loading else Shortage(revision, failure=failure)
@@ -54,7 +55,7 @@ def grow(
             draft.wait_for_room()
             if found.bar is placement.Rejection.SOON:
                 draft.wake(draft.now + _RECHECK_S[claim])
-            return Shortage(revision, no_spot=found)
+            return Shortage(revision, no_spot=found, copies=missing - placed)
         why = _why(draft, revision, failure)
         # The model's own old copies go last, together with the order that takes their room.
         victims = sorted(found.victims, key=lambda victim: victim.model == draft.name)

@@ -7,6 +7,7 @@ from typing import Any, Self
 import grpc
 
 from mesh.spec import Spec
+from mesh.state import FleetSize
 from sidecar.base import channels
 from sidecar.base.tls import Certificates
 from sidecar.pb import admin_pb2 as pb
@@ -40,16 +41,22 @@ class AdminClient:
         prune: bool = False,
         dry_run: bool = False,
         check_files: bool = False,
+        force: bool = False,
     ) -> list[pb.ApplyResponse.Change]:
         messages = [codec.fill(records_pb2.Spec(), spec) for spec in specs]
         request = pb.ApplyRequest(
-            specs=messages, owner=owner, prune=prune, dry_run=dry_run, check_files=check_files
+            specs=messages,
+            owner=owner,
+            prune=prune,
+            dry_run=dry_run,
+            check_files=check_files,
+            force=force,
         )
         return list(self._call("Apply", request).changes)
 
-    def change(self, method: str, model: str) -> str:
+    def change(self, method: str, model: str, force: bool = False) -> str:
         """Delete, Retry, Reload or Rollback."""
-        return str(self._call(method, pb.ModelRequest(model=model)).message)
+        return str(self._call(method, pb.ModelRequest(model=model, force=force)).message)
 
     def rollback_to(self, model: str, revision: str) -> str:
         request = pb.RollbackRequest(model=model, revision=revision)
@@ -79,6 +86,10 @@ class AdminClient:
 
     def nodes(self) -> list[pb.NodeReport]:
         return list(self._call("ListNodes", pb.NodesRequest()).nodes)
+
+    def fleet_size(self) -> FleetSize | None:
+        reply = self._call("ListNodes", pb.NodesRequest())
+        return codec.read(FleetSize, reply.size) if reply.HasField("size") else None
 
     def events(self, model: str = "") -> list[records_pb2.Event]:
         return list(self._call("ListEvents", pb.EventsRequest(model=model)).events)

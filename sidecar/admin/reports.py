@@ -14,6 +14,7 @@ def model_report(fleet: Fleet, name: str) -> pb.ModelReport:
     spec, status = fleet.specs[name], fleet.status(name)
     state, reason = state_of(fleet, name)
     report = pb.ModelReport(name=name, state=state, reason=reason, source=spec.recipe.source)
+    report.manager = spec.manager.name if spec.manager else ""
     if status is None:
         return report
     answered = status.generation == spec.generation

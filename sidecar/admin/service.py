@@ -2,11 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from contextlib import aclosing
 
 from grpc import GenericRpcHandler, StatusCode
 
 from mesh.notices import MODEL_NOTICES, ModelNotice
+from mesh.ownership import Author
 from mesh.plan.draft import Policy
 from mesh.plan.explain import explain
 from mesh.spec import Spec
@@ -27,7 +29,15 @@ from sidecar.records import codec
 from sidecar.records.events import Events
 from sidecar.records.view import View
 
-_READ_ONLY = ("Export", "GetStatus", "WatchStatus", "ListNodes", "ListEvents", "Explain")
+_READ_ONLY = (
+    "Export",
+    "GetStatus",
+    "WatchStatus",
+    "WatchModels",
+    "ListNodes",
+    "ListEvents",
+    "Explain",
+)
 _NEED_NO_VIEW = ("Drain", "Diagnose")
 
 
@@ -71,13 +81,16 @@ class Admin:
             specs = await in_slices(request.specs, lambda message: codec.read(Spec, message))
         except codec.CorruptRecord as error:
             raise CallError(StatusCode.INVALID_ARGUMENT, str(error)) from None
-        changes = await self._specs.apply(specs, request.owner, request.prune, request.dry_run)
+        changes = await self._specs.apply(
+            specs, request.owner, request.prune, request.dry_run, request.force
+        )
         if request.check_files:
             await self._sources.check(specs, changes, request.dry_run)
         return pb.ApplyResponse(changes=changes)
 
     async def Delete(self, request: pb.ModelRequest, context: Context) -> pb.ChangeResponse:
-        return pb.ChangeResponse(message=await self._specs.delete(request.model))
+        author = Author(request.manager, request.force)
+        return pb.ChangeResponse(message=await self._specs.delete(request.model, author))
 
     async def Retry(self, request: pb.ModelRequest, context: Context) -> pb.ChangeResponse:
         return pb.ChangeResponse(message=await self._specs.retry(request.model))
@@ -133,8 +146,8 @@ class Admin:
         return await self._status(request.models or self._fleet.specs)
 
     async def WatchStatus(
-        self, request: pb.StatusRequest, context: Context
-    ) -> AsyncIterator[pb.StatusResponse]:
+        self, request: pb.StatusRequest, context: Context, with_specs: bool = False
+    ) -> AsyncGenerator[pb.StatusResponse]:
         self._require(request.models)
         only = set(request.models)
         stale, first = set(only or self._fleet.specs), True
@@ -150,15 +163,25 @@ class Admin:
                 stale.clear()
                 if names or first:
                     first = False
-                    yield await self._status(names)
+                    yield await self._status(names, with_specs)
                 await asyncio.sleep(0.05)
         finally:
             for unsubscribe in subscriptions:
                 unsubscribe()
 
+    async def WatchModels(
+        self, request: pb.StatusRequest, context: Context
+    ) -> AsyncIterator[pb.StatusResponse]:
+        async with aclosing(self.WatchStatus(request, context, with_specs=True)) as updates:
+            async for update in updates:
+                yield update
+
     async def ListNodes(self, _: pb.NodesRequest, context: Context) -> pb.NodesResponse:
         planner = self._view.election.node if self._view.election else ""
-        return pb.NodesResponse(nodes=reports.node_reports(self._fleet, planner))
+        response = pb.NodesResponse(nodes=reports.node_reports(self._fleet, planner))
+        if size := self._view.fleet_size:
+            codec.fill(response.size, size)
+        return response
 
     async def ListEvents(self, request: pb.EventsRequest, context: Context) -> pb.EventsResponse:
         events = [e for e in reversed(self._events.recent()) if request.model in ("", e.model)]
@@ -181,12 +204,14 @@ class Admin:
             if model not in self._fleet.specs:
                 raise unknown_model(model)
 
-    async def _status(self, names: Iterable[str]) -> pb.StatusResponse:
+    async def _status(self, names: Iterable[str], with_specs: bool = False) -> pb.StatusResponse:
         response = pb.StatusResponse()
 
         def add(name: str) -> None:
             if name in self._fleet.specs:
                 response.models.append(reports.model_report(self._fleet, name))
+                if with_specs:
+                    codec.fill(response.specs.add(), self._fleet.specs[name])
             else:
                 response.deleted.append(name)
 

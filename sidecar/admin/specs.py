@@ -7,9 +7,10 @@ from functools import partial
 
 from grpc import StatusCode
 
-from mesh import changes
+from mesh import changes, ownership
 from mesh import spec as rules
 from mesh.fleet import Key, Kind
+from mesh.ownership import Author
 from mesh.spec import Spec
 from sidecar import modelfile
 from sidecar.admin.sources import Sources
@@ -22,6 +23,7 @@ from sidecar.records.writer import Writer
 
 _TRIES = 10
 _REPEAT = "It is safe to repeat."
+_ANYONE = Author()
 _BOOKKEEPING = ("recipe", "generation", "rollback_to")
 _IN_FILES = {
     "schema": "schema_path",
@@ -41,7 +43,7 @@ class Specs:
         self._view, self._writer, self._sources = view, writer, sources
 
     async def apply(
-        self, asked: Sequence[Spec], owner: str, prune: bool, dry_run: bool
+        self, asked: Sequence[Spec], owner: str, prune: bool, dry_run: bool, force: bool
     ) -> list[pb.ApplyResponse.Change]:
         if prune and not owner:
             raise CallError(StatusCode.INVALID_ARGUMENT, "pruning needs an owner")
@@ -50,15 +52,19 @@ class Specs:
         unlisted = [n for n, s in stored.items() if prune and s.owner == owner and n not in wanted]
 
         def edit(name: str, before: Spec | None) -> Spec | None:
-            if name in wanted:
-                return rules.applied(before, wanted[name], uid=secrets.token_hex(6))
-            return None if before and before.owner == owner else before
+            if name not in wanted:
+                return None if before and before.owner == owner else before
+            asked, manager = wanted[name], wanted[name].manager
+            released = replace(before, manager=None) if before and force else before
+            after = rules.applied(released, asked, uid=secrets.token_hex(6))
+            return _allowed(Author(manager.name if manager else "", force), before, after)
 
+        await in_slices(wanted, lambda name: edit(name, stored.get(name)))  # Refuse all or none.
         edited = await self._edit([*wanted, *sorted(unlisted)], edit, dry_run)
         return await in_slices(edited, lambda entry: _change(*entry))
 
-    async def delete(self, model: str) -> str:
-        await self.edit(model, lambda _: None)
+    async def delete(self, model: str, author: Author) -> str:
+        await self.edit(model, lambda _: None, author=author)
         return f"{model} deleted"
 
     async def retry(self, model: str) -> str:
@@ -108,11 +114,15 @@ class Specs:
         return f"{model} is going back to revision {back.id} from {back.recipe.source}"
 
     async def edit(
-        self, model: str, change: Callable[[Spec], Spec | None], advice: str = _REPEAT
+        self,
+        model: str,
+        change: Callable[[Spec], Spec | None],
+        advice: str = _REPEAT,
+        author: Author = _ANYONE,
     ) -> None:
         """`advice` is for when etcd does not say whether the change was made."""
         [(_, before, _)] = await self._edit(
-            [model], lambda _, spec: spec and change(spec), advice=advice
+            [model], lambda _, spec: spec and _allowed(author, spec, change(spec)), advice=advice
         )
         if before is None:
             raise unknown_model(model)
@@ -154,6 +164,12 @@ class Specs:
 
 def unknown_model(model: str) -> CallError:
     return CallError(StatusCode.NOT_FOUND, f"there is no model named {model[:200]!r}")
+
+
+def _allowed(author: Author, before: Spec | None, after: Spec | None) -> Spec | None:
+    if why_not := ownership.refusal(author, before, after):
+        raise CallError(StatusCode.FAILED_PRECONDITION, why_not)
+    return after
 
 
 def _unchanged(seen: Spec, spec: Spec) -> Spec:

@@ -16,7 +16,7 @@ def main() -> None:
 
 
 def build() -> typer.Typer:
-    from sidecar.cli import changes, local, queries, run
+    from sidecar.cli import changes, controller, local, queries, run
 
     app = typer.Typer(
         no_args_is_help=True,
@@ -26,7 +26,7 @@ def build() -> typer.Typer:
     )
     app.callback()(_root)
     commands: list[Callable[..., None]] = [
-        *(local.demo, local.dev, run.run),
+        *(local.demo, local.dev, run.run, controller.controller),
         *(changes.apply, changes.import_, changes.delete),
         *(changes.retry, changes.reload, changes.rollback, changes.drain),
         *(queries.status, queries.nodes, queries.explain, queries.events),

@@ -18,6 +18,9 @@ from sidecar.pb.admin_pb2 import DrainProgress
 Wait = Annotated[bool, typer.Option("--wait", help="Until it serves; exit 1 if it cannot.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Inspect the sources, and change nothing.")]
 Owner = Annotated[str, typer.Option(metavar="NAME", help="Mark the models as this owner's.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Also a model that a Kubernetes object manages.")
+]
 
 
 def apply(
@@ -32,6 +35,7 @@ def apply(
         bool, typer.Option("--prune", help="Delete the owner's models that are not listed.")
     ] = False,
     server: Server = DEFAULT_SERVER,
+    force: Force = False,
 ) -> None:
     """Create or change models."""
     from sidecar import modelfile
@@ -43,7 +47,7 @@ def apply(
     except modelfile.ModelFileError as error:
         fail(f"{error}\nNothing was applied.")
     with connected(server) as client:
-        _apply(client, specs, owner, prune, dry_run, wait)
+        _apply(client, specs, owner, prune, dry_run, wait, force)
 
 
 def import_(
@@ -67,9 +71,10 @@ def import_(
         _apply(client, specs, owner, False, dry_run, wait)
 
 
-def delete(model: Model, server: Server = DEFAULT_SERVER) -> None:
+def delete(model: Model, server: Server = DEFAULT_SERVER, force: Force = False) -> None:
     """Delete a model. Its copies finish their requests and unload."""
-    _change("Delete", model, False, server)
+    with connected(server) as client:
+        say(client.change("Delete", model, force))
 
 
 def retry(model: Model, wait: Wait = False, server: Server = DEFAULT_SERVER) -> None:
@@ -185,9 +190,15 @@ def _timed_out(progress: DrainProgress) -> str:
 
 
 def _apply(
-    client: AdminClient, specs: list[Spec], owner: str, prune: bool, dry_run: bool, wait: bool
+    client: AdminClient,
+    specs: list[Spec],
+    owner: str,
+    prune: bool,
+    dry_run: bool,
+    wait: bool,
+    force: bool = False,
 ) -> None:
-    made = client.apply(specs, owner, prune, dry_run, check_files=True)
+    made = client.apply(specs, owner, prune, dry_run, check_files=True, force=force)
     for change in made:
         verb = "would be " if dry_run else ""
         fields = f": {', '.join(change.fields)}" if change.fields else ""

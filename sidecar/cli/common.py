@@ -23,6 +23,15 @@ Model = Annotated[str, typer.Argument(metavar="MODEL")]
 @contextmanager
 def connected(server: str) -> Iterator[AdminClient]:
     try:
+        with AdminClient(server, *credentials(server)) as client:
+            yield client
+    except AdminError as error:
+        fail(str(error))
+
+
+def credentials(server: str) -> tuple[str, Certificates | None]:
+    """The token and the certificates that the environment gives for calls to this server."""
+    try:
         Address.parse(server)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--server") from None
@@ -32,12 +41,7 @@ def connected(server: str) -> Iterator[AdminClient]:
     tls = certificates(
         "TRITON_MESH_TLS_CERT", TlsFiles(ca, cert, key, _variable("TLS_SERVER_NAME"))
     )
-    token = _variable("ADMIN_TOKEN") or _variable("INFERENCE_TOKEN")
-    try:
-        with AdminClient(server, token, tls) as client:
-            yield client
-    except AdminError as error:
-        fail(str(error))
+    return _variable("ADMIN_TOKEN") or _variable("INFERENCE_TOKEN"), tls
 
 
 def certificates(named_by: str, files: TlsFiles) -> Certificates | None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -43,12 +44,15 @@ def status(
 def nodes(as_json: Json = False, server: Server = DEFAULT_SERVER) -> None:
     """Show each node's phase and memory."""
     with connected(server) as client:
-        reports = client.nodes()
+        reports, size = client.nodes(), client.fleet_size()
     if as_json:
-        _print_json("nodes", reports)
+        _print_json("nodes", reports, size=size and asdict(size))
     else:
         header = ("NODE", "ADDRESS", "PHASE", "COPIES", "MEMORY", "GPUS", "LABELS", "NOTES")
         table([header, *map(_node, reports)])
+        if size and size.reasons:  # Not in the table, which scripts read.
+            wanted = humanize.count(size.wanted, "node")
+            say(f"The planner would like {wanted}: {'; '.join(size.reasons)}.", err=True)
 
 
 def explain(model: Model, server: Server = DEFAULT_SERVER) -> None:
@@ -165,8 +169,8 @@ def _of(used_bytes: int, total_bytes: int) -> str:
     return f"{humanize.size(used_bytes)} of {humanize.size(total_bytes)}"
 
 
-def _print_json(key: str, reports: Sequence[Message]) -> None:
-    typer.echo(json.dumps({key: [_plain(report) for report in reports]}, indent=2))
+def _print_json(key: str, reports: Sequence[Message], **more: object) -> None:
+    typer.echo(json.dumps({key: [_plain(report) for report in reports], **more}, indent=2))
 
 
 def _plain(value: Any) -> Any:

@@ -2,9 +2,16 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from mesh.spec import Spec
 from sidecar.modelfile.mistakes import Field, Flaw, closest, shown, suggestion
+from sidecar.modelfile.model import interpret
+from sidecar.modelfile.schema import SECTIONS, Model
 from sidecar.modelfile.tree import Table, Value
+
+ANNOTATION = "triton-mesh/"  # And then a field of a model file.
+RETRY = f"{ANNOTATION}retry"
 
 _KINDS = ("InferenceService", "Predictor")
 _PREDICTOR: Field = ("spec", "predictor")
@@ -17,6 +24,11 @@ _FRAMEWORKS = (
 _SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}
 _AZURE_ACCOUNT = re.compile(r"\Ahttps://[a-z0-9]+\.blob\.core\.windows\.net/")
 _STORAGE_FIELDS = ("key", "path", "parameters", "schemaPath")
+_ANNOTATED = {
+    *(Model.model_fields.keys() - SECTIONS.keys() - {"name", "source", "owner"}),
+    *(f"{name}.{field}" for name, section in SECTIONS.items() for field in section.model_fields),
+}
+_LISTS = ("helpers", "node_labels")
 
 
 @dataclass(slots=True)
@@ -27,7 +39,13 @@ class Translation:
 
     def origin(self, of: Field) -> Field:
         """Where in the resource a field of the model came from."""
-        return self.origins.get(of, of)
+        return self.origins.get(of) or self.origins.get(of[:1], of)
+
+    def interpreted(self, folder: Path) -> tuple[Spec, list[Flaw]]:
+        spec, found = interpret(self.fields, folder)
+        # What the translation left out, it has already explained.
+        more = [Flaw(self.origin(field), why) for field, why in found if field[0] in self.fields]
+        return spec, self.flaws + more
 
 
 def is_resource(table: Table) -> bool:
@@ -59,7 +77,12 @@ class _Translator:
             self._refuse(("metadata", "name"), "is missing. Add the name that clients call.")
         if kind == "Predictor":
             self._predictor()
-            return self._out
+        else:
+            self._inference_service()
+        self._annotations()
+        return self._out
+
+    def _inference_service(self) -> None:
         for part in ("transformer", "explainer"):
             if self._at(("spec", part)):
                 self._refuse(("spec", part), "the mesh runs only the predictor. Remove this part.")
@@ -67,7 +90,25 @@ class _Translator:
         self._model()
         self._replicas()
         self._canary()
-        return self._out
+
+    def _annotations(self) -> None:
+        """They give the fields that KServe lacks, and win over those that it has."""
+        for key in self._table(("metadata", "annotations")):
+            if key == RETRY or not key.startswith(ANNOTATION):
+                continue
+            at, name = ("metadata", "annotations", key), key.removeprefix(ANNOTATION)
+            if name not in _ANNOTATED:
+                self._refuse(at, f"unknown field. {suggestion(name, sorted(_ANNOTATED))}")
+                continue
+            text, (top, _, inner) = self._text(at), name.partition(".")
+            self._out.origins[tuple(name.split("."))] = at
+            value: object = text
+            if name in _LISTS:
+                value = [each.strip() for each in text.split(",") if each.strip()]
+            elif inner:
+                section = self._out.fields.get(top)
+                value = (section if isinstance(section, dict) else {}) | {inner: text}
+            self._out.fields[top] = value
 
     def _predictor(self) -> None:
         """The older kind. Its paths stand beside `storage`, or in it as in an InferenceService."""

@@ -91,14 +91,8 @@ class _Reader:
         name_at: Field = ("name",)
         if kserve.is_resource(table):
             translation = kserve.translate(table)
-            spec, found = interpret(translation.fields, given.folder)
+            spec, flaws = translation.interpreted(given.folder)
             name_at = translation.origin(name_at)
-            # What the translation left out, it has already explained.
-            flaws = translation.flaws + [
-                Flaw(translation.origin(field), message)
-                for field, message in found
-                if field[0] in translation.fields
-            ]
         else:
             spec, flaws = interpret(table, given.folder)
         if first := self._named_at.get(spec.name):

@@ -23,6 +23,19 @@ class Items(list[Value]):
         self.lines: list[int] = []
 
 
+def from_json(value: object) -> Value:
+    """The same for what has been parsed already, and has no lines."""
+    if isinstance(value, dict):
+        table = Table(0)
+        table.update({key: from_json(each) for key, each in value.items()})
+        return table
+    if isinstance(value, list):
+        items = Items()
+        items.extend(map(from_json, value))
+        return items
+    return None if value is None else str(value)
+
+
 def line_of(table: Table, field: Field) -> int:
     """The line of a field, or of the nearest one around it that the file has."""
     value: Value = table

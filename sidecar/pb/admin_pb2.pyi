@@ -8,18 +8,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ApplyRequest(_message.Message):
-    __slots__ = ("specs", "dry_run", "owner", "prune", "check_files")
+    __slots__ = ("specs", "dry_run", "owner", "prune", "check_files", "force")
     SPECS_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     PRUNE_FIELD_NUMBER: _ClassVar[int]
     CHECK_FILES_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
     dry_run: bool
     owner: str
     prune: bool
     check_files: bool
-    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ...) -> None: ...
+    force: bool
+    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ..., force: _Optional[bool] = ...) -> None: ...
 
 class ApplyResponse(_message.Message):
     __slots__ = ("changes",)
@@ -41,10 +43,14 @@ class ApplyResponse(_message.Message):
     def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ...) -> None: ...
 
 class ModelRequest(_message.Message):
-    __slots__ = ("model",)
+    __slots__ = ("model", "manager", "force")
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    MANAGER_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     model: str
-    def __init__(self, model: _Optional[str] = ...) -> None: ...
+    manager: str
+    force: bool
+    def __init__(self, model: _Optional[str] = ..., manager: _Optional[str] = ..., force: _Optional[bool] = ...) -> None: ...
 
 class RollbackRequest(_message.Message):
     __slots__ = ("model", "revision")
@@ -144,15 +150,17 @@ class StatusRequest(_message.Message):
     def __init__(self, models: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("models", "deleted")
+    __slots__ = ("models", "deleted", "specs")
     MODELS_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
+    SPECS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedCompositeFieldContainer[ModelReport]
     deleted: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, models: _Optional[_Iterable[_Union[ModelReport, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ...) -> None: ...
+    specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
+    def __init__(self, models: _Optional[_Iterable[_Union[ModelReport, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ..., specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ...) -> None: ...
 
 class ModelReport(_message.Message):
-    __slots__ = ("name", "state", "reason", "source", "serving_revision", "target_revision", "target_percent", "canary_held", "wanted_copies", "copies", "failure", "commit")
+    __slots__ = ("name", "state", "reason", "source", "serving_revision", "target_revision", "target_percent", "canary_held", "wanted_copies", "copies", "failure", "commit", "manager")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +173,7 @@ class ModelReport(_message.Message):
     COPIES_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
+    MANAGER_FIELD_NUMBER: _ClassVar[int]
     name: str
     state: str
     reason: str
@@ -177,7 +186,8 @@ class ModelReport(_message.Message):
     copies: _containers.RepeatedCompositeFieldContainer[CopyReport]
     failure: FailureReport
     commit: str
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., source: _Optional[str] = ..., serving_revision: _Optional[str] = ..., target_revision: _Optional[str] = ..., target_percent: _Optional[int] = ..., canary_held: _Optional[bool] = ..., wanted_copies: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[CopyReport, _Mapping]]] = ..., failure: _Optional[_Union[FailureReport, _Mapping]] = ..., commit: _Optional[str] = ...) -> None: ...
+    manager: str
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., source: _Optional[str] = ..., serving_revision: _Optional[str] = ..., target_revision: _Optional[str] = ..., target_percent: _Optional[int] = ..., canary_held: _Optional[bool] = ..., wanted_copies: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[CopyReport, _Mapping]]] = ..., failure: _Optional[_Union[FailureReport, _Mapping]] = ..., commit: _Optional[str] = ..., manager: _Optional[str] = ...) -> None: ...
 
 class CopyReport(_message.Message):
     __slots__ = ("node", "revision", "state", "reserved_bytes", "reserved_gpu_bytes", "leaving", "memory_basis", "gpu_memory_basis")
@@ -222,10 +232,12 @@ class NodesRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodesResponse(_message.Message):
-    __slots__ = ("nodes",)
+    __slots__ = ("nodes", "size")
     NODES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[NodeReport]
-    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeReport, _Mapping]]] = ...) -> None: ...
+    size: _records_pb2.FleetSize
+    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeReport, _Mapping]]] = ..., size: _Optional[_Union[_records_pb2.FleetSize, _Mapping]] = ...) -> None: ...
 
 class NodeReport(_message.Message):
     __slots__ = ("id", "address", "phase", "triton_up", "planner", "labels", "copies", "capacity_bytes", "reserved_bytes", "capacity_gpu_bytes", "reserved_gpu_bytes", "version", "needs_restart", "restarting", "stuck", "withheld_bytes", "withheld_gpu_bytes", "unmeasured")

@@ -94,6 +94,11 @@ class AdminStub:
                 request_serializer=sidecar_dot_pb_dot_admin__pb2.StatusRequest.SerializeToString,
                 response_deserializer=sidecar_dot_pb_dot_admin__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.WatchModels = channel.unary_stream(
+                '/tritonmesh.v1.Admin/WatchModels',
+                request_serializer=sidecar_dot_pb_dot_admin__pb2.StatusRequest.SerializeToString,
+                response_deserializer=sidecar_dot_pb_dot_admin__pb2.StatusResponse.FromString,
+                _registered_method=True)
         self.ListNodes = channel.unary_unary(
                 '/tritonmesh.v1.Admin/ListNodes',
                 request_serializer=sidecar_dot_pb_dot_admin__pb2.NodesRequest.SerializeToString,
@@ -190,6 +195,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchModels(self, request, context):
+        """The same with their specs, for a controller.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListNodes(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -268,6 +280,11 @@ def add_AdminServicer_to_server(servicer, server):
             ),
             'WatchStatus': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchStatus,
+                    request_deserializer=sidecar_dot_pb_dot_admin__pb2.StatusRequest.FromString,
+                    response_serializer=sidecar_dot_pb_dot_admin__pb2.StatusResponse.SerializeToString,
+            ),
+            'WatchModels': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchModels,
                     request_deserializer=sidecar_dot_pb_dot_admin__pb2.StatusRequest.FromString,
                     response_serializer=sidecar_dot_pb_dot_admin__pb2.StatusResponse.SerializeToString,
             ),
@@ -609,6 +626,33 @@ class Admin:
             request,
             target,
             '/tritonmesh.v1.Admin/WatchStatus',
+            sidecar_dot_pb_dot_admin__pb2.StatusRequest.SerializeToString,
+            sidecar_dot_pb_dot_admin__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/WatchModels',
             sidecar_dot_pb_dot_admin__pb2.StatusRequest.SerializeToString,
             sidecar_dot_pb_dot_admin__pb2.StatusResponse.FromString,
             options,

@@ -54,8 +54,16 @@ class RetryPolicy(_message.Message):
     max_backoff_s: float
     def __init__(self, attempts: _Optional[int] = ..., backoff_s: _Optional[float] = ..., max_backoff_s: _Optional[float] = ...) -> None: ...
 
+class Manager(_message.Message):
+    __slots__ = ("name", "retry")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RETRY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    retry: str
+    def __init__(self, name: _Optional[str] = ..., retry: _Optional[str] = ...) -> None: ...
+
 class Spec(_message.Message):
-    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to", "unloaded", "priority")
+    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to", "unloaded", "priority", "manager")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +80,7 @@ class Spec(_message.Message):
     ROLLBACK_TO_FIELD_NUMBER: _ClassVar[int]
     UNLOADED_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    MANAGER_FIELD_NUMBER: _ClassVar[int]
     name: str
     recipe: Recipe
     memory_bytes: int
@@ -88,7 +97,8 @@ class Spec(_message.Message):
     rollback_to: str
     unloaded: bool
     priority: int
-    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ...) -> None: ...
+    manager: Manager
+    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ..., manager: _Optional[_Union[Manager, _Mapping]] = ...) -> None: ...
 
 class Memory(_message.Message):
     __slots__ = ("host_bytes", "gpu_bytes")
@@ -186,8 +196,18 @@ class Revision(_message.Message):
     never_loaded: bool
     def __init__(self, id: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., seen_by: _Optional[str] = ..., note: _Optional[str] = ..., kept_on: _Optional[_Iterable[str]] = ..., never_loaded: _Optional[bool] = ...) -> None: ...
 
+class FleetSize(_message.Message):
+    __slots__ = ("wanted", "reasons", "spare_node")
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    REASONS_FIELD_NUMBER: _ClassVar[int]
+    SPARE_NODE_FIELD_NUMBER: _ClassVar[int]
+    wanted: int
+    reasons: _containers.RepeatedScalarFieldContainer[str]
+    spare_node: str
+    def __init__(self, wanted: _Optional[int] = ..., reasons: _Optional[_Iterable[str]] = ..., spare_node: _Optional[str] = ...) -> None: ...
+
 class Node(_message.Message):
-    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key")
+    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -204,6 +224,7 @@ class Node(_message.Message):
     UNMEASURED_FIELD_NUMBER: _ClassVar[int]
     UPGRADED_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_KEY_FIELD_NUMBER: _ClassVar[int]
+    FLEET_SIZE_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     capacity: Memory
@@ -220,7 +241,8 @@ class Node(_message.Message):
     unmeasured: bool
     upgraded: bool
     transfer_key: str
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ...) -> None: ...
+    fleet_size: FleetSize
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("fault", "cause", "its_own", "with_triton", "lasting")

@@ -43,6 +43,9 @@ class Gauges(Collector):
             ("drain_pending_models", "Not yet replaced.", len(self._drainer.drain.waiting_for)),
         ):
             yield GaugeMetricFamily(f"triton_mesh_{name}", about, float(value))
+        if size := view.fleet_size:
+            about = "How many nodes the planner would like."
+            yield GaugeMetricFamily("triton_mesh_nodes_wanted", about, size.wanted)
 
         phases = {phase: phase is node.phase for phase in Phase if phase is not Phase.GONE}
         yield _by("node_phase", "1 for this node's phase.", "phase", phases)

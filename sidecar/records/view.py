@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from mesh import notices
 from mesh.fleet import Change, Fleet
 from mesh.notices import CopyChanged
+from mesh.state import FleetSize
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import ThrottledLog
 from sidecar.records.stored import StoredRecords
@@ -60,6 +61,11 @@ class View:
         self.trouble = ThrottledLog("etcd")
         self.changed = Pulse()
         self._listeners: defaultdict[type, list[Callable[[Any], None]]] = defaultdict(list)
+
+    @property
+    def fleet_size(self) -> FleetSize | None:
+        planner = self.election and self.fleet.nodes.get(self.election.node)
+        return planner.fleet_size if planner else None
 
     def subscribe(self, kind: type[N], listener: Callable[[N], None]) -> Callable[[], None]:
         """Call `listener` with each notice of this type, until the returned function is called.

@@ -33,6 +33,38 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{ add .Values.drain.timeoutSeconds .Values.drain.lingerSeconds 15 }}
 {{- end }}
 
+{{/* Each of these three is empty for no. Values that an upgrade reuses may lack the newer keys. */}}
+{{- define "mesh.servesRest" -}}
+{{- if or .Values.service.rest (.Values.service.modelMesh).enabled }}yes{{ end -}}
+{{- end }}
+
+{{- define "mesh.scalesItself" -}}
+{{- if and (.Values.autoscaling).enabled (not .Values.autoscaling.external) }}yes{{ end -}}
+{{- end }}
+
+{{- define "mesh.hasController" -}}
+{{- if or (.Values.controller).enabled (include "mesh.scalesItself" .) }}yes{{ end -}}
+{{- end }}
+
+{{- define "mesh.ipFamilies" -}}
+{{- range $field, $value := pick .Values.service "ipFamilyPolicy" "ipFamilies" }}
+{{- if $value }}
+{{ $field }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* For the pods beside the nodes. Takes (list $ COMPONENT VALUES). They get no proxy from Istio,
+which would keep the Job from ending and stand between etcd and a draining pod. */}}
+{{- define "mesh.podMetadata" -}}
+{{- $own := include "mesh.selector" (initial .) | fromYaml -}}
+{{- $istio := ternary (dict "sidecar.istio.io/inject" "false") dict (((first .).Values.istio).enabled | default false) -}}
+labels: {{- merge $own ((last .).podLabels | default dict) $istio | toYaml | nindent 2 }}
+{{- with (last .).podAnnotations }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
 {{/* Takes a size that the schema has passed. */}}
 {{- define "mesh.bytes" -}}
 {{- $scales := dict "M" 1e6 "G" 1e9 "T" 1e12 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
@@ -68,7 +100,6 @@ sidecar, and read its environment and its secrets through /proc. */}}
 {{- define "mesh.podBasics" -}}
 # A Service named triton-mesh would set TRITON_MESH_PORT and more, among the sidecar's own variables.
 enableServiceLinks: false
-automountServiceAccountToken: false
 securityContext: {{- toYaml .Values.pod.securityContext | nindent 2 }}
 {{- with .Values.pod.imagePullSecrets }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
@@ -97,8 +128,14 @@ capabilities: {drop: [ALL]}
 {{/* What the schema could refuse, but not explain. */}}
 {{- define "mesh.check" -}}
 {{- $etcd := .Values.etcd -}}
-{{- if and (not .Values.rollingUpdate.surge) (eq (int .Values.replicas) 1) -}}
+{{- $scaling := .Values.autoscaling | default dict -}}
+{{- $fewest := ternary $scaling.minReplicas .Values.replicas ($scaling.enabled | default false) -}}
+{{- if and (not .Values.rollingUpdate.surge) (eq (int $fewest) 1) -}}
 {{- fail "A single pod has nowhere to drain to. Set rollingUpdate.surge, or raise replicas." -}}
+{{- else if and $scaling.enabled (gt (int $scaling.minReplicas) (int $scaling.maxReplicas)) -}}
+{{- fail "autoscaling.maxReplicas is below minReplicas." -}}
+{{- else if and (has "IPv6" (.Values.service.ipFamilies | default list)) (not .Values.ipv6) -}}
+{{- fail "IPv6 in service.ipFamilies needs ipv6: true." -}}
 {{- else if and .Values.tls.clientAuth (not .Values.tls.secret) -}}
 {{- fail "tls.clientAuth needs tls.secret." -}}
 {{- else if and (or $etcd.tlsSecret $etcd.loginSecret) (not $etcd.endpoints) -}}

@@ -1,15 +1,16 @@
 {{- define "mesh.sidecar" -}}
 {{- $etcd := .Values.etcd -}}
+{{- $any := ternary "[::]" "0.0.0.0" (.Values.ipv6 | default false) -}}
 name: sidecar
 image: {{ include "mesh.image" . }}
 args:
   - run
   - --node-id=$(POD_NAME)
   - --mesh={{ .Values.mesh | default (printf "%s.%s" .Release.Namespace .Release.Name) }}
-  - --listen=0.0.0.0:8033
-  - --http-listen=0.0.0.0:8090
-  {{- if .Values.service.rest }}
-  - --rest-listen=0.0.0.0:8008
+  - --listen={{ $any }}:8033
+  - --http-listen={{ $any }}:8090
+  {{- if include "mesh.servesRest" . }}
+  - --rest-listen={{ $any }}:8008
   {{- end }}
   - --advertise=$(POD_IP):8033
   - --triton=127.0.0.1:8001
@@ -80,7 +81,7 @@ envFrom:
 ports:
   - {name: grpc, containerPort: 8033}
   - {name: http, containerPort: 8090}
-  {{- if .Values.service.rest }}
+  {{- if include "mesh.servesRest" . }}
   - {name: rest, containerPort: 8008}
   {{- end }}
 startupProbe:

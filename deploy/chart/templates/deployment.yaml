@@ -1,13 +1,34 @@
 {{- include "mesh.check" . -}}
 {{- $grace := include "mesh.graceSeconds" . | int -}}
 {{- $node := list . "node" -}}
+{{- $annotations := dict "kubectl.kubernetes.io/default-container" "sidecar" -}}
+{{- if (.Values.istio).enabled -}}
+{{- /* The proxy outlives the drain, and is not on the way to peers or etcd. */ -}}
+{{- $proxy := dict "holdApplicationUntilProxyStarts" true "terminationDrainDuration" (printf "%ds" $grace) -}}
+{{- $_ := set $annotations "proxy.istio.io/config" (toJson $proxy) -}}
+{{- $_ = set $annotations "traffic.sidecar.istio.io/excludeOutboundPorts" (ternary "8033,2379" "8033" (empty .Values.etcd.endpoints)) -}}
+{{- end -}}
+{{- /* An autoscaled Deployment leaves `replicas` out. But taking that field away would reset it to 1,
+so one that has had it goes on repeating its present number. */ -}}
+{{- $replicas := .Values.replicas -}}
+{{- $unset := false -}}
+{{- if (.Values.autoscaling).enabled -}}
+{{- $live := lookup "apps/v1" "Deployment" .Release.Namespace (include "mesh.name" .) -}}
+{{- $unset = or (not $live) (hasKey ($live.metadata.annotations | default dict) "triton-mesh/replicas-unset") -}}
+{{- $replicas = ($live.spec).replicas -}}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ include "mesh.name" . }}
   labels: {{- include "mesh.labels" $node | nindent 4 }}
+  {{- if $unset }}
+  annotations: {triton-mesh/replicas-unset: "true"}
+  {{- end }}
 spec:
-  replicas: {{ int .Values.replicas }}
+  {{- if not $unset }}
+  replicas: {{ int $replicas }}
+  {{- end }}
   # A Deployment does not wait for a terminating pod. With this, one has gone before the next is stopped.
   minReadySeconds: {{ $grace }}
   # A step may wait for a drain, the pull of Triton's image, and then minReadySeconds.
@@ -22,10 +43,11 @@ spec:
   template:
     metadata:
       labels: {{- merge (include "mesh.selector" $node | fromYaml) .Values.pod.labels | toYaml | nindent 8 }}
-      annotations: {{- merge (dict) .Values.pod.annotations (dict "kubectl.kubernetes.io/default-container" "sidecar") | toYaml | nindent 8 }}
+      annotations: {{- merge (dict) .Values.pod.annotations $annotations | toYaml | nindent 8 }}
     spec:
       terminationGracePeriodSeconds: {{ $grace }}
       serviceAccountName: {{ include "mesh.serviceAccount" . }}
+      automountServiceAccountToken: false
       {{- include "mesh.podBasics" . | nindent 6 }}
       {{- if include "mesh.sharesProcesses" . }}
       shareProcessNamespace: true

@@ -8,6 +8,7 @@ metadata:
   name: {{ $name }}
   labels: {{- include "mesh.labels" $etcd | nindent 4 }}
 spec:
+  {{- include "mesh.ipFamilies" . | indent 2 }}
   selector: {{- include "mesh.selector" $etcd | nindent 4 }}
   ports:
     - {name: client, port: 2379, targetPort: client}
@@ -23,9 +24,9 @@ spec:
   selector:
     matchLabels: {{- include "mesh.selector" $etcd | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "mesh.selector" $etcd | nindent 8 }}
+    metadata: {{- include "mesh.podMetadata" (append $etcd $bundled) | nindent 6 }}
     spec:
+      automountServiceAccountToken: false
       {{- include "mesh.podBasics" . | nindent 6 }}
       containers:
         - name: etcd

@@ -16,15 +16,17 @@ metadata:
   annotations:
     # An upgrade that lists no model may still have some to prune. An install has none.
     helm.sh/hook: {{ if .Values.models }}post-install,{{ end }}post-upgrade,post-rollback
-    helm.sh/hook-delete-policy: before-hook-creation
+    # An uninstall leaves hooks behind, so it goes as it ends. Helm first prints why it has failed.
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
+    helm.sh/hook-output-log-policy: hook-failed
 spec:
   activeDeadlineSeconds: {{ int .Values.apply.timeoutSeconds }}
   backoffLimit: 3
   ttlSecondsAfterFinished: 86400
   template:
-    metadata:
-      labels: {{- include "mesh.selector" $apply | nindent 8 }}
+    metadata: {{- include "mesh.podMetadata" (append $apply .Values.apply) | nindent 6 }}
     spec:
+      automountServiceAccountToken: false
       restartPolicy: Never
       {{- include "mesh.podBasics" . | nindent 6 }}
       {{- with .Values.pod.tolerations }}

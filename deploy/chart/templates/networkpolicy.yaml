@@ -15,11 +15,15 @@ spec:
             matchLabels: {{- include "mesh.selector" $node | nindent 14 }}
         - podSelector:
             matchLabels: {{- include "mesh.selector" (list . "apply") | nindent 14 }}
+        {{- if include "mesh.hasController" . }}
+        - podSelector:
+            matchLabels: {{- include "mesh.selector" (list . "controller") | nindent 14 }}
+        {{- end }}
       ports: [{port: 8033}]
     {{- /* A rule with an empty `from` would admit everyone. */}}
     {{- with .Values.networkPolicy.clients }}
     - from: {{- toYaml . | nindent 8 }}
-      ports: [{port: 8033}{{ if $.Values.service.rest }}, {port: 8008}{{ end }}]
+      ports: [{port: 8033}{{ if include "mesh.servesRest" $ }}, {port: 8008}{{ end }}]
     {{- end }}
     {{- with .Values.networkPolicy.observers }}
     - from: {{- toYaml . | nindent 8 }}

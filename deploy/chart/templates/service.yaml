@@ -1,17 +1,43 @@
+{{- $name := include "mesh.name" . }}
+{{- $headless := list }}
+{{- if .Values.service.headless }}
+{{- $headless = append $headless (printf "%s-headless" $name) }}
+{{- end }}
+{{- if (.Values.service.modelMesh).enabled }}
+{{- $headless = append $headless .Values.service.modelMesh.name }}
+{{- end }}
+{{- range prepend $headless $name }}
+---
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ include "mesh.name" . }}
-  labels: {{- include "mesh.labels" (list . "node") | nindent 4 }}
-  {{- with .Values.service.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
+  name: {{ . }}
+  labels: {{- include "mesh.labels" (list $ "node") | nindent 4 }}
+  {{- if and (eq . $name) $.Values.service.annotations }}
+  annotations: {{- toYaml $.Values.service.annotations | nindent 4 }}
   {{- end }}
 spec:
-  type: {{ .Values.service.type }}
-  selector: {{- include "mesh.selector" (list . "node") | nindent 4 }}
+  {{- if eq . $name }}
+  type: {{ $.Values.service.type }}
+  {{- else }}
+  clusterIP: None
+  {{- end }}
+  {{- include "mesh.ipFamilies" $ | indent 2 }}
+  selector: {{- include "mesh.selector" (list $ "node") | nindent 4 }}
   # The HTTP port asks for no token, so it is left out of what may be a load balancer.
   ports:
-    - {name: grpc, port: 8033, targetPort: grpc}
-    {{- if .Values.service.rest }}
-    - {name: rest, port: 8008, targetPort: rest}
+    - name: grpc
+      port: 8033
+      targetPort: grpc
+      {{- if ($.Values.istio).enabled }}
+      appProtocol: {{ ternary "grpc" "tls" (empty $.Values.tls.secret) }}
+      {{- end }}
+    {{- if include "mesh.servesRest" $ }}
+    - name: {{ ternary "http" "rest" (eq . (($.Values.service.modelMesh).name | default "")) }}
+      port: 8008
+      targetPort: rest
+      {{- if ($.Values.istio).enabled }}
+      appProtocol: {{ ternary "http" "tls" (empty $.Values.tls.secret) }}
+      {{- end }}
     {{- end }}
+{{- end }}

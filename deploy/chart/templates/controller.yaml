@@ -1,0 +1,111 @@
+{{- if include "mesh.hasController" . }}
+{{- $mesh := include "mesh.name" . }}
+{{- $name := printf "%s-controller" $mesh }}
+{{- $controller := list . "controller" }}
+{{- $scaling := .Values.autoscaling }}
+{{- $modelMesh := .Values.service.modelMesh }}
+{{- $host := printf "%s.%s" (ternary $modelMesh.name $mesh $modelMesh.enabled) .Release.Namespace }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  labels: {{- include "mesh.labels" $controller | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  labels: {{- include "mesh.labels" $controller | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- if .Values.controller.enabled }}
+  - apiGroups: [serving.kserve.io]
+    resources: [inferenceservices, predictors]
+    verbs: [get, list, watch]
+  - apiGroups: [serving.kserve.io]
+    resources: [inferenceservices/status, predictors/status]
+    verbs: [patch]
+  {{- end }}
+  {{- if include "mesh.scalesItself" . }}
+  - apiGroups: [apps]
+    resources: [deployments/scale]
+    resourceNames: [{{ $mesh }}]
+    verbs: [get, patch]
+  # To mark the pod that is to go. A Role cannot select pods by their labels.
+  - {apiGroups: [""], resources: [pods], verbs: [list, patch]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}
+  labels: {{- include "mesh.labels" $controller | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels: {{- include "mesh.labels" $controller | nindent 4 }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}  # Two with different settings would undo each other's work.
+  selector:
+    matchLabels: {{- include "mesh.selector" $controller | nindent 6 }}
+  template:
+    metadata: {{- include "mesh.podMetadata" (append $controller .Values.controller) | nindent 6 }}
+    spec:
+      serviceAccountName: {{ $name }}
+      {{- include "mesh.podBasics" . | nindent 6 }}
+      {{- with .Values.pod.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: controller
+          image: {{ include "mesh.image" . }}
+          args:
+            - controller
+            - --server={{ $mesh }}:8033
+            - --metrics-listen=$(POD_IP):8090
+            {{- if .Values.controller.enabled }}
+            - --grpc-url=grpc://{{ $host }}:8033
+            {{- if include "mesh.servesRest" . }}
+            - --rest-url={{ ternary "http" "https" (empty .Values.tls.secret) }}://{{ $host }}:8008
+            {{- end }}
+            {{- if .Values.controller.onDemand }}
+            - --on-demand
+            {{- end }}
+            {{- else }}
+            - --no-objects
+            {{- end }}
+            {{- if include "mesh.scalesItself" . }}
+            - --scale={{ $mesh }}
+            - --min-replicas={{ int $scaling.minReplicas }}
+            - --max-replicas={{ int $scaling.maxReplicas }}
+            - --up-after={{ int $scaling.upAfterSeconds }}s
+            - --down-after={{ int $scaling.downAfterSeconds }}s
+            {{- end }}
+          env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            {{- include "mesh.credentials" . | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 8090}
+          readinessProbe:
+            tcpSocket: {port: http}
+            periodSeconds: 2
+          resources: {{- toYaml .Values.controller.resources | nindent 12 }}
+          securityContext:
+            {{- include "mesh.unprivileged" . | nindent 12 }}
+            readOnlyRootFilesystem: true
+          {{- with .Values.tls.secret }}
+          volumeMounts:
+            - {name: tls, mountPath: /etc/triton-mesh/tls, readOnly: true}
+      volumes:
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+          {{- end }}
+{{- end }}

@@ -1,0 +1,87 @@
+"""What the controller keeps of an InferenceService or a Predictor."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from mesh.spec import Manager, Spec
+from sidecar.modelfile import kserve
+from sidecar.modelfile.mistakes import dotted
+from sidecar.modelfile.tree import Table, from_json
+
+Json = dict[str, Any]
+
+GROUP = "serving.kserve.io"
+_MODE = f"{GROUP}/deploymentMode"
+
+
+class Kind(StrEnum):
+    INFERENCE_SERVICE = "InferenceService"
+    PREDICTOR = "Predictor"
+
+    @property
+    def version(self) -> str:
+        return "v1alpha1" if self is Kind.PREDICTOR else "v1beta1"
+
+
+@dataclass(frozen=True, slots=True)
+class ModelObject:
+    kind: Kind
+    namespace: str
+    name: str
+    uid: str
+    resource_version: str
+    generation: int
+    created: str
+    spec: Spec | None  # None if it has flaws.
+    flaws: str
+    status: Json
+
+    @property
+    def title(self) -> str:
+        return title_of(self.kind, self.namespace, self.name)
+
+
+def title_of(kind: Kind, namespace: str, name: str) -> str:
+    return f"{kind} {namespace}/{name}"
+
+
+def read(kind: Kind, resource: Json, on_demand: bool = False) -> ModelObject | None:
+    """None for an InferenceService that is KServe's own. `on_demand` is for an object that gives
+    no least number of copies."""
+    metadata = resource["metadata"]
+    annotations = metadata.get("annotations") or {}
+    if kind is Kind.INFERENCE_SERVICE and annotations.get(_MODE) != "ModelMesh":
+        return None
+    names = kind, metadata["namespace"], metadata["name"]
+    about = {"name": metadata["name"], "annotations": annotations}
+    table = from_json({"kind": kind, "metadata": about, "spec": resource.get("spec")})
+    assert isinstance(table, Table)
+    translation = kserve.translate(table)
+    copies = translation.fields.setdefault("copies", {})
+    if on_demand and isinstance(copies, dict):
+        copies.setdefault("min", "0")
+    spec, found = translation.interpreted(Path("/"))
+    flaws = [f"{dotted(field)}: {message}" for field, message in found] or _local_paths(spec)
+    manager = Manager(title_of(*names), annotations.get(kserve.RETRY, "")[:256])
+    return ModelObject(
+        *names,
+        uid=metadata["uid"],
+        resource_version=metadata["resourceVersion"],
+        generation=metadata.get("generation", 0),
+        created=metadata["creationTimestamp"],
+        spec=None if flaws else replace(spec, manager=manager),
+        flaws="\n".join(flaws),
+        status=resource.get("status") or {},
+    )
+
+
+def _local_paths(spec: Spec) -> list[str]:
+    """Whoever may write an object must not thereby read the sidecars' own files."""
+    recipe = spec.recipe
+    return [
+        f"{path[:200]} is a path on the nodes. Use a bucket, a URL or pvc://."
+        for path in filter(None, (recipe.source, recipe.schema))
+        if path.lower().startswith("file:") or not (recipe.storage_key or "://" in path)
+    ]
