@@ -8,7 +8,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=sidecar/pb=proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/*.proto \
 	&& rm $(1)/sidecar/pb/records_pb2_grpc.py $(1)/sidecar/pb/files_pb2_grpc.py
 
-.PHONY: demo test test-gpu check stubs reference format install
+.PHONY: demo test test-cluster test-gpu check stubs reference format install
 
 demo: $(READY)
 	$(BIN)/triton-mesh demo
@@ -16,7 +16,11 @@ demo: $(READY)
 # Compiled first: each of some hundred sidecars would do it again under PYTHONDONTWRITEBYTECODE.
 test: check
 	$(BIN)/python -m compileall -q mesh sidecar
-	$(BIN)/pytest --ignore=tests/gpu $(ARGS)
+	$(BIN)/pytest --ignore=tests/cluster --ignore=tests/gpu $(ARGS)
+
+# On a real Kubernetes cluster that it starts. Needs root, and the packages in .ci/run.
+test-cluster: $(READY)
+	$(BIN)/pytest tests/cluster $(ARGS)
 
 # Skipped without a GPU.
 test-gpu: $(READY)

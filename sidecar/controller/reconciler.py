@@ -6,6 +6,7 @@ A change only says which name to look at. Models come first, and then statuses, 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from itertools import islice
 
 import grpc
@@ -56,6 +57,11 @@ class Reconciler:
         Gauge("triton_mesh_controller_backlog", behind, registry=registry).set_function(
             self._backlog
         )
+        served = Gauge(
+            "triton_mesh_controller_objects", "By their status.", ["ready"], registry=registry
+        )
+        for ready in (False, True):
+            served.labels(str(ready).lower()).set_function(partial(self._count, ready))
 
     def changed(self, names: Iterable[str] | None) -> None:
         if names is None:
@@ -74,6 +80,10 @@ class Reconciler:
 
     def _backlog(self) -> int:
         return len(self._undecided) + len(self._unreported) + len(self._in_flux)
+
+    def _count(self, ready: bool) -> int:
+        found = (list(each.objects.values()) for each in self.informers)  # On another thread.
+        return sum(status.says_ready(each) is ready for some in found for each in some)
 
     def _objects(self, name: str) -> list[ModelObject]:
         return [each.objects[name] for each in self.informers if name in each.objects]

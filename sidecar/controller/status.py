@@ -61,6 +61,12 @@ def patch_for(of: ModelObject, summary: Summary, endpoints: Endpoints, now: floa
     return patch if _changes(of.status, patch) else None
 
 
+def says_ready(of: ModelObject) -> bool:
+    conditions = of.status.get("conditions", ())
+    ready = any((each.get("type"), each.get("status")) == ("Ready", "True") for each in conditions)
+    return ready or of.status.get("available") is True
+
+
 def notice_for(of: ModelObject, summary: Summary) -> Notice | None:
     """What is news, going by the status that the object has."""
     status = of.status if of.kind is Kind.PREDICTOR else of.status.get("modelStatus", {})

@@ -94,7 +94,23 @@ class Release:
 
     def create(self, *resources):
         listed = {"apiVersion": "v1", "kind": "List", "items": resources}
-        self.kubectl("apply", "--filename=-", stdin=json.dumps(listed))
+        self.kubectl("apply", "--server-side", "--filename=-", stdin=json.dumps(listed))
+
+    def claim(self, name, folder):
+        """A PersistentVolumeClaim, bound to this folder."""
+        volume, size = f"{self.namespace}-{name}", {"storage": "1Gi"}
+        access = {"accessModes": ["ReadOnlyMany"]}
+        specs = {
+            ("PersistentVolume", volume): {"capacity": size, "hostPath": {"path": str(folder)}},
+            ("PersistentVolumeClaim", name): {
+                "volumeName": volume,
+                "resources": {"requests": size},
+            },
+        }
+        for (kind, called), spec in specs.items():
+            about = {"apiVersion": "v1", "kind": kind, "metadata": {"name": called}}
+            self.create(about | {"spec": access | spec})
+        return name
 
     def read(self, *what):
         return json.loads(self.kubectl("get", *what, "--output=json"))
@@ -127,6 +143,10 @@ class Release:
         address, token = f"{pod['status']['podIP']}:8033", base64.b64decode(secret).decode()
         with AdminClient(address, token) as admin:
             return getattr(admin, method)(*arguments, **options)
+
+    def apply(self, *models):
+        command = "exec", "--stdin", f"deployment/{NAME}", "--", "triton-mesh", "apply", "-f", "-"
+        self.kubectl(*command, stdin=json.dumps(models))
 
     def await_models(self, *models, state="ready"):
         """Returns the names of the pods that have ready copies of them."""
@@ -183,6 +203,13 @@ class Callers:
 
     def tallies(self):
         return json.loads(get(self._pod, 8000, "/"))
+
+    def summary(self):
+        return "\n".join(
+            f"{kind}: {sum(t['answers'].values())} answered, {len(t['failures'])} failed, "
+            f"longest {t['longest_s']:.2f} s"
+            for kind, t in self.tallies().items()
+        )
 
     def await_more(self, answered_by=lambda who: True):
         """Until each kind has had some more such answers. Returns the failures so far."""

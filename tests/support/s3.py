@@ -27,7 +27,8 @@ _START_TIMEOUT_S = 60
 class S3Server:
     """Takes up to 20 s to start, so share one. Its methods block."""
 
-    def __init__(self) -> None:
+    def __init__(self, host: str = "127.0.0.1") -> None:
+        self.host = host
         self.access_key = "AK" + secrets.token_hex(8).upper()
         self.secret_key = secrets.token_hex(20)
         self._ports: dict[str, int] = {}
@@ -38,10 +39,10 @@ class S3Server:
 
     @property
     def endpoint(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://{self.host}:{self.port}"
 
     def __enter__(self) -> Self:
-        weed = _weed()
+        weed = program()
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="s3-")))
             stack.callback(self._remove_sockets)
@@ -110,8 +111,8 @@ class S3Server:
         return [
             *(f"-{name}={port}" for name, port in self._ports.items()),
             f"-dir={folder}",
-            "-ip=127.0.0.1",
-            "-ip.bind=127.0.0.1",
+            f"-ip={self.host}",
+            f"-ip.bind={self.host}",
             "-master.telemetry=false",
             "-master.peers=none",
             "-master.volumeSizeLimitMB=1024",
@@ -149,7 +150,7 @@ class S3Server:
         path, now = "/" + quote(path), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         content = hashlib.sha256(body).hexdigest()
         headers = {
-            "host": f"127.0.0.1:{self.port}",
+            "host": f"{self.host}:{self.port}",
             "x-amz-content-sha256": content,
             "x-amz-date": now,
         }
@@ -164,7 +165,7 @@ class S3Server:
             f"AWS4-HMAC-SHA256 Credential={self.access_key}/{scope}, "
             f"SignedHeaders={';'.join(headers)}, Signature={signature.hex()}"
         )
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+        with closing(http.client.HTTPConnection(self.host, self.port, timeout=60)) as connection:
             connection.request(method, path, body, headers)
             reply = connection.getresponse()
             if reply.status >= 300:
@@ -177,7 +178,7 @@ def _free_ports(count: int) -> list[int]:
         return [listener.getsockname()[1] for listener in held]
 
 
-def _weed() -> str:
+def program() -> str:
     if found := shutil.which("weed"):
         return found
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triton-mesh"
