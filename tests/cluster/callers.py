@@ -1,5 +1,5 @@
-"""Runs in a pod: callers.py HOST KIND=MODEL... Each kind calls its model without end, with the stock
-clients and their retries off, and checks every answer. GET / on port 8000 has the tally so far."""
+"""Runs in a pod: callers.py HOST KIND=MODEL... Each kind calls its model without end, with the
+stock clients and their retries off, and checks every answer. Port 8000 has the tally so far."""
 
 import http.client
 import http.server
