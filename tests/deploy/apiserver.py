@@ -15,7 +15,18 @@ from tests.deploy.chart import NAMESPACE
 from tests.support.certificates import issue
 from tests.support.harness import needing
 
-_MONITORING = "monitoring.coreos.com"
+_OTHERS = {
+    "PodMonitor": "monitoring.coreos.com",
+    "PrometheusRule": "monitoring.coreos.com",
+    "PeerAuthentication": "security.istio.io",
+}
+
+
+def collection(manifest):
+    version, kind = manifest["apiVersion"], manifest["kind"].lower()
+    plural = f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s"
+    scope = "" if kind == "customresourcedefinition" else f"/namespaces/{NAMESPACE}"
+    return f"/{'api' if version == 'v1' else 'apis'}/{version}{scope}/{plural}"
 
 
 class ApiServer:
@@ -26,19 +37,25 @@ class ApiServer:
 
     @contextmanager
     def running(self):
-        program = needing(tools.program, "kube-apiserver", conda="kubernetes-server")
+        self._program = needing(tools.program, "kube-apiserver", conda="kubernetes-server")
         needing(tools.etcd)
-        etcd, process = EtcdServer(self._folder / "etcd"), None
+        self._etcd, self._process = EtcdServer(self._folder / "etcd"), None
         try:
-            etcd.start()
-            process = Process("kube-apiserver", self._command(program, etcd), self._folder / "log")
-            process.await_ready(self._is_ready)
+            self._etcd.start()
+            self.start()
             self._prepare()
             yield self
         finally:
-            if process:
-                process.kill()
-            etcd.kill()
+            self.kill()
+            self._etcd.kill()
+
+    def start(self):
+        self._process = Process("kube-apiserver", self._command(), self._folder / "log")
+        self._process.await_ready(self._is_ready)
+
+    def kill(self):
+        if self._process:
+            self._process.kill()
 
     def call(self, method, path, body=None):
         """The status, the text and the warnings."""
@@ -49,21 +66,21 @@ class ApiServer:
             reply = c.getresponse()
             return reply.status, reply.read().decode(), reply.headers.get_all("Warning", [])
 
+    def create(self, manifest):
+        wait_until(lambda: self.call("GET", collection(manifest))[0] == 200)
+        self._create(collection(manifest), manifest)
+
     def objections(self, manifest):
         """Errors and warnings from a server-side dry run, in which an unknown field is an error."""
-        version, kind = manifest["apiVersion"], manifest["kind"].lower()
-        plural = f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s"
-        path = f"/{'api' if version == 'v1' else 'apis'}/{version}/namespaces/{NAMESPACE}/{plural}"
-        status, text, warnings = self.call(
-            "POST", f"{path}?dryRun=All&fieldValidation=Strict", manifest
-        )
+        path = f"{collection(manifest)}?dryRun=All&fieldValidation=Strict"
+        status, text, warnings = self.call("POST", path, manifest)
         return warnings if status == 201 else [text]
 
-    def _command(self, program, etcd):
+    def _command(self):
         (tokens := self._folder / "tokens.csv").write_text(f"{self._token},me,me,system:masters\n")
         return [
-            program,
-            f"--etcd-servers={etcd.url}",
+            self._program,
+            f"--etcd-servers={self._etcd.url}",
             f"--bind-address={HOST}",
             f"--advertise-address={HOST}",
             f"--secure-port={self._port}",
@@ -84,8 +101,8 @@ class ApiServer:
     def _prepare(self):
         strictest = {"pod-security.kubernetes.io/warn": "restricted"}
         self._create("/api/v1/namespaces", {"metadata": {"name": NAMESPACE, "labels": strictest}})
-        for kind in ("PodMonitor", "PrometheusRule"):
-            self._define(kind)
+        for kind, group in _OTHERS.items():
+            self._define(kind, group)
         cluster = {
             "server": f"https://{HOST}:{self._port}",
             "certificate-authority": str(self._tls.ca),
@@ -99,22 +116,22 @@ class ApiServer:
         self.kubeconfig.touch(0o600)
         self.kubeconfig.write_text(json.dumps(config))
 
-    def _define(self, kind):
-        """Stands in for one of the Prometheus operator's types, and takes any spec."""
+    def _define(self, kind, group):
+        """Stands in for a type of the Prometheus operator's or Istio's, and takes any spec."""
         plural = f"{kind.lower()}s"
         schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
         version = {"name": "v1", "served": True, "storage": True}
         spec = {
-            "group": _MONITORING,
+            "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
             "versions": [{**version, "schema": {"openAPIV3Schema": schema}}],
         }
         self._create(
             "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
-            {"metadata": {"name": f"{plural}.{_MONITORING}"}, "spec": spec},
+            {"metadata": {"name": f"{plural}.{group}"}, "spec": spec},
         )
-        wait_until(lambda: self.call("GET", f"/apis/{_MONITORING}/v1/{plural}")[0] == 200)
+        wait_until(lambda: self.call("GET", f"/apis/{group}/v1/{plural}")[0] == 200)
 
     def _create(self, path, body):
         status, text, _ = self.call("POST", path, body)

@@ -11,7 +11,7 @@ import yaml
 
 from sidecar.cli import build
 from tests.deploy.apiserver import ApiServer
-from tests.deploy.chart import CHART, NAMESPACE, containers, find, helm, render, template
+from tests.deploy.chart import CHART, NAME, NAMESPACE, containers, find, helm, render, template
 
 MANUAL = CHART.parents[1] / "docs" / "kubernetes.md"
 RUN = typer.main.get_command(build()).commands["run"]
@@ -44,6 +44,16 @@ CONFIGURATIONS = {
         "service": {"type": "LoadBalancer", "rest": True, "annotations": {"internal": "true"}},
         "serviceAccount": {"annotations": {"role": "reader"}},
         "monitoring": {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"a": "b"}},
+    },
+    "in ModelMesh's place": {
+        "controller": {"enabled": True, "installDefinitions": True, "onDemand": True},
+        "autoscaling": {"enabled": True},
+        "service": {"modelMesh": {"enabled": True}, "ipFamilyPolicy": "PreferDualStack"},
+        "tls": {"secret": "mesh-tls"},
+        "ipv6": True,
+        "istio": {"enabled": True},
+        "apply": {"podLabels": {"team": "ml"}, "podAnnotations": {"note": "any"}},
+        "etcd": {"bundled": {"podLabels": {"team": "ml"}, "podAnnotations": {"note": "any"}}},
     },
     "additions": {
         "triton": {
@@ -78,7 +88,7 @@ def apiserver(tmp_path_factory):
 
 
 def sidecar_flags(manifests):
-    arguments = containers(find(manifests, "Deployment"))["sidecar"]["args"]
+    arguments = containers(find(manifests, "Deployment", NAME))["sidecar"]["args"]
     return dict(argument.partition("=")[::2] for argument in arguments[1:])
 
 
@@ -93,7 +103,8 @@ def test_helm_the_apiserver_and_the_sidecar_accept_each_configuration(apiserver,
 
     options = RUN.params
     assert sidecar_flags(manifests).keys() <= {flag for option in options for flag in option.opts}
-    variables = {v["name"] for v in containers(find(manifests, "Deployment"))["sidecar"]["env"]}
+    sidecar = containers(find(manifests, "Deployment", NAME))["sidecar"]
+    variables = {variable["name"] for variable in sidecar["env"]}
     assert {v for v in variables if v.startswith("TRITON_MESH_")} <= {o.envvar for o in options}
     assert "TRITON_MESH_ADMIN_TOKEN" in variables
 
@@ -118,6 +129,39 @@ def test_an_upgrade_keeps_the_generated_tokens(apiserver):
     first = tokens_after("install", {})
     assert first["admin-token"] != first["inference-token"]
     assert tokens_after("upgrade", {"replicas": 4}) == first
+
+
+@pytest.mark.parametrize(
+    "at_first", [{}, {"autoscaling": {"enabled": True}}], ids=["fixed", "auto"]
+)
+def test_an_upgrade_leaves_an_autoscaled_deployment_at_its_size(apiserver, at_first):
+    name = f"triton-mesh-{len(at_first)}"
+    path = f"/apis/apps/v1/namespaces/{NAMESPACE}/deployments/{name}/scale"
+
+    def size_after(command, values):
+        arguments = (command, name, CHART, "--no-hooks")
+        result = helm(*arguments, values=values, kubeconfig=apiserver.kubeconfig)
+        assert result.returncode == 0, result.stderr
+        return json.loads(apiserver.call("GET", path)[1])
+
+    size_after("install", at_first)
+    scale = size_after("upgrade", {"autoscaling": {"enabled": True}})
+    assert scale["spec"]["replicas"] == (1 if at_first else 3)
+    assert apiserver.call("PUT", path, scale | {"spec": {"replicas": 5}})[0] == 200
+    assert size_after("upgrade", {"autoscaling": {"enabled": True}})["spec"]["replicas"] == 5
+
+
+@pytest.mark.parametrize(
+    ("values", "resources"),
+    [
+        ({"controller": {"enabled": True}}, "inferenceservices predictors"),
+        ({"autoscaling": {"enabled": True}}, "deployments pods"),
+    ],
+)
+def test_the_controller_has_only_the_rights_for_what_is_turned_on(values, resources):
+    rules = find(render(values), "Role")["rules"]
+    named = {resource.partition("/")[0] for rule in rules for resource in rule["resources"]}
+    assert named == {"events", *resources.split()}
 
 
 @pytest.mark.parametrize(("surge", "steps"), [(True, (1, 0)), (False, (0, 1))])
@@ -205,6 +249,8 @@ def test_empty_lists_of_callers_admit_only_the_meshs_own_pods():
         ({"triton": {"sharedMemory": "8Gi"}}, "leaves no memory for models"),
         ({"sidecar": {"extraArgs": ["--drain-timeout=1h"]}}, "extraArgs"),
         ({"replicas": 1, "rollingUpdate": {"surge": False}}, "nowhere to drain to"),
+        ({"autoscaling": {"enabled": True, "minReplicas": 9}}, "below minReplicas"),
+        ({"service": {"ipFamilies": ["IPv6"]}}, "needs ipv6"),
         ({"tls": {"clientAuth": True}}, "needs tls.secret"),
         ({"etcd": {"endpoints": ["http://etcd:2379"], "tlsSecret": "s"}}, "needs https://"),
     ],

@@ -1,0 +1,133 @@
+"""The controller between a real API server, which can be killed, and a real mesh."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+
+from mesh.spec import Manager
+from sidecar.local.process import Process, python_module, wait_until
+from tests.deploy.apiserver import ApiServer, collection
+from tests.deploy.chart import NAMESPACE, render
+from tests.support import kserve
+
+
+@pytest.fixture
+def mesh(launch, tmp_path):
+    mesh = launch(1, f"--pvc-dir={tmp_path}/claims")
+    mesh.claim = tmp_path / "claims" / "models"
+    return mesh
+
+
+@pytest.fixture
+def apiserver(tmp_path_factory):
+    with ApiServer(tmp_path_factory.mktemp("kubernetes")).running() as server:
+        yield server
+
+
+@contextmanager
+def controller(mesh, apiserver, folder):
+    options = f"--server={mesh.nodes[0].address}", f"--namespace={NAMESPACE}"
+    environment = {"KUBECONFIG": str(apiserver.kubeconfig)}
+    command = python_module("sidecar", "controller", *options)
+    process = Process("controller", command, folder / "controller.log", environment)
+    try:
+        yield process
+        assert process.running
+    finally:
+        process.kill()
+        print(process.log.read_text())
+
+
+class Object:
+    def __init__(self, apiserver, manifest):
+        self._server = apiserver
+        self._path = f"{collection(manifest)}/{manifest['metadata']['name']}"
+        apiserver.create(manifest)
+
+    def read(self):
+        return json.loads(self._server.call("GET", self._path)[1])
+
+    def await_status(self, text):
+        wait_until(lambda: text in json.dumps(self.read().get("status")), every_s=0.1)
+        return self.read()["status"]
+
+    def annotate(self, key, value):
+        resource = self.read()
+        resource["metadata"]["annotations"][key] = value
+        assert self._server.call("PUT", self._path, resource)[0] == 200
+
+    def delete(self):
+        assert self._server.call("DELETE", self._path)[0] == 200
+
+
+def define_kinds(apiserver):
+    for manifest in render({"controller": {"installDefinitions": True}}):
+        if manifest["kind"] == "CustomResourceDefinition":
+            apiserver.create(manifest)
+
+
+def names(mesh):
+    return [report.name for report in mesh.admin("status")]
+
+
+def test_only_an_object_that_the_api_server_says_is_gone_loses_its_model(mesh, apiserver, tmp_path):
+    for name in ("kept", "dropped"):
+        mesh.controlled(name).write(at=mesh.claim / name)
+    orphan = Manager(f"Predictor {NAMESPACE}/orphan")
+    mesh.apply(mesh.controlled("orphan").spec(copies=0, manager=orphan))
+    mesh.apply(mesh.controlled("by-hand").spec(copies=0))
+
+    with controller(mesh, apiserver, tmp_path) as process:
+        wait_until(lambda: process.log.read_text().count("no such kind is defined") == 2)
+        assert names(mesh) == ["by-hand", "orphan"]
+    define_kinds(apiserver)
+    kept = Object(apiserver, kserve.predictor("kept", "models", "kept"))
+    dropped = Object(apiserver, kserve.inference_service("dropped", "pvc://models/dropped"))
+    with controller(mesh, apiserver, tmp_path):
+        assert kept.await_status('"Loaded"')["available"] is True
+        dropped.await_status('"Loaded"')
+        wait_until(lambda: names(mesh) == ["by-hand", "dropped", "kept"])
+
+    apiserver.kill()
+    process.log.unlink()
+    with controller(mesh, apiserver, tmp_path) as process:
+        wait_until(lambda: process.log.read_text().count("the list of") >= 2)
+        assert names(mesh) == ["by-hand", "dropped", "kept"]
+        apiserver.start()
+        Object(apiserver, kserve.inference_service("new", "pvc://models/kept", 0)).await_status(
+            "Standby"
+        )
+        apiserver.kill()  # Now under its watches.
+        apiserver.start()
+        dropped.delete()
+        wait_until(lambda: names(mesh) == ["by-hand", "kept", "new"])
+
+
+def test_an_object_keeps_other_writers_out_and_is_retried_by_an_annotation(
+    mesh, apiserver, tmp_path
+):
+    define_kinds(apiserver)
+    model = mesh.controlled("flaky")
+    model.write(at=mesh.claim / "flaky")
+    model.switch_on("broken")
+    once = {"triton-mesh/retry.attempts": "1"}
+    flaky = Object(
+        apiserver, kserve.inference_service("flaky", "pvc://models/flaky", annotations=once)
+    )
+    with controller(mesh, apiserver, tmp_path):
+        flaky.await_status("the weights are corrupt")
+        mesh.await_state("flaky", "failed")
+        model.switch_off("broken")
+        flaky.annotate("triton-mesh/retry", "1")
+        flaky.await_status('"Loaded"')
+
+        refused = mesh.cli("delete", "flaky")
+        assert refused.returncode == 1
+        assert f"managed by InferenceService {NAMESPACE}/flaky" in refused.stderr
+
+        flaky.annotate("triton-mesh/memroy", "1Gi")
+        status = flaky.await_status("Did you mean memory?")["modelStatus"]
+        assert status["transitionStatus"] == "InvalidSpec"
+        assert status["states"]["activeModelState"] == "Loaded"
+        assert mesh.ask("flaky")

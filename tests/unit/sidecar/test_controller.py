@@ -1,0 +1,168 @@
+"""What the controller decides: about models, about statuses, and about the Deployment's size."""
+
+from dataclasses import replace
+
+import pytest
+
+from mesh.spec import Manager, Recipe, Spec, applied
+from mesh.state import FleetSize
+from sidecar.controller import objects, scaling, status
+from sidecar.controller.decisions import Decision, decide
+from sidecar.controller.objects import Kind
+from sidecar.controller.scaling import Bounds, Observation, Trend
+from sidecar.pb.admin_pb2 import CopyReport, FailureReport, ModelReport
+from tests.support import kserve
+
+ENDPOINTS = status.Endpoints("grpc://mesh:8033", "")
+NOTHING = Decision(None, None, {})
+
+
+def read(manifest, created="2026-01-01T00:00:00Z", **options):
+    about = {"namespace": "ns", "uid": "u", "resourceVersion": "1", "creationTimestamp": created}
+    manifest["metadata"] |= about
+    return objects.read(Kind(manifest["kind"]), manifest, **options)
+
+
+def service(source="s3://b/m", **more):
+    return read(kserve.inference_service("m", source, **more))
+
+
+def stored(of):
+    return applied(None, of.spec, "uid")
+
+
+def test_annotations_give_the_fields_that_kserve_lacks():
+    notes = {"memory": "1Gi", "copies.concurrency": "8", "helpers": "a, b", "priority": "-1"}
+    spec = service(least=2, annotations={f"triton-mesh/{k}": v for k, v in notes.items()}).spec
+    assert (spec.memory_bytes, spec.min_copies, spec.concurrency) == (2**30, 2, 8)
+    assert (spec.recipe.helpers, spec.priority) == (("a", "b"), -1)
+
+
+def test_an_inference_service_that_is_kserves_own_is_left_to_it():
+    assert service(annotations={"serving.kserve.io/deploymentMode": "Serverless"}) is None
+
+
+@pytest.mark.parametrize(("least", "copies"), [(None, 0), (2, 2)])
+def test_on_demand_is_only_a_default(least, copies):
+    manifest = kserve.inference_service("m", "s3://b/m", least)
+    assert read(manifest, on_demand=True).spec.min_copies == copies
+
+
+@pytest.mark.parametrize("source", ["/etc", "file:///etc", "../etc"])
+def test_an_object_cannot_name_the_nodes_own_files(source):
+    assert service(source).spec is None
+
+
+def test_a_model_is_applied_only_while_it_differs():
+    one, other = service(), service("s3://b/other")
+    assert decide("ns", [one], None, Kind).apply == one.spec
+    assert decide("ns", [one], stored(one), Kind) == NOTHING
+    assert decide("ns", [other], stored(one), Kind).apply == other.spec
+
+
+def test_a_model_is_an_orphan_only_by_a_whole_list_of_its_own_kind_and_namespace():
+    model = stored(service())
+    assert decide("ns", [], model, Kind).orphan_of is Kind.INFERENCE_SERVICE
+    assert decide("ns", [], model, [Kind.PREDICTOR]) == NOTHING
+    assert decide("other", [], model, Kind) == NOTHING
+    assert decide("ns", [], replace(model, manager=None), Kind) == NOTHING
+    assert decide("ns", [service("/flawed")], model, Kind).orphan_of is None
+
+
+def test_of_two_objects_with_one_name_the_older_keeps_it():
+    older = read(kserve.predictor("m", "claim", "m"), created="2025-01-01T00:00:00Z")
+    decision = decide("ns", [service(), older], None, Kind)
+    assert decision.apply == older.spec
+    assert "managed by Predictor ns/m" in decision.problems[Kind.INFERENCE_SERVICE]
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"manager": Manager("InferenceService other/m")}, "InferenceService other/m"),
+        ({"owner": "search"}, "the owner search"),
+    ],
+)
+def test_an_object_does_not_take_anothers_model(fields, problem):
+    decision = decide("ns", [service()], Spec("m", Recipe("/m"), **fields), Kind)
+    assert decision.apply is None
+    assert problem in decision.problems[Kind.INFERENCE_SERVICE]
+
+
+def report(state, serving="", target="new", ready=(), failed=False):
+    return ModelReport(
+        state=state,
+        serving_revision=serving,
+        target_revision=target,
+        copies=[CopyReport(revision=revision, state="ready") for revision in ready],
+        failure=FailureReport(cause="corrupt", attempts=1) if failed else None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("least", "model", "said"),
+    [
+        (1, report("loading", target=""), (False, "UpToDate", "Pending", "")),
+        (1, report("loading"), (False, "UpToDate", "Loading", "")),
+        (1, report("ready", "new", ready=["new"]), (True, "UpToDate", "Loaded", "")),
+        (0, report("idle", "new"), (True, "UpToDate", "Standby", "")),
+        (1, report("retrying", failed=True), (False, "UpToDate", "FailedToLoad", "")),
+        (1, report("updating", "old", ready=["old"]), (True, "InProgress", "Loaded", "Loading")),
+        (
+            1,
+            report("failed", "old", ready=["old"], failed=True),
+            (True, "BlockedByFailedLoad", "Loaded", "FailedToLoad"),
+        ),
+    ],
+)
+def test_a_state_in_modelmeshs_words(least, model, said):
+    assert status.summarize((service(least=least).spec, model), "")[:4] == said
+
+
+@pytest.mark.parametrize("of", [service(), read(kserve.predictor("m", "claim", "m"))])
+def test_a_status_and_its_event_are_written_once(of):
+    summary = status.summarize((of.spec, report("retrying", failed=True)), "")
+    assert status.notice_for(of, summary) == ("Warning", "ModelLoadFailed", "corrupt")
+    after = replace(of, status=status.patch_for(of, summary, ENDPOINTS, now=1))
+    assert status.patch_for(after, summary, ENDPOINTS, now=2) is None
+    assert status.notice_for(after, summary) is None
+
+
+BOUNDS = Bounds(least=2, most=5, up_after_s=10, down_after_s=600)
+
+
+def sizes(seen, *times):
+    trend, found = Trend(), []
+    for now in times:
+        step = scaling.step(BOUNDS, seen, trend, now)
+        trend = step.trend
+        found.append(step.replicas)
+    return found
+
+
+def test_it_scales_up_soon_and_within_bounds():
+    assert sizes(Observation(2, "", "ab", FleetSize(9)), 0, 9, 10) == [2, 2, 5]
+
+
+def test_pods_that_are_still_starting_are_not_asked_for_again():
+    assert sizes(Observation(4, "", "ab", FleetSize(4)), 0, 1000) == [4, 4]
+
+
+def test_it_scales_down_slowly_and_marks_the_pod_first():
+    seen = Observation(3, "abc", "abc", FleetSize(2, spare_node="b"))
+    assert sizes(seen, 0, 599, 600) == [3, 3, 2]
+    assert scaling.step(BOUNDS, seen, Trend(), 0).first_to_go == "b"
+
+
+@pytest.mark.parametrize(
+    "seen",
+    [
+        Observation(3, "abcd", "abc", FleetSize(2, spare_node="b")),
+        Observation(2, "ab", "ab", FleetSize(1, spare_node="b")),
+        Observation(3, "abc", "abc", None),
+        Observation(0, "", "", FleetSize(3)),
+    ],
+    ids=["in an update", "at the least", "with no planner", "turned off"],
+)
+def test_it_leaves_the_size_alone(seen):
+    assert sizes(seen, 0, 1000) == [seen.replicas] * 2
