@@ -2,20 +2,21 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+RUNNABLE := $(VENV)/.runnable
 
 # Writes the stubs under the folder given.
 protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=sidecar/pb=proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/*.proto \
-	&& rm $(1)/sidecar/pb/records_pb2_grpc.py $(1)/sidecar/pb/files_pb2_grpc.py
+	&& rm $(patsubst %,$(1)/sidecar/pb/%_pb2_grpc.py,files records reports)
 
 .PHONY: demo test test-cluster test-gpu check stubs reference format install
 
-demo: $(READY)
+demo: $(RUNNABLE)
 	$(BIN)/triton-mesh demo
 
 # Compiled first: each of some hundred sidecars would do it again under PYTHONDONTWRITEBYTECODE.
 test: check
-	$(BIN)/python -m compileall -q mesh sidecar
+	$(BIN)/python -m compileall -q mesh sidecar triton_mesh
 	$(BIN)/pytest --ignore=tests/cluster --ignore=tests/gpu $(ARGS)
 
 # On a real Kubernetes cluster that it starts. Needs root, and the packages in .ci/run.
@@ -47,8 +48,15 @@ format: $(READY)
 
 install: $(READY)
 
+# Python compiles what it uses, which is a small part of what is installed.
+$(RUNNABLE): pyproject.toml constraints.txt
+	@echo "Installing into $(VENV) (once)"
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
+	touch $@
+
 $(READY): pyproject.toml constraints.txt
-	@echo "Installing into $(VENV) (once, about a minute)"
+	@echo "Installing into $(VENV), with the test tools (once, about a minute)"
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	touch $(RUNNABLE) $@

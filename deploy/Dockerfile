@@ -7,8 +7,9 @@ FROM $BASE AS build
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY mesh /source/mesh
 COPY sidecar /source/sidecar
+COPY triton_mesh /source/triton_mesh
 RUN python -m venv --without-pip /app \
-    && pip --python /app/bin/python install --no-cache-dir -c /source/constraints.txt '/source[kubernetes]'
+    && pip --python /app/bin/python install --no-cache-dir -c /source/constraints.txt '/source[kubernetes,tracing]'
 
 FROM $BASE
 # The user's id is that of `triton-server` in NVIDIA's image, as both write to the model folder.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mesh.fleet import Fleet
 from mesh.spec import Recipe, Spec, reloaded, retried
-from mesh.state import ModelState, Revision
+from mesh.state import Intent, ModelState, Revision
 
 TROUBLE = (ModelState.RETRYING, ModelState.FAILED, ModelState.BLOCKED)
 
@@ -30,7 +30,31 @@ def canary_held(fleet: Fleet, model: str) -> bool:
     spec, status = fleet.specs[model], fleet.status(model)
     if status is None or status.generation != spec.generation:
         return False
+    if status.shadow_percent and status.target and status.state is ModelState.UPDATING:
+        target = status.target.id
+        orders = [a for a in status.assignments if a.revision == target and a.intent is Intent.KEEP]
+        return bool(orders) and all(order.ready_at for order in orders)
     return 0 < spec.canary_percent == status.target_percent
+
+
+def is_wanted(fleet: Fleet, model: str) -> bool:
+    """Whether the planner has seen the latest spec, and means the model to have a copy."""
+    status = fleet.status(model)
+    return bool(status and status.wanted and status.generation == fleet.specs[model].generation)
+
+
+def role_of(fleet: Fleet, model: str, revision: str) -> str:
+    """What a revision is to its model, in a word."""
+    status = fleet.status(model)
+    if status and status.current and status.current.id == revision:
+        return "serving"
+    if not (status and status.target and status.target.id == revision):
+        return "replaced"
+    if status.rolled_back:
+        return "rolled back"
+    if status.shadow_percent:
+        return "shadow"
+    return "canary" if status.serving and fleet.specs[model].canary_percent else "target"
 
 
 def settled(state: ModelState, held: bool, patient: bool, lasting: bool = False) -> bool:

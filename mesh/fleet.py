@@ -20,6 +20,7 @@ from mesh.state import (
     Inspection,
     Intent,
     Memory,
+    ModelState,
     Node,
     Phase,
     Status,
@@ -156,6 +157,7 @@ class Fleet:
         self.lapsed: dict[str, Lapse] = {}
         self.lapse_times: deque[float] = deque(maxlen=8)
         self.lowest_priority = 0
+        self.model_states: Counter[ModelState] = Counter()
         self._priorities: Counter[int] = Counter()
         self._ledgers: dict[str, NodeLedger] = {}
         self._copies: dict[str, dict[Key, Copy]] = {}
@@ -270,6 +272,7 @@ class Fleet:
     def _set_status(self, model: str, status: Status | None, touched: Touched) -> None:
         before: dict[str, tuple[Memory, int, int]] = {}
         if old := self.statuses.pop(model, None):
+            self.model_states[old.state] -= bool(old.uid)
             for order in old.assignments:
                 ledger = self._ledgers[order.node]
                 before.setdefault(order.node, (ledger.kept, len(ledger.spare), ledger.loading))
@@ -278,6 +281,7 @@ class Fleet:
                 del self._ledgers[old.inspection.node].inspections[model]
         if status:
             self.statuses[model] = status
+            self.model_states[status.state] += bool(status.uid)
             spec = self.specs.get(model)
             spare = spec is not None and status.wanted > spec.min_copies
             for order in status.assignments:

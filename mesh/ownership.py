@@ -5,25 +5,65 @@ from typing import NamedTuple
 
 from mesh.spec import Spec
 
+NAMESPACE_LABEL = "triton-mesh/namespace"  # Of the Kubernetes object that a spec was made from.
+
 
 class Author(NamedTuple):
     manager: str = ""  # The Kubernetes object for which the controller is writing.
     force: bool = False
+    owner: str = ""  # Whose token was shown. Empty for an admin.
+
+
+def forbidden(author: Author, before: Spec | None, after: Spec | None) -> str:
+    """Why an owner's token does not allow this. Empty if it does."""
+    if not author.owner:
+        return ""
+    only = f"this token may change only the models of {author.owner}"
+    if before and before.owner != author.owner:
+        whose = f"belongs to {before.owner}" if before.owner else "has no owner"
+        return f"the model {before.name} {whose}, and {only}"
+    if after and after.owner != author.owner:
+        return f"{after.name} cannot be given to {after.owner}: {only}"
+    if author.manager or (author.force and before and before.manager):
+        return "only an admin may speak for a Kubernetes object, or overrule one"
+    return ""
 
 
 def refusal(author: Author, before: Spec | None, after: Spec | None) -> str:
-    """Why this change may not be made. Empty if it may."""
+    """Why this change may not be made without force. Empty if it may."""
     if before is None or author.force:
         return ""
     if before.manager is None:
-        foreign = author.manager and before.owner
-        return f"the model {before.name} belongs to the owner {before.owner}" if foreign else ""
+        if author.manager and before.owner:
+            return f"the model {before.name} belongs to the owner {before.owner}"
+        ours, theirs = _namespace(after), _namespace(before)
+        if ours and theirs and ours != theirs:
+            way_out = "Delete that model" if author.manager else "Replace it with --force"
+            return (
+                f"the model {before.name} was made from an object in the namespace {theirs}, and "
+                f"this one is in {ours}. {way_out}, or rename one of the two."
+            )
+        return ""
     if author.manager == before.manager.name or (after and _settings(after) == _settings(before)):
         return ""
     reason = f"the model {before.name} is managed by {before.manager.name}"
     if author.manager:
         return reason
     return f"{reason}. Change that object, or use --force if no controller serves it any more."
+
+
+def takeover(before: Spec | None, after: Spec | None) -> str:
+    """What to tell an admin who has given a model to another owner."""
+    if before and after and before.owner not in ("", after.owner):
+        return (
+            f"{after.owner} takes it over from {before.owner}, whose token can then not change it"
+        )
+    return ""
+
+
+def _namespace(spec: Spec | None) -> str:
+    labels = (label.partition("=") for label in (spec.labels if spec else ()))
+    return next((value for key, _, value in labels if key == NAMESPACE_LABEL), "")
 
 
 def _settings(spec: Spec) -> Spec:

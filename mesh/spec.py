@@ -37,6 +37,15 @@ class RetryPolicy:
 
 
 @dataclass(frozen=True, slots=True)
+class RolloutLimits:
+    """Past these a new revision is rolled back. See `mesh.plan.canary`."""
+
+    error_percent: float = 100.0
+    latency_s: float = 0.0  # For 95% of requests. 0 is no limit.
+    min_requests: int = 50
+
+
+@dataclass(frozen=True, slots=True)
 class Manager:
     """The Kubernetes object that a spec is made from."""
 
@@ -63,6 +72,9 @@ class Spec:
     rollback_to: str = ""  # The revision that this generation returns to, if any.
     priority: int = 0  # When not all models fit, the higher stays.
     manager: Manager | None = None
+    labels: tuple[str, ...] = ()  # Sorted, each "key=value".
+    shadow_percent: int = 0
+    limits: RolloutLimits | None = None
 
 
 def applied(stored: Spec | None, asked: Spec, uid: str) -> Spec:
@@ -90,4 +102,6 @@ def reloaded(spec: Spec) -> Spec:
 
 
 def rolled_back(spec: Spec, recipe: Recipe, revision: str) -> Spec:
-    return replace(retried(spec), recipe=recipe, rollback_to=revision, canary_percent=0)
+    return replace(
+        retried(spec), recipe=recipe, rollback_to=revision, canary_percent=0, shadow_percent=0
+    )

@@ -287,6 +287,17 @@ class Copy:
 
 
 @dataclass(frozen=True, slots=True)
+class Outcomes:
+    """How one copy's requests have ended."""
+
+    revision: str
+    ticket: int
+    requests: int = 0
+    errors: int = 0
+    slow: int = 0  # Past the rollout's limit on latency.
+
+
+@dataclass(frozen=True, slots=True)
 class Usage:
     """How much one model is used at one node."""
 
@@ -299,6 +310,7 @@ class Usage:
     answered_at: float = 0.0
     timed_out_at: float = 0.0  # When a caller last gave up on a request inside the copy.
     usual_s: float = 0.0  # The time that requests have spent in the copy, for each answer.
+    outcomes: tuple[Outcomes, ...] = ()  # Only during a rollout that has limits.
 
 
 @dataclass(frozen=True, slots=True)
@@ -360,6 +372,7 @@ class Failure:
     nodes: tuple[str, ...] = ()  # Where it has failed, most recent last.
     forgiven: tuple[Fault, ...] = ()
     lasting: bool = False  # Only other files or another node can help.
+    rolled_back: bool = False  # It loaded, and was past the rollout's limits.
 
 
 @dataclass(frozen=True, slots=True)
@@ -419,6 +432,11 @@ class Status:
     events: tuple[Event, ...] = ()  # The latest decisions about it.
     deaths: int = 0  # Copies in a row that died or hung soon after they had loaded.
     suspects: tuple[str, ...] = ()  # Revisions that may have killed a Triton.
+    shadow_percent: int = 0  # The target gets a copy of this share of requests, and no callers.
+
+    @property
+    def rolled_back(self) -> bool:
+        return self.serving is not None and self.failure is not None and self.failure.rolled_back
 
     @property
     def current(self) -> Revision | None:

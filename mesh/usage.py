@@ -23,6 +23,8 @@ def _weight(now: Usage, before: Usage | None) -> float:
     shift = abs(now.concurrency - before.concurrency)
     if shift >= max(0.5, before.concurrency / 4):
         return 1e3 + shift
+    if now.outcomes != before.outcomes:
+        return 1e2
     if now.busy != before.busy or (before.concurrency and not now.concurrency):
         return 1 + min(age_s, 100)
     return min(age_s, 100) if age_s >= (_STALE_S if now.busy else 1e-3) else 0.0

@@ -8,14 +8,16 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from importlib.metadata import version
 from ssl import SSLContext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import structlog
 from aiohttp.web import AppRunner
 
 from mesh.state import Memory, Node, Phase
 from sidecar import openai, page, rest
+from sidecar.admin import node_reports
 from sidecar.admin.doctor import Doctor
+from sidecar.admin.fan_out import FanOut
 from sidecar.admin.repository_api import RepositoryApi
 from sidecar.admin.service import Admin
 from sidecar.admin.sources import Sources
@@ -28,6 +30,7 @@ from sidecar.base.metrics import Metrics
 from sidecar.calls.call import OPEN_CALL_BYTES
 from sidecar.calls.caller import Callers
 from sidecar.etcd.client import Etcd
+from sidecar.front.access_log import AccessLog
 from sidecar.front.counting import RequestCounter
 from sidecar.front.entry import Entry
 from sidecar.front.generations import Generations
@@ -59,6 +62,7 @@ from sidecar.openai.templates import Templates
 from sidecar.planning import Planning
 from sidecar.probes import endpoints
 from sidecar.probes.gauges import Gauges
+from sidecar.probes.scrape import Scrape
 from sidecar.records.events import Events
 from sidecar.records.follower import Follower
 from sidecar.records.keys import Keys
@@ -74,6 +78,9 @@ from sidecar.settings import Settings, Transport
 from sidecar.storage import Storage
 from sidecar.triton.control import Triton
 from sidecar.triton.repository import Repository
+
+if TYPE_CHECKING:
+    from sidecar.front.tracing import Tracing
 
 _FILES_KEPT = 256  # From clients: half for probes, and half for loads, etcd and peers.
 _LAST_STREAMS_S = 0.5  # For a stream that was opened just before GOAWAY to send its request.
@@ -92,6 +99,7 @@ class Sidecar:
         self._flusher = Flusher() if settings.transport is Transport.RELAY else None
         self._acceptors: dict[AppRunner, Acceptor] = {}
         self._was_interrupted = self._impatient = False
+        self._tracing = _tracing(settings) if settings.otlp_endpoint else None
         self._wire_records()
         self._wire_node()
         self._wire_front()
@@ -131,6 +139,8 @@ class Sidecar:
             self._templates.close()
             for client in (self._triton_link, self._triton, self._etcd):
                 await client.close()
+            if self._tracing:
+                await asyncio.to_thread(self._tracing.close)
         return 130 if self._impatient else 0
 
     def _wire_records(self) -> None:
@@ -186,7 +196,7 @@ class Sidecar:
             triton, repository, membership, copies, self._triton_link.sever, self._triton_is_up
         )
         self._inspector = Inspector(view, membership, storage, cache)
-        self._meter = Meter(membership, lambda: {model for model, _ in copies.local_copies})
+        self._meter = Meter(membership, copies)
         self._drainer = Drainer(
             view, membership, copies, settings.drain_timeout_s, settings.drain_linger_s
         )
@@ -200,7 +210,7 @@ class Sidecar:
         serving, routes, counter = (
             Serving(self._copies, self._meter, self._repository.cache),
             Routes(view),
-            RequestCounter(view),
+            RequestCounter(view, AccessLog(settings.access_log, settings.slow_request_s)),
         )
         self._peers = Peers(partial(self._link_to, peer=True), settings.rights.inference_token)
         self._starts = SequenceStarts(settings.node_id, routes, self._peers)
@@ -233,6 +243,7 @@ class Sidecar:
             router.limits.in_flight,
             message_bytes=limits.message_bytes,
             streams=limits.streams,
+            trace=self._tracing.begin if self._tracing else None,
         )
 
     def _wire_ports(self) -> None:
@@ -247,6 +258,15 @@ class Sidecar:
             storage,
             self._gpus,
         )
+        callers, age_s = Callers(), limits.connection_age_s
+        reports = node_reports.NodeReports(
+            settings.node_id,
+            view.fleet,
+            self._copies,
+            settings.policy,
+            lambda: settings.triton_log or self._copies.memory.triton_output,
+        )
+        fan_out = FanOut(view.fleet, self._peers, reports)
         self._admin = Admin(
             settings.node_id,
             view,
@@ -255,7 +275,10 @@ class Sidecar:
             drainer,
             events,
             doctor,
-            settings.policy,
+            fan_out,
+            self._meter,
+            settings.rights,
+            callers,
         )
         self._health = Health(self._why_not_ready)
 
@@ -265,17 +288,18 @@ class Sidecar:
         self._clients_ceiling = ceiling = FileCeiling((file_limit() - kept) // shares)
         self._probes_ceiling = FileCeiling(file_limit() - kept // 2)
 
-        callers, age_s = Callers(), limits.connection_age_s
         open_session, flusher = partial(Session, entry, self._router), self._flusher
         relay = Listener(entry, open_session, callers, flusher, ceiling, age_s) if flusher else None
         inference = Inference(entry, open_session, callers)
-        admin = self._admin.handlers(
-            settings.rights, callers, server.accepted_bytes(limits.message_bytes)
-        )
-        files = file_server.FileServer(self._repository.cache, self._membership.node.transfer_key)
-        to_peers = handlers.of_service(file_server.SERVICE, files, OPEN_CALL_BYTES, files.screen)
+        admin = self._admin.handlers(server.accepted_bytes(limits.message_bytes))
+        files = file_server.FileServer(self._repository.cache)
+        from_peer = partial(file_server.require_key, self._membership.node.transfer_key)
+        to_peers = [
+            handlers.of_service(service, servicer, OPEN_CALL_BYTES, from_peer)
+            for service, servicer in ((file_server.SERVICE, files), (node_reports.SERVICE, reports))
+        ]
         self._port = Port(
-            [inference.handlers(), admin, to_peers],
+            [inference.handlers(), admin, *to_peers],
             self._health,
             relay,
             ceiling,
@@ -291,9 +315,10 @@ class Sidecar:
         registry = self._metrics.registry
         registry.register(entry.counter)
         registry.register(Gauges(view, self._membership, self._copies, drainer, entry.in_flight))
-        routes = page.routes(view, events, self._specs, settings.rights)
+        routes = page.routes(view, events, self._specs, fan_out, settings.rights)
+        scrape = Scrape(registry, view.fleet, self._copies, settings.triton_metrics)
         self._http = endpoints.create(
-            self._why_not_ready, registry, drainer, self._watchdog, self._restarter, routes
+            self._why_not_ready, scrape, drainer, self._watchdog, self._restarter, routes
         )
 
     def _triton_is_up(self) -> None:
@@ -410,6 +435,12 @@ class Sidecar:
         return self._impatient or (
             drainer.terminated_at > 0 and drainer.drain.phase is Phase.DRAINED
         )
+
+
+def _tracing(settings: Settings) -> "Tracing":
+    from sidecar.front.tracing import Tracing
+
+    return Tracing(settings.otlp_endpoint, settings.trace_ratio, settings.node_id)
 
 
 def _cannot_listen(address: Address, flag: str, error: OSError) -> CannotStart:

@@ -4,6 +4,7 @@ import re
 import socket
 from dataclasses import dataclass
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +27,7 @@ from sidecar.base.flags import (
 )
 from sidecar.base.tls import Certificates, TlsFiles
 from sidecar.base.units import format_duration, parse_size
+from sidecar.calls.owner_tokens import OwnerTokens
 from sidecar.calls.rights import Rights
 from sidecar.etcd.member import Access, parse_endpoint
 
@@ -79,6 +81,14 @@ def _labels(text: str) -> tuple[str, ...]:
     return tuple(sorted(labels.values()))
 
 
+def _collector(url: str) -> str:
+    if url and not re.fullmatch(r"https?://[^/\s]+\S*", url):
+        raise ValueError(f"{url!r} is not a URL. Write it like http://collector:4318")
+    if url and not (find_spec("opentelemetry") and find_spec("opentelemetry.exporter")):
+        raise ValueError("it needs: pip install 'triton-mesh[tracing]'")
+    return url
+
+
 def _one_of(*choices: str) -> PlainValidator:
     def choose(text: str) -> str:
         if text not in choices:
@@ -97,6 +107,7 @@ def _certificates(flag: str, files: TlsFiles) -> Certificates | None:
 
 _Name = Annotated[str, PlainValidator(_name), Metavar("NAME")]
 _Address = Annotated[Address, PlainValidator(Address.parse), Metavar("HOST:PORT")]
+_Share = Annotated[float, Field(ge=0, le=1), Metavar("SHARE")]
 _Token = Annotated[str, AfterValidator(str.strip), Metavar("TOKEN")]
 
 
@@ -172,12 +183,20 @@ def _rights(
     inference: Annotated[
         _Token, Flag("inference-token", "Callers then need it. Not an admin right.")
     ],
+    owners: Annotated[
+        File, Metavar("DIR"), Flag("owner-tokens", "A file of tokens for each owner, by its name.")
+    ],
 ) -> Rights:
     if admin == inference != "":
         raise SettingError("inference-token", "it must not be the admin token")
     if not (admin + inference).isascii():
         raise SettingError("admin-token", "tokens must be ASCII")
-    return Rights(admin, inference)
+    if owners and not admin:
+        raise SettingError("owner-tokens", "it needs --admin-token")
+    try:
+        return Rights(admin, inference, OwnerTokens(owners, (admin, inference)) if owners else None)
+    except ValueError as error:
+        raise SettingError("owner-tokens", error) from None
 
 
 def _tls(
@@ -350,6 +369,24 @@ class Settings:
     model_config_name: Annotated[
         str, Metavar("NAME"), Flag("model-config-name", "Triton's. Default: from its command line.")
     ] = ""
+    triton_log: Annotated[
+        File, Flag("triton-log", "For `logs`. Default: Triton's output, if that is a file.")
+    ] = None
+    access_log: Annotated[
+        _Share, Flag("access-log", "The share of ordinary requests to log, from 0 to 1.", 0)
+    ] = 0.0
+    slow_request_s: Annotated[
+        Time, Flag("slow-request", "Slower requests are always logged, as failed ones are.", "10s")
+    ] = 10.0
+    otlp_endpoint: Annotated[
+        str,
+        PlainValidator(_collector),
+        Metavar("URL"),
+        Flag("otlp-endpoint", "An OTLP/HTTP collector for traces. Default: none are made."),
+    ] = ""
+    trace_ratio: Annotated[
+        _Share, Flag("trace-ratio", "The share to trace of requests that bring no trace.", "0.01")
+    ] = 0.01
 
     def __post_init__(self) -> None:
         if self.gpu_memory_bytes is not None and len(self.gpu_memory_bytes) < self.min_gpus:

@@ -45,6 +45,9 @@ def _trouble(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str] 
     if target and status.proven and status.wanted and _has_its_minimum(draft, target):
         return None
     failure = status.failure
+    if failure and status.serving and status.rolled_back:
+        way_out = f"Apply a fix, or run: triton-mesh retry {spec.name}"
+        return ModelState.FAILED, f"{failure.cause}. Revision {status.serving.id} serves. {way_out}"
     loading = target is not None and any(not a.ready_at for a in draft.live(target.id))
     if failure and failure.next_try_at and not (loading and not failure.attempts):
         reason = retry.describe(failure, spec.retry)
@@ -107,7 +110,9 @@ def _progress(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str]
     hung = [copy.node for copy in draft.fleet.copies(draft.name) if copy.shown == "hung"]
     loading = [a.node for a in draft.live(target.id) if not draft.ready(a) and a.node not in hung]
     notes = []
-    if status.serving:
+    if status.shadow_percent:
+        notes.append(f"revision {target.id} is a shadow for {status.shadow_percent}% of requests")
+    elif status.serving:
         held = "is held at" if rollout.canary(draft) == status.target_percent > 0 else "has"
         notes.append(f"revision {target.id} {held} {status.target_percent}% of requests")
     elif 0 < ready < status.wanted:

@@ -178,12 +178,12 @@ def _succeeded(draft: Draft, copy: Copy) -> None:
     revision = status.revision(copy.revision)
     if revision is None:
         return
-    if revision is status.target:
+    if revision is not status.target:
+        draft.status = replace(status, serving_failure=None)
+    elif not status.rolled_back:
         inspection = None if status.failure else status.inspection
         unreadable = tuple(entry for entry in status.unreadable if entry.node != copy.node)
         draft.status = replace(status, failure=None, inspection=inspection, unreadable=unreadable)
-    else:
-        draft.status = replace(status, serving_failure=None)
     parts = learnt(copy.corrected, revision.parts) if copy.corrected else revision.parts
     revision = replace(revision, parts=parts, never_loaded=False)
     _revise(draft, files.kept_on(revision, copy.node) if copy.has_files else revision)

@@ -5,7 +5,7 @@ model again once its plan shows in the fleet is always safe, and soon changes no
 """
 
 from mesh.fleet import Fleet
-from mesh.plan import condition, fleet_size, moves, revisions, rollout, scaling
+from mesh.plan import canary, condition, fleet_size, moves, revisions, rollout, scaling
 from mesh.plan.draft import Draft, Plan, Policy
 from mesh.plan.observe import observe
 from mesh.spec import Recipe, Spec
@@ -22,6 +22,7 @@ def plan(fleet: Fleet, model: str, now: float, policy: Policy, jitter: float = 0
     revisions.inspect(draft)
     moves.mark(draft)
     scaling.scale(draft)
+    canary.judge(draft)
     shortage = rollout.tend(draft)
     condition.describe(draft, shortage)
     draft.unplaced = fleet_size.unplaced(draft, shortage)

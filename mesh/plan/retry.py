@@ -55,7 +55,8 @@ def spent(failure: Failure | None, policy: RetryPolicy) -> bool:
 def earned(failure: Failure, policy: RetryPolicy, usage: Iterable[Usage]) -> bool:
     """Whether a request has come late enough to earn a model one more try past its budget."""
     due_at = failure.at + policy.max_backoff_s
-    return policy.attempts > 1 and any(entry.last_used_at >= due_at for entry in usage)
+    may_earn = policy.attempts > 1 and not failure.rolled_back
+    return may_earn and any(entry.last_used_at >= due_at for entry in usage)
 
 
 def loads_allowed(failure: Failure | None, policy: RetryPolicy) -> int:

@@ -210,7 +210,8 @@ def _aim_at(draft: Draft, revision: Revision | None) -> None:
         for assignment in draft.live(superseded.id):
             if revision and revision.id == superseded.id:
                 break
-            if not (draft.serves(assignment) and (carries_traffic or not _others_serve(draft))):
+            serves = draft.serves(assignment) and not status.shadow_percent
+            if not (serves and (carries_traffic or not _others_serve(draft))):
                 draft.unload(assignment, "a newer spec has superseded it")
     if current and revision and current.id == revision.id:
         draft.status = replace(

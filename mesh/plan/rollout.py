@@ -6,6 +6,8 @@ A rollout has no stored state of its own. It follows from the status, as docs/de
 - The `target` gets the share of requests that its ready copies can carry, up to the canary's.
 - With no canary, the target takes over once it has all its copies, or as many as the old revision
   still has on a full fleet. It is then `proven`, and the old copies go.
+- A shadow has copies for its share, and no callers. The serving revision keeps all of its own.
+- A target that `mesh.plan.canary` has rolled back loses its copies.
 """
 
 import math
@@ -22,7 +24,11 @@ def tend(draft: Draft) -> Shortage | None:
     """Bring every pool towards its size. Returns what holds up the target, if anything."""
     target = draft.status.target
     shortage = None
-    if target:
+    if target and draft.status.rolled_back:
+        if any(map(draft.ready, _staying_old(draft))):
+            for assignment in draft.live(target.id):
+                draft.unload(assignment, "it was rolled back")
+    elif target:
         size = _target_size(draft)
         missing = size - len(draft.staying(target.id))
         shortage = supply.grow(draft, target, missing, draft.status.failure, _expendable(draft))
@@ -34,17 +40,23 @@ def tend(draft: Draft) -> Shortage | None:
         _retire_old(draft)
     else:
         _tend_old(draft, shortage)
-    if (percent := _target_percent(draft)) != draft.status.target_percent:
-        draft.status = replace(draft.status, target_percent=percent)
+    percent, shadowed = _target_percent(draft), shadow(draft)
+    if (percent, shadowed) != (draft.status.target_percent, draft.status.shadow_percent):
+        draft.status = replace(draft.status, target_percent=percent, shadow_percent=shadowed)
     return shortage
 
 
 def canary(draft: Draft) -> int:
-    return draft.spec.canary_percent if draft.status.serving else 0
+    status = draft.status
+    return draft.spec.canary_percent if status.serving and not status.rolled_back else 0
+
+
+def shadow(draft: Draft) -> int:
+    return draft.spec.shadow_percent if draft.status.serving else 0
 
 
 def _target_size(draft: Draft) -> int:
-    return math.ceil(draft.status.wanted * (canary(draft) or 100) / 100)
+    return math.ceil(draft.status.wanted * (canary(draft) or shadow(draft) or 100) / 100)
 
 
 def _old(draft: Draft) -> list[Assignment]:
@@ -64,7 +76,7 @@ def _ready_new(draft: Draft) -> int:
 
 def _expendable(draft: Draft) -> list[Assignment]:
     """Old copies that may make way for a new one: any, so long as another node serves on."""
-    old = _staying_old(draft)
+    old = [] if shadow(draft) else _staying_old(draft)
     if draft.spec.strategy is Strategy.REPLACE and not canary(draft) and not _ready_new(draft):
         return old
     holders = {a.node for a in old if draft.ready(a)}
@@ -74,7 +86,7 @@ def _expendable(draft: Draft) -> list[Assignment]:
 def _takes_over(draft: Draft, shortage: Shortage | None) -> bool:
     status = draft.status
     assert status.target
-    if status.proven or canary(draft):
+    if status.proven or canary(draft) or shadow(draft):
         return False
     ready, old = _ready_new(draft), sum(map(draft.serves, _old(draft)))
     if not old:
@@ -113,7 +125,9 @@ def _tend_old(draft: Draft, held_up: Shortage | None) -> None:
     status = draft.status
     assert status.serving
     new = len(draft.staying(status.target.id)) if status.target else 0
-    if canary(draft):
+    if shadow(draft) or status.rolled_back:
+        size = status.wanted
+    elif canary(draft):
         size = max(status.wanted - status.wanted * canary(draft) // 100, 1)
     elif _old(draft) or status.failure or held_up:
         size = max(status.wanted - new, 1)
@@ -138,7 +152,7 @@ def _tend_old(draft: Draft, held_up: Shortage | None) -> None:
 def _target_percent(draft: Draft) -> int:
     """The target gets as much traffic as it has ready copies to carry."""
     status = draft.status
-    if status.serving is None or status.target is None:
+    if status.serving is None or status.target is None or status.rolled_back or shadow(draft):
         return 0
     ready = sum(map(draft.ready, draft.live(status.target.id)))
     carried = math.ceil(100 * ready / max(status.wanted, 1))

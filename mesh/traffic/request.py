@@ -91,7 +91,8 @@ def unknown_model(model: str) -> Fail:
 class Request:
     """`read` finds the head in `message`, and is called only where the route depends on it.
     Among copies that are as good, its `affinity` chooses, or else it stays `beside` the requests
-    before it, or else the load does."""
+    before it, or else the load does. It goes to no other `revision` than the one named, which may
+    be "serving" or "target"."""
 
     __slots__ = (
         "_affinity",
@@ -109,6 +110,7 @@ class Request:
         "_read",
         "_replied",
         "_resent",
+        "_revision",
         "_route",
         "_started_at",
         "_step",
@@ -128,9 +130,10 @@ class Request:
         read: Callable[[bytes], Head],
         affinity: Affinity | None = None,
         beside: Sequence[Holder] = (),
+        revision: str = "",
     ) -> None:
         self._node, self._model, self._affinity, self._beside = node, model, affinity, beside
-        self._message, self._read = message, read
+        self._message, self._read, self._revision = message, read, revision
         self._offered_at: tuple[str, str] | None = None
         self._step: Step | None = None
         self._full: Fail | None = None
@@ -148,6 +151,8 @@ class Request:
         if route is None:
             return unknown_model(self._model)
         self._route, self._next, self._others = route, 0, ()
+        if self._revision:
+            route = route.to_revision(route.revision_named(self._revision))
         self._holders = route.holders if route.no_choice else self._choices(route, now)
         return self._offer(now)
 
@@ -157,6 +162,9 @@ class Request:
         self._last_refusal = details
         if not reached:
             self._unreached = details
+        route = self._route
+        if self._revision:
+            others = [h for h in others if h.revision == route.revision_named(self._revision)]
         self._others = [*self._others, *others]
         return self._offer_again(details, now)
 
@@ -222,6 +230,8 @@ class Request:
         if route.unloaded:
             details = f"Request for unknown model: '{model}' has no available versions"
             return Fail("NOT_FOUND", details, demand=True)
+        if self._revision and route.revision_named(self._revision) != route.serving:
+            return self._no_such_copy(route)
         if route.refusal:
             return Fail("UNAVAILABLE", route.refusal, demand=True)
         if node.cannot_load:
@@ -234,6 +244,18 @@ class Request:
         why = self._last_refusal or (status.reason if status else "waiting for the planner")
         waited = humanize.duration(node.max_wait_s)
         details = f"{model} had no ready copy for {waited} (--max-wait): {why}"
+        return Fail("UNAVAILABLE", details, demand=True)
+
+    def _no_such_copy(self, route: Route) -> Fail:
+        """Only the serving revision is sure to get a copy, so no other is waited for."""
+        model, asked = self._model, self._revision[:40]
+        if route.revision_named(asked) != route.latest:
+            known = " and ".join(dict.fromkeys(filter(None, (route.serving, route.latest))))
+            details = f"{model} has no revision {asked!r}. It has {known or 'none yet'}."
+            return Fail("NOT_FOUND", details)
+        status = self._node.fleet.status(model)
+        why = self._last_refusal or (status.reason if status else "")
+        details = f"the target revision of {model} has no ready copy: {why}"
         return Fail("UNAVAILABLE", details, demand=True)
 
     def _choices(self, route: Route, now: float) -> Sequence[Holder]:

@@ -49,6 +49,10 @@ class Route:
     versions: tuple[int, ...] = ()  # Those that a load would bring. Empty if not known.
     mixed: bool = False  # Its holders differ in their versions.
     takes_text: bool = False  # Its requests may have a prompt.
+    serving: str = ""  # The revision that holds the route, or will be the first to.
+    latest: str = ""  # The one that the spec asks for, once that is known.
+    shadows: tuple[Holder, ...] = ()  # They take no callers but those who name their revision.
+    shadow_percent: int = 0
     _pools: dict[tuple[str, bool], "Pool"] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -73,6 +77,14 @@ class Route:
         having = tuple(holder for holder in self.holders if holder.may_have(version))
         found = any(holder.rank is not Rank.CLOSING for holder in having)
         return replace(self, holders=having) if found else self
+
+    def revision_named(self, name: str) -> str:
+        return {"serving": self.serving, "target": self.latest}.get(name, name)
+
+    def to_revision(self, revision: str) -> "Route":
+        holders = tuple(h for h in self.shadows if h.revision == revision)
+        holders = holders or tuple(h for h in self.holders if h.revision == revision)
+        return replace(self, holders=holders, no_choice=False)
 
     def pool(self, here: str, draw: Callable[[], float]) -> "Pool":
         """For one new request, which during a rollout draws its revision."""
@@ -157,6 +169,11 @@ def route(fleet: Fleet, model: str) -> Route | None:
     found += [holder(c, fleet.lapsed[c.node].node, Rank.LAPSED) for c in fleet.lapsed_copies(model)]
     holders = tuple(sorted(filter(None, found), key=lambda h: (h.rank, h.node, h.revision)))
     stateful = any(part.sequence_idle_s for r in revisions for part in r.parts)
+    latest = status.target.id if status.target else ""
+    shadows = tuple(h for h in holders if h.revision == latest and status.shadow_percent)
+    if shadows:  # A caller who names their revision can have a sequence open there.
+        closing = [holder._replace(rank=Rank.CLOSING) for holder in shadows if stateful]
+        holders = (*(holder for holder in holders if holder.revision != latest), *closing)
     every_parts = [r.parts for r in (status.target, status.serving) if r]
     every_parts += [copy.corrected for copy in fleet.copies(model)]
     return Route(
@@ -171,6 +188,10 @@ def route(fleet: Fleet, model: str) -> Route | None:
         versions=_versions(status.target.parts) if status.target else (),
         mixed=len({holder.versions for holder in holders}) > 1,
         takes_text=any(parts[0].takes_text for parts in every_parts if parts),
+        serving=status.current.id if status.current else latest,
+        latest=latest,
+        shadows=shadows,
+        shadow_percent=status.shadow_percent if shadows and not stateful else 0,
     )
 
 

@@ -15,6 +15,11 @@ class Shares:
     def held(self, holder: str) -> int:
         return self._held.get(holder, 0)
 
+    @property
+    def has_spare(self) -> bool:
+        """Whether there is room for work that nobody waits for."""
+        return self.total < self.limit // 4
+
     def claim(self, holder: str, amount: int) -> bool:
         """Take so much, if the holder may."""
         free, held = self.limit - self.total, self._held.get(holder, 0)

@@ -1,7 +1,9 @@
-"""A blocking client for the admin API, shared by the CLI and the local cluster."""
+"""The admin API in its own messages, for the local cluster. Programs use `triton_mesh`."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import grpc
@@ -9,11 +11,12 @@ import grpc
 from mesh.spec import Spec
 from mesh.state import FleetSize
 from sidecar.base import channels
-from sidecar.base.tls import Certificates
+from sidecar.base.tls import Certificates, TlsFiles
 from sidecar.pb import admin_pb2 as pb
 from sidecar.pb import admin_pb2_grpc, records_pb2
 from sidecar.records import codec
 
+DEFAULT_SERVER = "127.0.0.1:8033"
 _TIMEOUT_S = 300.0
 
 
@@ -118,11 +121,28 @@ class AdminClient:
         try:
             yield
         except grpc.RpcError as error:
-            details = error.details() or error.code().name
-            if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-                details = f"{self.server} is not a triton-mesh sidecar, or too old a one for this."
-                details += " Check --server."
-            elif channels.broke(error):
-                details = f"cannot reach a sidecar at {self.server}: {channels.brief(error)}"
-                details += ". Start one with `triton-mesh dev`, or set --server."
-            raise AdminError(details) from None
+            raise AdminError(explained(error, self.server)) from None
+
+
+def explained(error: grpc.RpcError, server: str) -> str:
+    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+        return f"{server} is not a triton-mesh sidecar, or too old a one for this. Check --server."
+    if channels.broke(error):
+        details = f"cannot reach a sidecar at {server}: {channels.brief(error)}"
+        return f"{details}. Start one with `triton-mesh dev`, or set --server."
+    return error.details() or error.code().name
+
+
+def variable(name: str) -> str:
+    return os.environ.get(f"TRITON_MESH_{name}", "").strip()
+
+
+def token_in_environment() -> str:
+    return variable("OWNER_TOKEN") or variable("ADMIN_TOKEN") or variable("INFERENCE_TOKEN")
+
+
+def tls_in_environment() -> TlsFiles:
+    ca, cert, key = (
+        Path(p) if (p := variable(f"TLS_{n}")) else None for n in ("CA", "CERT", "KEY")
+    )
+    return TlsFiles(ca, cert, key, variable("TLS_SERVER_NAME"))

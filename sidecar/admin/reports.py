@@ -1,12 +1,15 @@
 """The fleet as users see it."""
 
+from collections.abc import Mapping
+
 from mesh import humanize
-from mesh.changes import canary_held, state_of
-from mesh.fleet import Fleet
+from mesh.changes import canary_held, role_of, state_of
+from mesh.fleet import Fleet, Slot
 from mesh.footprint import sizing_in
 from mesh.plan import retry
 from mesh.spec import Spec
-from mesh.state import NO_MEMORY, Copy, Failure, Intent, Node, Phase, Status
+from mesh.state import NO_MEMORY, Copy, CopyState, Failure, Intent, Node, Phase, Status
+from mesh.tally import Tally
 from sidecar.pb import admin_pb2 as pb
 
 
@@ -15,6 +18,8 @@ def model_report(fleet: Fleet, name: str) -> pb.ModelReport:
     state, reason = state_of(fleet, name)
     report = pb.ModelReport(name=name, state=state, reason=reason, source=spec.recipe.source)
     report.manager = spec.manager.name if spec.manager else ""
+    report.owner = spec.owner
+    report.labels.update(dict(label.split("=", 1) for label in spec.labels))
     if status is None:
         return report
     answered = status.generation == spec.generation
@@ -23,11 +28,32 @@ def model_report(fleet: Fleet, name: str) -> pb.ModelReport:
         report.target_revision, report.commit = status.target.id, status.target.parts[0].commit
     report.target_percent = 100 if status.proven else status.target_percent
     report.canary_held = canary_held(fleet, name)
+    report.shadow_percent = status.shadow_percent
     report.wanted_copies = status.wanted
     report.copies.extend(_copies(fleet, status))
     if answered and status.failure:
         report.failure.CopyFrom(_failure(status.failure, spec))
     return report
+
+
+def revision_reports(
+    fleet: Fleet, name: str, tallies: Mapping[Slot, Tally]
+) -> list[pb.RevisionReport]:
+    status, reports = fleet.status(name), []
+    for revision in filter(None, (status.serving, status.target) if status else ()):
+        ready = (c for c in fleet.copies(name) if c.state is CopyState.READY)
+        report = pb.RevisionReport(
+            id=revision.id,
+            role=role_of(fleet, name, revision.id),
+            source=revision.recipe.source,
+            ready_copies=sum(copy.revision == revision.id for copy in ready),
+        )
+        if tally := tallies.get((name, revision.id)):
+            report.requests, report.errors = tally.requests, tally.errors
+            report.mean_s = tally.mean_s
+            report.p50_s, report.p95_s, report.p99_s = map(tally.quantile_s, (0.5, 0.95, 0.99))
+        reports.append(report)
+    return reports
 
 
 def node_reports(fleet: Fleet, planner: str) -> list[pb.NodeReport]:
@@ -72,6 +98,7 @@ def _failure(failure: Failure, spec: Spec) -> pb.FailureReport:
         max_attempts=spec.retry.attempts,
         next_try_at=humanize.moment(failure.next_try_at) if scheduled else "",
         lasting=failure.lasting,
+        rolled_back=failure.rolled_back,
     )
 
 

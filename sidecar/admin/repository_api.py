@@ -7,6 +7,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from mesh import changes
 from mesh.changes import TROUBLE, state_of
+from mesh.ownership import Author
 from mesh.spec import Spec
 from mesh.state import CopyState, ModelState
 from sidecar.admin.sources import Sources
@@ -40,7 +41,7 @@ class RepositoryApi:
 
     async def load(self, call: Call) -> bytes:
         """Like Triton's, it takes up files that have changed, and returns once the model serves."""
-        request = self._authorized(pb.RepositoryModelLoadRequest, call)
+        request, author = self._authorized(pb.RepositoryModelLoadRequest, call)
         if request.parameters:
             details = "a config or files cannot be sent with a load: other nodes must be able to "
             details += "fetch them too. Put them at a source, and use triton-mesh apply."
@@ -51,8 +52,8 @@ class RepositoryApi:
         def load(spec: Spec) -> Spec:
             return changes.loaded(spec, state_of(self._fleet, model)[0], changed)
 
-        await self._specs.edit(model, load)
-        waited_for = [model, *await self._specs.reload_users(model)]
+        await self._specs.edit(model, load, author)
+        waited_for = [model, *await self._specs.reload_users(model, author)]
         await self._view.changed.until(lambda: all(map(self._settled, waited_for)))
         if model not in self._fleet.specs:
             raise unknown_model(model)
@@ -62,14 +63,14 @@ class RepositoryApi:
         return b""
 
     async def unload(self, call: Call) -> bytes:
-        model = self._authorized(pb.RepositoryModelUnloadRequest, call).model_name
-        if model in self._fleet.specs:  # Triton too lets an unknown name pass.
-            await self._specs.edit(model, changes.unloaded)
+        request, author = self._authorized(pb.RepositoryModelUnloadRequest, call)
+        if request.model_name in self._fleet.specs:  # Triton too lets an unknown name pass.
+            await self._specs.edit(request.model_name, changes.unloaded, author)
         return b""
 
-    def _authorized(self, message_type: Any, call: Call) -> Any:
-        self._rights.require_admin(call.peer, call.authorization)
-        return requests.parse(message_type, call.payload)
+    def _authorized(self, message_type: Any, call: Call) -> tuple[Any, Author]:
+        owner = self._rights.require_owner(call.peer, call.authorization)
+        return requests.parse(message_type, call.payload), Author(owner=owner)
 
     def _entry(self, model: str) -> Any:
         if model not in self._fleet.specs:

@@ -1,20 +1,19 @@
 """The gRPC face of the admin API. Its calls never hold up a drain."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 
 from grpc import GenericRpcHandler, StatusCode
 
+from mesh.changes import is_wanted
 from mesh.notices import MODEL_NOTICES, ModelNotice
 from mesh.ownership import Author
-from mesh.plan.draft import Policy
-from mesh.plan.explain import explain
 from mesh.spec import Spec
 from mesh.state import Phase
 from sidecar.admin import reports
 from sidecar.admin.doctor import Doctor
+from sidecar.admin.fan_out import FanOut
 from sidecar.admin.sources import Sources
 from sidecar.admin.specs import Specs, unknown_model
 from sidecar.base.concurrency import in_slices
@@ -23,6 +22,7 @@ from sidecar.calls.errors import CallError
 from sidecar.calls.rights import Rights
 from sidecar.grpc_port.handlers import Context, of_service
 from sidecar.node.drainer import Drainer
+from sidecar.node.meter import Meter
 from sidecar.pb import admin_pb2 as pb
 from sidecar.pb import records_pb2
 from sidecar.records import codec
@@ -38,7 +38,8 @@ _READ_ONLY = (
     "ListEvents",
     "Explain",
 )
-_NEED_NO_VIEW = ("Drain", "Diagnose")
+_OF_THE_NODE = ("Drain", "Diagnose")  # For admins alone, and with or without a view.
+_PLANNER_S = 30.0
 
 
 class Admin:
@@ -51,22 +52,26 @@ class Admin:
         drainer: Drainer,
         events: Events,
         doctor: Doctor,
-        policy: Policy,
+        fan_out: FanOut,
+        meter: Meter,
+        rights: Rights,
+        callers: Callers,
     ) -> None:
-        self._events, self._doctor, self._policy = events, doctor, policy
+        self._events, self._doctor, self._fan_out, self._meter = events, doctor, fan_out, meter
+        self._rights, self._callers = rights, callers
         self._node_id, self._view, self._fleet = node_id, view, view.fleet
         self._specs, self._sources, self._drainer = specs, sources, drainer
         self._closed = False
 
-    def handlers(self, rights: Rights, callers: Callers, limit_bytes: int) -> GenericRpcHandler:
+    def handlers(self, limit_bytes: int) -> GenericRpcHandler:
         def screen(method: str, context: Context) -> None:
-            metadata = dict(tuple(context.invocation_metadata() or ()))
-            presented = str(metadata.get("authorization", ""))
             if method in _READ_ONLY:
-                rights.require_inference(presented)
+                self._rights.require_inference(_authorization(context))
+            elif method in _OF_THE_NODE:
+                self._rights.require_admin(self._callers.of(context), _authorization(context))
             else:
-                rights.require_admin(callers.of(context), presented)
-            if not (self._view.synced or method in _NEED_NO_VIEW):
+                self._author(context)
+            if not (self._view.synced or method in _OF_THE_NODE):
                 cause = self._view.trouble.cause or "it is reading the mesh"
                 raise CallError(StatusCode.UNAVAILABLE, f"this node is waiting for etcd: {cause}")
 
@@ -81,32 +86,60 @@ class Admin:
             specs = await in_slices(request.specs, lambda message: codec.read(Spec, message))
         except codec.CorruptRecord as error:
             raise CallError(StatusCode.INVALID_ARGUMENT, str(error)) from None
+        author = self._author(context, force=request.force)
         changes = await self._specs.apply(
-            specs, request.owner, request.prune, request.dry_run, request.force
+            specs, request.owner, request.prune, request.dry_run, author
         )
         if request.check_files:
             await self._sources.check(specs, changes, request.dry_run)
         return pb.ApplyResponse(changes=changes)
 
     async def Delete(self, request: pb.ModelRequest, context: Context) -> pb.ChangeResponse:
-        author = Author(request.manager, request.force)
+        author = self._author(context, request.manager, request.force)
         return pb.ChangeResponse(message=await self._specs.delete(request.model, author))
 
     async def Retry(self, request: pb.ModelRequest, context: Context) -> pb.ChangeResponse:
-        return pb.ChangeResponse(message=await self._specs.retry(request.model))
+        return pb.ChangeResponse(
+            message=await self._specs.retry(request.model, self._author(context))
+        )
 
     async def Reload(self, request: pb.ModelRequest, context: Context) -> pb.ChangeResponse:
-        return pb.ChangeResponse(message=await self._specs.reload(request.model))
+        return pb.ChangeResponse(
+            message=await self._specs.reload(request.model, self._author(context))
+        )
 
     async def Rollback(self, request: pb.ModelRequest, context: Context) -> pb.ChangeResponse:
-        return pb.ChangeResponse(message=await self._specs.rollback(request.model))
+        return pb.ChangeResponse(
+            message=await self._specs.rollback(request.model, self._author(context))
+        )
 
     async def RollbackTo(self, request: pb.RollbackRequest, context: Context) -> pb.ChangeResponse:
         if not request.revision:
             raise CallError(StatusCode.INVALID_ARGUMENT, "the revision to go back to is empty")
         return pb.ChangeResponse(
-            message=await self._specs.rollback(request.model, request.revision)
+            message=await self._specs.rollback(
+                request.model, self._author(context), request.revision
+            )
         )
+
+    async def Warm(self, request: pb.StatusRequest, context: Context) -> pb.ChangeResponse:
+        """It stands in for a caller that waits for each of the models."""
+        author, fleet = self._author(context), self._fleet
+        cold = [m for m in request.models if not self._specs.require(m, author).unloaded]
+
+        def all_wanted() -> bool:
+            while cold and (cold[-1] not in fleet.specs or is_wanted(fleet, cold[-1])):
+                cold.pop()
+            return not cold
+
+        with ExitStack() as waits:
+            for model in cold:
+                self._meter.asked_for(model)
+                waits.enter_context(self._meter.waiting(model))
+            if not await self._view.changed.until(all_wanted, _PLANNER_S):
+                details = f"the planner has not asked for a copy of {cold[-1]}. Try again."
+                raise CallError(StatusCode.UNAVAILABLE, details)
+        return pb.ChangeResponse()
 
     async def Drain(
         self, request: pb.DrainRequest, context: Context
@@ -136,14 +169,24 @@ class Admin:
     ) -> pb.ListRepositoryResponse:
         return await self._sources.listing(request.repository, request.storage_key)
 
-    async def Export(self, _: pb.ExportRequest, context: Context) -> pb.ExportResponse:
-        specs = [spec for _, spec in sorted(self._fleet.specs.items())]
+    async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
+        self._require(request.models)
+        specs = [self._fleet.specs[name] for name in sorted(request.models or self._fleet.specs)]
         messages = await in_slices(specs, lambda spec: codec.fill(records_pb2.Spec(), spec))
         return pb.ExportResponse(specs=messages)
 
     async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         self._require(request.models)
-        return await self._status(request.models or self._fleet.specs)
+        response = await self._status(request.models or self._fleet.specs)
+        if request.with_revisions:
+            tallies, unanswered = await self._fan_out.tallies([m.name for m in response.models])
+            response.unanswered.extend(unanswered)
+
+            def add(report: pb.ModelReport) -> None:
+                report.revisions.extend(reports.revision_reports(self._fleet, report.name, tallies))
+
+            await in_slices(response.models, add)
+        return response
 
     async def WatchStatus(
         self, request: pb.StatusRequest, context: Context, with_specs: bool = False
@@ -177,8 +220,7 @@ class Admin:
                 yield update
 
     async def ListNodes(self, _: pb.NodesRequest, context: Context) -> pb.NodesResponse:
-        planner = self._view.election.node if self._view.election else ""
-        response = pb.NodesResponse(nodes=reports.node_reports(self._fleet, planner))
+        response = pb.NodesResponse(nodes=reports.node_reports(self._fleet, self._planner))
         if size := self._view.fleet_size:
             codec.fill(response.size, size)
         return response
@@ -195,9 +237,24 @@ class Admin:
 
     async def Explain(self, request: pb.ModelRequest, context: Context) -> pb.ExplainResponse:
         self._require([request.model])
-        found = explain(self._fleet, request.model, time.time(), self._policy)
-        lines = [pb.ExplainResponse.Line(node=node, text=text) for node, text in found.nodes]
-        return pb.ExplainResponse(headline=found.headline, nodes=lines, notes=found.notes)
+        return await self._fan_out.explain(request, self._planner)
+
+    async def GetLogs(self, request: pb.LogsRequest, context: Context) -> pb.LogsResponse:
+        author = self._author(context)
+        self._specs.require(request.model, author)
+        if not (author.owner and request.lines):
+            return await self._fan_out.logs(request)
+        logs = await self._fan_out.logs(pb.LogsRequest(model=request.model))
+        logs.notes.append("output needs the admin token, as it may hold other owners' lines")
+        return logs
+
+    @property
+    def _planner(self) -> str:
+        return self._view.election.node if self._view.election else ""
+
+    def _author(self, context: Context, manager: str = "", force: bool = False) -> Author:
+        owner = self._rights.require_owner(self._callers.of(context), _authorization(context))
+        return Author(manager, force, owner)
 
     def _require(self, models: Iterable[str]) -> None:
         for model in models:
@@ -217,3 +274,7 @@ class Admin:
 
         await in_slices(sorted(names), add)
         return response
+
+
+def _authorization(context: Context) -> str:
+    return str(dict(tuple(context.invocation_metadata() or ())).get("authorization", ""))

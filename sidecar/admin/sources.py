@@ -68,9 +68,11 @@ class Sources:
             stored = self._fleet.specs.get(name)
             same = stored is not None and applied(stored, by_name[name], "").recipe == stored.recipe
             if same and await self.differ(name):
-                change.warning = (
+                change.files_differ = True
+                _warn(
+                    change,
                     f"the files at {by_name[name].recipe.source} differ from those that it has. "
-                    f"To roll them out, run: triton-mesh reload {name}"
+                    f"To roll them out, run: triton-mesh reload {name}",
                 )
             if dry_run:
                 await self._inspect(by_name[name], change)
@@ -81,7 +83,7 @@ class Sources:
                 await in_parallel(list(pending.values()), look)
         for change in pending.values():
             if dry_run or change.outcome != "created":
-                change.warning = "there was no time to look at its files"
+                _warn(change, "there was no time to look at its files")
 
     async def listing(self, repository: str, storage_key: str) -> pb.ListRepositoryResponse:
         try:
@@ -109,4 +111,8 @@ class Sources:
             if error.problem.lasting:
                 change.error = str(error)
             else:  # It may yet be uploaded, or be mounted on other nodes.
-                change.warning = str(error)
+                _warn(change, str(error))
+
+
+def _warn(change: pb.ApplyResponse.Change, warning: str) -> None:
+    change.warning = f"{change.warning}\n{warning}".strip()

@@ -10,7 +10,7 @@ from grpc import StatusCode
 from mesh import changes, ownership
 from mesh import spec as rules
 from mesh.fleet import Key, Kind
-from mesh.ownership import Author
+from mesh.ownership import Author, forbidden
 from mesh.spec import Spec
 from sidecar import modelfile
 from sidecar.admin.sources import Sources
@@ -23,7 +23,6 @@ from sidecar.records.writer import Writer
 
 _TRIES = 10
 _REPEAT = "It is safe to repeat."
-_ANYONE = Author()
 _BOOKKEEPING = ("recipe", "generation", "rollback_to")
 _IN_FILES = {
     "schema": "schema_path",
@@ -32,6 +31,8 @@ _IN_FILES = {
     "concurrency": "copies.concurrency",
     "strategy": "rollout.strategy",
     "canary_percent": "rollout.canary",
+    "shadow_percent": "rollout.shadow",
+    "limits": "rollout limits",
 }
 
 Edit = Callable[[str, Spec | None], Spec | None]
@@ -43,52 +44,67 @@ class Specs:
         self._view, self._writer, self._sources = view, writer, sources
 
     async def apply(
-        self, asked: Sequence[Spec], owner: str, prune: bool, dry_run: bool, force: bool
+        self, asked: Sequence[Spec], owner: str, prune: bool, dry_run: bool, author: Author
     ) -> list[pb.ApplyResponse.Change]:
-        if prune and not owner:
+        if author.owner and owner not in ("", author.owner):
+            details = f"this token is {author.owner}'s, and cannot act for {owner[:200]}"
+            raise CallError(StatusCode.PERMISSION_DENIED, details)
+        pruned = owner or author.owner
+        if prune and not pruned:
             raise CallError(StatusCode.INVALID_ARGUMENT, "pruning needs an owner")
-        wanted = await _checked(replace(spec, owner=owner or spec.owner) for spec in asked)
+        wanted = await _checked(
+            replace(spec, owner=owner or spec.owner or author.owner) for spec in asked
+        )
         stored = self._view.fleet.specs
-        unlisted = [n for n, s in stored.items() if prune and s.owner == owner and n not in wanted]
+        unlisted = [n for n, s in stored.items() if prune and s.owner == pruned and n not in wanted]
 
         def edit(name: str, before: Spec | None) -> Spec | None:
             if name not in wanted:
-                return None if before and before.owner == owner else before
+                return None if before and before.owner == pruned else before
             asked, manager = wanted[name], wanted[name].manager
-            released = replace(before, manager=None) if before and force else before
+            released = replace(before, manager=None) if before and author.force else before
             after = rules.applied(released, asked, uid=secrets.token_hex(6))
-            return _allowed(Author(manager.name if manager else "", force), before, after)
+            return _allowed(author._replace(manager=manager.name if manager else ""), before, after)
 
         await in_slices(wanted, lambda name: edit(name, stored.get(name)))  # Refuse all or none.
         edited = await self._edit([*wanted, *sorted(unlisted)], edit, dry_run)
         return await in_slices(edited, lambda entry: _change(*entry))
 
     async def delete(self, model: str, author: Author) -> str:
-        await self.edit(model, lambda _: None, author=author)
-        return f"{model} deleted"
+        before = await self.edit(model, lambda _: None, author)
+        whose = f". It belonged to {before.owner}" if before.owner not in ("", author.owner) else ""
+        return f"{model} deleted{whose}"
 
-    async def retry(self, model: str) -> str:
-        await self.edit(model, rules.retried)
+    async def retry(self, model: str, author: Author) -> str:
+        await self.edit(model, rules.retried, author)
         return f"{model} has a fresh budget, and any failed load is tried again now"
 
-    async def reload(self, model: str) -> str:
-        await self.edit(model, rules.reloaded)
-        others = await self.reload_users(model)
+    async def reload(self, model: str, author: Author) -> str:
+        await self.edit(model, rules.reloaded, author)
+        others = await self.reload_users(model, author)
         also = f", and so will what is built on it: {', '.join(others)}" if others else ""
         return f"{model} will be read from its source again{also}"
 
-    async def reload_users(self, model: str) -> list[str]:
+    async def reload_users(self, model: str, author: Author) -> list[str]:
         """The ensembles and callers of a model whose files have changed follow it, as in Triton."""
-        users = await self._sources.outdated_by(model)
-        await self._edit(users, lambda _, spec: spec and rules.reloaded(spec))
-        return users
 
-    async def rollback(self, model: str, to: str = "") -> str:
-        seen, status = self._view.fleet.specs.get(model), self._view.fleet.status(model)
-        if seen is None:
+        def follow(_: str, spec: Spec | None) -> Spec | None:
+            return rules.reloaded(spec) if spec and not forbidden(author, spec, spec) else spec
+
+        edited = await self._edit(await self._sources.outdated_by(model), follow)
+        return [name for name, before, after in edited if before != after]
+
+    def require(self, model: str, author: Author) -> Spec:
+        """The spec of a model that the author has a right to."""
+        if (spec := self._view.fleet.specs.get(model)) is None:
             raise unknown_model(model)
+        _allowed(author, spec, spec)
+        return spec
+
+    async def rollback(self, model: str, author: Author, to: str = "") -> str:
+        seen, status = self.require(model, author), self._view.fleet.status(model)
         if to and changes.aims_at(self._view.fleet, model, to):
-            await self.edit(model, partial(_unchanged, seen))  # The view may be stale.
+            await self.edit(model, partial(_unchanged, seen), author)  # The view may be stale.
             return f"{model} is at revision {to} already, or on its way there"
         if status is None or status.generation != seen.generation:
             details = f"the planner has yet to see the latest spec of {model}. Try again."
@@ -110,22 +126,23 @@ class Specs:
             "It may have been made, and a second rollback would undo it. "
             f"Run: triton-mesh rollback {model} --to {back.id}"
         )
-        await self.edit(model, roll_back, advice)
+        await self.edit(model, roll_back, author, advice)
         return f"{model} is going back to revision {back.id} from {back.recipe.source}"
 
     async def edit(
         self,
         model: str,
         change: Callable[[Spec], Spec | None],
+        author: Author,
         advice: str = _REPEAT,
-        author: Author = _ANYONE,
-    ) -> None:
-        """`advice` is for when etcd does not say whether the change was made."""
+    ) -> Spec:
+        """Returns the spec as it was. `advice` is for when etcd does not say what it has done."""
         [(_, before, _)] = await self._edit(
             [model], lambda _, spec: spec and _allowed(author, spec, change(spec)), advice=advice
         )
         if before is None:
             raise unknown_model(model)
+        return before
 
     async def _edit(
         self, names: list[str], edit: Edit, dry_run: bool = False, advice: str = _REPEAT
@@ -167,6 +184,8 @@ def unknown_model(model: str) -> CallError:
 
 
 def _allowed(author: Author, before: Spec | None, after: Spec | None) -> Spec | None:
+    if why_not := forbidden(author, before, after):
+        raise CallError(StatusCode.PERMISSION_DENIED, why_not)
     if why_not := ownership.refusal(author, before, after):
         raise CallError(StatusCode.FAILED_PRECONDITION, why_not)
     return after
@@ -204,4 +223,5 @@ def _change(name: str, before: Spec | None, after: Spec | None) -> pb.ApplyRespo
         for field in fields(old)
         if field.name not in _BOOKKEEPING and getattr(old, field.name) != getattr(new, field.name)
     ]
-    return pb.ApplyResponse.Change(model=name, outcome="changed", fields=changed)
+    warning = ownership.takeover(before, after)
+    return pb.ApplyResponse.Change(model=name, outcome="changed", fields=changed, warning=warning)

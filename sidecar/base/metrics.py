@@ -32,6 +32,9 @@ class Metrics:
         self.retries = counter(
             "retries", "Offers that a copy did not take.", "reason", ("refused", "full", "lost")
         )
+        self.shadows = counter(
+            "shadow_requests", "Copies for shadow revisions.", "outcome", ("ok", "error", "shed")
+        )
         self.waiting = Gauge(
             "triton_mesh_waiting_requests", "Requests that wait for a load.", registry=registry
         )

@@ -14,9 +14,11 @@ OUTCOME = "triton-mesh-outcome"  # On an error: the `outcome` of its class in `e
 HOLDERS = "triton-mesh-holders"  # On a refusal: where else to try.
 LAST = "triton-mesh-last"  # In a stream's reply: it is its request's last, whatever Triton says.
 LOAD = "triton-mesh-load"  # On a request: asks for it. On a reply: the copy's other requests.
+SHADOW = "triton-mesh-shadow"  # No caller waits for it, so it is the first to be refused.
 
 # From clients.
 AFFINITY = "triton-mesh-affinity"
+REVISION = "triton-mesh-revision"  # Also on a reply: the one that gave it.
 
 _OWN_PREFIXES = (OWN_PREFIX, "grpc-", ":")
 _OF_ONE_CONNECTION = ("user-agent", "content-type", "content-length", "te", "host")
@@ -31,11 +33,13 @@ class Envelope(NamedTuple):
     forget_age_s: float | None
     affinity: str | None
     wants_load: bool
+    revision: str
+    shadow: bool
 
 
 def envelope_of(metadata: Iterable[tuple[str, str | bytes]]) -> Envelope:
     passed_on, authorization, hop, forget_age_s = [], "", "", None
-    affinity, wants_load = None, False
+    affinity, wants_load, revision, shadow = None, False, "", False
     for key, value in metadata:
         if key == HOP:
             hop = str(value)
@@ -43,10 +47,16 @@ def envelope_of(metadata: Iterable[tuple[str, str | bytes]]) -> Envelope:
             wants_load = True
         elif key == AFFINITY:
             affinity = str(value)
+        elif key == REVISION:
+            revision = str(value)
+        elif key == SHADOW:
+            shadow = True
         elif key == FORGET:
             forget_age_s = float(value) if re.fullmatch(r"\d+\.\d+", str(value)) else 0.0
         elif key == "authorization":
             authorization = str(value)
         elif not key.startswith(_OWN_PREFIXES) and key not in _OF_ONE_CONNECTION:
             passed_on.append((key, value))
-    return Envelope(tuple(passed_on), authorization, hop, forget_age_s, affinity, wants_load)
+    return Envelope(
+        tuple(passed_on), authorization, hop, forget_age_s, affinity, wants_load, revision, shadow
+    )

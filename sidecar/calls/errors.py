@@ -1,6 +1,8 @@
 """The ways in which a call can fail, and how each crosses a hop."""
 
+import asyncio
 import json
+import time
 from collections.abc import Sequence
 
 from grpc import StatusCode
@@ -10,6 +12,7 @@ from mesh.traffic.routing import Holder
 from sidecar.calls.envelope import HOLDERS, OUTCOME, Metadata
 
 _HINTS = 8
+_ROUNDING_S = 0.02  # A deadline is rounded up at each hop.
 _STATUS_BYTES = 6000  # Escaped, a status must fit in the 8 KiB of trailers that clients accept.
 
 
@@ -85,6 +88,22 @@ class Lost(CallError):
 
 class StreamEnded(CallError):
     """Triton ended the stream with this status, as the header `triton_grpc_error` asks."""
+
+
+def code_of(error: BaseException | None, deadline: float | None) -> str:
+    """How a call has ended. A caller that meets its deadline is seen only to cancel."""
+    if error is None:
+        return "OK"
+    if isinstance(error, CallError):
+        return error.code.name
+    if isinstance(error, asyncio.CancelledError):
+        late = deadline is not None and time.monotonic() >= deadline - _ROUNDING_S
+        return "DEADLINE_EXCEEDED" if late else "CANCELLED"
+    return "UNKNOWN"
+
+
+def first_line(error: BaseException) -> str:
+    return humanize.shortened(str(error).partition("\n")[0], 300)
 
 
 def from_peer(code: StatusCode, details: str, outcome: str, holders: str) -> CallError:

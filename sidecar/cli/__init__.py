@@ -28,8 +28,15 @@ def build() -> typer.Typer:
     commands: list[Callable[..., None]] = [
         *(local.demo, local.dev, run.run, controller.controller),
         *(changes.apply, changes.import_, changes.delete),
-        *(changes.retry, changes.reload, changes.rollback, changes.drain),
-        *(queries.status, queries.nodes, queries.explain, queries.events),
+        *(changes.retry, changes.reload, changes.rollback, changes.warm, changes.drain),
+        *(
+            queries.status,
+            queries.describe,
+            queries.logs,
+            queries.nodes,
+            queries.explain,
+            queries.events,
+        ),
         *(queries.doctor, queries.export),
     ]
     for command in commands:

@@ -1,21 +1,43 @@
 """Commands that change the mesh."""
 
-import time
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import typer
 
-from mesh import changes
-from mesh.spec import Recipe, Spec
-from mesh.state import ModelState, Phase
-from sidecar.admin.client import AdminClient
-from sidecar.cli.common import DEFAULT_SERVER, Model, Server, connected, fail, say
-from sidecar.pb.admin_pb2 import DrainProgress
+from sidecar.admin.client import variable
+from sidecar.base.units import parse_duration
+from sidecar.cli.common import (
+    DEFAULT_SERVER,
+    Json,
+    Models,
+    Selector,
+    Server,
+    connected,
+    fail,
+    print_json,
+    say,
+)
+from sidecar.cli.outcome import Outcome, reported
+from triton_mesh import Change, DrainProgress, ErrorCode, Mesh, MeshError
+
+
+def _seconds(text: str) -> float:
+    try:
+        if (seconds := parse_duration(text)) <= 0:
+            raise ValueError("it must be more than zero")
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    return seconds
+
 
 Wait = Annotated[bool, typer.Option("--wait", help="Until it serves; exit 1 if it cannot.")]
+Timeout = Annotated[
+    float | None, typer.Option(metavar="TIME", parser=_seconds, help="Wait, but no longer.")
+]
+Warm = Annotated[
+    bool, typer.Option("--warm", help="Load on-demand models too; exit 1 at a failed load.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Inspect the sources, and change nothing.")]
 Owner = Annotated[str, typer.Option(metavar="NAME", help="Mark the models as this owner's.")]
 Force = Annotated[
@@ -36,18 +58,21 @@ def apply(
     ] = False,
     server: Server = DEFAULT_SERVER,
     force: Force = False,
+    warm: Warm = False,
+    timeout: Timeout = None,
+    as_json: Json = False,
 ) -> None:
-    """Create or change models."""
-    from sidecar import modelfile
+    """Create or change models.
 
-    if prune and not owner:
+    \b
+    triton-mesh apply -f sentiment.yaml --wait
+    triton-mesh apply -f models/ --owner ads --prune --warm --timeout 10m --json
+    """
+    if prune and not (owner or variable("OWNER_TOKEN")):
         raise typer.BadParameter("it needs --owner, to know whose to delete", param_hint="--prune")
-    try:
-        specs = modelfile.read(files)
-    except modelfile.ModelFileError as error:
-        fail(f"{error}\nNothing was applied.")
-    with connected(server) as client:
-        _apply(client, specs, owner, prune, dry_run, wait, force)
+    with reported(server, as_json) as outcome:
+        made = outcome.mesh.apply(files, owner=owner, prune=prune, dry_run=dry_run, force=force)
+        _after_apply(outcome, made, dry_run, wait, warm, timeout)
 
 
 def import_(
@@ -62,44 +87,121 @@ def import_(
     dry_run: DryRun = False,
     owner: Owner = "",
     server: Server = DEFAULT_SERVER,
+    warm: Warm = False,
+    timeout: Timeout = None,
+    as_json: Json = False,
 ) -> None:
-    """Register every model of a Triton model repository."""
-    if "://" not in repository and not storage_key:
-        repository = str(Path(repository).expanduser().absolute())
-    with connected(server) as client:
-        specs = repository_specs(client, repository, storage_key, on_demand)
-        _apply(client, specs, owner, False, dry_run, wait)
+    """Register every model of a Triton model repository.
+
+    \b
+    triton-mesh import s3://models/repository --on-demand --dry-run
+    """
+    with reported(server, as_json) as outcome:
+        models = repository_specs(outcome, repository, storage_key, on_demand)
+        if not models:
+            raise MeshError(ErrorCode.NOT_FOUND, f"{repository} holds no model folders")
+        made = outcome.mesh.apply(models, owner=owner, dry_run=dry_run)
+        _after_apply(outcome, made, dry_run, wait, warm, timeout)
 
 
-def delete(model: Model, server: Server = DEFAULT_SERVER, force: Force = False) -> None:
-    """Delete a model. Its copies finish their requests and unload."""
-    with connected(server) as client:
-        say(client.change("Delete", model, force))
+def delete(
+    models: Models = None,
+    server: Server = DEFAULT_SERVER,
+    force: Force = False,
+    selector: Selector = "",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only name them.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Delete models. Their copies finish their requests and unload.
+
+    \b
+    triton-mesh delete sentiment ranker
+    triton-mesh delete 'trial-*' -l team=ads --dry-run
+    """
+
+    def change(mesh: Mesh, model: str) -> str:
+        return f"{model} would be deleted" if dry_run else mesh.delete(model, force=force)
+
+    with reported(server, as_json) as outcome:
+        _change_each(outcome, _chosen(outcome.mesh, models, selector), change)
 
 
-def retry(model: Model, wait: Wait = False, server: Server = DEFAULT_SERVER) -> None:
-    """Try a failed model again now, with a fresh budget."""
-    _change("Retry", model, wait, server)
+def retry(
+    models: Models = None,
+    wait: Wait = False,
+    server: Server = DEFAULT_SERVER,
+    selector: Selector = "",
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Try failed models again now, with a fresh budget.
+
+    \b
+    triton-mesh retry 'tenant-*' --timeout 5m
+    """
+    with reported(server, as_json) as outcome:
+        _change_each(outcome, _chosen(outcome.mesh, models, selector), Mesh.retry, wait, timeout)
 
 
-def reload(model: Model, wait: Wait = False, server: Server = DEFAULT_SERVER) -> None:
-    """Roll out what the model's source holds now, as a new revision."""
-    _change("Reload", model, wait, server)
+def reload(
+    models: Models = None,
+    wait: Wait = False,
+    server: Server = DEFAULT_SERVER,
+    selector: Selector = "",
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Roll out what the models' sources hold now, as new revisions.
+
+    \b
+    triton-mesh reload sentiment --wait
+    """
+    with reported(server, as_json) as outcome:
+        _change_each(outcome, _chosen(outcome.mesh, models, selector), Mesh.reload, wait, timeout)
 
 
 def rollback(
-    model: Model,
+    models: Models = None,
     wait: Wait = False,
     server: Server = DEFAULT_SERVER,
     to: Annotated[
         str | None, typer.Option(metavar="REVISION", help="Go to this one. Safe to repeat.")
     ] = None,
+    selector: Selector = "",
+    timeout: Timeout = None,
+    as_json: Json = False,
 ) -> None:
-    """Return a model to its previous revision. A second rollback undoes the first."""
-    with connected(server) as client:
-        say(client.change("Rollback", model) if to is None else client.rollback_to(model, to))
-        if wait:
-            _wait_for(client, [model])
+    """Return models to their previous revisions. A second rollback undoes the first.
+
+    \b
+    triton-mesh rollback sentiment --to 7f3a09c2 --wait
+    """
+    with reported(server, as_json) as outcome:
+        names = _chosen(outcome.mesh, models, selector)
+        if to is not None and len(names) > 1:
+            raise typer.BadParameter("a revision belongs to one model", param_hint="--to")
+        _change_each(outcome, names, lambda mesh, model: mesh.rollback(model, to=to), wait, timeout)
+
+
+def warm(
+    models: Models = None,
+    wait: Wait = False,
+    server: Server = DEFAULT_SERVER,
+    selector: Selector = "",
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Load on-demand models now, as a request would. They can still be evicted.
+
+    \b
+    triton-mesh warm -l region=eu --wait
+    """
+    with reported(server, as_json) as outcome:
+        names = _chosen(outcome.mesh, models, selector)
+        outcome.mesh.warm(*names)
+        outcome.say(f"warming {', '.join(names)}")
+        if wait or timeout:
+            outcome.wait(names, timeout, retries=False)
 
 
 def drain(
@@ -110,70 +212,40 @@ def drain(
         bool, typer.Option("--cancel", help="Take copies and traffic again.")
     ] = False,
     server: Server = DEFAULT_SERVER,
+    timeout: Timeout = None,
+    as_json: Json = False,
 ) -> None:
-    """Move the copies off the node at --server. It answers throughout."""
-    if wait and cancel:
+    """Move the copies off the node at --server. It answers throughout.
+
+    \b
+    triton-mesh drain --server 10.0.3.7:8033 --wait
+    """
+    if (wait := wait or timeout is not None) and cancel:
         raise typer.BadParameter("choose one of --wait and --cancel")
-    with connected(server) as client:
-        for progress in client.drain(wait, cancel):
-            if progress.stranded or progress.unfinished:
-                fail(_timed_out(progress))
-            if wait and progress.phase == Phase.SERVING:
-                fail(f"the drain of {progress.node} was cancelled")
-            names = ", ".join(progress.waiting_for)
-            say(f"{progress.node} is {progress.phase}" + (f": {names}" if names else ""))
+
+    def show(progress: DrainProgress) -> None:
+        if as_json:
+            print_json(progress, indent=None)
+        if progress.stranded or progress.unfinished:
+            fail(_timed_out(progress))
+        names = ", ".join(progress.waiting_for)
+        say(f"{progress.node} is {progress.phase}" + (f": {names}" if names else ""), err=as_json)
+
+    with connected(server) as mesh:
+        try:
+            mesh.drain(wait=wait, cancel=cancel, timeout=timeout, on_change=show)
+        except MeshError as error:
+            late = error.code is ErrorCode.TIMEOUT
+            fail("the drain is not over yet (--timeout), and goes on" if late else error.message)
 
 
 def repository_specs(
-    client: AdminClient, repository: str, storage_key: str = "", on_demand: bool = False
-) -> list[Spec]:
-    """Models that are registered already keep their settings. Says what else it finds."""
-    found = client.survey_repository(repository, storage_key)
-    for name, why in sorted(found.left_out.items()):
-        say(f"{name} is left out: {why}")
-    if not found.sources:
-        fail(f"{repository} holds no model folders")
-    known = {spec.name: spec for spec in client.export()}
-    specs = []
-    for name, source in sorted(found.sources.items()):
-        spec = known.get(name) or Spec(name, Recipe(source), min_copies=int(not on_demand))
-        named = found.helpers[name].names
-        if added := [helper for helper in named if helper not in spec.recipe.helpers]:
-            say(f"{name} needs {', '.join(added)}, going by its code")
-        helpers = (*spec.recipe.helpers, *added)
-        recipe = replace(spec.recipe, source=source, storage_key=storage_key, helpers=helpers)
-        specs.append(replace(spec, recipe=recipe))
-    return specs
-
-
-def follow(client: AdminClient, models: Sequence[str], patient: bool = True) -> list[str]:
-    """Print each step until every model has settled. Returns what went wrong."""
-    started, troubles = time.monotonic(), []
-    pending = dict.fromkeys(models, "")
-    for update in client.watch(models) if models else ():
-        for name in pending.keys() & update.deleted:
-            troubles.append(f"{name} was deleted meanwhile")
-            del pending[name]
-        for report in update.models:
-            if report.name not in pending:
-                continue
-            line = f"{report.name} is {report.state}" + (report.reason and f": {report.reason}")
-            state = ModelState(report.state)
-            lasting = report.failure.lasting
-            if state in changes.TROUBLE and changes.settled(state, False, patient, lasting):
-                troubles.append(line)
-                del pending[report.name]
-                continue
-            if line != pending[report.name]:
-                pending[report.name] = line
-                say(f"{time.monotonic() - started:5.1f}s  {line}")
-            if changes.settled(state, report.canary_held, patient):
-                del pending[report.name]
-        if not pending:
-            break
-    if pending:
-        troubles.append(f"{client.server} has stopped. The change stands; ask another node.")
-    return troubles
+    outcome: Outcome, repository: str, storage_key: str = "", on_demand: bool = False
+) -> Sequence[dict[str, Any]]:
+    found = outcome.mesh.survey(repository, storage_key=storage_key, on_demand=on_demand)
+    for note in found.notes:
+        outcome.say(note)
+    return found.models
 
 
 def _timed_out(progress: DrainProgress) -> str:
@@ -189,35 +261,55 @@ def _timed_out(progress: DrainProgress) -> str:
     return " ".join(lines)
 
 
-def _apply(
-    client: AdminClient,
-    specs: list[Spec],
-    owner: str,
-    prune: bool,
+def _after_apply(
+    outcome: Outcome,
+    made: list[Change],
     dry_run: bool,
     wait: bool,
-    force: bool = False,
+    warm: bool,
+    timeout_s: float | None,
 ) -> None:
-    made = client.apply(specs, owner, prune, dry_run, check_files=True, force=force)
+    outcome.changes = made
     for change in made:
         verb = "would be " if dry_run else ""
         fields = f": {', '.join(change.fields)}" if change.fields else ""
-        say(f"{change.model} {verb}{change.outcome}{fields}")
-        if change.warning:
-            say(f"  warning: {change.warning}")
+        outcome.say(f"{change.model} {verb}{change.outcome}{fields}")
+        for warning in change.warning.splitlines():
+            outcome.say(f"  warning: {warning}")
     if errors := [f"{change.model} cannot work: {change.error}" for change in made if change.error]:
-        fail("\n".join(errors))
-    if wait and not dry_run:
-        _wait_for(client, [spec.name for spec in specs])
+        raise MeshError(ErrorCode.MODEL_FAILED, "\n".join(errors))
+    names = [] if dry_run else [change.model for change in made if change.outcome != "deleted"]
+    if warm:
+        outcome.mesh.warm(*names)
+    if wait or warm or timeout_s:
+        outcome.wait(names, timeout_s, retries=not warm)
 
 
-def _change(method: str, model: str, wait: bool, server: str) -> None:
-    with connected(server) as client:
-        say(client.change(method, model))
-        if wait:
-            _wait_for(client, [model])
+def _chosen(mesh: Mesh, patterns: Sequence[str] | None, selector: str) -> list[str]:
+    if not (patterns or selector):
+        raise typer.BadParameter("name a model, or give --selector", param_hint="MODEL")
+    if names := mesh.select(*patterns or (), selector=selector):
+        return names
+    raise MeshError(
+        ErrorCode.NOT_FOUND, f"no model matches {' '.join([*(patterns or ()), selector])}".strip()
+    )
 
 
-def _wait_for(client: AdminClient, models: Sequence[str]) -> None:
-    if troubles := follow(client, models):
-        fail("\n".join(troubles))
+def _change_each(
+    outcome: Outcome,
+    models: Sequence[str],
+    change: Callable[[Mesh, str], str],
+    wait: bool = False,
+    timeout_s: float | None = None,
+) -> None:
+    """One that is refused does not stop the others."""
+    changed = []
+    for model in models:
+        with outcome.noting_error():
+            outcome.messages.append(message := change(outcome.mesh, model))
+            outcome.say(message)
+            changed.append(model)
+        if outcome.errors and outcome.errors[-1].code is ErrorCode.UNAVAILABLE:
+            return
+    if wait or timeout_s:
+        outcome.wait(changed, timeout_s)

@@ -1,31 +1,40 @@
 """What the commands that talk to a sidecar share: the connection, and how they print."""
 
-import os
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import asdict
 from typing import Annotated, NoReturn
 
 import typer
 
-from sidecar.admin.client import AdminClient, AdminError
+from sidecar.admin import client
 from sidecar.base.address import Address
 from sidecar.base.log import printable
 from sidecar.base.tls import Certificates, TlsFiles
+from triton_mesh import Mesh, MeshError
 
-DEFAULT_SERVER = "127.0.0.1:8033"
+DEFAULT_SERVER = client.DEFAULT_SERVER
 Server = Annotated[
     str, typer.Option(metavar="HOST:PORT", envvar="TRITON_MESH_SERVER", help="Any sidecar.")
 ]
 Model = Annotated[str, typer.Argument(metavar="MODEL")]
+Models = Annotated[
+    list[str] | None, typer.Argument(metavar="MODEL...", help="Names, or globs in quotes.")
+]
+Selector = Annotated[
+    str, typer.Option("--selector", "-l", metavar="LABELS", help="As in team=ads,tier!=free.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @contextmanager
-def connected(server: str) -> Iterator[AdminClient]:
+def connected(server: str) -> Iterator[Mesh]:
+    credentials(server)  # A mistake in these is one of usage.
     try:
-        with AdminClient(server, *credentials(server)) as client:
-            yield client
-    except AdminError as error:
+        with Mesh(server) as mesh:
+            yield mesh
+    except MeshError as error:
         fail(str(error))
 
 
@@ -35,13 +44,8 @@ def credentials(server: str) -> tuple[str, Certificates | None]:
         Address.parse(server)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--server") from None
-    ca, cert, key = (
-        Path(p) if (p := _variable(f"TLS_{n}")) else None for n in ("CA", "CERT", "KEY")
-    )
-    tls = certificates(
-        "TRITON_MESH_TLS_CERT", TlsFiles(ca, cert, key, _variable("TLS_SERVER_NAME"))
-    )
-    return _variable("ADMIN_TOKEN") or _variable("INFERENCE_TOKEN"), tls
+    tls = certificates("TRITON_MESH_TLS_CERT", client.tls_in_environment())
+    return client.token_in_environment(), tls
 
 
 def certificates(named_by: str, files: TlsFiles) -> Certificates | None:
@@ -51,8 +55,8 @@ def certificates(named_by: str, files: TlsFiles) -> Certificates | None:
         raise typer.BadParameter(str(error), param_hint=named_by) from None
 
 
-def _variable(name: str) -> str:
-    return os.environ.get(f"TRITON_MESH_{name}", "").strip()
+def print_json(document: object, indent: int | None = 2) -> None:
+    typer.echo(json.dumps(document, indent=indent, default=asdict))
 
 
 def say(text: str, err: bool = False) -> None:

@@ -1,11 +1,11 @@
 """Commands that run a cluster on this machine."""
 
+import fcntl
 import signal
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -14,11 +14,12 @@ from rich.console import Console
 
 from sidecar.admin.client import AdminError
 from sidecar.base import host_memory
-from sidecar.cli.changes import follow, repository_specs
+from sidecar.base.units import parse_size
 from sidecar.cli.common import DEFAULT_SERVER, fail, say, table
 from sidecar.local.cluster import Cluster, LocalNode
 from sidecar.local.process import HOST, LaunchError, free_port
 from sidecar.local.tools import ToolMissing
+from triton_mesh import MeshError
 
 
 def demo(
@@ -53,23 +54,47 @@ def dev(
         list[str] | None,
         typer.Option(metavar="PACKAGE", help="Install this for Python models. Repeatable."),
     ] = None,
+    page: Annotated[
+        int,
+        typer.Option(metavar="PORT", min=1, max=65535, help="Its status page's, if it is free."),
+    ] = 8090,
+    memory: Annotated[
+        str, typer.Option(metavar="SIZE", help="Each node's. Default: a share of this machine's.")
+    ] = "",
+    state: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", file_okay=False, help="Keep models and logs here between runs."
+        ),
+    ] = None,
+    triton_arg: Annotated[
+        list[str] | None, typer.Option(metavar="FLAG", help="Give this to Triton. Repeatable.")
+    ] = None,
 ) -> None:
     """Run etcd, Tritons and sidecars on loopback until Ctrl-C.
 
-    Packages in REPOSITORY/requirements.txt are installed for its Python models.
+    A model in REPOSITORY is reloaded when its files change, and its output is shown here.
+    Packages in REPOSITORY/requirements.txt are installed for Python models.
+
+    \b
+    triton-mesh dev models --nodes 1 --triton-arg=--log-verbose=1
     """
+    from sidecar.local.workbench import Workbench
+
     packages = [*(pip or ()), *_requirements(repository)]
-    flags = [f"--memory={host_memory.available_bytes() // nodes}"]
+    flags = [f"--memory={_size(memory) if memory else host_memory.available_bytes() // nodes}"]
     with (
         suppress(KeyboardInterrupt),
-        _workspace() as folder,
-        Cluster(folder, flags, packages) as cluster,
+        _workspace(state) as folder,
+        Cluster(folder, flags, packages, triton_flags=triton_arg or ()) as cluster,
     ):
         rest_address = f"{HOST}:{free_port(rest)}" if rest else ""
-        first = cluster.start(nodes, port, [f"--rest-listen={rest_address}"] if rest else [])[0]
+        first = cluster.start(nodes, port, [f"--rest-listen={rest_address}"] if rest else [], page)[
+            0
+        ]
         table([("NODE", "GRPC", "STATUS PAGE", "SIDECAR PID", "LOGS"), *map(_row, cluster.nodes)])
-        if repository:
-            _serve(first, repository)
+        workbench = Workbench(cluster, repository and repository.resolve(), say)
+        workbench.start()
         server = "" if first.address == DEFAULT_SERVER else f" --server {first.address}"
         say("")
         if rest:
@@ -77,8 +102,7 @@ def dev(
                 f"REST is at http://{rest_address}/v2, and OpenAI's API at http://{rest_address}/v1"
             )
         say(f"Serving on {first.address} until Ctrl-C. Try: {sys.argv[0]} status{server}")
-        while any(node.sidecar.running for node in cluster.nodes):
-            time.sleep(0.5)
+        workbench.run()
         fail("Every sidecar has exited.")
 
 
@@ -93,20 +117,37 @@ def _requirements(repository: Path | None) -> list[str]:
     return ["--requirement", str(path.absolute())]
 
 
-def _serve(node: LocalNode, repository: Path) -> None:
-    with node.admin() as admin:
-        specs = repository_specs(admin, str(repository.absolute()))
-        admin.apply(specs)
-        for trouble in follow(admin, [spec.name for spec in specs], patient=False):
-            say(trouble, err=True)
+def _size(text: str) -> int:
+    try:
+        if not (size_bytes := parse_size(text)):
+            raise ValueError("it must be more than zero")
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--memory") from None
+    return size_bytes
 
 
 @contextmanager
-def _workspace() -> Iterator[Path]:
+def _workspace(kept: Path | None = None) -> Iterator[Path]:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
-        with tempfile.TemporaryDirectory(prefix="triton-mesh-") as folder:
-            yield Path(folder)
-    except (ToolMissing, LaunchError, AdminError, TimeoutError) as error:
+        with (
+            _locked(kept) if kept else tempfile.TemporaryDirectory(prefix="triton-mesh-") as folder
+        ):
+            yield Path(folder).absolute()
+    except (ToolMissing, LaunchError, AdminError, MeshError, TimeoutError) as error:
         fail(str(error))
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[Path]:
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((folder / "lock").open("w"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fail(f"another cluster is using {folder}")
+        except OSError as error:
+            fail(f"cannot use {folder}: {error.strerror}")
+        yield folder

@@ -55,7 +55,11 @@ def read(kind: Kind, resource: Json, on_demand: bool = False) -> ModelObject | N
     if kind is Kind.INFERENCE_SERVICE and annotations.get(_MODE) != "ModelMesh":
         return None
     names = kind, metadata["namespace"], metadata["name"]
-    about = {"name": metadata["name"], "annotations": annotations}
+    about = {
+        "name": metadata["name"],
+        "namespace": metadata["namespace"],
+        "annotations": annotations,
+    }
     table = from_json({"kind": kind, "metadata": about, "spec": resource.get("spec")})
     assert isinstance(table, Table)
     translation = kserve.translate(table)

@@ -4,8 +4,6 @@ The counts are plain numbers, turned into metrics at each scrape: the locks and 
 `prometheus_client` would be a tenth of what a request costs.
 """
 
-import asyncio
-import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,13 +16,17 @@ from prometheus_client.registry import Collector
 
 from mesh.notices import SpecChanged
 from sidecar.calls.call import Call
-from sidecar.calls.errors import CallError
+from sidecar.calls.errors import code_of
 from sidecar.calls.requests import INFERENCE
+from sidecar.front.access_log import AccessLog
 from sidecar.records.view import View
 
 _MODELS_LABELLED = 500
 _OTHER_MODELS = "(other)"
-_BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+_BOUNDS_S = (
+    *(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0),
+    *(60.0, 120.0, 300.0, 600.0, 1800.0),
+)
 _FIRST_TOKEN_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
 _BETWEEN_TOKENS_S = (0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 1.0, 5.0)
 _MODELS_TIMED = 50
@@ -53,8 +55,8 @@ class TokenTimes(NamedTuple):
 
 
 class RequestCounter(Collector):
-    def __init__(self, view: View) -> None:
-        self.forwards = 0
+    def __init__(self, view: View, access_log: AccessLog) -> None:
+        self.forwards, self._access_log = 0, access_log
         self._specs = view.fleet.specs
         self._requests = defaultdict(int, {("ModelInfer", code): 0 for code in _EXPECTED})
         self._models: dict[str, list[int]] = {}  # Answers and errors.
@@ -64,9 +66,13 @@ class RequestCounter(Collector):
         view.subscribe(SpecChanged, self._note_deletion)
 
     def count(self, call: Call, elapsed_s: float, error: BaseException | None = None) -> None:
+        if call.span:
+            call.span.end(call, error)
         if call.hop:
             return
-        self._requests[call.method, "OK" if error is None else _code_of(error, call)] += 1
+        self._requests[call.method, "OK" if error is None else code_of(error, call.deadline)] += 1
+        if (error or elapsed_s >= self._access_log.from_s) and call.method in INFERENCE:
+            self._access_log.note(call, elapsed_s, error)
         if call.known_model and call.method in INFERENCE:
             outcomes = self._models.get(call.known_model) or self._label(call.known_model)
             outcomes[0 if error is None else 1] += 1
@@ -135,12 +141,3 @@ def _counter(name: str, about: str, *labels: str) -> CounterMetricFamily:
 
 def _histogram(name: str, about: str) -> HistogramMetricFamily:
     return HistogramMetricFamily(f"triton_mesh_{name}_seconds", about, labels=["model"])
-
-
-def _code_of(error: BaseException, call: Call) -> str:
-    if isinstance(error, CallError):
-        return error.code.name
-    if isinstance(error, asyncio.CancelledError):
-        late = call.deadline is not None and time.monotonic() >= call.deadline - 0.01
-        return "DEADLINE_EXCEEDED" if late else "CANCELLED"
-    return "UNKNOWN"

@@ -3,6 +3,7 @@
 It is driven by callbacks. A request takes a task only when it has to wait.
 """
 
+from asyncio import CancelledError
 from contextlib import ExitStack
 from time import monotonic
 from typing import TYPE_CHECKING, Self
@@ -11,7 +12,7 @@ from grpc import StatusCode
 
 from mesh.traffic.request import Effect, Fail, Request, Wait
 from mesh.traffic.routing import Holder
-from sidecar.calls.call import Call
+from sidecar.calls.call import Call, Span
 from sidecar.calls.errors import CallError, Full, Lost, NotOpen, Refused
 from sidecar.calls.outcomes import InTask, Receiver, Work
 from sidecar.front.limits import Claim
@@ -24,7 +25,17 @@ class Delivery:
     """It releases its claim at its end. One without a claim only asks about the model: it neither
     waits for a load nor causes one."""
 
-    __slots__ = ("_claim", "_receiver", "_request", "_waiting", "_work", "call", "model", "router")
+    __slots__ = (
+        "_claim",
+        "_receiver",
+        "_request",
+        "_span",
+        "_waiting",
+        "_work",
+        "call",
+        "model",
+        "router",
+    )
 
     def __init__(
         self, router: "Router", call: Call, model: str, claim: Claim | None, receiver: Receiver
@@ -34,13 +45,14 @@ class Delivery:
         self._request: Request | None = None
         self._waiting: ExitStack | None = None
         self._work: Work | None = None
+        self._span: Span | None = None  # Of the wait or the offer that is under way.
 
     def route(self, request: Request) -> Self:
         self._request = request
         try:
             self._carry_out(request.start(monotonic()))
-        except BaseException:
-            self._end()
+        except BaseException as error:
+            self._end(error)
             raise
         return self
 
@@ -49,16 +61,17 @@ class Delivery:
         try:
             if self.call.hop:
                 self.router.check_version(self.call, self.model)
+            self.call.holder = holder
             self._work = self._offer(holder)
         except BaseException as error:
-            self._end()
+            self._end(error)
             self._name_holders(error)
             raise
         return self
 
     def cancel(self) -> None:
         work = self._work
-        self._end()
+        self._end(CancelledError() if self._span else None)
         if work:
             work.cancel()
 
@@ -81,12 +94,15 @@ class Delivery:
         return self.router.offer(self.call, self.model, holder, self)
 
     def _carry_out(self, effect: Effect) -> None:
-        router, request = self.router, self._request
+        router, request, call = self.router, self._request, self.call
         assert request
         while isinstance(effect, Holder):
             if effect.node != router.node_id:
                 router.counter.forwards += 1
+            if call.span:
+                self._trace_offer(call.span, effect)
             try:
+                call.holder = effect
                 self._work = self._offer(effect)
                 return
             except Refused as error:
@@ -101,6 +117,8 @@ class Delivery:
         if self._claim is None:
             raise CallError(StatusCode.UNAVAILABLE, f"{self.model} has no ready copy")
         self._waiting = self._waiting or self._begin_waiting(self._claim)
+        if self.call.span and not self._span:
+            self._span = self.call.span.child("wait")
         changed = self.router.routes.changed(self.model, effect.seen, effect.timeout_s)
         self._work = InTask(
             changed, lambda _: self._carry_out(request.resume(monotonic())), self._fail
@@ -119,6 +137,8 @@ class Delivery:
 
     def _not_taken(self, request: Request, error: Refused | Lost) -> Effect:
         now, retries = monotonic(), self.router.metrics.retries
+        self.call.holder = None
+        self._end_span(error)
         if isinstance(error, Lost):
             retries.labels("lost").inc()
             return request.lost(error.details, now)
@@ -131,17 +151,29 @@ class Delivery:
         retries.labels("refused").inc()
         return request.refused(error.details, isinstance(error, NotOpen), error.holders, now)
 
+    def _trace_offer(self, parent: Span, holder: Holder) -> None:
+        self._end_span(None)
+        self._span = parent.child("offer", holder)
+        self.call.metadata = self._span.carried_by(self.call.metadata)
+
+    def _end_span(self, error: BaseException | None) -> None:
+        if span := self._span:
+            self._span = None
+            span.end(self.call, error)
+
     def _name_holders(self, error: BaseException) -> None:
         if self.call.hop and isinstance(error, Refused):
             self.router.with_holders(error, self.model)
 
     def _fail(self, error: CallError) -> None:
-        self._end()
+        self._end(error)
         self._name_holders(error)
         self._receiver.failed(error)
 
-    def _end(self) -> None:
+    def _end(self, error: BaseException | None = None) -> None:
         self._work = None
+        if self._span:
+            self._end_span(error)
         if self._request:
             self._request.end()
         if self._claim:

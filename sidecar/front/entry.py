@@ -23,6 +23,7 @@ from sidecar.calls import compression
 from sidecar.calls.call import SMALL_BYTES, Call
 from sidecar.calls.errors import CallError, Full, Refused, TooLarge
 from sidecar.calls.outcomes import Receiver, Work, awaited
+from sidecar.calls.requests import INFERENCE
 from sidecar.calls.rights import Rights
 from sidecar.front.counting import RequestCounter
 from sidecar.front.limits import Bounds
@@ -48,6 +49,7 @@ class Entry:
         *,
         message_bytes: int,
         streams: int,
+        trace: Callable[[Call], None] | None = None,
     ) -> None:
         """`bounds` are those on requests in flight. Unfinished uploads may take as much again."""
         self.start, self.counter, self.shutdown, self.bounds = start, counter, shutdown, bounds
@@ -56,6 +58,7 @@ class Entry:
         self.uploads = Shares(bounds.bytes.limit)  # By connection, as is the next.
         self.unsized_uploads = Shares(2 * bounds.requests.limit)
         self._view, self._rights, self._streams = view, rights, streams
+        self._trace = trace
 
     def admit(self, call: Call) -> "Admission":
         if self._rights.inference_token or not self._view.synced:
@@ -64,6 +67,8 @@ class Entry:
             except CallError as error:
                 self.counter.count(call, 0.0, error)
                 raise
+        if self._trace and call.method in INFERENCE:
+            self._trace(call)
         return Admission(self, call)
 
     def open_stream(self, opening: Call, stream: OpenStream) -> None:

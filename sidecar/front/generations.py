@@ -210,4 +210,5 @@ class _Request(StreamedRequest):
     def _send(self, holder: Holder, message: bytes) -> None:
         self._admission.expect(len(message), "the request, with its tensors in binary form,")
         self.call.payload = message + ASK_FOR_EMPTY_FINAL
+        self._admission.call.holder = holder
         self._work = super()._offer(holder)

@@ -19,6 +19,10 @@ class Bounds:
         self.requests, self._requests_flag = Shares(requests[0]), requests[1]
         self.bytes, self._bytes_flag = Shares(size[0]), size[1]
 
+    @property
+    def has_spare(self) -> bool:
+        return self.requests.has_spare and self.bytes.has_spare
+
     def charge(self, model: str, size_bytes: int) -> Callable[[], None]:
         """Count bytes that are here already, until the function returned is called."""
         self.bytes.take(model, size_bytes)

@@ -133,6 +133,13 @@ class Link:
         call = Call(method, payload, deadline=deadline)
         return await awaited(partial(self.send, call, metadata, b""))
 
+    async def ask(self, path: str, payload: bytes, metadata: Metadata, timeout_s: float) -> bytes:
+        """A unary call to another service than Triton's."""
+        async with self._calling() as channel:
+            return bytes(
+                await channel.unary_unary(path)(payload, metadata=metadata, timeout=timeout_s)
+            )
+
     def stream(
         self, metadata: Metadata, timeout_s: float | None, listener: StreamListener
     ) -> LinkStream:

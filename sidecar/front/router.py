@@ -9,7 +9,7 @@ from mesh.traffic.routing import Holder, Route
 from sidecar.base.metrics import Metrics
 from sidecar.calls import requests
 from sidecar.calls.call import Call
-from sidecar.calls.errors import NotOpen, Refused
+from sidecar.calls.errors import Full, NotOpen, Refused
 from sidecar.calls.outcomes import Receiver, Work
 from sidecar.front.counting import RequestCounter
 from sidecar.front.delivery import Delivery, error_of
@@ -17,6 +17,7 @@ from sidecar.front.host import Host
 from sidecar.front.limits import Claim, RequestLimits
 from sidecar.front.links import Peers
 from sidecar.front.routes import Routes
+from sidecar.front.shadows import SHADOWS, Shadows
 from sidecar.records.view import View, WritesRefused
 
 
@@ -36,6 +37,7 @@ class Router:
         self.node_id, self.routes, self.host, self.peers = node_id, routes, host, peers
         self.limits, self.serving = limits, host.serving
         self.metrics, self.counter = metrics, counter
+        self.shadows = Shadows(peers, limits.in_flight, metrics)
         self._specs = view.fleet.specs
         self.node = EntryNode(
             node_id, view.fleet, routes.get, random.random, max_wait_s, load_here=host.serving.load
@@ -48,7 +50,11 @@ class Router:
             return self._serve_peer(call, model, receiver)
         request = self.request(call, model)
         claim = Claim(self.limits.in_flight, model, len(call.payload) + call.held_bytes)
-        return Delivery(self, call, model, claim, receiver).route(request)
+        delivery = Delivery(self, call, model, claim, receiver).route(request)
+        route = self.routes.get(model)
+        if route and route.shadow_percent and call.method == "ModelInfer":
+            self.shadows.send(call, model, route)
+        return delivery
 
     def model_of(self, call: Call) -> str:
         return self.named(call, requests.model_of(call))
@@ -66,8 +72,14 @@ class Router:
         route, prompt = self.routes.get(model), b""
         if route and route.takes_text and not route.no_choice and call.affinity is None:
             prompt = requests.prompt_of(call.payload)
-        read = requests.READERS[call.method]
-        return Request(self.node, model, call.payload, read, affinity_of(call, prompt), beside)
+        read, affinity = requests.READERS[call.method], affinity_of(call, prompt)
+        return Request(self.node, model, call.payload, read, affinity, beside, call.revision)
+
+    def claim_for_peer(self, call: Call, model: str) -> Claim:
+        bounds = self.limits.in_flight
+        if call.shadow and not bounds.has_spare:
+            raise Full("this node is too busy for a shadow request")
+        return Claim(bounds, SHADOWS if call.shadow else model, len(call.payload))
 
     def offer(self, call: Call, model: str, holder: Holder, receiver: Receiver) -> Work:
         if holder.node == self.node_id:
@@ -89,7 +101,8 @@ class Router:
     def with_holders(self, refusal: Refused, model: str) -> Refused:
         """Name the copies that this node knows, so that a stale view still finds the model."""
         if not refusal.holders and (route := self.routes.get(model)):
-            refusal.holders = route.holders
+            shadow = route.latest if route.shadows else ""
+            refusal.holders = [holder for holder in route.holders if holder.revision != shadow]
         return refusal
 
     def _serve_peer(self, call: Call, model: str, receiver: Receiver) -> Work:
@@ -102,7 +115,7 @@ class Router:
             # Statistics skip the limits, as the above does: both are short, and refusing them
             # would leave a sum wrong or a sequence stale.
             if call.method != "ModelStatistics":
-                claim = Claim(self.limits.in_flight, model, len(call.payload))
+                claim = self.claim_for_peer(call, model)
         except Refused as refusal:
             raise self.with_holders(refusal, model) from None
         here = Holder(self.node_id, "", call.hop)

@@ -6,9 +6,9 @@ from time import monotonic
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
-from mesh.traffic.routing import Holder
+from mesh.traffic.routing import Holder, Route
 from sidecar.calls import requests, wire
-from sidecar.calls.envelope import LAST, LOAD
+from sidecar.calls.envelope import LAST, LOAD, REVISION
 from sidecar.calls.errors import CallError
 from sidecar.calls.outcomes import Receiver, Work
 from sidecar.calls.replies import Reply
@@ -45,6 +45,7 @@ class StreamedRequest(Delivery):
         "_joining",
         "_replied_at",
         "_replies",
+        "_shadowed",
         "_times",
         "decoupled",
         "hides_empty_final",
@@ -71,6 +72,7 @@ class StreamedRequest(Delivery):
         self.hides_empty_final = False  # The mesh asked for it, and the caller did not.
         self.on_sent: Callable[[], None] | None = None
         self._joining = False
+        self._shadowed: Route | None = None  # Until its copy has gone to the shadow.
         self._replies, self._replied_at = 0, 0.0
         self._times: TokenTimes | None = None
 
@@ -85,6 +87,9 @@ class StreamedRequest(Delivery):
         elif call.hop:
             self.send_to(Holder(router.node_id, "", call.hop))
         else:
+            route = router.routes.get(self.model)
+            if route and route.shadow_percent and not requests.is_stop(call.payload):
+                self._shadowed = route
             # Staying with one copy while it has work keeps a model's requests in order.
             self.route(router.request(call, self.model, [lane.holder for lane in busy]))
 
@@ -141,6 +146,8 @@ class StreamedRequest(Delivery):
                 self._request.replied()
             if reports_load:
                 self._note_load(reply)
+            if call.revision and call.holder and call is self._admission.call:
+                reply.head.parameters[REVISION].string_param = call.holder.revision
             if self.decoupled and reply.tensors:
                 self._time()
         self._replies += 1
@@ -162,6 +169,9 @@ class StreamedRequest(Delivery):
             self._times.first.observe(self._replied_at - self._admission.started_at)
 
     def _offer(self, holder: Holder) -> Work:
+        if route := self._shadowed:
+            self._shadowed = None
+            self.router.shadows.send(self.call, self.model, route, self.id)
         if holder.node == self.router.node_id:
             return _OnLocalLane(self, holder).start(self._joining)
         return self.lanes.to(self.model, holder, local=False).send(self.call, b"", self.id, self)
@@ -183,7 +193,9 @@ class _OnLocalLane(LocalCall):
 
     def replied(self, reply: Reply) -> bool:
         self._rename(reply)
-        reply.error = reply.error and for_client(reply.error, self._model, self._revision)
+        if reply.error:
+            self._copy.note_error(reply.error)
+            reply.error = for_client(reply.error, self._model, self._revision)
         return self._streamed.replied(reply)
 
     def replied_again(self, message: bytes) -> None:

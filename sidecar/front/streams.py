@@ -187,9 +187,10 @@ class Session:
             pending.id = head.id
             admission.received(message)
             pending.model = model = router.named(call, head.model_name or requests.model_of(call))
-            bounds = router.limits.in_flight
-            if not call.hop:
-                route = router.route(model)
+            if call.hop:
+                claim = router.claim_for_peer(call, model)
+            else:
+                route, bounds = router.route(model), router.limits.in_flight
                 decoupled = route.decoupled
                 if head.parameters:
                     step = requests.step_in(head)
@@ -199,7 +200,7 @@ class Session:
                 # Those queued behind one that waits for a load are waiting for it too.
                 if not route.no_choice and route.cold:
                     bounds = router.limits.waiting
-            claim = Claim(bounds, model, len(message))
+                claim = Claim(bounds, model, len(message))
         except CallError as error:
             self._reject(pending, error, decoupled)
             return

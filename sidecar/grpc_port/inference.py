@@ -1,6 +1,7 @@
 """Triton's inference service on grpcio, as raw bytes."""
 
 import time
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from tritonclient.grpc import service_pb2
 from sidecar.calls import compression
 from sidecar.calls.call import SERVICE, SMALL_BYTES, Call
 from sidecar.calls.caller import Callers
-from sidecar.calls.envelope import LOAD, envelope_of
+from sidecar.calls.envelope import LOAD, REVISION, Metadata, envelope_of
 from sidecar.calls.errors import CallError, TooLarge
 from sidecar.front.entry import OPEN_TO_ALL, Admission, Entry
 from sidecar.front.streams import OpenSession
@@ -45,6 +46,7 @@ class Inference:
                 admission.close(error)
             if not isinstance(error, CallError):
                 raise
+            context.set_trailing_metadata(_naming_revision(call))
             end_with(error, context, for_peer=bool(call.hop))
             return b""
         if call.hop and call.load is not None:
@@ -55,6 +57,9 @@ class Inference:
             context.add_done_callback(lambda _: admission.close())
         else:
             admission.close()
+        if (naming := _naming_revision(call)) and not context.done():
+            with suppress(Exception):  # gRPC has no one type for a caller that has gone.
+                await context.send_initial_metadata(naming)
         return reply
 
     async def _stream(self, _: object, context: Context) -> None:
@@ -71,6 +76,10 @@ class Inference:
         )
         deadline = None if left_s is None else time.monotonic() + left_s
         return Call(method, b"", *envelope, deadline, self._callers.of(context))
+
+
+def _naming_revision(call: Call) -> Metadata:
+    return ((REVISION, call.holder.revision),) if call.holder and not call.hop else ()
 
 
 async def _receive(admission: Admission, context: Context) -> None:

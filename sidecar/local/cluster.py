@@ -6,6 +6,7 @@ import signal
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -90,7 +91,8 @@ class TritonServer:
             f"--metrics-port={self.metrics_port}",
         ]
         log = self.folder / "triton.log"
-        self.process = Process("Triton", command, log, self._program.environment)
+        environment = {"PYTHONUNBUFFERED": "1", **self._program.environment}
+        self.process = Process("Triton", command, log, environment)
         self.process.await_ready(lambda: listening(self.metrics_port))  # The last that it opens.
 
     def kill(self) -> None:
@@ -163,6 +165,7 @@ class Cluster:
         flags: Sequence[str] = (),
         packages: Sequence[str] = (),
         etcd_members: int = 1,
+        triton_flags: Sequence[str] = (),
     ) -> None:
         self.folder = folder
         members = [EtcdServer(folder / f"etcd-{number + 1}") for number in range(etcd_members)]
@@ -171,7 +174,8 @@ class Cluster:
         self.etcd = members[0]
         self.nodes: list[LocalNode] = []
         self._flags = [f"--etcd={','.join(member.url for member in members)}", *flags]
-        self._triton = tools.triton(packages)
+        triton = tools.triton(packages)
+        self._triton = replace(triton, command=(*triton.command, *triton_flags))
 
     def __enter__(self) -> Self:
         return self
@@ -186,12 +190,13 @@ class Cluster:
         return next(node for node in self.nodes if node.name == name)
 
     def start(
-        self, count: int, first_port: int = 0, first_flags: Sequence[str] = ()
+        self, count: int, first_port: int = 0, first_flags: Sequence[str] = (), page_port: int = 0
     ) -> list[LocalNode]:
         self.start_etcd()
         nodes = [self.prepare(port=first_port and first_port + i) for i in range(count)]
         for first in nodes[:1]:
             first.flags += first_flags
+            first.http_port = free_port(page_port)
         with ThreadPoolExecutor() as pool:
             list(pool.map(LocalNode.start, nodes))
         return nodes

@@ -1,8 +1,8 @@
 """Model files: from what people write to specs, and back."""
 
 from sidecar.modelfile.mistakes import Mistake, ModelFileError
-from sidecar.modelfile.reader import read
+from sidecar.modelfile.reader import from_fields, read
 from sidecar.modelfile.rules import check
 from sidecar.modelfile.writer import write
 
-__all__ = ["Mistake", "ModelFileError", "check", "read", "write"]
+__all__ = ["Mistake", "ModelFileError", "check", "from_fields", "read", "write"]

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mesh.ownership import NAMESPACE_LABEL
 from mesh.spec import Spec
 from sidecar.modelfile.mistakes import Field, Flaw, closest, shown, suggestion
 from sidecar.modelfile.model import interpret
@@ -28,7 +29,7 @@ _ANNOTATED = {
     *(Model.model_fields.keys() - SECTIONS.keys() - {"name", "source", "owner"}),
     *(f"{name}.{field}" for name, section in SECTIONS.items() for field in section.model_fields),
 }
-_LISTS = ("helpers", "node_labels")
+_LISTS = ("helpers", "node_labels", "labels")
 
 
 @dataclass(slots=True)
@@ -80,6 +81,10 @@ class _Translator:
         else:
             self._inference_service()
         self._annotations()
+        if namespace := self._text(("metadata", "namespace")):
+            labels = self._out.fields.setdefault("labels", [])
+            assert isinstance(labels, list)
+            labels.append(f"{NAMESPACE_LABEL}={namespace}")
         return self._out
 
     def _inference_service(self) -> None:

@@ -31,12 +31,14 @@ _ELSEWHERE = {
         "copies.min": "min minimum mincopies minreplicas",
         "copies.max": "max maximum maxcopies maxreplicas",
         "copies.concurrency": "concurrency",
-        "node_labels": "labels nodeselector",
+        "node_labels": "nodeselector",
         "retry.attempts": "attempts retries maxattempts maxretries",
         "retry.backoff": "backoff",
         "retry.max_backoff": "maxbackoff",
         "rollout.strategy": "strategy",
         "rollout.canary": "canary",
+        "rollout.shadow": "shadow mirror",
+        "labels": "tags",
     }.items()
     for alias in aliases.split()
 }

@@ -1,15 +1,16 @@
 """Read many model files as one: every spec, or every mistake."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from mesh.spec import Spec
 from sidecar.modelfile import inputs, kserve, syntax
 from sidecar.modelfile.inputs import Input
-from sidecar.modelfile.mistakes import Field, Flaw, Mistake, ModelFileError, dotted, shown
+from sidecar.modelfile.mistakes import TOO_DEEP, Field, Flaw, Mistake, ModelFileError, dotted, shown
 from sidecar.modelfile.model import interpret
-from sidecar.modelfile.tree import Builder, Items, Table, Value, line_of
+from sidecar.modelfile.tree import Builder, Items, Table, Value, from_json, line_of
 
 
 def read(paths: Sequence[str]) -> list[Spec]:
@@ -28,6 +29,22 @@ def read(paths: Sequence[str]) -> list[Spec]:
     if reader.mistakes:
         # A mistake in an anchor turns up once for each model that uses it.
         raise ModelFileError(dict.fromkeys(reader.mistakes))
+    return reader.specs
+
+
+def from_fields(models: Iterable[Mapping[str, object]]) -> list[Spec]:
+    """The same for models that a program gives. Relative sources start at its working folder."""
+    reader = _Reader()
+    for number, fields in enumerate(models, 1):
+        label = f"model {number}"
+        try:
+            reader.take_document(
+                Input(file=label, text="", folder=Path.cwd()), from_json(fields), 0
+            )
+        except RecursionError:
+            reader.mistakes.append(Mistake(label, 0, "", TOO_DEEP))
+    if reader.mistakes:
+        raise ModelFileError(reader.mistakes)
     return reader.specs
 
 
@@ -63,12 +80,12 @@ class _Reader:
             given = inputs.load(file)
             for node, first_line in syntax.documents(given.file, given.text):
                 builder = Builder(given.file, first_line, self.mistakes)
-                self._take_document(given, builder.build(node), builder.line(node))
+                self.take_document(given, builder.build(node), builder.line(node))
         except ModelFileError as error:
             self.mistakes += error.mistakes
         self.mistakes[first:] = sorted(self.mistakes[first:], key=lambda mistake: mistake.line)
 
-    def _take_document(self, given: Input, document: Value, line: int) -> None:
+    def take_document(self, given: Input, document: Value, line: int) -> None:
         if isinstance(document, Table) and kserve.is_list(document):
             if not isinstance(document.get("items"), Items):
                 message = "must be a list. Put the InferenceServices under it."
@@ -99,7 +116,7 @@ class _Reader:
             message = f"{shown(spec.name)} is also defined at {first}. Rename or remove one."
             flaws.append(Flaw(name_at, message))
         elif spec.name:
-            self._named_at[spec.name] = f"{given.file}:{line_of(table, name_at)}"
+            self._named_at[spec.name] = f"{given.file}:{line_of(table, name_at)}".removesuffix(":0")
         for flaw in flaws:
             self._note(given, table, flaw)
         self.specs.append(spec)

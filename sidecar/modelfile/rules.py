@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from mesh.spec import RetryPolicy, Spec
+from mesh.tally import BOUNDS_S
 from sidecar.base import units
 from sidecar.modelfile.mistakes import Field, Flaw, dotted, shown
 from sidecar.storage import check_source
@@ -13,6 +14,7 @@ MAX_NAME_LENGTH = 128
 MAX_COUNT = 1_000_000
 _MAX_PRIORITY = 10**9
 _MAX_GPUS = 64
+_MAX_LABELS, _MAX_LABEL_LENGTH = 64, 320
 MAX_BACKOFF_S = 365 * 86400.0
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
@@ -37,9 +39,11 @@ def flaws(spec: Spec) -> Iterator[Flaw]:
     yield from _gpus(spec)
     yield from _copies(spec)
     yield from _within(("priority",), spec.priority, -_MAX_PRIORITY, _MAX_PRIORITY)
-    yield from _labels(spec.node_labels)
+    yield from _labels("node_labels", spec.node_labels)
+    yield from _labels("labels", spec.labels)
+    yield from _selectable(spec.labels)
     yield from _retry(spec.retry)
-    yield from _within(("rollout", "canary"), spec.canary_percent, 0, 100)
+    yield from _rollout(spec)
     if not spec.owner.isprintable() or len(spec.owner) > MAX_NAME_LENGTH:
         yield Flaw(
             ("owner",),
@@ -136,20 +140,44 @@ def _copies(spec: Spec) -> Iterator[Flaw]:
         )
 
 
-def _labels(labels: tuple[str, ...]) -> Iterator[Flaw]:
+def _labels(field: str, labels: tuple[str, ...]) -> Iterator[Flaw]:
     seen = set()
     for label in labels:
         key = label.partition("=")[0]
         if not _LABEL.fullmatch(label) or not label.isprintable():
             yield Flaw(
-                ("node_labels", key),
+                (field, key),
                 f"{shown(label)} is not a label. Give a key without spaces and a one-line value.",
             )
         elif key in seen:
-            yield Flaw(("node_labels", key), "given twice, but a node has one value. Keep one.")
+            yield Flaw((field, key), "given twice, but a label has one value. Keep one.")
         seen.add(key)
     if list(labels) != sorted(labels):
-        yield Flaw(("node_labels",), "not in order. Sort them as key=value text.")
+        yield Flaw((field,), "not in order. Sort them as key=value text.")
+
+
+def _selectable(labels: tuple[str, ...]) -> Iterator[Flaw]:
+    if len(labels) > _MAX_LABELS:
+        yield Flaw(("labels",), f"has {len(labels)} labels. Keep it to {_MAX_LABELS}.")
+    for label in labels[:_MAX_LABELS]:
+        key = label.partition("=")[0]
+        if "," in label or "!" in key or len(label) > _MAX_LABEL_LENGTH:
+            rule = f"Use no comma, no ! in the key, and at most {_MAX_LABEL_LENGTH} characters."
+            yield Flaw(("labels", key[:60]), f"{shown(label)} could not be selected. {rule}")
+
+
+def _rollout(spec: Spec) -> Iterator[Flaw]:
+    yield from _within(("rollout", "canary"), spec.canary_percent, 0, 100)
+    yield from _within(("rollout", "shadow"), spec.shadow_percent, 0, 100)
+    if spec.canary_percent and spec.shadow_percent:
+        yield Flaw(("rollout", "shadow"), "a shadow takes no callers, and a canary does. Keep one.")
+    if (limits := spec.limits) is None:
+        return
+    if not 0 <= limits.error_percent <= 100:
+        yield Flaw(("rollout", "max_errors"), "is out of range. Use 0% to 100%.")
+    if not 0 <= limits.latency_s <= BOUNDS_S[-1]:
+        yield Flaw(("rollout", "max_latency"), f"is out of range. Use up to {BOUNDS_S[-1]:g}s.")
+    yield from _within(("rollout", "min_requests"), limits.min_requests, 1, MAX_COUNT)
 
 
 def _retry(retry: RetryPolicy) -> Iterator[Flaw]:

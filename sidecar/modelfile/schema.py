@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
 
-from mesh.spec import Recipe, RetryPolicy, Spec, Strategy
+from mesh.spec import Recipe, RetryPolicy, RolloutLimits, Spec, Strategy
 from sidecar.base import units
 from sidecar.modelfile.mistakes import shown, suggestion
 
 T = TypeVar("T")
 
 DEFAULT = Spec("", Recipe(""))
+NO_LIMITS = RolloutLimits()
 
 _WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:\.0*)?")
 
@@ -57,6 +59,14 @@ def _percent(text: str) -> int:
     if match := _WHOLE.fullmatch(text.strip().removesuffix("%").rstrip()):
         return int(match[1])
     raise ValueError(f"{shown(text)} is not a whole percentage. Write 10 for a tenth of requests.")
+
+
+def _share(text: str) -> float:
+    """A fraction needs the sign: 0.05 could be meant as a twentieth."""
+    with suppress(ValueError):
+        if text.strip().endswith("%") or not 0 < float(text) < 1:
+            return float(text.strip().removesuffix("%"))
+    raise ValueError(f"{shown(text)} is not a percentage. Write it like 5% or 0.5%.")
 
 
 def _truth(text: str) -> bool:
@@ -145,6 +155,14 @@ class Retry(Section):
 class Rollout(Section):
     strategy: Annotated[Strategy, _scalar(_strategy, "surge")] = DEFAULT.strategy
     canary: Annotated[int, _scalar(_percent, "10")] = DEFAULT.canary_percent
+    shadow: Annotated[int, _scalar(_percent, "10")] = DEFAULT.shadow_percent
+    max_errors: Annotated[float, _scalar(_share, "5%")] = NO_LIMITS.error_percent
+    max_latency: Duration = NO_LIMITS.latency_s
+    min_requests: Whole = NO_LIMITS.min_requests
+
+    def limits(self) -> RolloutLimits | None:
+        limits = RolloutLimits(self.max_errors, self.max_latency, self.min_requests)
+        return None if limits == NO_LIMITS else limits
 
 
 class Model(Section):
@@ -165,6 +183,7 @@ class Model(Section):
     gpus: Annotated[int | None, _scalar(_gpus, "1")] = None
     schema_path: Annotated[str, _scalar(str, "s3://models/schema.json")] = ""
     chat_template: Annotated[str, _scalar(str, "chatml.jinja")] = ""
+    labels: Annotated[tuple[str, ...], PlainValidator(_labels)] = ()
 
     def spec(self) -> Spec:
         return Spec(
@@ -189,6 +208,9 @@ class Model(Section):
             owner=self.owner,
             unloaded=self.unloaded,
             priority=self.priority,
+            labels=self.labels,
+            shadow_percent=self.rollout.shadow,
+            limits=self.rollout.limits(),
         )
 
 

@@ -1,5 +1,6 @@
 """Turn YAML nodes into dicts, lists and text that remember their lines."""
 
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import yaml
@@ -25,13 +26,15 @@ class Items(list[Value]):
 
 def from_json(value: object) -> Value:
     """The same for what has been parsed already, and has no lines."""
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         table = Table(0)
-        table.update({key: from_json(each) for key, each in value.items()})
+        table.update({str(key): from_json(each) for key, each in value.items()})
+        table.lines = dict.fromkeys(table, 0)
         return table
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         items = Items()
         items.extend(map(from_json, value))
+        items.lines = [0] * len(items)
         return items
     return None if value is None else str(value)
 

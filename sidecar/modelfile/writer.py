@@ -6,7 +6,7 @@ import yaml
 
 from mesh.spec import Spec
 from sidecar.base import units
-from sidecar.modelfile.schema import DEFAULT
+from sidecar.modelfile.schema import DEFAULT, NO_LIMITS
 
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _NEVER_FOLD = 2**30
@@ -14,8 +14,11 @@ _NEVER_FOLD = 2**30
 
 def write(specs: Iterable[Spec]) -> str:
     """One YAML document a spec, without defaults and without what the mesh itself counts."""
-    documents = [_dump(_document(spec)) for spec in specs]
-    return "---\n".join(documents) or "[]\n"
+    return as_yaml(map(fields_of, specs))
+
+
+def as_yaml(documents: Iterable[dict[str, object]]) -> str:
+    return "---\n".join(map(_dump, documents)) or "[]\n"
 
 
 def _dump(document: dict[str, object]) -> str:
@@ -23,7 +26,7 @@ def _dump(document: dict[str, object]) -> str:
     return text
 
 
-def _document(spec: Spec) -> dict[str, object]:
+def fields_of(spec: Spec) -> dict[str, object]:
     usual = _fields(DEFAULT)
     document: dict[str, object] = {}
     for key, value in _fields(spec).items():
@@ -40,6 +43,7 @@ def _document(spec: Spec) -> dict[str, object]:
 
 def _fields(spec: Spec) -> dict[str, object]:
     concurrency = int(spec.concurrency) if spec.concurrency % 1 == 0 else spec.concurrency
+    limits = spec.limits or NO_LIMITS
     return {
         "name": spec.name,
         "source": spec.recipe.source,
@@ -47,6 +51,7 @@ def _fields(spec: Spec) -> dict[str, object]:
         "schema_path": spec.recipe.schema,
         "chat_template": spec.recipe.chat_template,
         "owner": spec.owner,
+        "labels": dict(label.split("=", 1) for label in spec.labels),
         "memory": _size(spec.memory_bytes),
         "gpu_memory": _size(spec.gpu_memory_bytes),
         "gpus": spec.recipe.gpus,
@@ -59,7 +64,14 @@ def _fields(spec: Spec) -> dict[str, object]:
             "backoff": units.format_duration(spec.retry.backoff_s),
             "max_backoff": units.format_duration(spec.retry.max_backoff_s),
         },
-        "rollout": {"strategy": spec.strategy.value, "canary": spec.canary_percent},
+        "rollout": {
+            "strategy": spec.strategy.value,
+            "canary": spec.canary_percent,
+            "shadow": spec.shadow_percent,
+            "max_errors": f"{str(limits.error_percent).removesuffix('.0')}%",
+            "max_latency": units.format_duration(limits.latency_s),
+            "min_requests": limits.min_requests,
+        },
         "unloaded": spec.unloaded,
     }
 

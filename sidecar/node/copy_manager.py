@@ -9,13 +9,15 @@ from mesh.fleet import Slot, key_of
 from mesh.footprint import Sizing
 from mesh.notices import ModelNotice, NodeChanged, SpecChanged, StatusChanged
 from mesh.spec import Spec
-from mesh.state import Copy, CopyState, Part, Revision, Role
+from mesh.state import Copy, CopyState, Outcomes, Part, Revision, Role
+from mesh.tally import MARK_EVERY_S
 from mesh.traffic.diagnosis import WITHDRAWALS, Verdict
-from sidecar.base.concurrency import Pulse
+from sidecar.base.concurrency import Pulse, in_slices
 from sidecar.base.log import log
 from sidecar.base.metrics import Metrics
 from sidecar.node.fetcher import Fetcher
 from sidecar.node.gpu_watch import GpuWatch
+from sidecar.node.journal import Journal
 from sidecar.node.local_copy import CopyDependencies, LocalCopy
 from sidecar.node.memory_watch import MemoryWatch, Premises
 from sidecar.records.membership import Membership
@@ -42,7 +44,7 @@ class CopyManager:
         disk_cache_bytes: int,
     ) -> None:
         self.local_copies: dict[Slot, LocalCopy] = {}
-        self.changed = Pulse()
+        self.changed, self.journal = Pulse(), Journal()
         premises = Premises(lambda: [*self._everything()], self._sizing, self._describe)
         host_bytes = membership.node.capacity.host_bytes
         self.memory = MemoryWatch(host_bytes, gpus, repository.root, premises)
@@ -56,6 +58,7 @@ class CopyManager:
             Loader(triton),
             self.memory,
             metrics,
+            self.journal,
             load_timeout_s,
             report=self._report,
             retire=self._leave_behind,
@@ -73,6 +76,7 @@ class CopyManager:
     async def run(self) -> None:
         async with self._tasks:
             self._tasks.create_task(self._tidy())
+            self._tasks.create_task(self._mark_histories())
             await self._view.changed.until(lambda: self._view.synced)
             while True:
                 await self._stale.wait()
@@ -81,6 +85,18 @@ class CopyManager:
 
     def held(self) -> dict[Slot, Copy]:
         return {slot: local.copy for slot, local in self.local_copies.items()}
+
+    def outcomes(self, model: str) -> tuple[Outcomes, ...]:
+        """What the planner needs to judge a rollout, if one has limits."""
+        fleet = self._view.fleet
+        spec, status = fleet.specs.get(model), fleet.statuses.get(model)
+        if not (spec and spec.limits and status and status.serving and status.target):
+            return ()
+        return tuple(
+            local.history.outcomes(revision.id, local.copy.ticket, spec.limits)
+            for revision in (status.serving, status.target)
+            if (local := self.local_copies.get((model, revision.id)))
+        )
 
     def triton_lost(self, cause: str) -> None:
         for local in self._everything():
@@ -240,6 +256,11 @@ class CopyManager:
         self._stale.set()
         self._untidy.set()
         self.changed.fire()
+
+    async def _mark_histories(self) -> None:
+        while True:
+            await asyncio.sleep(MARK_EVERY_S)
+            await in_slices(list(self.local_copies.values()), lambda local: local.history.mark())
 
     async def _tidy(self) -> None:
         def held(slot: Slot) -> bool:

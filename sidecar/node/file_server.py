@@ -24,17 +24,17 @@ _READS_SERVED = 8  # At a time, as each holds a few chunks. Others wait their tu
 _ALIVE_EVERY_S = 0.5
 
 
-class FileServer:
-    def __init__(self, cache: Cache, key: str) -> None:
-        self._cache, self._key, self._reads = cache, key.encode(), 0
-        self._ended = Pulse()
+def require_key(key: str, method: str, context: Any) -> None:
+    """A node's key is in its record, so whoever shows it can read the mesh's etcd."""
+    presented = str(dict(tuple(context.invocation_metadata() or ())).get(KEY_HEADER, ""))
+    if not hmac.compare_digest(presented.encode(errors="replace"), key.encode()):
+        raise CallError(grpc.StatusCode.PERMISSION_DENIED, "only the mesh's nodes may ask this")
 
-    def screen(self, method: str, context: Any) -> None:
-        presented = str(dict(tuple(context.invocation_metadata() or ())).get(KEY_HEADER, ""))
-        if not hmac.compare_digest(presented.encode(errors="replace"), self._key):
-            raise CallError(
-                grpc.StatusCode.PERMISSION_DENIED, "only the mesh's nodes may fetch files"
-            )
+
+class FileServer:
+    def __init__(self, cache: Cache) -> None:
+        self._cache, self._reads = cache, 0
+        self._ended = Pulse()
 
     async def Read(self, request: pb.ReadRequest, context: Any) -> AsyncIterator[pb.Chunk]:
         while self._reads >= _READS_SERVED:

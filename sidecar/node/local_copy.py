@@ -10,6 +10,7 @@ from typing import Any
 from mesh import humanize
 from mesh.node import SLOW_DOWNLOAD_S, Stuck, moved
 from mesh.state import NO_MEMORY, Copy, CopyState, Fault, Part, Problem
+from mesh.tally import History
 from mesh.traffic import diagnosis, routing
 from mesh.traffic.diagnosis import Evidence, Suspicion, Verdict
 from sidecar.base.concurrency import InFlight, Pulse
@@ -18,6 +19,7 @@ from sidecar.base.metrics import Metrics
 from sidecar.calls.wire import name_field
 from sidecar.node.checks import CopyChecks
 from sidecar.node.fetcher import Fetcher
+from sidecar.node.journal import Journal
 from sidecar.node.memory_watch import MemoryWatch
 from sidecar.node.sequences import OpenSequences
 from sidecar.storage import SourceError
@@ -43,6 +45,7 @@ class CopyDependencies:
     loader: Loader
     memory: MemoryWatch
     metrics: Metrics
+    journal: Journal
     load_timeout_s: float
     report: Callable[["LocalCopy"], None]
     retire: Callable[["LocalCopy"], None]
@@ -56,6 +59,7 @@ class LocalCopy:
         self._dependencies = dependencies
         self._learn_names()
         self.in_flight = InFlight()
+        self.history = History()
         self.sequences = OpenSequences()
         self._learn(copy)
         self._changed = Pulse()
@@ -83,13 +87,17 @@ class LocalCopy:
     def fail(self, fault: Fault, cause: str) -> None:
         self.withdraw(Problem(fault, cause))
 
-    def withdraw(self, problem: Problem) -> None:
+    def withdraw(self, problem: Problem, in_full: str = "") -> None:
         """The copy is reported as failed, and then cleared away."""
         if self.copy.state not in (CopyState.UNLOADING, CopyState.FAILED):
             model, fault, cause = self.copy.model, problem.fault, problem.cause
             log.warning("copy has failed", model=model, fault=fault, cause=cause)
+            self.note_error("serving" if self.copy.served else "load", in_full or cause)
             self.hold.spoil()
             self.become(replace(moved(self.copy, CopyState.UNLOADING), problem=problem))
+
+    def note_error(self, during: str, text: str) -> None:
+        self._dependencies.journal.note(self.hold, during, text)
 
     async def examine(self, suspicion: Suspicion, requests_ahead: int, waited_s: float) -> Verdict:
         """Check a suspicion with Triton, and withdraw the copy if that shows it to be lost."""
@@ -231,7 +239,8 @@ class LocalCopy:
             self.fail(Fault.CRASHED, f"Triton died during the load ({error})")
         except TritonError as error:
             cause = self._explain(str(error))
-            self.withdraw(Problem(Fault.ERROR, cause, lasting=lasting(str(error))))
+            in_full = str(error.__cause__ or error) if cause == str(error) else cause
+            self.withdraw(Problem(Fault.ERROR, cause, lasting=lasting(str(error))), in_full)
         except Exception as error:
             log.exception("cannot load a copy", model=self.copy.model)
             self.fail(Fault.ERROR, repr(error))

@@ -64,6 +64,10 @@ class MemoryWatch:
         """Triton's `--model-config-name`, if its process can be seen."""
         return self._processes.config_name if self._processes else ""
 
+    @property
+    def triton_output(self) -> Path | None:
+        return self._processes.output if self._processes else None
+
     def start_afresh(self) -> None:
         """For a new Triton."""
         self.account = Account(self._pairing)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -11,6 +11,7 @@ from mesh.fleet import key_of
 from mesh.state import Usage
 from mesh.usage import worth_writing
 from sidecar.base.concurrency import in_slices
+from sidecar.node.copy_manager import CopyManager
 from sidecar.records.membership import Membership
 
 _TICK_S = 0.25
@@ -66,8 +67,8 @@ class UsageCounter:
 
 
 class Meter:
-    def __init__(self, membership: Membership, held: Callable[[], set[str]]) -> None:
-        self._membership, self._held = membership, held
+    def __init__(self, membership: Membership, copies: CopyManager) -> None:
+        self._membership, self._copies = membership, copies
         self._counters: dict[str, UsageCounter] = {}
         self._moving: set[str] = set()  # The counters that are worth reading.
         self._written: dict[str, Usage] = {}
@@ -106,7 +107,8 @@ class Meter:
             await self._read(time.monotonic() - started)
             if started > swept_at + _KEPT_S / 4:
                 swept_at = started
-                await in_slices(list(self._counters), partial(self._sweep, self._held()))
+                held = {model for model, _ in self._copies.local_copies}
+                await in_slices(list(self._counters), partial(self._sweep, held))
 
     async def _read(self, elapsed_s: float) -> None:
         def read(model: str) -> Usage:
@@ -139,6 +141,7 @@ class Meter:
             answered_at=counter.answered_at,
             timed_out_at=counter.timed_out_at,
             usual_s=counter.usual_s,
+            outcomes=self._copies.outcomes(model),
         )
 
     def _write(self, usage: Usage) -> None:

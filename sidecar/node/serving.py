@@ -18,7 +18,7 @@ from mesh.traffic.diagnosis import Suspicion, Verdict
 from mesh.traffic.sequences import Step
 from sidecar.calls import requests
 from sidecar.calls.call import Call
-from sidecar.calls.errors import CallError, Lost, NotOpen
+from sidecar.calls.errors import CallError, Lost, NotOpen, code_of
 from sidecar.node import chat_settings
 from sidecar.node.checks import MISSED_AFTER_S
 from sidecar.node.copy_manager import CopyManager
@@ -35,13 +35,29 @@ _EXPIRED_IN_QUEUE = "Request timeout expired"
 class CopyUse:
     """One request at one copy, which stays loaded until `end` is called."""
 
-    __slots__ = ("_before", "_counter", "_infers", "_local", "_sequence", "names", "step")
+    __slots__ = (
+        "_before",
+        "_counter",
+        "_deadline",
+        "_erred",
+        "_infers",
+        "_local",
+        "_sequence",
+        "names",
+        "step",
+    )
 
     def __init__(
-        self, local: LocalCopy, counter: UsageCounter | None, step: Step | None, infers: bool
+        self,
+        local: LocalCopy,
+        counter: UsageCounter | None,
+        step: Step | None,
+        infers: bool,
+        deadline: float | None,
     ) -> None:
         self.names, self.step = local.names, step
         self._local, self._counter, self._infers = local, counter, infers
+        self._deadline, self._erred = deadline, False
         now, checks, in_flight = monotonic(), local.checks, local.in_flight
         self._before = now, in_flight.held, checks.answered, checks.dropped
         in_flight.held += 1
@@ -70,10 +86,9 @@ class CopyUse:
             self._local.sequences.finish(self.step, self._sequence, answered=error is None)
         if self._infers and error is None:
             self._note_answer()
-        elif self._infers and (not isinstance(error, CallError) or error.code in _DROPPED):
-            self._note_timeout()
-        elif self._infers and isinstance(error, Lost):
-            self._local.checks.broke_at = monotonic()
+            self._local.history.total.note(monotonic() - self._before[0], self._erred)
+        elif self._infers and error:
+            self._note_failure(error)
         if self._counter:
             self._counter.end(answered=self._infers and error is None)
         self._local.in_flight.give_back()
@@ -81,6 +96,12 @@ class CopyUse:
     def replied(self) -> None:
         """On a stream, where a request may have many replies."""
         self._local.checks.replies += 1
+
+    def note_error(self, text: str) -> None:
+        """Triton has answered the request, or one of its replies, with this error."""
+        if self._infers and not self._erred:
+            self._erred = True
+            self._local.note_error("request", text)
 
     async def take_turn(self, announce: Callable[[float], Awaitable[None]]) -> None:
         """For a step of a sequence. A start is announced, with the time after which a sequence
@@ -91,6 +112,7 @@ class CopyUse:
 
     def report(self, text: str, may_be_refusal: bool) -> Suspicion | None:
         """Triton has answered the request with this error. A suspicion is to be examined."""
+        self.note_error(text)
         if text.endswith(_EXPIRED_IN_QUEUE):
             self._note_timeout()
         return diagnosis.suspicion_of(text, may_be_refusal)
@@ -105,6 +127,15 @@ class CopyUse:
             return await local.examine(suspicion, 0, waited_s)  # Its turn in the queue has come.
         ahead = max(ahead, local.in_flight.held - 1) + max(dropped - checks.left_queue, 0)
         return await local.examine(suspicion, ahead, waited_s)
+
+    def _note_failure(self, error: BaseException) -> None:
+        """A caller that leaves in time, or a Triton that goes, says nothing of the revision."""
+        if not isinstance(error, CallError) or error.code in _DROPPED:
+            self._note_timeout()
+        elif isinstance(error, Lost):
+            self._local.checks.broke_at = monotonic()
+        if self._erred or code_of(error, self._deadline) == "DEADLINE_EXCEEDED":
+            self._local.history.total.note(monotonic() - self._before[0], failed=True)
 
     def _note_timeout(self) -> None:
         checks = self._local.checks
@@ -142,7 +173,8 @@ class Serving:
                     other.sequences.forget(step.sequence, age_s=0.0)
         infers = call.method in requests.INFERENCE
         counter = self._meter.counter(model) if infers or call.method not in _NOT_USE else None
-        return CopyUse(local, counter, step, infers)
+        # A shadow request is no demand, though its outcome is reported with the model's usage.
+        return CopyUse(local, None if call.shadow else counter, step, infers, call.deadline)
 
     def forget_sequence(self, call: Call, model: str, revision: str, age_s: float) -> None:
         """The sequence of this call was started on another copy, `age_s` ago."""

@@ -1,6 +1,5 @@
 """Everything that the page shows at one time. Its size does not grow with the fleet."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -8,7 +7,8 @@ from typing import Self, TypeVar
 
 from mesh.state import ModelState, Phase
 from sidecar.base.concurrency import in_slices
-from sidecar.page import drains, models, nodes
+from sidecar.page import drains, models, nodes, problems
+from sidecar.page.figures import Figures
 from sidecar.page.model_index import ModelIndex
 from sidecar.page.models import Json
 from sidecar.records.events import Events
@@ -30,6 +30,7 @@ class Query:
     model_page: int
     node_words: list[str]
     node_page: int
+    whole: str  # The model whose texts are not to be cut.
 
     @classmethod
     def parse(cls, given: Mapping[str, str]) -> Self:
@@ -40,40 +41,36 @@ class Query:
                 model_page=int(given.get("model_page", 0)),
                 node_words=given.get("nodes", "").lower().split()[:_WORDS],
                 node_page=int(given.get("node_page", 0)),
+                whole=given.get("whole", ""),
             )
         except ValueError:
             states = ", ".join(ModelState)
             raise HttpError(f"a page is a number, and a state is one of {states}") from None
 
 
-async def document(view: View, index: ModelIndex, events: Events, query: Query) -> Json:
-    parts: Json = {}
-    for part in (_models, _rollouts, _nodes, _drains):
-        await asyncio.sleep(0)  # Parts that are each too short to yield would add up.
-        parts |= await part(view, index, query)
-    return parts | {
-        "decisions": await _decisions(events, query.model_words),
-        "planner": view.election.node if view.election else "",
-        "warning": _warning(view),
-    }
-
-
-async def _models(view: View, index: ModelIndex, query: Query) -> Json:
-    found = await index.find(query.model_words, query.state)
+async def document(
+    view: View, index: ModelIndex, events: Events, figures: Figures, query: Query
+) -> Json:
+    fleet, found = view.fleet, await index.find(query.model_words, query.state)
     names, place = _page(found, query.model_page, _MODELS_PER_PAGE)
-    rows = await in_slices(names, lambda name: models.row(view.fleet, name))
+    rolling = index.rolling_out[:_CHANGES]
+    tallies = await figures.of([*names, *rolling])
+    rows = await in_slices(names, lambda m: models.row(fleet, m, tallies, m == query.whole))
+    rollouts = [models.rollout(fleet, m, tallies, m == query.whole) for m in rolling]
     return {
         "states": {state: len(names) for state, names in index.by_state.items()},
         "models": place | {"rows": list(filter(None, rows))},
+        "rollouts": {"total": len(index.rolling_out), "rows": list(filter(None, rollouts))},
+        **await _nodes(view, query),
+        **await _drains(view),
+        "decisions": await _decisions(events, query),
+        "planner": view.election.node if view.election else "",
+        "warning": _warning(view),
+        "problems": list(problems.of(fleet, index)),
     }
 
 
-async def _rollouts(view: View, index: ModelIndex, _: Query) -> Json:
-    rows = [models.rollout(view.fleet, name) for name in index.rolling_out[:_CHANGES]]
-    return {"rollouts": {"total": len(index.rolling_out), "rows": list(filter(None, rows))}}
-
-
-async def _nodes(view: View, _: ModelIndex, query: Query) -> Json:
+async def _nodes(view: View, query: Query) -> Json:
     everyone = nodes.troubled_first(view.fleet)
     found = [node for node in everyone if nodes.matches(node, query.node_words)]
     shown, place = _page(found, query.node_page, _NODES_PER_PAGE)
@@ -83,7 +80,7 @@ async def _nodes(view: View, _: ModelIndex, query: Query) -> Json:
     }
 
 
-async def _drains(view: View, _: ModelIndex, __: Query) -> Json:
+async def _drains(view: View) -> Json:
     leaving = [n for n in view.fleet.nodes.values() if n.phase not in (Phase.SERVING, Phase.GONE)]
     leaving.sort(key=lambda node: (node.phase is Phase.DRAINED, node.id))
     rows = [await drains.row(view.fleet, node) for node in leaving[:_CHANGES]]
@@ -91,12 +88,17 @@ async def _drains(view: View, _: ModelIndex, __: Query) -> Json:
     return {"drains": {"total": len(leaving), "unfinished": unfinished, "rows": rows}}
 
 
-async def _decisions(events: Events, words: list[str]) -> list[Json]:
-    recent = events.recent()
+async def _decisions(events: Events, query: Query) -> list[Json]:
+    recent, words = events.recent(), query.model_words
     texts = await in_slices(recent, lambda event: f"{event.model} {event.reason}".lower())
     found = (e for e, text in zip(recent, texts, strict=True) if all(w in text for w in words))
     return [
-        {"at": e.at, "model": e.model, "act": e.act, "reason": models.clipped(e.reason)}
+        {
+            "at": e.at,
+            "model": e.model,
+            "act": e.act,
+            "reason": e.reason if e.model == query.whole else models.clipped(e.reason),
+        }
         for e in islice(found, _DECISIONS)
     ]
 

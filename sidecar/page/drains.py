@@ -13,7 +13,8 @@ _MODELS_NAMED = 5
 
 async def row(fleet: Fleet, node: Node) -> Json:
     await asyncio.sleep(0)
-    copies = tuple(fleet.ledger(node.id).copies.values())
+    # One that it was still loading has had no traffic to hand off.
+    copies = [copy for copy in fleet.ledger(node.id).copies.values() if copy.served]
     looks = await in_slices(copies, lambda copy: look(fleet, copy))
     waiting = [copy.model for copy, kind in zip(copies, looks, strict=True) if kind == "leaving"]
     return {

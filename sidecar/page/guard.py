@@ -43,22 +43,25 @@ def require_reader(request: web.Request, rights: Rights) -> None:
     rights.require_inference(request.headers.get("Authorization", ""))
 
 
-def require_admin(request: web.Request, rights: Rights) -> None:
+def require_owner(request: web.Request, rights: Rights) -> str:
     """Answers 401 where a token would help, which makes the page ask for it, and else 403."""
     host = request.headers.get("Host", "")
     if _PAGE_HEADER not in request.headers or not _same_origin(request, host):
         raise Forbidden("only the status page itself may ask for this. Use: triton-mesh retry")
     try:
-        rights.require_admin(
+        owner = rights.require_owner(
             caller.address(request.remote), request.headers.get("Authorization", "")
         )
     except CallError:
         if rights.admin_token:
-            raise CallError(StatusCode.UNAUTHENTICATED, "Retry needs the admin token") from None
+            raise CallError(
+                StatusCode.UNAUTHENTICATED, "Retry needs the admin token, or the owner's"
+            ) from None
         raise
     # A site that points its own name at 127.0.0.1 is both local and same-origin.
     if not rights.admin_token and not _LOOPBACK_HOST.fullmatch(host):
         raise Forbidden("without an admin token, open this page as localhost or 127.0.0.1")
+    return owner
 
 
 def _same_origin(request: web.Request, host: str) -> bool:

@@ -29,6 +29,7 @@ class ModelIndex:
     def __init__(self) -> None:
         self.by_state: dict[ModelState, list[str]] = {state: [] for state in WORST_FIRST}
         self.rolling_out: list[str] = []
+        self.hung: list[str] = []
         self._texts: dict[str, str] = {}
 
     def count(self, fleet: Fleet, model: str) -> None:
@@ -36,18 +37,26 @@ class ModelIndex:
             return
         state, reason = state_of(fleet, model)
         insort(self.by_state[state], model)  # One sort at the end could not be sliced.
-        self._texts[model] = f"{model} {reason}".lower()
-        if (status := fleet.status(model)) and status.serving:
+        spec, status, copies = fleet.specs[model], fleet.status(model), fleet.copies(model)
+        words = [model, reason, spec.owner, *spec.labels, *(copy.node for copy in copies)]
+        if status:
+            words += [revision.id for revision in (status.serving, status.target) if revision]
+        self._texts[model] = " ".join(words).lower()
+        if status and status.serving:
             insort(self.rolling_out, model)
+        if any(copy.hung for copy in copies):
+            self.hung.append(model)
 
     async def find(self, words: list[str], only: ModelState | None) -> list[str]:
-        """The models that have all the words in their name or reason, the troubled first."""
+        """The models that have all the words: one of just that name, and then the troubled."""
+        exact: list[str] = []
         found: list[str] = []
 
         def sift(names: list[str]) -> None:
             for word in words:
                 names = [name for name in names if word in self._texts[name]]
-            found.extend(names)
+            for name in names:
+                (exact if words and name.lower() in words else found).append(name)
 
         steps = (
             names[start : start + _NAMES_PER_STEP]
@@ -56,7 +65,7 @@ class ModelIndex:
             for start in range(0, len(names), _NAMES_PER_STEP)
         )
         await in_slices(steps, sift)
-        return found
+        return exact + found
 
 
 class ModelIndexCache:

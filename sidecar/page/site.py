@@ -6,10 +6,13 @@ from pathlib import PurePath
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from mesh.ownership import Author
+from sidecar.admin.fan_out import FanOut
 from sidecar.admin.specs import Specs, unknown_model
 from sidecar.calls.rights import Rights
 from sidecar.page import guard
 from sidecar.page.document import Query, document
+from sidecar.page.figures import Figures
 from sidecar.page.model_index import ModelIndexCache
 from sidecar.records.events import Events
 from sidecar.records.view import View
@@ -22,20 +25,24 @@ _TYPES = {
 }
 
 
-def routes(view: View, events: Events, specs: Specs, rights: Rights) -> list[web.RouteDef]:
-    indexes = ModelIndexCache(view.fleet)
+def routes(
+    view: View, events: Events, specs: Specs, fan_out: FanOut, rights: Rights
+) -> list[web.RouteDef]:
+    indexes, figures = ModelIndexCache(view.fleet), Figures(fan_out)
 
     async def state(request: web.Request) -> web.Response:
         guard.require_reader(request, rights)
         query = Query.parse(request.query)
-        return web.json_response(await document(view, await indexes.recent(), events, query))
+        return web.json_response(
+            await document(view, await indexes.recent(), events, figures, query)
+        )
 
     async def retry(request: web.Request) -> web.Response:
-        guard.require_admin(request, rights)
+        author = Author(owner=guard.require_owner(request, rights))
         model = request.query.get("model", "")
         if model not in view.fleet.specs:
             raise unknown_model(model)
-        return web.json_response({"message": await specs.retry(model)})
+        return web.json_response({"message": await specs.retry(model, author)})
 
     return [
         web.get("/page/state", guard.guarded(state)),

@@ -26,18 +26,20 @@ class ApplyRequest(_message.Message):
 class ApplyResponse(_message.Message):
     __slots__ = ("changes",)
     class Change(_message.Message):
-        __slots__ = ("model", "outcome", "fields", "warning", "error")
+        __slots__ = ("model", "outcome", "fields", "warning", "error", "files_differ")
         MODEL_FIELD_NUMBER: _ClassVar[int]
         OUTCOME_FIELD_NUMBER: _ClassVar[int]
         FIELDS_FIELD_NUMBER: _ClassVar[int]
         WARNING_FIELD_NUMBER: _ClassVar[int]
         ERROR_FIELD_NUMBER: _ClassVar[int]
+        FILES_DIFFER_FIELD_NUMBER: _ClassVar[int]
         model: str
         outcome: str
         fields: _containers.RepeatedScalarFieldContainer[str]
         warning: str
         error: str
-        def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., warning: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+        files_differ: bool
+        def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., warning: _Optional[str] = ..., error: _Optional[str] = ..., files_differ: _Optional[bool] = ...) -> None: ...
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     changes: _containers.RepeatedCompositeFieldContainer[ApplyResponse.Change]
     def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ...) -> None: ...
@@ -134,8 +136,10 @@ class Names(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, models: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ExportResponse(_message.Message):
     __slots__ = ("specs",)
@@ -144,23 +148,34 @@ class ExportResponse(_message.Message):
     def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
-    __slots__ = ("models",)
+    __slots__ = ("models", "with_revisions")
     MODELS_FIELD_NUMBER: _ClassVar[int]
+    WITH_REVISIONS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, models: _Optional[_Iterable[str]] = ...) -> None: ...
+    with_revisions: bool
+    def __init__(self, models: _Optional[_Iterable[str]] = ..., with_revisions: _Optional[bool] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("models", "deleted", "specs")
+    __slots__ = ("models", "deleted", "specs", "unanswered")
     MODELS_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
     SPECS_FIELD_NUMBER: _ClassVar[int]
+    UNANSWERED_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedCompositeFieldContainer[ModelReport]
     deleted: _containers.RepeatedScalarFieldContainer[str]
     specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
-    def __init__(self, models: _Optional[_Iterable[_Union[ModelReport, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ..., specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ...) -> None: ...
+    unanswered: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, models: _Optional[_Iterable[_Union[ModelReport, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ..., specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., unanswered: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelReport(_message.Message):
-    __slots__ = ("name", "state", "reason", "source", "serving_revision", "target_revision", "target_percent", "canary_held", "wanted_copies", "copies", "failure", "commit", "manager")
+    __slots__ = ("name", "state", "reason", "source", "serving_revision", "target_revision", "target_percent", "canary_held", "wanted_copies", "copies", "failure", "commit", "manager", "owner", "labels", "shadow_percent", "revisions")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +189,10 @@ class ModelReport(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     MANAGER_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    SHADOW_PERCENT_FIELD_NUMBER: _ClassVar[int]
+    REVISIONS_FIELD_NUMBER: _ClassVar[int]
     name: str
     state: str
     reason: str
@@ -187,7 +206,35 @@ class ModelReport(_message.Message):
     failure: FailureReport
     commit: str
     manager: str
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., source: _Optional[str] = ..., serving_revision: _Optional[str] = ..., target_revision: _Optional[str] = ..., target_percent: _Optional[int] = ..., canary_held: _Optional[bool] = ..., wanted_copies: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[CopyReport, _Mapping]]] = ..., failure: _Optional[_Union[FailureReport, _Mapping]] = ..., commit: _Optional[str] = ..., manager: _Optional[str] = ...) -> None: ...
+    owner: str
+    labels: _containers.ScalarMap[str, str]
+    shadow_percent: int
+    revisions: _containers.RepeatedCompositeFieldContainer[RevisionReport]
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., source: _Optional[str] = ..., serving_revision: _Optional[str] = ..., target_revision: _Optional[str] = ..., target_percent: _Optional[int] = ..., canary_held: _Optional[bool] = ..., wanted_copies: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[CopyReport, _Mapping]]] = ..., failure: _Optional[_Union[FailureReport, _Mapping]] = ..., commit: _Optional[str] = ..., manager: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., shadow_percent: _Optional[int] = ..., revisions: _Optional[_Iterable[_Union[RevisionReport, _Mapping]]] = ...) -> None: ...
+
+class RevisionReport(_message.Message):
+    __slots__ = ("id", "role", "source", "ready_copies", "requests", "errors", "mean_s", "p50_s", "p95_s", "p99_s")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    READY_COPIES_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_S_FIELD_NUMBER: _ClassVar[int]
+    P50_S_FIELD_NUMBER: _ClassVar[int]
+    P95_S_FIELD_NUMBER: _ClassVar[int]
+    P99_S_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    role: str
+    source: str
+    ready_copies: int
+    requests: int
+    errors: int
+    mean_s: float
+    p50_s: float
+    p95_s: float
+    p99_s: float
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., source: _Optional[str] = ..., ready_copies: _Optional[int] = ..., requests: _Optional[int] = ..., errors: _Optional[int] = ..., mean_s: _Optional[float] = ..., p50_s: _Optional[float] = ..., p95_s: _Optional[float] = ..., p99_s: _Optional[float] = ...) -> None: ...
 
 class CopyReport(_message.Message):
     __slots__ = ("node", "revision", "state", "reserved_bytes", "reserved_gpu_bytes", "leaving", "memory_basis", "gpu_memory_basis")
@@ -210,7 +257,7 @@ class CopyReport(_message.Message):
     def __init__(self, node: _Optional[str] = ..., revision: _Optional[str] = ..., state: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., leaving: _Optional[bool] = ..., memory_basis: _Optional[str] = ..., gpu_memory_basis: _Optional[str] = ...) -> None: ...
 
 class FailureReport(_message.Message):
-    __slots__ = ("cause", "node", "at", "attempts", "max_attempts", "next_try_at", "lasting")
+    __slots__ = ("cause", "node", "at", "attempts", "max_attempts", "next_try_at", "lasting", "rolled_back")
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
@@ -218,6 +265,7 @@ class FailureReport(_message.Message):
     MAX_ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     NEXT_TRY_AT_FIELD_NUMBER: _ClassVar[int]
     LASTING_FIELD_NUMBER: _ClassVar[int]
+    ROLLED_BACK_FIELD_NUMBER: _ClassVar[int]
     cause: str
     node: str
     at: str
@@ -225,7 +273,8 @@ class FailureReport(_message.Message):
     max_attempts: int
     next_try_at: str
     lasting: bool
-    def __init__(self, cause: _Optional[str] = ..., node: _Optional[str] = ..., at: _Optional[str] = ..., attempts: _Optional[int] = ..., max_attempts: _Optional[int] = ..., next_try_at: _Optional[str] = ..., lasting: _Optional[bool] = ...) -> None: ...
+    rolled_back: bool
+    def __init__(self, cause: _Optional[str] = ..., node: _Optional[str] = ..., at: _Optional[str] = ..., attempts: _Optional[int] = ..., max_attempts: _Optional[int] = ..., next_try_at: _Optional[str] = ..., lasting: _Optional[bool] = ..., rolled_back: _Optional[bool] = ...) -> None: ...
 
 class NodesRequest(_message.Message):
     __slots__ = ()
@@ -314,6 +363,48 @@ class EventsResponse(_message.Message):
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     events: _containers.RepeatedCompositeFieldContainer[_records_pb2.Event]
     def __init__(self, events: _Optional[_Iterable[_Union[_records_pb2.Event, _Mapping]]] = ...) -> None: ...
+
+class LogsRequest(_message.Message):
+    __slots__ = ("model", "lines")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    LINES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    lines: int
+    def __init__(self, model: _Optional[str] = ..., lines: _Optional[int] = ...) -> None: ...
+
+class LogsResponse(_message.Message):
+    __slots__ = ("errors", "output", "notes")
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    errors: _containers.RepeatedCompositeFieldContainer[ModelError]
+    output: _containers.RepeatedCompositeFieldContainer[NodeOutput]
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, errors: _Optional[_Iterable[_Union[ModelError, _Mapping]]] = ..., output: _Optional[_Iterable[_Union[NodeOutput, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ModelError(_message.Message):
+    __slots__ = ("at", "node", "revision", "during", "count", "text")
+    AT_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    DURING_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    at: float
+    node: str
+    revision: str
+    during: str
+    count: int
+    text: str
+    def __init__(self, at: _Optional[float] = ..., node: _Optional[str] = ..., revision: _Optional[str] = ..., during: _Optional[str] = ..., count: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
+
+class NodeOutput(_message.Message):
+    __slots__ = ("node", "lines")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    LINES_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    lines: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, node: _Optional[str] = ..., lines: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DiagnoseRequest(_message.Message):
     __slots__ = ()

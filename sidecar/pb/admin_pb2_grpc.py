@@ -64,6 +64,11 @@ class AdminStub:
                 request_serializer=sidecar_dot_pb_dot_admin__pb2.RollbackRequest.SerializeToString,
                 response_deserializer=sidecar_dot_pb_dot_admin__pb2.ChangeResponse.FromString,
                 _registered_method=True)
+        self.Warm = channel.unary_unary(
+                '/tritonmesh.v1.Admin/Warm',
+                request_serializer=sidecar_dot_pb_dot_admin__pb2.StatusRequest.SerializeToString,
+                response_deserializer=sidecar_dot_pb_dot_admin__pb2.ChangeResponse.FromString,
+                _registered_method=True)
         self.Drain = channel.unary_stream(
                 '/tritonmesh.v1.Admin/Drain',
                 request_serializer=sidecar_dot_pb_dot_admin__pb2.DrainRequest.SerializeToString,
@@ -78,6 +83,11 @@ class AdminStub:
                 '/tritonmesh.v1.Admin/ListRepository',
                 request_serializer=sidecar_dot_pb_dot_admin__pb2.ListRepositoryRequest.SerializeToString,
                 response_deserializer=sidecar_dot_pb_dot_admin__pb2.ListRepositoryResponse.FromString,
+                _registered_method=True)
+        self.GetLogs = channel.unary_unary(
+                '/tritonmesh.v1.Admin/GetLogs',
+                request_serializer=sidecar_dot_pb_dot_admin__pb2.LogsRequest.SerializeToString,
+                response_deserializer=sidecar_dot_pb_dot_admin__pb2.LogsResponse.FromString,
                 _registered_method=True)
         self.Export = channel.unary_unary(
                 '/tritonmesh.v1.Admin/Export',
@@ -157,6 +167,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Warm(self, request, context):
+        """Returns once the planner has asked for a copy of each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Drain(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -172,6 +189,13 @@ class AdminServicer:
 
     def ListRepository(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetLogs(self, request, context):
+        """So does this, as a model's errors can quote its callers' data.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -253,6 +277,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=sidecar_dot_pb_dot_admin__pb2.RollbackRequest.FromString,
                     response_serializer=sidecar_dot_pb_dot_admin__pb2.ChangeResponse.SerializeToString,
             ),
+            'Warm': grpc.unary_unary_rpc_method_handler(
+                    servicer.Warm,
+                    request_deserializer=sidecar_dot_pb_dot_admin__pb2.StatusRequest.FromString,
+                    response_serializer=sidecar_dot_pb_dot_admin__pb2.ChangeResponse.SerializeToString,
+            ),
             'Drain': grpc.unary_stream_rpc_method_handler(
                     servicer.Drain,
                     request_deserializer=sidecar_dot_pb_dot_admin__pb2.DrainRequest.FromString,
@@ -267,6 +296,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.ListRepository,
                     request_deserializer=sidecar_dot_pb_dot_admin__pb2.ListRepositoryRequest.FromString,
                     response_serializer=sidecar_dot_pb_dot_admin__pb2.ListRepositoryResponse.SerializeToString,
+            ),
+            'GetLogs': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLogs,
+                    request_deserializer=sidecar_dot_pb_dot_admin__pb2.LogsRequest.FromString,
+                    response_serializer=sidecar_dot_pb_dot_admin__pb2.LogsResponse.SerializeToString,
             ),
             'Export': grpc.unary_unary_rpc_method_handler(
                     servicer.Export,
@@ -477,6 +511,33 @@ class Admin:
             _registered_method=True)
 
     @staticmethod
+    def Warm(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/Warm',
+            sidecar_dot_pb_dot_admin__pb2.StatusRequest.SerializeToString,
+            sidecar_dot_pb_dot_admin__pb2.ChangeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Drain(request,
             target,
             options=(),
@@ -547,6 +608,33 @@ class Admin:
             '/tritonmesh.v1.Admin/ListRepository',
             sidecar_dot_pb_dot_admin__pb2.ListRepositoryRequest.SerializeToString,
             sidecar_dot_pb_dot_admin__pb2.ListRepositoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLogs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/GetLogs',
+            sidecar_dot_pb_dot_admin__pb2.LogsRequest.SerializeToString,
+            sidecar_dot_pb_dot_admin__pb2.LogsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -63,7 +63,7 @@ class Manager(_message.Message):
     def __init__(self, name: _Optional[str] = ..., retry: _Optional[str] = ...) -> None: ...
 
 class Spec(_message.Message):
-    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to", "unloaded", "priority", "manager")
+    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to", "unloaded", "priority", "manager", "labels", "shadow_percent", "limits")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +81,9 @@ class Spec(_message.Message):
     UNLOADED_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     MANAGER_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    SHADOW_PERCENT_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
     name: str
     recipe: Recipe
     memory_bytes: int
@@ -98,7 +101,20 @@ class Spec(_message.Message):
     unloaded: bool
     priority: int
     manager: Manager
-    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ..., manager: _Optional[_Union[Manager, _Mapping]] = ...) -> None: ...
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    shadow_percent: int
+    limits: RolloutLimits
+    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ..., manager: _Optional[_Union[Manager, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ...) -> None: ...
+
+class RolloutLimits(_message.Message):
+    __slots__ = ("error_percent", "latency_s", "min_requests")
+    ERROR_PERCENT_FIELD_NUMBER: _ClassVar[int]
+    LATENCY_S_FIELD_NUMBER: _ClassVar[int]
+    MIN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    error_percent: float
+    latency_s: float
+    min_requests: int
+    def __init__(self, error_percent: _Optional[float] = ..., latency_s: _Optional[float] = ..., min_requests: _Optional[int] = ...) -> None: ...
 
 class Memory(_message.Message):
     __slots__ = ("host_bytes", "gpu_bytes")
@@ -305,7 +321,7 @@ class Copy(_message.Message):
     def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., still_loading: _Optional[bool] = ..., stuck: _Optional[bool] = ..., alone: _Optional[bool] = ..., slow: _Optional[bool] = ..., fetched: _Optional[bool] = ..., stalled_at: _Optional[float] = ..., hung: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., extra: _Optional[_Union[Memory, _Mapping]] = ..., downloading: _Optional[bool] = ..., has_files: _Optional[bool] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("model", "node", "concurrency", "busy", "waiting", "last_used_at", "answered_at", "timed_out_at", "usual_s")
+    __slots__ = ("model", "node", "concurrency", "busy", "waiting", "last_used_at", "answered_at", "timed_out_at", "usual_s", "outcomes")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
@@ -315,6 +331,7 @@ class Usage(_message.Message):
     ANSWERED_AT_FIELD_NUMBER: _ClassVar[int]
     TIMED_OUT_AT_FIELD_NUMBER: _ClassVar[int]
     USUAL_S_FIELD_NUMBER: _ClassVar[int]
+    OUTCOMES_FIELD_NUMBER: _ClassVar[int]
     model: str
     node: str
     concurrency: float
@@ -324,7 +341,22 @@ class Usage(_message.Message):
     answered_at: float
     timed_out_at: float
     usual_s: float
-    def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., concurrency: _Optional[float] = ..., busy: _Optional[bool] = ..., waiting: _Optional[bool] = ..., last_used_at: _Optional[float] = ..., answered_at: _Optional[float] = ..., timed_out_at: _Optional[float] = ..., usual_s: _Optional[float] = ...) -> None: ...
+    outcomes: _containers.RepeatedCompositeFieldContainer[Outcomes]
+    def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., concurrency: _Optional[float] = ..., busy: _Optional[bool] = ..., waiting: _Optional[bool] = ..., last_used_at: _Optional[float] = ..., answered_at: _Optional[float] = ..., timed_out_at: _Optional[float] = ..., usual_s: _Optional[float] = ..., outcomes: _Optional[_Iterable[_Union[Outcomes, _Mapping]]] = ...) -> None: ...
+
+class Outcomes(_message.Message):
+    __slots__ = ("revision", "ticket", "requests", "errors", "slow")
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    SLOW_FIELD_NUMBER: _ClassVar[int]
+    revision: str
+    ticket: int
+    requests: int
+    errors: int
+    slow: int
+    def __init__(self, revision: _Optional[str] = ..., ticket: _Optional[int] = ..., requests: _Optional[int] = ..., errors: _Optional[int] = ..., slow: _Optional[int] = ...) -> None: ...
 
 class Finding(_message.Message):
     __slots__ = ("model", "node", "ticket", "recipe", "digest", "parts", "problem", "has_files")
@@ -387,7 +419,7 @@ class Inspection(_message.Message):
     def __init__(self, node: _Optional[str] = ..., ticket: _Optional[int] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., known_digest: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("attempts", "cause", "node", "at", "next_try_at", "digest", "nodes", "forgiven", "lasting")
+    __slots__ = ("attempts", "cause", "node", "at", "next_try_at", "digest", "nodes", "forgiven", "lasting", "rolled_back")
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -397,6 +429,7 @@ class Failure(_message.Message):
     NODES_FIELD_NUMBER: _ClassVar[int]
     FORGIVEN_FIELD_NUMBER: _ClassVar[int]
     LASTING_FIELD_NUMBER: _ClassVar[int]
+    ROLLED_BACK_FIELD_NUMBER: _ClassVar[int]
     attempts: int
     cause: str
     node: str
@@ -406,7 +439,8 @@ class Failure(_message.Message):
     nodes: _containers.RepeatedScalarFieldContainer[str]
     forgiven: _containers.RepeatedScalarFieldContainer[str]
     lasting: bool
-    def __init__(self, attempts: _Optional[int] = ..., cause: _Optional[str] = ..., node: _Optional[str] = ..., at: _Optional[float] = ..., next_try_at: _Optional[float] = ..., digest: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., forgiven: _Optional[_Iterable[str]] = ..., lasting: _Optional[bool] = ...) -> None: ...
+    rolled_back: bool
+    def __init__(self, attempts: _Optional[int] = ..., cause: _Optional[str] = ..., node: _Optional[str] = ..., at: _Optional[float] = ..., next_try_at: _Optional[float] = ..., digest: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., forgiven: _Optional[_Iterable[str]] = ..., lasting: _Optional[bool] = ..., rolled_back: _Optional[bool] = ...) -> None: ...
 
 class Unreadable(_message.Message):
     __slots__ = ("node", "at", "boot", "attempts")
@@ -433,7 +467,7 @@ class Event(_message.Message):
     def __init__(self, at: _Optional[float] = ..., model: _Optional[str] = ..., act: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "deaths", "suspects")
+    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "deaths", "suspects", "shadow_percent")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -456,6 +490,7 @@ class Status(_message.Message):
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     DEATHS_FIELD_NUMBER: _ClassVar[int]
     SUSPECTS_FIELD_NUMBER: _ClassVar[int]
+    SHADOW_PERCENT_FIELD_NUMBER: _ClassVar[int]
     model: str
     uid: str
     generation: int
@@ -478,4 +513,5 @@ class Status(_message.Message):
     events: _containers.RepeatedCompositeFieldContainer[Event]
     deaths: int
     suspects: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ...) -> None: ...
+    shadow_percent: int
+    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ...) -> None: ...

@@ -4,19 +4,20 @@ import time
 from collections.abc import Callable
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from mesh.state import Phase
 from sidecar.node.drainer import Drainer
 from sidecar.node.restarter import Restarter
 from sidecar.node.watchdog import Watchdog
+from sidecar.probes.scrape import Scrape
 
 _AHEAD_S = 0.25  # Of the sidecar's own exit, which would leave the hook without an answer.
 
 
 def create(
     why_not_ready: Callable[[], str],
-    registry: CollectorRegistry,
+    scrape: Scrape,
     drainer: Drainer,
     watchdog: Watchdog,
     restarter: Restarter,
@@ -49,7 +50,7 @@ def create(
         return web.Response(text="".join(lines) or "drained\n")
 
     async def metrics(_: web.Request) -> web.Response:
-        body = generate_latest(registry)
+        body = await scrape.text()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     app = web.Application()

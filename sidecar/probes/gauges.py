@@ -51,7 +51,7 @@ class Gauges(Collector):
         yield _by("node_phase", "1 for this node's phase.", "phase", phases)
         copies = Counter(copy.state for copy in held)
         yield _by("copies", "Copies on this node.", "state", {s: copies[s] for s in CopyState})
-        models = Counter(status.state for status in view.fleet.statuses.values() if status.uid)
+        models = view.fleet.model_states
         yield _by(
             "models", "Models in the whole mesh.", "state", {s: models[s] for s in ModelState}
         )

@@ -99,6 +99,8 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
     if get_origin(hint) is tuple:
         element = _reader(get_args(hint)[0])
         return lambda values: tuple(map(element, values)) if values else ()
+    if get_origin(hint) is dict:
+        return lambda entries: dict(sorted(entries.items()))
     if hint is str:
         return sys.intern  # Node ids, digests and sources repeat across thousands of records.
     if hint in (int, float, bool) or issubclass(hint, Enum):

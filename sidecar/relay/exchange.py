@@ -160,7 +160,7 @@ class Exchange(Handler):
         admission.close()
         ok = REPLY_OK if call.load is None or not call.hop else messages.ok_with_load(call.load)
         body = PREFIX.pack(0, len(reply)), reply
-        stream.send_whole(REPLY_HEAD, body, PREFIX_BYTES + len(reply), ok)
+        stream.send_whole(self._head(), body, PREFIX_BYTES + len(reply), ok)
         if stream.queued_bytes:
             self._reply_bytes = stream.queued_bytes
             replies.take(call.peer, self._reply_bytes)
@@ -168,7 +168,16 @@ class Exchange(Handler):
     def _fail(self, error: CallError) -> None:
         if self._admission:
             self._admission.close(error)
-        self._stream.send_headers(messages.error_head(error, bool(self._call.hop)), True)
+        trailers = messages.error_trailers(error, bool(self._call.hop))
+        self._stream.send_headers(self._head() + trailers, True)
+
+    def _head(self) -> bytes:
+        call = self._call
+        return (
+            messages.head_naming(call.holder.revision)
+            if call.holder and not call.hop
+            else REPLY_HEAD
+        )
 
 
 def _unread(replies: Shares) -> Full:

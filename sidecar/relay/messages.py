@@ -14,7 +14,7 @@ from grpc import StatusCode
 
 from sidecar.calls.call import SERVICE, Call
 from sidecar.calls.compression import ENCODINGS
-from sidecar.calls.envelope import LOAD, Envelope, Metadata, envelope_of
+from sidecar.calls.envelope import LOAD, REVISION, Envelope, Metadata, envelope_of
 from sidecar.calls.errors import CallError
 from sidecar.http2.headers import Headers, encode
 
@@ -134,6 +134,11 @@ def error_trailers(error: CallError, for_peer: bool) -> bytes:
     text = _ESCAPED.sub(lambda match: b"%%%02X" % match[0][0], error.brief().encode())
     status = (b"grpc-status", b"%d" % error.code.value[0]), (b"grpc-message", text)
     return encode([*status, *_written(error.trailers() if for_peer else ())])
+
+
+@lru_cache(maxsize=4096)
+def head_naming(revision: str) -> bytes:
+    return REPLY_HEAD + encode(_written(((REVISION, revision),)))
 
 
 @lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from sidecar.calls import caller
 from sidecar.calls.call import SMALL_BYTES, Call
-from sidecar.calls.envelope import AFFINITY
+from sidecar.calls.envelope import AFFINITY, REVISION
 from sidecar.calls.errors import CallError
 from sidecar.calls.outcomes import awaited
 from sidecar.front.entry import Admission, Entry
@@ -37,6 +37,8 @@ class Gateway:
         """HTTP/1.1 has no GOAWAY. A client moves only when a reply tells it to."""
         if self._entry.shutdown.draining() and not response.prepared:
             response.force_close()
+        if (holder := self.admission.call.holder) and not response.prepared:
+            response.headers[REVISION] = holder.revision
         await response.prepare(self.request)
 
     async def ask(self, **fields: object) -> Any:
@@ -101,6 +103,7 @@ def _call_of(method: str, request: web.Request) -> Call:
         headers.forwarded(request.headers.items()),
         _text(request.headers.get("Authorization", "")),
         affinity=affinity and _text(affinity),
+        revision=_text(request.headers.get(REVISION, "")),
         peer=caller.address(*address[:2]) if address else "",
     )
 

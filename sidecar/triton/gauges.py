@@ -1,4 +1,4 @@
-"""Reads each GPU's memory from Triton's metrics."""
+"""Reads Triton's metrics, and each GPU's memory in them."""
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,18 +11,26 @@ _TOTAL, _USED = "nv_gpu_memory_total_bytes", "nv_gpu_memory_used_bytes"
 
 
 class MetricsAway(Exception):
-    pass
+    def __init__(self, metrics: Address) -> None:
+        super().__init__(f"cannot read Triton's metrics at {metrics}")
 
 
-async def read(metrics: Address) -> dict[str, Gauge]:
+async def exposition(metrics: Address) -> str:
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S)) as session,
             session.get(f"http://{metrics}/metrics", raise_for_status=True) as reply,
         ):
-            return parsed(await reply.text())
-    except (aiohttp.ClientError, TimeoutError, ValueError, OverflowError):
-        raise MetricsAway(f"cannot read Triton's metrics at {metrics}") from None
+            return await reply.text(errors="replace")
+    except (aiohttp.ClientError, TimeoutError, ValueError):
+        raise MetricsAway(metrics) from None
+
+
+async def read(metrics: Address) -> dict[str, Gauge]:
+    try:
+        return parsed(await exposition(metrics))
+    except (ValueError, OverflowError):
+        raise MetricsAway(metrics) from None
 
 
 def parsed(exposition: str) -> dict[str, Gauge]:

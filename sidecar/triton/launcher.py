@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-_PREFIX = "triton_mesh_"
+from sidecar.triton.names import LAUNCHED
+
 _CODE = """\
 # Written by triton-mesh. The model's own code is in {file!r}.
 import functools
@@ -44,7 +45,7 @@ def install(model_files: Sequence[Path], gpus: tuple[int, ...]) -> None:
     """One for each version. With `gpus`, the process sees those alone."""
     codes = {file: file.read_bytes() for file in model_files if file.is_file()}
     for file, code in codes.items():  # One version's file may be a link to another's.
-        own = file.with_name(_PREFIX + file.name)
+        own = file.with_name(LAUNCHED + file.name)
         if not own.exists():  # Or its folder.
             own.write_bytes(code)
             file.unlink()

@@ -37,7 +37,9 @@ class Loader:
         except TritonAway:
             raise
         except TritonError as error:
-            raise TritonError(_tidy(for_client(str(error), hold.model, hold.revision.id))) from None
+            raise TritonError(
+                _tidy(for_client(str(error), hold.model, hold.revision.id))
+            ) from error
 
     async def outlast_load(self, hold: Hold) -> None:
         """For a load that an earlier sidecar began."""

@@ -47,6 +47,11 @@ class Processes:
                             return cls(process, repository)
         return None
 
+    @property
+    def output(self) -> Path:
+        """Where Triton prints. It may be a pipe, or closed to this user."""
+        return Path(f"/proc/{self._triton.pid}/fd/1")
+
     def sizes(self) -> Sizes | None:
         """None once Triton has gone."""
         try:

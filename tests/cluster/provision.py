@@ -21,7 +21,14 @@ _NEEDED = ("buildah", "debootstrap", "ip", "micromamba", "nft", "nsenter")
 _CONDA = ("kubernetes-node", "kubernetes-server", "kubernetes-client", "kubernetes-helm", "coredns")
 _DEBIAN = ("containerd", "runc", "containernetworking-plugins", "etcd-server")
 _IN_BASE = "python3-venv,python3-pip,python-is-python3,libpython3.11,libxml2,curl,etcd-server"
-_IN_IMAGE = ("deploy/Dockerfile", "pyproject.toml", "constraints.txt", "mesh", "sidecar")
+_IN_IMAGE = (
+    "deploy/Dockerfile",
+    "pyproject.toml",
+    "constraints.txt",
+    "mesh",
+    "sidecar",
+    "triton_mesh",
+)
 _FOR_PIP = ("/etc/ssl/certs", "/etc/pip.conf")  # So that a build uses this machine's mirror.
 
 

@@ -14,21 +14,60 @@ export function say(element, text) {
   element.hidden = !text;
 }
 
-const drawnFrom = new WeakMap();
+export function keyed(key, element) {
+  element.dataset.key = key;
+  return element;
+}
 
-// One child for each item. Those whose item is unchanged stay, with their focus and selection.
-export function fill(parent, items, draw) {
-  const keys = items.map((item) => JSON.stringify(item));
-  for (const child of [...parent.children]) {
-    if (!keys.includes(drawnFrom.get(child))) child.remove();
-  }
-  keys.forEach((key, index) => {
-    const rest = [...parent.children].slice(index);
-    const child = rest.find((other) => drawnFrom.get(other) === key) ?? draw(items[index]);
-    drawnFrom.set(child, key);
-    if (child !== rest[0]) parent.insertBefore(child, rest[0] ?? null);
+// Makes the children of `parent` equal to `fresh`, changing them in place, so that focus and
+// selection survive. If the focused element goes, the nearest one around it takes the focus.
+export function fill(parent, fresh) {
+  const around = [];
+  for (let at = document.activeElement; parent.contains(at); at = at.parentElement) around.push(at);
+  morphChildren(parent, fresh);
+  const heir = around.find((element) => element.isConnected && element.matches("button, [tabindex]"));
+  if (heir !== document.activeElement) heir?.focus({ preventScroll: true });
+}
+
+function morphChildren(parent, fresh) {
+  const kind = (node) => `${node.nodeName} ${node.dataset?.key}`;
+  const unused = [...parent.childNodes];
+  const kept = fresh.map((node) => {
+    const index = unused.findIndex((old) => kind(old) === kind(node));
+    return index < 0 ? node : morph(unused.splice(index, 1)[0], node);
   });
-  while (parent.children.length > items.length) parent.lastElementChild.remove();
+  for (const old of unused) old.remove();
+  kept.forEach((node, index) => {
+    if (parent.childNodes[index] !== node) parent.insertBefore(node, parent.childNodes[index] ?? null);
+  });
+}
+
+function morph(old, fresh) {
+  if (old instanceof Text) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return old;
+  }
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "style") old.style.width = fresh.style.width; // The policy forbids the attribute.
+    else if (value === null) old.removeAttribute(name);
+    else if (value !== old.getAttribute(name)) old.setAttribute(name, value);
+  }
+  old.onclick = fresh.onclick;
+  morphChildren(old, [...fresh.childNodes]);
+  return old;
+}
+
+const SHORT = 220;
+
+// A long text is cut, with a button for the rest. `key` tells it from the model's other texts.
+export function long(text, model, key, actions) {
+  if (text.length <= SHORT) return el("span", "text", text);
+  const open = actions.isOpen(model, key);
+  const properties = { className: "link toggle", ariaExpanded: String(open) };
+  const toggle = el("button", properties, open ? "Show less" : "Show all");
+  toggle.onclick = () => actions.open(open ? "" : model, key);
+  return el("span", "text", open ? `${text} ` : `${text.slice(0, SHORT)}… `, toggle);
 }
 
 export function wide(element, share) {
@@ -48,5 +87,8 @@ export function size(bytes) {
   return `${bytes} B`;
 }
 
+export const latency = (seconds) =>
+  seconds < 1 ? `${+(seconds * 1000).toPrecision(3)} ms` : `${+seconds.toPrecision(3)} s`;
+
 // In UTC, like the times within reasons.
-export const clock = (date) => date.toISOString().slice(11, 19);
+export const moment = (date) => `${date.toISOString().slice(0, 19).replace("T", " ")} UTC`;

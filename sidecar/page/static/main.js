@@ -2,35 +2,49 @@
 
 import { Refusal, call, callAsking } from "./api.js";
 import { drawDecision, drawDrain, drawRollout } from "./changes.js";
-import { byId, clock, counted, el, fill, number, say } from "./dom.js";
+import { byId, counted, el, fill, moment, number, say } from "./dom.js";
 import { drawFilter, drawModel } from "./models.js";
 import { drawNode } from "./nodes.js";
 
 const EVERY_MS = 1000;
 const OUTCOME_MS = 8000;
+const DOUBLE_CLICK_MS = 600;
+const AT_FIRST = { models: "", state: "", model_page: 0, nodes: "", node_page: 0, whole: "" };
 
-const query = { models: "", state: "", model_page: 0, nodes: "", node_page: 0 };
-let timer, outcomeTimer, lastSeen;
+const query = { ...AT_FIRST, ...Object.fromEntries(new URLSearchParams(location.search)) };
+let timer, outcomeTimer, lastSeen, openText;
+let retrying = false, clickedAt = -Infinity;
 let polling = false, askedSince = false, offeredToUnlock = false;
 
 const actions = {
   ask(changes) {
     Object.assign(query, changes);
+    const asked = Object.keys(AT_FIRST).filter((name) => query[name] && name !== "whole");
+    const search = new URLSearchParams(asked.map((name) => [name, query[name]]));
+    history.replaceState(null, "", asked.length ? `?${search}` : location.pathname);
     poll();
+  },
+  isOpen: (model, text) => query.whole === model && openText === text,
+  open(model, text) {
+    openText = text;
+    actions.ask({ whole: model });
   },
   find(model) {
     byId("model-search").value = model;
     byId("model-search").scrollIntoView({ block: "nearest" });
     actions.ask({ models: model, state: "", model_page: 0 });
   },
-  async retry(model, button) {
-    button.disabled = true;
+  async retry(model, click) {
+    // A retried model leaves its place, so a second click may land on another's button.
+    const again = click.detail > 1 || click.timeStamp < clickedAt + DOUBLE_CLICK_MS;
+    if (retrying || again) return;
+    [retrying, clickedAt] = [true, click.timeStamp];
     try {
-      tell((await callAsking("Enter the admin token.", "POST", "retry", { model })).message);
+      tell((await callAsking("Enter the admin token, or the owner's.", "POST", "retry", { model })).message);
     } catch (error) {
       tell(`Cannot retry ${model}: ${error.message}`);
     }
-    button.disabled = false;
+    retrying = false;
     poll();
   },
 };
@@ -62,17 +76,16 @@ async function unlock() {
 }
 
 function draw(state) {
-  const { models, nodes, drains, rollouts, decisions, planner } = state;
+  const { models, nodes, drains, rollouts, decisions, planner, problems, warning } = state;
   const counts = Object.entries(state.states);
   const total = counts.reduce((sum, [, count]) => sum + count, 0);
-  const troubled = state.states.failed + state.states.blocked + state.states.retrying;
   lastSeen = new Date();
-  document.title = troubled ? `(${number(troubled)}) triton-mesh` : "triton-mesh";
-  drawPulse(state.warning ? "degraded" : "live", state.warning, false);
+  const wrong = problems.map((text) => `${text[0].toUpperCase()}${text.slice(1)}.`);
+  if (warning) wrong.unshift(warning);
+  drawPulse(problems.length ? "trouble" : warning ? "degraded" : "live", wrong.join(" "), false);
   say(byId("summary"), [
     counted(state.node_count, "node"),
     counted(total, "model"),
-    troubled && `${number(troubled)} in trouble`,
     drains.unfinished && `${number(drains.unfinished)} draining`,
     rollouts.total && `${number(rollouts.total)} rolling out`,
   ].filter(Boolean).join(" · "));
@@ -91,8 +104,8 @@ function draw(state) {
 
 // A string among the items is a note.
 function list(id, items, drawItem) {
-  fill(byId(id), items, (item) =>
-    typeof item === "string" ? el("p", "note", item) : drawItem(item, actions));
+  fill(byId(id), items.map((item) =>
+    typeof item === "string" ? el("p", "note", item) : drawItem(item, actions)));
 }
 
 function withRest({ total, rows }, noun) {
@@ -106,28 +119,30 @@ function drawPages(noun, { total, page, size }) {
   nav.hidden = total > 0 && total <= size;
   say(range, total ? `${number(page * size + 1)}–${number(end)} of ${number(total)}` : `No ${noun}s.`);
   previous.hidden = next.hidden = !total;
-  previous.disabled = page === 0;
-  next.disabled = end === total;
-  previous.onclick = () => actions.ask({ [`${noun}_page`]: page - 1 });
-  next.onclick = () => actions.ask({ [`${noun}_page`]: page + 1 });
+  for (const [button, step, atEnd] of [[previous, -1, page === 0], [next, 1, end === total]]) {
+    button.ariaDisabled = String(atEnd); // A disabled one would lose the focus.
+    button.onclick = () => atEnd || actions.ask({ [`${noun}_page`]: page + step });
+  }
 }
 
 function drawFailure(error) {
   let cause = error instanceof Refusal ? `${error.message}.` : "This node does not answer.";
   if (error.wantsToken) cause = "Reading this mesh needs a token.";
-  const age = lastSeen ? ` Below is how things stood at ${clock(lastSeen)} UTC.` : "";
+  const age = lastSeen ? ` Below is how things stood at ${moment(lastSeen)}.` : "";
   drawPulse(error.wantsToken ? "locked" : "offline", cause + age, error.wantsToken);
   if (error.wantsToken && !offeredToUnlock) unlock();
 }
 
 function drawPulse(pulse, warning, locked) {
   document.body.dataset.pulse = pulse;
+  document.title = warning ? `⚠ ${warning} · triton-mesh` : "triton-mesh";
   say(byId("pulse"), pulse);
   say(byId("warning"), warning);
   byId("unlock").hidden = !locked;
 }
 
 for (const noun of ["model", "node"]) {
+  byId(`${noun}-search`).value = query[`${noun}s`];
   byId(`${noun}-search`).oninput = ({ target }) =>
     actions.ask({ [`${noun}s`]: target.value.slice(0, 300), [`${noun}_page`]: 0 });
   byId(`${noun}-pages`).append(el("span", ""), el("button", "", "Previous"), el("button", "", "Next"));

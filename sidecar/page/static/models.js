@@ -1,22 +1,40 @@
 // The list of models, and the filters above it.
 
-import { badge, el, number } from "./dom.js";
+import { badge, el, keyed, latency, long, number } from "./dom.js";
+
+export const LOOKS = { leaving: "to be replaced", lapsed: "node lost" };
 
 export function drawModel(model, actions) {
+  const { name, revisions } = model;
   const unnamed = model.copy_count - model.copies.length;
-  const retry = el("button", { className: "retry", ariaLabel: `Retry ${model.name}` }, "Retry");
-  retry.onclick = () => actions.retry(model.name, retry);
-  const row = el("tr", "",
+  const retry = el("button", { className: "retry", ariaLabel: `Retry ${name}` }, "Retry");
+  retry.onclick = (click) => actions.retry(name, click);
+  const row = el("tr", { tabIndex: -1 },
+    el("td", "", el("strong", "", name)),
+    el("td", "", badge(model.shown_as)),
+    el("td", "", ...revisions.map(drawRevision)),
     el("td", "",
-      el("strong", { title: model.revision && `revision ${model.revision}` }, model.name)),
-    el("td", "", badge(model.state)),
+      ...model.copies.map((copy) => drawCopy(copy, revisions.length > 1)),
+      unnamed > 0 && el("div", "more", `and ${number(unnamed)} more`)),
     el("td", "",
-      ...model.copies.map(({ node, look }) =>
-        el("span", { className: `copy ${look}`, title: `${node}: ${look}` }, node)),
-      unnamed > 0 && el("span", "more", `+${number(unnamed)}`)),
-    el("td", "", el("div", "reason", el("span", "", model.reason), model.can_retry && retry)));
-  row.dataset.model = model.name;
-  return row;
+      el("div", "reason", long(model.reason, name, "row", actions), model.can_retry && retry)));
+  row.dataset.model = name;
+  return keyed(name, row);
+}
+
+export function drawRevision({ id, role, requests, errors, p95_s }) {
+  const percent = +((100 * errors) / requests).toPrecision(3);
+  return el("div", "revision",
+    el("code", "", id), ` ${role}`,
+    requests > 0 && el("div", { className: "figures", title: "In the last five minutes" },
+      `${number(requests)} calls · `,
+      el("span", errors ? "over" : "", `${percent}% errors`),
+      ` · p95 ${latency(p95_s)}`));
+}
+
+function drawCopy({ node, look, role }, inRollout) {
+  return el("div", `copy ${look}`, `${node} `,
+    el("span", "more", LOOKS[look] ?? look, inRollout && role !== "serving" && `, ${role}`));
 }
 
 export function drawFilter({ state, count, chosen }, actions) {
@@ -25,5 +43,5 @@ export function drawFilter({ state, count, chosen }, actions) {
     ariaPressed: String(chosen),
     onclick: () => actions.ask({ state: chosen ? "" : state, model_page: 0 }),
   };
-  return el("button", properties, el("b", "", number(count)), ` ${state}`);
+  return keyed(state, el("button", properties, el("b", "", number(count)), ` ${state}`));
 }

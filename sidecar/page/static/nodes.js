@@ -1,21 +1,24 @@
 // A node, with its memory as bars of copies.
 
-import { badge, counted, el, number, size, wide } from "./dom.js";
+import { badge, counted, el, keyed, number, size, wide } from "./dom.js";
+import { LOOKS } from "./models.js";
 
 const NAMED_FROM = 0.1; // The share of a bar that has room for a name.
 
 export function drawNode(node, actions) {
   const title = [node.id, node.address, ...node.labels].join("\n");
   const facts = [counted(node.copy_count, "copy", "copies"), node.planner && "planner"];
-  return el("div", "node",
+  return keyed(node.id, el("div", "node",
     el("div", "",
       el("strong", { title }, node.id),
       el("div", "facts",
-        node.triton_up ? badge(node.phase) : el("span", "badge failed", "Triton is down"),
+        node.triton_up || node.phase === "lapsed"
+          ? badge(node.phase)
+          : el("span", "badge failed", "Triton is down"),
         node.needs_restart &&
           el("span", { className: "badge failed", title: node.needs_restart }, "needs a restart"),
         facts.filter(Boolean).join(" · "))),
-    el("div", "bars", ...node.bars.flatMap((bar) => drawBar(bar, actions))));
+    el("div", "bars", ...node.bars.flatMap((bar) => drawBar(bar, actions)))));
 }
 
 function drawBar(bar, actions) {
@@ -34,9 +37,10 @@ function drawSegment({ model, count, bytes, look, basis }, whole, actions) {
   const name = model ?? `${number(count)} more`;
   const properties = {
     className: `segment ${look}`,
-    title: `${name}: ${[size(bytes), basis].filter(Boolean).join(" ")}, ${look}`,
+    title: `${name}: ${[size(bytes), basis].filter(Boolean).join(" ")}, ${LOOKS[look] ?? look}`,
     onclick: model ? () => actions.find(model) : null,
   };
-  const label = basis === "guessed" ? `${name} (guess)` : name;
+  const notes = [look !== "ready" && (LOOKS[look] ?? look), basis === "guessed" && "guess"];
+  const label = notes.some(Boolean) ? `${name} (${notes.filter(Boolean).join(", ")})` : name;
   return wide(el("div", properties, bytes / whole >= NAMED_FROM && label), bytes / whole);
 }

@@ -6,88 +6,17 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 
 import pytest
-from aiohttp import ClientSession, TCPConnector, web
-from aiohttp.test_utils import TestServer as Server
 
-from mesh.fleet import Key, Kind, key_of
-from mesh.spec import Recipe, Spec
+from mesh.fleet import Key, Kind
+from mesh.spec import Recipe
 from mesh.state import (
-    Assignment,
-    Copy,
-    CopyState,
-    Event,
     Intent,
     Memory,
-    ModelState,
-    Node,
     Phase,
     Revision,
-    Status,
 )
-from sidecar import page
 from sidecar.calls.rights import Rights
-from sidecar.records.events import Events
-from sidecar.records.view import Election, View
-from tests.support.browser import Browser
-from tests.support.harness import needing
-
-GIB = 2**30
-FROM_THE_PAGE = {"X-Triton-Mesh-Page": "1", "Sec-Fetch-Site": "same-origin"}
-
-
-class Site:
-    """The page's routes over records that a test puts in. It stands in for `Specs` too."""
-
-    def __init__(self, rights):
-        self.view = View()
-        self.view.synced = self.view.current = True
-        self.view.election = Election("a", 1, 1)
-        self.retried = []
-        app = web.Application()
-        app.add_routes(page.routes(self.view, Events(self.view), self, rights))
-        self.server = Server(app, host="127.0.0.1")
-
-    async def retry(self, model):
-        self.retried.append(model)
-        return f"{model} will be tried again"
-
-    def put(self, *records):
-        self.view.apply([(key_of(record), record) for record in records], 0)
-
-    def node(self, name, gpus=(), **fields):
-        self.put(Node(name, f"{name}:8033", Memory(200 * GIB, gpus), **fields))
-
-    def model(self, name, state="ready", on=None, size=None, **fields):
-        """`on` maps each node to the planner's intent, or to None for a copy that still loads."""
-        on, size = on or {}, size or Memory(GIB)
-        orders = tuple(
-            Assignment(node, "r1", 1, intent=intent or Intent.KEEP, ready_at=bool(intent))
-            for node, intent in on.items()
-        )
-        self.put(
-            Spec(name, Recipe(name)),
-            Status(name, generation=1, state=ModelState(state), assignments=orders, **fields),
-            *(
-                Copy(name, "r1", node, CopyState("ready" if intent else "loading"), reserved=size)
-                for node, intent in on.items()
-            ),
-        )
-
-    async def ask(self, method, path, headers=None, source="127.0.0.1", **query):
-        async with ClientSession(connector=TCPConnector(local_addr=(source, 0))) as client:
-            url = self.server.make_url(path)
-            async with client.request(method, url, headers=headers, params=query) as reply:
-                await reply.read()
-                return reply
-
-    async def state(self, **query):
-        return await (await self.ask("GET", "/page/state", **query)).json()
-
-    async def names(self, **query):
-        return [row["name"] for row in (await self.state(**query))["models"]["rows"]]
-
-    async def press_retry(self, headers, model="m", **options):
-        return (await self.ask("POST", "/page/retry", headers, model=model, **options)).status
+from tests.support.page_site import FROM_THE_PAGE, GIB, Site
 
 
 @pytest.fixture
@@ -261,32 +190,3 @@ async def test_retry_from_another_address_needs_a_token_and_then_loopback_counts
     assert without.retried == guarded.retried == []
     headers = FROM_THE_PAGE | {"Authorization": "Bearer a", "Host": "mesh.test"}
     assert await guarded.press_retry(headers, source="127.0.0.2") == 200
-
-
-async def test_a_browser_asks_for_tokens_keeps_none_and_shows_markup_as_text(serve, tmp_path):
-    site = await serve(admin_token="admin", inference_token="reader")
-    markup = "<img src=x><b>bold</b>"
-    site.model("m", "failed", reason=markup, events=(Event(1, "m", "fail", markup),))
-
-    def visit():
-        with needing(Browser, tmp_path / "browser") as browser:
-
-            def answer(question, token):
-                browser.await_text("#token-label", question)
-                browser.type("#token", token)
-                browser.click("#token-submit")
-
-            browser.open(site.server.port)
-            answer("inference or admin token", "reader")
-            browser.await_text("#models", markup)
-            assert markup in browser.text("#decisions")
-            browser.click(".retry")
-            answer("Enter the admin token", "wrong")
-            answer("That token was refused", "admin")
-            browser.await_text("#outcome", "m will be tried again")
-            kept = "localStorage.length + sessionStorage.length + document.cookie + location.search"
-            assert browser.evaluate(kept) == "0"
-            assert browser.complaints == []
-
-    await asyncio.to_thread(visit)
-    assert site.retried == ["m"]

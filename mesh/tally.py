@@ -1,0 +1,90 @@
+"""Counts a copy's requests by how long they took, finely enough to compare two revisions."""
+
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import add, sub
+
+from mesh.spec import RolloutLimits
+from mesh.state import Outcomes
+
+MARK_EVERY_S = 30.0
+RECENT_S = 300.0
+_STEPS = (1, 1.1, 1.25, 1.4, 1.6, 1.8, 2, 2.25, 2.5, 2.8, 3.2, 3.6, 4, 4.5, 5, 5.6, 6.3, 7, 8, 9)
+# From 0.1 ms to 1,000 s. Nodes exchange counts by their place here, so these may not change.
+BOUNDS_S = (*(round(step * 10.0**power, 6) for power in range(-4, 3) for step in _STEPS), 1000.0)
+
+
+@dataclass(slots=True)
+class Tally:
+    errors: int = 0
+    total_s: float = 0.0
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        counts = list(map(add, self.counts, other.counts))
+        return Tally(self.errors + other.errors, self.total_s + other.total_s, counts)
+
+    def __sub__(self, other: "Tally") -> "Tally":
+        counts = list(map(sub, self.counts, other.counts))
+        return Tally(self.errors - other.errors, self.total_s - other.total_s, counts)
+
+    @property
+    def requests(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def mean_s(self) -> float:
+        return self.total_s / max(self.requests, 1)
+
+    def note(self, elapsed_s: float, failed: bool) -> None:
+        self.counts[bisect_left(BOUNDS_S, elapsed_s)] += 1
+        self.total_s += elapsed_s
+        self.errors += failed
+
+    def within(self, bounds_s: Iterable[float]) -> list[int]:
+        """How many took no longer than each of these, which are among `BOUNDS_S`."""
+        running = list(accumulate(self.counts))
+        return [running[BOUNDS_S.index(bound_s)] for bound_s in bounds_s]
+
+    def slower_than(self, limit_s: float) -> int:
+        """Those that surely were. A bucket that spans the limit is left out."""
+        return sum(self.counts[bisect_left(BOUNDS_S, limit_s) + 1 :])
+
+    def quantile_s(self, share: float) -> float:
+        running = list(accumulate(self.counts))
+        if not running[-1]:
+            return 0.0
+        rank = share * running[-1]
+        place = min(bisect_right(running, rank), running.index(running[-1]))
+        if place == len(BOUNDS_S):
+            return BOUNDS_S[-1]
+        low_s = BOUNDS_S[place - 1] if place else 0.0
+        inside = 1 - (running[place] - rank) / self.counts[place]
+        return low_s + inside * (BOUNDS_S[place] - low_s)
+
+
+class History:
+    """A copy's `total`, with marks from which its recent part follows."""
+
+    def __init__(self) -> None:
+        self.total = Tally()
+        self._marks = deque([Tally()], maxlen=round(RECENT_S / MARK_EVERY_S) + 1)
+
+    def mark(self) -> None:
+        """Call it every `MARK_EVERY_S`."""
+        last = self._marks[-1]
+        self._marks.append(last if last.total_s == self.total.total_s else self.total + Tally())
+
+    def recent(self) -> Tally:
+        return self.total - self._marks[0]
+
+    def outcomes(self, revision: str, ticket: int, limits: RolloutLimits) -> Outcomes:
+        """The recent ones, or all if those are too few to judge by."""
+        tally = self.recent()
+        if tally.requests < limits.min_requests:
+            tally = self.total
+        slow = tally.slower_than(limits.latency_s) if limits.latency_s else 0
+        return Outcomes(revision, ticket, tally.requests, tally.errors, slow)

@@ -1,0 +1,56 @@
+"""How a command that changes models reports: line by line, or as one JSON document at its end."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import typer
+
+from sidecar.cli.common import connected, print_json, say
+from triton_mesh import Change, Mesh, MeshError, ModelStatus
+
+
+@dataclass
+class Outcome:
+    mesh: Mesh
+    as_json: bool = False
+    changes: list[Change] = field(default_factory=list)
+    messages: list[str] = field(default_factory=list)
+    models: list[ModelStatus] = field(default_factory=list)
+    errors: list[MeshError] = field(default_factory=list)
+
+    def say(self, text: str) -> None:
+        say(text, err=self.as_json)
+
+    @contextmanager
+    def noting_error(self) -> Iterator[None]:
+        try:
+            yield
+        except MeshError as error:
+            self.errors.append(error)
+            self.models += error.models
+
+    def wait(self, models: Sequence[str], timeout_s: float | None, retries: bool = True) -> None:
+        started = time.monotonic()
+
+        def show(status: ModelStatus) -> None:
+            self.say(f"{time.monotonic() - started:5.1f}s  {status.summary}")
+
+        self.models += self.mesh.wait(*models, timeout=timeout_s, retries=retries, on_change=show)
+
+
+@contextmanager
+def reported(server: str, as_json: bool) -> Iterator[Outcome]:
+    with connected(server) as mesh:
+        outcome = Outcome(mesh, as_json)
+        with outcome.noting_error():
+            yield outcome
+    for error in outcome.errors:
+        say(error.message, err=True)
+    if as_json:
+        errors = [{"code": error.code, "message": error.message} for error in outcome.errors]
+        document = {"changes": outcome.changes, "messages": outcome.messages}
+        print_json({"ok": not errors, **document, "models": outcome.models, "errors": errors})
+    if outcome.errors:
+        raise typer.Exit(1)

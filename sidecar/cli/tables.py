@@ -1,0 +1,96 @@
+"""Models, copies, revisions and nodes as rows."""
+
+from collections.abc import Iterable, Sequence
+
+from mesh import humanize
+from triton_mesh import CopyStatus, Event, ModelStatus, NodeStatus, RevisionStatus
+
+Row = tuple[str, ...]
+MODEL_COLUMNS = ("MODEL", "STATE", "COPIES", "REVISION", "NODES", "REASON")
+WIDE_COLUMNS = (*MODEL_COLUMNS[:-1], "OWNER", "REQUESTS", "ERRORS", "P95", "REASON")
+
+
+def model(status: ModelStatus) -> Row:
+    ready = [copy.node for copy in status.copies if copy.state == "ready"]
+    revisions = dict.fromkeys(filter(None, (status.serving_revision, status.target_revision)))
+    return (
+        status.name,
+        status.state,
+        f"{len(ready)}/{status.wanted_copies}",
+        "->".join(revisions) or "-",
+        ",".join(dict.fromkeys(ready)) or "-",
+        status.reason,
+    )
+
+
+def wide_model(status: ModelStatus) -> Row:
+    """During a rollout each figure is the old revision's, and then the new one's."""
+    figures = [_figures(revision) for revision in status.revisions] or [("-",) * 6]
+    requests, errors, _, _, p95, _ = ("->".join(each) for each in zip(*figures, strict=True))
+    return *model(status)[:-1], status.owner or "-", requests, errors, p95, status.reason
+
+
+def copies(found: Iterable[CopyStatus]) -> list[Row]:
+    return [("NODE", "REVISION", "STATE", "MEMORY", "GPUS"), *map(_copy, found)]
+
+
+def revisions(found: Iterable[RevisionStatus]) -> list[Row]:
+    header = ("REVISION", "ROLE", "COPIES", "REQUESTS", "ERRORS", "MEAN", "P50", "P95", "P99")
+    rows = [(r.id, r.role, str(r.ready_copies), *_figures(r), r.source) for r in found]
+    return [(*header, "SOURCE"), *rows]
+
+
+def events(found: Iterable[Event]) -> list[Row]:
+    rows = ((humanize.moment(e.at), e.model, e.act, e.reason) for e in found)
+    return [("TIME", "MODEL", "ACT", "REASON"), *rows]
+
+
+def nodes(found: Iterable[NodeStatus]) -> list[Row]:
+    header = ("NODE", "ADDRESS", "PHASE", "COPIES", "MEMORY", "GPUS", "LABELS", "NOTES")
+    return [header, *map(_node, found)]
+
+
+def _figures(revision: RevisionStatus) -> Row:
+    if not revision.requests:
+        return "0", *("-",) * 5
+    times_s = revision.mean_s, revision.p50_s, revision.p95_s, revision.p99_s
+    times = (humanize.latency(time_s).replace(" ", "") for time_s in times_s)
+    return str(revision.requests), f"{revision.error_percent:.3g}%", *times
+
+
+def _copy(copy: CopyStatus) -> tuple[str, ...]:
+    state = f"{copy.state}, leaving" if copy.leaving and copy.state == "ready" else copy.state
+    memory = f"{humanize.size(copy.reserved_bytes)} {copy.memory_basis}"
+    gpus = f"{_on_gpus(copy.reserved_gpu_bytes)} {copy.gpu_memory_basis}"
+    return copy.node, copy.revision, state, memory.strip(), gpus.strip() or "-"
+
+
+def _on_gpus(sizes: Sequence[int]) -> str:
+    return ", ".join(f"{humanize.size(size)} on GPU {i}" for i, size in enumerate(sizes) if size)
+
+
+def _node(node: NodeStatus) -> tuple[str, ...]:
+    reserved = [*node.reserved_gpu_bytes, *[0] * len(node.capacity_gpu_bytes)]
+    gpus = map(_of, reserved, node.capacity_gpu_bytes)
+    notes = ["planner"] * node.planner + ["Triton is down"] * (not node.triton_up)
+    notes += [f"needs a restart: {node.needs_restart}"] * bool(node.needs_restart)
+    notes += ["restarting Triton"] * node.restarting
+    notes += [f"stuck in Triton: {', '.join(node.stuck)}"] * bool(node.stuck)
+    on_host = humanize.size(node.withheld_bytes) if node.withheld_bytes else ""
+    withheld = (on_host, _on_gpus(node.withheld_gpu_bytes))
+    notes += [f"{amount} withheld" for amount in withheld if amount]
+    notes += ["host memory is not measured"] * node.unmeasured
+    return (
+        node.id,
+        node.address,
+        node.phase,
+        str(node.copies),
+        _of(node.reserved_bytes, node.capacity_bytes),
+        ", ".join(gpus) or "-",
+        ",".join(f"{key}={value}" for key, value in sorted(node.labels.items())) or "-",
+        ", ".join(notes),
+    )
+
+
+def _of(used_bytes: int, total_bytes: int) -> str:
+    return f"{humanize.size(used_bytes)} of {humanize.size(total_bytes)}"

@@ -1,0 +1,78 @@
+"""OpenTelemetry spans of inference. Only a sidecar that has a collector imports this."""
+
+from urllib.parse import urlsplit
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import SERVICE_INSTANCE_ID, SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from mesh.traffic.routing import Holder
+from sidecar.calls.call import Call
+from sidecar.calls.envelope import Metadata
+from sidecar.calls.errors import code_of, first_line
+
+_HEADERS = TraceContextTextMapPropagator()
+_FIELDS = _HEADERS.fields
+_EXPORT_S = 2.0  # A collector that is away must not hold up the exit.
+
+
+class Tracing:
+    def __init__(self, endpoint: str, ratio: float, node: str) -> None:
+        """`ratio` of the requests that come with no trace begin one."""
+        if not urlsplit(endpoint).path.strip("/"):
+            endpoint = f"{endpoint.rstrip('/')}/v1/traces"
+        resource = Resource.create({SERVICE_NAME: "triton-mesh", SERVICE_INSTANCE_ID: node})
+        self._provider = TracerProvider(ParentBasedTraceIdRatio(ratio), resource, False)
+        exporter = OTLPSpanExporter(endpoint, timeout=_EXPORT_S)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._tracer = self._provider.get_tracer("triton-mesh")
+
+    def begin(self, call: Call) -> None:
+        headers = {name: str(value) for name, value in call.metadata if name in _FIELDS}
+        if call.hop and not headers:
+            return  # Its entry node has chosen not to trace it.
+        name, parent = "hop" if call.hop else call.method, _HEADERS.extract(headers, Context())
+        span = self._tracer.start_span(name, parent, SpanKind.SERVER)
+        if span.is_recording():
+            call.span = _Span(self._tracer, span)
+            call.metadata = call.span.carried_by(call.metadata)
+
+    def close(self) -> None:
+        """It blocks while the last spans are sent."""
+        self._provider.shutdown()
+
+
+class _Span:
+    def __init__(self, tracer: trace.Tracer, span: trace.Span) -> None:
+        self._tracer, self._span = tracer, span
+        self._context = trace.set_span_in_context(span, Context())
+
+    @property
+    def trace_id(self) -> str:
+        return trace.format_trace_id(self._span.get_span_context().trace_id)
+
+    def child(self, name: str, holder: Holder | None = None) -> "_Span":
+        kind = SpanKind.CLIENT if holder else SpanKind.INTERNAL
+        span = self._tracer.start_span(name, self._context, kind)
+        if holder:
+            span.set_attribute("triton_mesh.node", holder.node)
+            span.set_attribute("triton_mesh.revision", holder.revision)
+        return _Span(self._tracer, span)
+
+    def carried_by(self, metadata: Metadata) -> Metadata:
+        headers: dict[str, str] = {}
+        _HEADERS.inject(headers, self._context)
+        return (*(pair for pair in metadata if pair[0] not in _FIELDS), *headers.items())
+
+    def end(self, call: Call, error: BaseException | None = None) -> None:
+        self._span.set_attribute("triton_mesh.model", call.known_model)
+        self._span.set_attribute("triton_mesh.code", code_of(error, call.deadline))
+        if error:
+            self._span.set_status(StatusCode.ERROR, first_line(error))
+        self._span.end()

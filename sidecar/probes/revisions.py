@@ -1,0 +1,42 @@
+"""The requests of each copy on this node, as metrics."""
+
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from mesh.fleet import Fleet
+from sidecar.node.local_copy import LocalCopy
+
+_COPIES_LABELLED = 150
+_BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 25, 100, 250, 1000)
+
+
+def most_telling_first(fleet: Fleet, copies: Sequence[LocalCopy]) -> list[LocalCopy]:
+    """Those in a rollout, and then those that have worked most."""
+
+    def order(local: LocalCopy) -> tuple[bool, float]:
+        status = fleet.statuses.get(local.copy.model)
+        return not (status and status.serving), -local.history.total.total_s
+
+    return sorted((local for local in copies if local.copy.served), key=order)
+
+
+def families(copies: Sequence[LocalCopy]) -> Iterator[Metric]:
+    labels = ["model", "revision"]
+    requests = CounterMetricFamily(
+        "triton_mesh_revision_requests", "Run by copies on this node.", labels=[*labels, "outcome"]
+    )
+    latency = HistogramMetricFamily(
+        "triton_mesh_revision_request_seconds", "Their time in Triton.", labels=labels
+    )
+    bounds = [*(str(float(bound_s)) for bound_s in _BOUNDS_S), "+Inf"]
+    for local in copies[:_COPIES_LABELLED]:
+        names, tally = [local.copy.model, local.copy.revision], local.history.total
+        requests.add_metric([*names, "ok"], tally.requests - tally.errors)
+        requests.add_metric([*names, "error"], tally.errors)
+        counts = [*tally.within(_BOUNDS_S), tally.requests]
+        latency.add_metric(names, list(zip(bounds, counts, strict=True)), tally.total_s)
+    yield from (requests, latency)
+    about, left_out = "Copies that have no series of their own.", len(copies[_COPIES_LABELLED:])
+    yield GaugeMetricFamily("triton_mesh_unlabelled_copies", about, left_out)

@@ -1,0 +1,61 @@
+"""Triton's own metrics, under the names that clients know.
+
+Lines are rewritten as text. A parser would take a second over those of a thousand models.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import count
+
+from sidecar.base.concurrency import in_slices
+from sidecar.node.local_copy import LocalCopy
+
+_SERIES_OF_MODELS, _OTHER_SERIES = 2500, 500
+_MODEL = re.compile(r'(?<=[{,])model="([^"]*)"')
+_ADDED = re.compile(r'(?<=[{,])(?=(revision|step)=")')
+_OURS = re.compile(r"(# \w+ )?(triton_mesh_|process_|python_gc_|python_info)")  # Given already.
+_UNSAFE = re.compile(r'["\\\n]')
+
+
+async def renamed(exposition: str, copies: Sequence[LocalCopy]) -> str:
+    """The series of as many of the `copies` as fit, in that order, and those of no model."""
+    labels, lines = _labels(copies), exposition.splitlines()
+    names = await in_slices(lines, _model_in)
+    counts, room = Counter(names), _SERIES_OF_MODELS
+    for name in list(labels):
+        if counts[name] > room:
+            del labels[name]
+        else:
+            room -= counts[name]
+    others = count()
+
+    def passed_on(entry: tuple[str, str | None]) -> str:
+        line, name = entry
+        if not line or _OURS.match(line):
+            return ""
+        if name is None:
+            return f"{line}\n" if line.startswith("#") or next(others) < _OTHER_SERIES else ""
+        if name not in labels:
+            return ""
+        return _MODEL.sub(labels[name], _ADDED.sub("exported_", line), count=1) + "\n"
+
+    return "".join(await in_slices(zip(lines, names, strict=True), passed_on))
+
+
+def _model_in(line: str) -> str | None:
+    match = None if line.startswith("#") else _MODEL.search(line)
+    return match[1] if match else None
+
+
+def _labels(copies: Sequence[LocalCopy]) -> dict[str, str]:
+    """By Triton's name. A part that copies share goes by the one that it is the whole of."""
+    labels: dict[str, str] = {}
+    for local in copies:
+        own = f'model="{local.copy.model}",revision="{local.copy.revision}"'
+        (_, main), *others = local.hold.names.items()
+        labels[main] = own
+        for part, name in others:
+            step = _UNSAFE.sub("_", part)
+            labels.setdefault(name, f'{own},step="{step}"')
+    return labels

@@ -1,0 +1,36 @@
+"""What Triton and its models have printed, where that has gone to a file."""
+
+import os
+import re
+from pathlib import Path
+
+_TAIL_BYTES = 512 * 1024
+_SEARCHED = 2000
+# Triton's own lines begin with a level, a time, a process and a place in its source.
+_OWN = re.compile(r"(?:([IWE])\d{4} [\d:.]+|\d{4}-\d\d-\d\dT[\d:]+Z ([IWE])) \d+ (\S+):\d+\] ")
+_COPY = re.compile(r"(?<![\w.-])([\w.-]+?)__[0-9a-f]{8}")
+_TABLE = ("+-", "| ")  # It prints its settings and its models so.
+
+
+def tail(path: Path) -> list[str]:
+    """It blocks, and may raise `OSError`."""
+    if not path.is_file():
+        raise OSError("to read a pipe would take lines from whoever it leads to")
+    with path.open("rb") as file:
+        start = file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+        lines = file.read(_TAIL_BYTES).decode(errors="replace").splitlines()
+    return lines[1:] if start else lines
+
+
+def of_models(line: str, only: str = "") -> str:
+    """The line, if a model has printed or logged it, or it is Triton's complaint about one.
+
+    Nothing says which model has printed a line, so `only` leaves out just those that name another.
+    """
+    named, own = _COPY.findall(line[:_SEARCHED]), _OWN.match(line)
+    if not line.strip() or line.startswith(_TABLE) or (only and named and only not in named):
+        return ""
+    if not own or own[3].endswith(".py"):
+        return line
+    complains = "Error: " in line or "I" not in own.groups()[:2]
+    return line.replace("\\n", "\n").rstrip() if named and complains else ""

@@ -1,0 +1,264 @@
+"""The status page in Chromium, over made-up records. Screenshots land in the test's folder."""
+
+import asyncio
+import re
+from contextlib import ExitStack
+from dataclasses import replace
+from threading import Thread
+
+import pytest
+from playwright.sync_api import expect
+
+from mesh.fleet import Key, Kind
+from mesh.spec import Recipe, Spec
+from mesh.state import (
+    Assignment,
+    Copy,
+    CopyState,
+    Event,
+    Intent,
+    Memory,
+    ModelState,
+    Phase,
+    Revision,
+    Status,
+)
+from mesh.tally import Tally
+from sidecar.calls.rights import Rights
+from tests.support import browser
+from tests.support.page_site import GIB, Site
+
+OLD, NEW = (Revision(id_, Recipe(id_), "", ()) for id_ in ("0ld0ld00", "ca7a2100"))
+CAUSE = "RuntimeError: " + "the weights are corrupt, " * 120 + "at the very end"
+
+
+@pytest.fixture
+def visit():
+    """`visit(arrange)` gives a site and a tab. `site.do` runs a change on the site's own loop."""
+    loop = asyncio.new_event_loop()
+    Thread(target=loop.run_forever, daemon=True).start()
+
+    def run(coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+    async def called(change, *arguments, **fields):
+        return change(*arguments, **fields)
+
+    with ExitStack() as stack:
+        stack.callback(loop.call_soon_threadsafe, loop.stop)
+
+        def visit(arrange, viewport=browser.WIDE, **tokens):
+            site = run(called(Site, Rights(**tokens)))
+            site.do = lambda *arguments, **fields: run(called(*arguments, **fields))
+            site.node("a")
+            arrange(site)
+            run(site.server.start_server())
+            stack.callback(lambda: run(site.server.close()))
+            return site, stack.enter_context(browser.opened(site.server.port, viewport))
+
+        yield visit
+
+
+def canary(site, name, state="updating", reason="", loaded=True):
+    revisions = {"a": OLD.id, "b": NEW.id} if loaded else {"a": OLD.id}
+    orders = tuple(Assignment(node, id_, 1, ready_at=1) for node, id_ in revisions.items())
+    status = Status(name, "", 1, ModelState(state), reason, serving=OLD, target=NEW, wanted=2)
+    site.node("b")
+    site.put(
+        Spec(name, Recipe(name), canary_percent=10),
+        replace(status, assignments=orders, target_percent=10 * loaded),
+        *(
+            Copy(name, id_, node, CopyState.READY, 1, served=True)
+            for node, id_ in revisions.items()
+        ),
+    )
+    for revision, elapsed_s, errors in ((OLD, 0.004, 0), (NEW, 0.054, 30))[: 1 + loaded]:
+        site.figures[name, revision.id] = tally = Tally()
+        for number in range(100):
+            tally.note(elapsed_s, number < errors)
+
+
+def a_large_fleet(site):
+    for number in range(50):
+        site.node(f"gpu-{number:02}", gpus=(80 * GIB,) * 4)
+    for number in range(200):
+        size = Memory(
+            (number % 7 + 1) * 4 * GIB, (*[0] * (number // 50), (number % 5 + 1) * 12 * GIB)
+        )
+        site.model(
+            f"tenant-{number:03}",
+            on={f"gpu-{number % 50:02}": Intent.KEEP},
+            size=size,
+            target=replace(NEW, id="r1"),
+            proven=True,
+        )
+    site.node("gpu-07", gpus=(80 * GIB,) * 4, phase=Phase.HANDING_OFF)
+    site.model("fraud", "failed", reason=CAUSE, events=(Event(1.8e9, "fraud", "fail", CAUSE),))
+    canary(site, "ranker")
+
+
+def test_the_header_and_the_title_say_what_is_wrong(visit):
+    site, tab = visit(lambda site: site.node("b"))
+    expect(tab.locator("#pulse")).to_have_text("live")
+    expect(tab).to_have_title("triton-mesh")
+
+    def says(words):
+        expect(tab.locator("header")).to_contain_text(words)
+        expect(tab).to_have_title(re.compile(words))
+        expect(tab.locator("#pulse")).to_have_text("trouble")
+
+    for name in "ab":
+        site.do(site.node, name, triton_up=False)
+    says("Triton is down on a and b")
+    site.do(site.node, "a")
+    site.do(site.view.apply, [(Key(Kind.NODE, node="b"), None)], 0)
+    says("No word from b")
+    site.do(site.node, "b", phase=Phase.DRAINED)
+    site.do(site.model, "m", on={"b": Intent.KEEP})
+    says("A drain has stranded m")
+
+
+def test_a_row_says_which_revision_serves_which_copy_is_the_canary_and_how_each_does(visit):
+    _, tab = visit(lambda site: canary(site, "m"))
+    row = tab.locator("[data-model=m]")
+    expect(row.locator(".revision")).to_have_text(
+        [
+            re.compile(rf"{OLD.id} serving100 calls · 0% errors · p95 3\.\d+ ms"),
+            re.compile(rf"{NEW.id} canary100 calls · 30% errors · p95 5\d\.\d ms"),
+        ]
+    )
+    expect(row.locator(".copy")).to_have_text(["b ready, canary", "a ready"])
+
+
+def test_a_held_canary_says_how_to_finish_and_a_broken_one_that_the_old_revision_serves(visit):
+    def arrange(site):
+        canary(site, "held")
+        canary(site, "broken", "failed", "the weights are corrupt", loaded=False)
+
+    _, tab = visit(arrange)
+    broken, held = (tab.locator(f"#rollouts [data-key={name}]") for name in ("broken", "held"))
+    expect(held).to_contain_text("waits for you. To finish, apply the model without rollout.canary")
+    expect(held).not_to_contain_text("copies ready")
+    expect(broken).to_contain_text(f"The old revision, {OLD.id}, still serves.")
+    expect(tab.locator("#models .badge")).to_have_text(["stalled", "held"])
+
+
+def test_on_a_phone_trouble_comes_first_and_is_readable(visit, tmp_path):
+    _, tab = visit(a_large_fleet, browser.PHONE)
+    cause = tab.locator("[data-model=fraud] .text")
+    expect(cause).to_be_visible()
+    tab.screenshot(path=tmp_path / "phone.png", full_page=True)
+    assert cause.bounding_box()["width"] > 250
+    assert tab.locator("#drains article").bounding_box()["y"] < 300
+    assert cause.bounding_box()["y"] < tab.locator("#nodes").bounding_box()["y"]
+    assert tab.locator("html").evaluate("page => page.scrollWidth") <= browser.PHONE["width"]
+    tab.set_viewport_size(browser.WIDE)
+    expect(tab.locator("#node-pages")).to_contain_text("of 52")
+    tab.screenshot(path=tmp_path / "wide.png", full_page=True)
+
+
+def test_a_double_click_retries_one_model_though_the_rows_move(visit):
+    site, tab = visit(lambda site: [site.model(name, "failed") for name in "mn"])
+    tab.locator("[data-model=m] .retry").hover()
+    tab.mouse.down()
+    tab.mouse.up()
+    expect(tab.locator("#models strong")).to_have_text(["n", "m"])
+    tab.mouse.down(click_count=2)
+    tab.mouse.up(click_count=2)
+    tab.locator("#model-search").fill("m")  # Its answer comes after that of any second retry.
+    expect(tab.locator("#models strong")).to_have_text(["m"])
+    assert site.retried == ["m"]
+
+
+def test_the_focus_stays_through_a_filter_next_and_retry(visit):
+    def arrange(site):
+        for number in range(60):
+            site.model(f"m{number:02}")
+        site.model("zed", "failed")
+
+    site, tab = visit(arrange)
+    ready, next_page = tab.locator(".filter.ready"), tab.locator("#model-pages button").last
+    ready.press("Enter")
+    expect(ready).to_have_attribute("aria-pressed", "true")
+    site.do(site.model, "m60")
+    expect(ready).to_have_text("61 ready")
+    expect(ready).to_be_focused()
+    next_page.press("Enter")
+    expect(tab.locator("#model-pages")).to_contain_text("61 of 61")
+    expect(next_page).to_be_focused()
+    tab.locator(".filter.failed").press("Enter")
+    tab.locator(".filter.failed[aria-pressed=true]").press("Enter")
+    expect(tab.locator("#models tr")).to_have_count(50)
+    tab.locator(".retry").press("Enter")
+    expect(tab.locator("[data-model=zed] .badge")).to_have_text("loading")
+    expect(tab.locator("[data-model=zed]")).to_be_focused()
+
+
+def test_search_puts_the_exact_name_first_finds_nodes_and_revisions_and_survives_a_reload(visit):
+    def arrange(site):
+        for number in range(56):
+            site.model(f"a-bert-{number}", "failed" if number < 32 else "ready")
+        site.model("bert")
+        site.node("node-9")
+        site.model("placed", on={"node-9": Intent.KEEP})
+        canary(site, "rolling")
+
+    _, tab = visit(arrange)
+    for words, first in (("bert", "bert"), ("node-9", "placed"), (NEW.id, "rolling")):
+        tab.locator("#model-search").fill(words)
+        expect(tab.locator("#models strong").first).to_have_text(first)
+    tab.reload()
+    expect(tab.locator("#model-search")).to_have_value(NEW.id)
+    expect(tab.locator("#models strong")).to_have_text(["rolling"])
+
+
+def test_a_drain_does_not_count_the_copies_that_its_node_was_loading(visit):
+    def arrange(site):
+        site.node("a", phase=Phase.HANDING_OFF)
+        site.model("moving", on={"a": Intent.KEEP})
+        site.model("coming", on={"a": Intent.UNLOAD})
+        site.put(Copy("coming", "r1", "a", CopyState.UNLOADING, still_loading=True))
+
+    _, tab = visit(arrange)
+    expect(tab.locator("#drains")).to_contain_text("0 of 1 copy handed off")
+
+
+def test_states_are_in_words_a_long_error_is_whole_on_request_and_times_have_a_date(visit):
+    def arrange(site):
+        events = (Event(1.8e9, "m", "fail", CAUSE),)
+        site.model("m", "failed", on={"a": None}, reason=CAUSE, events=events)
+
+    _, tab = visit(arrange)
+    expect(tab.locator(".copy")).to_have_text("a loading")
+    expect(tab.locator("#decisions time")).to_have_text("2027-01-15 08:00:00 UTC")
+    for place in (tab.locator("#models"), tab.locator("#decisions")):
+        expect(place).to_contain_text("… Show all")
+        place.get_by_role("button", name="Show all").click()
+        expect(place).to_contain_text(CAUSE)
+
+
+def test_it_asks_for_tokens_keeps_none_and_shows_markup_as_text(visit):
+    markup = "<img src=x><b>bold</b>"
+    site, tab = visit(
+        lambda site: site.model(
+            "m", "failed", reason=markup, events=(Event(1, "m", "fail", markup),)
+        ),
+        admin_token="admin",
+        inference_token="reader",
+    )
+
+    def answer(question, token):
+        expect(tab.locator("#token-label")).to_contain_text(question)
+        tab.locator("#token").fill(token)
+        tab.locator("#token-submit").click()
+
+    answer("inference or admin token", "reader")
+    expect(tab.locator("#models")).to_contain_text(markup)
+    expect(tab.locator("#decisions")).to_contain_text(markup)
+    tab.locator(".retry").click()
+    answer("Enter the admin token", "wrong")
+    answer("That token was refused", "admin")
+    expect(tab.locator("#outcome")).to_contain_text("m will be tried again")
+    kept = "() => localStorage.length + sessionStorage.length + document.cookie + location.search"
+    assert tab.evaluate(kept) == "0"
+    assert site.retried == ["m"]

@@ -1,0 +1,231 @@
+"""Every call of the API, written once. `Mesh` runs them without an event loop."""
+
+import os
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+from mesh.spec import Spec
+from mesh.state import Phase
+from sidecar.pb import admin_pb2 as pb
+from sidecar.pb import records_pb2
+from sidecar.records.codec import fill, read
+from triton_mesh import _results as results
+from triton_mesh import _selecting, _specs
+from triton_mesh._errors import ErrorCode, MeshError
+from triton_mesh._results import Change, DrainProgress, Event, ModelStatus, Statuses
+from triton_mesh._specs import Model
+from triton_mesh._transport import Transport
+from triton_mesh._waiting import Progress, Wait
+
+
+class Calls:
+    """With `wait`, a change returns as `wait` does. `timeout` is in seconds, for that wait."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self._call = transport, transport.call
+        self.server = transport.server
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def apply(
+        self,
+        models: Model | Iterable[Model],
+        *,
+        owner: str = "",
+        prune: bool = False,
+        dry_run: bool = False,
+        force: bool = False,
+        warm: bool = False,
+        wait: bool = False,
+        timeout: float | None = None,
+    ) -> list[Change]:
+        """Create or change models, each given as its fields or as the path of a model file.
+
+        `prune` deletes the owner's other models. `warm` also loads on-demand models, and waits for
+        the first try of each.
+        """
+        messages = [fill(records_pb2.Spec(), spec) for spec in _specs.specs_of(models)]
+        request = pb.ApplyRequest(specs=messages, owner=owner, prune=prune, dry_run=dry_run)
+        request.check_files, request.force = True, force
+        made = [read(Change, change) for change in (await self._call("Apply", request)).changes]
+        if warm and not dry_run:
+            await self.warm(*(spec.name for spec in messages))
+        if (wait or warm) and not dry_run:
+            await self.wait(*(spec.name for spec in messages), timeout=timeout, retries=not warm)
+        return made
+
+    async def survey(
+        self, repository: str | os.PathLike[str], *, storage_key: str = "", on_demand: bool = False
+    ) -> results.Repository:
+        """The models of a Triton model repository, for `apply`. Known ones keep their settings."""
+        repository = os.fspath(repository)
+        if "://" not in repository and not storage_key:
+            repository = _absolute(repository)
+        request = pb.ListRepositoryRequest(repository=repository, storage_key=storage_key)
+        found = await self._call("ListRepository", request)
+        return _specs.repository_of(found, await self._specs(), storage_key, on_demand)
+
+    async def delete(self, model: str, *, force: bool = False) -> str:
+        """Its copies finish their requests and unload."""
+        return await self._change("Delete", pb.ModelRequest(model=model, force=force))
+
+    async def retry(self, model: str, *, wait: bool = False, timeout: float | None = None) -> str:
+        """Try a failed model again now, with a fresh budget."""
+        return await self._change("Retry", pb.ModelRequest(model=model), wait, timeout)
+
+    async def reload(self, model: str, *, wait: bool = False, timeout: float | None = None) -> str:
+        """Roll out what the model's source holds now, as a new revision."""
+        return await self._change("Reload", pb.ModelRequest(model=model), wait, timeout)
+
+    async def rollback(
+        self, model: str, *, to: str | None = None, wait: bool = False, timeout: float | None = None
+    ) -> str:
+        """Return to the previous revision. Only with `to` is it safe to repeat."""
+        if to is None:
+            return await self._change("Rollback", pb.ModelRequest(model=model), wait, timeout)
+        request = pb.RollbackRequest(model=model, revision=to)
+        return await self._change("RollbackTo", request, wait, timeout)
+
+    async def warm(self, *models: str, wait: bool = False, timeout: float | None = None) -> None:
+        """Load these now, as a request would. They can still be evicted. One that is
+        `unloaded` stays so."""
+        if models:
+            await self._call("Warm", pb.StatusRequest(models=models))
+        if wait:
+            await self.wait(*models, timeout=timeout, retries=False)
+
+    async def wait(
+        self,
+        *models: str,
+        timeout: float | None = None,
+        retries: bool = True,
+        on_change: Progress | None = None,
+    ) -> list[ModelStatus]:
+        """Until each is ready or idle, or is held as a canary or a shadow. Raises if one is not.
+
+        Without `retries`, the first load that fails ends the wait for its model.
+        """
+        wait = Wait(models, retries, on_change)
+        if not models:
+            return []
+        try:
+            async with aclosing(self._watch(models, timeout)) as updates:
+                async for update in updates:
+                    wait.note(update)
+                    if not wait.pending:
+                        break
+        except MeshError as error:
+            if error.code is ErrorCode.TIMEOUT and timeout is not None:
+                raise wait.timed_out(timeout) from None
+            raise wait.error(error.code, error.message) from None
+        if wait.pending:
+            stopped = f"{self.server} has stopped. The change stands; ask another node."
+            raise wait.error(ErrorCode.UNAVAILABLE, stopped)
+        return wait.outcome()
+
+    async def drain(
+        self,
+        *,
+        wait: bool = False,
+        cancel: bool = False,
+        timeout: float | None = None,
+        on_change: Callable[[DrainProgress], object] | None = None,
+    ) -> DrainProgress:
+        """Move the copies off the node at `server`. Look at `stranded` and `unfinished`."""
+        request, progress = pb.DrainRequest(wait=wait, cancel=cancel), None
+        async with aclosing(self._transport.stream("Drain", request, timeout)) as replies:
+            async for reply in replies:
+                progress = read(DrainProgress, reply)
+                if wait and not cancel and progress.phase == Phase.SERVING:
+                    message = f"the drain of {progress.node} was cancelled"
+                    raise MeshError(ErrorCode.CONFLICT, message)
+                if on_change:
+                    on_change(progress)
+        assert progress
+        return progress
+
+    async def select(self, *patterns: str, selector: str = "") -> list[str]:
+        """The names that match any of these names or globs, and a selector such as "team=ads"."""
+        exact = () if any(map(_selecting.is_glob, patterns)) else patterns
+        labels = {
+            name: dict(label.split("=", 1) for label in spec.labels)
+            for name, spec in (await self._specs(*exact)).items()
+        }
+        return _selecting.chosen(labels, patterns, selector)
+
+    async def status(self, model: str) -> ModelStatus:
+        return (await self._statuses([model])).models[0]
+
+    async def statuses(self, *patterns: str, selector: str = "") -> Statuses:
+        """Of all models, or of those that `select` gives."""
+        if not (selector or any(map(_selecting.is_glob, patterns))):
+            return await self._statuses(patterns)
+        names = await self.select(*patterns, selector=selector)
+        return await self._statuses(names) if names else Statuses((), (), ())
+
+    def watch(self, *models: str) -> AsyncGenerator[Statuses, None]:
+        """These models or all, and then each as it changes. It ends when the sidecar does."""
+        return self._watch(models, None)
+
+    async def describe(self, model: str) -> results.Description:
+        found, spec = await self._statuses([model]), (await self._specs(model)).get(model)
+        if spec is None:
+            raise MeshError(ErrorCode.NOT_FOUND, f"{model} has just been deleted")
+        events = tuple(await self.events(model))
+        return results.Description(
+            found.models[0], _specs.fields_of(spec), events, found.unanswered
+        )
+
+    async def logs(self, model: str, *, lines: int = 50) -> results.Logs:
+        """Its latest errors on every node, and so many `lines` of each Triton's output."""
+        request = pb.LogsRequest(model=model, lines=min(max(lines, 0), 2**31))
+        return read(results.Logs, await self._call("GetLogs", request))
+
+    async def explain(self, model: str) -> results.Explanation:
+        return read(results.Explanation, await self._call("Explain", pb.ModelRequest(model=model)))
+
+    async def events(self, model: str = "") -> list[Event]:
+        reply = await self._call("ListEvents", pb.EventsRequest(model=model))
+        return [read(Event, event) for event in reply.events]
+
+    async def nodes(self) -> results.Nodes:
+        return read(results.Nodes, await self._call("ListNodes", pb.NodesRequest()))
+
+    async def doctor(self) -> list[results.Check]:
+        reply = await self._call("Diagnose", pb.DiagnoseRequest())
+        return [read(results.Check, check) for check in reply.checks]
+
+    async def export(self) -> list[dict[str, Any]]:
+        """Every spec, as `apply` takes it back."""
+        return [_specs.fields_of(spec) for spec in (await self._specs()).values()]
+
+    async def _change(
+        self, method: str, request: Any, wait: bool = False, timeout: float | None = None
+    ) -> str:
+        reply = await self._call(method, request)
+        if wait:
+            await self.wait(request.model, timeout=timeout)
+        return str(reply.message)
+
+    async def _specs(self, *models: str) -> dict[str, Spec]:
+        reply = await self._call("Export", pb.ExportRequest(models=models))
+        return {spec.name: read(Spec, spec) for spec in reply.specs}
+
+    async def _statuses(self, models: Iterable[str]) -> Statuses:
+        request = pb.StatusRequest(models=models, with_revisions=True)
+        return read(Statuses, await self._call("GetStatus", request))
+
+    async def _watch(
+        self, models: Iterable[str], timeout: float | None
+    ) -> AsyncGenerator[Statuses, None]:
+        request = pb.StatusRequest(models=models)
+        async with aclosing(self._transport.stream("WatchStatus", request, timeout)) as replies:
+            async for reply in replies:
+                yield read(Statuses, reply)
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())

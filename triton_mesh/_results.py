@@ -1,0 +1,188 @@
+"""What the calls return. Field names match `proto/admin.proto`, and the commands' JSON."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mesh.state import Event as Event
+from mesh.state import FleetSize as FleetSize
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    model: str
+    outcome: str  # created, changed, unchanged or deleted
+    fields: tuple[str, ...]
+    warning: str
+    error: str  # In a dry run: why its files cannot work.
+    files_differ: bool  # Those at its source, from those that it has.
+
+
+@dataclass(frozen=True, slots=True)
+class CopyStatus:
+    node: str
+    revision: str
+    state: str  # pending, staging, loading, ready, hung, unloading, stuck or failed
+    reserved_bytes: int
+    reserved_gpu_bytes: tuple[int, ...]
+    leaving: bool
+    memory_basis: str  # declared, guessed or measured
+    gpu_memory_basis: str
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    cause: str
+    node: str
+    at: str
+    attempts: int
+    max_attempts: int
+    next_try_at: str  # Empty if none is scheduled.
+    lasting: bool  # Only other files or another node can help.
+    rolled_back: bool  # It was past the rollout's limits.
+
+
+@dataclass(frozen=True, slots=True)
+class RevisionStatus:
+    """With what its copies have answered in the last five minutes."""
+
+    id: str
+    role: str  # serving, target, canary, shadow or rolled back
+    source: str
+    ready_copies: int
+    requests: int
+    errors: int
+    mean_s: float
+    p50_s: float
+    p95_s: float
+    p99_s: float
+
+    @property
+    def error_percent(self) -> float:
+        return 100 * self.errors / max(self.requests, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelStatus:
+    name: str
+    state: str  # idle, loading, ready, updating, retrying, failed or blocked
+    reason: str
+    source: str
+    serving_revision: str
+    target_revision: str
+    target_percent: int
+    canary_held: bool  # A canary or a shadow has all that the spec gives it.
+    wanted_copies: int
+    copies: tuple[CopyStatus, ...]
+    failure: Failure | None
+    commit: str
+    manager: str
+    owner: str
+    labels: dict[str, str]
+    shadow_percent: int
+    revisions: tuple[RevisionStatus, ...]  # The serving one first. Empty in a watch or a wait.
+
+    @property
+    def summary(self) -> str:
+        return f"{self.name} is {self.state}" + (self.reason and f": {self.reason}")
+
+
+@dataclass(frozen=True, slots=True)
+class Statuses:
+    models: tuple[ModelStatus, ...]
+    deleted: tuple[str, ...]  # Only in a watch.
+    unanswered: tuple[str, ...]  # Nodes whose requests are missing from the figures.
+
+
+@dataclass(frozen=True, slots=True)
+class NodeStatus:
+    id: str
+    address: str
+    phase: str
+    triton_up: bool
+    planner: bool
+    labels: dict[str, str]
+    copies: int
+    capacity_bytes: int
+    reserved_bytes: int
+    capacity_gpu_bytes: tuple[int, ...]
+    reserved_gpu_bytes: tuple[int, ...]
+    version: str
+    needs_restart: str
+    restarting: bool
+    stuck: tuple[str, ...]
+    withheld_bytes: int
+    withheld_gpu_bytes: tuple[int, ...]
+    unmeasured: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Nodes:
+    nodes: tuple[NodeStatus, ...]
+    size: FleetSize | None  # How many the planner would like.
+
+
+@dataclass(frozen=True, slots=True)
+class NodeVerdict:
+    node: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    headline: str
+    nodes: tuple[NodeVerdict, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    status: ModelStatus
+    spec: dict[str, Any]  # As in a model file.
+    events: tuple[Event, ...]
+    unanswered: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelError:
+    at: float  # The last time.
+    node: str
+    revision: str
+    during: str  # load, request or serving
+    count: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class NodeOutput:
+    node: str
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Logs:
+    errors: tuple[ModelError, ...]  # Oldest first.
+    output: tuple[NodeOutput, ...]
+    notes: tuple[str, ...]  # What is missing, and why.
+
+
+@dataclass(frozen=True, slots=True)
+class Repository:
+    models: tuple[dict[str, Any], ...]  # As in a model file, for `apply`.
+    notes: tuple[str, ...]  # What was left out or added, and why.
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    name: str
+    ok: bool
+    finding: str
+    remedy: str
+
+
+@dataclass(frozen=True, slots=True)
+class DrainProgress:
+    node: str
+    phase: str
+    waiting_for: tuple[str, ...]
+    stranded: tuple[str, ...]  # Models that no other node serves, after a timeout.
+    unfinished: tuple[str, ...]  # Models whose work has outlasted the drain.
