@@ -89,6 +89,7 @@ etcd:
 tokens:
   secret: ""  # Holds admin-token, and inference-token if required. Default: generated once.
   requireForInference: false
+  ownersSecret: ""  # Holds a key for each owner, with tokens that change only that owner's models.
 
 tls:
   secret: ""  # Holds tls.crt, tls.key and ca.crt.

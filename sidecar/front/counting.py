@@ -55,7 +55,7 @@ class TokenTimes(NamedTuple):
 
 
 class RequestCounter(Collector):
-    def __init__(self, view: View, access_log: AccessLog) -> None:
+    def __init__(self, view: View, access_log: AccessLog | None = None) -> None:
         self.forwards, self._access_log = 0, access_log
         self._specs = view.fleet.specs
         self._requests = defaultdict(int, {("ModelInfer", code): 0 for code in _EXPECTED})
@@ -71,8 +71,9 @@ class RequestCounter(Collector):
         if call.hop:
             return
         self._requests[call.method, "OK" if error is None else code_of(error, call.deadline)] += 1
-        if (error or elapsed_s >= self._access_log.from_s) and call.method in INFERENCE:
-            self._access_log.note(call, elapsed_s, error)
+        access_log = self._access_log
+        if access_log and (error or elapsed_s >= access_log.from_s) and call.method in INFERENCE:
+            access_log.note(call, elapsed_s, error)
         if call.known_model and call.method in INFERENCE:
             outcomes = self._models.get(call.known_model) or self._label(call.known_model)
             outcomes[0 if error is None else 1] += 1

@@ -40,6 +40,8 @@ tests:
       - {series: 'triton_mesh_event_loop_lag_seconds_bucket{job="m", le="0.5"}', values: 0+100x30}
       - {series: 'triton_mesh_event_loop_lag_seconds_bucket{job="m", le="+Inf"}', values: 0+100x30}
       - {series: 'triton_mesh_illegible_records{job="m", instance="a"}', values: 1x30}
+      - {series: 'triton_mesh_revision_requests_total{job="m", model="x", revision="r", outcome="ok"}', values: 0+70x30}
+      - {series: 'triton_mesh_revision_requests_total{job="m", model="x", revision="r", outcome="error"}', values: 0+30x30}
     promql_expr_test:
       - expr: *firing
         eval_time: 30m
@@ -54,3 +56,4 @@ tests:
           - {labels: '{alertname="TritonMeshEvictingOften"}', value: 1}
           - {labels: '{alertname="TritonMeshEventLoopSlow"}', value: 1}
           - {labels: '{alertname="TritonMeshIllegibleRecords"}', value: 1}
+          - {labels: '{alertname="TritonMeshRevisionFailing"}', value: 1}

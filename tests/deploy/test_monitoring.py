@@ -46,13 +46,15 @@ def scraped(tmp_path_factory):
 
 
 def test_promtool_accepts_what_a_sidecar_exports(scraped):
-    promtool("check", "metrics", stdin=scraped)
+    own, tritons = scraped.split("# HELP nv_", 1)  # Whose names break Prometheus' conventions.
+    promtool("check", "metrics", stdin=own)
+    assert list(text_string_to_metric_families(f"# HELP nv_{tritons}"))
 
 
 def test_a_sidecar_exports_every_metric_and_label_that_is_queried(scraped):
     samples = [s for family in text_string_to_metric_families(scraped) for s in family.samples]
     for query in (*dashboard_queries(), *alert_queries()):
-        selectors = re.findall(r"(triton_mesh_\w+)(?:\{(.*?)\})?", query)
+        selectors = re.findall(r"((?:triton_mesh|nv)_\w+)(?:\{(.*?)\})?", query)
         assert selectors, query
         grouped_by = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))))
         for name, matchers in selectors:

@@ -1,5 +1,6 @@
 """Runs inside Triton: an echo model that a test steers through `controlled_models.py`."""
 
+import itertools
 import json
 import os
 import signal
@@ -27,6 +28,7 @@ class TritonPythonModel:
         if script["broken"] or (self.switches / "broken").exists():
             preamble = "a warning\n" * script["warnings"]
             raise RuntimeError(f"{preamble}the weights are corrupt")
+        self.script, self.turns = script, itertools.cycle(range(10))
         self.held = [b"x" * script["host_bytes"]]
         if script["gpu_bytes"]:
             self.take_gpu_memory(args, script["gpu_bytes"])
@@ -62,7 +64,11 @@ class TritonPythonModel:
         asked = json.loads(request.parameters() or "{}")
         if asked.get("count"):
             self.note("runs")
-        time.sleep(asked.get("work_ms", 0) / 1000)
+        time.sleep(asked.get("work_ms", self.script["delay_ms"]) / 1000)
+        if "print" in asked:
+            print(asked["print"])
+        if next(self.turns) < self.script["fails_in_ten"]:
+            raise ValueError("this is one of its bad turns")
         if asked.get("hang"):
             self.note("hangs")
             while not request.is_cancelled() and not (self.switches / "wake").exists():

@@ -14,6 +14,8 @@ SCRIPT = {
     "warnings": 0,  # Lines before the cause, in the error of a broken one.
     "host_bytes": 0,
     "gpu_bytes": 0,
+    "fails_in_ten": 0,  # Requests.
+    "delay_ms": 0,
 }
 
 

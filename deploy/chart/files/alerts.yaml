@@ -12,6 +12,16 @@ groups:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.job }} fail."
           description: The dashboard names the models, and `triton-mesh status` says what ails them.
 
+      - alert: TritonMeshRevisionFailing
+        expr: |
+          sum by (job, model, revision) (rate(triton_mesh_revision_requests_total{outcome="error"}[5m]))
+            / sum by (job, model, revision) (rate(triton_mesh_revision_requests_total[5m])) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Revision {{ $labels.revision }} of {{ $labels.model }} fails {{ $value | humanizePercentage }} of its requests."
+          description: Run `triton-mesh describe` to compare its revisions, and `logs` for the errors.
+
       - alert: TritonMeshOverloaded
         expr: sum by (job) (rate(triton_mesh_requests_total{code="RESOURCE_EXHAUSTED"}[5m])) > 0
         for: 10m

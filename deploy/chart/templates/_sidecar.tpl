@@ -40,6 +40,9 @@ args:
   {{- if .Values.tls.clientAuth }}
   - --tls-client-auth
   {{- end }}
+  {{- if .Values.tokens.ownersSecret }}
+  - --owner-tokens=/etc/triton-mesh/owners
+  {{- end }}
   {{- if .Values.storage.keysSecret }}
   - --storage-config=/etc/triton-mesh/storage
   {{- end }}
@@ -120,7 +123,7 @@ volumeMounts:
 
 {{/* Each folder under /etc/triton-mesh, and its secret. Mounted whole, so that renewals arrive. */}}
 {{- define "mesh.secretFolders" -}}
-{{- range $name, $secret := dict "tls" .Values.tls.secret "etcd" .Values.etcd.tlsSecret "storage" .Values.storage.keysSecret }}
+{{- range $name, $secret := dict "tls" .Values.tls.secret "etcd" .Values.etcd.tlsSecret "storage" .Values.storage.keysSecret "owners" .Values.tokens.ownersSecret }}
 {{- if $secret }}
 {{ $name }}: {{ quote $secret }}
 {{- end }}

@@ -1,0 +1,95 @@
+"""The guides' commands, as they are written."""
+
+import re
+import shutil
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+from sidecar.local.cluster import http_get
+from sidecar.local.process import Process, free_port, python_module, wait_until
+from tests.support.controlled_models import ControlledModel
+from tests.support.guides import Guide
+from tests.support.harness import cli
+from triton_mesh import Mesh
+
+
+def await_line(dev, text, count=1):
+    try:
+        wait_until(lambda: dev.log.read_text().count(text) >= count)
+    except TimeoutError:
+        pytest.fail(f"never said {text!r}:\n{dev.log.read_text()}")
+
+
+def test_many_tenants_on_few_gpus(tmp_path):
+    guide = Guide("tenants.md", tmp_path)
+    with guide.dev():
+        assert guide.step().count(" is idle") == 8
+        assert guide.step().count(" is ready") == 2
+        shown = guide.step()
+        assert shown.count('"data":[0.5]') == 4
+        assert re.findall(r"^tenant-(\d) +ready", shown, re.MULTILINE)[:2] == ["1", "2"]
+        assert re.search(r"tenant-3 +evict", shown)
+        assert "tenant-8 deleted" in guide.step()
+
+
+def test_a_canary_from_ci(tmp_path):
+    guide = Guide("canary.md", tmp_path)
+    with guide.dev():
+        assert "scorer is ready" in guide.step()
+        canary = re.search(r"revision (\w+) is held at 50%", guide.step())[1]
+        assert f"triton-mesh-revision: {canary}" in guide.step()
+        assert re.search(rf"{canary} +rolled back", guide.step())
+        assert "rollout.max_errors is 5%" in guide.step(status=1)
+        assert "scorer is ready" in guide.step()
+
+
+def test_debugging_a_model(tmp_path):
+    guide = Guide("debugging.md", tmp_path)
+    source = f"{tmp_path}/work/scorer/1/model.py(8): score"
+    with guide.dev() as dev:
+        assert http_get(8090, "/")[0] == 200
+        guide.step()
+        await_line(dev, "scorer is ready")
+        assert "ZeroDivisionError" in guide.step()
+        await_line(dev, source)
+        guide.step()
+        await_line(dev, "scorer is ready", 2)
+        assert '"data":[0.0]' in guide.step()
+        await_line(dev, "node-1 | scoring -100")
+        shown = guide.step()
+        assert source in shown and "scoring -100" in shown
+
+
+def test_dev_keeps_its_state_takes_tritons_flags_and_follows_its_folder(tmp_path):
+    port, work = free_port(), tmp_path / "work"
+    options = f"--port={port}", f"--state={tmp_path / 'state'}", "--triton-arg=--id=marked"
+    command = python_module("sidecar", "dev", str(work), "--nodes=1", "--rest=0", *options)
+    model = ControlledModel(tmp_path, "m")
+    model.write(at=work / "m", broken=True)
+
+    @contextmanager
+    def running(log):
+        dev = Process("dev", command, tmp_path / log)
+        try:
+            await_line(dev, "until Ctrl-C")
+            with Mesh(f"127.0.0.1:{port}") as api:
+                yield dev, api
+            dev.signal(signal.SIGINT)
+            assert dev.wait() == 0
+        finally:
+            dev.kill()
+
+    with running("first.log") as (dev, api):
+        assert "the weights are corrupt" in dev.log.read_text()
+        assert "marked" in (tmp_path / "state/node-1/triton.log").read_text()
+        assert "another cluster is using" in cli(*command[4:]).stderr
+        model.write(at=work / "m")
+        await_line(dev, "m is ready")
+        api.apply({"name": "kept", "source": model.write()}, wait=True)
+    with running("second.log") as (dev, api):
+        assert [status.state for status in api.wait("kept", "m")] == ["ready"] * 2
+        shutil.rmtree(work / "m")
+        await_line(dev, "m deleted")
+        assert api.select() == ["kept"]

@@ -1,0 +1,150 @@
+"""`triton_mesh`, and the commands for many models and for pipelines."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mesh.spec import Recipe, Spec
+from sidecar.local.process import HOST, free_port
+from triton_mesh import AsyncMesh, ErrorCode, Mesh, MeshError
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def mesh(launch_shared):
+    return launch_shared(1)
+
+
+@pytest.fixture
+def api(mesh):
+    with Mesh(mesh.nodes[0].address) as api:
+        yield api
+
+
+def on_demand(mesh, name, **script):
+    return {
+        "name": name,
+        "source": str(mesh.controlled(name).write(**script)),
+        "copies": {"min": 0},
+    }
+
+
+def code_of(call, *arguments, **options):
+    with pytest.raises(MeshError) as raised:
+        call(*arguments, **options)
+    return raised.value.code
+
+
+def test_the_manuals_example_runs_from_a_wheel_and_passes_mypy(mesh, tmp_path):
+    def run(*arguments):
+        environment = {"PYTHONPATH": str(tmp_path / "site"), "HOME": str(tmp_path)}
+        options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True}
+        return subprocess.run([sys.executable, *arguments], **options)
+
+    pip = sys.executable, "-m", "pip", "--quiet"
+    subprocess.run([*pip, "wheel", "--no-deps", f"--wheel-dir={tmp_path}", ROOT], check=True)
+    [wheel] = tmp_path.glob("*.whl")
+    subprocess.run(
+        [*pip, "install", "--no-deps", f"--target={tmp_path / 'site'}", wheel], check=True
+    )
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+    example = example.replace("127.0.0.1:8033", mesh.nodes[0].address)
+    example = example.replace("/models/m", str(mesh.controlled("m").write()))
+    (tmp_path / "example.py").write_text(
+        f"{example}import triton_mesh\nprint(triton_mesh.__file__)\n"
+    )
+    (tmp_path / "wrong.py").write_text(example.replace(".state", ".sate").replace("wait=", "wiat="))
+    done = run("example.py")
+    assert done.stdout.startswith(str(tmp_path / "site")), done.stderr
+    flaws = run("-m", "mypy", "--strict", "example.py", "wrong.py").stdout
+    assert re.findall(r"^(\S+?):\d+: error", flaws, re.MULTILINE) == ["wrong.py"] * 2, flaws
+
+
+async def test_the_async_api_has_the_same_methods(mesh):
+    async with AsyncMesh(mesh.nodes[0].address) as api:
+        assert {n for n in dir(api) if n[0] != "_"} == {n for n in dir(Mesh()) if n[0] != "_"}
+        [change] = await api.apply(on_demand(mesh, "awaited"), warm=True)
+        assert (change.outcome, (await api.status("awaited")).state) == ("created", "ready")
+        assert (await api.describe("awaited")).spec["copies"] == {"min": 0}
+        async for update in api.watch("awaited"):
+            if update.deleted:
+                break
+            await api.delete("awaited") if "awaited" in await api.select() else None
+        with pytest.raises(MeshError, match="no model named 'awaited'"):
+            await api.status("awaited")
+
+
+def test_errors_have_codes(mesh, api):
+    with pytest.raises(MeshError, match=r"model 1: memroy: unknown field. Did you mean memory"):
+        api.apply({"name": "x", "source": "/x", "memroy": "1Gi"})
+    assert code_of(api.apply, "no-such-file.yaml") is ErrorCode.INVALID
+    assert code_of(api.select, selector="a b") is ErrorCode.INVALID
+    assert code_of(api.retry, "unknown") is ErrorCode.NOT_FOUND
+    assert code_of(Mesh, "no address") is ErrorCode.INVALID
+    with Mesh(f"{HOST}:{free_port()}") as nobody, Mesh(mesh.nodes[0].triton.address) as triton:
+        assert code_of(nobody.nodes) is ErrorCode.UNAVAILABLE
+        assert code_of(triton.nodes) is ErrorCode.UNSUPPORTED
+
+    held = mesh.controlled("held")
+    held.switch_on("hold-loads")
+    fields = {"name": "held", "source": held.write()}
+    assert code_of(api.apply, fields, wait=True, timeout=0.5) is ErrorCode.TIMEOUT
+    late = mesh.cli("retry", "held", "--timeout=500ms", "--json")
+    document = json.loads(late.stdout)
+    assert (late.returncode, document["errors"][0]["code"]) == (1, "timeout")
+    assert document["models"][0]["state"] == "loading"
+    held.switch_off("hold-loads")
+    assert [status.state for status in api.wait("held")] == ["ready"]
+    assert code_of(api.rollback, "held") is ErrorCode.CONFLICT
+
+
+def test_apply_with_warm_fails_the_build_for_a_broken_on_demand_model(mesh):
+    models = json.dumps([on_demand(mesh, "sound"), on_demand(mesh, "broken", broken=True)])
+    assert mesh.cli("apply", "-f", "-", "--wait", stdin=models).returncode == 0
+    done = mesh.cli("apply", "-f", "-", "--warm", "--json", stdin=models)
+    document = json.loads(done.stdout)
+    assert (done.returncode, document["ok"]) == (1, False)
+    assert [model["state"] for model in document["models"]] == ["retrying", "ready"]
+    assert "the weights are corrupt" in document["errors"][0]["message"]
+    assert mesh.cli("delete", "sound", "broken").stdout == "broken deleted\nsound deleted\n"
+
+
+def test_commands_choose_models_by_names_globs_and_labels(mesh, api):
+    tiers = {"t-1": {"tier": "paid"}, "t-2": {"tier": "free"}, "t-3": {}}
+    api.apply(
+        [on_demand(mesh, name) | {"labels": labels} for name, labels in tiers.items()], wait=True
+    )
+    selectors = {"tier": ["t-1", "t-2"], "!tier": ["t-3"], "tier, tier!=paid": ["t-2"]}
+    assert {selector: api.select("t-*", selector=selector) for selector in selectors} == selectors
+    assert mesh.cli("warm", "-l", "tier=paid", "--wait").returncode == 0
+    assert [status.state for status in api.statuses("t-*").models] == ["ready", "idle", "idle"]
+    assert api.describe("t-1").spec["copies"] == {"min": 0}
+
+    for arguments, status in (
+        (["t-1", "typo"], 1),
+        (["x-*"], 1),
+        ([], 2),
+        (["t-*", "--dry-run"], 0),
+    ):
+        assert mesh.cli("delete", *arguments).returncode == status
+        assert api.select("t-*") == list(tiers)
+    assert mesh.cli("delete", "t-[23]").returncode == 0
+    assert api.select("t-*") == ["t-1"]
+
+
+def test_with_20000_models_that_have_been_asked_for_a_scrape_stays_small(launch):
+    mesh = launch(None)
+    mesh.start(0)
+    node = mesh.add("--memory=1Gi")
+    mesh.deploy(mesh.controlled("loaded").spec())
+    source = str(mesh.controlled("idle").write())
+    mesh.apply(*(Spec(f"m{n}", Recipe(source), min_copies=0, unloaded=True) for n in range(20_000)))
+    with mesh.traffic(iter(f"m{n}" for n in range(20_000)).__next__, pause_s=0) as traffic:
+        traffic.await_more(1000)
+    lines = [line for line in node.get("/metrics", 30)[1].splitlines() if not line.startswith("#")]
+    assert 1000 < len(lines) < 10_000

@@ -1,0 +1,104 @@
+"""Judging a new revision: its tally, the limits that roll it back, and shadows."""
+
+import pytest
+
+from mesh import tally
+from mesh.changes import canary_held
+from mesh.spec import RolloutLimits
+from mesh.state import Outcomes
+from mesh.tally import History, Tally
+from tests.unit.mesh.stage import Stage
+
+LIMITS = RolloutLimits(error_percent=5, latency_s=0.2, min_requests=50)
+
+
+def held(**rollout):
+    stage = Stage("a", "b", "c")
+    stage.serve("m", copies=2)
+    stage.apply("m", source="v2", **rollout)
+    stage.finish("m")
+    stage.said()
+    return stage
+
+
+def report(stage, old, new):
+    """Each is a revision's requests, errors and slow ones."""
+    status = stage.status("m")
+    by_node = {}
+    for revision, figures in ((status.serving, old), (status.target, new)):
+        order = next(a for a in status.assignments if a.revision == revision.id)
+        by_node.setdefault(order.node, []).append(Outcomes(revision.id, order.ticket, *figures))
+    for node, outcomes in by_node.items():
+        stage.use("m", node, outcomes=tuple(outcomes))
+
+
+def test_a_canary_past_a_limit_is_rolled_back_and_the_old_revision_gets_its_copies_again():
+    stage = held(canary_percent=50, limits=LIMITS)
+    report(stage, old=(100, 1, 0), new=(100, 30, 0))
+    assert stage.said()[0] == (
+        "m: revision r2 was rolled back: 30% of its 100 requests failed, against 1% of the old "
+        "one's (rollout.max_errors is 5%)"
+    )
+    stage.finish("m")
+    assert [answer.split()[0] for answer in stage.answers("m", draw=0)] == ["r1", "r1"]
+    assert stage.state("m").startswith("failed: ") and "Revision r1 serves" in stage.state("m")
+    stage.elapse(3600)
+    stage.use("m")
+    stage.new_planner()
+    assert stage.loading("m") == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rolled_back"),
+    [
+        pytest.param((100, 0, 0), (49, 49, 49), False, id="too few requests"),
+        pytest.param((100, 0, 0), (100, 5, 5), False, id="at the limits"),
+        pytest.param((100, 25, 25), (100, 30, 30), False, id="the old one does no better"),
+        pytest.param((100, 0, 0), (100, 0, 6), True, id="slow"),
+        pytest.param((0, 0, 0), (100, 6, 0), True, id="the old one has had no request"),
+    ],
+)
+def test_what_rolls_it_back(old, new, rolled_back):
+    stage = held(canary_percent=50, limits=LIMITS)
+    report(stage, old, new)
+    assert stage.status("m").rolled_back is rolled_back
+
+
+def test_a_changed_spec_tries_it_again_without_the_earlier_figures():
+    stage = held(canary_percent=50, limits=LIMITS)
+    report(stage, old=(100, 0, 0), new=(100, 30, 0))
+    stage.apply("m", canary_percent=10)
+    stage.finish("m")
+    assert canary_held(stage.fleet, "m")
+
+
+def test_a_shadow_takes_no_callers_and_no_copy_from_the_old_revision():
+    stage = held(shadow_percent=20)
+    route = stage.route("m")
+    assert [answer.split()[0] for answer in stage.answers("m", draw=0)] == ["r1", "r1"]
+    assert (len(route.shadows), route.shadow_percent) == (1, 20)
+    assert route.to_revision(route.revision_named("target")).holders == route.shadows
+    assert canary_held(stage.fleet, "m")
+    stage.apply("m", shadow_percent=0)
+    stage.finish("m")
+    assert (stage.state("m"), stage.route("m").shadows) == ("ready", ())
+
+
+def test_quantiles_are_good_to_a_tenth_from_a_millisecond_to_a_quarter_of_an_hour():
+    for longest_s in (0.002, 0.05, 7, 900):
+        counted = Tally()
+        for number in range(1, 1001):
+            counted.note(longest_s * number / 1000, failed=False)
+        for share in (0.5, 0.95, 0.99):
+            assert counted.quantile_s(share) == pytest.approx(share * longest_s, rel=0.1)
+
+
+def test_old_requests_leave_the_recent_figures_but_are_judged_by_if_those_are_too_few():
+    history = History()
+    for _ in range(60):
+        history.total.note(1.0, failed=True)
+    for _ in range(round(tally.RECENT_S / tally.MARK_EVERY_S) + 1):
+        history.mark()
+    history.total.note(0.01, failed=False)
+    assert (history.recent().requests, history.recent().errors) == (1, 0)
+    assert history.outcomes("r", 1, LIMITS) == Outcomes("r", 1, 61, 60, 60)
