@@ -91,8 +91,7 @@ class TritonServer:
             f"--metrics-port={self.metrics_port}",
         ]
         log = self.folder / "triton.log"
-        environment = {"PYTHONUNBUFFERED": "1", **self._program.environment}
-        self.process = Process("Triton", command, log, environment)
+        self.process = Process("Triton", command, log, self._program.environment)
         self.process.await_ready(lambda: listening(self.metrics_port))  # The last that it opens.
 
     def kill(self) -> None:

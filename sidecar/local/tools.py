@@ -24,6 +24,8 @@ from rich.console import Console
 _TRITON_WHEEL = "nvidia-pytriton==0.7.0"
 _NUMPY = "numpy<2"
 _TRITON_PYTHONS = ("3.12", "3.11", "3.10")
+# The backend's Python ignores PYTHONUNBUFFERED.
+_PRINT_AT_ONCE = "import sys; sys.stdout.reconfigure(line_buffering=True)\n"
 _DESCRIBE = "import sysconfig as s; print(s.get_python_version(), s.get_config_var('LIBDIR'))"
 
 
@@ -86,6 +88,8 @@ def triton(packages: Sequence[str] = ()) -> TritonProgram:
         add = partial(_pip, home, *packages, _NUMPY)
         _install(marker, "the models' packages", [add], f"They must work with {_NUMPY}.")
     server = _server_folder(python, home)
+    if not (hook := server.parent.parent / "line_buffering.pth").exists():
+        hook.write_text(_PRINT_AT_ONCE)
     libraries = [python.library_folder, os.environ.get("LD_LIBRARY_PATH")]
     return TritonProgram(
         (str(server / "bin" / "tritonserver"), f"--backend-directory={server / 'backends'}"),

@@ -11,7 +11,7 @@ import watchfiles
 from mesh.changes import TROUBLE
 from sidecar.local.cluster import Cluster
 from sidecar.triton import names, output
-from triton_mesh import Mesh, MeshError
+from triton_mesh import Mesh, MeshError, Repository
 
 _POLL_S = 0.1
 
@@ -41,10 +41,10 @@ class Workbench:
 
     def run(self) -> None:
         """Until every sidecar has exited."""
-        for edited in self._edits():
+        for number, edited in enumerate(self._edits()):
             if not any(node.sidecar.running for node in self._cluster.nodes):
                 return
-            if edited:
+            if edited or not number:  # The watch has missed what came before it.
                 try:
                     with self._connect() as mesh:
                         self._sync(mesh, edited)
@@ -63,7 +63,8 @@ class Workbench:
     def _sync(self, mesh: Mesh, edited: set[str]) -> list[str]:
         if self._repository is None:
             return []
-        found = mesh.survey(self._repository)
+        empty = not any(path.is_file() for path in self._repository.glob("[!.]*/**/*"))
+        found = Repository((), ()) if empty else mesh.survey(self._repository)
         for note in found.notes:
             if note not in self._noted:
                 self._say(note)

@@ -9,7 +9,7 @@ _SEARCHED = 2000
 # Triton's own lines begin with a level, a time, a process and a place in its source.
 _OWN = re.compile(r"(?:([IWE])\d{4} [\d:.]+|\d{4}-\d\d-\d\dT[\d:]+Z ([IWE])) \d+ (\S+):\d+\] ")
 _COPY = re.compile(r"(?<![\w.-])([\w.-]+?)__[0-9a-f]{8}")
-_TABLE = ("+-", "| ")  # It prints its settings and its models so.
+_AT_START = ("+-", "| ", "Error: Failed to initialize NVML")  # What it prints as it starts.
 
 
 def tail(path: Path) -> list[str]:
@@ -28,9 +28,9 @@ def of_models(line: str, only: str = "") -> str:
     Nothing says which model has printed a line, so `only` leaves out just those that name another.
     """
     named, own = _COPY.findall(line[:_SEARCHED]), _OWN.match(line)
-    if not line.strip() or line.startswith(_TABLE) or (only and named and only not in named):
+    if not line.strip() or line.startswith(_AT_START) or (only and named and only not in named):
         return ""
     if not own or own[3].endswith(".py"):
         return line
     complains = "Error: " in line or "I" not in own.groups()[:2]
-    return line.replace("\\n", "\n").rstrip() if named and complains else ""
+    return line.removesuffix('\\n"').replace("\\n", "\n") if named and complains else ""

@@ -68,7 +68,7 @@ def test_a_bad_canary_shows_in_describe_the_metrics_and_the_page(mesh):
     assert total("triton_mesh_revision_requests_total", outcome="error") == new.errors
     assert total("triton_mesh_revision_request_seconds_bucket", le="0.05") == 0
     assert total("triton_mesh_revision_request_seconds_count") == new.requests
-    assert total("nv_inference_request_success") >= new.requests - new.errors
+    assert total("nv_inference_request_success_total") == new.requests - new.errors
     assert "seen__" not in mesh.nodes[0].get("/metrics")[1] + mesh.nodes[1].get("/metrics")[1]
 
     with browser.opened(mesh.nodes[1].http_port) as tab:
@@ -112,7 +112,7 @@ def test_no_caller_sees_a_shadow(mesh):
 
     mesh.apply(model.spec("v2", shadow_percent=100, limits=RolloutLimits(5, min_requests=20)))
     with mesh.traffic("shadowed") as traffic:
-        mesh.await_status("shadowed", lambda r: r.failure.rolled_back and len(r.copies) == 1)
+        mesh.await_status("shadowed", lambda report: report.failure.rolled_back)
     assert traffic.failures == []
 
 

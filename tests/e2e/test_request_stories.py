@@ -1,12 +1,15 @@
 """What is left of one request: its trace, its line in the access log, and its model's errors."""
 
 import json
+import re
 import secrets
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
+from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from tritonclient.utils import InferenceServerException
 
@@ -18,7 +21,14 @@ from tests.support.harness import metric
 class Collector(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
+        export = ExportTraceServiceRequest()
+        if "json" in self.headers["Content-Type"]:  # Triton's, in which ids are in hex.
+            ids = re.compile(r'(?<=Id":")[0-9a-f]+')
+            text = ids.sub(lambda id_: b64encode(bytes.fromhex(id_[0])).decode(), body.decode())
+            json_format.Parse(text, export, ignore_unknown_fields=True)
+        else:
+            export.ParseFromString(body)
+        for resource in export.resource_spans:
             self.server.spans += [span for scope in resource.scope_spans for span in scope.spans]
         self.send_response(200)
         self.end_headers()
@@ -103,5 +113,6 @@ def test_logs_has_a_models_errors_and_output_from_another_node_with_true_paths(m
     assert load["during"] == "load" and f"{model.source('v2')}/1/model.py(" in load["text"]
     [output] = found["output"]
     assert output["lines"].count("about to fail") == 3
+    assert not any("traced" in line or "logged" in line for line in output["lines"])
     printed = mesh.cli("logs", "noisy").stdout
     assert "request, 3 times" in printed and str(mesh.holder.triton.models) not in printed

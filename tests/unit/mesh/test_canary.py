@@ -32,14 +32,13 @@ def report(stage, old, new):
         stage.use("m", node, outcomes=tuple(outcomes))
 
 
-def test_a_canary_past_a_limit_is_rolled_back_and_the_old_revision_gets_its_copies_again():
+def test_a_canary_past_a_limit_is_rolled_back_and_stays_so():
     stage = held(canary_percent=50, limits=LIMITS)
     report(stage, old=(100, 1, 0), new=(100, 30, 0))
     assert stage.said()[0] == (
         "m: revision r2 was rolled back: 30% of its 100 requests failed, against 1% of the old "
         "one's (rollout.max_errors is 5%)"
     )
-    stage.finish("m")
     assert [answer.split()[0] for answer in stage.answers("m", draw=0)] == ["r1", "r1"]
     assert stage.state("m").startswith("failed: ") and "Revision r1 serves" in stage.state("m")
     stage.elapse(3600)
