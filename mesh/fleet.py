@@ -1,6 +1,6 @@
 """One node's picture of the mesh: the frozen records, indexed for the decisions that read them.
 
-Only `Fleet.apply` and `Fleet.forget_lapsed` change it. Decisions take it as read-only.
+Only `Fleet.apply` and the two `forget` methods change it. Decisions take it as read-only.
 """
 
 from bisect import insort
@@ -142,9 +142,20 @@ class Touched:
     models: set[str] = field(default_factory=set)
     nodes: set[str] = field(default_factory=set)  # Came, went, changed or are overfull.
     room_freed: bool = False
+    only_used: set[str] = field(default_factory=set)  # Of `models`: only their usage has changed.
 
 
 _EMPTY_LEDGER = NodeLedger()
+
+
+class Demand(NamedTuple):
+    """A model's usage on all nodes together."""
+
+    concurrency: float = 0.0
+    waiting: int = 0  # Nodes at which callers wait.
+
+
+_NO_DEMAND = Demand()
 
 
 class Fleet:
@@ -154,6 +165,7 @@ class Fleet:
         self.statuses: dict[str, Status] = {}
         self.nodes: dict[str, Node] = {}
         self.node_ids: list[str] = []
+        self.overfull_nodes: set[str] = set()
         self.lapsed: dict[str, Lapse] = {}
         self.lapse_times: deque[float] = deque(maxlen=8)
         self.lowest_priority = 0
@@ -163,6 +175,7 @@ class Fleet:
         self._copies: dict[str, dict[Key, Copy]] = {}
         self._lapsed_copies: dict[str, dict[Key, Copy]] = {}
         self._usage: dict[str, dict[Key, Usage]] = {}
+        self._demand: dict[str, Demand] = {}
         self._findings: dict[str, dict[Key, Finding]] = {}
 
     def ledger(self, node: str) -> NodeLedger:
@@ -177,13 +190,23 @@ class Fleet:
         return self.ledger(node).copies.get((model, revision)) if node in self.nodes else None
 
     def copies(self, model: str) -> list[Copy]:
-        return [c for c in _values(self._copies, model) if c.node in self.nodes]
+        nodes = self.nodes
+        return [c for c in _values(self._copies, model) if c.node in nodes]
 
     def lapsed_copies(self, model: str) -> Iterable[Copy]:
         return _values(self._lapsed_copies, model)
 
     def usage(self, model: str) -> Iterable[Usage]:
         return _values(self._usage, model)
+
+    def demand(self, model: str) -> Demand:
+        return self._demand.get(model, _NO_DEMAND)
+
+    def usage_keys(self) -> list[Key]:
+        return [key for entries in self._usage.values() for key in entries]
+
+    def forget_usage(self) -> None:
+        self._usage, self._demand = {}, {}
 
     def findings(self, model: str) -> Iterable[Finding]:
         return _values(self._findings, model)
@@ -198,7 +221,7 @@ class Fleet:
         return [*self.specs, *self.statuses, *self._copies]
 
     def overfull(self, node: str) -> bool:
-        return node in self.nodes and not self.ledger(node).kept.fits(self.nodes[node].capacity)
+        return node in self.overfull_nodes
 
     def apply(self, changes: Iterable[Change], now: float) -> Touched:
         """Take in changes that were made together."""
@@ -208,9 +231,14 @@ class Fleet:
             if key.kind is Kind.NODE:
                 assert record is None or isinstance(record, Node)
                 self._set_node(key.node, record, now)
+                self._check_room(key.node)
                 touched.nodes.add(key.node)
                 touched.room_freed = True
                 continue
+            if key.kind is not Kind.USAGE:
+                touched.only_used.discard(key.model)
+            elif key.model not in touched.models:
+                touched.only_used.add(key.model)
             touched.models.add(key.model)
             if record is None:
                 self._remove(key, touched)
@@ -239,7 +267,7 @@ class Fleet:
                 self._copies.setdefault(key.model, {})[key] = record
                 self._open_ledger(key.node).copies[key.model, key.revision] = record
             case Usage():
-                self._usage.setdefault(key.model, {})[key] = record
+                self._set_usage(key, record)
             case Finding():
                 self._findings.setdefault(key.model, {})[key] = record
 
@@ -253,9 +281,23 @@ class Fleet:
                 _discard(self._copies, key)
                 self.ledger(key.node).copies.pop((key.model, key.revision), None)
             case Kind.USAGE:
-                _discard(self._usage, key)
+                self._set_usage(key, None)
             case Kind.FINDING:
                 _discard(self._findings, key)
+
+    def _set_usage(self, key: Key, usage: Usage | None) -> None:
+        concurrency, waiting = self.demand(key.model)
+        if old := self._usage.get(key.model, {}).get(key):
+            concurrency, waiting = concurrency - old.concurrency, waiting - old.waiting
+        if usage:
+            self._usage.setdefault(key.model, {})[key] = usage
+            concurrency, waiting = concurrency + usage.concurrency, waiting + usage.waiting
+        else:
+            _discard(self._usage, key)
+        if key.model in self._usage:
+            self._demand[key.model] = Demand(round(concurrency, 6), waiting)
+        else:
+            self._demand.pop(key.model, None)
 
     def _set_spec(self, model: str, spec: Spec | None, touched: Touched) -> None:
         old = self.specs.get(model)
@@ -289,12 +331,13 @@ class Fleet:
                 ledger.enter(model, order, spare)
                 if not order.ready_at:
                     touched.models.update(ledger.clashes_with(order))
-                if self.overfull(order.node):
+                if self._check_room(order.node):
                     touched.nodes.add(order.node)
             if status.inspection:
                 self._open_ledger(status.inspection.node).inspections[model] = status.inspection
         for node, (kept, spares, loading) in before.items():
             ledger = self._ledgers[node]
+            self._check_room(node)
             touched.room_freed |= not kept.fits(ledger.kept) or len(ledger.spare) > spares
             touched.room_freed |= ledger.loading < loading  # Another copy may be the last no more.
             if node in self.nodes and not kept.fits(self.nodes[node].capacity):
@@ -315,6 +358,15 @@ class Fleet:
             self.lapsed[node_id] = Lapse(last, now, copies)
             for copy in copies:
                 self._lapsed_copies.setdefault(copy.model, {})[key_of(copy)] = copy
+
+    def _check_room(self, node_id: str) -> bool:
+        """Returns whether the node is overfull."""
+        node = self.nodes.get(node_id)
+        if node and not self.ledger(node_id).kept.fits(node.capacity):
+            self.overfull_nodes.add(node_id)
+            return True
+        self.overfull_nodes.discard(node_id)
+        return False
 
     def _end_lapse(self, node: str) -> None:
         if lapse := self.lapsed.pop(node, None):

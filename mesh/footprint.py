@@ -7,8 +7,9 @@ weights. The GPUs of a group depend on the node, so the footprint does too.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from enum import StrEnum
+from operator import attrgetter
 from typing import NamedTuple
 
 from mesh import backends, gpus, humanize
@@ -19,6 +20,8 @@ from mesh.state import NO_MEMORY, Copy, Device, Memory, Node, Part, Revision, St
 ESTIMATE_FACTOR = 1.5
 ESTIMATE_BASE_BYTES = 64 * 2**20
 _SETTLED_FACTOR = 1.25
+_LEARNT = ("measured_bytes", "measured_gpu_bytes", "settled", "engine")
+_unlearnt = attrgetter(*(field.name for field in fields(Part) if field.name not in _LEARNT))
 
 
 class Basis(StrEnum):
@@ -181,17 +184,31 @@ def sizing_in(fleet: Fleet, copy: Copy) -> Sizing | None:
 
 def learnt(parts: Sequence[Part], others: Sequence[Part]) -> tuple[Part, ...]:
     """`parts`, with what `others` know better: higher measurements, or an engine's settings."""
-    return tuple(
-        replace(
-            part,
-            measured_bytes=max(part.measured_bytes, other.measured_bytes),
-            measured_gpu_bytes=max(part.measured_gpu_bytes, other.measured_gpu_bytes),
-            settled=part.settled or other.settled,
-            engine=part.engine or other.engine,
-        )
-        if part != other
-        else part
-        for part, other in zip(parts, others, strict=False)
+    return tuple(map(_learnt, parts, others))
+
+
+def _learnt(part: Part, other: Part) -> Part:
+    """One of the two itself where that will do, as the planner asks this for every copy."""
+    if _knows_no_less(part, other):
+        return part
+    if _knows_no_less(other, part) and _unlearnt(part) == _unlearnt(other):
+        if part.engine is None or part.engine == other.engine:
+            return other
+    return replace(
+        part,
+        measured_bytes=max(part.measured_bytes, other.measured_bytes),
+        measured_gpu_bytes=max(part.measured_gpu_bytes, other.measured_gpu_bytes),
+        settled=part.settled or other.settled,
+        engine=part.engine or other.engine,
+    )
+
+
+def _knows_no_less(part: Part, other: Part) -> bool:
+    return (
+        part.measured_bytes >= other.measured_bytes
+        and part.measured_gpu_bytes >= other.measured_gpu_bytes
+        and part.settled >= other.settled
+        and (part.engine is not None or other.engine is None)
     )
 
 

@@ -4,7 +4,7 @@ The node trusts the planner on where copies go, but not on whether they fit: the
 picture may be stale, and an unload takes time.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mesh import blame, humanize
@@ -88,25 +88,32 @@ def moved(copy: Copy, state: CopyState) -> Copy:
     )
 
 
-def step(fleet: Fleet, node: Node, held: Mapping[Slot, Copy], max_loads: int) -> list[Action]:
+def step(
+    fleet: Fleet,
+    node: Node,
+    held: Mapping[Slot, Copy],
+    max_loads: int,
+    only: Iterable[Slot] | None = None,
+) -> list[Action]:
+    """`only` are the slots to look at, if not all. They must include each whose copy or order has
+    changed since the last step, and each that is `unsettled`."""
     orders = fleet.ledger(node.id).orders
     actions: list[Action] = []
-    present: list[Copy] = []
-    for slot, copy in held.items():
-        if action := _tend(fleet, node, copy, orders.get(slot)):
-            actions.append(action)
-            copy = action.copy
-        if copy.state is not CopyState.FAILED:
-            present.append(copy)
+    tended: dict[Slot, Copy] = {}
+    pending = []
+    for slot in {**held, **orders} if only is None else only:
+        copy, order = held.get(slot), orders.get(slot)
+        if copy:
+            action = _tend(fleet, node, copy, order)
+            actions += [action] if action else []
+            tended[slot] = action.copy if action else copy
+        elif order and order.intent is Intent.KEEP and order.boot == node.boot:
+            pending.append((slot[0], order))
 
-    fetched = [copy for copy in present if copy.fetched and copy.state is CopyState.STAGING]
-    pending = [
-        (slot[0], order)
-        for slot, order in orders.items()
-        if slot not in held and order.intent is Intent.KEEP and order.boot == node.boot
-    ]
+    fetched = [c for c in tended.values() if c.fetched and c.state is CopyState.STAGING]
     if not (fetched or pending) or not node.triton_up:
         return actions
+    present = [c for c in {**held, **tended}.values() if c.state is not CopyState.FAILED]
     slots = _LoadSlots(present, max_loads)
     for copy in fetched:
         held_back = copy.alone and _endangers(fleet, copy.model, copy.revision, node)
@@ -115,6 +122,11 @@ def step(fleet: Fleet, node: Node, held: Mapping[Slot, Copy], max_loads: int) ->
     if node.takes_copies:
         actions += _loads(fleet, node, pending, present, slots)
     return actions
+
+
+def unsettled(copy: Copy | None, order: Assignment | None) -> bool:
+    """Whether a change to another model can bring a step for this slot: it waits for its turn."""
+    return copy.state is CopyState.STAGING if copy else order is not None
 
 
 def burdened(

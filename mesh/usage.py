@@ -1,11 +1,38 @@
-"""Which usage figures are worth a write to etcd, where every node will read them."""
+"""Which usage figures are worth a write to etcd, from where the planner reads them."""
 
 from collections.abc import Iterable, Mapping
 
 from mesh.state import Usage
 
 WRITES_PER_TICK = 48
+FLEET_WRITES_PER_S = 2000.0
 _STALE_S = 5.0
+_WAITING, _SHIFTED, _JUDGED = 1e9, 1e3, 2e2  # Below these, a write can wait for others.
+_BATCH = 20
+
+
+class Budget:
+    """One node's share of the writes that the whole fleet may make.
+
+    Routine figures wait until a batch of them may go, so a large fleet also makes few transactions.
+    That callers wait, or no longer do, is always written.
+    """
+
+    def __init__(self) -> None:
+        self._left = float(WRITES_PER_TICK)
+
+    def choose(
+        self, measured: Iterable[Usage], written: Mapping[str, Usage], nodes: int, elapsed_s: float
+    ) -> list[Usage]:
+        earned = FLEET_WRITES_PER_S / max(nodes, 1) * elapsed_s
+        self._left = min(self._left + earned, WRITES_PER_TICK)
+        batch_due, chosen = self._left >= _BATCH, []
+        for usage in worth_writing(measured, written):
+            weight = _weight(usage, written.get(usage.model))
+            if weight == _WAITING or (self._left >= 1 and (batch_due or weight >= _JUDGED)):
+                self._left = max(self._left - 1, 0)
+                chosen.append(usage)
+        return chosen
 
 
 def worth_writing(measured: Iterable[Usage], written: Mapping[str, Usage]) -> list[Usage]:
@@ -18,13 +45,13 @@ def worth_writing(measured: Iterable[Usage], written: Mapping[str, Usage]) -> li
 def _weight(now: Usage, before: Usage | None) -> float:
     before = before or Usage(now.model, now.node)
     if now.waiting != before.waiting:
-        return 1e9
+        return _WAITING
     age_s = now.last_used_at - before.last_used_at
     shift = abs(now.concurrency - before.concurrency)
     if shift >= max(0.5, before.concurrency / 4):
-        return 1e3 + shift
+        return _SHIFTED + shift
     if now.outcomes != before.outcomes:
-        return 1e2
+        return _JUDGED
     if now.busy != before.busy or (before.concurrency and not now.concurrency):
         return 1 + min(age_s, 100)
     return min(age_s, 100) if age_s >= (_STALE_S if now.busy else 1e-3) else 0.0

@@ -196,7 +196,7 @@ class Sidecar:
             triton, repository, membership, copies, self._triton_link.sever, self._triton_is_up
         )
         self._inspector = Inspector(view, membership, storage, cache)
-        self._meter = Meter(membership, copies)
+        self._meter = Meter(view.fleet, membership, copies)
         self._drainer = Drainer(
             view, membership, copies, settings.drain_timeout_s, settings.drain_linger_s
         )

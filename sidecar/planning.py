@@ -21,6 +21,7 @@ from sidecar.etcd.client import Etcd, EtcdError
 from sidecar.records import codec, identity
 from sidecar.records.keys import Keys
 from sidecar.records.membership import Membership
+from sidecar.records.usage_follower import UsageFollower
 from sidecar.records.view import View
 from sidecar.records.writer import Writer
 
@@ -46,7 +47,7 @@ class Planning:
     ) -> None:
         self._etcd, self._keys, self._view = etcd, keys, view
         self._membership, self._policy, self._metrics = membership, policy, metrics
-        self._writer = Writer(etcd, keys, view)
+        self._writer, self._usage = Writer(etcd, keys, view), UsageFollower(etcd, keys, view)
 
     async def run(self) -> None:
         view = self._view
@@ -67,11 +68,14 @@ class Planning:
                     await self._establish(election.revision)
                 elif election and election.lease == lease:
                     log.info("elected planner")
-                    await self._lead(election.revision)
+                    async with asyncio.TaskGroup() as tasks:
+                        following = tasks.create_task(self._usage.run())
+                        await self._lead(election.revision)
+                        following.cancel()
                     log.info("no longer the planner")
                     continue
             if view.election == election:
-                await view.changed.wait(0.25)
+                await view.changed.wait(0.25 if election is None or not lease else 1.0)
 
     def _stands(self) -> bool:
         fleet, node = self._view.fleet, self._membership.node
@@ -113,7 +117,7 @@ class Planning:
         unsubscribe = view.subscribe(Touched, queue.notice)
         try:
             while self._leads(fence) and view.mesh_id and not view.loss:
-                if not view.current:
+                if not (view.current and self._usage.current):
                     await view.changed.wait(0.25)
                     continue
                 if time.monotonic() >= resync_at:

@@ -68,12 +68,9 @@ def _trouble(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str] 
 
 def _has_its_minimum(draft: Draft, revision: Revision) -> bool:
     """Copies that a drain has yet to replace still count; those in the wrong place do not."""
-    counted = [
-        a
-        for a in draft.live(revision.id)
-        if draft.ready(a) and (not draft.why_leaving(a) or draft.draining(a))
-    ]
-    return len(counted) >= max(draft.spec.min_copies, 1)
+    misplaced = [a for a in draft.leaving() if a.revision == revision.id and not draft.draining(a)]
+    counted = len(draft.all_ready(revision.id)) - sum(map(draft.ready, misplaced))
+    return counted >= max(draft.spec.min_copies, 1)
 
 
 def _blocked(draft: Draft, target: Revision, none: NoPlacement) -> str:
@@ -106,9 +103,10 @@ def _progress(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str]
             "unloaded on request" if spec.unloaded else "loads on its first request",
         )
 
-    ready = sum(map(draft.ready, draft.live(target.id)))
-    hung = [copy.node for copy in draft.fleet.copies(draft.name) if copy.shown == "hung"]
-    loading = [a.node for a in draft.live(target.id) if not draft.ready(a) and a.node not in hung]
+    live, ready = draft.live(target.id), len(draft.all_ready(target.id))
+    hung = [copy.node for copy in draft.hung if copy.shown == "hung"]
+    unready = [a.node for a in live if not draft.ready(a)] if ready < len(live) else []
+    loading = [node for node in unready if node not in hung]
     notes = []
     if status.shadow_percent:
         notes.append(f"revision {target.id} is a shadow for {status.shadow_percent}% of requests")
@@ -121,7 +119,7 @@ def _progress(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str]
         notes.append(f"loading on {', '.join(loading[:8])}")
     if hung:
         notes.append(f"not answering on {', '.join(sorted(hung)[:8])}")
-    leaving = [a for a in draft.live() if a.intent is not Intent.RELEASED]
+    leaving = [a for a in draft.leaving() if a.intent is not Intent.RELEASED]
     notes += sorted(set(filter(None, map(draft.why_leaving, leaving))))[:2]
     if shortage and shortage.no_spot:
         notes.append(placement.summary(draft, target, shortage.no_spot))

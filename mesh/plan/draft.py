@@ -5,7 +5,7 @@ The rules in the neighbouring modules read and amend a `Draft`. It never outlive
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
@@ -34,6 +34,8 @@ _GUARDED_SURVIVORS = 4
 _GUARDS = 16
 
 _CLOCKS_DIFFER_S = 10.0
+# Looking a member up on its enumeration costs more than the comparisons that it is for.
+_UNLOAD, _MOVE, _SERVING, _READY = Intent.UNLOAD, Intent.MOVE, Phase.SERVING, CopyState.READY
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +91,7 @@ class Plan:
     needs_room: bool  # Plan again when room is freed or a node changes.
     watched_node: str = ""  # Plan again when this node changes.
     unplaced: Unplaced | None = None
+    steady_between: tuple[float, float] | None = None  # See `mesh.plan.scaling`.
 
 
 class Draft:
@@ -100,6 +103,12 @@ class Draft:
         self.needs_room = False
         self.watched_node = ""
         self.unplaced: Unplaced | None = None
+        self.steady_between: tuple[float, float] | None = None
+        self.copies = {(copy.node, copy.revision): copy for copy in fleet.copies(spec.name)}
+        self.hung = [copy for copy in self.copies.values() if copy.hung]
+        self._indexed: tuple[Assignment, ...] | None = None  # Those that the next two are of.
+        self._by_place: dict[tuple[str, str], Assignment] = {}
+        self._lists: dict[tuple[str, str], list[Assignment]] = {}
         self._decisions: list[Decision] = []
         self._relies_on: dict[Key, None] = {}
         self._taken: dict[str, Memory] = {}
@@ -109,7 +118,7 @@ class Draft:
     def plan(self, delete: bool = False) -> Plan:
         writes: dict[str, Status | None] = dict(self.others)
         status = None if delete else self.status
-        if status != self.fleet.statuses.get(self.name):
+        if status is not (before := self.fleet.statuses.get(self.name)) and status != before:
             writes[self.name] = status
         return Plan(
             self.name,
@@ -121,6 +130,7 @@ class Draft:
             self.needs_room,
             self.watched_node,
             self.unplaced,
+            self.steady_between,
         )
 
     def say(self, act: Act, reason: str, model: str = "") -> None:
@@ -146,26 +156,58 @@ class Draft:
     # Reading assignments.
 
     def live(self, revision: str = "") -> list[Assignment]:
-        return [
-            a
-            for a in self.status.assignments
-            if a.intent is not Intent.UNLOAD and revision in ("", a.revision)
-        ]
+        return self._listed("live", revision, lambda a: a.intent is not _UNLOAD)
 
     def staying(self, revision: str = "") -> list[Assignment]:
-        return [a for a in self.live(revision) if not self.why_leaving(a)]
+        return self._listed(
+            "staying", revision, lambda a: a.intent is not _UNLOAD and not self.why_leaving(a)
+        )
+
+    def leaving(self) -> list[Assignment]:
+        if len(self.staying()) == len(self.live()):
+            return []
+        return self._listed(
+            "leaving", "", lambda a: a.intent is not _UNLOAD and bool(self.why_leaving(a))
+        )
+
+    def all_ready(self, revision: str = "") -> list[Assignment]:
+        """Of those that are live."""
+        return self._listed("ready", revision, lambda a: a.intent is not _UNLOAD and self.ready(a))
+
+    def assignment(self, node: str, revision: str) -> Assignment | None:
+        if self._indexed is not self.status.assignments:
+            self._index()
+        return self._by_place.get((node, revision))
+
+    def _listed(
+        self, name: str, revision: str, belongs: Callable[[Assignment], bool]
+    ) -> list[Assignment]:
+        """The rules ask for these again and again, and a model may have hundreds of copies."""
+        if self._indexed is not self.status.assignments:
+            self._index()
+        if (name, revision) not in self._lists:
+            if revision:
+                found = [a for a in self._listed(name, "", belongs) if a.revision == revision]
+            else:
+                found = list(filter(belongs, self.status.assignments))
+            self._lists[name, revision] = found
+        return self._lists[name, revision].copy()
+
+    def _index(self) -> None:
+        self._indexed, self._lists = self.status.assignments, {}
+        self._by_place = {(a.node, a.revision): a for a in reversed(self._indexed)}
 
     def why_leaving(self, assignment: Assignment) -> str:
-        node = self.fleet.last_known(assignment.node)
+        node = self.fleet.nodes.get(assignment.node) or self.fleet.last_known(assignment.node)
         if node is None:
             return ""  # It is given time to register.
-        if node.phase is not Phase.SERVING:
+        if node.phase is not _SERVING:
             return f"{node.id} is draining"
-        if not set(self.spec.node_labels) <= set(node.labels):
+        if self.spec.node_labels and not set(self.spec.node_labels) <= set(node.labels):
             return f"{node.id} lacks the labels asked for"
-        if self.hung_for_good(assignment):
+        if self.hung and self.hung_for_good(assignment):
             return f"its copy on {node.id} is hung"
-        if assignment.intent is Intent.MOVE:
+        if assignment.intent is _MOVE:
             crowded = self.fleet.overfull(node.id)
             return (
                 f"{node.id} is over capacity" if crowded else f"{node.id} has more than its share"
@@ -174,7 +216,7 @@ class Draft:
 
     @cached_property
     def stuck_loads(self) -> list[Copy]:
-        return [copy for copy in self.fleet.copies(self.name) if copy.stuck]
+        return [copy for copy in self.copies.values() if copy.stuck]
 
     def hung_for_good(self, assignment: Assignment) -> bool:
         copy = self.report(assignment)
@@ -183,7 +225,9 @@ class Draft:
         return self.now >= copy.stalled_at + self.policy.hung_alone_s
 
     def report(self, assignment: Assignment, model: str = "") -> Copy | None:
-        return self.fleet.copy(model or self.name, assignment.node, assignment.revision)
+        if model:
+            return self.fleet.copy(model, assignment.node, assignment.revision)
+        return self.copies.get((assignment.node, assignment.revision))
 
     def unbegun(self, assignment: Assignment) -> bool:
         """Whether it still waits for room or for a load slot."""
@@ -195,7 +239,7 @@ class Draft:
         if assignment.node not in self.fleet.nodes:
             return assignment.ready_at > 0  # A node serves on without its lease.
         copy = self.report(assignment)
-        return copy is not None and copy.state is CopyState.READY
+        return copy is not None and copy.state is _READY
 
     def draining(self, assignment: Assignment) -> Phase | None:
         """The phase of its node's drain, if there is one."""
@@ -207,7 +251,7 @@ class Draft:
         copy = self.report(assignment, model)
         if copy is None or copy.hung:
             return False
-        return copy.state is CopyState.READY and copy.ticket == assignment.ticket
+        return copy.state is _READY and copy.ticket == assignment.ticket
 
     def unreadable(self, node: str) -> Unreadable | None:
         """What a node could not read says nothing of it once it has left or restarted."""
@@ -278,8 +322,8 @@ class Draft:
         self._reserves = True
 
     def put(self, assignment: Assignment) -> None:
-        old = self.status.assignment(assignment.node, assignment.revision)
-        if old != assignment:
+        old = self.assignment(assignment.node, assignment.revision)
+        if old is not assignment and old != assignment:
             self._account(old, assignment)
             rest = [a for a in self.status.assignments if a is not old]
             ordered = sorted((*rest, assignment), key=lambda a: a.ticket)

@@ -189,7 +189,7 @@ def _consider(draft: Draft, model: str, order: Assignment, claim: Claim) -> Vict
         busy = busy or entry.busy or entry.waiting
         last_used_at = max(last_used_at, entry.last_used_at)
     stay_s = min(max(order.ready_at - order.assigned_at, MIN_STAY_S), MAX_STAY_S)
-    if not busy and any(entry.waiting for entry in draft.fleet.usage(draft.name)):
+    if not busy and draft.fleet.demand(draft.name).waiting:
         stay_s = MIN_STAY_S
     due = order.ready_at > 0 and draft.now >= order.ready_at + stay_s
     due = due or draft.in_the_future(order.ready_at)

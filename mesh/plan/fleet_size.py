@@ -88,7 +88,7 @@ class FleetSizer:
 
     def _note_reload(self, plan: Plan, now: float) -> None:
         status = plan.writes.get(plan.model)
-        if status and any(usage.waiting for usage in self._fleet.usage(plan.model)):
+        if status and self._fleet.demand(plan.model).waiting:
             order = status.assignments[-1]
             if node := self._fleet.nodes.get(order.node):
                 self._reloads[plan.model, now] = _share(order.footprint, node)

@@ -13,11 +13,16 @@ from mesh.state import NO_MEMORY, Assignment, Intent, ModelState, Node
 
 _UNDERUSED = 0.75  # Of the fleet's mean.
 _COPIES_CONSIDERED = 32
+_KEEP = Intent.KEEP
 
 
 def mark(draft: Draft) -> None:
     """Mark this model's copies that must leave an overfull node, and unmark those that need not."""
+    overfull = draft.fleet.overfull_nodes
     for assignment in draft.live():
+        copy = draft.report(assignment)
+        if copy and copy.served and assignment.intent is _KEEP and assignment.node not in overfull:
+            continue
         node = draft.fleet.nodes.get(assignment.node)
         if node is None or assignment.intent is Intent.RELEASED:
             continue

@@ -23,24 +23,56 @@ from mesh.state import (
 _HUNG = Problem(Fault.LOST, "it stopped answering", its_own=True)
 _NOTICED_S = 1.0  # A stall is noticed this long after it began, at the least.
 _CALM_S = 5.0
+_READY = CopyState.READY
 
 
 def observe(draft: Draft) -> None:
-    for copy in draft.fleet.copies(draft.name):
+    for copy in draft.copies.values():
         if copy.corrected:
             _remember(draft, copy)
+    nodes, sizes = draft.fleet.nodes, _Sizes(draft)
     for assignment in draft.status.assignments:
-        node = draft.fleet.nodes.get(assignment.node)
+        node, report = nodes.get(assignment.node), draft.report(assignment)
         if node is None:
             _node_missing(draft, assignment)
-        else:
-            _compare(draft, assignment, node, draft.report(assignment))
-    for copy in draft.fleet.copies(draft.name):
-        order = draft.status.assignment(copy.node, copy.revision)
+        elif not (report and _is_settled(assignment, node, report)):
+            _compare(draft, assignment, node, report)
+        elif not sizes.agree(assignment, node, report):
+            draft.put(_resized(draft, assignment, node, report))
+    for copy in draft.copies.values():
+        order = draft.assignment(copy.node, copy.revision)
         if order is None:
             _stray(draft, copy)
         elif copy.hung and order.intent is not Intent.UNLOAD and draft.serves(order):
             _check_hung(draft, order, copy)
+
+
+def _is_settled(assignment: Assignment, node: Node, copy: Copy) -> bool:
+    """Whether `_compare` could change nothing but its size."""
+    return (
+        copy.state is _READY
+        and assignment.ready_at > 0
+        and assignment.boot == node.boot
+        and not (assignment.alone or copy.problem)
+    )
+
+
+class _Sizes:
+    """Most copies of a model are alike, and their size is worked out once."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._known: dict[object, tuple[object, Assignment]] = {}
+
+    def agree(self, assignment: Assignment, node: Node, copy: Copy) -> bool:
+        if (revision := self._draft.status.revision(copy.revision)) is None:
+            return False
+        parts = learnt(copy.corrected, revision.parts) if copy.corrected else revision.parts
+        gpus = node.capacity.gpu_bytes, node.withheld.gpu_bytes, copy.gpus, copy.extra.gpu_bytes
+        alike = copy.revision, gpus, copy.extra.host_bytes, *map(id, parts)
+        if (known := self._known.get(alike)) is None:  # The parts are kept, and so are their ids.
+            known = self._known[alike] = parts, _resized(self._draft, assignment, node, copy)
+        return assignment.footprint == known[1].footprint and assignment.gpus == known[1].gpus
 
 
 def given_up_at(fleet: Fleet, node: str, ttl_s: float) -> float:

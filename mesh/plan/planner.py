@@ -26,6 +26,7 @@ def plan(fleet: Fleet, model: str, now: float, policy: Policy, jitter: float = 0
     shortage = rollout.tend(draft)
     condition.describe(draft, shortage)
     draft.unplaced = fleet_size.unplaced(draft, shortage)
+    draft.steady_between = scaling.steady_between(draft)
     return draft.plan()
 
 

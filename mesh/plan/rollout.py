@@ -113,8 +113,10 @@ def _promote(draft: Draft) -> None:
 
 
 def _retire_old(draft: Draft) -> None:
+    if not (old := _old(draft)):
+        return
     covered = _ready_new(draft) > 0 or not draft.status.wanted
-    for assignment in _old(draft):
+    for assignment in old:
         if covered or not draft.serves(assignment):
             draft.unload(assignment, "its revision has been replaced")
         elif assignment.intent is Intent.RELEASED:  # What replaced it has been lost.

@@ -6,13 +6,14 @@ from dataclasses import replace
 from mesh import backends, humanize
 from mesh.footprint import Sizing
 from mesh.plan.draft import Act, Draft
+from mesh.state import ModelState
 
 
 def scale(draft: Draft) -> None:
     status, spec = draft.status, draft.spec
     floor = 0 if spec.unloaded else spec.min_copies or int(_in_demand(draft))
     ceiling = (spec.max_copies or max(floor, len(draft.fleet.nodes), status.wanted)) if floor else 0
-    concurrency = sum(usage.concurrency for usage in draft.fleet.usage(draft.name))
+    concurrency = draft.fleet.demand(draft.name).concurrency
     # A count that is above the floor only for load must not mask a change of the floor.
     wanted = min(max(status.wanted, floor), ceiling)
     needed = min(max(math.ceil(concurrency / _per_copy(draft)), floor), ceiling)
@@ -37,8 +38,22 @@ def scale(draft: Draft) -> None:
         draft.status = replace(status, wanted=wanted, oversupplied_since=since)
 
 
+def steady_between(draft: Draft) -> tuple[float, float] | None:
+    """While a model's concurrency is above the first and at most the second, and nobody waits for
+    it, its usage can change nothing. None for a model of which that is not sure."""
+    status, spec = draft.status, draft.spec
+    calm = status.state is ModelState.READY and not (status.reason or status.failure)
+    if not calm or status.serving or status.oversupplied_since or draft.needs_room:
+        return None
+    if not len(draft.staying()) == len(status.assignments) == status.wanted:
+        return None
+    each = _per_copy(draft)
+    low = each * (status.wanted - 1) if status.wanted > max(spec.min_copies, 1) else -math.inf
+    return low, math.inf if status.wanted == spec.max_copies else each * status.wanted
+
+
 def callers_wait(draft: Draft) -> bool:
-    return any(usage.waiting for usage in draft.fleet.usage(draft.name))
+    return draft.fleet.demand(draft.name).waiting > 0
 
 
 def _in_demand(draft: Draft) -> bool:

@@ -39,7 +39,7 @@ def grow(
 ) -> Shortage | None:
     """Assign up to `missing` more copies. One of them may take the place of some of `give_up`."""
     priority = _priority(draft)
-    for pending in draft.live(revision.id):
+    for pending in draft.live(revision.id) if priority else ():
         if not draft.report(pending) and priority >= HAND_OFF + pending.priority:
             draft.put(replace(pending, priority=priority))
 
@@ -77,6 +77,8 @@ def trim(draft: Draft, staying: list[Assignment], size: int) -> None:
         crowding = draft.fleet.ledger(node.id).kept.share_of(node.capacity) if node else 0.0
         return not draft.serves(assignment), not draft.ready(assignment), crowding
 
+    if len(staying) <= size:
+        return
     ranked = sorted(staying, key=keenness)
     kept_is_ready = any(draft.ready(a) for a in ranked[:size])
     for assignment in ranked[size:]:
@@ -86,6 +88,8 @@ def trim(draft: Draft, staying: list[Assignment], size: int) -> None:
 
 def let_go(draft: Draft, pool: list[Assignment], size: int, shortage: Shortage | None) -> None:
     """Release the pool's leaving copies, if those that stay can do without them."""
+    if not draft.leaving() and {a.intent for a in pool} <= {Intent.KEEP}:
+        return
     staying = [a for a in pool if not draft.why_leaving(a)]
     replaced = sum(map(draft.ready, staying)) >= size
     settled = all(map(draft.ready, staying))
@@ -124,8 +128,8 @@ def _soon_over(draft: Draft, shortage: Shortage) -> bool:
 def _priority(draft: Draft) -> float:
     if scaling.callers_wait(draft):
         return CALLER_WAITS
-    if any(draft.why_leaving(a) and a.intent is Intent.KEEP for a in draft.live()):
-        return HAND_OFF + sum(usage.concurrency for usage in draft.fleet.usage(draft.name))
+    if any(a.intent is Intent.KEEP for a in draft.leaving()):
+        return HAND_OFF + draft.fleet.demand(draft.name).concurrency
     return 0.0
 
 

@@ -30,6 +30,7 @@ class WorkQueue:
         self._timers: list[tuple[float, str]] = []
         self._wake_at: dict[str, float] = {}
         self._failures: dict[str, tuple[int, float]] = {}  # In a row, and when to try again.
+        self._steady_between: dict[str, tuple[float, float]] = {}
         self._need_room: dict[str, None] = {}
         self._watchers: dict[str, dict[str, None]] = {}  # By node. Some may have moved on.
         self._may_have_room: deque[str] = deque()
@@ -41,7 +42,7 @@ class WorkQueue:
         self._other_nodes.clear()  # The backlog has their models.
 
     def notice(self, touched: Touched) -> None:
-        self.add(sorted(touched.models))
+        self.add(sorted(touched.models - {m for m in touched.only_used if self._is_steady(m)}))
         for node_id in sorted(touched.nodes):
             node = self._fleet.nodes.get(node_id)
             (self._other_nodes if node and node.takes_copies else self._leaving)[node_id] = None
@@ -49,9 +50,8 @@ class WorkQueue:
 
     def add(self, models: Iterable[str], leaving: bool = False) -> None:
         for model in models:
-            urgency = float(leaving)
-            for usage in self._fleet.usage(model):
-                urgency += 1e6 * usage.waiting + leaving * usage.concurrency
+            concurrency, waiting = self._fleet.demand(model)
+            urgency = 1e6 * waiting + leaving * (1 + concurrency)
             if urgency > self._queued.get(model, -1.0):
                 self._queued[model] = urgency
                 if urgency:
@@ -95,12 +95,21 @@ class WorkQueue:
             self._need_room[plan.model] = None
         else:
             self._need_room.pop(plan.model, None)
+        if plan.steady_between and not plan.writes:
+            self._steady_between[plan.model] = plan.steady_between
+        else:
+            self._steady_between.pop(plan.model, None)
         if plan.watched_node:
             self._watchers.setdefault(plan.watched_node, {})[plan.model] = None
         self._wake(plan.model, plan.wake_at)
 
     def next_timer_at(self) -> float:
         return self._timers[0][0] if self._timers else math.inf
+
+    def _is_steady(self, model: str) -> bool:
+        concurrency, waiting = self._fleet.demand(model)
+        low, high = self._steady_between.get(model, (0.0, 0.0))
+        return low < concurrency <= high and not waiting
 
     def _pop_next(self) -> str | None:
         while self._leaving:

@@ -11,7 +11,7 @@ from mesh.state import Copy, CopyState, Intent, Node, Part, Role
 from mesh.traffic import affinity
 
 _CLEARLY_BUSIER = 2  # The hop costs about as much as this many requests ahead in the queue.
-_RANKED_FOR_A_KEY = 8  # Their loads stand for the mean, however many copies there are.
+_RANKED_FOR_A_KEY = 4  # Their loads stand for the mean, however many copies there are.
 
 
 class Rank(IntEnum):
@@ -151,7 +151,7 @@ def route(fleet: Fleet, model: str) -> Route | None:
     parts_of = {revision.id: revision.parts for revision in revisions}
 
     def holder(copy: Copy, node: Node, rank: Rank) -> Holder | None:
-        order = status.assignment(copy.node, copy.revision)
+        order = fleet.ledger(copy.node).orders.get((model, copy.revision))
         if not copy.served or copy.problem:
             return None
         if copy.state is not CopyState.READY or (order and order.intent is Intent.UNLOAD):

@@ -65,7 +65,7 @@ def node_reports(fleet: Fleet, planner: str) -> list[pb.NodeReport]:
 
 
 def _copies(fleet: Fleet, status: Status) -> list[pb.CopyReport]:
-    reports = [_copy(fleet, status, copy) for copy in fleet.copies(status.model)]
+    reports = [_copy(fleet, copy) for copy in fleet.copies(status.model)]
     for order in status.assignments:
         waits = order.intent is Intent.KEEP and order.node in fleet.nodes
         if waits and not fleet.copy(status.model, order.node, order.revision):
@@ -73,8 +73,9 @@ def _copies(fleet: Fleet, status: Status) -> list[pb.CopyReport]:
     return sorted(reports, key=lambda report: (report.node, report.revision))
 
 
-def _copy(fleet: Fleet, status: Status, copy: Copy) -> pb.CopyReport:
-    order, sizing = status.assignment(copy.node, copy.revision), sizing_in(fleet, copy)
+def _copy(fleet: Fleet, copy: Copy) -> pb.CopyReport:
+    order = fleet.ledger(copy.node).orders.get((copy.model, copy.revision))
+    sizing = sizing_in(fleet, copy)
     return pb.CopyReport(
         node=copy.node,
         revision=copy.revision,

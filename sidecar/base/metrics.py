@@ -54,7 +54,7 @@ class Metrics:
         )
         self._loop_lag = histogram("event_loop_lag", "How late a timer fires.", _SHORT_S)
 
-    async def watch_loop_lag(self, period_s: float = 0.1) -> None:
+    async def watch_loop_lag(self, period_s: float = 0.25) -> None:
         while True:
             due = time.monotonic() + period_s
             await asyncio.sleep(period_s)

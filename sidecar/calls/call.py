@@ -6,6 +6,7 @@ from typing import Protocol
 
 from mesh.traffic.routing import Holder
 from sidecar.calls.envelope import Metadata
+from sidecar.calls.tensors import Tensors
 
 SERVICE = "inference.GRPCInferenceService"
 SMALL_BYTES = 16 * 1024  # A message that is not worth holding against a limit on bytes.
@@ -45,6 +46,8 @@ class Call:
     load: int | None = None  # The other requests of the copy that answered, if known.
     holder: Holder | None = None  # The copy that has it, or has answered it.
     span: Span | None = None  # If it is being traced.
+    tensors: Tensors | None = None  # The rest of a large request. It may still be arriving.
+    reply_pieces: list[bytes] | None = None  # If a list, it may be given the rest of a large reply.
 
     def again(self) -> "Call":
         """The next request of a stream."""

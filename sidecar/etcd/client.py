@@ -72,9 +72,12 @@ class Etcd:
         reply = await self._range(pb.RangeRequest(key=key, revision=revision))
         return reply.kvs[0] if reply.kvs else None
 
-    async def pages(self, prefix: bytes) -> AsyncIterator[tuple[int, Sequence[pb.KeyValue]]]:
-        """Everything under `prefix` as of one revision, which comes with each page."""
-        request = pb.RangeRequest(key=prefix, range_end=_end_of(prefix), limit=_PAGE)
+    async def pages(
+        self, prefix: bytes, end: bytes = b""
+    ) -> AsyncIterator[tuple[int, Sequence[pb.KeyValue]]]:
+        """Everything under `prefix`, and before `end` if that is given, as of one revision, which
+        comes with each page."""
+        request = pb.RangeRequest(key=prefix, range_end=end or _end_of(prefix), limit=_PAGE)
         while True:
             reply = await self._range(request)
             request.revision = request.revision or reply.header.revision
@@ -120,11 +123,15 @@ class Etcd:
         if replies[0].TTL <= 0:  # Renewing an expired lease "succeeds".
             raise LeaseGone("the lease has expired")
 
-    async def watch(self, prefix: bytes, after: int) -> AsyncGenerator[Sequence[pb.Event], None]:
+    async def watch(
+        self, prefix: bytes, after: int, end: bytes = b""
+    ) -> AsyncGenerator[Sequence[pb.Event], None]:
         """Changes under `prefix` since revision `after`, starting with an empty batch once the
         watch stands. It ends only by raising. Resume from the last event's revision."""
         # From 3.5.22 and 3.6.2, a watch that starts in the future is sent no sign of life.
-        create = pb.WatchCreateRequest(key=prefix, range_end=_end_of(prefix), start_revision=after)
+        create = pb.WatchCreateRequest(
+            key=prefix, range_end=end or _end_of(prefix), start_revision=after
+        )
         async with self._member() as member:
             call = member.watch.Watch(metadata=member.metadata)
             try:

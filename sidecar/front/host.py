@@ -11,6 +11,7 @@ from sidecar.calls import requests, wire
 from sidecar.calls.call import Call
 from sidecar.calls.errors import CallError, Full, NotOpen, Refused
 from sidecar.calls.outcomes import InTask, Receiver, Work
+from sidecar.calls.tensors import NeedsWhole
 from sidecar.front.links import Link
 from sidecar.front.sequence_starts import SequenceStarts
 from sidecar.node.serving import CopyUse, Serving
@@ -67,11 +68,15 @@ class LocalCall:
         if work := self._work:
             self._work = None
             work.cancel()
-            self._copy.end(asyncio.CancelledError())
+            arriving = self._call.tensors and self._call.tensors.missing_bytes
+            self._copy.end(NeedsWhole() if arriving else asyncio.CancelledError())
 
     def answered(self, reply: bytes) -> None:
         self._work, self._call.load = None, self._copy.others
         self._copy.end()
+        if (rest := self._call.reply_pieces) and not reply.startswith(self._copy.names[0]):
+            reply = b"".join((reply, *rest))
+            rest.clear()
         self._receiver.answered(self._for_client(reply))
 
     def failed(self, error: CallError) -> None:

@@ -11,6 +11,7 @@ from sidecar.calls import requests
 from sidecar.calls.call import Call
 from sidecar.calls.errors import Full, NotOpen, Refused
 from sidecar.calls.outcomes import Receiver, Work
+from sidecar.calls.tensors import NeedsWhole
 from sidecar.front.counting import RequestCounter
 from sidecar.front.delivery import Delivery, error_of
 from sidecar.front.host import Host
@@ -46,6 +47,8 @@ class Router:
 
     def start(self, call: Call, receiver: Receiver) -> Work:
         model = self.model_of(call)
+        if call.tensors and not self._may_flow(model):
+            raise NeedsWhole
         if call.hop:
             return self._serve_peer(call, model, receiver)
         request = self.request(call, model)
@@ -79,7 +82,7 @@ class Router:
         bounds = self.limits.in_flight
         if call.shadow and not bounds.has_spare:
             raise Full("this node is too busy for a shadow request")
-        return Claim(bounds, SHADOWS if call.shadow else model, len(call.payload))
+        return Claim(bounds, SHADOWS if call.shadow else model, len(call.payload) + call.held_bytes)
 
     def offer(self, call: Call, model: str, holder: Holder, receiver: Receiver) -> Work:
         if holder.node == self.node_id:
@@ -104,6 +107,13 @@ class Router:
             shadow = route.latest if route.shadows else ""
             refusal.holders = [holder for holder in route.holders if holder.revision != shadow]
         return refusal
+
+    def _may_flow(self, model: str) -> bool:
+        """A request that has yet to arrive takes no room from others, and nothing reads it."""
+        route = self.routes.get(model)
+        if route is None or route.stateful or route.takes_text or route.shadow_percent:
+            return False
+        return self.limits.in_flight.has_spare and not route.cold
 
     def _serve_peer(self, call: Call, model: str, receiver: Receiver) -> Work:
         """A forwarded request is served here or refused, never forwarded again."""

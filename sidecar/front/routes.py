@@ -1,4 +1,4 @@
-"""Each model's route, worked out once and kept until the model or a node changes."""
+"""Each model's route, worked out once and kept until the model changes or a node comes or goes."""
 
 from collections import Counter
 
@@ -15,6 +15,7 @@ class Routes:
         self._pulses: dict[str, Pulse] = {}
         self._watchers: Counter[str] = Counter()
         self._interrupts = 0
+        self._addresses: dict[str, str] = {}  # Of the registered nodes.
         for kind in MODEL_NOTICES:
             view.subscribe(kind, self._on_model)
         view.subscribe(NodeChanged, self._on_node)
@@ -49,7 +50,14 @@ class Routes:
         if pulse := self._pulses.get(notice.model):
             pulse.fire()
 
-    def _on_node(self, _: NodeChanged) -> None:
+    def _on_node(self, notice: NodeChanged) -> None:
+        """A route has nothing of a node but its address, and whether it is registered."""
+        node = self._fleet.nodes.get(notice.node)
+        before = self._addresses.pop(notice.node, None)
+        if node:
+            self._addresses[node.id] = node.address
+            if node.address == before:
+                return
         self._routes.clear()
         for pulse in self._pulses.values():
             pulse.fire()

@@ -132,6 +132,17 @@ class Stream:
         if end:
             self._ended_here()
 
+    def send_piece(self, piece: bytes, end: bool) -> None:
+        """One of many. It waits for the next take, to share a frame with its neighbours."""
+        if not self.closed and piece:
+            if self._queue is None:
+                self._queue = deque()
+            self._queue.append(memoryview(piece))
+            self.queued_bytes += len(piece)
+            self._ending = end
+            if not self._in_line:
+                self._line_up()
+
     def send_now(self, data: bytes) -> bool:
         """One DATA frame, if it can go at once. The handler is then not told `on_sent`."""
         outbox, size = self._outbox, len(data)

@@ -1,7 +1,7 @@
 """The copies on this node: carries out `mesh.node.step`, and reports what is really here."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from mesh import node as rules
@@ -48,6 +48,9 @@ class CopyManager:
         premises = Premises(lambda: [*self._everything()], self._sizing, self._describe)
         host_bytes = membership.node.capacity.host_bytes
         self.memory = MemoryWatch(host_bytes, gpus, repository.root, premises)
+        self._held: dict[Slot, Copy] = {}  # What is reported of each of those.
+        self._revisions: dict[str, set[str]] = {}  # The same slots, by model.
+        self._to_look_at: dict[Slot, None] = {}
         self._left_behind: set[LocalCopy] = set()  # Reported gone, though Triton still has them.
         self._view, self._membership = view, membership
         self._max_loads, self._disk_cache_bytes = max_loads, disk_cache_bytes
@@ -84,7 +87,7 @@ class CopyManager:
                 self._step()
 
     def held(self) -> dict[Slot, Copy]:
-        return {slot: local.copy for slot, local in self.local_copies.items()}
+        return dict(self._held)
 
     def outcomes(self, model: str) -> tuple[Outcomes, ...]:
         """What the planner needs to judge a rollout, if one has limits."""
@@ -163,19 +166,23 @@ class CopyManager:
 
     def _on_model(self, notice: ModelNotice) -> None:
         self._untidy.set()
-        me, fleet = self._membership.node.id, self._view.fleet
-        if self._stale.is_set() or fleet.ledger(me).loading_alone:
-            self._stale.set()
-            return
-        status = fleet.statuses.get(notice.model)
-        failed = (c for c in self.local_copies.values() if c.copy.state is CopyState.FAILED)
-        if status is None or any(order.node == me for order in status.assignments) or any(failed):
-            self._stale.set()
+        me, fleet, model = self._membership.node.id, self._view.fleet, notice.model
+        ordered = fleet.statuses[model].assignments if model in fleet.statuses else ()
+        slots = [(model, order.revision) for order in ordered if order.node == me]
+        slots += [(model, revision) for revision in self._revisions.get(model, ())]
+        if slots or fleet.ledger(me).loading_alone:
+            self._look_at(slots)
 
     def _on_node(self, notice: NodeChanged) -> None:
         me = self._membership.node.id
-        if notice.node == me or self._view.fleet.ledger(me).loading_alone:
-            self._stale.set()  # A suspect's load depends on other nodes too.
+        if notice.node == me:
+            self._look_at([*self._held, *self._view.fleet.ledger(me).orders])
+        elif self._view.fleet.ledger(me).loading_alone:
+            self._look_at([])  # A suspect's load depends on other nodes too.
+
+    def _look_at(self, slots: Iterable[Slot]) -> None:
+        self._to_look_at.update(dict.fromkeys(slots))
+        self._stale.set()
 
     def _everything(self) -> list[LocalCopy]:
         return list(dict.fromkeys((*self.local_copies.values(), *self._left_behind)))
@@ -195,11 +202,13 @@ class CopyManager:
             log.error("this node needs a new Triton", cause=node.needs_restart)
         if node != before:
             self._membership.describe(node)
-            self._stale.set()
+            self._on_node(NodeChanged(node.id))
 
     def _step(self) -> None:
-        node = self._membership.node
-        for action in rules.step(self._view.fleet, node, self.held(), self._max_loads):
+        fleet, node, held = self._view.fleet, self._membership.node, self._held
+        slots, orders = list(self._to_look_at), fleet.ledger(node.id).orders
+        self._to_look_at = {s: None for s in slots if rules.unsettled(held.get(s), orders.get(s))}
+        for action in rules.step(fleet, node, held, self._max_loads, slots):
             slot = action.copy.model, action.copy.revision
             match action:
                 case rules.Load(copy, revision):
@@ -240,20 +249,25 @@ class CopyManager:
 
     def _report(self, local: LocalCopy) -> None:
         if self.local_copies.get(_slot(local)) is local:
+            self._held[_slot(local)] = local.copy
+            self._revisions.setdefault(local.copy.model, set()).add(local.copy.revision)
             if local.stuck:
                 self._describe()
             self._membership.put(local.copy)
-            self._stale.set()
+            self._look_at([_slot(local)])
             self.changed.fire()
 
     def _forget(self, local: LocalCopy) -> None:
         slot = _slot(local)
         if self.local_copies.get(slot) is not local:
             return
-        del self.local_copies[slot]
+        del self.local_copies[slot], self._held[slot]
+        self._revisions[slot[0]].remove(slot[1])
+        if not self._revisions[slot[0]]:
+            del self._revisions[slot[0]]
         self._membership.delete(key_of(local.copy))
         self._dependencies.repository.cache.touch(slot)
-        self._stale.set()
+        self._look_at([slot])
         self._untidy.set()
         self.changed.fire()
 

@@ -21,6 +21,7 @@ from sidecar.triton.processes import Processes
 from sidecar.triton.sharing import Hold
 
 EVERY_S = 5.0
+_QUIET_S_A_COPY = 0.25  # While nothing happens, a node with many copies reads less often.
 _FREED_EVERY_S = 0.25
 _SEARCH_EVERY_S = 60.0
 
@@ -76,9 +77,15 @@ class MemoryWatch:
 
     async def run(self) -> None:
         """While Triton is up."""
+        before: list[tuple[Copy, int]] = []
+        quiet_s = 0.0
         while True:
             await asyncio.sleep(EVERY_S)
-            await self.read()
+            now = [(tenant.copy, tenant.checks.progress) for tenant in self._node.tenants()]
+            before, quiet_s = now, quiet_s + EVERY_S if now == before else 0.0
+            if quiet_s <= 2 * EVERY_S or quiet_s - 2 * EVERY_S >= len(now) * _QUIET_S_A_COPY:
+                quiet_s = min(quiet_s, 2 * EVERY_S)
+                await self.read()
 
     async def read(self, in_passing: bool = False) -> None:
         """A load or an unload reads `in_passing`, and does not wait to look for GPUs."""

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from mesh.fleet import key_of
+from mesh.fleet import Fleet, key_of
 from mesh.state import Usage
-from mesh.usage import worth_writing
-from sidecar.base.concurrency import in_slices
+from mesh.usage import Budget, worth_writing
+from sidecar.base.concurrency import Pulse, in_slices
 from sidecar.node.copy_manager import CopyManager
 from sidecar.records.membership import Membership
 
@@ -67,14 +67,17 @@ class UsageCounter:
 
 
 class Meter:
-    def __init__(self, membership: Membership, copies: CopyManager) -> None:
-        self._membership, self._copies = membership, copies
+    def __init__(self, fleet: Fleet, membership: Membership, copies: CopyManager) -> None:
+        self._fleet, self._membership, self._copies = fleet, membership, copies
+        self._budget, self._stirred = Budget(), Pulse()
         self._counters: dict[str, UsageCounter] = {}
         self._moving: set[str] = set()  # The counters that are worth reading.
         self._written: dict[str, Usage] = {}
 
     def counter(self, model: str) -> UsageCounter:
-        self._moving.add(model)
+        if model not in self._moving:
+            self._moving.add(model)
+            self._stirred.fire()
         counter = self._counters.get(model)
         if counter is None:
             counter = self._counters[model] = UsageCounter()
@@ -102,6 +105,7 @@ class Meter:
     async def run(self) -> None:
         swept_at = time.monotonic()
         while True:
+            await self._stirred.until(lambda: self._moving, _KEPT_S / 4)
             started = time.monotonic()
             await asyncio.sleep(_TICK_S)
             await self._read(time.monotonic() - started)
@@ -120,7 +124,8 @@ class Meter:
                 self._moving.discard(model)
             return usage
 
-        for usage in worth_writing(await in_slices(list(self._moving), read), self._written):
+        measured, nodes = await in_slices(list(self._moving), read), len(self._fleet.nodes)
+        for usage in self._budget.choose(measured, self._written, nodes, elapsed_s):
             self._write(usage)
 
     def _sweep(self, held: set[str], model: str) -> None:

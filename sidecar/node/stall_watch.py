@@ -39,11 +39,19 @@ class StallWatch:
             tasks.create_task(self._watch_readiness())
 
     async def _watch_readiness(self) -> None:
+        before: dict[LocalCopy, int] = {}
+        turn = 0
         while True:
             await asyncio.sleep(_READY_EVERY_S)
             ready = [c for c in self._copies.local_copies.values() if _is_ready(c)]
-            self._unready_since = {c: at for c, at in self._unready_since.items() if c in ready}
-            for local in filter(_is_ready, ready):
+            self._unready_since = {c: at for c, at in self._unready_since.items() if _is_ready(c)}
+            progress = {local: local.checks.progress for local in ready}
+            # Of the copies that nobody is calling, one is asked in a round.
+            used = {c for c in ready if before.get(c, 0) != progress[c] or _worth_watching(c)}
+            used |= self._unready_since.keys()
+            due = [c for n, c in enumerate(ready) if c in used or n == turn % len(ready)]
+            before, turn = progress, turn + 1
+            for local in filter(_is_ready, due):
                 with suppress(TritonError):
                     self._note_readiness(local, await local.checks.all_ready())
                 await asyncio.sleep(_TICK_S)

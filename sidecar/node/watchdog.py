@@ -14,8 +14,10 @@ from sidecar.triton import setup
 from sidecar.triton.control import Triton, TritonAway, TritonError
 from sidecar.triton.repository import Repository
 
-_PROBE_EVERY_S = 0.25
+_CONNECT_EVERY_S = 0.25
+_PROBE_EVERY_S = 1.0  # For a hang. A death is seen at once, by its connection.
 _AUDIT_EVERY_S = 2.0
+_COPIES_AUDITED_A_SECOND = 10
 _HUNG_AFTER_S = 5.0
 
 
@@ -46,7 +48,7 @@ class Watchdog:
                     tasks.create_task(self._copies.memory.run())
             except* (TritonError, OSError) as errors:
                 await self._lost(str(errors.exceptions[0]))
-            await asyncio.sleep(_PROBE_EVERY_S)
+            await asyncio.sleep(_CONNECT_EVERY_S)
 
     async def _connect(self) -> None:
         triton, memory = self._triton, self._copies.memory
@@ -85,8 +87,8 @@ class Watchdog:
     async def _audit(self) -> None:
         """Catches a restart that no probe saw, and models unloaded behind the mesh's back."""
         while True:
-            await asyncio.sleep(_AUDIT_EVERY_S)
             local_copies = self._copies.local_copies.values()
+            await asyncio.sleep(max(_AUDIT_EVERY_S, len(local_copies) / _COPIES_AUDITED_A_SECOND))
             if ready := [r for r in local_copies if r.copy.state is CopyState.READY]:
                 with suppress(TritonError):  # Control calls can stall while inference goes on.
                     self._copies.audit(ready, await self._triton.index())

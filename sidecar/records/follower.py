@@ -1,4 +1,4 @@
-"""Keeps a `View` in step with etcd, from one paged list and one watch."""
+"""Keeps a `View` in step with etcd, from one paged list and one watch. Usage is left out."""
 
 import asyncio
 import time
@@ -82,7 +82,7 @@ class Follower:
         view, stored = self.view, self.view.stored
         gone = set(stored.versions)
         revision, election, stored_id, versions = 0, None, b"", stored.versions
-        async for revision, page in self._etcd.pages(self._keys.prefix):  # noqa: B007
+        async for revision, page in self._etcd.pages(self._keys.prefix, self._keys.usage):  # noqa: B007
             changes: list[Change] = []
             for kv in page:
                 self._note_landmark(kv)
@@ -113,7 +113,9 @@ class Follower:
 
     async def _watch(self) -> None:
         view = self.view
-        async with aclosing(self._etcd.watch(self._keys.prefix, view.revision)) as batches:
+        async with aclosing(
+            self._etcd.watch(self._keys.prefix, view.revision, self._keys.usage)
+        ) as batches:
             async for events in batches:
                 if not self._listed:
                     raise Compacted("etcd is not the store that it was")

@@ -19,6 +19,7 @@ class Keys:
         self.prefix = f"/triton-mesh/{mesh}/".encode()
         self.election = self.prefix + b"planner"
         self.identity = self.prefix + b"id"
+        self.usage = self.prefix + b"usage/"  # It sorts last, so a range can end before it.
 
     def path(self, key: Key) -> bytes:
         names = (getattr(key, field) for field in _FIELDS[key.kind])

@@ -18,9 +18,11 @@ from sidecar.http2.frames import Code
 from sidecar.http2.headers import Headers
 from sidecar.http2.stream import Handler, Reset, Stream
 from sidecar.relay import messages
+from sidecar.relay.flow import FLOWS_FROM_BYTES, Flow
 from sidecar.relay.messages import PREFIX, PREFIX_BYTES, REPLY_HEAD, REPLY_OK, Opening
 
 _AHEAD_BYTES = 128 * 1024
+_FLOW_S = 1.0  # A slower upload does not hold a copy, or count as its work, for any longer.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,8 @@ class Exchange(Handler):
         "_context",
         "_declared_bytes",
         "_encoded",
+        "_flow",
+        "_flowed_s",
         "_parts",
         "_received_bytes",
         "_reply_bytes",
@@ -51,12 +55,14 @@ class Exchange(Handler):
     def __init__(self, context: RelayContext, stream: Stream, opening: Opening, peer: str) -> None:
         self._context, self._stream, self._encoded = context, stream, opening.encoded
         self._call = opening.call(peer)
+        self._call.reply_pieces = []
         self._admission: Admission | None = None  # From the headers until the answer.
         self._parts: list[bytes] = []
         self._work: Work | None = None
         self._received_bytes = self._reply_bytes = 0
         self._declared_bytes: int | None = None
-        self._stalled_s = 0.0
+        self._stalled_s = self._flowed_s = 0.0
+        self._flow: Flow | None = None  # While a request that has been started is still arriving.
 
     def on_headers(self, headers: Headers, end: bool) -> None:
         try:
@@ -74,22 +80,32 @@ class Exchange(Handler):
         self._received_bytes += len(data)
         self._stalled_s = 0.0
         try:
-            if end:
+            if self._flow and not self._flow.take(data, end):
+                self._stop_flow()
+            if not end:
+                if self._received_bytes > admission.upload_bytes:
+                    self._make_room(admission)
+            elif self._flow:
+                self._flow = None
+                self._parts.clear()
+                admission.received(self._call.payload)
+            else:
                 self._begin(admission)
-            elif self._received_bytes > admission.upload_bytes:
-                self._make_room(admission)
         except Exception as error:
             self._fail(as_call_error(error))
 
     def answered(self, reply: bytes) -> None:
-        self._call.payload = b""
+        self._call.payload, self._call.tensors = b"", None
         if self._context.entry.shutdown.holding:
             self._when_released(partial(self._reply, reply))
         else:
             self._reply(reply)
 
     def failed(self, error: CallError) -> None:
-        if self._context.entry.shutdown.holding:
+        if self._flow:
+            self._work = None
+            self._stop_flow()
+        elif self._context.entry.shutdown.holding:
             self._when_released(partial(self._fail, error))
         else:
             self._fail(error)
@@ -104,12 +120,16 @@ class Exchange(Handler):
         if self._admission:
             self._admission.close(asyncio.CancelledError())
             self._parts.clear()
-            self._call.payload = b""
+            self._call.payload, self._call.tensors, self._flow = b"", None, None
         if self._reply_bytes:
             self._context.replies.give_back(self._call.peer, self._reply_bytes)
 
     def tick(self, now: float, elapsed_s: float) -> None:
         """Clients keep their own deadlines, and reset the stream. This is for those that don't."""
+        if self._flow:
+            self._flowed_s += elapsed_s
+            if self._flowed_s > _FLOW_S:
+                self._stop_flow()
         late = self._call.deadline is not None and now >= self._call.deadline
         self._stalled_s = 0.0 if self._work else self._stalled_s + elapsed_s
         if late and not self._reply_bytes:
@@ -120,14 +140,35 @@ class Exchange(Handler):
     def _make_room(self, admission: Admission) -> None:
         """For an upload that is not over: what has come, and a little of what is to follow."""
         if self._declared_bytes is None and self._received_bytes >= PREFIX_BYTES:
-            _, self._declared_bytes = PREFIX.unpack_from(b"".join(self._parts))
+            _, self._declared_bytes = PREFIX.unpack_from(beginning := b"".join(self._parts))
             admission.expect(self._declared_bytes)
             if self._declared_bytes > SMALL_BYTES:
                 self._stream.grant(self._declared_bytes)
+            if self._declared_bytes >= FLOWS_FROM_BYTES:
+                self._start_flow(admission, beginning)
         size_bytes = PREFIX_BYTES + (self._declared_bytes or 0)
         if self._received_bytes > size_bytes:
             raise messages.malformed(messages.MORE_FOLLOWS)
         admission.receive(min(self._received_bytes + _AHEAD_BYTES, size_bytes))
+
+    def _start_flow(self, admission: Admission, beginning: bytes) -> None:
+        call, flow = self._call, Flow.starting_with(beginning)
+        if flow is None or self._context.replies.held(call.peer) > self._context.replies.limit // 4:
+            return
+        self._flow, call.payload, call.tensors = flow, flow.payload, flow.tensors
+        call.held_bytes = flow.tensors.size_bytes
+        try:
+            self._work = admission.begin(self)
+        except CallError:
+            self._stop_flow()
+
+    def _stop_flow(self) -> None:
+        """Nothing has run. Whatever stood in its way is met again once the request is whole."""
+        work, call = self._work, self._call
+        self._work = self._flow = None
+        if work:
+            work.cancel()
+        call.payload, call.tensors, call.held_bytes, call.holder = b"", None, 0, None
 
     def _begin(self, admission: Admission) -> None:
         replies = self._context.replies
@@ -159,13 +200,20 @@ class Exchange(Handler):
         assert admission
         admission.close()
         ok = REPLY_OK if call.load is None or not call.hop else messages.ok_with_load(call.load)
-        body = PREFIX.pack(0, len(reply)), reply
-        stream.send_whole(self._head(), body, PREFIX_BYTES + len(reply), ok)
+        size_bytes = len(reply)
+        if rest := call.reply_pieces:
+            size_bytes += sum(map(len, rest))
+            body, call.reply_pieces = (PREFIX.pack(0, size_bytes), reply, *rest), None
+        else:
+            body = PREFIX.pack(0, size_bytes), reply
+        stream.send_whole(self._head(), body, PREFIX_BYTES + size_bytes, ok)
         if stream.queued_bytes:
             self._reply_bytes = stream.queued_bytes
             replies.take(call.peer, self._reply_bytes)
 
     def _fail(self, error: CallError) -> None:
+        if self._flow:
+            self._stop_flow()
         if self._admission:
             self._admission.close(error)
         trailers = messages.error_trailers(error, bool(self._call.hop))

@@ -213,14 +213,26 @@ class _Unary(_Outgoing):
             self._stream.reset(Code.CANCEL)
 
     def _begin(self, stream: Stream) -> None:
-        payload, suffix = self._call.payload, self._suffix
+        payload, suffix, tensors = self._call.payload, self._suffix, self._call.tensors
         size_bytes = len(payload) + len(suffix)
+        if tensors:
+            prefix = PREFIX.pack(0, size_bytes + tensors.size_bytes)
+            stream.send_headers(self._head)
+            stream.send_data(
+                prefix, payload, suffix, *tensors.pieces, end=not tensors.missing_bytes
+            )
+            tensors.follower = stream.send_piece
+            return
         body = PREFIX.pack(0, size_bytes), payload, suffix
         stream.send_whole(self._head, body, PREFIX_BYTES + size_bytes)
 
     def _succeed(self) -> None:
+        parts, rest = self._parts, self._call.reply_pieces
         try:
-            reply = messages.unframed(self._parts)
+            if len(parts) > 1 and rest is not None and messages.is_one_large(parts):
+                reply, rest[:] = parts[0][PREFIX_BYTES:], parts[1:]
+            else:
+                reply = messages.unframed(parts)
         except CallError as error:
             self._fail(error)
             return

@@ -47,7 +47,7 @@ class Listener:
         self._age_s = max_age_s or math.inf
         self._acceptor: Acceptor | None = None
         self._clients: set[_Client] = set()
-        self._left = Pulse()
+        self._arrived, self._left = Pulse(), Pulse()
         self._stopping = False
 
     def open(self, address: Address, inner: Address, tls: SSLContext | None) -> None:
@@ -64,6 +64,7 @@ class Listener:
     async def run(self) -> None:
         """One timer serves every connection and deadline. A timer for each would cost more."""
         while True:
+            await self._arrived.until(lambda: self._clients)
             await asyncio.sleep(_TICK_S)
             await in_slices(list(self._clients), _Client.tick)
 
@@ -79,6 +80,7 @@ class Listener:
 
     def note_arrival(self, client: "_Client") -> None:
         self._clients.add(client)
+        self._arrived.fire()
         if self._stopping:
             client.http2.go_away()
 

@@ -14,9 +14,9 @@ from grpc import StatusCode
 
 from sidecar.calls.call import SERVICE, Call
 from sidecar.calls.compression import ENCODINGS
-from sidecar.calls.envelope import LOAD, REVISION, Envelope, Metadata, envelope_of
+from sidecar.calls.envelope import LOAD, REVISION, Metadata, envelope_of
 from sidecar.calls.errors import CallError
-from sidecar.http2.headers import Headers, encode
+from sidecar.http2.headers import FIELD_BYTES, Headers, encode, encode_field
 
 METHOD, STREAM_METHOD = "ModelInfer", "ModelStreamInfer"
 PREFIX = Struct(">BI")  # Whether a message is compressed, and its size.
@@ -31,7 +31,8 @@ REPLY_HEAD = encode(_REPLY)
 REPLY_OK = encode([(b"grpc-status", b"0")])
 LOAD_HEADER = LOAD.encode()
 
-_METADATA_BYTES = 8192  # What gRPC's own servers take. Each header counts 32 more than its text.
+_METADATA_BYTES = 8192  # What gRPC's own servers take.
+_BEGINNING_BYTES = 1024
 _NAME = re.compile(rb":?[0-9a-z_.\-]+")
 _VALUE = re.compile(rb"[ -~]*")
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
@@ -42,7 +43,7 @@ _CODES = {b"%d" % code.value[0]: code for code in StatusCode}
 
 class Opening(NamedTuple):
     method: str
-    envelope: Envelope
+    envelope: tuple[Metadata, str, str, float | None, str | None, bool, str, bool]  # An `Envelope`.
     timeout_s: float | None
     encoded: bool  # Its messages may be compressed.
 
@@ -70,35 +71,82 @@ def unframed(parts: list[bytes], encoded: bool = False) -> bytes:
     return message
 
 
-@lru_cache(maxsize=256)
+def is_one_large(parts: list[bytes]) -> bool:
+    """Whether these are one plain message, whose first part can stand for its beginning."""
+    if len(parts[0]) < _BEGINNING_BYTES:
+        return False
+    return PREFIX.unpack_from(parts[0]) == (0, sum(map(len, parts)) - PREFIX_BYTES)
+
+
 def opening_of(headers: Headers) -> Opening | None:
-    """None unless this is a well-formed inference. Anything else is for grpcio to judge."""
+    """None unless this is a well-formed inference. Anything else is for grpcio to judge.
+
+    What the sidecar reads repeats, and is looked up. What it passes on need only be legal.
+    """
+    own, metadata, size_bytes, timeout_s = [], [], 0, None
+    for field in headers:
+        if name := _passed_on(field[0]):
+            value = field[1].decode("latin-1")
+            if not (value.isascii() and value.isprintable()):
+                return None
+            metadata.append((name, value))
+            size_bytes += len(name) + len(value) + FIELD_BYTES
+        elif field[0] != b"grpc-timeout":
+            own.append(field)
+        elif timeout := _TIMEOUT.fullmatch(field[1]):
+            timeout_s = int(timeout[1]) * _UNITS_S[timeout[2]]
+            size_bytes += len(field[0]) + len(field[1]) + FIELD_BYTES
+        else:
+            return None
+    opening, own_bytes = _opening_of(tuple(own))
+    if opening is None or size_bytes + own_bytes > _METADATA_BYTES:
+        return None
+    method, envelope, _, encoded = opening
+    return Opening(method, ((*metadata, *envelope[0]), *envelope[1:]), timeout_s, encoded)
+
+
+@lru_cache(maxsize=256)
+def _passed_on(name: bytes) -> str:
+    """The name, if it is that of text which goes on to Triton as it is."""
+    text = name.decode("latin-1")
+    plain = _NAME.fullmatch(name) and not text.endswith("-bin")
+    return text if plain and envelope_of([(text, "")]).metadata else ""
+
+
+@lru_cache(maxsize=1024)
+def _opening_of(headers: Headers) -> tuple[Opening | None, int]:
     found = dict(headers)
-    timeout = _TIMEOUT.fullmatch(found.get(b"grpc-timeout", b""))
     encoding = found.get(b"grpc-encoding", b"identity").decode("latin-1")
     plain = (
         found.get(b":path") in _METHODS
         and found.get(b":method") == b"POST"
         and found.get(b"content-type") in (b"application/grpc", b"application/grpc+proto")
         and encoding in ("identity", *ENCODINGS)
-        and (timeout or b"grpc-timeout" not in found)
-        and sum(len(name) + len(value) + 32 for name, value in headers) <= _METADATA_BYTES
         and all(_legal(name, value) for name, value in headers)
     )
     if not plain:
-        return None
+        return None, 0
     try:
         envelope = envelope_of(_read(name, value) for name, value in headers)
     except binascii.Error:
-        return None
-    timeout_s = int(timeout[1]) * _UNITS_S[timeout[2]] if timeout else None
-    return Opening(_METHODS[found[b":path"]], envelope, timeout_s, encoding in ENCODINGS)
+        return None, 0
+    opening = Opening(_METHODS[found[b":path"]], envelope, None, encoding in ENCODINGS)
+    return opening, sum(len(name) + len(value) + FIELD_BYTES for name, value in headers)
 
 
-@lru_cache(maxsize=256)
 def request_head(
     address: str, secure: bool, metadata: Metadata, timeout_ms: int, method: str = METHOD
 ) -> bytes:
+    block = _request_head(address, secure, timeout_ms, method)
+    for pair in metadata:
+        block += _encoded(pair)
+    if len(block) > 2 * _METADATA_BYTES:  # It could cost the connection.
+        raise CallError(StatusCode.RESOURCE_EXHAUSTED, "the request's headers are too large")
+    return block
+
+
+@lru_cache(maxsize=1024)
+def _request_head(address: str, secure: bool, timeout_ms: int, method: str) -> bytes:
     seconds = min(math.ceil(timeout_ms / 1000), 99_999_999)  # A timeout has eight digits at most.
     timeout = b"%dm" % timeout_ms if timeout_ms < 100_000 else b"%dS" % seconds
     headers = [
@@ -110,11 +158,24 @@ def request_head(
         (b"te", b"trailers"),
         (b"grpc-accept-encoding", b"identity"),
         *([(b"grpc-timeout", timeout)] if timeout_ms else []),
-        *_written(metadata),
     ]
-    if len(block := encode(headers)) > 2 * _METADATA_BYTES:  # It could cost the connection.
-        raise CallError(StatusCode.RESOURCE_EXHAUSTED, "the request's headers are too large")
-    return block
+    return encode(headers)
+
+
+def _encoded(pair: tuple[str, str | bytes]) -> bytes:
+    """Nothing, for a pair that HTTP/2 cannot carry."""
+    name, value = pair
+    if isinstance(value, bytes):
+        value = b64encode(value).rstrip(b"=").decode()
+    if not (value.isascii() and value.isprintable() and (legal := _legal_name(name))):
+        return b""
+    return encode_field(legal, value.encode())
+
+
+@lru_cache(maxsize=256)
+def _legal_name(name: str) -> bytes:
+    encoded = name.encode(errors="replace")
+    return encoded if _NAME.fullmatch(encoded) else b""
 
 
 def rounded_ms(timeout_s: float | None) -> int:
@@ -133,12 +194,12 @@ def error_head(error: CallError, for_peer: bool) -> bytes:
 def error_trailers(error: CallError, for_peer: bool) -> bytes:
     text = _ESCAPED.sub(lambda match: b"%%%02X" % match[0][0], error.brief().encode())
     status = (b"grpc-status", b"%d" % error.code.value[0]), (b"grpc-message", text)
-    return encode([*status, *_written(error.trailers() if for_peer else ())])
+    return encode(status) + b"".join(map(_encoded, error.trailers() if for_peer else ()))
 
 
 @lru_cache(maxsize=4096)
 def head_naming(revision: str) -> bytes:
-    return REPLY_HEAD + encode(_written(((REVISION, revision),)))
+    return REPLY_HEAD + _encoded((REVISION, revision))
 
 
 @lru_cache(maxsize=1024)
@@ -161,18 +222,6 @@ def _read(name: bytes, value: bytes) -> tuple[str, str | bytes]:
     if name.endswith(b"-bin"):
         return name.decode(), b64decode(value + b"=" * (-len(value) % 4), validate=True)
     return name.decode(), value.decode()
-
-
-def _written(metadata: Metadata) -> list[tuple[bytes, bytes]]:
-    pairs = [
-        (name.encode(), b64encode(value).rstrip(b"=") if type(value) is bytes else _text(value))
-        for name, value in metadata
-    ]
-    return [pair for pair in pairs if _legal(*pair)]
-
-
-def _text(value: object) -> bytes:
-    return str(value).encode(errors="replace")
 
 
 def malformed(why: str) -> CallError:

@@ -7,7 +7,7 @@ from typing import Any
 from tritonclient.grpc import service_pb2 as pb
 
 from sidecar.calls import wire
-from sidecar.rest import documents, tensors
+from sidecar.rest import large_arrays, tensors
 from sidecar.rest.documents import Document, checked, member, unsigned
 from sidecar.rest.errors import BadJson, HttpError
 
@@ -32,8 +32,7 @@ class OutputFormats:
 
 def from_json(name: str, version: str, body: bytes, json_bytes: int) -> tuple[bytes, OutputFormats]:
     """The body is `json_bytes` of JSON, then the binary inputs in their order."""
-    view = memoryview(body)
-    document, binary = documents.parse(view[:json_bytes]), view[json_bytes:]
+    document, binary = large_arrays.parse(body, json_bytes), memoryview(body)[json_bytes:]
     message = pb.ModelInferRequest(
         model_name=name, model_version=version, id=member(document, "id", str, "")
     )

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import orjson
 from tritonclient.grpc import model_config_pb2
 
 from sidecar.rest import documents
@@ -72,13 +73,18 @@ def to_json(datatype: str, raw: bytes) -> bytes:
             f"sending {datatype} data via JSON is not supported. "
             "Please use the binary data format for output"
         )
-    slices = _slices(datatype, raw)
-    return b"[%b]" % b",".join(documents.dump(values)[1:-1] for values in slices)
+    dump = documents.dump if datatype == "BYTES" else _dump_numbers
+    return b"[%b]" % b",".join(dump(values)[1:-1] for values in _slices(datatype, raw))
 
 
 def first_value(datatype: str, raw: bytes) -> Any:
     """None if there is none that JSON could hold."""
     return None if datatype in _BINARY_ONLY else next(_slices(datatype, raw), [None])[0]
+
+
+def _dump_numbers(values: list[Any]) -> bytes:
+    text = orjson.dumps(values)
+    return documents.dump(values) if b"null" in text else text  # Its word for NaN and Infinity.
 
 
 def _slices(datatype: str, raw: bytes) -> Iterator[list[Any]]:

@@ -28,8 +28,8 @@ export function drawRevision({ id, role, requests, errors, p95_s }) {
     el("code", "", id), ` ${role}`,
     requests > 0 && el("div", { className: "figures", title: "In the last five minutes" },
       `${number(requests)} calls · `,
-      el("span", errors ? "over" : "", `${percent}% errors`),
-      ` · p95 ${latency(p95_s)}`));
+      el("span", errors ? "figure over" : "figure", `${percent}% errors`),
+      " · ", el("span", "figure", `p95 ${latency(p95_s)}`)));
 }
 
 function drawCopy({ node, look, role }, inRollout) {

@@ -4,12 +4,14 @@ import asyncio
 import gzip
 import io
 import json
+import math
 import threading
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from itertools import count
 
 import aiohttp
+import orjson
 import pytest
 from aiohttp import web
 from grpc import StatusCode
@@ -231,20 +233,22 @@ async def test_an_exit_waits_for_a_body_that_is_still_arriving_and_closes_its_co
     assert await port.entry.in_flight.idle(10)
 
 
-async def test_the_event_loop_keeps_turning_while_a_large_body_is_parsed():
+@pytest.mark.parametrize("first", [0.5, math.nan], ids=["by orjson", "by the standard parser"])
+async def test_the_event_loop_keeps_turning_while_a_large_body_is_parsed(first):
     """A thread lets go of the interpreter only in Python code. The gate holds it there."""
     numbers = 2**16
-    calls, reached, gate = count(), threading.Event(), threading.Event()
+    calls, slices, reached, gate = count(), count(), threading.Event(), threading.Event()
 
-    def hold_halfway(_frame, event, _argument):
-        if event == "call" and next(calls) == numbers // 2:
+    def hold_halfway(_frame, event, argument):
+        next_slice = event == "c_call" and argument is orjson.loads and next(slices) == 4
+        if next_slice or (event == "call" and next(calls) == numbers // 2):
             reached.set()
             gate.wait(30)
 
     async with serving(64 * LIMIT) as port:
         threading.setprofile(hold_halfway)  # In the threads that start from now on.
         try:
-            data = body("FP32", [0.123456789] * numbers, numbers)
+            data = body("FP32", [first] + [0.123456789] * numbers, numbers + 1)
             request = asyncio.create_task(port.send(INFER, chunks(data)))
             assert await asyncio.to_thread(reached.wait, 30)
             assert (await port.send(INFER, chunks(body("FP32", [0.5], 1))))[0] == 200
