@@ -47,11 +47,12 @@ def _weight(now: Usage, before: Usage | None) -> float:
     if now.waiting != before.waiting:
         return _WAITING
     age_s = now.last_used_at - before.last_used_at
+    staleness = 100 * age_s / (abs(age_s) + 100)  # The older the more, and always below 100.
     shift = abs(now.concurrency - before.concurrency)
     if shift >= max(0.5, before.concurrency / 4):
         return _SHIFTED + shift
     if now.outcomes != before.outcomes:
         return _JUDGED
     if now.busy != before.busy or (before.concurrency and not now.concurrency):
-        return 1 + min(age_s, 100)
-    return min(age_s, 100) if age_s >= (_STALE_S if now.busy else 1e-3) else 0.0
+        return 1 + max(staleness, 0)
+    return staleness if age_s >= (_STALE_S if now.busy else 1e-3) else 0.0

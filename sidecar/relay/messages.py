@@ -83,13 +83,17 @@ def opening_of(headers: Headers) -> Opening | None:
 
     What the sidecar reads repeats, and is looked up. What it passes on need only be legal.
     """
-    own, metadata, size_bytes, timeout_s = [], [], 0, None
+    metadata: list[tuple[str, str | bytes]] = []
+    own, size_bytes, timeout_s = [], 0, None
     for field in headers:
         if name := _passed_on(field[0]):
             value = field[1].decode("latin-1")
             if not (value.isascii() and value.isprintable()):
                 return None
-            metadata.append((name, value))
+            try:
+                metadata.append(_read(*field) if name.endswith("-bin") else (name, value))
+            except binascii.Error:
+                return None
             size_bytes += len(name) + len(value) + FIELD_BYTES
         elif field[0] != b"grpc-timeout":
             own.append(field)
@@ -102,15 +106,14 @@ def opening_of(headers: Headers) -> Opening | None:
     if opening is None or size_bytes + own_bytes > _METADATA_BYTES:
         return None
     method, envelope, _, encoded = opening
-    return Opening(method, ((*metadata, *envelope[0]), *envelope[1:]), timeout_s, encoded)
+    return Opening(method, (tuple(metadata), *envelope[1:]), timeout_s, encoded)
 
 
 @lru_cache(maxsize=256)
 def _passed_on(name: bytes) -> str:
-    """The name, if it is that of text which goes on to Triton as it is."""
+    """The name, if it is that of metadata for Triton."""
     text = name.decode("latin-1")
-    plain = _NAME.fullmatch(name) and not text.endswith("-bin")
-    return text if plain and envelope_of([(text, "")]).metadata else ""
+    return text if _NAME.fullmatch(name) and envelope_of([(text, "")]).metadata else ""
 
 
 @lru_cache(maxsize=1024)

@@ -58,7 +58,7 @@ def test_a_sidecar_exports_every_metric_and_label_that_is_queried(scraped):
         assert selectors, query
         grouped_by = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))))
         for name, matchers in selectors:
-            series = [sample.labels for sample in samples if sample.name == name]
+            series = [sample.labels for sample in samples if sample.name in (name, f"{name}_total")]
             assert series, f"{name} is not exported"
             assert grouped_by - FROM_THE_SCRAPE <= series[0].keys(), query
             for label, choices in re.findall(r'(\w+)=~?"(.*?)"', matchers):

@@ -22,7 +22,15 @@ from tests.support.harness import cli
 from tests.support.stateful import outputs, request
 
 NAME = "mesh.test"
-READ_ONLY = {"Export", "GetStatus", "WatchStatus", "ListNodes", "ListEvents", "Explain"}
+READ_ONLY = {
+    "Export",
+    "GetStatus",
+    "WatchStatus",
+    "WatchModels",
+    "ListNodes",
+    "ListEvents",
+    "Explain",
+}
 ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
 CHANGING = [f"/{ADMIN.full_name}/{m.name}" for m in ADMIN.methods if m.name not in READ_ONLY] + [
     f"/inference.GRPCInferenceService/RepositoryModel{verb}" for verb in ("Load", "Unload")
