@@ -192,7 +192,8 @@ class Request:
 
     def end(self) -> None:
         self._message, self._affinity = b"", None  # A traceback may keep this object for long.
-        self._take_back()
+        if self._offered_at:
+            self._take_back()
 
     def _take_back(self) -> None:
         if key := self._offered_at:
@@ -213,10 +214,11 @@ class Request:
     def _offer(self, now: float) -> Effect:
         if self._next == len(self._holders):
             return self._none_left(now)
-        holder, in_flight = self._holders[self._next], self._node.loads.own
+        node, holder = self._node, self._holders[self._next]
         self._next += 1
-        self._offered_at = key = self._model, holder.node
-        in_flight[key] = in_flight.get(key, 0) + 1
+        if holder.node != node.id or not node.load_here:  # Or the copy keeps count itself.
+            self._offered_at = key = self._model, holder.node
+            node.loads.own[key] = node.loads.own.get(key, 0) + 1
         return holder
 
     def _none_left(self, now: float) -> Effect:

@@ -47,7 +47,7 @@ class Call:
     holder: Holder | None = None  # The copy that has it, or has answered it.
     span: Span | None = None  # If it is being traced.
     tensors: Tensors | None = None  # The rest of a large request. It may still be arriving.
-    reply_pieces: list[bytes] | None = None  # If a list, it may be given the rest of a large reply.
+    reply_pieces: list[bytes | memoryview] | None = None  # If a list: a large reply's rest.
 
     def again(self) -> "Call":
         """The next request of a stream."""

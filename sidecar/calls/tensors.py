@@ -21,10 +21,12 @@ class Tensors:
 
     def __init__(self, size_bytes: int) -> None:
         self.size_bytes = self.missing_bytes = size_bytes
-        self.pieces: list[bytes] = []
-        self.follower: Callable[[bytes, bool], None] | None = None  # Told each, and if it is last.
+        self.pieces: list[bytes | memoryview] = []
+        self.follower: Callable[[bytes | memoryview, bool], None] | None = (
+            None  # With the last: True.
+        )
 
-    def add(self, piece: bytes) -> None:
+    def add(self, piece: bytes | memoryview) -> None:
         self.pieces.append(piece)
         self.missing_bytes -= len(piece)
         if self.follower:

@@ -72,12 +72,17 @@ class LocalCall:
             self._copy.end(NeedsWhole() if arriving else asyncio.CancelledError())
 
     def answered(self, reply: bytes) -> None:
-        self._work, self._call.load = None, self._copy.others
-        self._copy.end()
-        if (rest := self._call.reply_pieces) and not reply.startswith(self._copy.names[0]):
+        call, copy, self._work = self._call, self._copy, None
+        if call.hop:
+            call.load = copy.others
+        copy.end()
+        if (rest := call.reply_pieces) and not reply.startswith(copy.names[0]):
             reply = b"".join((reply, *rest))
             rest.clear()
-        self._receiver.answered(self._for_client(reply))
+        infers = call.method == "ModelInfer"
+        self._receiver.answered(
+            wire.replaced(reply, *copy.names) if infers else self._for_client(reply)
+        )
 
     def failed(self, error: CallError) -> None:
         """Triton's error is reported, and becomes a refusal only if Triton confirms one."""

@@ -46,15 +46,16 @@ class Router:
         view.subscribe(WritesRefused, self._on_writes_refused)
 
     def start(self, call: Call, receiver: Receiver) -> Work:
-        model = self.model_of(call)
-        if call.tensors and not self._may_flow(model):
+        model = requests.model_of(call)
+        route = self.routes.get(model)
+        call.known_model = model if route else ""
+        if call.tensors and not self._may_flow(route):
             raise NeedsWhole
         if call.hop:
             return self._serve_peer(call, model, receiver)
-        request = self.request(call, model)
+        request = self._request(call, model, route, ())
         claim = Claim(self.limits.in_flight, model, len(call.payload) + call.held_bytes)
         delivery = Delivery(self, call, model, claim, receiver).route(request)
-        route = self.routes.get(model)
         if route and route.shadow_percent and call.method == "ModelInfer":
             self.shadows.send(call, model, route)
         return delivery
@@ -72,11 +73,7 @@ class Router:
         raise error_of(unknown_model(model))
 
     def request(self, call: Call, model: str, beside: Sequence[Holder] = ()) -> Request:
-        route, prompt = self.routes.get(model), b""
-        if route and route.takes_text and not route.no_choice and call.affinity is None:
-            prompt = requests.prompt_of(call.payload)
-        read, affinity = requests.READERS[call.method], affinity_of(call, prompt)
-        return Request(self.node, model, call.payload, read, affinity, beside, call.revision)
+        return self._request(call, model, self.routes.get(model), beside)
 
     def claim_for_peer(self, call: Call, model: str) -> Claim:
         bounds = self.limits.in_flight
@@ -108,9 +105,20 @@ class Router:
             refusal.holders = [holder for holder in route.holders if holder.revision != shadow]
         return refusal
 
-    def _may_flow(self, model: str) -> bool:
+    def _request(
+        self, call: Call, model: str, route: Route | None, beside: Sequence[Holder]
+    ) -> Request:
+        affinity = None
+        if call.affinity is not None:
+            affinity = Affinity(call.affinity.encode()) if call.affinity else None
+        elif route and route.takes_text and not route.no_choice:
+            prompt = requests.prompt_of(call.payload)[:PROMPT_BYTES]
+            affinity = Affinity(prompt, is_prompt=True) if prompt else None
+        read = requests.READERS[call.method]
+        return Request(self.node, model, call.payload, read, affinity, beside, call.revision)
+
+    def _may_flow(self, route: Route | None) -> bool:
         """A request that has yet to arrive takes no room from others, and nothing reads it."""
-        route = self.routes.get(model)
         if route is None or route.stateful or route.takes_text or route.shadow_percent:
             return False
         return self.limits.in_flight.has_spare and not route.cold
@@ -134,9 +142,3 @@ class Router:
     def _on_writes_refused(self, notice: WritesRefused) -> None:
         self.node.cannot_load = notice.cause
         self.routes.interrupt()
-
-
-def affinity_of(call: Call, prompt: bytes) -> Affinity | None:
-    if call.affinity is not None:
-        return Affinity(call.affinity.encode()) if call.affinity else None
-    return Affinity(prompt[:PROMPT_BYTES], is_prompt=True) if prompt else None

@@ -32,7 +32,7 @@ _REQUEST_EFFORT = 32
 _DATA_EFFORT = 4
 _TINY_BYTES = 16
 _STRAY_BYTES = 1024  # An upload that crosses a reset comes in larger frames.
-_WHOLE_AND_BARE = END_HEADERS | END_STREAM  # No padding, no priority, no CONTINUATION.
+_TRAILERS = END_HEADERS | END_STREAM  # No padding, no priority, no CONTINUATION.
 _CREDIT_BYTES = LARGEST // 2
 _LEAVING = b"goodbye!"
 
@@ -56,8 +56,8 @@ class Connection:
         self.greeted = False  # The other end's first settings have come.
         self.leaving = False  # No stream should be opened any more.
         self.failure = ""
-        self._limits, self._accept = terms, accept
-        self._reader = frames.Reader(frames.PREFACE if accept else b"")
+        self._limits, self._accept, self._window_bytes = terms, accept, terms.window_bytes
+        self._reader = frames.Reader(frames.PREFACE if accept else b"", merges=True)
         self._decoder = headers.Decoder(terms.header_bytes)
         self._backlog: list[Frame] = []
         self._effort = self._uncredited_bytes = 0
@@ -96,21 +96,24 @@ class Connection:
             if not self.greeted and arrived:
                 if arrived[0][0] != frames.SETTINGS or arrived[0][1] & ACK:
                     raise ProtocolError("the first frame is not SETTINGS")
-            for kind, flags, stream_id, payload in (rest := iter(arrived)):
+            at, count = 0, len(arrived)
+            while at < count:
+                kind, flags, stream_id, payload = arrived[at]
+                at += 1
                 if self._unfinished:
                     self._on_continuation(kind, flags, stream_id, payload)
+                elif kind == HEADERS and flags == END_HEADERS and at < count:
+                    at += self._on_beginning(stream_id, payload, arrived, at)
                 elif kind == DATA:
                     self._on_data(flags, stream_id, payload)
-                elif kind == HEADERS and (flags | END_STREAM) == _WHOLE_AND_BARE:
-                    self._on_block(flags, stream_id, payload)
                 elif kind == WINDOW_UPDATE:
-                    self._on_window_update(stream_id, frames.word_of(payload) & LARGEST)
+                    self._on_window_update(stream_id, payload)
                 elif kind == HEADERS:
                     self._on_headers(flags, stream_id, payload)
                 else:
                     self._on_control(kind, flags, stream_id, payload)
                 if self._effort >= _EFFORT or self.failure:
-                    self._backlog = [] if self.failure else list(rest)
+                    self._backlog = [] if self.failure else arrived[at:]
                     return bool(self._backlog)
         except ProtocolError as error:
             self._say_goaway(error.code, str(error))
@@ -158,10 +161,31 @@ class Connection:
         # Only the streams' windows hold a sender back, so one slow stream stops no other.
         self._credit(LARGEST - frames.DEFAULT_WINDOW_BYTES)
 
+    def _on_beginning(self, stream_id: int, block: bytes, arrived: list[Frame], at: int) -> int:
+        """Takes the frames from `at` too if they are the rest of the message, and says how many."""
+        kind, flags, next_id, data = arrived[at]
+        if kind == DATA and next_id == stream_id and self._uncredited_bytes < _CREDIT_BYTES:
+            if self._accept and flags == END_STREAM:
+                self._uncredited_bytes += len(data)
+                self._on_block(END_HEADERS, stream_id, block, data)
+                return 1
+            if not (self._accept or flags) and at + 1 < len(arrived):
+                kind, flags, next_id, last_block = arrived[at + 1]
+                known, stream = self._decoder.known, self.streams.get(stream_id)
+                headers, trailers = known.get(block), known.get(last_block)
+                if kind == HEADERS and flags == _TRAILERS and next_id == stream_id:
+                    if stream and headers and trailers:
+                        self._uncredited_bytes += len(data)
+                        self._effort += _REQUEST_EFFORT
+                        stream.receive_whole(headers, data, trailers)
+                        return 2
+        self._on_block(END_HEADERS, stream_id, block)
+        return 0
+
     def _on_data(self, flags: int, stream_id: int, payload: bytes) -> None:
         size = len(payload)
         self._uncredited_bytes += size
-        if self._uncredited_bytes > _CREDIT_BYTES:
+        if self._uncredited_bytes >= _CREDIT_BYTES:
             self._credit(self._uncredited_bytes)
         data, end = (
             frames.unpadded(payload) if flags & PADDED else payload,
@@ -201,7 +225,10 @@ class Connection:
             self._unfinished = None
             self._on_block(first_flags, stream_id, bytes(block))
 
-    def _on_block(self, flags: int, stream_id: int, block: bytes) -> None:
+    def _on_block(
+        self, flags: int, stream_id: int, block: bytes, data: bytes | None = None
+    ) -> None:
+        """`data` is that of a request, if it has come whole."""
         found = self._decoder.known.get(block)
         if found is None:  # Even for a stream that is gone: it may change the table.
             found = self._decoder.decode(block)
@@ -220,6 +247,9 @@ class Connection:
                 handler.on_close(stream.outcome)
                 return
             stream.handler = handler
+            if data is not None:
+                stream.receive_whole(found, data, ())
+                return
         elif stream is None:
             self._closed(stream_id)
             self._tolerate("frames for closed streams")
@@ -255,7 +285,8 @@ class Connection:
             case _:  # PRIORITY, and extensions.
                 self._tolerate("frames that mean nothing here")
 
-    def _on_window_update(self, stream_id: int, increment: int) -> None:
+    def _on_window_update(self, stream_id: int, payload: bytes) -> None:
+        increment = frames.word_of(payload) & LARGEST
         if self.flood_budget:
             self._tolerate("window updates")
         if not increment:
@@ -313,9 +344,10 @@ class Connection:
                 stream.close(Reset(Code.REFUSED_STREAM, "the server is going away"))
 
     def _add(self, stream_id: int) -> Stream:
-        serving, window = self._accept is not None, self._limits.window_bytes
-        stream = Stream(stream_id, serving, self.outbox, self._send_window, window, self.streams)
-        self.streams[stream_id] = stream
+        streams, serving = self.streams, self._accept is not None
+        stream = streams[stream_id] = Stream(
+            stream_id, serving, self.outbox, self._send_window, self._window_bytes, streams
+        )
         return stream
 
     def _closed(self, stream_id: int) -> Stream | None:

@@ -51,7 +51,9 @@ class ProtocolError(Exception):
 class Reader:
     """It keeps less than one frame between calls."""
 
-    def __init__(self, preface: bytes = b"") -> None:
+    def __init__(self, preface: bytes = b"", merges: bool = False) -> None:
+        """If it `merges`, large DATA frames that follow each other on a stream come as one."""
+        self._merges_from = DEFAULT_FRAME_BYTES // 2 << 8 if merges else _TOO_LONG
         self._preface = preface  # What has yet to come of it.
         self._rest = b""
 
@@ -68,10 +70,15 @@ class Reader:
                 return frames
         while at + 9 <= size:
             word, flags, stream_id = _unpack_head(data, at)
-            if word >= _TOO_LONG:
-                raise ProtocolError(f"a frame of {word >> 8} bytes", Code.FRAME_SIZE_ERROR)
             start = at + 9
             end = start + (word >> 8)
+            if word >= self._merges_from:
+                if word >= _TOO_LONG:
+                    raise ProtocolError(f"a frame of {word >> 8} bytes", Code.FRAME_SIZE_ERROR)
+                if word & 0xFF == DATA and not flags and end <= size:
+                    payload, at = _run_of_frames(data, at, end)
+                    frames.append((DATA, 0, stream_id & LARGEST, payload))
+                    continue
             if end > size:
                 break
             frames.append((word & 0xFF, flags, stream_id & LARGEST, data[start:end]))
@@ -86,6 +93,14 @@ class Reader:
             raise ProtocolError("this port speaks HTTP/2 only")
         self._preface = self._preface[common:]
         return data[common:]
+
+
+def _run_of_frames(data: bytes, at: int, end: int) -> tuple[bytes, int]:
+    """The payloads of this frame and of those after it with the same head, and where they end."""
+    head, view, step, first = data[at : at + 9], memoryview(data), end - at, at
+    while end + step <= len(data) and data.startswith(head, end):
+        end += step
+    return b"".join([view[at + 9 : at + step] for at in range(first, end, step)]), end
 
 
 def unpadded(payload: bytes) -> bytes:

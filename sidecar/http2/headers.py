@@ -1,6 +1,7 @@
 """Header coding. `hpack` does it; this keeps it from having to, for blocks and fields that repeat,
 and for values that are written out plainly."""
 
+import re
 from collections.abc import Iterable
 from itertools import chain
 from typing import cast
@@ -22,6 +23,8 @@ _KNOWN_BLOCK_BYTES = 2048
 _KNOWN_HEADERS = 32
 # In a field's first byte.
 _INDEXED, _INSERTS, _RESIZES, _NEVER_INDEXED = 0x80, 0x40, 0x20, 0x10
+_BELOW_INDEXED = [(b"", b"")] * (_INDEXED + 1)
+_indexed_fields = re.compile(rb"[\x81-\xfe]+").match
 _encoder = hpack.Encoder()
 
 
@@ -46,7 +49,7 @@ class Decoder:
         self.known: dict[bytes, Headers] = {}
         self._known_fields: dict[bytes, Field] = {}
         self._table: list[Field] = []
-        self._changes = 0
+        self._changes = self._largest_bytes = 0  # The latter of what an index can stand for.
         self._note_change()
 
     def decode(self, block: bytes) -> Headers:
@@ -57,13 +60,16 @@ class Decoder:
             if len(block) > _KNOWN_BLOCK_BYTES or (block and block[0] >> 5 == _RESIZES >> 5):
                 headers = self._by_hpack(block)
                 self._note_change()
-            else:
-                headers = self._by_field(block)
+                return headers
+            headers = self._by_field(block)
         except hpack.OversizedHeaderListError:
             raise self.too_large() from None
         except (hpack.HPACKError, ValueError, IndexError):
             raise ProtocolError("headers that cannot be decoded", Code.COMPRESSION_ERROR) from None
-        if len(headers) * (FIELD_BYTES + TABLE_BYTES) + 2 * len(block) > self._limit_bytes:
+        if (
+            changes != self._changes
+            or len(headers) * self._largest_bytes + 2 * len(block) > self._limit_bytes
+        ):
             size_bytes = sum(map(len, chain.from_iterable(headers))) + len(headers) * FIELD_BYTES
             if size_bytes > self._limit_bytes:
                 raise self.too_large()
@@ -79,23 +85,25 @@ class Decoder:
         )
 
     def _by_field(self, block: bytes) -> Headers:
-        fields, table = [], self._table
+        fields: list[Field] = []
         at, size = 0, len(block)
         while at < size:
-            first = block[at]
-            if _INDEXED < first < 0xFF:
-                fields.append(table[first - _INDEXED - 1])
-                at += 1
+            if indexed := _indexed_fields(block, at):
+                fields += map(self._table.__getitem__, indexed[0])
+                at = indexed.end()
                 continue
-            if first in (0, _NEVER_INDEXED) and block[at + 1] < 0x7F:
-                name_end = at + 2 + block[at + 1]
-                if block[name_end] < 0x7F and (end := name_end + 1 + block[name_end]) <= size:
-                    fields.append((block[at + 2 : name_end], block[name_end + 1 : end]))
+            first, start = block[at], at + 1
+            if first < _RESIZES and first & 0x0F < 0x0F and block[start] < 0x7F:
+                if index := first & 0x0F:
+                    name = self._table[_INDEXED + index][0]
+                else:
+                    name = block[at + 2 : (start := at + 2 + block[start])]
+                if block[start] < 0x7F and (end := start + 1 + block[start]) <= size:
+                    fields.append((name, block[start + 1 : end]))
                     at = end
                     continue
-            end = _end_of_field(block, at)
-            fields.append(self._known_fields.get(block[at:end]) or self._learn(block[at:end]))
-            at, table = end, self._table
+            encoded = block[at : (at := _end_of_field(block, at))]
+            fields.append(self._known_fields.get(encoded) or self._learn(encoded))
         return tuple(fields)
 
     def _learn(self, encoded: bytes) -> Field:
@@ -114,7 +122,8 @@ class Decoder:
     def _note_change(self) -> None:
         table = self._decoder.header_table
         inserted = [(bytes(name), bytes(value)) for name, value in table.dynamic_entries]
-        self._table = [*table.STATIC_TABLE, *inserted]
+        self._table = [*_BELOW_INDEXED, *table.STATIC_TABLE, *inserted]  # By a field's one byte.
+        self._largest_bytes = 2 * FIELD_BYTES + max(map(len, map(b"".join, inserted)), default=0)
         self._changes += 1
         self.known.clear()
         self._known_fields.clear()

@@ -47,6 +47,13 @@ class Handler:
     def on_data(self, data: bytes, end: bool) -> None:
         """No more than the window will come, unless the handler calls `grant`."""
 
+    def on_whole(self, stream: "Stream", headers: Headers, data: bytes, trailers: Headers) -> None:
+        """The other end's whole half has come at once, as most do. A client's has no trailers."""
+        self.on_headers(headers, False)
+        stream.handler.on_data(data, not trailers)  # Another, if this one has closed the stream.
+        if trailers:
+            stream.handler.on_headers(trailers, True)
+
     def on_sent(self, size_bytes: int) -> None:
         """So much of what was given to `send_data` has left."""
 
@@ -113,7 +120,7 @@ class Stream:
         if end:
             self._ended_here()
 
-    def send_data(self, *pieces: bytes, end: bool = False) -> None:
+    def send_data(self, *pieces: Piece, end: bool = False) -> None:
         """Large pieces are not copied to join them."""
         outbox, size = self._outbox, sum(map(len, pieces))
         if self.closed or not (size or end):
@@ -132,7 +139,7 @@ class Stream:
         if end:
             self._ended_here()
 
-    def send_piece(self, piece: bytes, end: bool) -> None:
+    def send_piece(self, piece: Piece, end: bool) -> None:
         """One of many. It waits for the next take, to share a frame with its neighbours."""
         if not self.closed and piece:
             if self._queue is None:
@@ -165,7 +172,7 @@ class Stream:
         return True
 
     def send_whole(
-        self, head: bytes, body: tuple[bytes, ...], size: int, trailers: bytes = b""
+        self, head: bytes, body: tuple[Piece, ...], size: int, trailers: bytes = b""
     ) -> None:
         """All of this end's half; `size` is that of the body's pieces together. It is the calls
         above, made cheap for when everything fits: the handler is then not told `on_sent`."""
@@ -199,7 +206,9 @@ class Stream:
         outbox.window -= size
         outbox.room -= size
         outbox.work += 1
-        self._ended_here()
+        self._sent_end = True
+        if self._serving:
+            self._finish(self._got_end)
 
     def grant(self, size_bytes: int) -> None:
         """Let the other end send so much more. It is told once that is worth a frame."""
@@ -242,6 +251,18 @@ class Stream:
             if self._owed >= self._receive_window or frame_bytes > len(data):
                 self.grant(frame_bytes - len(data))  # With the padding, which no handler sees.
         elif not self._serving:
+            self._finish(self._sent_end)
+
+    def receive_whole(self, headers: Headers, data: bytes, trailers: Headers) -> None:
+        if self._got_headers or len(data) > self._receive_window:  # Let these say what is wrong.
+            self.receive_headers(headers, False)
+            self.receive_data(data, len(data), not trailers)
+            if trailers:
+                self.receive_headers(trailers, True)
+            return
+        self._got_headers = self._got_end = True
+        self.handler.on_whole(self, headers, data, trailers)
+        if trailers:
             self._finish(self._sent_end)
 
     def widen(self, size_bytes: int) -> None:

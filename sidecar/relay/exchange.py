@@ -94,6 +94,18 @@ class Exchange(Handler):
         except Exception as error:
             self._fail(as_call_error(error))
 
+    def on_whole(self, stream: Stream, headers: Headers, data: bytes, trailers: Headers) -> None:
+        plain = data.startswith(PREFIX.pack(0, max(len(data) - PREFIX_BYTES, 0)))
+        if not plain or self._context.replies.total:
+            super().on_whole(stream, headers, data, trailers)
+            return
+        try:
+            self._admission = admission = self._context.entry.admit(self._call)
+            admission.received(data[PREFIX_BYTES:])
+            self._work = admission.begin(self)
+        except Exception as error:
+            self._fail(as_call_error(error))
+
     def answered(self, reply: bytes) -> None:
         self._call.payload, self._call.tensors = b"", None
         if self._context.entry.shutdown.holding:

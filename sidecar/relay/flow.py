@@ -29,17 +29,19 @@ class Flow:
     def starting_with(cls, data: bytes) -> "Flow | None":
         """If this, with the prefix, has all of the message up to its tensors."""
         compressed, size_bytes = PREFIX.unpack_from(data)
-        message = data[PREFIX_BYTES:]
+        message = data[PREFIX_BYTES:FLOWS_FROM_BYTES]
         try:
             head_bytes = wire.leading(message, _RAW_INPUT - 1)
         except wire.Malformed:
             return None
-        if compressed or not 0 < head_bytes < len(message) < size_bytes:
+        if compressed or not (
+            0 < head_bytes < len(message) and len(data) < PREFIX_BYTES + size_bytes
+        ):
             return None
         flow = cls(message[:head_bytes], size_bytes - head_bytes)
-        return flow if flow.take(message[head_bytes:], end=False) else None
+        return flow if flow.take(memoryview(data)[PREFIX_BYTES + head_bytes :], end=False) else None
 
-    def take(self, data: bytes, end: bool) -> bool:
+    def take(self, data: bytes | memoryview, end: bool) -> bool:
         """False if the guess was wrong. The data has then not been passed on."""
         missing_bytes = self.tensors.missing_bytes - len(self._last) - len(data)
         if len(data) <= self._left_in_field:
@@ -53,12 +55,12 @@ class Flow:
         if missing_bytes:
             self.tensors.add(data)
         elif end:
-            self.tensors.add(self._last + data)
+            self.tensors.add(self._last + data if self._last else data)
         else:
             self._last += data
         return True
 
-    def _only_tensors(self, data: bytes) -> bool:
+    def _only_tensors(self, data: bytes | memoryview) -> bool:
         at = self._left_in_field
         while at < len(data):
             head = self._field_head = self._field_head + data[at : at + 1]

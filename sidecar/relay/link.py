@@ -18,7 +18,7 @@ from sidecar.http2.stream import Handler, Reset, Stream
 from sidecar.relay import messages
 from sidecar.relay.endpoint import Flusher
 from sidecar.relay.message_reader import MessageReader
-from sidecar.relay.messages import LOAD_HEADER, PREFIX, PREFIX_BYTES
+from sidecar.relay.messages import BEGINNING_BYTES, LOAD_HEADER, PREFIX, PREFIX_BYTES
 from sidecar.relay.upstream import SILENCE, Dialler, Timed, Upstream
 
 # A unary reply is wanted whole, so nothing holds it back. An error can be a whole traceback.
@@ -226,11 +226,16 @@ class _Unary(_Outgoing):
         body = PREFIX.pack(0, size_bytes), payload, suffix
         stream.send_whole(self._head, body, PREFIX_BYTES + size_bytes)
 
+    def on_whole(self, stream: Stream, headers: Headers, data: bytes, trailers: Headers) -> None:
+        self._may_repeat, self.trailers = False, trailers
+        self.on_data(data, False)
+
     def _succeed(self) -> None:
         parts, rest = self._parts, self._call.reply_pieces
         try:
             if len(parts) > 1 and rest is not None and messages.is_one_large(parts):
-                reply, rest[:] = parts[0][PREFIX_BYTES:], parts[1:]
+                reply = parts[0][PREFIX_BYTES:BEGINNING_BYTES]
+                rest += memoryview(parts[0])[BEGINNING_BYTES:], *parts[1:]
             else:
                 reply = messages.unframed(parts)
         except CallError as error:

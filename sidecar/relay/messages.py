@@ -6,6 +6,8 @@ import re
 import time
 from base64 import b64decode, b64encode
 from functools import lru_cache
+from itertools import compress
+from operator import itemgetter
 from struct import Struct
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -32,7 +34,8 @@ REPLY_OK = encode([(b"grpc-status", b"0")])
 LOAD_HEADER = LOAD.encode()
 
 _METADATA_BYTES = 8192  # What gRPC's own servers take.
-_BEGINNING_BYTES = 1024
+BEGINNING_BYTES = 1024  # Of a large reply. It has the model's name.
+_name_of = itemgetter(0)
 _NAME = re.compile(rb":?[0-9a-z_.\-]+")
 _VALUE = re.compile(rb"[ -~]*")
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
@@ -73,7 +76,7 @@ def unframed(parts: list[bytes], encoded: bool = False) -> bytes:
 
 def is_one_large(parts: list[bytes]) -> bool:
     """Whether these are one plain message, whose first part can stand for its beginning."""
-    if len(parts[0]) < _BEGINNING_BYTES:
+    if len(parts[0]) < BEGINNING_BYTES:
         return False
     return PREFIX.unpack_from(parts[0]) == (0, sum(map(len, parts)) - PREFIX_BYTES)
 
@@ -83,37 +86,55 @@ def opening_of(headers: Headers) -> Opening | None:
 
     What the sidecar reads repeats, and is looked up. What it passes on need only be legal.
     """
+    if len(headers) * FIELD_BYTES > _METADATA_BYTES:
+        return None
+    layout = _layout_of(tuple(map(_name_of, headers)))
+    opening, size_bytes = _opening_of(tuple(compress(headers, layout.own)))
     metadata: list[tuple[str, str | bytes]] = []
-    own, size_bytes, timeout_s = [], 0, None
-    for field in headers:
-        if name := _passed_on(field[0]):
-            value = field[1].decode("latin-1")
-            if not (value.isascii() and value.isprintable()):
-                return None
-            try:
-                metadata.append(_read(*field) if name.endswith("-bin") else (name, value))
-            except binascii.Error:
-                return None
-            size_bytes += len(name) + len(value) + FIELD_BYTES
-        elif field[0] != b"grpc-timeout":
-            own.append(field)
-        elif timeout := _TIMEOUT.fullmatch(field[1]):
-            timeout_s = int(timeout[1]) * _UNITS_S[timeout[2]]
-            size_bytes += len(field[0]) + len(field[1]) + FIELD_BYTES
-        else:
+    for place, name, binary in layout.passed_on:
+        value = headers[place][1].decode("latin-1")
+        if not (value.isascii() and value.isprintable()):
             return None
-    opening, own_bytes = _opening_of(tuple(own))
-    if opening is None or size_bytes + own_bytes > _METADATA_BYTES:
+        try:
+            metadata.append(_read(*headers[place]) if binary else (name, value))
+        except binascii.Error:
+            return None
+        size_bytes += len(value)
+    timeout_s = _seconds(headers[layout.timeout][1]) if layout.timeout >= 0 else None
+    if opening is None or timeout_s == -1 or size_bytes + layout.size_bytes > _METADATA_BYTES:
         return None
     method, envelope, _, encoded = opening
     return Opening(method, (tuple(metadata), *envelope[1:]), timeout_s, encoded)
 
 
+class _Layout(NamedTuple):
+    own: tuple[bool, ...]  # For each header: whether the sidecar reads it, the timeout apart.
+    passed_on: tuple[tuple[int, str, bool], ...]  # Each one's place, name, and if it is binary.
+    timeout: int  # Its place, or -1.
+    size_bytes: int  # Of all but the values.
+
+
 @lru_cache(maxsize=256)
-def _passed_on(name: bytes) -> str:
-    """The name, if it is that of metadata for Triton."""
-    text = name.decode("latin-1")
-    return text if _NAME.fullmatch(name) and envelope_of([(text, "")]).metadata else ""
+def _layout_of(names: tuple[bytes, ...]) -> _Layout:
+    own, passed_on, timeout = [], [], -1
+    for place, name in enumerate(names):
+        text = name.decode("latin-1")
+        if name == b"grpc-timeout":
+            timeout = place
+        elif _NAME.fullmatch(name) and envelope_of([(text, "")]).metadata:
+            passed_on.append((place, text, text.endswith("-bin")))
+        else:
+            own.append(place)
+    size_bytes = sum(len(name) + FIELD_BYTES for name in names)
+    flags = tuple(place in own for place in range(len(names)))
+    return _Layout(flags, tuple(passed_on), timeout, size_bytes)
+
+
+@lru_cache(maxsize=256)
+def _seconds(timeout: bytes) -> float:
+    """-1 for what is no timeout."""
+    match = _TIMEOUT.fullmatch(timeout)
+    return int(match[1]) * _UNITS_S[match[2]] if match else -1
 
 
 @lru_cache(maxsize=1024)
@@ -134,7 +155,7 @@ def _opening_of(headers: Headers) -> tuple[Opening | None, int]:
     except binascii.Error:
         return None, 0
     opening = Opening(_METHODS[found[b":path"]], envelope, None, encoding in ENCODINGS)
-    return opening, sum(len(name) + len(value) + FIELD_BYTES for name, value in headers)
+    return opening, sum(len(value) for _, value in headers)
 
 
 def request_head(
