@@ -102,13 +102,17 @@ def _etcd_counts(cluster: Cluster) -> tuple[float, float]:
 
 
 def _cold_start_s(cluster: Cluster, entry: LocalNode, name: str) -> float:
-    """From a request to the first line of the model's `initialize`."""
+    """From a request until its entry node sees that Triton has been told to load the model."""
     model = ControlledModel(cluster.folder, name)
     with entry.admin() as admin, client(entry.address) as triton, ThreadPoolExecutor() as pool:
+
+        def loading() -> bool:
+            return any(copy.state in ("loading", "ready") for copy in admin.status(name)[0].copies)
+
         admin.apply([model.spec(copies=0, node_labels=("real=yes",))])
         wait_until(lambda: admin.status(name)[0].state == "idle")
         started, asking = time.monotonic(), pool.submit(ask, triton, name)
-        wait_until(lambda: model.journal("loads"), every_s=0.01)
+        wait_until(loading, every_s=0.02)
         waited_s = time.monotonic() - started
         asking.result()
     return waited_s

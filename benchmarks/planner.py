@@ -38,7 +38,8 @@ class Bench:
         self.timings: dict[str, list[float]] = defaultdict(list)
         self.models = [f"model-{index}" for index in range(models)]
         capacity = Memory(copies_per_node * MODEL_BYTES)
-        nodes = [Node(f"node-{i}", "", capacity) for i in range(models // MODELS_PER_NODE)]
+        count = models // MODELS_PER_NODE
+        nodes = [Node(f"node-{i}", "", capacity, upgraded=True) for i in range(count)]
         self.fleet.apply(_puts(nodes), self.now)
         self.work_queue = WorkQueue(self.fleet)
 
@@ -151,7 +152,7 @@ def _call(bench: Bench, model: str, row: str) -> None:
 
 def _housekeeping(bench: Bench) -> None:
     fleet = bench.fleet
-    bench.put(Node("newcomer", "", fleet.nodes["node-0"].capacity))
+    bench.put(Node("newcomer", "", fleet.nodes["node-0"].capacity, upgraded=True))
     for _ in range(20):
         move = bench.timed("rebalance", moves.rebalance, fleet, bench.now, POLICY)
         assert move

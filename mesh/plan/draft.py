@@ -186,11 +186,12 @@ class Draft:
         if self._indexed is not self.status.assignments:
             self._index()
         if (name, revision) not in self._lists:
+            if (name, "") not in self._lists:
+                self._lists[name, ""] = list(filter(belongs, self.status.assignments))
             if revision:
-                found = [a for a in self._listed(name, "", belongs) if a.revision == revision]
-            else:
-                found = list(filter(belongs, self.status.assignments))
-            self._lists[name, revision] = found
+                self._lists[name, revision] = [
+                    a for a in self._lists[name, ""] if a.revision == revision
+                ]
         return self._lists[name, revision].copy()
 
     def _index(self) -> None:

@@ -295,16 +295,20 @@ class Stream:
         last = self._ending and not self.queued_bytes
         count, pieces, queue = -(-size // outbox.frame_bytes), outbox.pieces, self._queue
         assert queue
+        frame_bytes = outbox.frame_bytes
+        full_head = HEAD.pack(frame_bytes << 8 | DATA, 0, self.id)
         while left:
-            length = outbox.frame_bytes if left > outbox.frame_bytes else left
+            # The full frames of this piece, short of its own last byte and of the turn's.
+            piece = queue[0]
+            if full_bytes := (min(len(piece), left) - 1) // frame_bytes * frame_bytes:
+                for at in range(0, full_bytes, frame_bytes):
+                    pieces += full_head, piece[at : at + frame_bytes]
+                queue[0], left = piece[full_bytes:], left - full_bytes
+            length = min(left, frame_bytes)
             left -= length
             flags = END_STREAM if last and not left and self._trailers is None else 0
             pieces.append(HEAD.pack(length << 8 | DATA, flags, self.id))
-            if len(piece := queue[0]) > length:
-                pieces.append(piece[:length])
-                queue[0] = piece[length:]
-            else:
-                self._move(length)
+            self._move(length)
         self._spent(size, count)
         if last and self._trailers is not None:
             self.send_headers(self._trailers, end=True)
