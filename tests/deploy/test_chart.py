@@ -38,7 +38,7 @@ CONFIGURATIONS = {
             "clientCertificate": True,
             "loginSecret": "etcd-login",
         },
-        "tokens": {"secret": "tokens", "requireForInference": True},
+        "tokens": {"secret": "tokens", "requireForInference": True, "ownersSecret": "teams"},
         "tls": {"secret": "mesh-tls", "clientAuth": True},
         "storage": {"keysSecret": "keys", "envSecret": "aws", "allowedSources": ["s3://models"]},
         "service": {"type": "LoadBalancer", "rest": True, "annotations": {"internal": "true"}},
