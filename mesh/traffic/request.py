@@ -216,7 +216,7 @@ class Request:
             return self._none_left(now)
         node, holder = self._node, self._holders[self._next]
         self._next += 1
-        if holder.node != node.id or not node.load_here:  # Or the copy keeps count itself.
+        if not (self._route.no_choice and node.load_here and holder.node == node.id):
             self._offered_at = key = self._model, holder.node
             node.loads.own[key] = node.loads.own.get(key, 0) + 1
         return holder

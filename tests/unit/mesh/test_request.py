@@ -35,6 +35,14 @@ def test_it_counts_as_in_flight_at_the_copy_that_has_it_and_nowhere_once_it_ends
     assert node.loads.own == {}
 
 
+def test_a_nodes_own_requests_overflow_to_a_copy_that_it_has_never_heard_from(routes):
+    offers = []
+    node = EntryNode("a", Fleet(), routes.get, lambda: 0.0, 10, load_here=lambda _: offers.count(A))
+    for _ in range(3):
+        offers.append(request(node).start(0))
+    assert offers == [A, A, B]
+
+
 def test_a_refusal_adds_the_copies_that_it_names_once(node):
     life = request(node)
     life.start(0)
