@@ -50,14 +50,14 @@ class RepositoryApi:
         changed = await self._sources.differ(model)
 
         def load(spec: Spec) -> Spec:
-            return changes.loaded(spec, state_of(self._fleet, model)[0], changed)
+            return changes.loaded(spec, self._load_state(model)[0], changed)
 
         await self._specs.edit(model, load, author)
         waited_for = [model, *await self._specs.reload_users(model, author)]
         await self._view.changed.until(lambda: all(map(self._settled, waited_for)))
         if model not in self._fleet.specs:
             raise unknown_model(model)
-        state, reason = state_of(self._fleet, model)
+        state, reason = self._load_state(model)
         if state in TROUBLE:
             raise CallError(StatusCode.INVALID_ARGUMENT, f"failed to load '{model}': {reason}")
         return b""
@@ -71,6 +71,13 @@ class RepositoryApi:
     def _authorized(self, message_type: Any, call: Call) -> tuple[Any, Author]:
         owner = self._rights.require_owner(call.peer, call.authorization)
         return requests.parse(message_type, call.payload), Author(owner=owner)
+
+    def _load_state(self, model: str) -> tuple[ModelState, str]:
+        """A rollback is no failed load. Clients that load as they start must not undo it."""
+        status = self._fleet.status(model)
+        if status and status.rolled_back:
+            return ModelState.READY, ""
+        return state_of(self._fleet, model)
 
     def _entry(self, model: str) -> Any:
         if model not in self._fleet.specs:

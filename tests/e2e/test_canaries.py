@@ -12,6 +12,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from mesh.spec import RolloutLimits
 from sidecar.local.process import HOST, free_port, wait_until
+from sidecar.local.traffic import client
 from tests.support import browser
 from tests.support.harness import metric
 from triton_mesh import Mesh
@@ -95,6 +96,9 @@ def test_past_a_limit_it_is_rolled_back_and_stays_so(mesh, name, limits, why):
     assert report.serving_revision == report.copies[0].revision == held.serving_revision
     [change] = mesh.apply(model.spec("v2", canary_percent=50, limits=limits))
     assert (change.outcome, mesh.status(name).state) == ("unchanged", "failed")
+    with client(mesh.nodes[0].address) as triton:
+        triton.load_model(name)
+    assert mesh.status(name).failure.rolled_back
 
     mesh.admin("change", "Retry", name)  # The earlier try's figures are not held against it.
     mesh.await_status(name, lambda report: report.canary_held)
