@@ -49,6 +49,11 @@ class Call:
     tensors: Tensors | None = None  # The rest of a large request. It may still be arriving.
     reply_pieces: list[bytes | memoryview] | None = None  # If a list: a large reply's rest.
 
+    @property
+    def arriving(self) -> bool:
+        """It is flowing through, and cannot have run yet."""
+        return self.tensors is not None and self.tensors.missing_bytes > 0
+
     def again(self) -> "Call":
         """The next request of a stream."""
         return Call(

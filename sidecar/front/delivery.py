@@ -82,6 +82,8 @@ class Delivery:
         self._receiver.answered(reply)
 
     def failed(self, error: CallError) -> None:
+        if isinstance(error, Lost) and self.call.arriving:
+            error = Refused(error.details)
         if self._request and isinstance(error, Refused | Lost):
             try:
                 self._carry_out(self._not_taken(self._request, error))

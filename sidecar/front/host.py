@@ -68,8 +68,7 @@ class LocalCall:
         if work := self._work:
             self._work = None
             work.cancel()
-            arriving = self._call.tensors and self._call.tensors.missing_bytes
-            self._copy.end(NeedsWhole() if arriving else asyncio.CancelledError())
+            self._copy.end(NeedsWhole() if self._call.arriving else asyncio.CancelledError())
 
     def answered(self, reply: bytes) -> None:
         call, copy, self._work = self._call, self._copy, None
@@ -86,6 +85,9 @@ class LocalCall:
 
     def failed(self, error: CallError) -> None:
         """Triton's error is reported, and becomes a refusal only if Triton confirms one."""
+        if self._call.arriving:  # The model has not seen it.
+            self._fail(error, reported=NeedsWhole())
+            return
         if error.outcome != CallError.outcome:  # The link's, and not Triton's.
             self._fail(error)
             return

@@ -8,6 +8,7 @@ from sidecar.local.process import wait_until
 from tests.support import raw
 from tests.support.harness import metric
 from tests.support.raw import Raw
+from triton_mesh import Mesh
 
 TENSOR = bytes(range(256)) * 600
 FRAME_BYTES = 16_000
@@ -79,9 +80,23 @@ def test_a_second_message_is_refused_before_the_first_has_run(mesh):
     assert len(mesh.models["second"].journal("runs")) == runs
 
 
+def test_a_deadline_that_passes_during_an_upload_is_not_held_against_the_copy(mesh):
+    body, [holder] = message_for("second"), mesh.holders("second")
+    for _ in range(4):
+        with Raw(holder.port) as client:
+            client.send(raw.headers(1, raw.block(extra=[("grpc-timeout", "120m")])))
+            client.send(*frames(body[: len(body) // 2], end=False))
+            assert client.reply()[1]["grpc-status"] == "4"
+    with Mesh(holder.address) as api:
+        [revision] = api.status("second").revisions
+    assert revision.errors == 0
+
+
 def test_an_upload_outlives_the_node_that_it_was_flowing_to(mesh):
     body, [entry, _] = message_for("first"), mesh.others(*mesh.holders("first"))
     with Raw(entry.port) as client:
         begun(mesh, client, "first", body).kill()
+        wait_until(lambda: metric(entry, "triton_mesh_retries_total") > 0)
         client.send(*frames(body[len(body) // 2 :], end=True))
         assert answer(client) == "first"
+    assert metric(entry, "triton_mesh_retries_total", reason="lost") == 0
