@@ -1,5 +1,6 @@
 """Commands that change the mesh."""
 
+import glob
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -120,7 +121,9 @@ def delete(
     """
 
     def change(mesh: Mesh, model: str) -> str:
-        return f"{model} would be deleted" if dry_run else mesh.delete(model, force=force)
+        if dry_run:
+            return f"{mesh.status(model).name} would be deleted"
+        return mesh.delete(model, force=force)
 
     with reported(server, as_json) as outcome:
         _change_each(outcome, _chosen(outcome.mesh, models, selector), change)
@@ -288,6 +291,8 @@ def _after_apply(
 def _chosen(mesh: Mesh, patterns: Sequence[str] | None, selector: str) -> list[str]:
     if not (patterns or selector):
         raise typer.BadParameter("name a model, or give --selector", param_hint="MODEL")
+    if patterns and not selector and [glob.escape(patterns[0])] == list(patterns):
+        return list(patterns)  # etcd judges one name. The node's view of it may be behind.
     if names := mesh.select(*patterns or (), selector=selector):
         return names
     raise MeshError(

@@ -71,8 +71,8 @@ def test_import_export_dry_run_and_prune(mesh, tmp_path):
 
 
 def test_failures_exit_1_and_wrong_use_exits_2(mesh):
-    for command in ("delete", "explain", "rollback"):
-        refused = mesh.cli(command, "nope")
+    for command in ("delete", "delete --dry-run", "explain", "rollback", "retry", "reload", "warm"):
+        refused = mesh.cli(*command.split(), "nope")
         assert (refused.returncode, refused.stderr) == (1, "there is no model named 'nope'\n")
     unreachable = cli("status", "--server", f"127.0.0.1:{free_port()}")
     assert unreachable.returncode == 1
