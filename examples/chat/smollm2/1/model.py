@@ -81,8 +81,8 @@ class TritonPythonModel:
         random.seed() if asked["seed"] is None else random.manual_seed(asked["seed"])
         nucleus = transformers.TopPLogitsWarper(asked["top_p"])
         while True:
-            output = self.model(ids, past_key_values=cache, logits_to_keep=1)
-            logits, cache = output.logits[:, -1], output.past_key_values
+            output = self.model(ids, cache=cache, logits_to_keep=1)
+            logits, cache = output.logits[:, -1], output.cache
             if asked["temperature"]:
                 chances = nucleus(ids, logits / asked["temperature"]).softmax(-1)
                 ids = torch.multinomial(chances, 1, generator=random)
