@@ -57,7 +57,7 @@ def test_smollm2_answers_as_in_triton_itself_and_its_chat_survives_a_drain(tmp_p
     with guide.dev() as dev:
         assert "http://127.0.0.1:8008/v1" in dev.log.read_text()
         assert "Paris" in json.loads(guide.step())["choices"][0]["message"]["content"]
-        story = guide.step()
+        story = re.sub(r"\AThe planner would like.*\n", "", guide.step())  # From `nodes`.
         again = guide.step()
         assert "lighthouse" in story
         assert again.startswith(story)

@@ -48,6 +48,7 @@ def test_a_node_whose_loads_all_hang_says_so_and_a_good_model_goes_elsewhere(lau
     assert mesh.ask("resident") == "node-1 v1"
 
     mesh.add()
+    mesh.await_state("good", "ready")
     assert mesh.ask("good") == "node-2 v1"
     hanging[0].switch_off("hold-loads")
     wait_until(lambda: not any(node.needs_restart for node in mesh.admin("nodes")))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ from mesh.traffic.diagnosis import Evidence
 from mesh.traffic.request import Fail, Request
 from mesh.traffic.routing import Holder, Rank
 from mesh.traffic.stream import StreamOrder, Write
-from tests.sim.run import Failed, run
+from tests.sim.run import Failed, run, transcript
 
 
 def first_failure(**planted):
@@ -166,9 +167,11 @@ def test_routing_to_a_copy_that_has_stopped_answering_is_caught():
 def test_a_failure_names_its_seed_and_shows_what_led_to_it():
     failure = first_failure(step=lambda *_: [])
 
-    assert str(failure).startswith("seed 0: invariant 5")
-    assert "the faults stop" in str(failure)
-    assert str(failure).endswith("python -m tests.sim --seed 0")
+    seed = int(re.match(r"seed (\d+): invariant 5", str(failure))[1])
+    assert transcript(failure.world, 20) in str(failure)
+    assert str(failure).endswith(f"python -m tests.sim --seed {seed}")
+    with pytest.raises(Failed, match=f"seed {seed}: invariant 5"):
+        run(seed, step=lambda *_: [])
 
 
 def test_a_planner_that_reserves_another_gpu_than_it_names_is_caught():
@@ -197,6 +200,7 @@ def test_a_planner_that_asks_the_source_about_a_revision_that_serves_is_caught()
     def plan(fleet, *arguments):
         blind = copy.copy(fleet)
         blind.copy = lambda *key: (found := fleet.copy(*key)) and replace(found, has_files=False)
+        blind.copies = lambda model: [replace(c, has_files=False) for c in fleet.copies(model)]
         return planner.plan(blind, *arguments)
 
     assert first_failure(plan=plan).invariant == 8
