@@ -45,8 +45,27 @@ def rest(model):
     return call
 
 
+def connect():
+    options = [("grpc.enable_retries", 0), ("grpc.use_local_subchannel_pool", 1)]
+    return grpc.insecure_channel(f"{HOST}:8033", options)
+
+
 def stream(model):
-    channel = grpc.insecure_channel(f"{HOST}:8033", [("grpc.enable_retries", 0)])
+    channel = connect()
+    return lambda _: generate(channel, model)
+
+
+def reconnecting(model):
+    """Each stream has a connection of its own, so none opens on a pod that has left the Service."""
+
+    def call(_):
+        with connect() as channel:
+            return generate(channel, model)
+
+    return call
+
+
+def generate(channel, model):
     stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
     request = pb.ModelInferRequest(
         model_name=model, raw_input_contents=[np.int64(TOKENS).tobytes()]
@@ -62,7 +81,7 @@ def stream(model):
             raw = dict(zip(names, reply.infer_response.raw_output_contents, strict=True))
             yield np.frombuffer(raw["OUT"], np.int64)[0], raw["WHO"][4:].decode()
 
-    return lambda _: in_order(tokens())
+    return in_order(tokens())
 
 
 def events(model):

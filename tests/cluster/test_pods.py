@@ -6,8 +6,7 @@ from tests.cluster.release import NAME, eventually, name_of
 from tests.support import release as releases
 
 MIB = 2**20
-GRPC = "unary=echo", "stream=tokens"
-EVERY_KIND = *GRPC, "rest=echo", "events=tokens"
+EVERY_KIND = "unary=echo", "stream=tokens", "rest=echo", "events=tokens"
 
 
 def roll(release, callers, change):
@@ -28,8 +27,9 @@ def test_an_upgrade_from_the_first_release_and_a_rolling_restart_fail_nothing(re
     release.await_models("echo", "tokens")
     revisions = [report.target_revision for report in release.admin("status")]
 
-    # The first release has no `generate`, and cuts idle REST connections as it exits.
-    with release.callers(*GRPC) as callers:
+    # The first release has no `generate`. As it exits it cuts idle REST connections, and refuses a
+    # stream that opens in that instant.
+    with release.callers("unary=echo", "reconnecting=tokens") as callers:
         values = {"sidecar": {"image": provision.SIDECAR}}
         assert roll(release, callers, lambda: release.install(values)) == []
     assert [report.target_revision for report in release.admin("status")] == revisions

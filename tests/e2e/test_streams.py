@@ -249,3 +249,29 @@ def test_work_that_outlasts_a_drain_is_named_and_gets_all_the_time_there_is(laun
         assert prestop.result() == (200, "still running: tokens\n")
     assert holder.sidecar.wait() == 0
     assert mesh.holders("tokens") == [peer]
+
+
+def test_streams_that_open_as_their_node_exits_are_answered(launch, tmp_path):
+    mesh = launch(1, "--drain-linger=1s")
+    mesh.deploy(spec("echo", stateful.write(tmp_path / "echo", "echo")))
+    entry, answered, callers = mesh.add("--memory=1Ki", "--transport=relay"), set(), 8
+
+    def last_words(caller):
+        with Connection(entry.address) as connection:
+            while True:
+                try:
+                    requests = iter([request("echo", caller)])
+                    [reply] = connection.stub.ModelStreamInfer(requests, timeout=60)
+                except grpc.RpcError as error:
+                    return error.details()
+                answered.add(outputs(reply.infer_response)[0])
+
+    with ThreadPoolExecutor(callers) as pool:
+        endings = pool.map(last_words, range(callers))
+        try:
+            wait_until(lambda: len(answered) == callers)
+        finally:
+            exit_code = entry.stop()
+    assert exit_code == 0
+    # With no balancer to go to, each ends by finding the port closed.
+    assert [words for words in endings if "failed to connect" not in words] == []
