@@ -3,7 +3,10 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-# The values of a model file's `format`, and Triton's backend for each.
+# The formats whose server loads every model into each of its worker processes. The last is a
+# folder whose own `model-settings.json` names the code that serves it.
+WORKER_FORMATS = ("sklearn", "xgboost", "lightgbm", "mlflow", "model-settings")
+# The other values of a model file's `format`, and Triton's backend for each.
 BACKEND_OF_FORMAT = {
     "onnx": "onnxruntime",
     **{name: name for name in ("vllm", "tensorrt", "tensorrtllm", "pytorch", "tensorflow")},
