@@ -69,8 +69,8 @@ class Mesh(Cluster):
         for log in self.folder.glob("*/data/member/wal"):  # etcd preallocates 128 MB there.
             shutil.rmtree(log)
 
-    def prepare(self, *flags, port=0):
-        node = super().prepare(*flags, port=port)
+    def prepare(self, *flags, **options):
+        node = super().prepare(*flags, **options)
         node.process_type = ForkedProcess
         return node
 

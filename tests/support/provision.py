@@ -9,7 +9,7 @@ import subprocess
 import sys
 from functools import partial
 
-from tests.support import release
+from tests.support import classical, release
 from triton_mesh.commands.local import tools
 from triton_mesh.commands.local.tools import ToolMissing
 
@@ -52,8 +52,9 @@ def main():
     programs = [partial(program, name) for name in (*_PACKAGES, *_SYSTEM_PACKAGES)]
     tritons = [partial(tools.triton, ["--requirement", str(file)]) for file in _REQUIREMENTS]
     releases = [partial(release.installed, commit) for commit in (release.FIRST, release.LAST)]
+    servers = [classical.program, partial(classical.program, mlflow=True)]
     missing = []
-    for find in (tools.etcd, *tritons, *programs, *releases):
+    for find in (tools.etcd, *tritons, *servers, *programs, *releases):
         try:
             find()
         except ToolMissing as error:

@@ -13,7 +13,7 @@ from typing import Self
 from triton_mesh import Mesh, TlsFiles
 from triton_mesh.commands.local import tools
 from triton_mesh.commands.local.process import HOST, Process, free_port, listening, python_module
-from triton_mesh.commands.local.tools import TritonProgram
+from triton_mesh.commands.local.tools import MLServerProgram, TritonProgram
 
 
 def http_get(port: int, path: str, timeout_s: float = 5) -> tuple[int, str]:
@@ -80,6 +80,10 @@ class TritonServer:
         self._shm_prefix = f"triton_mesh_{secrets.token_hex(6)}_"
         self.models.mkdir(parents=True, exist_ok=True)
 
+    @property
+    def sidecar_flags(self) -> tuple[str, ...]:
+        return f"--triton={self.address}", f"--triton-metrics={HOST}:{self.metrics_port}"
+
     def start(self, mode: str = "explicit") -> None:
         command = [
             *self._program.command,
@@ -103,17 +107,56 @@ class TritonServer:
             region.unlink(missing_ok=True)
 
 
+class MLServer:
+    process: Process
+
+    def __init__(self, program: MLServerProgram, folder: Path) -> None:
+        self.folder, self.models, self._program = folder, folder / "models", program
+        self.port, self.http_port, self.metrics_port = free_port(), free_port(), free_port()
+        self.address = f"{HOST}:{self.port}"
+        self.sidecar_flags = (f"--mlserver={self.address}",)
+        self.models.mkdir(parents=True, exist_ok=True)
+
+    def start(self, load_at_startup: bool = False) -> None:
+        settings = {
+            "host": HOST,
+            "grpc_port": self.port,
+            "http_port": self.http_port,
+            "metrics_port": self.metrics_port,
+            "parallel_workers": self._program.workers,
+            "load_models_at_startup": load_at_startup,
+            "grpc_max_message_length": -1,
+            "debug": False,
+        }
+        environment = {f"MLSERVER_{name.upper()}": str(value) for name, value in settings.items()}
+        environment |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+        command = [str(self._program.home / "bin" / "mlserver"), "start", str(self.models)]
+        self.process = Process("MLServer", command, self.folder / "mlserver.log", environment)
+        self.process.await_ready(lambda: listening(self.port) and listening(self.http_port))
+
+    def kill(self) -> None:
+        if hasattr(self, "process"):
+            self.process.kill()
+
+
 class LocalNode:
-    """A Triton and its sidecar."""
+    """A model server and its sidecar."""
 
     sidecar: Process
     process_type = Process
 
-    def __init__(self, name: str, triton: TritonServer, flags: Sequence[str], port: int) -> None:
-        self.name, self.triton, self.flags = name, triton, list(flags)
+    def __init__(
+        self, name: str, server: TritonServer | MLServer, flags: Sequence[str], port: int
+    ) -> None:
+        self.name, self.server, self.flags = name, server, list(flags)
         self.port, self.http_port = free_port(port), free_port()
         self.address = f"{HOST}:{self.port}"
         self.program = python_module("sidecar")
+
+    @property
+    def triton(self) -> TritonServer:
+        assert isinstance(self.server, TritonServer)
+        return self.server
 
     def start_sidecar(self) -> None:
         command = (
@@ -122,15 +165,14 @@ class LocalNode:
             f"--node-id={self.name}",
             f"--listen={self.address}",
             f"--http-listen={HOST}:{self.http_port}",
-            f"--triton={self.triton.address}",
-            f"--triton-metrics={HOST}:{self.triton.metrics_port}",
-            f"--model-dir={self.triton.models}",
+            *self.server.sidecar_flags,
+            f"--model-dir={self.server.models}",
             *self.flags,
         )
-        self.sidecar = self.process_type(self.name, command, self.triton.folder / "sidecar.log")
+        self.sidecar = self.process_type(self.name, command, self.server.folder / "sidecar.log")
 
     def start(self) -> None:
-        self.triton.start()
+        self.server.start()
         self.start_sidecar()
         self.await_ready()
 
@@ -145,10 +187,10 @@ class LocalNode:
         return Mesh(self.address, token="", tls=TlsFiles())
 
     def stop(self, timeout_s: float = 130) -> int:
-        """Stops the node as the kubelet stops a pod: SIGTERM to the sidecar, and Triton's hook."""
+        """Stops the node as the kubelet does: SIGTERM to the sidecar, and the server's hook."""
         self.sidecar.signal(signal.SIGTERM)
         self.get("/prestop", timeout_s)
-        self.triton.process.signal(signal.SIGTERM)
+        self.server.process.signal(signal.SIGTERM)
         status = self.sidecar.wait(timeout_s)
         self.kill()
         return status
@@ -156,7 +198,7 @@ class LocalNode:
     def kill(self) -> None:
         if hasattr(self, "sidecar"):
             self.sidecar.kill()
-        self.triton.kill()
+        self.server.kill()
 
 
 class Cluster:
@@ -218,16 +260,19 @@ class Cluster:
         for member in self.etcd.members:
             member.await_ready()
 
-    def add(self, *flags: str) -> LocalNode:
-        node = self.prepare(*flags)
+    def add(self, *flags: str, mlserver: MLServerProgram | None = None) -> LocalNode:
+        node = self.prepare(*flags, mlserver=mlserver)
         node.start()
         return node
 
-    def prepare(self, *flags: str, port: int = 0) -> LocalNode:
+    def prepare(
+        self, *flags: str, port: int = 0, mlserver: MLServerProgram | None = None
+    ) -> LocalNode:
         """Gives a new node its folder and ports, without starting it."""
         name = self.name_next_node()
-        triton = TritonServer(self._triton, self.folder / name)
-        self.nodes.append(LocalNode(name, triton, [*self._flags, *flags], port))
+        folder = self.folder / name
+        server = MLServer(mlserver, folder) if mlserver else TritonServer(self._triton, folder)
+        self.nodes.append(LocalNode(name, server, [*self._flags, *flags], port))
         return self.nodes[-1]
 
     def name_next_node(self) -> str:

@@ -1,4 +1,4 @@
-"""Finds etcd and Triton on PATH, or installs them into the user's cache without root."""
+"""Finds etcd and the model servers, or installs them into the user's cache without root."""
 
 import fcntl
 import hashlib
@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -29,6 +29,16 @@ _PRINT_AT_ONCE = "import sys; sys.stdout.reconfigure(line_buffering=True)\n"
 # Otherwise glibc keeps most of what a backend inside Triton's process frees at an unload.
 _FREE_AT_ONCE = {"MALLOC_MMAP_THRESHOLD_": os.environ.get("MALLOC_MMAP_THRESHOLD_", "131072")}
 _NUMPY_VERSION = "import numpy; print(numpy.__version__)"
+MLSERVER_PACKAGES = (
+    "mlserver==1.7.1",
+    "uvloop==0.21.0",  # MLServer's workers crash with a later one.
+    # These have only pre-releases, among which pip finds no match by itself.
+    "opentelemetry-instrumentation-fastapi==0.67b1",
+    "opentelemetry-instrumentation-grpc==0.67b1",
+)
+MLSERVER_RUNTIMES = {
+    name: f"mlserver-{name}==1.7.1" for name in ("sklearn", "xgboost", "lightgbm", "mlflow")
+}
 _DESCRIBE = "import sysconfig as s; print(s.get_python_version(), s.get_config_var('LIBDIR'))"
 
 
@@ -47,6 +57,12 @@ class TritonProgram:
     command: tuple[str, ...]
     backends: Path
     environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class MLServerProgram:
+    home: Path  # Its Python environment.
+    workers: int = 1
 
 
 def cache() -> Path:
@@ -98,8 +114,7 @@ def triton(packages: Sequence[str] = (), python_env: Path | None = None) -> Trit
         if not _run([python.path, "-c", _NUMPY_VERSION], check=False).startswith("1."):
             raise ToolMissing(f"This Triton's Python backend needs {_NUMPY} in {python_env}.")
     elif packages:
-        asked = [Path(word).read_bytes() if Path(word).is_file() else word for word in packages]
-        marker = home / "added" / hashlib.sha256(repr(asked).encode()).hexdigest()
+        marker = home / "added" / _digest_of(packages)
         add = partial(_pip, home, *packages, _NUMPY)
         _install(marker, "the models' packages", [add], f"They must work with {_NUMPY}.")
     server = _server_folder(python, home)
@@ -112,6 +127,26 @@ def triton(packages: Sequence[str] = (), python_env: Path | None = None) -> Trit
         _path_of(python_env or home)
         | {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))},
     )
+
+
+def mlserver(formats: Iterable[str], packages: Sequence[str] = ()) -> MLServerProgram:
+    """Installs MLServer for these formats, with the `packages` that pip is to add.
+
+    Each such set has an environment of its own, as MLServer imports every format that it has.
+    """
+    advice = "Make an environment that has MLServer, and name it with --python-env."
+    if (python := _python_for_triton(None)) is None:  # The two take the same versions.
+        raise ToolMissing(f"MLServer needs Python 3.10 to 3.12 on PATH. {advice}")
+    runtimes = (MLSERVER_RUNTIMES[name] for name in sorted({*formats} & MLSERVER_RUNTIMES.keys()))
+    asked = (*MLSERVER_PACKAGES, *runtimes, *packages)
+    home = cache() / f"mlserver-python{python.version}-{_digest_of(asked)[:12]}"
+
+    def install() -> None:
+        _run([python.path, "-m", "venv", str(home)])
+        _pip(home, *asked)
+
+    _install(home, "MLServer", [install], advice)
+    return MLServerProgram(home)
 
 
 def with_backends(program: TritonProgram, backends: Path, links: Path) -> TritonProgram:
@@ -136,6 +171,12 @@ def with_backends(program: TritonProgram, backends: Path, links: Path) -> Triton
     command = [word for word in program.command if not word.startswith("--backend-directory=")]
     environment = {**program.environment, **_FREE_AT_ONCE}
     return TritonProgram((*command, f"--backend-directory={links}"), links, environment)
+
+
+def _digest_of(packages: Sequence[str]) -> str:
+    """A requirements file among pip's arguments counts by its content."""
+    asked = [Path(word).read_bytes() if Path(word).is_file() else word for word in packages]
+    return hashlib.sha256(repr(asked).encode()).hexdigest()
 
 
 def _path_of(python_env: Path) -> dict[str, str]:

@@ -1,0 +1,49 @@
+"""Real MLServers, and small models that are trained in their environment."""
+
+import subprocess
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from tritonclient.utils import InferenceServerException
+
+from triton_mesh.commands.local import tools, traffic
+from triton_mesh.commands.local.cluster import MLServer
+
+_PINS = Path(__file__).with_name("classical-constraints.txt")
+_QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+
+
+def program(workers=1, mlflow=False):
+    """Each worker takes a few seconds longer to start with MLflow, so that is only on request."""
+    formats = ["sklearn", "xgboost", "lightgbm", *["mlflow"] * mlflow]
+    packages = ["--constraint", str(_PINS), *["mlflow[auth]"] * mlflow]
+    return replace(tools.mlserver(formats, packages), workers=workers)
+
+
+def train(folder, code, mlflow=False, **environment):
+    """Runs Python `code` in the folder. Importing the libraries takes seconds, so do it once."""
+    folder.mkdir(parents=True, exist_ok=True)
+    python = program(mlflow=mlflow).home / "bin" / "python"
+    variables = {"HOME": str(folder), **_QUIET, **environment}
+    done = subprocess.run([python, "-c", code], cwd=folder, env=variables, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return folder
+
+
+@contextmanager
+def plain(folder, models, workers=1, mlflow=False):
+    """An MLServer with no mesh, on a folder of models that each have a `model-settings.json`."""
+    server = MLServer(program(workers, mlflow), folder)
+    server.models = models
+    try:
+        server.start(load_at_startup=True)
+        server.process.await_ready(lambda: _loaded(server))
+        yield server
+    finally:
+        server.kill()
+
+
+def _loaded(server):
+    with traffic.client(server.address) as client, suppress(InferenceServerException):
+        return all(model.state == "READY" for model in client.get_model_repository_index().models)
