@@ -5,9 +5,10 @@ from pathlib import Path
 
 from mesh.ownership import NAMESPACE_LABEL
 from mesh.sources import azure_account
-from mesh.spec import BACKEND_OF_FORMAT, Spec
+from mesh.spec import Spec
 from sidecar.modelfile.mistakes import Field, Flaw, closest, shown, suggestion
 from sidecar.modelfile.model import interpret
+from sidecar.modelfile.rules import FORMATS
 from sidecar.modelfile.schema import SECTIONS, Model
 from sidecar.modelfile.tree import Table, Value
 
@@ -146,7 +147,7 @@ class Translation:
     def _format(self, at: Field, default: str = "") -> None:
         """Any other name, such as `triton` or `huggingface`, leaves the choice to the files."""
         name = self._at(at) or default
-        if isinstance(name, str) and name.lower() in BACKEND_OF_FORMAT:
+        if isinstance(name, str) and name.lower() in FORMATS:
             self.fields["format"], self._origins["format",] = name, at
 
     def _storage(self, model: Field) -> None:

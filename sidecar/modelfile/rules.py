@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 from mesh.rejections import REMEMBERED
 from mesh.sources import located
-from mesh.spec import BACKEND_OF_FORMAT, Recipe, RetryPolicy, Spec
+from mesh.spec import BACKEND_OF_FORMAT, WORKER_FORMATS, Recipe, RetryPolicy, Spec
 from mesh.tally import BOUNDS_S
 from sidecar.base import units
 from sidecar.modelfile import engine
 from sidecar.modelfile.mistakes import Field, Flaw, dotted, shown, suggestion
 
+FORMATS = (*BACKEND_OF_FORMAT, *WORKER_FORMATS)
 MAX_NAME_LENGTH = 128
 MAX_COUNT = 1_000_000
 _MAX_PRIORITY = 10**9
@@ -109,9 +110,9 @@ def _chat_template(path: str) -> Iterator[Flaw]:
 
 
 def _format(name: str) -> Iterator[Flaw]:
-    if name and name not in BACKEND_OF_FORMAT:
-        hint = suggestion(name, BACKEND_OF_FORMAT)
-        yield Flaw(("format",), f"{shown(name)} is not a format that Triton serves. {hint}")
+    if name and name not in FORMATS:
+        hint = suggestion(name, FORMATS)
+        yield Flaw(("format",), f"{shown(name)} is not a format that the mesh serves. {hint}")
 
 
 def _helpers(helpers: tuple[str, ...]) -> Iterator[Flaw]:

@@ -98,7 +98,7 @@ def _listing(
         files |= {path(n): f for n, f in tree.files.items() if not behind_link(n, tree.links)}
         links |= {path(name): path(target) for name, target in tree.links.items()}
         made |= {path(name) for name in tree.folders if not behind_link(name, tree.links)}
-        if not (folder.plain or tree.versions()):
+        if not (folder.plain or folder.in_workers or tree.versions()):
             made.add(path("1"))  # Git and buckets lose an ensemble's empty version folder.
     return files, links, made
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from mesh import engine_arguments
 from mesh.sources import Location, azure_account, is_allowed, located
-from mesh.spec import Recipe
+from mesh.spec import WORKER_FORMATS, Recipe
 from mesh.state import Part, Revision
 from sidecar.storage import deadline
 from sidecar.storage.cache import Intake
@@ -181,8 +181,7 @@ class Storage:
             if found.digest != revision.digest:
                 raise changed(source.url)
             await self._check_size(source.url, found)
-            store = source.store
-            served = _as_onnx(recipe) if revision.parts[0].backend == "onnxruntime" else recipe
+            store, served = source.store, _as_served(revision)
             async with self._folders(model, store, served, found, intake, hollow=False) as folders:
                 manifest = await collected(model, revision.digest, folders, store, intake, borrow)
             # Each file was checked as it came. Listing again finds files added meanwhile.
@@ -322,11 +321,15 @@ class Storage:
         return False
 
     async def _survey(self, source: _Source, recipe: Recipe, digest: str = "") -> Survey:
-        """A revision that serves the ONNX export beside a checkpoint keeps to that export."""
+        """A revision keeps to the files that it serves, though a new one would choose others: the
+        ONNX export beside a checkpoint, or Triton's model beside a `model-settings.json`."""
         found = await self._survey_as(source, recipe)
-        may_differ = not recipe.format and any(folder.checkpoint for folder in found.folders)
-        if digest and may_differ and not found.as_of(digest):
-            return (await self._survey_as(source, _as_onnx(recipe))).as_of(digest) or found
+        may_differ = any(f.checkpoint or f.in_workers or f.flaw for f in found.folders[:1])
+        if digest and may_differ and not recipe.format and not found.as_of(digest):
+            for name in (formats.ANY_OF_TRITONS, "onnx"):
+                other = await self._survey_as(source, replace(recipe, format=name))
+                if matching := other.as_of(digest):
+                    return matching
         return found
 
     async def _survey_as(self, source: _Source, recipe: Recipe) -> Survey:
@@ -377,5 +380,9 @@ class Storage:
             yield folders
 
 
-def _as_onnx(recipe: Recipe) -> Recipe:
-    return replace(recipe, format=recipe.format or "onnx")
+def _as_served(revision: Revision) -> Recipe:
+    """Returns the recipe with a format that chooses the files which the revision has."""
+    recipe, backend = revision.recipe, revision.parts[0].backend
+    if recipe.format or backend in WORKER_FORMATS:
+        return recipe
+    return replace(recipe, format="onnx" if backend == "onnxruntime" else formats.ANY_OF_TRITONS)

@@ -200,7 +200,7 @@ def test_import_on_demand_keeps_the_settings_of_known_models(sides):
 
 def test_a_dry_run_refuses_what_cannot_work_and_warns_of_what_is_absent(sides):
     folder = sides.source.parent / "loose"
-    for name in ("saved/saved_model.pb", "mnist/mnist-8.onnx", "sklearn/model.joblib"):
+    for name in ("saved/saved_model.pb", "mnist/mnist-8.onnx", "keras/model.h5"):
         (folder / name).parent.mkdir(parents=True)
         (folder / name).write_text("x")
 
@@ -208,9 +208,9 @@ def test_a_dry_run_refuses_what_cannot_work_and_warns_of_what_is_absent(sides):
         models = [{"name": name, "source": str(folder / name)} for name in names]
         return sides.mesh.cli("apply", "-f", "-", "--dry-run", stdin=json.dumps(models))
 
-    passed, refused = dry_run("saved", "mnist", "absent"), dry_run("sklearn")
+    passed, refused = dry_run("saved", "mnist", "absent"), dry_run("keras")
     assert (passed.returncode, passed.stdout.count("warning")) == (0, 1)
-    assert (refused.returncode, "model.joblib is a pickled model" in refused.stderr) == (1, True)
+    assert (refused.returncode, "model.h5 is a Keras model" in refused.stderr) == (1, True)
 
 
 def test_a_model_that_was_never_called_serves_beside_its_broken_canary(sides):

@@ -43,9 +43,8 @@ async def test_loose_files_get_tritons_layout(node, tmp_path, given, staged, pac
 @pytest.mark.parametrize(
     ("source", "name", "why"),
     [
-        ("m", "m/model.joblib", "model.joblib is a pickled model"),
         ("m", "m/1/model.h5", "model.h5 is a Keras model"),
-        ("model.joblib", "model.joblib", "model.joblib is a pickled model"),
+        ("model.gguf", "model.gguf", "model.gguf is weights without code"),
     ],
 )
 async def test_what_triton_cannot_load_is_named(node, tmp_path, source, name, why):

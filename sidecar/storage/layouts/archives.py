@@ -27,7 +27,7 @@ from sidecar.storage.files import (
     too_deep,
     too_many_files,
 )
-from sidecar.storage.layouts import zips
+from sidecar.storage.layouts import classical_files, zips
 from sidecar.storage.layouts.folder import BARE_SUFFIXES, bare_file_place
 from sidecar.storage.threads import Stop
 
@@ -35,6 +35,7 @@ SUFFIXES = (
     *(".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tbz", ".tar.lzma", ".tlz"),
     *(".tar", ".zip"),
 )
+ALL_SUFFIXES = " ".join((*SUFFIXES, *BARE_SUFFIXES, ".joblib .pkl .json .ubj .bst .txt"))
 
 _MAX_LINK_BYTES = 4096
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error)
@@ -44,12 +45,13 @@ def is_expected_at(source: str) -> bool:
     """Guesses from its name whether a source is an archive, as most web addresses must be."""
     path = source.lower()
     if path.startswith(("http://", "https://")) and not azure_account(source):
-        return not bare_file_place(path.partition("?")[0])
+        path = path.partition("?")[0]
+        return not (bare_file_place(path) or path.endswith(classical_files.SUFFIXES))
     return path.endswith(SUFFIXES)
 
 
 class Unpacker:
-    """If `hollow`, large files get their size but no content, which is enough to inspect them."""
+    """If `hollow`, large files get their size and their start, which is enough to inspect them."""
 
     def __init__(self, url: str, into: Path, limit_bytes: int, hollow: bool, stop: Stop) -> None:
         self._url, self._into, self._hollow, self._stop = url, into, hollow, stop
@@ -58,7 +60,9 @@ class Unpacker:
         self.links: dict[str, str] = {}  # The target of each link, by its name.
         self._folders: set[str] = set()
 
-    def unpack(self, archive: Path) -> None:
+    def unpack(self, archive: Path, assumed: str = "") -> None:
+        """A file that is no archive is kept if it is a model, or `assumed` is a format for one."""
+        assumed = "" if self._url.lower().endswith(SUFFIXES) else assumed
         with archive.open("rb") as file:
             start = file.peek()[:START_BYTES]
             try:
@@ -67,12 +71,15 @@ class Unpacker:
                     self._tar(tar)
                 elif zipfile.is_zipfile(file):
                     self._zip(file)
+                elif (kind := classical_files.kind_of("", start, assumed)) and kind.format:
+                    file.seek(0)
+                    self._file(kind.place, self._stop.blocks(file), archive.stat().st_size, 0)
                 elif words := impostors.no_archive(start):
                     raise refusal(f"{self._url} {words}")
                 else:
                     raise refusal(
                         f"{self._url} is damaged or no archive. Name a model's folder, or a whole "
-                        f"file that ends in one of {' '.join((*SUFFIXES, *BARE_SUFFIXES))}"
+                        f"file that ends in one of {ALL_SUFFIXES}"
                     )
                 self._make_links()
             except (FileExistsError, IsADirectoryError, NotADirectoryError):
@@ -155,6 +162,7 @@ class Unpacker:
             self.links.pop(name, None)
             with (self._into / name).open("wb") as out:
                 if self._hollow and not name.endswith(".pbtxt") and size_bytes > BLOCK_BYTES:
+                    out.write(next(blocks, b"")[:START_BYTES])
                     out.truncate(size_bytes)
                 else:
                     out.writelines(blocks)

@@ -10,10 +10,13 @@ from typing import Any
 from tritonclient.grpc import model_config_pb2
 
 from mesh import backends
+from mesh.spec import WORKER_FORMATS
 from mesh.state import Engine, Part, Role
 from sidecar.storage.errors import refusal
 from sidecar.storage.files import BY_CONTENT, File, Tree, digest_of, is_version
-from sidecar.storage.layouts import config
+from sidecar.storage.layouts import classical_files, config, model_settings
+
+MLMODEL = "MLmodel"  # The file that describes an MLflow model.
 
 _BACKEND_BY_FILE = {  # Triton tries them in this order.
     "model.savedmodel": "tensorflow",
@@ -36,9 +39,7 @@ _BARE_FILES = {
 BARE_SUFFIXES = tuple(_BARE_FILES)
 STANDARD_NAMES = tuple(_BACKEND_BY_FILE)
 _FOREIGN = {
-    (".joblib", ".pkl", ".pickle"): "a pickled model, such as scikit-learn's",
     (".h5", ".keras"): "a Keras model",
-    (".bst", ".ubj"): "an XGBoost model",
     (".gguf",): "weights without code",
 }
 
@@ -59,6 +60,12 @@ class Folder:
     plain: bool = False  # It is not a model. A lone plain file has the name "" in `tree`.
     checkpoint: tuple[dict[str, Any], int] | None = None  # Its config.json, and its weights' size.
     chosen_for: str = ""  # The format that it has files for, if those are not the usual choice.
+    settings: model_settings.Settings | None = None
+
+    @property
+    def in_workers(self) -> bool:
+        """Whether it is a model of one of `WORKER_FORMATS`, which Triton does not serve."""
+        return self.chosen_for in WORKER_FORMATS
 
     def with_file(self, name: str, content: bytes) -> "Folder":
         """Returns the folder with a file that the mesh has written."""
@@ -106,6 +113,12 @@ def described(folder: Folder, model: str) -> Part:
         raise refusal(
             f"{model} has a {folder.role} of its own name, {folder.url}. Rename one of them."
         )
+    if folder.in_workers:
+        name, size_bytes = folder.chosen_for, folder.tree.size_bytes()
+        batch = folder.settings.batch if folder.settings else 1
+        return Part(
+            model, Role.MAIN, folder.digest, name, size_bytes, batch=batch, needs_format=name
+        )
     settings = folder.config if folder.config is not None else model_config_pb2.ModelConfig()
     backend = config.backend_of(settings)
     if backend == "ensemble" and not folder.steps:
@@ -143,6 +156,21 @@ def check_chat_template(main: Folder, name: str) -> None:
         raise refusal(f"the chat_template {name} is not in {main.url}. Add it.")
 
 
+def _not_for_triton(folder: Folder) -> str:
+    """Says what to do if a folder without a config holds a model that Triton cannot load."""
+    if folder.config is not None:
+        return ""
+    endings = (*classical_files.OWN_SUFFIXES, MLMODEL, model_settings.FILE_NAME)
+    name = min((name for name in folder.tree.files if name.endswith(endings)), default="")
+    if name and folder.role is not Role.MAIN:
+        return (
+            f"With {name} it is no model for Triton, and a {folder.role} must be one. Serve it as "
+            "a model of its own, or add a model.py and a config.pbtxt that load it."
+        )
+    hint = f"If {name} is the model, set format." if name else ""
+    return f"{foreign_format(folder.tree.files)} {hint}".strip()
+
+
 def _format_needed(
     folder: Folder, settings: model_config_pb2.ModelConfig, backend: str, versions: list[int]
 ) -> str:
@@ -169,7 +197,7 @@ def _versions(folder: Folder, settings: model_config_pb2.ModelConfig, backend: s
             f"It looks like a repository: import it, or name one model, such as "
             f"{folder.url}/{posixpath.dirname(inner[0])}."
             if inner and folder.config is None
-            else foreign_format(folder.tree.files if folder.config is None else ())
+            else _not_for_triton(folder)
             or "Triton expects the model's files in a numbered folder, as in 1/model.onnx."
         )
         raise refusal(f"{folder.url} has no version folder. {way_out}")
@@ -194,6 +222,6 @@ def _backend_by_files(folder: Folder, file_name: str, versions: list[int]) -> st
         raise refusal(
             f"{folder.url} has no {config.FILE_NAME}, and version {versions[-1]} has none of "
             f"{', '.join(_BACKEND_BY_FILE)}. "
-            + (foreign_format(folder.tree.files) or "Add a config that names the backend.")
+            + (_not_for_triton(folder) or "Add a config that names the backend.")
         )
     return ""

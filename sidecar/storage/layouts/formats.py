@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from mesh import checkpoints, engine_arguments
-from mesh.spec import BACKEND_OF_FORMAT, Recipe
+from mesh.spec import BACKEND_OF_FORMAT, WORKER_FORMATS, Recipe
 from sidecar.protocols import pbtxt
 from sidecar.storage.errors import refusal
 from sidecar.storage.files import Tree
-from sidecar.storage.layouts import config, loose, vllm
+from sidecar.storage.layouts import classical, config, loose, vllm
 from sidecar.storage.layouts.checkpoints import found_in, is_among
 from sidecar.storage.layouts.folder import Folder, bare_file_place, described
 from sidecar.storage.layouts.schema import cause_of
@@ -17,12 +17,19 @@ from sidecar.storage.sources.store import Store
 from sidecar.storage.threads import reading
 
 _BARE_FILES = {"onnx": "1/model.onnx", "tensorrt": "1/model.plan", "pytorch": "1/model.pt"}
-CHOOSING = ("vllm", *_BARE_FILES)  # The formats that can change which files are served.
+# The formats that can change which files are served.
+CHOOSING = ("vllm", *_BARE_FILES, *WORKER_FORMATS)
+# This stands for a missing `format` when a revision is known to be Triton's. No model file has it.
+ANY_OF_TRITONS = "triton"
 _BY_FILES_ALONE = ("tensorrtllm", "fil", "dali")  # No file's name tells Triton to use these.
 
 
 async def arranged(main: Folder, recipe: Recipe, store: Store) -> Folder:
-    """Chooses the files to serve, and puts them in Triton's layout."""
+    """Chooses the files to serve, and puts them in the layout that their server expects."""
+    if recipe.format == ANY_OF_TRITONS:
+        recipe = replace(recipe, format="")
+    elif for_workers := await classical.arranged(main, recipe, store):
+        return for_workers
     try:
         found = await found_in(main.tree, recipe, store)
     except ValueError as error:
@@ -39,29 +46,54 @@ async def arranged(main: Folder, recipe: Recipe, store: Store) -> Folder:
 
 async def completed(main: Folder, model: str, recipe: Recipe, store: Store) -> Folder:
     """Adds the files that the mesh writes. They are no part of the source's digest."""
+    if main.flaw:
+        raise refusal(main.flaw)
+    if main.in_workers:
+        return classical.completed(main, recipe)
     arguments = engine_arguments.decoded(recipe.engine)
     if main.checkpoint:
         return _for_vllm(main, *main.checkpoint, vllm.for_checkpoint(arguments, recipe.gpus))
-    if not (recipe.format or arguments):
-        return main
-    wanted = BACKEND_OF_FORMAT.get(recipe.format, "vllm")
-    named = config.backend_of(main.config) if main.config is not None else ""
-    if wanted == "vllm" != named and (arguments or not named) and not main.flaw:
+    if arguments:
+        _require_vllm(main, "engine")
+        part = await reading(lambda _: described(main, model))
+        return await _with_arguments(main, part.version_numbers, arguments, store)
+    if recipe.format in BACKEND_OF_FORMAT and not _named_backend(main):
+        await reading(lambda _: _require_format(main, model, recipe.format))
+    return main
+
+
+def _named_backend(main: Folder) -> str:
+    return config.backend_of(main.config) if main.config is not None else ""
+
+
+def _require_vllm(main: Folder, field: str) -> None:
+    if _named_backend(main) != "vllm":
         raise refusal(
             f"{main.url} is not a model for vLLM. That needs config.json beside weights in "
             'safetensors or pytorch_model.bin, or a config.pbtxt with backend: "vllm". '
-            f"Name such a folder, or remove {'engine' if arguments else 'format'}."
+            f"Name such a folder, or remove {field}."
         )
-    if wanted in _BY_FILES_ALONE and not (named or main.flaw):
+
+
+def _require_format(main: Folder, model: str, name: str) -> None:
+    """Refuses a folder whose files make Triton choose another backend, unless that is Python's."""
+    wanted = BACKEND_OF_FORMAT[name]
+    if wanted == "vllm":
+        _require_vllm(main, "format")
+    if wanted in _BY_FILES_ALONE:
         raise refusal(f'{main.url} needs a config.pbtxt with backend: "{wanted}". Add it.')
-    is_other = not (main.flaw or main.tree.versions()) and is_among(main.tree.files)
-    part = None if is_other else await reading(lambda _: described(main, model))
-    if part is None or (not named and part.backend not in (wanted, "python")):
+    is_checkpoint = not main.tree.versions() and is_among(main.tree.files)
+    if is_checkpoint or described(main, model).backend not in (wanted, "python"):
         raise refusal(
-            f"format is {recipe.format}, but {main.url} holds no model of that format that Triton "
+            f"format is {name}, but {main.url} holds no model of that format that Triton "
             "would load. Correct the format, or remove it."
         )
-    for version in part.version_numbers if arguments else ():
+
+
+async def _with_arguments(
+    main: Folder, versions: tuple[int, ...], arguments: dict[str, Any], store: Store
+) -> Folder:
+    for version in versions:
         name = f"{version}/{vllm.FILE_NAME}"
         own = await store.read(file) if (file := main.tree.files.get(name)) else b"{}"
         try:

@@ -7,7 +7,7 @@ from mesh.state import Part, Role
 from sidecar.protocols import pbtxt
 from sidecar.storage.errors import refusal
 from sidecar.storage.files import digest_of
-from sidecar.storage.layouts import config, references, schema
+from sidecar.storage.layouts import config, model_settings, references, schema
 from sidecar.storage.layouts.folder import Folder, described
 from sidecar.storage.sources.store import Store
 from sidecar.storage.threads import reading
@@ -26,9 +26,13 @@ async def parts_of(model: str, folders: Sequence[Folder], store: Store) -> tuple
 
 
 async def with_schema(main: Folder, model: str, given: bytes, url: str, store: Store) -> Folder:
-    file = main.tree.files.get(config.FILE_NAME)
-    backend = described(main, model).backend
     try:
+        if main.in_workers:
+            own = main.settings or model_settings.Settings({})
+            settings = own._replace(document=own.document | schema.as_settings(given))
+            return main.with_file(model_settings.FILE_NAME, settings.encoded())
+        file = main.tree.files.get(config.FILE_NAME)
+        backend = described(main, model).backend
         text = schema.applied(
             await store.read(file) if file else b'backend: "%s"' % backend.encode(), given
         )

@@ -1,6 +1,6 @@
 """Applies ModelMesh's schema file, which gives a model's tensors in KServe's terms."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -31,6 +31,14 @@ def applied(text: bytes, schema: bytes) -> bytes:
         if tensors is not None:
             text = pbtxt.with_tensors(text, field, [_entry(each, batched) for each in tensors])
     return text
+
+
+def as_settings(schema: bytes) -> dict[str, Any]:
+    """Returns the schema's tensors as fields of a `model-settings.json`, or raises `ValueError`."""
+    fields = _Schema.model_validate_json(schema).model_dump(exclude_none=True)
+    for tensor in (tensor for tensors in fields.values() for tensor in tensors):
+        tensor["datatype"] = tensor["datatype"].replace("STRING", "BYTES")
+    return fields
 
 
 def cause_of(error: ValueError) -> str:

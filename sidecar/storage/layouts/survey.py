@@ -12,7 +12,17 @@ from sidecar.protocols import pbtxt
 from sidecar.storage import impostors
 from sidecar.storage.errors import SourceError, refusal
 from sidecar.storage.files import BLOCK_BYTES, File, Tree, digest_of
-from sidecar.storage.layouts import archives, config, formats, onnx, references, tensorrt_llm, vllm
+from sidecar.storage.layouts import (
+    archives,
+    classical,
+    classical_files,
+    config,
+    formats,
+    onnx,
+    references,
+    tensorrt_llm,
+    vllm,
+)
 from sidecar.storage.layouts.folder import BARE_SUFFIXES, Folder, bare_file_place, foreign_format
 from sidecar.storage.layouts.schema import cause_of
 from sidecar.storage.sources.store import Store
@@ -148,8 +158,9 @@ async def opened(
     folder = Folder(name, role, url, tree, "")
     if recipe:
         folder = await formats.arranged(folder, recipe, store)
-    tree = folder.tree
-    folder = replace(folder, digest=await reading(lambda _: tree.digest()))
+    folder, tree = await _with_digest(folder), folder.tree
+    if folder.in_workers:
+        return folder
     chosen = f"configs/{config_name}.pbtxt"
     config_file = chosen if chosen in tree.files else config.FILE_NAME
     if (file := tree.files.get(config_file)) is None:
@@ -166,6 +177,13 @@ async def opened(
     folder = replace(folder, config=settings)
     versions = config.loaded_versions(settings, tree.versions())
     return await _with_engine(store, folder, versions[-1]) if versions else folder
+
+
+async def _with_digest(folder: Folder) -> Folder:
+    """The same files can be served as several of the workers' formats, so the format counts."""
+    digest = await reading(lambda _: folder.tree.digest())
+    digest = digest_of((digest, folder.chosen_for)) if folder.in_workers else digest
+    return replace(folder, digest=digest)
 
 
 async def _with_engine(store: Store, folder: Folder, version: int) -> Folder:
@@ -194,19 +212,36 @@ async def _with_engine(store: Store, folder: Folder, version: int) -> Folder:
 
 
 async def _main(store: Store, path: str, recipe: Recipe, config_name: str) -> Folder | File:
-    tree = None
-    suffixes = (*archives.SUFFIXES, *BARE_SUFFIXES)
-    if path.lower().endswith(suffixes) and (file := await store.file(path)):
-        if not (place := bare_file_place(path)):
-            return file
-        tree = Tree(await onnx.with_data(store, {place: file}))
-    if tree := tree or await store.tree(path):
+    """Returns the model's own folder, or a file that has to be unpacked."""
+    suffixes = (*archives.SUFFIXES, *BARE_SUFFIXES, *classical_files.SUFFIXES)
+    file = await store.file(path) if path.lower().endswith(suffixes) else None
+    if file and (place := bare_file_place(path)):
+        tree: Tree | None = Tree(await onnx.with_data(store, {place: file}))
+    elif file and path.lower().endswith(archives.SUFFIXES):
+        return file
+    else:
+        tree = None if file and file.size_bytes else await store.tree(path)
+    if tree:
         return await opened(store, "", Role.MAIN, store.url(path), tree, config_name, recipe)
-    if not (file := await store.file(path)):
+    if not (file := file or await store.file(path)):
         raise store.missing(path)
-    if not (impostors.is_weights(path) or path.endswith((".json", ".xml"))):
+    return await _lone_file(store, path, file, recipe.format)
+
+
+async def _lone_file(store: Store, path: str, file: File, wanted: str) -> Folder | File:
+    is_no_archive = impostors.is_weights(path) or path.endswith((".json", ".xml"))
+    if is_no_archive or path.lower().endswith(classical_files.SUFFIXES):
+        folder = Folder("", Role.MAIN, store.url(path), Tree({posixpath.basename(path): file}), "")
+        wanted = "" if wanted == formats.ANY_OF_TRITONS else wanted
+        if found := await classical.alone(folder, wanted, store):
+            return await _with_digest(found)
+    if not is_no_archive:
         return file  # It may be an archive, as a sharing site's address often has no file name.
-    usual = f"Name a model's folder, or a file that ends in one of {' '.join(suffixes)}"
+    start = await store.start(file) if file.size_bytes else b""
+    usual = f"Name a model's folder, or a file that ends in one of {archives.ALL_SUFFIXES}"
     words = f"is a file of no known kind. {foreign_format([path]) or usual}"
-    words = impostors.stand_in(path, await store.start(file)) or words
-    raise refusal(f"{store.url(path)} {words}")
+    if posixpath.basename(path) in classical.MARKERS:
+        words = "describes a model. Name the folder that it is in."
+    elif path.lower().endswith(classical_files.OWN_SUFFIXES):
+        words = classical_files.what_else(start)
+    raise refusal(f"{store.url(path)} {impostors.stand_in(path, start) or words}")

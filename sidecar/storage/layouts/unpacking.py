@@ -12,8 +12,9 @@ from mesh.state import Role
 from sidecar.storage.cache import Intake
 from sidecar.storage.errors import SourceError
 from sidecar.storage.files import UNPACKED, File, Tree, digest_of, has_clutter, is_version
-from sidecar.storage.layouts import checkpoints, config
+from sidecar.storage.layouts import checkpoints, classical, config
 from sidecar.storage.layouts.archives import Unpacker
+from sidecar.storage.layouts.classical_files import kind_of
 from sidecar.storage.layouts.folder import Folder, bare_file_place
 from sidecar.storage.layouts.survey import named_by, opened, with_steps
 from sidecar.storage.sources import local
@@ -38,9 +39,9 @@ class Unpacking:
 
         def unpack(stop: Stop) -> Path:
             unpacker = Unpacker(self._url(self.root), self.root, limit_bytes, hollow, stop)
-            unpacker.unpack(packed)
+            unpacker.unpack(packed, self.recipe.format)
             self._has_links = bool(unpacker.links)
-            return _main_folder(self.root, self._url(self.root), model)
+            return _main_folder(self.root, self._url(self.root), model, self.recipe.format)
 
         async with temporary_folder(self.root.parent) as spare:
             packed, size_bytes = spare / "archive", self.archive.size_bytes
@@ -93,17 +94,21 @@ def _real(file: File) -> File:
     return replace(file, path=os.path.realpath(file.path))
 
 
-def _main_folder(root: Path, url: str, model: str) -> Path:
+def _main_folder(root: Path, url: str, model: str, wanted: str) -> Path:
     """Returns the model's folder in an unpacked archive, below any folders that only wrap it."""
     while not (root / config.FILE_NAME).is_file():
         folders = {p.name: p for p in root.iterdir() if p.is_dir() and not p.name.startswith(".")}
         versions = [p for name, p in folders.items() if is_version(name)]
         if not folders or any(not (p / config.FILE_NAME).is_file() for p in versions):
             break
-        if _holds_loose_model(root):
+        if _holds_loose_model(root) or _holds_classical_model(root, wanted):
             break
         stem = re.sub(r"(?i)(\.tar)?\.\w+$", "", posixpath.basename(url))
         choices = list(folders) if len(folders) == 1 else [stem, model]
+        marked = [
+            n for n, p in folders.items() if any((p / m).is_file() for m in classical.MARKERS)
+        ]
+        choices += marked if len(marked) == 1 else []
         if not (chosen := next((name for name in choices if name in folders), "")):
             raise SourceError(
                 f"{url} holds several folders ({', '.join(sorted(folders)[:5])}). "
@@ -111,6 +116,22 @@ def _main_folder(root: Path, url: str, model: str) -> Path:
             )
         root = folders[chosen]
     return root
+
+
+def _holds_classical_model(folder: Path, wanted: str) -> bool:
+    """Without a format, a pickle that lies above a model for Triton is not the model."""
+    if not classical.is_open_to(wanted):
+        return False
+    files = sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
+    is_marked = any(path.name in classical.MARKERS for path in files)
+    kinds = (kind_of(path.name, classical.start_of(path)) for path in files)
+    if not (is_marked or any(kind and kind.format for kind in kinds)):
+        return False
+    inner = [str(path.relative_to(folder)) for path in folder.glob("*/**/*")]
+    if any(name.endswith(f"/{config.FILE_NAME}") for name in inner):
+        return False
+    others = (name.endswith("/model.py") or classical.is_another_model(name) for name in inner)
+    return is_marked or bool(wanted) or not any(others)
 
 
 def _holds_loose_model(folder: Path) -> bool:
