@@ -18,8 +18,9 @@ from mesh.node.memory_watch import EVERY_S
 from mesh.spec import Recipe, Spec
 from mesh.state import NO_MEMORY, Node
 from sidecar.base.address import Address
-from sidecar.node.memory_reader import MemoryReader
-from sidecar.runtimes.triton.repository import Repository
+from sidecar.runtimes.repository import Repository
+from sidecar.runtimes.triton.memory_reader import MemoryReader
+from sidecar.runtimes.triton.staging import TritonStaging
 from tests.support.deploying import deploy
 from triton_mesh.commands.local import echo
 from triton_mesh.commands.local.cluster import LocalNode, http_get
@@ -53,7 +54,7 @@ def main() -> int:
 
 
 async def _reading_s(node: LocalNode, copies: int) -> float:
-    repository = Repository(node.triton.models)
+    repository = Repository(node.triton.models, TritonStaging)
     repository.open()
     port, settings = free_port(), NodeSettings(2**36, 4, 600, 15, 110, 5, restart_triton=False)
     machine = NodeMachine(settings, Fleet(), Node(node.name, "", NO_MEMORY))

@@ -1,11 +1,11 @@
-"""What the mesh knows of Triton's backends, where they differ from the ordinary one."""
+"""What the mesh knows of each backend, where it differs from the ordinary one."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from mesh.spec import BACKEND_OF_FORMAT
+from mesh.spec import BACKEND_OF_FORMAT, WORKER_FORMATS
 from mesh.state import Engine, Part
 
 
@@ -24,6 +24,8 @@ class Backend:
     needs_gpu: bool = False
     own_process: bool = False  # Each instance is a child process of Triton.
     steering: Steering = Steering.GROUPS
+    in_workers: bool = False  # It is loaded into each of its node's `processes`, which all share.
+    base_bytes: int = 64 * 2**20  # The estimate for one instance, apart from its files.
 
     # A language model's engine uses GPUs whatever its groups say, and batches by itself.
     engine: Engine | None = None  # The engine's defaults. With no `gpus`, it may take them all.
@@ -39,6 +41,10 @@ _TENSORRT_LLM = Backend(
     host_bytes=2 * 2**30,
 )
 _BACKENDS = {
+    **dict.fromkeys(WORKER_FORMATS, Backend(in_workers=True, base_bytes=2**20)),
+    # These two may import any library.
+    "mlflow": Backend(in_workers=True, base_bytes=8 * 2**20),
+    "model-settings": Backend(in_workers=True),
     "onnxruntime": Backend(cpu_instances=2),
     "tensorflow": Backend(cpu_instances=2),
     "tensorrt": Backend(needs_gpu=True),

@@ -1,7 +1,8 @@
 """How much memory a copy takes on a given node, known before it is loaded.
 
 Triton runs  versions × Σ groups (count × GPUs of the group)  instances, and each holds its own
-weights. The GPUs of a group depend on the node, so the footprint does too.
+weights. The GPUs of a group depend on the node, so the footprint does too. A server with shared
+workers has one instance of every model in each of its processes.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from mesh.spec import Recipe, Spec
 from mesh.state import NO_MEMORY, Copy, Device, Memory, Node, Part, Revision, Status
 
 ESTIMATE_FACTOR = 1.5
-ESTIMATE_BASE_BYTES = 64 * 2**20
+ESTIMATE_BASE_BYTES = backends.Backend().base_bytes
 _SETTLED_FACTOR = 1.25
 _SETTLED_FACTOR_IN_TRITON = 1.1
 _LEARNT = ("measured_bytes", "measured_gpu_bytes", "settled", "engine")
@@ -53,10 +54,18 @@ class Sizing(NamedTuple):
     asked: int | None = None  # The revision's `gpus`.
     chosen: tuple[int, ...] = ()
     extra: Memory = NO_MEMORY
+    processes: int = 0  # See `Node.processes`.
 
     @classmethod
     def of(cls, spec: Spec, revision: Revision, node: Node, chosen: tuple[int, ...] = ()) -> Sizing:
-        return cls(spec, revision.parts, node.whole.gpu_bytes, revision.recipe.gpus, chosen)
+        return cls(
+            spec,
+            revision.parts,
+            node.whole.gpu_bytes,
+            revision.recipe.gpus,
+            chosen,
+            processes=node.processes,
+        )
 
     @classmethod
     def of_copy(cls, spec: Spec, revision: Revision, node: Node, copy: Copy) -> Sizing:
@@ -70,6 +79,8 @@ class Sizing(NamedTuple):
 
     def instances(self, part: Part) -> Instances:
         gpu_count = len(self.gpu_sizes)
+        if backends.of(part).in_workers:
+            return Instances(max(self.processes, 1), (0,) * gpu_count)
         how = gpus.steering(part, self.parts, self.asked)
         if how and (self.chosen or self.asked == 0):
             groups = gpus.as_steered(part, how, self.chosen, self.asked)
@@ -243,4 +254,4 @@ def _knows_no_less(part: Part, other: Part) -> bool:
 
 
 def _estimate(part: Part) -> int:
-    return int(part.size_bytes * ESTIMATE_FACTOR) + ESTIMATE_BASE_BYTES
+    return int(part.size_bytes * ESTIMATE_FACTOR) + backends.of(part).base_bytes

@@ -2,6 +2,7 @@
 
 A node that publishes none is tried, and so is a part that names none. If that load fails for want
 of a backend, the status notes a `Lack`, which rules the node out and costs the model no try.
+Neither is tried across the two kinds of server: those with shared workers, and Triton.
 """
 
 from collections.abc import Callable
@@ -20,6 +21,8 @@ def lacking(status: Status, revision: Revision, node: Node) -> str:
     for part in revision.parts:
         if _is_without(node, part.needs_format):
             return part.needs_format
+        if backends.of(part).in_workers != bool(node.processes):
+            return backends.format_of(part.backend) or "python"
     return ""
 
 

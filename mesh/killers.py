@@ -17,7 +17,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from mesh import blame, humanize
+from mesh import backends, blame, humanize
 from mesh.fleet import Fleet, Slot
 from mesh.state import Charge, Copy, CopyState, Fault, Intent, Problem, Status, Testimony
 
@@ -71,16 +71,16 @@ class Inquest(NamedTuple):
     by_request: bool = False  # A request may be the cause, so no load is charged with it.
     first_request_of: Slot | None = None  # Triton died under that request and no other.
 
-    def problem(self, copy: Copy, cause: str) -> Problem:
+    def problem(self, copy: Copy, cause: str, server: str = "Triton") -> Problem:
         """What the node reports of one of the copies that it has lost."""
         slot = copy.model, copy.revision
         if copy.state is CopyState.LOADING and not self.by_request:
-            return Problem(Fault.CRASHED, f"Triton died during the load ({cause})")
+            return Problem(Fault.CRASHED, f"{server} died during the load ({cause})")
         if copy.state is not CopyState.READY:
             return Problem(Fault.LOST, cause)
         testimony = self.inside.get(slot) or (None if self.explained else Testimony(inside=False))
         if slot == self.first_request_of:
-            cause = f"Triton died under its first request ({cause})"
+            cause = f"{server} died under its first request ({cause})"
             return Problem(Fault.LOST, cause, its_own=True, with_triton=True, testimony=testimony)
         return Problem(Fault.LOST, cause, testimony=testimony)
 
@@ -144,15 +144,19 @@ def is_blamed(status: Status, revision: str) -> bool:
     return any(charge.revision == revision and is_proven(charge) for charge in status.charges)
 
 
-def accusation(charge: Charge) -> str:
+def accusation(status: Status, charge: Charge) -> str:
+    revision = status.revision(charge.revision)
+    server = "its server" if revision and backends.of(revision.parts[0]).in_workers else "Triton"
     deaths = humanize.count(charge.deaths, "time")
-    return f"requests to revision {charge.revision} have killed Triton {deaths}"
+    return f"requests to revision {charge.revision} have killed {server} {deaths}"
 
 
 def notes(status: Status) -> list[str]:
     """What a model's status says of its blamed revisions."""
     blamed = [c for c in status.charges if is_proven(c) and status.revision(c.revision)]
-    return [f"{accusation(charge)}, so it is kept apart from other models" for charge in blamed]
+    return [
+        f"{accusation(status, charge)}, so it is kept apart from other models" for charge in blamed
+    ]
 
 
 def neighbour(fleet: Fleet, model: str, node: str) -> str:

@@ -249,6 +249,12 @@ class Node:
     sets_up_engines: bool = False  # It writes an engine's settings, as releases after 0.1.0 do.
     pool: str = ""  # The nodes of one pool are alike, and are scaled together.
     reused_bytes: int = 0  # Memory that Triton has kept and a copy uses, so no eviction frees it.
+    server: str = ""  # The name of its model server, for people.
+    processes: int = 0  # The instances of every model, if its server and not the model decides.
+
+    @property
+    def server_name(self) -> str:
+        return self.server or "Triton"  # Nodes of 0.1.0 have no other, and do not say so.
 
     @property
     def whole(self) -> Memory:

@@ -146,6 +146,7 @@ class NodeStatus:
     unmeasured: bool
     formats: tuple[str, ...]  # The model formats that it can serve. Empty if it cannot tell.
     pool: str
+    server: str  # The name of its model server.
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,6 +36,7 @@ def burden(
     max_loads: int,
     unaccounted: Memory = NO_MEMORY,
     leaked: Memory = NO_MEMORY,
+    server: str = "Triton",
 ) -> Burden:
     """Stuck and `unaccounted` memory come off the capacity, so the planner places elsewhere what it
     had promised them to. `leaked` is the part of the latter that a new Triton would give back."""
@@ -44,9 +45,9 @@ def burden(
     models = tuple(sorted({each.model for each in stuck})[:_TRITON_LOADS])
     if len(hung) >= min(max_loads, _TRITON_LOADS):
         names = ", ".join(sorted(set(hung))[:_TRITON_LOADS])
-        why = f"Triton is stuck in {humanize.count(len(hung), 'load')} ({names})"
+        why = f"{server} is stuck in {humanize.count(len(hung), 'load')} ({names})"
     elif (share := withheld.share_of(whole)) > _STUCK_SHARE:
-        why = f"Triton cannot free {min(share, 1):.0%} of the memory ({', '.join(models)})"
+        why = f"{server} cannot free {min(share, 1):.0%} of the memory ({', '.join(models)})"
     elif leaked.share_of(whole) > _LEAKED_SHARE:
         where = "the" if leaked.host_bytes > whole.host_bytes * _LEAKED_SHARE else "a GPU's"
         why = f"over {_LEAKED_SHARE:.0%} of {where} memory is in use, and no copy accounts for it"

@@ -82,7 +82,7 @@ class Departure:
         held, connected = context.held.values(), context.link.current
         self.restart = restart.advance(before, context.fleet, context.node, held, connected)
         if self.restart is not before:
-            context.log("warning", f"restart of Triton: {self.restart}")
+            context.log("warning", f"restart of {context.node.server_name}: {self.restart}")
             context.describe(restarting=self.restart is not Restart.NONE)
             drains = self.asked or self.restart.drains
             self._set(drain.begin(self.drain, context.now) if drains else Drain())

@@ -84,14 +84,15 @@ class Lifecycle:
         local.load_failure = problem, in_full
 
     def load_broke(self, local: LocalCopy, cause: str) -> None:
-        self.load_failed(local, Problem(Fault.CRASHED, f"Triton died during the load ({cause})"))
+        cause = f"{self._context.node.server_name} died during the load ({cause})"
+        self.load_failed(local, Problem(Fault.CRASHED, cause))
 
     def helpers_released(self, local: LocalCopy) -> None:
         """Report the copy gone, though Triton cannot unload it, and withhold its memory."""
         context, copy = self._context, local.copy
         context.emit(effects.StopSharing(local))
         fields = {"model": copy.model, "revision": copy.revision}
-        context.log("error", "Triton cannot unload a copy", **fields)
+        context.log("error", f"{context.node.server_name} cannot unload a copy", **fields)
         self._set_stuck(local, local.stuck or Stuck(copy.model, copy.reserved))
         self._retire(local)
 

@@ -174,7 +174,7 @@ class NodeMachine:
             context.report(local, copy := replace(local.copy, corrected=corrected))
             local.copy = replace(copy, reserved=context.sizing(local).memory())
             fields = {"model": copy.model, "revision": copy.revision, "state": copy.state}
-            context.log("info", "found a copy in Triton", **fields)
+            context.log("info", f"found a copy in {context.node.server_name}", **fields)
             self.lifecycle.begin(local)
         self.memory.take_in(sample)
         context.describe(triton_up=True)
@@ -196,9 +196,10 @@ class NodeMachine:
         }
         loading = [copy for copy in context.held.values() if copy.state is CopyState.LOADING]
         inquest = killers.inquest(context.fleet, present, loading)
+        server = context.node.server_name
         # The ready copies come first, so that the planner never tries a load again beside them.
         for local in sorted(context.resident, key=lambda local: not local.is_ready):
-            self.lifecycle.triton_lost(local, inquest.problem(local.copy, cause))
+            self.lifecycle.triton_lost(local, inquest.problem(local.copy, cause, server))
         self.memory.start_afresh()
 
     # The model folder.

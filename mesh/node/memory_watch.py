@@ -131,7 +131,10 @@ class MemoryWatch:
         """Set a reading, by default the last, against the copies, and withhold what is left."""
         context, reading = self._context, reading or self.account.reading
         if not (reading.triton_bytes or context.node.unmeasured):
-            context.log("warning", "cannot see Triton's processes, so host memory is not measured")
+            server = context.node.server_name
+            context.log(
+                "warning", f"cannot see {server}'s processes, so host memory is not measured"
+            )
         context.describe(unmeasured=not reading.triton_bytes)
         self.account.note(reading, self._shares(without), self.whole, context.now)
         self.describe()
@@ -139,10 +142,12 @@ class MemoryWatch:
     def describe(self) -> None:
         context, account = self._context, self.account
         stuck = [local.stuck for local in context.resident if local.stuck]
-        max_loads = context.settings.max_loads
-        burden = capacity.burden(self.whole, stuck, max_loads, account.unaccounted, account.leaked)
+        max_loads, server = context.settings.max_loads, context.node.server_name
+        burden = capacity.burden(
+            self.whole, stuck, max_loads, account.unaccounted, account.leaked, server
+        )
         if burden.needs_restart and not context.node.needs_restart:
-            context.log("error", "this node needs a new Triton", cause=burden.needs_restart)
+            context.log("error", f"this node needs a new {server}", cause=burden.needs_restart)
         if context.node.restarting and not context.node.triton_up:
             burden = burden._replace(stuck=context.node.stuck)  # Until its room is there again.
         context.describe(**burden._asdict(), reused_bytes=account.reused_bytes)

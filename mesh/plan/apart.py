@@ -18,7 +18,10 @@ def testified(draft: Draft, revision: str, testimony: Testimony) -> None:
     charge = killers.after(before, revision, testimony, draft.now)
     _set(draft, revision, charge)
     if charge and killers.is_proven(charge) and not (before and killers.is_proven(before)):
-        draft.say(Act.BLAME, f"{killers.accusation(charge)}; keep it apart from other models")
+        draft.say(
+            Act.BLAME,
+            f"{killers.accusation(draft.status, charge)}; keep it apart from other models",
+        )
 
 
 def keep(draft: Draft) -> None:
@@ -28,14 +31,14 @@ def keep(draft: Draft) -> None:
         if draft.now >= charge.at + for_s or draft.in_the_future(charge.at):
             _set(draft, revision, None)
             if blamed:
-                calm = f"it has killed no Triton for {humanize.duration(for_s)}"
+                calm = f"it has killed no server for {humanize.duration(for_s)}"
                 draft.say(Act.BLAME, f"revision {revision} may share a node again: {calm}")
             continue
         draft.wake(charge.at + for_s)
         for assignment in draft.live(revision) if blamed else ():
             draft.wake(draft.now + _LOOK_EVERY_S)
             if model := killers.neighbour(draft.fleet, draft.name, assignment.node):
-                draft.unload(assignment, f"it may kill the Triton of {model}")
+                draft.unload(assignment, f"it may kill the server of {model}")
 
 
 def _set(draft: Draft, revision: str, charge: Charge | None) -> None:

@@ -38,7 +38,7 @@ def explain(fleet: Fleet, model: str, now: float, policy: Policy) -> Explanation
             facts.append(wording.of_node(draft, revision, node, searched < _COPIES_SEARCHED))
             searched += len(eviction.candidates_on(draft, node))
         if node.withheld != NO_MEMORY and not status.assignment(node_id, revision.id):
-            facts.append("Triton keeps some of its memory from models")
+            facts.append(f"{node.server_name} keeps some of its memory from models")
         if status.failure and node_id in status.failure.nodes:
             facts.append("has failed to load it")
         lines.append((node_id, "; ".join(facts)))

@@ -74,7 +74,7 @@ def survey(
     kept_on = [node for node in map(draft.fleet.nodes.get, revision.kept_on) if node]
     rest = (node for node in around(draft.fleet, seed) if node.id not in revision.kept_on)
     for node in chain(kept_on, rest):
-        sizes = node.capacity.gpu_bytes, node.withheld.gpu_bytes
+        sizes = node.capacity.gpu_bytes, node.withheld.gpu_bytes, node.processes
         if sizes not in needs or (choosing and node.capacity.gpu_bytes):
             needs[sizes] = draft.footprint(revision, node)
         yield node, needs[sizes], check(draft, revision, node, needs[sizes], kind)

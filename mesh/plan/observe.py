@@ -124,7 +124,7 @@ def _compare(draft: Draft, assignment: Assignment, node: Node, copy: Copy | None
         problem = Problem(Fault.ERROR, "the load has passed its deadline (--load-timeout)")
         failures.copy_failed(draft, assignment, problem)
     elif copy is None and not node.triton_up:
-        draft.unload(assignment, "its Triton is down")
+        draft.unload(assignment, f"its {node.server_name} is down")
     elif node.needs_restart and (copy is None or copy.state is CopyState.STAGING):
         draft.unload(assignment, node.needs_restart)
     elif copy is None and any(gpu >= len(node.capacity.gpu_bytes) for gpu in assignment.gpus):

@@ -8,6 +8,7 @@ from mesh.plan import eviction, filters
 from mesh.plan.draft import Draft
 from mesh.plan.eviction import Entitlement
 from mesh.plan.filters import NodeKind, Obstacle, Unfit
+from mesh.spec import WORKER_FORMATS
 from mesh.state import Memory, Node, Phase, Revision
 
 NO_NODE = "no node is taking copies"
@@ -36,7 +37,7 @@ def summary(draft: Draft, revision: Revision, closest: Unfit) -> Blockage:
     match closest.obstacle:
         case Obstacle.NEEDS_RESTART:
             cause = f"no free node is taking copies; on {node.id}, {node.needs_restart}"
-            way_out = "Restart that Triton, or add a node."
+            way_out = f"Restart that {node.server_name}, or add a node."
         case Obstacle.HOLDS_IT:
             taking = (each for each in draft.fleet.nodes.values() if each.takes_copies)
             mixed = any(filters.unsuited(draft, revision, each, kind) for each in taking)
@@ -59,7 +60,7 @@ def summary(draft: Draft, revision: Revision, closest: Unfit) -> Blockage:
             short = _shortfall(draft, revision, node, node.capacity)
             which = f" with {name}" if (name := _scarce_backend(draft, revision, kind)) else ""
             cause = f"{it} needs {short.needs}, and the largest node{which} has {short.has}"
-            usual = "Add a larger node, or lower memory or instance_group.count."
+            usual = f"Add a larger node, or lower memory or {_instance_setting(node)}."
             way_out = _if_measured(sizing, short.gpu) or usual
         case Obstacle.UNREADABLE:
             cause = f"no other node can read {revision.recipe.source}"
@@ -67,10 +68,10 @@ def summary(draft: Draft, revision: Revision, closest: Unfit) -> Blockage:
         case Obstacle.STUCK:
             nodes = ", ".join(filters.stuck_on(draft, revision))
             cause = f"the load of {it} has timed out, and is stuck on {nodes}"
-            way_out = "Fix the model, or restart Triton there."
+            way_out = f"Fix the model, or restart {node.server_name} there."
         case Obstacle.SUSPECT:
             rest = "each node that is left holds a model's last ready copy"
-            cause = f"{it} may have killed a Triton, and {rest}"
+            cause = f"{it} may have killed a {node.server_name}, and {rest}"
             way_out = f"Add a node, or give the other models a second copy. {_NOT_THE_CAUSE}"
         case Obstacle.BLAMED:
             cause = f"{it} needs a node that holds no other model"
@@ -84,10 +85,11 @@ def summary(draft: Draft, revision: Revision, closest: Unfit) -> Blockage:
             shown = (on_gpus.index(max(on_gpus)), None) if on_gpus else (None,)
             needs = " with ".join(_sum(sizing, gpu) for gpu in shown)
             cause = f"{it} needs {needs}, and no node has that much free"
-            usual = "Add a node, lower instance_group.count, or set copies.min: 0 on other models."
+            fewer = _instance_setting(node)
+            usual = f"Add a node, lower {fewer}, or set copies.min: 0 on other models."
             way_out = _if_measured(sizing, *shown) or usual
         case Obstacle.UNTRIED:
-            cause = "the next waits for the first, in case that kills its Triton"
+            cause = f"the next waits for the first, in case that kills its {node.server_name}"
         case Obstacle.SOON:
             cause = "waiting for room"
     return Blockage(cause, way_out)
@@ -101,7 +103,7 @@ def of_node(draft: Draft, revision: Revision, node: Node, search: bool) -> str:
     if node.phase is not Phase.SERVING:
         return "draining"
     if not node.takes_copies:
-        return node.needs_restart or "its Triton is down"
+        return node.needs_restart or f"its {node.server_name} is down"
     need, kind = draft.footprint(revision, node), filters.kind_needed(draft, revision)
     match filters.check(draft, revision, node, need, kind):
         case Unfit(Obstacle.FORMAT):
@@ -115,9 +117,10 @@ def of_node(draft: Draft, revision: Revision, node: Node, search: bool) -> str:
         case Unfit(Obstacle.HELPER):
             return "is stuck in a load that has a different helper of the same name"
         case Unfit(Obstacle.SUSPECT, _, model):
-            return f"holds the last ready copy of {model}, and this revision may kill its Triton"
+            risk = f"this revision may kill its {node.server_name}"
+            return f"holds the last ready copy of {model}, and {risk}"
         case Unfit(Obstacle.BLAMED, _, model):
-            return f"holds {model}, and this revision's requests kill Triton"
+            return f"holds {model}, and this revision's requests kill {node.server_name}"
         case Unfit(Obstacle.UNTRIED, _, model):
             return f"waits for the first load, to spare {model}"
         case Unfit(Obstacle.LABELS):
@@ -160,6 +163,8 @@ def _no_backend(draft: Draft, revision: Revision, kind: NodeKind) -> Blockage:
         )
     if image := backends.image_with(names[0]):
         way_out = f"Add a node with the image {image}."
+    elif names[0] in WORKER_FORMATS:
+        way_out = "Add a node whose server has that library, or install it on one and restart it."
     else:
         way_out = (
             "Add a node that has it. Or correct the name or put its library in the model's "
@@ -176,6 +181,10 @@ def _scarce_backend(draft: Draft, revision: Revision, kind: NodeKind) -> str:
     nodes = (node for node in draft.fleet.nodes.values() if node.matches(draft.spec))
     lacking = (filters.format_lacking(draft, revision, node, kind) for node in nodes)
     return backends.named(name) if (name := max(lacking, default="")) else ""
+
+
+def _instance_setting(node: Node) -> str:
+    return f"{node.server_name}'s parallel workers" if node.processes else "instance_group.count"
 
 
 def _if_measured(sizing: Sizing, *shown: int | None) -> str:

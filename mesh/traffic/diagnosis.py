@@ -8,6 +8,8 @@ own errors. The words therefore only choose a question to put to Triton, and its
       or stopping            has the copy loaded          that Triton lacks is withdrawn
     the queue is full      for the queue's limit        the request did not run
     a process has died     for its own count of them    the copy is withdrawn
+    a worker has died      whether it has them all      the request may have run, and is
+                                                          lost like one on a broken connection
     anything, from vLLM    to check the engine          the copy is withdrawn
 
 vLLM's backend checks its engine as each request arrives. If that is dead, it refuses the request
@@ -26,6 +28,7 @@ class Suspicion(Enum):
     NOT_SERVING = auto()
     QUEUE_FULL = auto()
     PROCESS_DIED = auto()
+    WORKER_DIED = auto()  # A process that all of the server's models share.
     ENGINE_DIED = auto()
     ENGINE_WAS_DEAD = auto()  # The request never reached it.
 
@@ -46,11 +49,12 @@ class Verdict(Enum):
     STOPPING = auto()
     UNLOADED = auto()
     FULL = auto()
+    LOST = auto()
     BROKEN = auto()  # The request may have run, so the error is its answer too.
 
 
 _WITHDRAWALS = {
-    Verdict.UNLOADED: Problem(Fault.LOST, "Triton no longer has it loaded"),
+    Verdict.UNLOADED: Problem(Fault.LOST, "its server no longer has it loaded"),
     Verdict.BROKEN: Problem(Fault.LOST, "the model's process has died", its_own=True),
 }
 _ENGINE_DIED = Problem(Fault.LOST, "vLLM's engine has died", its_own=True)
@@ -89,6 +93,8 @@ def verdict(suspicion: Suspicion, evidence: Evidence) -> Verdict:
             return Verdict.STOPPING
         case Suspicion.NOT_SERVING if not evidence.loaded:
             return Verdict.UNLOADED
+        case Suspicion.WORKER_DIED if not evidence.live:
+            return Verdict.LOST
         case Suspicion.QUEUE_FULL if 0 < evidence.queue_limit <= evidence.requests_ahead:
             return Verdict.FULL
         case Suspicion.PROCESS_DIED if evidence.process_died:

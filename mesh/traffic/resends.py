@@ -30,7 +30,7 @@ class Resends:
         """Takes one resend from the budget. Returns why the request may not be sent again, if
         so."""
         if now < self._suspended_until.get(model, 0.0):
-            return f"requests for {model} have crashed two Tritons"
+            return f"requests for {model} have crashed two servers"
         earned = (now - self._counted_at) * EARNED_PER_SECOND
         self._balance, self._counted_at = min(self._balance + earned, RESERVE), now
         if self._balance < 1:

@@ -12,7 +12,7 @@ from sidecar.base.flags import SWITCH, Flag, SettingError
 
 
 def run(**options: Any) -> None:
-    """Run the sidecar beside a Triton started with --model-control-mode=explicit."""
+    """Run the sidecar beside a model server. A Triton needs --model-control-mode=explicit."""
     given = {
         name.replace("_", "-"): ",".join(value) if isinstance(value, list) else value
         for name, value in options.items()

@@ -76,7 +76,7 @@ class FrontLayer:
         self.specs = Specs(view, records.writer, self.sources)
         repository_calls = RepositoryApi(view, self.specs, self.sources, self.rights).methods()
         self.entry = Entry(
-            Service(router, view, lambda: node.watchdog.triton_version, repository_calls).start,
+            Service(router, view, lambda: node.watchdog.server_version, repository_calls).start,
             view,
             self.rights,
             counter,

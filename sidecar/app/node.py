@@ -1,4 +1,4 @@
-"""Builds the parts that look after the local Triton and its copies."""
+"""Builds the parts that look after the local model server and its copies."""
 
 from dataclasses import replace
 from functools import partial
@@ -13,14 +13,12 @@ from sidecar.base.metrics import Metrics
 from sidecar.node.copy_worker import Tools
 from sidecar.node.fetcher import Fetcher
 from sidecar.node.inspector import Inspector
-from sidecar.node.memory_reader import MemoryReader
 from sidecar.node.runner import NodeRunner
 from sidecar.node.serving import Serving
 from sidecar.node.watchdog import Watchdog
 from sidecar.protocols.grpc.endpoint import Flusher
 from sidecar.protocols.grpc.link import Link
-from sidecar.runtimes.triton.control import Triton
-from sidecar.runtimes.triton.repository import Repository
+from sidecar.runtimes.repository import Repository
 from sidecar.storage import Secrets, Storage
 
 
@@ -31,22 +29,22 @@ class NodeLayer:
         view, membership = records.view, records.membership
         self._settings, self._view, self._membership = settings, view, membership
         self._no_address = ThrottledLog("an address")
-        triton = Triton(settings.triton)
-        self.link = Link(flusher, str(settings.triton), settings.limits.message_bytes, False, None)
-        self.repository = repository = Repository(settings.model_dir)
+        self.runtime = runtime = settings.runtime()
+        membership.describe(replace(membership.node, server=runtime.name))
+        self.link = Link(flusher, str(runtime.address), settings.limits.message_bytes, False, None)
+        self.repository = repository = runtime.repository
         self.storage = storage = _storage(settings, repository)
         cache = repository.cache
         self.fetcher = Fetcher(view, cache, storage, settings.tls, settings.load_timeout_s)
         self.runner = runner = NodeRunner(
             _rules(settings),
             view,
-            Tools(membership, repository, self.fetcher, triton),
+            Tools(membership, repository, self.fetcher, runtime),
             Inspector(settings.node_id, view.fleet, storage, cache),
-            MemoryReader(repository.root, settings.triton_metrics),
             metrics,
             settings.disk_cache_bytes,
         )
-        self.watchdog = Watchdog(runner, self.link.sever, self._triton_is_up)
+        self.watchdog = Watchdog(runner, self.link.sever, self._server_is_up)
         self.serving = Serving(runner)
         self.parts = [
             AppPart(runner.run),
@@ -54,7 +52,7 @@ class NodeLayer:
             AppPart(self._join),
             closing(partial(runner.exit, requests_finished=False), Shutdown.DRAIN),
             closing(self.link.close, Shutdown.CLIENTS),
-            closing(triton.close, Shutdown.CLIENTS),
+            closing(runtime.close, Shutdown.CLIENTS),
         ]
 
     def why_not_ready(self) -> str:
@@ -65,9 +63,9 @@ class NodeLayer:
         if self._no_address.cause:
             return f"waiting for an address: {self._no_address.cause}"
         if not membership.node.triton_up:
-            return f"waiting for Triton: {self.watchdog.trouble.cause}"
+            return f"waiting for {self.runtime.name}: {self.watchdog.trouble.cause}"
         if missing := self.runner.machine.memory.gpus.missing:
-            return f"waiting for Triton: {missing}"
+            return f"waiting for {self.runtime.name}: {missing}"
         if membership.id_taken:
             return f"not registered: {membership.trouble.cause}"
         if not view.synced or not membership.has_registered:
@@ -75,7 +73,7 @@ class NodeLayer:
         return ""
 
     async def _join(self) -> None:
-        """Registers once the node knows its address, its capacity and what its Triton holds."""
+        """Registers once the node knows its address, its capacity and what its server holds."""
         settings, membership = self._settings, self._membership
         address = await advertising.chosen(
             settings.advertise, settings.listen, settings.etcd, self._no_address
@@ -84,9 +82,9 @@ class NodeLayer:
         await membership.changed.until(lambda: membership.node.triton_up)
         await membership.run()
 
-    def _triton_is_up(self) -> None:
+    def _server_is_up(self) -> None:
         given = self._settings.model_config_name
-        self.storage.config_name = given or self.runner.memory.config_name
+        self.storage.config_name = given or self.runtime.config_name
 
 
 def _rules(settings: Settings) -> NodeSettings:

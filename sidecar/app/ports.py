@@ -65,7 +65,7 @@ class PortsLayer:
             view.fleet,
             node.runner,
             settings.policy,
-            lambda: settings.triton_log or node.runner.memory.triton_output,
+            lambda: settings.triton_log or node.runtime.memory.output,
         )
         fan_out = FanOut(view.fleet, front.peers, reports)
         doctor = Doctor(records.follower, records.saver, front.peers, node.storage, node.runner)
@@ -98,7 +98,7 @@ class PortsLayer:
         registry.register(entry.counter)
         registry.register(Gauges(view, records.membership, machine, entry.in_flight))
         routes = page.routes(view, events, front.specs, fan_out, rights, browsers)
-        scrape = Scrape(registry, view.fleet, machine, settings.triton_metrics)
+        scrape = Scrape(registry, view.fleet, machine, node.runtime)
         probes = endpoints.create(
             node.why_not_ready, scrape, node.runner, node.watchdog, routes, browsers
         )

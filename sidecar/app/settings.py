@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mesh.plan.draft import Policy
 from mesh.sources import prefix_of
@@ -34,6 +35,9 @@ from sidecar.base.units import format_duration, parse_size
 from sidecar.protocols.calls.owner_tokens import OwnerTokens
 from sidecar.protocols.calls.rights import Rights
 from sidecar.protocols.etcd.member import Credentials, parse_endpoint
+
+if TYPE_CHECKING:
+    from sidecar.runtimes.interface import Runtime
 
 _LEVELS = ("debug", "info", "warning", "error")
 _LARGEST_MESSAGE_BYTES = 2**31 - 2**20  # protobuf's limit, less room for a longer model name.
@@ -324,3 +328,9 @@ class Settings:
     @property
     def triton_metrics(self) -> Address:
         return self._triton_metrics or self.triton._replace(port=8002)
+
+    def runtime(self) -> "Runtime":
+        """Call this inside the event loop. It imports late, as `--help` needs no runtime."""
+        from sidecar.runtimes.triton.runtime import TritonRuntime
+
+        return TritonRuntime(self.triton, self.triton_metrics, self.model_dir)

@@ -15,11 +15,11 @@ from sidecar.front.sequence_starts import SequenceStarts
 from sidecar.node.serving import CopyUse, Hung, Serving
 from sidecar.protocols.calls import requests, wire
 from sidecar.protocols.calls.call import Attempt, seconds_until
-from sidecar.protocols.calls.errors import Broken, CallError, Full, NotOpen, Refused
+from sidecar.protocols.calls.errors import Broken, CallError, Full, Lost, NotOpen, Refused
 from sidecar.protocols.calls.outcomes import InTask, Pieces, Receiver, Work
 from sidecar.protocols.calls.tensors import NeedsWhole
 from sidecar.protocols.grpc.link import Link
-from sidecar.runtimes.triton.names import ENVIRONMENT, ENVIRONMENT_AS_WRITTEN, for_client
+from sidecar.runtimes.names import ENVIRONMENT, ENVIRONMENT_AS_WRITTEN, for_client
 
 # The codes of Triton's refusals. An error in a stream has no code, and is given UNKNOWN.
 _OF_REFUSALS = (StatusCode.NOT_FOUND, StatusCode.UNAVAILABLE, StatusCode.UNKNOWN)
@@ -136,6 +136,9 @@ class LocalCall:
         self._work = self._send()
 
     def _conclude(self, error: CallError, verdict: Verdict) -> None:
+        if verdict is Verdict.LOST:
+            self._fail(Lost(error.details))
+            return
         kind: Callable[[str], CallError] | None = _REFUSALS.get(verdict)
         if verdict is Verdict.BROKEN and error.code is StatusCode.UNKNOWN:
             kind = Broken  # An error without a code would be an HTTP caller's 400.

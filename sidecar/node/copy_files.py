@@ -9,8 +9,8 @@ from typing import TypeVar
 from mesh.state import Copy
 from sidecar.base.log import log
 from sidecar.node.fetcher import Fetched, Fetcher
-from sidecar.runtimes.triton.repository import Repository
-from sidecar.runtimes.triton.sharing import Hold
+from sidecar.runtimes.repository import Repository
+from sidecar.runtimes.sharing import Hold
 from sidecar.storage import SourceError
 from sidecar.storage.cache.blobs import Blobs, CheckedBlobs
 from sidecar.storage.cache.manifest import Manifest

@@ -1,8 +1,9 @@
-"""Does one copy's jobs in Triton and on the disk, and tells the node machine how each has gone."""
+"""Does one copy's jobs in the server and on the disk, and tells the node machine of each."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,15 +11,14 @@ from mesh.node.local_copy import Job, LocalCopy
 from mesh.node.machine import NodeMachine
 from mesh.state import Fault, Part, Problem
 from sidecar.base.log import log
-from sidecar.node.checks import CopyChecks
 from sidecar.node.copy_files import CopyFiles
 from sidecar.node.fetcher import Fetcher
 from sidecar.protocols.calls.wire import name_field
 from sidecar.records.membership import Membership
-from sidecar.runtimes.triton.control import Triton, TritonAway, TritonError
-from sidecar.runtimes.triton.loader import Loader, lasting
-from sidecar.runtimes.triton.repository import Repository
-from sidecar.runtimes.triton.sharing import Hold
+from sidecar.runtimes.errors import LoadFailed, ServerAway, ServerError
+from sidecar.runtimes.interface import Runtime
+from sidecar.runtimes.repository import Repository
+from sidecar.runtimes.sharing import Hold
 from sidecar.storage import SourceError
 
 _ANNOUNCE_S = 2.0
@@ -30,7 +30,7 @@ class Tools(NamedTuple):
     membership: Membership
     repository: Repository
     fetcher: Fetcher
-    triton: Triton
+    runtime: Runtime
 
 
 class CopyWorker:
@@ -46,7 +46,7 @@ class CopyWorker:
         self.local, self.hold, self._wake = local, hold, wake
         self.files = CopyFiles(hold, tools.repository, tools.fetcher)
         self._machine, self._events = machine, machine.lifecycle
-        self._tools, self._loader = tools, Loader(tools.triton)
+        self._tools, self._loader = tools, tools.runtime.loader
         self._learn_names()
 
     async def do(self, job: Job) -> None:
@@ -70,7 +70,7 @@ class CopyWorker:
             case Job.UNLOAD:
                 await self._unload()
             case Job.RELEASE_HELPERS:
-                with suppress(TritonError):
+                with suppress(ServerError):
                     await self._loader.release_helpers(hold)
                 self._events.helpers_released(local)
 
@@ -80,9 +80,9 @@ class CopyWorker:
     def _learn_names(self) -> None:
         local, names = self.local, self.hold.names
         self._events.staged(local, names)
-        # As encoded fields: its name in Triton, and the one that clients use.
+        # As encoded fields: its name in the server, and the one that clients use.
         self.names = name_field(names[local.revision.parts[0].name]), name_field(local.copy.model)
-        self.checks = CopyChecks(self._tools.triton, local)
+        self.checks = self._tools.runtime.checks(local)
 
     async def _fetch(self) -> None:
         local = self.local
@@ -115,23 +115,20 @@ class CopyWorker:
             if any(len(model.users) > 1 for model in hold.parts.values()):
                 await self.checks.disregard_history()
             self._events.loaded(local, await self.corrected() or local.revision.parts)
-        except TritonAway as error:
+        except ServerAway as error:
             self._events.load_broke(local, str(error))
-        except TritonError as error:
-            cause, in_full = str(error), str(error.__cause__ or error)
-            if "failed to poll" in cause:  # All that Triton says of a config that it cannot take.
-                suspects = ", ".join(repository.suspects(hold)[:3])
-                hint = f"it may not know {suspects}" if suspects else "its log has the reason"
-                cause = in_full = f"Triton refused config.pbtxt; {hint}"
+        except LoadFailed as error:
+            problem = error.problem
             if stand_ins := await repository.stand_ins(hold):
-                cause = f"{cause.rstrip('.')}. {stand_ins}"
-            problem = Problem(Fault.ERROR, cause, lasting=lasting(str(error)))
-            self._events.load_failed(local, problem, in_full)
+                problem = replace(problem, cause=f"{problem.cause.rstrip('.')}. {stand_ins}")
+            self._events.load_failed(local, problem, error.in_full)
+        except ServerError as error:
+            self._events.load_failed(local, Problem(Fault.ERROR, str(error)))
 
     async def _unload(self) -> None:
         problem = self.local.copy.problem
         broken = problem is not None and problem.fault is Fault.LOST
         while True:
-            with suppress(TritonError):
+            with suppress(ServerError):
                 return await self._loader.unload(self.hold, broken)
             await asyncio.sleep(0.5)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mesh import humanize
 from mesh.node.local_copy import LocalCopy
-from sidecar.runtimes.triton import names
+from sidecar.runtimes import names
 
 _MODELS, _ERRORS_EACH, _LENGTH = 256, 16, 4000
 

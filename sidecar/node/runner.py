@@ -26,9 +26,8 @@ from sidecar.base.metrics import Metrics
 from sidecar.node.copy_worker import CopyWorker, Tools
 from sidecar.node.inspector import Inspector
 from sidecar.node.journal import Journal
-from sidecar.node.memory_reader import MemoryReader
 from sidecar.records.view import View
-from sidecar.runtimes.triton.control import TritonError
+from sidecar.runtimes.errors import ServerError
 
 T = TypeVar("T")
 
@@ -40,12 +39,11 @@ class NodeRunner:
         view: View,
         tools: Tools,
         inspector: Inspector,
-        memory: MemoryReader,
         metrics: Metrics,
         disk_cache_bytes: int,
     ) -> None:
         self.machine = NodeMachine(settings, view.fleet, tools.membership.node)
-        self.departure, self.memory, self.tools = self.machine.departure, memory, tools
+        self.departure, self.tools, self.runtime = self.machine.departure, tools, tools.runtime
         self.workers: dict[Slot, CopyWorker] = {}  # For the copies that the node reports.
         self.journal = Journal()
         self.changed = Pulse()  # The machine has advanced.
@@ -91,7 +89,7 @@ class NodeRunner:
 
     async def look_for_gpus(self) -> GpuWatch:
         gpus = self.machine.memory.gpus
-        sample = await self.memory.sample(with_gpus=not gpus.ruled_out)
+        sample = await self.runtime.memory.sample(with_gpus=not gpus.ruled_out)
         gpus.note(sample.gauges, sample.trouble)
         return gpus
 
@@ -172,13 +170,13 @@ class NodeRunner:
             task.cancel()
 
     async def _read_memory(self, with_gpus: bool) -> None:
-        self.machine.memory.sampled(await self.memory.sample(with_gpus))
+        self.machine.memory.sampled(await self.runtime.memory.sample(with_gpus))
 
     async def _ask_statistics(
         self, worker: CopyWorker | None, asked: effects.AskStatistics
     ) -> None:
         executions = starves = None
-        with suppress(TritonError):
+        with suppress(ServerError):
             if worker:
                 executions = await worker.checks.executions() if asked.counts else None
                 starves = asked.priorities and await worker.checks.has_priorities()
@@ -186,7 +184,7 @@ class NodeRunner:
 
     async def _ask_ready(self, worker: CopyWorker) -> None:
         ready = None
-        with suppress(TritonError):
+        with suppress(ServerError):
             ready = await worker.checks.all_ready()
         self.machine.stalls.readiness_known(worker.local, ready, time.monotonic())
 
@@ -215,7 +213,7 @@ class NodeRunner:
         machine, repository = self.machine, self.tools.repository
         while True:
             await asyncio.sleep(0.5)
-            # Until Triton has been asked, any folder may belong to a copy that it has loaded.
+            # Until the server has been asked, any folder may belong to a copy that it has loaded.
             if not (self._untidy and self._view.current and machine.context.node.triton_up):
                 continue
             self._untidy = False

@@ -16,17 +16,16 @@ from grpc import StatusCode
 
 from mesh.node.requests import Unanswered, Use
 from mesh.node.sequences import OpenSequence
-from mesh.traffic import diagnosis
 from mesh.traffic.diagnosis import Evidence, Suspicion, Verdict
 from mesh.traffic.sequences import SequenceId
 from sidecar.node import chat_settings
-from sidecar.node.checks import ANSWER_S
 from sidecar.node.copy_worker import CopyWorker
 from sidecar.node.referee import EXPIRED_IN_QUEUE, Referee
 from sidecar.node.runner import NodeRunner
 from sidecar.protocols.calls import requests
 from sidecar.protocols.calls.call import Attempt, Call
 from sidecar.protocols.calls.errors import Broken, CallError, Lost, NotOpen, code_of
+from sidecar.runtimes.interface import ANSWER_S
 from sidecar.storage import SourceError
 
 _NOT_USE = ("ModelReady", "ModelStatistics")  # Watching a model must not keep it loaded.
@@ -119,14 +118,14 @@ class CopyUse(Use):
         self.note_error(text)
         if text.endswith(EXPIRED_IN_QUEUE):
             self.timed_out(monotonic())
-        return diagnosis.suspicion_of(text, may_be_refusal, self._worker.local.parts)
+        return self._serving.node.runtime.suspicion(text, may_be_refusal, self._worker.local.parts)
 
     async def examine(self, suspicion: Suspicion) -> Verdict:
         """Check a suspicion with Triton. The copy is withdrawn if that shows it to be lost."""
         checks, node, now = self._worker.checks, self._serving.node, monotonic()
         ahead, evidence = self.queued_ahead(suspicion, now), Evidence()
         match suspicion:
-            case Suspicion.NOT_SERVING:
+            case Suspicion.NOT_SERVING | Suspicion.WORKER_DIED:
                 evidence = await checks.serving()
             case Suspicion.QUEUE_FULL:
                 evidence = Evidence(queue_limit=await checks.queue_limit(), requests_ahead=ahead)

@@ -1,4 +1,4 @@
-"""Watches the local Triton, so that the node claims only what Triton really has."""
+"""Watches the local server, so that the node claims only what the server really has."""
 
 import asyncio
 import time
@@ -10,8 +10,8 @@ from mesh.state import Role
 from sidecar.base.log import ThrottledLog, log
 from sidecar.node.copy_worker import CopyWorker
 from sidecar.node.runner import NodeRunner
-from sidecar.runtimes.triton import setup
-from sidecar.runtimes.triton.control import Loaded, TritonAway, TritonError
+from sidecar.runtimes.errors import ServerAway, ServerError
+from sidecar.runtimes.interface import Loaded
 
 _CONNECT_EVERY_S = 0.25
 _PROBE_EVERY_S = 1.0  # For a hang. A death is seen at once, by its connection.
@@ -25,10 +25,10 @@ class Watchdog:
     def __init__(
         self, node: NodeRunner, sever: Callable[[], Awaitable[None]], connected: Callable[[], None]
     ) -> None:
-        self._node, self._machine, self._triton = node, node.machine, node.tools.triton
+        self._node, self._machine, self._runtime = node, node.machine, node.runtime
         self._sever, self._connected = sever, connected
-        self.trouble = ThrottledLog("Triton")
-        self.triton_version = ""
+        self.trouble = ThrottledLog(node.runtime.name)
+        self.server_version = ""
 
     async def run(self) -> None:
         while True:
@@ -36,30 +36,30 @@ class Watchdog:
                 await self._connect()
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._probe())
-                    tasks.create_task(self._probe_when_disconnected())
+                    tasks.create_task(self._probe_when_disturbed())
                     tasks.create_task(self._audit())
                     tasks.create_task(self._follow_formats())
-            except* (TritonError, OSError) as errors:
+            except* (ServerError, OSError) as errors:
                 await self._lost(str(errors.exceptions[0]))
             await asyncio.sleep(_CONNECT_EVERY_S)
 
     async def _connect(self) -> None:
-        node, machine, triton = self._node, self._machine, self._triton
-        await triton.probe(_HUNG_AFTER_S)
-        await setup.verify(triton, node.tools.repository)
-        self.triton_version = (await triton.server_metadata()).version
-        limit_bytes = machine.context.settings.memory_bytes or await node.memory.limit_bytes()
-        sample = await node.memory.sample(with_gpus=not machine.memory.gpus.ruled_out)
+        node, machine, runtime = self._node, self._machine, self._runtime
+        self.server_version, processes = await runtime.connect()
+        limit_bytes = machine.context.settings.memory_bytes or await runtime.memory.limit_bytes()
+        sample = await runtime.memory.sample(with_gpus=not machine.memory.gpus.ruled_out)
         answered_at = time.monotonic()
         if why_wait := machine.triton_answers(sample, limit_bytes, answered_at):
-            raise TritonError(why_wait)
+            raise ServerError(why_wait)
         await node.changed.until(lambda: machine.may_adopt(time.monotonic() - answered_at))
         self._connected()
-        machine.context.describe(formats=await node.memory.formats())
-        await self._adopt(await triton.index(), sample)
+        machine.context.describe(formats=await runtime.formats(), processes=processes)
+        await self._adopt(await runtime.index(), sample)
         self.trouble.clear()
         log.info(
-            "Triton is up", version=self.triton_version, gpus=len(machine.memory.whole.gpu_bytes)
+            f"{runtime.name} is up",
+            version=self.server_version,
+            gpus=len(machine.memory.whole.gpu_bytes),
         )
 
     async def _adopt(self, index: Mapping[str, Loaded | None], sample: Sample) -> None:
@@ -98,17 +98,17 @@ class Watchdog:
             await asyncio.sleep(_PROBE_EVERY_S)
             await self._probe_once()
 
-    async def _probe_when_disconnected(self) -> None:
-        """Probe at once, as Triton may be back before the next regular probe."""
+    async def _probe_when_disturbed(self) -> None:
+        """Probe at once, as the server may be back before the next regular probe."""
         while True:
-            await self._triton.connection_changed()
+            await self._runtime.disturbed()
             await self._probe_once()
 
     async def _probe_once(self) -> None:
         asked_at = time.monotonic()
         try:
-            await self._triton.probe(_HUNG_AFTER_S)
-        except TritonAway as error:
+            await self._runtime.probe(_HUNG_AFTER_S)
+        except ServerAway as error:
             # If the deadline passed long ago, it was this process that stood still.
             if not (error.timed_out and time.monotonic() - asked_at > _HUNG_AFTER_S + 1):
                 raise
@@ -119,8 +119,8 @@ class Watchdog:
         while True:
             await asyncio.sleep(max(_AUDIT_EVERY_S, len(copies) / _COPIES_AUDITED_A_SECOND))
             if ready := [local for local in copies.values() if local.is_ready]:
-                with suppress(TritonError):  # Control calls can stall while inference goes on.
-                    index = await self._triton.index()
+                with suppress(ServerError):  # Control calls can stall while inference goes on.
+                    index = await self._runtime.index()
                     self._machine.audited(ready, {name for name, state in index.items() if state})
                     self._node.wake()
 
@@ -128,7 +128,7 @@ class Watchdog:
         """Triton finds a backend that is installed while it runs, so the node must too."""
         while True:
             await asyncio.sleep(_FORMATS_EVERY_S)
-            if formats := await self._node.memory.formats():
+            if formats := await self._runtime.formats():
                 self._machine.context.describe(formats=formats)
                 self._node.wake()
 
@@ -136,7 +136,7 @@ class Watchdog:
         was_up = self._machine.context.node.triton_up
         self.trouble.report(cause)
         self._machine.triton_lost(cause, time.monotonic())
-        self._node.memory.forget_triton()
+        self._runtime.memory.forget()
         self._node.wake()
         if was_up:
-            await self._sever()  # Requests inside a hung Triton may yet be answered elsewhere.
+            await self._sever()  # Requests inside a hung server may yet be answered elsewhere.

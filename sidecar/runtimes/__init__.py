@@ -1,1 +1,1 @@
-"""Adapters for the inference servers that run a node's models."""
+"""The model servers that a node can run beside, behind the one interface in `interface`."""

@@ -83,7 +83,7 @@ def test_a_request_that_crashes_triton_cannot_take_down_the_fleet(take):
     mesh = take(4)
     controlled = mesh.controlled("crashing")
     mesh.deploy(controlled.spec(copies=4))
-    for crashes, why_not in ((2, "second copy to die"), (3, "have crashed two Tritons")):
+    for crashes, why_not in ((2, "second copy to die"), (3, "have crashed two servers")):
         with pytest.raises(InferenceServerException, match=why_not):
             mesh.ask("crashing", parameters={"crash_triton": True})
         assert len(controlled.journal("crashes")) == crashes

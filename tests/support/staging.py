@@ -4,13 +4,14 @@ import os
 
 from mesh.spec import Recipe
 from mesh.state import Revision, revision_id
-from sidecar.runtimes.triton.repository import Repository
+from sidecar.runtimes.repository import Repository
+from sidecar.runtimes.triton.staging import TritonStaging
 from sidecar.storage import Storage
 
 
 class ModelFolder:
     def __init__(self, root, **options):
-        self.root, self.repository = root, Repository(root)
+        self.root, self.repository = root, Repository(root, TritonStaging)
         self.repository.open()
         self.storage = Storage(self.repository.scratch, **options)
 

@@ -15,8 +15,7 @@ from sidecar.protocols.etcd.client import EtcdError
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.records.follower import Follower
 from sidecar.records.saver import Saver
-from sidecar.runtimes.triton import installed, setup
-from sidecar.runtimes.triton.control import TritonAway, TritonError
+from sidecar.runtimes.errors import Misconfigured, ServerError
 from sidecar.storage import SourceError, Storage
 
 _TIMEOUT_S = 10.0
@@ -39,7 +38,7 @@ class Doctor:
         self, follower: Follower, saver: Saver, peers: Peers, storage: Storage, runner: NodeRunner
     ) -> None:
         self._follower, self._view, self._saver = follower, follower.view, saver
-        self._membership, self._repository, _, self._triton = runner.tools
+        self._membership, self._repository, _, self._runtime = runner.tools
         self._peers, self._storage, self._runner = peers, storage, runner
 
     async def examine(self) -> list[pb.Check]:
@@ -50,8 +49,8 @@ class Doctor:
         stores = {_store_of(spec.recipe): spec for spec in specs}
         return await asyncio.gather(
             _check("etcd", self._etcd()),
-            _check("Triton", self._own_triton()),
-            _check("backends", self._backends()),
+            _check(self._runtime.name, self._own_server()),
+            _check("backends", self._runtime.examine_formats(self._membership.node)),
             _check("GPUs", self._own_gpus()),
             _check("memory", self._memory()),
             _check("disk", self._disk()),
@@ -93,31 +92,9 @@ class Doctor:
             )
         return finding
 
-    async def _own_triton(self) -> str:
-        try:
-            await setup.verify(self._triton, self._repository)
-        except TritonAway as error:
-            raise _CheckFailed(error, "Start it, or set --triton to its gRPC port.") from None
-        except (TritonError, OSError) as error:
-            raise _CheckFailed(error) from None
+    async def _own_server(self) -> str:
+        finding = await self._runtime.examine()
         _check_stuck(self._membership.node)
-        return f"in explicit mode, and serves {self._repository.root}"
-
-    async def _backends(self) -> str:
-        node, variable = self._membership.node, installed.ORCHESTRATOR
-        if not node.formats:
-            return (
-                "unknown, so each model is tried here once; have Triton's container run "
-                f"`ls /opt/tritonserver/backends > {installed.LIST_FILE}` in the model folder"
-            )
-        finding = f"serves {', '.join(node.formats)}"
-        if "tensorrtllm" in node.formats and len(node.capacity.gpu_bytes) > 1:
-            value = await self._runner.memory.orchestrator()
-            if value is None:
-                return f"{finding}; check that Triton has {variable}=1, which is hidden from here"
-            if value != "1":
-                remedy = f"Start Triton with {variable}=1 in its environment."
-                raise _CheckFailed("TensorRT-LLM cannot load an engine on several GPUs", remedy)
         return finding
 
     async def _own_gpus(self) -> str:
@@ -139,14 +116,20 @@ class Doctor:
             amounts = {f"on GPU {gpu}": size for gpu, size in enumerate(node.withheld.gpu_bytes)}
             amounts = {"on the host": node.withheld.host_bytes, **amounts}
             listed = ", ".join(f"{humanize.size(n)} {where}" for where, n in amounts.items() if n)
-            remedy = "Restart Triton. If a model grows as it serves, declare its full size."
+            remedy = (
+                f"Restart {node.server_name}. If a model grows as it serves, declare its full size."
+            )
             raise _CheckFailed(f"in use, and accounted for by no copy: {listed}", remedy)
         if node.unmeasured:
             return (
-                "not measured on the host, as Triton's processes cannot be seen from here; "
-                "share a process namespace with Triton"
+                f"not measured on the host, as {node.server_name}'s processes cannot be seen from "
+                f"here; share a process namespace with {node.server_name}"
             )
-        return "all that is in use is accounted for" if node.triton_up else "Triton is not up"
+        return (
+            "all that is in use is accounted for"
+            if node.triton_up
+            else f"{node.server_name} is not up"
+        )
 
     async def _disk(self) -> str:
         free_bytes = shutil.disk_usage(self._repository.root).free
@@ -196,7 +179,8 @@ class Doctor:
             raise _CheckFailed(error, remedy) from None
         if not node.triton_up:
             raise _CheckFailed(
-                "its Triton is down", f"Run: triton-mesh doctor --server {node.address}"
+                f"its {node.server_name} is down",
+                f"Run: triton-mesh doctor --server {node.address}",
             )
         _check_stuck(node)
         return f"answers at {node.address}"
@@ -215,13 +199,17 @@ class Doctor:
 
 def _check_stuck(node: Node) -> None:
     if node.restarting:
-        raise _CheckFailed(node.needs_restart or "it is restarting", "Wait for the new Triton.")
+        raise _CheckFailed(
+            node.needs_restart or "it is restarting", f"Wait for the new {node.server_name}."
+        )
     if node.needs_restart:
-        remedy = "The node takes no new copies. Drain it, and restart its Triton."
+        remedy = f"The node takes no new copies. Drain it, and restart its {node.server_name}."
         raise _CheckFailed(node.needs_restart, remedy)
     if node.stuck:
-        finding = f"Triton cannot let go of {', '.join(node.stuck)}"
-        raise _CheckFailed(finding, "The node has less room until its Triton is restarted.")
+        finding = f"{node.server_name} cannot let go of {', '.join(node.stuck)}"
+        raise _CheckFailed(
+            finding, f"The node has less room until its {node.server_name} is restarted."
+        )
 
 
 def _store_of(recipe: Recipe) -> str:
@@ -237,5 +225,7 @@ async def _check(name: str, examination: Awaitable[str]) -> pb.Check:
     except _CheckFailed as failed:
         ok = isinstance(failed, _CheckWarns)
         return pb.Check(name=name, ok=ok, finding=failed.finding, remedy=failed.remedy)
-    except (TimeoutError, OSError) as error:
+    except Misconfigured as error:
+        return pb.Check(name=name, finding=str(error), remedy=error.remedy)
+    except (TimeoutError, OSError, ServerError) as error:
         return pb.Check(name=name, finding=str(error) or "no answer", remedy="See this node's log.")

@@ -16,7 +16,7 @@ from sidecar.node.runner import NodeRunner
 from sidecar.ports.admin.specs import unknown_model
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.protocols.pb import reports_pb2
-from sidecar.runtimes.triton import names, output
+from sidecar.runtimes import names, output
 
 SERVICE = reports_pb2.DESCRIPTOR.services_by_name["Reports"]
 _LINE_LENGTH = 2000
@@ -73,9 +73,8 @@ class NodeReports:
         if request.lines and (held or response.errors):
             lines = await self._output(model, min(request.lines, _MOST_LINES))
             if lines is None:
-                response.notes.append(
-                    f"{self.node_id} cannot read its Triton's output (--triton-log)"
-                )
+                output_of = f"its {self._node.runtime.name}'s output"
+                response.notes.append(f"{self.node_id} cannot read {output_of} (--triton-log)")
             elif lines:
                 response.output.add(node=self.node_id, lines=lines)
         return response
@@ -93,7 +92,7 @@ class NodeReports:
         for revision in filter(
             None, (status.target, status.serving, status.previous) if status else ()
         ):
-            usual = {p.name: names.triton_name(model, revision, p) for p in revision.parts}
+            usual = {p.name: names.usual_name(model, revision, p) for p in revision.parts}
             folders |= names.source_folders(usual, revision)
 
         def shown(line: str) -> str:
@@ -103,6 +102,8 @@ class NodeReports:
         with suppress(OSError):
             if path:
                 lines = await asyncio.to_thread(output.tail, path)
-                found = await in_slices(lines, lambda line: output.of_models(line, model))
+                found = await in_slices(
+                    lines, lambda line: self._node.runtime.of_models(line, model)
+                )
                 return await in_slices(list(filter(None, found))[-most:], shown)
         return None

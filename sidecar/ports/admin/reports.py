@@ -121,6 +121,7 @@ def _node(fleet: Fleet, node: Node, phase: str, planner: str) -> pb.NodeReport:
         version=node.version,
         formats=node.formats,
         pool=node.pool,
+        server=node.server_name,
         needs_restart=node.needs_restart,
         restarting=node.restarting,
         stuck=node.stuck,

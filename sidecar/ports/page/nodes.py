@@ -46,6 +46,7 @@ async def row(fleet: Fleet, node: Node) -> Json:
         "pool": node.pool,
         "formats": node.formats,
         "phase": "lapsed" if lapse else node.phase,
+        "server": node.server_name,
         "triton_up": node.triton_up,
         "needs_restart": node.needs_restart,
         "copy_count": len(copies),

@@ -34,7 +34,7 @@ class Gauges(Collector):
         for name, about, value in (
             ("requests_in_flight", "Requests that this node is working on.", self._work.held),
             ("etcd_up", "1 while the view follows etcd, and etcd has room.", etcd_up),
-            ("triton_up", "1 while the local Triton answers.", node.triton_up),
+            ("triton_up", "1 while the local model server answers.", node.triton_up),
             ("triton_needs_restart", "1 while it is stuck or leaks.", bool(node.needs_restart)),
             ("planner", "1 on the elected node.", leads),
             ("illegible_records", "Stored records that cannot be read.", len(view.stored.corrupt)),

@@ -1,6 +1,7 @@
 """Builds the text of /metrics a little at a time so that inference goes on."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from copy import copy
 from itertools import chain
 
@@ -10,28 +11,28 @@ from prometheus_client.registry import Collector
 
 from mesh.fleet import Fleet
 from mesh.node.machine import NodeMachine
-from sidecar.base.address import Address
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.probes import revisions, triton_metrics
-from sidecar.runtimes.triton import gauges
+from sidecar.runtimes import gauges
+from sidecar.runtimes.interface import Runtime
 
 _SAMPLES_AT_ONCE = 100
 
 
 class Scrape:
     def __init__(
-        self, registry: CollectorRegistry, fleet: Fleet, machine: NodeMachine, triton: Address
+        self, registry: CollectorRegistry, fleet: Fleet, machine: NodeMachine, runtime: Runtime
     ) -> None:
-        self._registry, self._fleet, self._triton = registry, fleet, triton
+        self._registry, self._fleet, self._runtime = registry, fleet, runtime
         self._copies = machine.copies
 
     async def text(self) -> bytes:
-        try:
-            of_triton: str | None = await gauges.exposition(self._triton)
-        except gauges.MetricsAway:
-            of_triton = None
+        of_triton = None
+        if address := self._runtime.metrics:
+            with suppress(gauges.MetricsAway):
+                of_triton = await gauges.exposition(address)
         copies = revisions.by_importance(self._fleet, [*self._copies.values()])
-        about = "1 if Triton's own metrics could be read."
+        about = "1 if the model server's own metrics could be read."
         read = GaugeMetricFamily("triton_mesh_triton_metrics_up", about, of_triton is not None)
         families = chain(self._registry.collect(), revisions.families(copies), [read])
         own = await in_slices(chain.from_iterable(map(_written, families)), bytes)

@@ -275,7 +275,7 @@ class FleetSize(_message.Message):
     def __init__(self, wanted: _Optional[int] = ..., reasons: _Optional[_Iterable[str]] = ..., spare_node: _Optional[str] = ..., pools: _Optional[_Iterable[_Union[PoolSize, _Mapping]]] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size", "skips_history", "formats", "pool", "sets_up_engines", "reused_bytes")
+    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size", "skips_history", "formats", "pool", "sets_up_engines", "reused_bytes", "server", "processes")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -298,6 +298,8 @@ class Node(_message.Message):
     POOL_FIELD_NUMBER: _ClassVar[int]
     SETS_UP_ENGINES_FIELD_NUMBER: _ClassVar[int]
     REUSED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SERVER_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     capacity: Memory
@@ -320,7 +322,9 @@ class Node(_message.Message):
     pool: str
     sets_up_engines: bool
     reused_bytes: int
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ..., skips_history: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., sets_up_engines: _Optional[bool] = ..., reused_bytes: _Optional[int] = ...) -> None: ...
+    server: str
+    processes: int
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ..., skips_history: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., sets_up_engines: _Optional[bool] = ..., reused_bytes: _Optional[int] = ..., server: _Optional[str] = ..., processes: _Optional[int] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("fault", "cause", "its_own", "with_triton", "lasting", "testimony", "resumable")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from sidecar.runtimes.triton.names import LAUNCHED
+from sidecar.runtimes.names import LAUNCHED
 
 _CODE = """\
 # Written by triton-mesh. The model's own code is in {file!r}.

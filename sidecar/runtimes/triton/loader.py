@@ -7,10 +7,14 @@ from dataclasses import replace
 
 from mesh import gpus, humanize
 from mesh.footprint import Sizing
-from mesh.state import Part, Revision, Role
-from sidecar.runtimes.triton.control import Loaded, Triton, TritonAway, TritonError
-from sidecar.runtimes.triton.names import for_client
-from sidecar.runtimes.triton.sharing import Hold
+from mesh.state import Fault, Part, Problem, Revision, Role
+from sidecar.protocols import pbtxt
+from sidecar.runtimes.errors import LoadFailed, ServerAway, ServerError
+from sidecar.runtimes.interface import Loaded
+from sidecar.runtimes.names import for_client
+from sidecar.runtimes.repository import Repository
+from sidecar.runtimes.sharing import Hold
+from sidecar.runtimes.triton.control import Triton
 from sidecar.storage.layouts import config
 
 _CAUSE_LENGTH = 600
@@ -46,8 +50,8 @@ _HINTS = {
 
 
 class Loader:
-    def __init__(self, triton: Triton) -> None:
-        self._triton = triton
+    def __init__(self, triton: Triton, repository: Repository) -> None:
+        self._triton, self._repository = triton, repository
 
     async def load(self, hold: Hold) -> None:
         # Shared steps load first. Inside the ensemble's load, a hung step would hold them up.
@@ -56,23 +60,26 @@ class Loader:
             for model in (*hold.of(Role.HELPER), *shared, *hold.of(Role.MAIN)):
                 async with model.lock:
                     await self._load_once(model.name)
-        except TritonAway:
+        except ServerAway:
             raise
-        except TritonError as error:
-            raise TritonError(
-                _tidy(for_client(str(error), hold.model, hold.revision.id))
-            ) from error
+        except ServerError as error:
+            in_full = str(error)
+            cause = _tidy(for_client(in_full, hold.model, hold.revision.id))
+            is_lasting = lasting(cause)
+            if "failed to poll" in cause:  # All that Triton says of a config that it cannot take.
+                suspects = ", ".join(self._suspects(hold)[:3])
+                hint = f"it may not know {suspects}" if suspects else "its log has the reason"
+                cause = in_full = f"Triton refused config.pbtxt; {hint}"
+            raise LoadFailed(Problem(Fault.ERROR, cause, lasting=is_lasting), in_full) from None
 
     async def outlast_load(self, hold: Hold) -> None:
-        """Waits for the end of a load that an earlier run of the sidecar began."""
         while True:
-            with suppress(TritonError):
+            with suppress(ServerError):
                 if Loaded.LOADING not in map((await self._triton.index()).get, hold.names.values()):
                     return
             await asyncio.sleep(0.5)
 
     async def unload(self, hold: Hold, broken: bool) -> None:
-        """Unloads the parts of a copy that no other copy uses."""
         for model in (*hold.of(Role.MAIN), *hold.of(Role.STEP)):
             model.users.discard(hold)
             if not model.users:
@@ -82,7 +89,6 @@ class Loader:
             await self._triton.await_unloaded(model.name, broken)
 
     async def release_helpers(self, hold: Hold) -> None:
-        """Begins to unload the helpers that no other copy calls."""
         for model in hold.of(Role.HELPER):
             model.users.discard(hold)
             async with model.lock:
@@ -90,10 +96,20 @@ class Loader:
                     await self._triton.ask_to_unload(model.name)
 
     async def corrected(self, sizing: Sizing, hold: Hold) -> tuple[Part, ...]:
-        """Returns the parts as Triton has loaded them, or none if the inspection was right."""
         revision, names = hold.revision, hold.names
         parts = [await self._correct(sizing, revision, p, names[p.name]) for p in revision.parts]
         return tuple(parts) if tuple(parts) != revision.parts else ()
+
+    def _suspects(self, hold: Hold) -> list[str]:
+        """Returns the unknown words in a copy's configs, which are either new or misspelt."""
+        cache = self._repository.cache
+        manifest = cache.manifest((hold.model, hold.revision.id))
+        names = (f"{part.name}/{config.FILE_NAME}" for part in hold.revision.parts)
+        entries = filter(None, map(manifest.files.get, names)) if manifest else ()
+        with suppress(OSError, pbtxt.ConfigError):
+            texts = (cache.blobs.path(entry.sha256).read_bytes() for entry in entries)
+            return [word for text in texts for word in pbtxt.unknown_words(text)]
+        return []
 
     async def _load_once(self, name: str) -> None:
         # Loading a loaded Python model would reload it.
@@ -108,7 +124,7 @@ class Loader:
             # Triton's config names this node's GPUs; the model's own holds for any node.
             loaded = replace(loaded, groups=part.groups, engine=part.engine or loaded.engine)
         usage = []
-        with suppress(TritonError):  # Triton can be built without statistics.
+        with suppress(ServerError):  # Triton can be built without statistics.
             usage = [e for each in await self._triton.statistics(name) for e in each.memory_usage]
         # Triton's figure for host memory covers only CUDA's allocations, so it is not used.
         gpu_bytes = sum(entry.byte_size for entry in usage if entry.type == "GPU")

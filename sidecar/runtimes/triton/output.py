@@ -1,25 +1,12 @@
-"""Reads what Triton and its models have printed, if Triton's output goes to a file."""
+"""Picks the lines of Triton's output that concern models."""
 
-import os
 import re
-from pathlib import Path
 
-_TAIL_BYTES = 512 * 1024
-_SEARCHED = 2000
+from sidecar.runtimes.output import models_in
+
 # Triton's own lines begin with a level, a time, a process and a place in its source.
 _OWN = re.compile(r"(?:([IWE])\d{4} [\d:.]+|\d{4}-\d\d-\d\dT[\d:]+Z ([IWE])) \d+ (\S+):\d+\] ")
-_COPY = re.compile(r"(?<![\w.-])([\w.-]+?)__[0-9a-f]{8}")
 _AT_START = ("+-", "| ", "Error: Failed to initialize NVML")  # Triton prints these at its start.
-
-
-def tail(path: Path) -> list[str]:
-    """Returns the file's last lines. It blocks, and may raise `OSError`."""
-    if not path.is_file():
-        raise OSError("to read a pipe would take lines from whoever it leads to")
-    with path.open("rb") as file:
-        start = file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-        lines = file.read(_TAIL_BYTES).decode(errors="replace").splitlines()
-    return lines[1:] if start else lines
 
 
 def of_models(line: str, only: str = "") -> str:
@@ -27,7 +14,7 @@ def of_models(line: str, only: str = "") -> str:
 
     Nothing says which model has printed a line, so `only` drops just lines that name another.
     """
-    named, own = _COPY.findall(line[:_SEARCHED]), _OWN.match(line)
+    named, own = models_in(line), _OWN.match(line)
     if not line.strip() or line.startswith(_AT_START) or (only and named and only not in named):
         return ""
     if not own or own[3].endswith(".py"):

@@ -2,24 +2,21 @@
 
 import secrets
 
-from sidecar.runtimes.triton.control import Triton, TritonAway, TritonError
-from sidecar.runtimes.triton.repository import Repository
-
-
-class Misconfigured(TritonError):
-    """Triton was not started with the flags that the mesh needs."""
+from sidecar.runtimes.errors import Misconfigured, ServerAway, ServerError
+from sidecar.runtimes.repository import Repository
+from sidecar.runtimes.triton.control import Triton
 
 
 async def verify(triton: Triton, repository: Repository) -> None:
     name = f"triton-mesh-probe-{secrets.token_hex(4)}"
     try:
         await triton.ask_to_unload(name)
-    except TritonAway:
+    except ServerAway:
         raise
-    except TritonError as error:
+    except ServerError as error:
         if "not allowed" in str(error):
             raise Misconfigured(
-                f"Triton at {triton.address} is not in explicit mode. "
+                f"{triton.called} is not in explicit mode. "
                 "Start it with --model-control-mode=explicit."
             ) from None
     probe = repository.root / name
@@ -30,6 +27,6 @@ async def verify(triton: Triton, repository: Repository) -> None:
         probe.rmdir()
     if not listed:
         raise Misconfigured(
-            f"Triton at {triton.address} serves another folder than {repository.root}. "
+            f"{triton.called} serves another folder than {repository.root}. "
             "Its --model-repository and the sidecar's --model-dir must be the same folder."
         )

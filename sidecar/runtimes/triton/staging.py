@@ -3,18 +3,15 @@
 import os
 import posixpath
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from mesh.backends import Steering
-from mesh.state import Part, Role
+from mesh.state import Role
 from sidecar.protocols import pbtxt
+from sidecar.runtimes.names import ENVIRONMENT, ENVIRONMENT_AS_WRITTEN, TREES
+from sidecar.runtimes.staging import Staging
 from sidecar.runtimes.triton import engine_files, launcher, steering
-from sidecar.runtimes.triton.names import ENVIRONMENT, ENVIRONMENT_AS_WRITTEN, TREES
-from sidecar.runtimes.triton.sharing import Hold
-from sidecar.storage.cache.blobs import Blobs
-from sidecar.storage.cache.manifest import Manifest
 from sidecar.storage.layouts import config, vllm
 from sidecar.storage.layouts.references import MODEL_DIRECTORY
 from sidecar.storage.threads import Stop
@@ -24,16 +21,7 @@ _LITERAL_PATHS = ("gpt_model_path", "encoder_model_path", "tokenizer_dir", "mult
 _MARKS_OF_AN_ENGINE = ("config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model")
 
 
-@dataclass(frozen=True, slots=True)
-class Staging:
-    hold: Hold
-    part: Part
-    manifest: Manifest
-    blobs: Blobs
-    root: Path  # Triton's model folder.
-    tree: Path  # The part's folder is made in here, beside those that it sees.
-    destination: Path  # The part's folder is moved here afterwards.
-
+class TritonStaging(Staging):
     def run(self, stop: Stop) -> None:
         part, folder = self.part, self.tree / self.part.name
         for top in (part.name, *part.sees):

@@ -64,7 +64,7 @@ def test_it_is_sent_again_once_after_a_broken_connection(node, routes):
     assert life.lost("broke", 0) == B
     assert "second copy to die" in life.lost("broke", 0).details
     (later := request(node)).start(1)
-    assert "have crashed two Tritons" in later.lost("broke", 1).details
+    assert "have crashed two servers" in later.lost("broke", 1).details
 
 
 @pytest.mark.parametrize(

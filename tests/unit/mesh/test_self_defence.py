@@ -40,6 +40,6 @@ def test_resending_stops_when_its_budget_is_spent_and_is_earned_back():
 def test_a_model_that_crashed_two_tritons_is_not_resent_for_a_while():
     budget = Resends()
     budget.note_second_break("poison", now=10)
-    assert "crashed two Tritons" in budget.spend("poison", now=11)
+    assert "crashed two servers" in budget.spend("poison", now=11)
     assert budget.spend("other", now=11) == ""
     assert budget.spend("poison", now=10 + resends.SUSPENDED_S) == ""

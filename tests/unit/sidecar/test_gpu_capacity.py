@@ -1,5 +1,5 @@
 from mesh.memory import devices
-from sidecar.runtimes.triton import gauges
+from sidecar.runtimes import gauges
 
 
 def test_every_gpu_counts_as_the_smallest_less_a_margin():

@@ -6,7 +6,8 @@ import pytest
 
 from mesh.state import Engine
 from sidecar.protocols import pbtxt
-from sidecar.runtimes.triton.repository import Repository
+from sidecar.runtimes.repository import Repository
+from sidecar.runtimes.triton.staging import TritonStaging
 from sidecar.storage import SourceError
 from tests.support.staging import ModelFolder
 
@@ -57,7 +58,7 @@ async def test_groups_get_the_chosen_gpus_again_and_again_and_keep_all_else(stag
     assert (settings.max_batch_size, settings.instance_group[0].name) == (4, "fast")
     assert "from_a_later_release: 1" in (staging.folder / "config.pbtxt").read_text()
 
-    restarted = Repository(staging.models.root)
+    restarted = Repository(staging.models.root, TritonStaging)
     restarted.open()
     assert restarted.staged["m", staging.revision.id].gpus == (0,)
 

@@ -82,11 +82,12 @@ def _on_gpus(sizes: Sequence[int]) -> str:
 def _node(node: NodeStatus) -> tuple[str, ...]:
     reserved = [*node.reserved_gpu_bytes, *[0] * len(node.capacity_gpu_bytes)]
     gpus = map(_of, reserved, node.capacity_gpu_bytes)
-    notes = ["planner"] * node.planner + ["Triton is down"] * (not node.triton_up)
+    server = node.server or "Triton"
+    notes = ["planner"] * node.planner + [f"{server} is down"] * (not node.triton_up)
     notes += [f"pool {node.pool}"] * bool(node.pool)
     notes += [f"needs a restart: {node.needs_restart}"] * bool(node.needs_restart)
-    notes += ["restarting Triton"] * node.restarting
-    notes += [f"stuck in Triton: {', '.join(node.stuck)}"] * bool(node.stuck)
+    notes += [f"restarting {server}"] * node.restarting
+    notes += [f"stuck in {server}: {', '.join(node.stuck)}"] * bool(node.stuck)
     on_host = humanize.size(node.withheld_bytes) if node.withheld_bytes else ""
     withheld = (on_host, _on_gpus(node.withheld_gpu_bytes))
     notes += [f"{amount} withheld" for amount in withheld if amount]

@@ -10,7 +10,8 @@ import watchfiles
 
 from mesh.changes import TROUBLE
 from sidecar.base.model_dir import COPY_OR_STEP
-from sidecar.runtimes.triton import names, output
+from sidecar.runtimes import names
+from sidecar.runtimes.triton import output
 from triton_mesh import Mesh, MeshError, Repository
 from triton_mesh.commands.local.cluster import Cluster
 

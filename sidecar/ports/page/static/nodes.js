@@ -15,7 +15,7 @@ export function drawNode(node, actions) {
       el("div", "facts",
         node.triton_up || node.phase === "lapsed"
           ? badge(node.phase)
-          : el("span", "badge failed", "Triton is down"),
+          : el("span", "badge failed", `${node.server} is down`),
         node.needs_restart &&
           el("span", { className: "badge failed", title: node.needs_restart }, "needs a restart"),
         facts.filter(Boolean).join(" · ")),

@@ -12,13 +12,14 @@ from mesh.node.local_copy import LocalCopy
 from mesh.node.requests import MISSED_AFTER_S
 from mesh.state import Role
 from mesh.traffic.diagnosis import Evidence, checks_its_engine
-from sidecar.runtimes.triton.control import Loaded, Triton, TritonAway, TritonError
+from sidecar.runtimes.errors import ServerAway, ServerError
+from sidecar.runtimes.interface import ANSWER_S, Checks, Loaded
+from sidecar.runtimes.triton.control import Triton
 
-ANSWER_S = 2.0  # A caller waits meanwhile.
 _COUNTED_S = 0.1  # Triton counts a request only after it has replied.
 
 
-class CopyChecks:
+class TritonChecks(Checks):
     def __init__(self, triton: Triton, local: LocalCopy) -> None:
         self._triton, self._local = triton, local
         self._parts = {local.names[part.name]: part for part in local.revision.parts}
@@ -28,10 +29,8 @@ class CopyChecks:
         self._unexplained = {
             name: 0 for name, p in self._parts.items() if backends.of(p).own_process
         }
-        self.next_process_check: asyncio.Task[None] | None = None  # One that has yet to begin.
-        self.longest_wait_s = 0.0  # Of the requests whose errors that check is for.
         self._checking_engine, self._engine_checked_at = asyncio.Lock(), 0.0
-        self._engine_died = self.has_lost_a_process = False
+        self._engine_died = False
 
     async def executions(self) -> Executions:
         versions = await self._triton.statistics(next(iter(self._parts)))
@@ -56,8 +55,7 @@ class CopyChecks:
         return Evidence()
 
     async def queue_limit(self) -> int:
-        """The shortest of the queues that Triton bounds for this copy, or 0."""
-        with suppress(TimeoutError, TritonError):
+        with suppress(TimeoutError, ServerError):
             async with asyncio.timeout(ANSWER_S), self._asking:
                 if self._queue_limit is None:
                     names = [name for name, p in self._parts.items() if p.role is not Role.HELPER]
@@ -66,7 +64,6 @@ class CopyChecks:
         return self._queue_limit or 0
 
     async def has_priorities(self) -> bool:
-        """Whether later requests may keep an earlier one in the queue for ever."""
         configs = [await self._triton.config(name) for name in self._parts]
         return any(config.dynamic_batching.priority_levels > 1 for config in configs)
 
@@ -79,7 +76,7 @@ class CopyChecks:
         requests = self._local.requests
         async with self._counting:
             waited_s, self.longest_wait_s, self.next_process_check = self.longest_wait_s, 0.0, None
-            with suppress(TritonError):
+            with suppress(ServerError):
                 for name, before in self._unexplained.items() if self._local.is_ready else ():
                     if waited_s >= MISSED_AFTER_S:
                         # Twice, as a failure and its execution are not counted at the same instant.
@@ -101,7 +98,7 @@ class CopyChecks:
                 self._engine_checked_at = time.monotonic()
                 for name in (name for name, part in self._parts.items() if checks_its_engine(part)):
                     await self._triton.check_engine(name)
-                    with suppress(TritonError):
+                    with suppress(ServerError):
                         if not await self._triton.ready(name):
                             state = (await self._triton.index()).get(name)
                             self._engine_died |= state is not Loaded.READY
@@ -112,9 +109,8 @@ class CopyChecks:
         return all([await self._triton.ready(name) for name in self._unexplained])
 
     async def disregard_history(self) -> None:
-        """Leave out the failures that Triton counted before this copy was adopted or shared."""
         async with self._counting:
-            with suppress(TritonError):
+            with suppress(ServerError):
                 for name in self._unexplained:
                     self._unexplained[name] = await self._unexecuted(name)
 
@@ -128,14 +124,14 @@ class CopyChecks:
 
     async def _ask_if_serving(self) -> Evidence:
         main = next(iter(self._parts))
-        with suppress(TritonError):
+        with suppress(ServerError):
             if await self._triton.ready(main):  # Far cheaper than the index.
                 return Evidence()
         try:
             await self._triton.probe(ANSWER_S)
             return Evidence(loaded=(await self._triton.index()).get(main) is Loaded.READY)
-        except TritonError as error:  # A Triton that is stopping answers these with an error.
-            return Evidence(live=isinstance(error, TritonAway) and error.timed_out)
+        except ServerError as error:  # A Triton that is stopping answers these with an error.
+            return Evidence(live=isinstance(error, ServerAway) and error.timed_out)
 
 
 def _queue_limits(configs: Sequence[Any]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Tracks which of Triton's models each copy is made of, so that equal parts load only once.
+"""Tracks which of the server's models each copy is made of, so that equal parts load only once.
 
 A step, or a model that is also a step, takes the name of an equal one that another copy has. A
 helper is shared by its name alone, as Python code calls it by that.
@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mesh import gpus
+from mesh import backends, gpus
 from mesh.state import Part, Revision, Role, copy_name
-from sidecar.runtimes.triton.names import triton_name
+from sidecar.runtimes.names import usual_name
 
 
 @dataclass(eq=False, slots=True)
-class TritonModel:
+class ServedModel:
     name: str
     identity: object  # Parts of equal identity can be shared. None means that it cannot be.
     users: set[Hold] = field(default_factory=set)
@@ -31,7 +31,7 @@ class TritonModel:
 
 class Sharing:
     def __init__(self) -> None:
-        self.models: dict[str, TritonModel] = {}
+        self.models: dict[str, ServedModel] = {}
 
     def hold(self, model: str, revision: Revision, chosen: tuple[int, ...]) -> Hold:
         return Hold(self.models, model, revision, chosen)
@@ -42,13 +42,13 @@ class Hold:
 
     def __init__(
         self,
-        models: dict[str, TritonModel],
+        models: dict[str, ServedModel],
         model: str,
         revision: Revision,
         chosen: tuple[int, ...],
     ) -> None:
         self.model, self.revision, self.gpus = model, revision, chosen
-        self.parts: dict[str, TritonModel] = {}  # By the part's own name. `take` fills it.
+        self.parts: dict[str, ServedModel] = {}  # By the part's own name. `take` fills it.
         self.contents: Mapping[str, str] = {}  # A digest of the files that each part sees.
         # Returns the arguments that fit a part's engine to this node. See `Sizing`.
         self.fit: Callable[[Part, Mapping[str, Any]], Mapping[str, Any]] = lambda _part, _given: {}
@@ -56,27 +56,27 @@ class Hold:
 
     @property
     def names(self) -> dict[str, str]:
-        """Triton's name for each part, the main one first."""
-        usual = {p.name: triton_name(self.model, self.revision, p) for p in self.revision.parts}
+        """The server's name for each part, the main one first."""
+        usual = {p.name: usual_name(self.model, self.revision, p) for p in self.revision.parts}
         return usual | {part: model.name for part, model in self.parts.items()}
 
-    def of(self, role: Role) -> list[TritonModel]:
+    def of(self, role: Role) -> list[ServedModel]:
         parts = self.revision.parts if self.parts else ()
         return [self.parts[part.name] for part in parts if part.role is role]
 
-    def candidates(self) -> Iterator[TritonModel]:
+    def candidates(self) -> Iterator[ServedModel]:
         """Yields the loaded models that this copy would share."""
         return filter(None, map(self._equal, self.revision.parts))
 
-    def idle_helpers(self) -> Iterator[TritonModel]:
-        """Yields this copy's helpers that no copy uses, and that Triton is not loading."""
+    def idle_helpers(self) -> Iterator[ServedModel]:
+        """Yields this copy's helpers that no copy uses, and that the server is not loading."""
         names = (part.name for part in self.revision.parts if part.role is Role.HELPER)
         known = filter(None, map(self._models.get, names))
         return (model for model in known if not (model.users or model.lock.locked()))
 
     def take(self) -> None:
         for part in self.revision.parts:
-            name = triton_name(self.model, self.revision, part)
+            name = usual_name(self.model, self.revision, part)
             if equal := self._equal(part):
                 name = equal.name
             elif name in self._models and part.role is not Role.HELPER:
@@ -98,15 +98,15 @@ class Hold:
             model.users.discard(self)
 
     def end(self) -> None:
-        """Forgets this copy, once Triton has unloaded whatever it is going to."""
+        """Forgets this copy, once the server has unloaded whatever it is going to."""
         self.release()
         for model in self.parts.values():
             model.holds.discard(self)
             if not model.holds and self._models.get(model.name) is model:
                 del self._models[model.name]
 
-    def _use(self, part: Part, name: str) -> TritonModel:
-        model = self._models.setdefault(name, TritonModel(name, self._identity(part)))
+    def _use(self, part: Part, name: str) -> ServedModel:
+        model = self._models.setdefault(name, ServedModel(name, self._identity(part)))
         model.users.add(self)
         model.holds.add(self)
         self.parts[part.name] = model
@@ -116,6 +116,8 @@ class Hold:
         # Two ensembles' callers may use the same ids for their sequences.
         if part.role is Role.HELPER or part.backend == "ensemble" or part.sequence_idle_s:
             return None
+        if backends.of(part).in_workers:  # It knows its model's name, and is never a step.
+            return None
         if part.name not in self.contents:  # It was adopted, and may have changed its folder.
             return None
         asked = self.revision.recipe.gpus
@@ -123,7 +125,7 @@ class Hold:
         steered = how and (how, asked, self.gpus)
         return self.contents[part.name], part.version_numbers, steered, self.fit(part, {})
 
-    def _equal(self, part: Part) -> TritonModel | None:
+    def _equal(self, part: Part) -> ServedModel | None:
         identity = self._identity(part)
         for model in self._models.values() if identity else ():
             if model.identity == identity and model.users:

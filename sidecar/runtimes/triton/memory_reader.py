@@ -6,8 +6,9 @@ from pathlib import Path
 
 from mesh.node.memory_watch import Sample
 from sidecar.base.address import Address
-from sidecar.runtimes.triton import gauges, installed
-from sidecar.runtimes.triton.control import TritonError
+from sidecar.runtimes import gauges
+from sidecar.runtimes.errors import ServerError
+from sidecar.runtimes.triton import installed
 from sidecar.runtimes.triton.processes import Processes
 
 _SEARCH_EVERY_S = 60.0
@@ -16,9 +17,9 @@ _SEARCH_EVERY_S = 60.0
 class MemoryReader:
     def __init__(self, model_dir: Path, metrics: Address) -> None:
         self._model_dir, self._metrics = model_dir, metrics
-        self.forget_triton()
+        self.forget()
 
-    def forget_triton(self) -> None:
+    def forget(self) -> None:
         self._processes: Processes | None = None  # None if they cannot be seen.
         self._search_at = 0.0
 
@@ -28,7 +29,7 @@ class MemoryReader:
         return self._processes.config_name if self._processes else ""
 
     @property
-    def triton_output(self) -> Path | None:
+    def output(self) -> Path | None:
         return self._processes.output if self._processes else None
 
     async def formats(self) -> tuple[str, ...]:
@@ -38,10 +39,10 @@ class MemoryReader:
         return await asyncio.to_thread(installed.orchestrator, self._processes, self._model_dir)
 
     async def limit_bytes(self) -> int:
-        """The host memory that Triton's models may take. Raises `TritonError`."""
+        """The host memory that Triton's models may take. Raises `ServerError`."""
         processes = await asyncio.to_thread(Processes.find, self._model_dir)
         if not (host_bytes := processes and processes.memory_for_models()):
-            raise TritonError(
+            raise ServerError(
                 "its memory limit cannot be read from here, as when it runs in another "
                 "container. Set --memory to what its models may take, about 85% of that limit."
             )
@@ -62,5 +63,5 @@ class MemoryReader:
         processes = self._processes
         sizes = processes.sizes() if processes else None
         if processes and not sizes:  # Triton has been restarted, and no probe has seen it.
-            self.forget_triton()
+            self.forget()
         return sizes or (0, {})

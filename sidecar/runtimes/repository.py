@@ -1,16 +1,17 @@
-"""Manages Triton's model folder. The sidecar removes only what it has put there.
+"""Manages the server's model folder. The sidecar removes only what it has put there.
 
 <model>__<revision>/               a copy
 <model>__<revision>__<step>/       a step of an ensemble
 <helper>/                          shared by the copies that call it
 .triton-mesh/trees/<name>/         a part with the neighbours that it sees; <name> links to it
 .triton-mesh/copies/<copy name>    the copy's revision, written once its folders are whole
-.triton-mesh/names/<copy name>     what Triton calls its parts, and its GPUs
+.triton-mesh/names/<copy name>     what the server calls its parts, and its GPUs
 .triton-mesh/helpers/<helper>      the digest of that helper's files
 .triton-mesh/cache/                see `sidecar.storage.cache`
 .triton-mesh/scratch/              downloads under way, and folders being deleted
 
-A copy's folders are made from the cache for each load, and are removed when it unloads.
+A copy's folders are made from the cache for each load, and are removed when it unloads. A runtime
+may keep them in a folder below the top.
 """
 
 import asyncio
@@ -32,14 +33,14 @@ from sidecar.base.concurrency import in_slices
 from sidecar.base.model_dir import OWN_FOLDER
 from sidecar.protocols import pbtxt
 from sidecar.records import codec
-from sidecar.runtimes.triton import inherited
-from sidecar.runtimes.triton.names import TREES, triton_name
-from sidecar.runtimes.triton.sharing import Hold, Sharing, TritonModel
-from sidecar.runtimes.triton.staging import Staging
+from sidecar.runtimes import inherited
+from sidecar.runtimes.names import TREES, usual_name
+from sidecar.runtimes.sharing import Hold, ServedModel, Sharing
+from sidecar.runtimes.staging import Staging
 from sidecar.storage import SourceError
 from sidecar.storage.cache.manifest import Manifest
 from sidecar.storage.cache.revisions import Cache, replace_file
-from sidecar.storage.layouts import config, weights
+from sidecar.storage.layouts import weights
 from sidecar.storage.threads import Stop, reading, temporary_folder, writing
 
 _COPY_FOLDER = re.compile(r"(.+?__[0-9a-f]{8})(__.+)?")
@@ -50,13 +51,14 @@ _PATROLLED_FILES_PER_S = 10_000
 @dataclass(slots=True)
 class Staged:
     revision: Revision
-    names: dict[str, str]  # What Triton calls each part.
+    names: dict[str, str]  # What the server calls each part.
     gpus: tuple[int, ...] = ()
 
 
 class Repository:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, staging: type[Staging], models: str = ".") -> None:
         self.root, own = root, root / OWN_FOLDER
+        self.models, self._staging = root / models, staging
         self.scratch = own / "scratch"
         self.cache, self.sharing = Cache(own / "cache", self.scratch), Sharing()
         self.staged: dict[Slot, Staged] = {}
@@ -70,7 +72,14 @@ class Repository:
     def open(self) -> None:
         """Reads the copies that an earlier run left, and removes what it did not finish."""
         shutil.rmtree(self.scratch, ignore_errors=True)
-        for folder in (self.scratch, self._records, self._names, self._helpers, self._trees):
+        for folder in (
+            self.models,
+            self.scratch,
+            self._records,
+            self._names,
+            self._helpers,
+            self._trees,
+        ):
             folder.mkdir(parents=True, exist_ok=True)
         self.cache.open()
         unread = set()
@@ -79,7 +88,7 @@ class Repository:
                 self._read(record)
             except ValueError:
                 unread.add(record.name)  # A later release may have written it.
-        for folder in self.root.iterdir():
+        for folder in self.models.iterdir():
             copy = _COPY_FOLDER.fullmatch(folder.name)
             if (copy and not unread & {copy[0], copy[1]}) or (self._helpers / folder.name).exists():
                 self._folders.add(folder.name)
@@ -180,16 +189,6 @@ class Repository:
             await self.cache.rewrite_manifest(slot)
             return bool(await self.cache.absent(sizes))
 
-    def suspects(self, hold: Hold) -> list[str]:
-        """Returns the unknown words in a copy's configs, which are either new or misspelt."""
-        manifest = self.cache.manifest((hold.model, hold.revision.id))
-        names = (f"{part.name}/{config.FILE_NAME}" for part in hold.revision.parts)
-        entries = filter(None, map(manifest.files.get, names)) if manifest else ()
-        with suppress(OSError, pbtxt.ConfigError):
-            texts = (self.cache.blobs.path(entry.sha256).read_bytes() for entry in entries)
-            return [word for text in texts for word in pbtxt.unknown_words(text)]
-        return []
-
     async def stand_ins(self, hold: Hold) -> str:
         """Returns a sentence about any file of the copy that is a git-lfs pointer or a web page."""
         if manifest := self.cache.manifest((hold.model, hold.revision.id)):
@@ -204,7 +203,7 @@ class Repository:
                 names, gpus = json.loads((self._names / record.name).read_bytes())
             except FileNotFoundError:  # a1c86ff wrote no names, as it used only the usual ones.
                 names, gpus = (
-                    {p.name: triton_name(status.model, revision, p) for p in revision.parts},
+                    {p.name: usual_name(status.model, revision, p) for p in revision.parts},
                     (),
                 )
                 if self.cache.manifest(slot) is None:
@@ -220,8 +219,8 @@ class Repository:
         replace_file(self._records / name, record, self.scratch)
         self.staged[model, staged.revision.id] = staged
 
-    def _is_staged(self, part: Part, model: TritonModel) -> bool:
-        if not (model.staged_at and (self.root / model.name).exists()):
+    def _is_staged(self, part: Part, model: ServedModel) -> bool:
+        if not (model.staged_at and (self.models / model.name).exists()):
             return False
         marker = self._helpers / part.name
         if part.role is Role.HELPER and marker.exists():
@@ -235,12 +234,12 @@ class Repository:
 
     async def _make(self, hold: Hold, part: Part, manifest: Manifest) -> None:
         model = hold.parts[part.name]
-        folder, tree = self.root / model.name, self._trees / model.name
+        folder, tree = self.models / model.name, self._trees / model.name
         if part.role is Role.HELPER and folder.exists() and model.name not in self._folders:
             raise FileExistsError(f"{model.name} is there already, and is not the mesh's")
         async with temporary_folder(self.scratch) as work:
             made, place = work / "tree", tree / part.name if part.sees else folder
-            staging = Staging(hold, part, manifest, self.cache.blobs, self.root, made, place)
+            staging = self._staging(hold, part, manifest, self.cache.blobs, self.root, made, place)
             model.unchecked_since = time.monotonic()
             await writing(staging.run)
             if self.root.stat().st_mode & stat.S_IWGRP:
@@ -260,15 +259,15 @@ class Repository:
     def _remove(self, name: str, trash: Path) -> None:
         """Moves a part's folders to the trash, which takes no time."""
         self._folders.discard(name)
-        for path in (self.root / name, self._trees / name, self._helpers / name):
+        for path in (self.models / name, self._trees / name, self._helpers / name):
             with suppress(FileNotFoundError):
                 path.rename(trash / f"{path.parent.name}-{name}")
 
     def _home(self, name: str) -> Path:
         """Returns the folder that holds a part's files and those of the neighbours it sees."""
-        return self._trees / name if (self.root / name).is_symlink() else self.root / name
+        return self._trees / name if (self.models / name).is_symlink() else self.models / name
 
-    def _has_changed(self, model: TritonModel, _: Stop) -> bool:
+    def _has_changed(self, model: ServedModel, _: Stop) -> bool:
         """Compares times as Triton does. An ensemble's load would reload a step that changed."""
         for parent, _folders, names in os.walk(self._home(model.name)):
             for path in (Path(parent), *(Path(parent, name) for name in names)):

@@ -1,4 +1,4 @@
-"""Names a copy's parts for Triton, and translates those names back in text for clients."""
+"""Names a copy's parts for the server, and translates those names back in text for clients."""
 
 import posixpath
 import re
@@ -22,7 +22,7 @@ _STAGED_PATH = re.compile(
 _CALLEE = re.compile(r"Failed for execute the inference request\. Model '([\w.-]+)' is not ready")
 
 
-def triton_name(model: str, revision: Revision, part: Part) -> str:
+def usual_name(model: str, revision: Revision, part: Part) -> str:
     """Returns a part's usual name. `sharing` picks another if it is shared or the name is taken."""
     match part.role:
         case Role.MAIN:
@@ -34,14 +34,14 @@ def triton_name(model: str, revision: Revision, part: Part) -> str:
 
 
 def source_folders(names: Mapping[str, str], revision: Revision) -> dict[str, str]:
-    """Returns each part's folder at the source, by the name that Triton knows the part by."""
+    """Returns each part's folder at the source, by the name that the server knows the part by."""
     source, main = revision.recipe.source.rstrip("/"), revision.parts[0].name
     beside = posixpath.dirname(source)
     return {name: source if part == main else f"{beside}/{part}" for part, name in names.items()}
 
 
 def with_true_paths(text: str, folders: Mapping[str, str]) -> str:
-    """Replaces paths into Triton's model folder with those that `source_folders` gives."""
+    """Replaces paths into the server's model folder with those that `source_folders` gives."""
 
     def true_path(match: re.Match[str]) -> str:
         if (folder := folders.get(match["tree"] or match["name"])) is None:

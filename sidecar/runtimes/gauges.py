@@ -1,4 +1,4 @@
-"""Reads Triton's metrics, and each GPU's memory in them."""
+"""Reads the server's metrics, and each GPU's memory in them."""
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
