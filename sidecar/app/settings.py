@@ -190,12 +190,17 @@ class Settings:
     )
     mesh: str = flag("mesh", _TEXT.then(_name), "Meshes that share an etcd stay apart.", "default")
     triton: Address = flag("triton", ADDRESS, "Triton's gRPC port.", "127.0.0.1:8001")
+    mlserver: Address | None = flag(
+        "mlserver", _OPTIONAL_ADDRESS, "MLServer's gRPC port, if the node has that and no Triton."
+    )
     _triton_metrics: Address | None = flag(
         "triton-metrics", _OPTIONAL_ADDRESS, "Default: Triton's host, port 8002."
     )
-    model_dir: Path = flag("model-dir", _ABSOLUTE_FOLDER, "Triton's --model-repository.", None)
+    model_dir: Path = flag(
+        "model-dir", _ABSOLUTE_FOLDER, "Triton's --model-repository, or MLServer's folder.", None
+    )
     memory_bytes: int = flag(
-        "memory", SIZE.if_empty(0), "Host memory for models. Default: 85% of Triton's limit."
+        "memory", SIZE.if_empty(0), "Host memory for models. Default: 85% of the server's limit."
     )
     gpu_memory_bytes: tuple[int, ...] | None = flag(
         "gpu-memory",
@@ -288,7 +293,7 @@ class Settings:
         "hung-after", TIME, "A copy that answers nothing for this long is hung.", "15s"
     )
     restart_triton: bool = flag(
-        "restart-triton", SWITCH, "Hand off, then fail /restart, when Triton is stuck or leaks."
+        "restart-triton", SWITCH, "Hand off, then fail /restart, if the server is stuck or leaks."
     )
     min_gpus: int = flag(
         "min-gpus", COUNT_OR_ZERO.if_empty(0), "Stay unready until Triton shows this many."
@@ -300,7 +305,7 @@ class Settings:
         "model-config-name", _TEXT, "Triton's. Default: from its command line."
     )
     triton_log: Path | None = flag(
-        "triton-log", FILE, "For `logs`. Default: Triton's output, if that is a file."
+        "triton-log", FILE, "For `logs`. Default: the server's output, if that is a file."
     )
     access_log: float = flag(
         "access-log", SHARE.if_empty(0.0), "The share of ordinary requests to log, from 0 to 1."
@@ -320,6 +325,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.gpu_memory_bytes is not None and len(self.gpu_memory_bytes) < self.min_gpus:
             raise SettingError("min-gpus", "it is more than --gpu-memory lists")
+        if self.mlserver and self.min_gpus:
+            raise SettingError("min-gpus", "the mesh gives MLServer's models no GPUs")
         if self.tls_client_auth and not (self.tls and self.tls.current().ca):
             raise SettingError("tls-client-auth", "it needs --tls-ca")
         if self.etcd_access.tls and any(url.startswith("http:") for url in self.etcd):
@@ -331,6 +338,9 @@ class Settings:
 
     def runtime(self) -> "Runtime":
         """Call this inside the event loop. It imports late, as `--help` needs no runtime."""
+        from sidecar.runtimes.mlserver.runtime import MLServerRuntime
         from sidecar.runtimes.triton.runtime import TritonRuntime
 
+        if self.mlserver:
+            return MLServerRuntime(self.mlserver, self.model_dir)
         return TritonRuntime(self.triton, self.triton_metrics, self.model_dir)

@@ -1,4 +1,4 @@
-"""How much memory a process may use: its cgroup's limit, or else the machine's memory."""
+"""How much memory a process uses, and may use: its cgroup's limit, or else the machine's."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,6 +25,12 @@ def for_models(pid: int | str = "self", proc: Path = Path("/proc")) -> int | Non
         with suppress(FileNotFoundError, ValueError):  # No limit reads "max", or has no file.
             limits.append(int((folder / _LIMIT_FILES[kind]).read_text()))
     return int(min(limits) * _SHARE_FOR_MODELS)
+
+
+def private_bytes(process: psutil.Process) -> int:
+    """Leaves out mapped files, which processes share and the kernel can drop under pressure."""
+    memory = process.memory_info()
+    return int(memory.rss - memory.shared)
 
 
 def _cgroup_of(process: Path) -> tuple[str, PurePosixPath]:

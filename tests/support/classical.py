@@ -1,12 +1,16 @@
 """Real MLServers, and small models that are trained in their environment."""
 
+import json
+import shutil
 import subprocess
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 from tritonclient.utils import InferenceServerException
 
+from mesh.spec import Recipe, Spec
 from triton_mesh.commands.local import tools, traffic
 from triton_mesh.commands.local.cluster import MLServer
 
@@ -29,6 +33,41 @@ def train(folder, code, mlflow=False, **environment):
     done = subprocess.run([python, "-c", code], cwd=folder, env=variables, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return folder
+
+
+class WorkerModel:
+    """A model with code of its own, `worker_model.py`. Every one has modules of the same names."""
+
+    def __init__(self, folder, name, who=""):
+        self.name, self.source = name, folder / "sources" / f"{name}-{who or name}"
+        self.controls = self.source.with_name(f"{self.source.name}-controls")
+        for made in (self.source / "late", self.controls):
+            made.mkdir(parents=True)
+        shutil.copy(Path(__file__).with_name("worker_model.py"), self.source / "models.py")
+        for module in ("greeting.py", "late/words.py"):
+            (self.source / module).write_text(f"WHO = {who or name!r}\n")
+        extra = {"controls": str(self.controls)}
+        settings = {"implementation": "models.Echo", "parameters": {"extra": extra}}
+        (self.source / "model-settings.json").write_text(json.dumps(settings))
+
+    def spec(self, **fields):
+        return Spec(self.name, Recipe(str(self.source)), **fields)
+
+    @contextmanager
+    def told(self, control):
+        (self.controls / control).touch()
+        try:
+            yield
+        finally:
+            (self.controls / control).unlink()
+
+    def has_entered(self, step):
+        return (self.controls / f"entered-{step}").exists()
+
+
+def workers_of(node):
+    children = psutil.Process(node.server.process.pid).children()
+    return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
 
 
 @contextmanager

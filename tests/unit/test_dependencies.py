@@ -22,6 +22,10 @@ def test_every_import_is_declared_and_every_dependency_is_imported():
     }
     graph = grimp.build_graph(*OWN, include_external_packages=True, cache_dir=None)
     imported = {name.partition(".")[0] for name in graph.modules} - OWN - sys.stdlib_module_names
+    # The launcher runs inside MLServer, and nothing else may import that.
+    in_mlserver = graph.find_descendants("sidecar.runtimes.mlserver.launcher")
+    assert graph.find_modules_that_directly_import("mlserver") <= in_mlserver
+    imported.remove("mlserver")
     installed = packages_distributions()
     providers = {name: set(map(canonicalize_name, installed.get(name, ()))) for name in imported}
 

@@ -317,7 +317,7 @@ class NodesResponse(_message.Message):
     def __init__(self, nodes: _Optional[_Iterable[_Union[NodeReport, _Mapping]]] = ..., size: _Optional[_Union[_records_pb2.FleetSize, _Mapping]] = ...) -> None: ...
 
 class NodeReport(_message.Message):
-    __slots__ = ("id", "address", "phase", "triton_up", "planner", "labels", "copies", "capacity_bytes", "reserved_bytes", "capacity_gpu_bytes", "reserved_gpu_bytes", "version", "needs_restart", "restarting", "stuck", "withheld_bytes", "withheld_gpu_bytes", "unmeasured", "formats", "pool")
+    __slots__ = ("id", "address", "phase", "triton_up", "planner", "labels", "copies", "capacity_bytes", "reserved_bytes", "capacity_gpu_bytes", "reserved_gpu_bytes", "version", "needs_restart", "restarting", "stuck", "withheld_bytes", "withheld_gpu_bytes", "unmeasured", "formats", "pool", "server")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -345,6 +345,7 @@ class NodeReport(_message.Message):
     UNMEASURED_FIELD_NUMBER: _ClassVar[int]
     FORMATS_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
+    SERVER_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     phase: str
@@ -365,7 +366,8 @@ class NodeReport(_message.Message):
     unmeasured: bool
     formats: _containers.RepeatedScalarFieldContainer[str]
     pool: str
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., planner: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., capacity_gpu_bytes: _Optional[_Iterable[int]] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld_bytes: _Optional[int] = ..., withheld_gpu_bytes: _Optional[_Iterable[int]] = ..., unmeasured: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ...) -> None: ...
+    server: str
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., planner: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., capacity_gpu_bytes: _Optional[_Iterable[int]] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld_bytes: _Optional[int] = ..., withheld_gpu_bytes: _Optional[_Iterable[int]] = ..., unmeasured: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., server: _Optional[str] = ...) -> None: ...
 
 class ExplainResponse(_message.Message):
     __slots__ = ("headline", "nodes", "notes")

@@ -78,7 +78,7 @@ class Processes:
     def sizes(self) -> Sizes | None:
         """Measures every process. Returns None once Triton has exited."""
         try:
-            triton_bytes = _private_bytes(self._triton)
+            triton_bytes = host_memory.private_bytes(self._triton)
             descendants = self._triton.children(recursive=True)  # Each comes after its parent.
         except psutil.Error:
             return None
@@ -90,7 +90,7 @@ class Processes:
             with suppress(psutil.Error):  # It has just ended.
                 child = known.get(process) or self._identify(process)
                 instance = child if child.model else instance_of.get(child.parent)
-                own[process.pid] = size_bytes = _private_bytes(process)
+                own[process.pid] = size_bytes = host_memory.private_bytes(process)
                 if instance is None:  # It is a backend's worker, or a stub that is starting.
                     triton_bytes += 0 if child.forked else size_bytes
                     continue
@@ -116,9 +116,3 @@ def _values(words: list[str], *flags: str) -> list[str]:
     joined = [word.partition("=") for word in words]
     pairs = [*((flag, value) for flag, equals, value in joined if equals), *pairwise(words)]
     return [value for flag, value in pairs if flag in flags]
-
-
-def _private_bytes(process: psutil.Process) -> int:
-    """Leaves out mapped files, which instances share and the kernel can drop under pressure."""
-    memory = process.memory_info()
-    return int(memory.rss - memory.shared)

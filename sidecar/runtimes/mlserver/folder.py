@@ -1,0 +1,99 @@
+"""MLServer's model folder.
+
+triton_mesh_launcher/            the package `launcher`. MLServer has this folder on its path.
+<name>/model-settings.json       tells MLServer to load the launcher; it is gone after that call
+.triton-mesh/models/<name>/      a copy's own files
+
+For every load, MLServer reads each `model-settings.json` outside the hidden folders. With all the
+copies in sight, its two hundredth load would take fifty times as long as its second.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from mesh.state import Part
+from sidecar.base.model_dir import COPY_OR_STEP, OWN_FOLDER
+from sidecar.runtimes.staging import Staging
+from sidecar.storage.cache.revisions import replace_file
+from sidecar.storage.threads import Stop
+
+MODELS = f"{OWN_FOLDER}/models"
+LAUNCHER = "triton_mesh_launcher"
+IMPLEMENTATIONS = {
+    "sklearn": "mlserver_sklearn.SKLearnModel",
+    "xgboost": "mlserver_xgboost.XGBoostModel",
+    "lightgbm": "mlserver_lightgbm.LightGBMModel",
+    "mlflow": "mlserver_mlflow.MLflowRuntime",
+}
+_SETTINGS = "model-settings.json"
+_LOADED_MARK = ".triton-mesh-loaded"
+
+
+class MLServerStaging(Staging):
+    def run(self, stop: Stop) -> None:
+        self.blobs.lay_out(self.manifest, self.part.name, self.tree, stop)
+        (self.tree / self.part.name / _LOADED_MARK).unlink(missing_ok=True)
+
+
+class _Parameters(BaseModel):
+    version: str | None = None
+
+
+class _ServersShare(BaseModel):
+    """The settings that MLServer's main process acts on. The rest are the model's alone."""
+
+    max_batch_size: int = 0
+    max_batch_time: float = 0.0
+    parameters: _Parameters | None = None
+
+
+def install_launcher(root: Path, scratch: Path) -> None:
+    """Also removes the settings that an earlier run left in sight."""
+    (root / LAUNCHER).mkdir(exist_ok=True)
+    for file in Path(__file__).with_name("launcher").glob("*.py"):
+        replace_file(root / LAUNCHER / file.name, file.read_bytes(), scratch)
+    for folder in root.iterdir():
+        if COPY_OR_STEP.fullmatch(folder.name):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def loaded_mark(name: str) -> str:
+    """Returns the path of the file that says that every worker has loaded this copy."""
+    return f"{MODELS}/{name}/{_LOADED_MARK}"
+
+
+def settings_for(
+    root: Path, name: str, model: str, part: Part, workers: Sequence[int]
+) -> dict[str, Any]:
+    """Blocks, and returns the settings that launch a staged copy. It may raise `ValueError`."""
+    folder = root / MODELS / name
+    own = folder / _SETTINGS
+    share = _ServersShare.model_validate(json.loads(own.read_bytes()) if own.exists() else {})
+    order = {
+        "model": model,
+        "folder": f"{MODELS}/{name}",
+        "loaded_mark": loaded_mark(name),
+        "implementation": IMPLEMENTATIONS.get(part.backend, ""),
+        "has_code": part.backend not in IMPLEMENTATIONS or any(folder.rglob("*.py")),
+        "workers": workers,
+    }
+    parameters = (share.parameters or _Parameters()).model_dump() | {"extra": order}
+    return share.model_dump() | {"implementation": f"{LAUNCHER}.Model", "parameters": parameters}
+
+
+@contextmanager
+def in_sight(root: Path, scratch: Path, name: str, settings: Mapping[str, Any]) -> Iterator[None]:
+    (root / name).mkdir(exist_ok=True)
+    try:
+        replace_file(
+            root / name / _SETTINGS, json.dumps({**settings, "name": name}).encode(), scratch
+        )
+        yield
+    finally:
+        shutil.rmtree(root / name, ignore_errors=True)
