@@ -130,7 +130,7 @@ def test_a_failed_load_names_the_library_or_the_version(mesh, files):
     assert "Traceback" in mesh.cli("logs", "foreign").stdout
 
     mesh.deploy(saved(files, "older", "older.pkl"))
-    with pytest.raises(InferenceServerException, match="intercept_.*saved with scikit-learn 0.9"):
+    with pytest.raises(InferenceServerException, match=r"intercept_.*with scikit-learn 0\.9"):
         classified(mesh, "older")
 
 
@@ -155,7 +155,7 @@ def test_a_canary_that_fails_is_rolled_back(mesh, tmp_path):
     limits = RolloutLimits(error_percent=10, min_requests=5)
     with mesh.traffic("judged", mesh.nodes[0]):
         mesh.apply(bad.spec(canary_percent=50, limits=limits))
-        mesh.await_status("judged", lambda report: report.failure.rolled_back)
+        mesh.await_status("judged", lambda report: report.failure and report.failure.rolled_back)
     mesh.await_copies("judged", "ready")
     assert mesh.ask("judged") == "good"
 

@@ -6,13 +6,13 @@ statement inside one of its functions needs them.
 """
 
 import builtins
-import pkgutil
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.util import resolve_name
+from inspect import getmodulename
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Optional
@@ -66,7 +66,9 @@ class Modules:
         for root in roots:
             sys.path.remove(root)
         self._roots = list(dict.fromkeys(roots))
-        self._top_names = {module.name for module in pkgutil.iter_modules(self._roots)}
+        entries = (entry for root in self._roots for entry in Path(root).glob("*"))
+        beside = {entry.name if entry.is_dir() else getmodulename(entry) for entry in entries}
+        self._top_names = {name for name in beside if name and name not in sys.modules}
         self._top_names |= {name.partition(".")[0] for name in self._imported}
         self._in_table = False
 
