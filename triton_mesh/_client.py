@@ -92,7 +92,7 @@ class AsyncMesh:
     async def survey(
         self, repository: str | os.PathLike[str], *, storage_key: str = "", on_demand: bool = False
     ) -> results.Repository:
-        """List a Triton model repository for `apply`. Models in the mesh keep their settings."""
+        """List a model repository for `apply`. Models in the mesh keep their settings."""
         repository = os.fspath(repository)
         if "://" not in repository and not storage_key:
             repository = _absolute(repository)

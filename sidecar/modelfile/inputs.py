@@ -39,7 +39,7 @@ def files(path: str) -> list[str]:
         raise _unreadable(
             path,
             "this folder has no .yaml, .yml or .json file. "
-            "To register a Triton repository, use triton-mesh import.",
+            "To register a repository of models, use triton-mesh import.",
         )
     return found
 

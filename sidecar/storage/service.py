@@ -192,7 +192,7 @@ class Storage:
     async def list_models(
         self, repository: str, storage_key: str = ""
     ) -> list[repositories.Listed]:
-        """Returns a Triton repository's models, each with the helpers that its code names."""
+        """Returns a repository's models, each with the helpers that its code names."""
         async with self._reading(repository):
             source = await self._open(repository, storage_key)
             return await repositories.models_in(source.store.unhashed(), source.path, repository)

@@ -272,6 +272,8 @@ def test_credentials_are_refused_and_not_repeated(content: str) -> None:
     [
         ("model: {modelFormat: {name: onnx}, storageUri: s3://models/a}", ONNX),
         ("model: {modelFormat: {name: triton}, storageUri: s3://models/a}", A.recipe),
+        ("model: {modelFormat: {name: mlflow}, storageUri: /a}", Recipe("/a", format="mlflow")),
+        ("lightgbm: {storageUri: /a}", Recipe("/a", format="lightgbm")),
         (
             "model: {modelFormat: {name: vLLM}, storageUri: s3://m/a}",
             Recipe("s3://m/a", format="vllm"),

@@ -7,14 +7,22 @@ import posixpath
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from mesh.spec import WORKER_FORMATS, Recipe
 from sidecar.storage.errors import refusal
 from sidecar.storage.files import BLOCK_BYTES, START_BYTES, UNPACKED, File, Tree, is_version
+from sidecar.storage.impostors import stand_in
 from sidecar.storage.layouts import checkpoints, classical_files, config, loose, model_settings
 from sidecar.storage.layouts.classical_files import USUAL_NAMES, Kind, kind_of
-from sidecar.storage.layouts.folder import MLMODEL, STANDARD_NAMES, Folder, bare_file_place
+from sidecar.storage.layouts.folder import (
+    MLMODEL,
+    STANDARD_NAMES,
+    Folder,
+    bare_file_place,
+    not_for_triton,
+)
 from sidecar.storage.layouts.model_settings import OWN_CODE, Settings
 from sidecar.storage.layouts.schema import cause_of
 from sidecar.storage.sources.store import Store
@@ -23,7 +31,9 @@ from sidecar.storage.threads import in_parallel, reading
 MARKERS = (model_settings.FILE_NAME, MLMODEL)  # Each of these makes its folder a model.
 MOST_READ = 32  # Few files of a folder are read, as each may be a request to a bucket.
 
-_OTHER_WEIGHTS = (".safetensors", ".h5", ".keras", ".gguf", ".pth", ".pb", "pytorch_model.bin")
+_OTHER_WEIGHTS = re.compile(
+    r".*(\.(safetensors|h5|keras|gguf|pth|pb)|pytorch_model[^/]*\.bin)", re.S
+)
 _NEVER_MODELS = (".py", ".ipynb", ".md", ".csv", ".yaml", ".yml", ".png", ".npy", ".npz")
 _TRITONS_FLAVORS = re.compile(rb"(?m)^ +(onnx|tensorflow|keras):")
 
@@ -43,7 +53,14 @@ def is_another_model(name: str) -> bool:
     if name.endswith(".py"):
         return False
     is_standard = any(part in (*STANDARD_NAMES, config.FILE_NAME) for part in name.split("/"))
-    return is_standard or bool(bare_file_place(name)) or name.endswith(_OTHER_WEIGHTS)
+    return is_standard or bool(bare_file_place(name)) or bool(_OTHER_WEIGHTS.fullmatch(name))
+
+
+def is_likely(name: str) -> bool:
+    """Tells whether a file's name is one that these models are often saved under."""
+    if _is_hidden(name) or name.endswith(_NEVER_MODELS) or is_another_model(name):
+        return False
+    return _is_called_model(name) or name.lower().endswith(classical_files.SUFFIXES)
 
 
 async def arranged(main: Folder, recipe: Recipe, store: Store) -> Folder | None:
@@ -60,11 +77,22 @@ async def arranged(main: Folder, recipe: Recipe, store: Store) -> Folder | None:
 async def alone(main: Folder, wanted: str, store: Store) -> Folder | None:
     """Arranges a source that is one file. Returns None if nothing is known about that file."""
     [(name, file)] = main.tree.files.items()
-    if (kind := kind_of(name, await _start(file, store), wanted)) is None:
+    if is_another_model(name) or not (kind := kind_of(name, await start_in(store, file), wanted)):
         return None
     if not kind.format or wanted not in ("", kind.format):
         return replace(main, flaw=_mismatch(main.url, kind, wanted))
     return replace(main, tree=Tree({kind.place: file}), chosen_for=kind.format)
+
+
+async def as_step(folder: Folder, store: Store) -> Folder:
+    """Gives an ensemble's step a flaw if its `model.py` is for its settings, and not for Triton."""
+    files = folder.tree.files
+    marked = await reading(lambda _: _folders_with(files, model_settings.FILE_NAME))
+    if not marked or any(map(is_another_model, files)):
+        return folder
+    if await _is_written_for_triton(folder.tree, store):
+        return folder
+    return replace(folder, flaw=f"{folder.url} cannot be loaded. {not_for_triton(folder)}")
 
 
 def completed(main: Folder, recipe: Recipe) -> Folder:
@@ -83,33 +111,38 @@ def completed(main: Folder, recipe: Recipe) -> Folder:
 
 async def _arranged(main: Folder, wanted: str, store: Store) -> Folder | None:
     files = main.tree.files
-    settings, mlflows, configs = await reading(
-        lambda _: [_folders_with(files, name) for name in (*MARKERS, config.FILE_NAME)]
-    )
-    # KServe's objects say sklearn or xgboost for Triton's tree backend too, so a config decides.
-    if configs and not (wanted and "" in (*settings, *mlflows)):
+    settings, mlflows = await reading(lambda _: [_marked(files, name, wanted) for name in MARKERS])
+    # KServe's objects say sklearn or xgboost for Triton's own backends too.
+    is_asked = (wanted == OWN_CODE and settings) or (wanted == "mlflow" and mlflows)
+    if not is_asked and await _is_written_for_triton(main.tree, store):
         return None
-    if not (wanted and settings + mlflows) and await _has_tritons_code(main.tree, store):
-        return None
+    if settings[1:]:
+        raise _several(main.url, [top + model_settings.FILE_NAME for top in settings])
     if settings:
-        if len(settings) > 1:
-            raise _several(main.url, [top + model_settings.FILE_NAME for top in settings])
         return await _with_settings(_within(main, settings[0]), wanted, store)
-    if wanted == OWN_CODE:
-        raise _absent(main.url, wanted)
-    if mlflows and not wanted:
-        found = _mlflow(main)
-        return None if await _is_tritons_flavor(main.tree, found, store) else found
-    if wanted == "mlflow":
-        return _mlflow(main)
+    if wanted == "mlflow" or (mlflows and not wanted):
+        found = replace(_within(main, _mlflow_top(main)), chosen_for="mlflow")
+        return found if wanted or not await _is_tritons_flavor(main.tree, found, store) else None
     if not wanted and await reading(lambda _: any(map(is_another_model, files))):
         return None
-    if chosen := await _one_file(main, wanted, store):
-        top = chosen[0].removesuffix(posixpath.basename(chosen[0]))
-        return _placed(_within(main, top), chosen[0].removeprefix(top), chosen[1])
+    if wanted != OWN_CODE and (chosen := await _one_file(main, wanted, store)):
+        return _placed(_lifted(main, chosen[0]), posixpath.basename(chosen[0]), chosen[1])
     if wanted:
         raise _absent(main.url, wanted)
     return None
+
+
+def _marked(files: _Files, marker: str, wanted: str) -> list[str]:
+    """Returns the folders that have the marker, unless the source has a model outside them, as a
+    project has beside its `mlruns`."""
+    tops = tuple(_folders_with(files, marker))
+
+    def comes_first(name: str) -> bool:
+        is_usual = any(name in names for names in USUAL_NAMES.values()) and name != "model.json"
+        return is_usual or (not wanted and is_another_model(name))
+
+    outside = (name for name in files if not name.startswith(tops))
+    return list(tops) if tops and not any(map(comes_first, outside)) else []
 
 
 async def _with_settings(main: Folder, wanted: str, store: Store) -> Folder:
@@ -144,16 +177,13 @@ async def _as_settings_say(main: Folder, settings: Settings, wanted: str, store:
     if wanted == "mlflow" or (not wanted and _folders_with(there.tree.files, MLMODEL)):
         path = (top + _mlflow_top(there)).rstrip("/")
         return replace(main, settings=settings.at(path), chosen_for="mlflow")
-    if chosen := await _one_file(there, wanted, store):
+    said_by = f"the implementation in {model_settings.FILE_NAME} is for" if settings.format else ""
+    if chosen := await _one_file(there, wanted, store, said_by):
         placed = _placed(main, top + chosen[0], chosen[1])
         return replace(placed, settings=settings.at(chosen[1].place))
     if wanted:
         raise _absent(there.url, wanted)
     raise _Unusable(f"{main.url}/{model_settings.FILE_NAME} names no implementation. Add it.")
-
-
-def _mlflow(main: Folder) -> Folder:
-    return replace(_within(main, _mlflow_top(main)), chosen_for="mlflow")
 
 
 def _mlflow_top(main: Folder) -> str:
@@ -166,31 +196,35 @@ def _mlflow_top(main: Folder) -> str:
     return tops[0]
 
 
-async def _one_file(main: Folder, wanted: str, store: Store) -> tuple[str, Kind] | None:
+async def _one_file(
+    main: Folder, wanted: str, store: Store, said_by: str = ""
+) -> tuple[str, Kind] | None:
     """Chooses the model among loose files. One that is named `model` comes before the others."""
     files = main.tree.files
     seen: dict[str, Kind] = {}
     for names in await reading(lambda _: _candidates(files)):
-        starts = await in_parallel([files[name] for name in names], lambda f: _start(f, store))
+        starts = await in_parallel([files[name] for name in names], partial(start_in, store))
         for name, start in zip(names, starts, strict=True):
             is_unnamed = len(files) == 1 or posixpath.basename(name) == "model"
             if kind := kind_of(name, start, wanted if is_unnamed else ""):
                 seen[name] = kind
-            elif name.lower().endswith(classical_files.OWN_SUFFIXES):
+            elif name.lower().endswith(classical_files.OWN_SUFFIXES) or stand_in(name, start):
                 seen[name] = Kind("", "", classical_files.what_else(start).removeprefix("is "))
         fitting = [n for n, kind in seen.items() if kind.format and wanted in ("", kind.format)]
         if fitting:
-            name = _best(main.url, {name: seen[name] for name in _foremost(fitting)})
+            fitting = _foremost(list(filter(_is_called_model, fitting))) or fitting
+            name = _best(main.url, {name: seen[name] for name in fitting})
             return name, seen[name]
     if seen:
         name = max(seen, key=lambda name: bool(seen[name].format))
-        raise _Unusable(_mismatch(f"{main.url}/{name}", seen[name], wanted))
+        raise _Unusable(_mismatch(f"{main.url}/{name}", seen[name], wanted, said_by))
     return None
 
 
 def _candidates(files: _Files) -> list[list[str]]:
     """Returns the files whose suffix is a model's, and then those that may be one all the same."""
     names = [name for name in files if not _is_hidden(name) and not name.endswith(_NEVER_MODELS)]
+    names = [name for name in names if not is_another_model(name)]
     if versions := Tree(files).versions():  # An older version never stands in for the latest.
         latest = str(max(versions))
         names = [n for n in names if not is_version(top := n.partition("/")[0]) or top == latest]
@@ -199,17 +233,14 @@ def _candidates(files: _Files) -> list[list[str]]:
         is_own = name.lower().endswith(classical_files.OWN_SUFFIXES)
         return name.count("/"), not _is_called_model(name), not is_own, name
 
-    def is_likely(name: str) -> bool:
-        return _is_called_model(name) or name.lower().endswith(classical_files.SUFFIXES)
-
     names.sort(key=rank)
     return [[n for n in names if is_likely(n) is likely][:MOST_READ] for likely in (True, False)]
 
 
 def _best(url: str, found: dict[str, Kind]) -> str:
-    if len({posixpath.dirname(name) for name in found}) > 1:
-        raise _several(url, list(found))
-    names = [name for name in found if _is_called_model(name)] or list(found)
+    names = list(found)
+    if len(set(map(posixpath.dirname, names))) > 1:
+        raise _several(url, names)
     formats = sorted({found[name].format for name in names})
     if len(formats) > 1:
         raise _Unusable(
@@ -238,7 +269,10 @@ def _placed(main: Folder, name: str, kind: Kind) -> Folder:
     return replace(main, tree=tree, chosen_for=kind.format)
 
 
-async def _has_tritons_code(tree: Tree, store: Store) -> bool:
+async def _is_written_for_triton(tree: Tree, store: Store) -> bool:
+    others = (name for name in tree.files if name.startswith("configs/"))
+    if config.FILE_NAME in tree.files or any(name.endswith(".pbtxt") for name in others):
+        return True
     tops = ("", *(f"{version}/" for version in sorted(tree.versions())[-1:]))
     for file in filter(None, (tree.files.get(f"{top}model.py") for top in tops)):
         if file.size_bytes > BLOCK_BYTES or b"TritonPythonModel" in await store.read(file):
@@ -255,7 +289,7 @@ async def _is_tritons_flavor(tree: Tree, mlflow: Folder, store: Store) -> bool:
     return _TRITONS_FLAVORS.search(await store.read(file)) is not None
 
 
-async def _start(file: File, store: Store) -> bytes:
+async def start_in(store: Store, file: File) -> bytes:
     if file.tag == UNPACKED:
         return await reading(lambda _: start_of(Path(file.path)))
     return await store.start(file) if file.size_bytes else b""
@@ -272,6 +306,17 @@ def _within(main: Folder, top: str) -> Folder:
         return main
     files = {n.removeprefix(top): file for n, file in main.tree.files.items() if n.startswith(top)}
     return replace(main, url=f"{main.url}/{top[:-1]}", tree=Tree(files))
+
+
+def _lifted(main: Folder, name: str) -> Folder:
+    """Moves a file and its neighbours to the top, where a pickle's modules may lie as well."""
+    if not (top := name.removesuffix(posixpath.basename(name))):
+        return main
+    inner = _within(main, top).tree.files
+    left = {top.partition("/")[0], *map(str, main.tree.versions())}
+    left |= {each.partition("/")[0] for each in inner}
+    outer = {n: file for n, file in main.tree.files.items() if n.partition("/")[0] not in left}
+    return replace(main, tree=Tree({**outer, **inner}))
 
 
 def _folders_with(names: Iterable[str], file_name: str) -> list[str]:
@@ -295,12 +340,15 @@ def _is_hidden(name: str) -> bool:
 
 
 def _is_called_model(name: str) -> bool:
-    return posixpath.basename(name).lower().partition(".")[0] == "model"
+    name = posixpath.basename(name).lower()
+    return "model" in (classical_files.stem_of(name), posixpath.splitext(name)[0])
 
 
-def _mismatch(where: str, kind: Kind, wanted: str) -> str:
+def _mismatch(where: str, kind: Kind, wanted: str, said_by: str = "") -> str:
     if not kind.format:
         return f"{where} is {kind.words}"
+    if said_by:
+        return f"{said_by} {wanted}, but {where} is {kind.words}. Correct the implementation."
     return f"format is {wanted}, but {where} is {kind.words}. Set format to {kind.format}."
 
 
@@ -315,7 +363,7 @@ def _absent(url: str, wanted: str) -> _Unusable:
 def _several(url: str, names: list[str]) -> _Unusable:
     return _Unusable(
         f"{url} holds several models or versions ({_listed(names)}). Name one, such as "
-        f"{posixpath.join(url, max(map(posixpath.dirname, names)))}, or import a repository."
+        f"{posixpath.join(url, max(map(posixpath.dirname, names)))}, or import the repository."
     )
 
 

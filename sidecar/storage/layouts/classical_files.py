@@ -14,7 +14,7 @@ from sidecar.storage.files import START_BYTES
 
 
 class Kind(NamedTuple):
-    format: str  # It is empty for a file that is known to be no model.
+    format: str  # It is empty for a file that is known not to load.
     place: str  # The name that the file is served under. XGBoost chooses its parser by it.
     words: str  # They follow "<file> is".
 
@@ -26,6 +26,13 @@ _TEXT = Kind("lightgbm", "model.bst", "a LightGBM model")
 _DATA = Kind("", "", "a pickled dict, list or array, and no estimator. Save the estimator alone.")
 _DUMP = Kind("", "", "a description of a model, which cannot be loaded. Use save_model.")
 _TORCH = Kind("", "", "PyTorch's weights without code. Export the model to TorchScript or ONNX.")
+_CRLF = Kind(
+    "",
+    "",
+    "a LightGBM model with Windows line endings, which make LightGBM crash. Convert them with "
+    "dos2unix, and mark the file as binary in .gitattributes.",
+)
+_MARKED = Kind("", "", "a model with a byte order mark, which cannot be loaded. Remove the mark.")
 
 _BY_FORMAT = {kind.format: kind for kind in (_PICKLE, _BINARY, _TEXT)}
 FORMATS = tuple(_BY_FORMAT)
@@ -40,7 +47,6 @@ _PICKLES = tuple(
     for suffix in (".joblib", ".pkl", ".pickle")
     for packing in ("", ".z", ".gz", ".bz2", ".xz", ".lzma", ".lz4")
 )
-_BY_SUFFIX = {_PICKLES: _PICKLE, (".ubj",): _UBJSON, (".bst",): _BINARY}
 OWN_SUFFIXES = (*_PICKLES, ".ubj", ".bst")
 SUFFIXES = (*OWN_SUFFIXES, ".json", ".txt")  # Most files with the last two are no models.
 
@@ -51,10 +57,12 @@ _BY_START = {
     _PROTOCOL + rb"[c\x8c]|ccopy_reg\n": _PICKLE,
     rb'\{\s*"learner"\s*:\s*\{\s*"generic_param"|\[\s*\{\s*"nodeid"|booster\[0\]:': _DUMP,
     rb'\{\s*"name"\s*:\s*"tree"\s*,\s*"version"': _DUMP,
-    rb'\{\s*(?:"version"\s*:\s*\[[\d\s,]*\]\s*,\s*)?"learner"\s*:\s*\{\s*"attributes"': _JSON,
+    rb'\{\s*(?:"version"\s*:\s*\[[\d\s,]*\]\s*,\s*)?"learner"\s*:\s*\{': _JSON,
     rb"\{(?:L\0{7}|[iU])\x07learner": _UBJSON,
     rb"binf": _BINARY,
-    rb"tree\r?\nversion=": _TEXT,
+    rb"tree\n(?:version|num_class)=": _TEXT,
+    rb"tree\r\n(?:version|num_class)=": _CRLF,
+    rb'\xef\xbb\xbf(?:tree\s+version=|\{\s*"learner")': _MARKED,
 }
 _ARCHIVE = re.compile(rb"PK\x03\x04|.{257}ustar", re.S)
 _LZ4 = b"\x04\x22\x4d\x18"
@@ -69,8 +77,17 @@ def kind_of(name: str, start: bytes, assumed: str = "") -> Kind | None:
         return inner
     if what_else(start):
         return None
-    named = (kind for suffixes, kind in _BY_SUFFIX.items() if name.lower().endswith(suffixes))
-    return next(named, _BY_FORMAT.get(assumed))
+    if name.lower().endswith(_PICKLES):
+        return _PICKLE
+    if name.lower().endswith(".ubj"):
+        return _UBJSON
+    # XGBoost's oldest format has no mark.
+    return _BY_FORMAT.get(assumed, _BINARY if name.lower().endswith(".bst") else None)
+
+
+def stem_of(name: str) -> str:
+    """Returns a file's name without its suffixes, as in "iris" for iris.joblib.gz."""
+    return next((name[: -len(end)] for end in SUFFIXES if name.lower().endswith(end)), name)
 
 
 def what_else(start: bytes) -> str:

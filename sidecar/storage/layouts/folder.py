@@ -156,7 +156,7 @@ def check_chat_template(main: Folder, name: str) -> None:
         raise refusal(f"the chat_template {name} is not in {main.url}. Add it.")
 
 
-def _not_for_triton(folder: Folder) -> str:
+def not_for_triton(folder: Folder) -> str:
     """Says what to do if a folder without a config holds a model that Triton cannot load."""
     if folder.config is not None:
         return ""
@@ -167,7 +167,7 @@ def _not_for_triton(folder: Folder) -> str:
             f"With {name} it is no model for Triton, and a {folder.role} must be one. Serve it as "
             "a model of its own, or add a model.py and a config.pbtxt that load it."
         )
-    hint = f"If {name} is the model, set format." if name else ""
+    hint = f"If {name} is the model, set format to its library, such as sklearn." if name else ""
     return f"{foreign_format(folder.tree.files)} {hint}".strip()
 
 
@@ -197,7 +197,7 @@ def _versions(folder: Folder, settings: model_config_pb2.ModelConfig, backend: s
             f"It looks like a repository: import it, or name one model, such as "
             f"{folder.url}/{posixpath.dirname(inner[0])}."
             if inner and folder.config is None
-            else _not_for_triton(folder)
+            else not_for_triton(folder)
             or "Triton expects the model's files in a numbered folder, as in 1/model.onnx."
         )
         raise refusal(f"{folder.url} has no version folder. {way_out}")
@@ -222,6 +222,6 @@ def _backend_by_files(folder: Folder, file_name: str, versions: list[int]) -> st
         raise refusal(
             f"{folder.url} has no {config.FILE_NAME}, and version {versions[-1]} has none of "
             f"{', '.join(_BACKEND_BY_FILE)}. "
-            + (_not_for_triton(folder) or "Add a config that names the backend.")
+            + (not_for_triton(folder) or "Add a config that names the backend.")
         )
     return ""

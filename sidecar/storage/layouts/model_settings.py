@@ -37,7 +37,6 @@ class _Fields(BaseModel):
 
 class Settings(NamedTuple):
     document: dict[str, Any]
-    name: str = ""
     format: str = ""  # It is empty if the file names no implementation.
     uri: str = ""  # The model's path from the folder. It is empty for the folder itself.
     batch: int = 1
@@ -53,22 +52,17 @@ class Settings(NamedTuple):
 
 def parsed(content: bytes, names: Collection[str]) -> Settings:
     """`names` lists the files of the folder that the settings are in."""
-    try:
-        document = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is not JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise ValueError("it is not a JSON object")
+    document = _document(content)
     said = _Fields.model_validate(document)
     parameters = said.parameters or _Parameters()
     for field in ("environment_tarball", "environment_path"):
         if getattr(parameters, field):
             raise ValueError(
                 f"parameters.{field} cannot be used, as a node's models share one Python "
-                "environment, and get their packages from its image"
+                "environment. Put the packages in the node's image"
             )
     name = _format_of(said.implementation, names)
-    settings = Settings(document, said.name, name, batch=max(said.max_batch_size, 1))
+    settings = Settings(document, name, batch=max(said.max_batch_size, 1))
     if not parameters.uri:
         return settings
     path = _path_of(parameters.uri, names)
@@ -76,9 +70,23 @@ def parsed(content: bytes, names: Collection[str]) -> Settings:
     return settings._replace(uri=path) if is_as_written else settings.at(path)
 
 
+def name_in(content: bytes) -> str:
+    return _Fields.model_validate(_document(content)).name
+
+
 def holds(names: Collection[str], path: str) -> bool:
     """Tells whether there is a file or a folder at a path."""
     return path in names or any(name.startswith(f"{path}/") for name in names)
+
+
+def _document(content: bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise ValueError("it is not a JSON object")
+    return document
 
 
 def _format_of(implementation: str, names: Collection[str]) -> str:

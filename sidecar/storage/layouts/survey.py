@@ -158,6 +158,8 @@ async def opened(
     folder = Folder(name, role, url, tree, "")
     if recipe:
         folder = await formats.arranged(folder, recipe, store)
+    elif role is Role.STEP:
+        folder = await classical.as_step(folder, store)
     folder, tree = await _with_digest(folder), folder.tree
     if folder.in_workers:
         return folder
@@ -229,7 +231,7 @@ async def _main(store: Store, path: str, recipe: Recipe, config_name: str) -> Fo
 
 
 async def _lone_file(store: Store, path: str, file: File, wanted: str) -> Folder | File:
-    is_no_archive = impostors.is_weights(path) or path.endswith((".json", ".xml"))
+    is_no_archive = impostors.is_weights(path) or path.endswith((".json", ".xml", "/MLmodel"))
     if is_no_archive or path.lower().endswith(classical_files.SUFFIXES):
         folder = Folder("", Role.MAIN, store.url(path), Tree({posixpath.basename(path): file}), "")
         wanted = "" if wanted == formats.ANY_OF_TRITONS else wanted

@@ -12,7 +12,7 @@ from mesh.state import Role
 from sidecar.storage.cache import Intake
 from sidecar.storage.errors import SourceError
 from sidecar.storage.files import UNPACKED, File, Tree, digest_of, has_clutter, is_version
-from sidecar.storage.layouts import checkpoints, classical, config
+from sidecar.storage.layouts import checkpoints, classical, config, formats
 from sidecar.storage.layouts.archives import Unpacker
 from sidecar.storage.layouts.classical_files import kind_of
 from sidecar.storage.layouts.folder import Folder, bare_file_place
@@ -37,11 +37,10 @@ class Unpacking:
         """Downloads and unpacks the archive, and returns the model's own folder. With an `intake`,
         the download outlasts a try that fails."""
 
-        def unpack(stop: Stop) -> Path:
+        def unpack(stop: Stop) -> None:
             unpacker = Unpacker(self._url(self.root), self.root, limit_bytes, hollow, stop)
             unpacker.unpack(packed, self.recipe.format)
             self._has_links = bool(unpacker.links)
-            return _main_folder(self.root, self._url(self.root), model, self.recipe.format)
 
         async with temporary_folder(self.root.parent) as spare:
             packed, size_bytes = spare / "archive", self.archive.size_bytes
@@ -50,7 +49,15 @@ class Unpacking:
                 await intake.expect(url, {origin: size_bytes}, size_bytes, is_archive=True)
                 packed = intake.place(origin)
             await self.store.download([(self.archive, packed)])
-            return await writing(unpack)
+            await writing(unpack)
+        find = partial(_main_folder, self.root, self._url(self.root), model)
+        main = await reading(lambda _: find(self.recipe.format))
+        if await reading(lambda _: _may_be_classical(main, self.recipe.format)):
+            tree = await reading(partial(self._walk, main)) or Tree({})
+            folder = Folder("", Role.MAIN, self._url(main), tree, "")
+            if not await classical.arranged(folder, self.recipe, self.store):
+                return await reading(lambda _: find(formats.ANY_OF_TRITONS))
+        return main
 
     async def folders(self, main: Path, beside: tuple[Folder, ...]) -> tuple[Folder, ...]:
         """Returns the archive's folders, together with those that lie `beside` the archive."""
@@ -101,14 +108,16 @@ def _main_folder(root: Path, url: str, model: str, wanted: str) -> Path:
         versions = [p for name, p in folders.items() if is_version(name)]
         if not folders or any(not (p / config.FILE_NAME).is_file() for p in versions):
             break
-        if _holds_loose_model(root) or _holds_classical_model(root, wanted):
+        if _holds_loose_model(root) or _may_be_classical(root, wanted):
             break
         stem = re.sub(r"(?i)(\.tar)?\.\w+$", "", posixpath.basename(url))
         choices = list(folders) if len(folders) == 1 else [stem, model]
         marked = [
             n for n, p in folders.items() if any((p / m).is_file() for m in classical.MARKERS)
         ]
-        choices += marked if len(marked) == 1 else []
+        choices += (
+            marked if len(marked) == 1 and marked != ["metadata"] else []
+        )  # That is MLflow's.
         if not (chosen := next((name for name in choices if name in folders), "")):
             raise SourceError(
                 f"{url} holds several folders ({', '.join(sorted(folders)[:5])}). "
@@ -118,20 +127,20 @@ def _main_folder(root: Path, url: str, model: str, wanted: str) -> Path:
     return root
 
 
-def _holds_classical_model(folder: Path, wanted: str) -> bool:
-    """Without a format, a pickle that lies above a model for Triton is not the model."""
-    if not classical.is_open_to(wanted):
+def _may_be_classical(folder: Path, wanted: str) -> bool:
+    """Tells whether a folder has more than wrapping: such a model's file, or a module for one."""
+    files = [p for p in folder.iterdir() if p.is_file() and not p.name.startswith(".")]
+
+    def counts(path: Path) -> bool:
+        kind = kind_of(path.name, classical.start_of(path))
+        return path.name in classical.MARKERS or path.suffix == ".py" or bool(kind and kind.format)
+
+    if not (classical.is_open_to(wanted) and any(map(counts, files))):
         return False
-    files = sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
+    inner = (path.name for path in folder.glob("*/**/*"))
     is_marked = any(path.name in classical.MARKERS for path in files)
-    kinds = (kind_of(path.name, classical.start_of(path)) for path in files)
-    if not (is_marked or any(kind and kind.format for kind in kinds)):
-        return False
-    inner = [str(path.relative_to(folder)) for path in folder.glob("*/**/*")]
-    if any(name.endswith(f"/{config.FILE_NAME}") for name in inner):
-        return False
-    others = (name.endswith("/model.py") or classical.is_another_model(name) for name in inner)
-    return is_marked or bool(wanted) or not any(others)
+    tritons = {config.FILE_NAME} if is_marked else {config.FILE_NAME, "model.py"}
+    return tritons.isdisjoint(inner)
 
 
 def _holds_loose_model(folder: Path) -> bool:

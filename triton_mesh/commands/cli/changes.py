@@ -86,7 +86,7 @@ def import_(
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
-    """Register every model of a Triton model repository.
+    """Register every model of a repository: Triton's folders, pickles, boosters and so on.
 
     \b
     triton-mesh import s3://models/repository --on-demand --dry-run
