@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from mesh import backends
 from mesh.footprint import Sizing
 from mesh.state import Fault, Part, Problem
 from sidecar.runtimes import names
@@ -24,6 +25,8 @@ class Loader:
         name, part, root = _name_of(hold), hold.revision.parts[0], self._repository.root
         facts, pids = self._workers.facts, self._workers.pids
         assert facts
+        if not backends.of(part).in_workers:  # A planner of 0.1.0 knows no formats.
+            raise ServerError("this node runs MLServer, and the model needs Triton")
         try:
             settings = await asyncio.to_thread(
                 folder.settings_for, root, name, hold.model, part, pids

@@ -33,6 +33,8 @@ def test_words_choose_a_question_and_decide_nothing(text):
         (Suspicion.QUEUE_FULL, Evidence(queue_limit=4, requests_ahead=3), Verdict.UNCONFIRMED),
         (Suspicion.QUEUE_FULL, Evidence(requests_ahead=99), Verdict.UNCONFIRMED),
         (Suspicion.PROCESS_DIED, Evidence(process_died=True), Verdict.BROKEN),
+        (Suspicion.WORKER_DIED, Evidence(live=False), Verdict.LOST),
+        (Suspicion.WORKER_DIED, Evidence(), Verdict.UNCONFIRMED),
     ],
 )
 def test_tritons_answer_decides(suspicion, evidence, expected):

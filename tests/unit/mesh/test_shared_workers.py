@@ -1,0 +1,61 @@
+"""Nodes whose server loads every model into each of its processes, beside nodes with Triton."""
+
+import pytest
+
+from mesh.plan.explain import explain
+from tests.unit.mesh.stage import POLICY, GiB, MiB, Stage, files
+
+TREES = files(backend="sklearn", needs_format="sklearn", size_bytes=2 * MiB)
+
+
+def join_with_workers(mesh, node, processes, formats=("model-settings", "sklearn")):
+    mesh.join(node, GiB, formats=formats, processes=processes, server="MLServer")
+
+
+@pytest.mark.parametrize("formats", [(), ("ensemble", "python")])
+def test_such_a_model_is_never_tried_on_triton(formats):
+    mesh = Stage()
+    mesh.join("triton", formats=formats)
+    mesh.apply("m", parts=TREES, memory_bytes=0)
+    assert "needs the sklearn backend, which no node has" in mesh.state("m")
+    join_with_workers(mesh, "other", 2)
+    assert mesh.loads == [("m", "other")]
+
+
+@pytest.mark.parametrize("backend", ["", "home_made"])
+def test_a_model_that_names_no_format_is_tried_only_on_triton(backend):
+    mesh = Stage()
+    join_with_workers(mesh, "other", 2)
+    mesh.apply("m", parts=files(backend=backend))
+    assert mesh.state("m").startswith("blocked")
+    mesh.join("triton")
+    assert mesh.loads == [("m", "triton")]
+
+
+def test_a_node_without_the_library_is_left_out():
+    mesh = Stage()
+    join_with_workers(mesh, "other", 2, formats=("model-settings", "xgboost"))
+    mesh.apply("m", parts=TREES)
+    assert explain(mesh.fleet, "m", mesh.now, POLICY).nodes == (
+        ("other", "lacks the sklearn backend"),
+    )
+
+
+def test_a_copy_is_counted_once_for_each_process_of_its_node():
+    mesh = Stage()
+    join_with_workers(mesh, "five", 5)
+    mesh.apply("m", parts=TREES, memory_bytes=220 * MiB)
+    assert mesh.state("m") == (
+        "blocked: revision r1 needs 5 instances × 220 MiB = 1.1 GiB of memory, and the largest "
+        "node has 1.0 GiB. Add a larger node, or lower memory or MLServer's parallel workers."
+    )
+    join_with_workers(mesh, "two", 2)
+    assert mesh.loads == [("m", "two")]
+    assert [copy.reserved.host_bytes for copy in mesh.fleet.copies("m")] == [440 * MiB]
+
+
+def test_a_small_model_is_not_guessed_at_the_size_of_a_process():
+    mesh = Stage()
+    join_with_workers(mesh, "two", 2)
+    mesh.apply("m", parts=TREES, memory_bytes=0)
+    assert [copy.reserved.host_bytes for copy in mesh.fleet.copies("m")] == [8 * MiB]
