@@ -116,6 +116,19 @@ def pinned_since(fleet: Fleet, status: Status) -> float:
     return max((order.ready_at for order in ready), default=0.0)
 
 
+def commit_to_keep(fleet: Fleet, model: str, digest: str) -> str:
+    """Returns the pin at which the target with this digest is looked for again, or "".
+
+    A revision that has taken over, or that a rollback has named, keeps its commit, digest or
+    version through any failure. One that has yet to work follows a tag that has moved to a fix.
+    """
+    spec, status = fleet.specs.get(model), fleet.statuses.get(model)
+    if not (spec and status and status.target and status.target.digest == digest):
+        return ""
+    is_chosen = status.proven or spec.rollback_to == status.target.id
+    return status.target.parts[0].commit if is_chosen else ""
+
+
 def kept_on(revision: Revision, node: str) -> Revision:
     nodes = (*(other for other in revision.kept_on if other != node), node)
     return replace(revision, kept_on=nodes[-_NODES_REMEMBERED:])

@@ -8,9 +8,19 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 BUCKET_SCHEMES = ("s3", "gs", "az")
 WEB_SCHEMES = ("https", "http")
+PINNED_SCHEMES = ("hf", "oci", "models")  # A branch, a tag or an alias there can move.
+DOCKER_HUB = "docker.io"
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.DOTALL)
 _AZURE = re.compile(r"(?i)https?://(\w+)(\.[\w.]+)?\.blob\.core\.windows\.net/+[^/?#][^?#]*")
+_HOST = r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:\d{1,5})?"
+_OCI_NAME = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_OCI = re.compile(
+    rf"/({_OCI_NAME}(?:/{_OCI_NAME})*)(?::(\w[\w.-]{{0,127}}))?(?:@(sha256:[0-9a-f]{{64}}))?/?",
+    re.ASCII,
+)
+_MODELS = re.compile(r"/([^/]+?)(?:(@[^/@]+)|/([^/]+))(/.*)?")
+_LOGGED_MODEL = re.compile(r"/(m-[0-9a-f]{32})/?")
 _SIGNED = re.compile(r"sig($|n)|token|key|secret|credential|passw|pwd|auth|jwt", re.IGNORECASE)
 _CREDENTIALS = (
     "the source carries credentials, which would be stored in etcd. "
@@ -21,10 +31,17 @@ _CREDENTIALS = (
 @dataclass(frozen=True, slots=True)
 class Location:
     scheme: str  # It is "file" for a local path, and empty if the storage key decides.
-    host: str  # A host, a bucket, a claim or a repository.
+    host: str  # A host, a bucket, a claim, a repository or a registered model.
     path: str  # A local path is absolute. Any other has no slash at either end.
-    query: str = ""  # A web address's query, or a repository's revision.
+    query: str = ""  # A web address's query, or the revision, tag or version that is asked for.
     written: str = ""  # A web address's path as it is sent, less its first slash.
+
+    @property
+    def unpinned(self) -> str:
+        """The URL that `--allow-source` goes by, which has no revision, tag or version."""
+        if self.scheme == "models":
+            return f"models:/{self.host}"
+        return f"{self.scheme}://{self.host}/{self.path}".rstrip("/")
 
 
 def located(source: str, storage_key: str) -> Location:
@@ -33,6 +50,8 @@ def located(source: str, storage_key: str) -> Location:
         raise ValueError("storage_key must be the name of a file in the --storage-config folder.")
     if re.search(r"[\x00-\x1f\x7f]", source):
         raise ValueError("the source holds a line break or another control character.")
+    if is_in_mlflow(source):
+        return _in_mlflow(source.partition(":")[2])
     if url := _URL.fullmatch(source):
         return _url(url[1].lower(), url[2], url[3])
     if storage_key:
@@ -50,7 +69,13 @@ def prefix_of(text: str) -> str:
     """Normalises one prefix of `--allow-source`. Raises `ValueError` unless it is a path or URL."""
     if re.fullmatch(r"hf://[\w.-]+/?", text):  # A whole organisation.
         return text
+    if re.fullmatch(r"models:/([^/@]+/?)?", text):  # Every model, or one.
+        return text
+    if whole := re.fullmatch(rf"oci://({_HOST})((/{_OCI_NAME})*)/?", text):
+        return f"oci://{registry_named(whole[1])}{whole[4]}"
     where = located(text, "")
+    if where.scheme in ("oci", "models"):
+        raise ValueError(f"a prefix has no tag, alias or version. Write {where.unpinned}.")
     return where.path if where.scheme == "file" else f"{where.scheme}://{where.host}/{where.path}"
 
 
@@ -74,6 +99,23 @@ def azure_account(source: str) -> str:
     return found[1].lower() if (found := _AZURE.fullmatch(source)) else ""
 
 
+def is_in_mlflow(source: str) -> bool:
+    return source.lower().startswith("models:/")
+
+
+def registry_named(host: str) -> str:
+    """Returns one name for the ways in which a registry is written."""
+    host = host.lower()
+    return DOCKER_HUB if host in ("index.docker.io", "registry-1.docker.io") else host
+
+
+def pin_named(source: str, commit: str) -> str:
+    """Says what a revision is pinned to, in the words of its store, as in "version 3"."""
+    if is_in_mlflow(source):
+        return f"version {commit}"
+    return f"digest {commit}" if source.lower().startswith("oci:") else f"commit {commit}"
+
+
 def child_source(source: str, name: str) -> str:
     if source.lower().startswith("file://"):
         name = quote(name)
@@ -86,10 +128,10 @@ def escaped(address: str) -> str:
 
 
 def _url(scheme: str, host: str, rest: str) -> Location:
-    if scheme not in ("file", "pvc", "hf", *BUCKET_SCHEMES, *WEB_SCHEMES):
+    if scheme not in ("file", "pvc", "hf", "oci", *BUCKET_SCHEMES, *WEB_SCHEMES):
         raise ValueError(
             f"the source's scheme {scheme}:// is not known. "
-            "Use a path, file://, s3://, gs://, az://, https://, hf:// or pvc://."
+            "Use a path, file://, s3://, gs://, az://, https://, hf://, oci://, models:/ or pvc://."
         )
     # A password may hold a slash, and then only the colon is left in the host.
     if "@" in host or (re.fullmatch(r"[^\[]*:.*\D.*", host) and "@" in rest):
@@ -105,6 +147,8 @@ def _url(scheme: str, host: str, rest: str) -> Location:
                 "the source names no repository. Write hf://ORG/NAME[@REVISION][/FOLDER]."
             )
         return Location(scheme, _key(repo[1]), _key(repo[3] or ""), unquote(repo[2] or ""))
+    if scheme == "oci":
+        return _in_oci(host, rest)
     if scheme == "pvc":
         if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", host):
             raise ValueError("the source names no claim. Write pvc://claim/path.")
@@ -113,10 +157,39 @@ def _url(scheme: str, host: str, rest: str) -> Location:
         if not re.fullmatch(r"[\w$][\w.-]*", host):
             raise ValueError(f"the source names no bucket. Write {scheme}://bucket/path.")
         return Location(scheme, host, _key(rest))
-    if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:\d{1,5})?", host):
+    if not re.fullmatch(_HOST, host):
         raise ValueError(f"the source names no host. Write {scheme}://host/path.")
     parts = urlsplit(f"//{host}{rest}")
     return Location(scheme, host.lower(), _key(unquote(parts.path)), parts.query, parts.path[1:])
+
+
+def _in_oci(host: str, rest: str) -> Location:
+    """Docker would take `team/name` from Docker Hub, where anyone may own that name."""
+    if not (re.fullmatch(_HOST, host) and (host == "localhost" or re.search("[.:]", host))):
+        raise ValueError(
+            "the source names no registry. Start with one that has a dot or a port, as in "
+            "oci://docker.io/NAME or oci://registry:5000/NAME."
+        )
+    if not (found := _OCI.fullmatch(rest)):
+        raise ValueError(
+            "the source names no artifact or image. Write oci://REGISTRY/NAME, in lower case, "
+            "and then :TAG or @sha256:DIGEST."
+        )
+    registry, (name, tag, digest) = registry_named(host), found.groups()
+    name = f"library/{name}" if registry == DOCKER_HUB and "/" not in name else name
+    return Location("oci", f"{registry}/{name}", "", digest or tag or "latest")
+
+
+def _in_mlflow(rest: str) -> Location:
+    _refuse_signed(rest)
+    if logged := _LOGGED_MODEL.fullmatch(rest):
+        return Location("models", logged[1], "")
+    if not (found := _MODELS.fullmatch(rest)) or found[1] in (".", ".."):
+        raise ValueError(
+            "the source names no version of a model. Write models:/NAME@ALIAS or "
+            "models:/NAME/VERSION, with one slash, and name the server in a storage key."
+        )
+    return Location("models", found[1], _key(found[4] or ""), found[2] or found[3])
 
 
 def _refuse_signed(path: str) -> None:

@@ -147,7 +147,7 @@ class Part:
     settled: bool = False  # Its measurement is trusted, and replaces a larger estimate.
     sees: tuple[str, ...] = ()  # Paths beside its folder at the source that it may read.
     context: str = ""  # A digest of the paths in `sees`.
-    commit: str = ""  # The commit to fetch its files at, if the source has commits.
+    commit: str = ""  # The commit, digest or version to fetch its files at, if it has one.
     takes_text: bool = False  # It has the input `text_input`, as language models do.
     adapters: tuple[str, ...] = ()  # The names of its LoRA adapters.
     needs_format: str = ""  # What a node must serve. Empty if unknown, or it brings its backend.

@@ -79,6 +79,7 @@ class RevisionStatus:
     p50_s: float
     p95_s: float
     p99_s: float
+    commit: str = ""  # The commit, digest or version that its source is pinned to.
 
     @property
     def error_percent(self) -> float:

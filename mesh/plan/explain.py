@@ -10,6 +10,7 @@ from mesh.fleet import Fleet
 from mesh.footprint import Basis, Sizing
 from mesh.plan import eviction, wording
 from mesh.plan.draft import Draft, Policy
+from mesh.sources import pin_named
 from mesh.state import NO_MEMORY, Assignment, Intent, Node, Part, Revision, Role
 
 _COPIES_SEARCHED = 400  # For what could be evicted. This shares an event loop with inference.
@@ -52,7 +53,7 @@ def _notes(draft: Draft, revision: Revision) -> Iterator[str]:
     if not nodes:
         return
     if commit := revision.parts[0].commit:
-        yield f"its files are those of commit {commit}"
+        yield f"its files are those of {pin_named(revision.recipe.source, commit)}"
     node = max(nodes, key=lambda node: (node.id in holders, sum(node.capacity.gpu_bytes)))
     sizing = draft.sizing(revision, node, node.capacity)
     gpu = next((index for index, size in enumerate(sizing.memory().gpu_bytes) if size), None)

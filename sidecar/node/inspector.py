@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from mesh.files import commit_to_keep
 from mesh.fleet import Fleet
 from mesh.state import Fault, Finding, Inspection, Problem, revision_id
 from sidecar.base.log import log
@@ -31,7 +32,8 @@ class Inspector:
         recipe, status = asked.recipe, self._fleet.statuses.get(model)
         # Any node may have to fetch the revision, so it is read as the oldest one would read it.
         as_before = not all(node.skips_history for node in self._fleet.nodes.values())
-        inspect = partial(self._storage.inspect, model, recipe, asked.known_digest)
+        commit = commit_to_keep(self._fleet, model, asked.known_digest)
+        inspect = partial(self._storage.inspect, model, recipe, asked.known_digest, commit=commit)
         if not archives.is_expected_at(recipe.source):
             return await inspect(None, as_before)
         with explained(recipe.source):

@@ -25,6 +25,21 @@ class File:
 
 
 @dataclass(frozen=True, slots=True)
+class Layer:
+    blob: File
+    path: str  # The file or folder that it holds, if its manifest says so.
+    is_tar: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Layered(File):
+    """An archive that is made of a registry's layers, the lowest first."""
+
+    layers: tuple[Layer, ...] = ()
+    top: str = ""  # An image has the model in this folder.
+
+
+@dataclass(frozen=True, slots=True)
 class Tree:
     """The listing of a folder, by paths relative to it."""
 
@@ -38,9 +53,15 @@ class Tree:
         tops |= {name.partition("/")[0] for name in self.folders}
         return {int(top) for top in tops if is_version(top)}
 
+    def below(self, path: str) -> "Tree | None":
+        """Returns the files in one of its folders, if there are any."""
+        prefix = f"{path}/" if path else ""
+        files = {n.removeprefix(prefix): f for n, f in self.files.items() if n.startswith(prefix)}
+        return Tree(files) if files else None
+
     def real_name(self, name: str) -> str:
         """Returns the name with every link in it resolved."""
-        for link in _with_parents(name) if self.links else ():
+        for link in with_parents(name) if self.links else ():
             if link in self.links:
                 return self.real_name(self.links[link] + name.removeprefix(link))
         return name
@@ -92,10 +113,10 @@ def leaves_folder(name: str) -> bool:
 
 
 def behind_link(name: str, links: Container[str]) -> bool:
-    return bool(links) and any(path in links for path in _with_parents(name))
+    return bool(links) and any(path in links for path in with_parents(name))
 
 
-def _with_parents(name: str) -> Iterator[str]:
+def with_parents(name: str) -> Iterator[str]:
     while name:
         yield name
         name = name.rpartition("/")[0]

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from mesh import engine_arguments
-from mesh.sources import Location, azure_account, is_allowed, located
+from mesh.sources import PINNED_SCHEMES, Location, azure_account, is_allowed, is_in_mlflow, located
 from mesh.spec import WORKER_FORMATS, Recipe
 from mesh.state import Part, Revision
 from sidecar.storage import deadline
@@ -104,7 +104,8 @@ class Storage:
                 beside.update(part.name for part in revision.parts[1:])
                 beside.update(name for part in revision.parts for name in part.sees)
                 beside.discard(revision.parts[0].name)
-            urls = [url, *(posixpath.join(posixpath.dirname(url), name) for name in beside)]
+            above = url if is_in_mlflow(url) else posixpath.dirname(url)
+            urls = [url, *(posixpath.join(above, name) for name in beside)]
             urls += [await self._url(recipe.schema, recipe.storage_key)] if recipe.schema else []
             for each in urls:
                 if each.startswith("/"):
@@ -142,15 +143,16 @@ class Storage:
         known_digest: str = "",
         intake: Intake | None = None,
         as_before: bool = False,
+        commit: str = "",
     ) -> Inspected:
-        """Describes a source. The result has no parts if its digest is `known_digest`.
+        """Describes a source, at `commit` if given. It has no parts if its digest is the known one.
 
         It downloads only configs, archives, and the code of models that have neighbours. With an
         `intake` that is for a load, an archive's files stay in the cache.
         """
         self._permit_engine(recipe)
         async with self._reading(recipe.source):
-            source, found = await self._look(recipe, known_digest, as_before=as_before)
+            source, found = await self._look(recipe, known_digest, commit, as_before)
             if found.digest == known_digest:
                 return Inspected(known_digest, ())
             await self._check_size(source.url, found)
@@ -243,8 +245,8 @@ class Storage:
     async def _url(self, source: str, storage_key: str) -> str:
         """Returns a source's full URL without contacting its store, which may be down."""
         location = self._locate(source, storage_key)
-        if location.scheme == "hf":
-            return f"hf://{location.host}/{location.path}".rstrip("/")
+        if location.scheme in PINNED_SCHEMES:
+            return location.unpinned
         # An address passes if the server that decodes it would find it under an allowed prefix.
         return (await self._named(source, storage_key, as_before=True)).url
 
@@ -255,7 +257,7 @@ class Storage:
         Such a file needs no credentials, and those of another tenant would be refused."""
         named = await self._named(source, storage_key, commit, as_before)
         if storage_key or not (account := azure_account(source)):
-            return named
+            return _Source(*await named.store.resolved(named.path), as_before)
         location = self._locate(source, storage_key)
         azure = await reading(lambda _: self._clients.open_azure(location, account, as_before))
         if azure is None:
@@ -278,7 +280,7 @@ class Storage:
                 location = self._locate(f"pvc://{claim}/{location.path}", "")
         if location.scheme in ("file", "pvc"):
             return _Source(replace(self._local, keeps_history=as_before), location.path, as_before)
-        if location.scheme == "hf" and commit:
+        if location.scheme in PINNED_SCHEMES and commit:
             location = replace(location, query=commit)
         store, path = await reading(lambda _: self._clients.open(location, storage_key, as_before))
         return _Source(store, path, as_before)
@@ -336,7 +338,10 @@ class Storage:
         found = await survey(source.store, source.path, recipe, self.config_name)
         if not recipe.schema:
             return found
-        there = await self._open(recipe.schema, recipe.storage_key, as_before=source.as_before)
+        # A schema in the model's own repository is read at the model's pin.
+        ours, its = (self._locate(s, recipe.storage_key) for s in (recipe.source, recipe.schema))
+        commit = source.store.commit if replace(ours, path=its.path) == its else ""
+        there = await self._open(recipe.schema, recipe.storage_key, commit, source.as_before)
         if (file := await there.store.file(there.path)) is None:
             raise there.store.missing(there.path)
         if file.size_bytes > BLOCK_BYTES:

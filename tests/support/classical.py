@@ -15,7 +15,7 @@ from triton_mesh.commands.local import tools, traffic
 from triton_mesh.commands.local.cluster import MLServer
 
 _PINS = Path(__file__).with_name("classical-constraints.txt")
-_QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 
 
 def program(workers=1, mlflow=False):
@@ -29,7 +29,7 @@ def train(folder, code, mlflow=False, **environment):
     """Runs Python `code` in the folder. Importing the libraries takes seconds, so do it once."""
     folder.mkdir(parents=True, exist_ok=True)
     python = program(mlflow=mlflow).home / "bin" / "python"
-    variables = {"HOME": str(folder), **_QUIET, **environment}
+    variables = {"HOME": str(folder), **QUIET, **environment}
     done = subprocess.run([python, "-c", code], cwd=folder, env=variables, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return folder

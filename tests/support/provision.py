@@ -16,11 +16,13 @@ from triton_mesh.commands.local.tools import ToolMissing
 # These go into the user's cache, without root.
 _PACKAGES = {
     "docker-compose": {"conda": "docker-compose"},
+    "docker-registry": {"debian": "docker-registry"},
     "grpcurl": {"conda": "grpcurl"},
     "h2load": {"debian": "nghttp2-client"},
     "helm": {"conda": "kubernetes-helm"},
     "kube-apiserver": {"conda": "kubernetes-server"},
     "nginx": {"debian": "nginx"},
+    "oras": {"conda": "oras"},
     "promtool": {"debian": "prometheus", "conda": "prometheus"},
     "weed": {"conda": "seaweedfs"},
 }

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 
 from mesh import humanize
+from mesh.sources import is_in_mlflow
 from mesh.spec import Recipe, Spec
 from mesh.state import NO_MEMORY, Node
 from sidecar.front.peers import Peers
@@ -215,6 +216,8 @@ def _check_stuck(node: Node) -> None:
 def _store_of(recipe: Recipe) -> str:
     if recipe.storage_key:
         return f"key {recipe.storage_key}"
+    if is_in_mlflow(recipe.source):
+        return "key default_mlflow"
     return "/".join(recipe.source.split("/")[:3]) if "://" in recipe.source else "paths"
 
 

@@ -46,6 +46,7 @@ def revision_reports(
             id=revision.id,
             role=role_of(fleet, name, revision.id),
             source=revision.recipe.source,
+            commit=revision.parts[0].commit,
             ready_copies=sum(copy.revision == revision.id for copy in ready),
         )
         if tally := tallies.get((name, revision.id)):

@@ -9,6 +9,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -47,7 +48,7 @@ def is_expected_at(source: str) -> bool:
     if path.startswith(("http://", "https://")) and not azure_account(source):
         path = path.partition("?")[0]
         return not (bare_file_place(path) or path.endswith(classical_files.SUFFIXES))
-    return path.endswith(SUFFIXES)
+    return path.startswith("oci://") or path.endswith(SUFFIXES)
 
 
 class Unpacker:
@@ -63,31 +64,35 @@ class Unpacker:
     def unpack(self, archive: Path, assumed: str = "") -> None:
         """A file that is no archive is kept if it is a model, or `assumed` is a format for one."""
         assumed = "" if self._url.lower().endswith(SUFFIXES) else assumed
-        with archive.open("rb") as file:
+        with archive.open("rb") as file, self._explained():
             start = file.peek()[:START_BYTES]
-            try:
-                # A tar is tried first, as one that ends in a zip, such as model.pt, passes for one.
-                if tar := _Tar.opened(file, start):
-                    self._tar(tar)
-                elif zipfile.is_zipfile(file):
-                    self._zip(file)
-                elif (kind := classical_files.kind_of("", start, assumed)) and kind.format:
-                    file.seek(0)
-                    self._file(kind.place, self._stop.blocks(file), archive.stat().st_size, 0)
-                elif words := impostors.no_archive(start):
-                    raise refusal(f"{self._url} {words}")
-                else:
-                    raise refusal(
-                        f"{self._url} is damaged or no archive. Name a model's folder, or a whole "
-                        f"file that ends in one of {ALL_SUFFIXES}"
-                    )
-                self._make_links()
-            except (FileExistsError, IsADirectoryError, NotADirectoryError):
-                raise self._refusal("holds a file and a folder of the same name") from None
-            except (*_DAMAGE, EOFError, NotImplementedError, OSError) as error:
-                if isinstance(error, OSError) and error.errno:
-                    raise  # The disk has failed. The errors of gzip and bz2 have no number.
-                raise self._refusal(f"is damaged or no archive ({error})") from None
+            # A tar is tried first, as one that ends in a zip, such as model.pt, passes for one.
+            if tar := Tar.opened(file, start):
+                self._tar(tar)
+            elif zipfile.is_zipfile(file):
+                self._zip(file)
+            elif (kind := classical_files.kind_of("", start, assumed)) and kind.format:
+                file.seek(0)
+                self._file(kind.place, self._stop.blocks(file), archive.stat().st_size, 0)
+            elif words := impostors.no_archive(start):
+                raise refusal(f"{self._url} {words}")
+            else:
+                raise refusal(
+                    f"{self._url} is damaged or no archive. Name a model's folder, or a whole "
+                    f"file that ends in one of {ALL_SUFFIXES}"
+                )
+            self._make_links()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileExistsError, IsADirectoryError, NotADirectoryError):
+            raise self._refusal("holds a file and a folder of the same name") from None
+        except (*_DAMAGE, EOFError, NotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise  # The disk has failed. The errors of gzip and bz2 have no number.
+            raise self._refusal(f"is damaged or no archive ({error})") from None
 
     def _tar(self, tar: tarfile.TarFile) -> None:
         with tar:
@@ -139,17 +144,20 @@ class Unpacker:
         if name.count("/") > MAX_DEPTH:
             raise too_deep(self._url)
         self._entries += 1
-        self._total_bytes += size_bytes
         if self._entries > MAX_FILES:
             raise too_many_files(self._url)
+        self._admitted_bytes(size_bytes)
+        name = "/".join(part for part in name.split("/") if part not in ("", "."))
+        # A link may lead into a clone's history, so that is left out only after the unpacking.
+        return "" if has_clutter(name, keeps_history=True) else name
+
+    def _admitted_bytes(self, size_bytes: int) -> None:
+        self._total_bytes += size_bytes
         if self._total_bytes > self._limit_bytes:
             raise SourceError(
                 f"{self._url} unpacks to more than {humanize.size(self._limit_bytes)}. "
                 "Raise --max-model-size if that is meant."
             )
-        name = "/".join(part for part in name.split("/") if part not in ("", "."))
-        # A link may lead into a clone's history, so that is left out only after the unpacking.
-        return "" if has_clutter(name, keeps_history=True) else name
 
     def _folder(self, name: str) -> None:
         if name not in self._folders:
@@ -194,14 +202,14 @@ class Unpacker:
         return refusal(f"{self._url} {why}. Pack the model's folder again.")
 
 
-class _Tar(tarfile.TarFile):
+class Tar(tarfile.TarFile):
     """A tar of any compression, whose headers cannot claim more than a bounded amount of memory."""
 
     def __init__(self, name: Any, mode: Any, fileobj: Any, **options: Any) -> None:
         super().__init__(name, mode, cast(IO[bytes], _SmallReads(fileobj)), **options)
 
     @classmethod
-    def opened(cls, file: IO[bytes], start: bytes) -> "_Tar | None":
+    def opened(cls, file: IO[bytes], start: bytes) -> "Tar | None":
         try:  # tarfile gives LZMA no limit on memory, so the header is first tried with one.
             lzma.LZMADecompressor(memlimit=zips.LZMA_MEMORY_BYTES).decompress(start, 1)
         except lzma.LZMAError as error:

@@ -10,12 +10,14 @@ from pathlib import Path
 from mesh.spec import Recipe
 from mesh.state import Role
 from sidecar.storage.cache import Intake
+from sidecar.storage.cache.room import require_room
 from sidecar.storage.errors import SourceError
-from sidecar.storage.files import UNPACKED, File, Tree, digest_of, has_clutter, is_version
+from sidecar.storage.files import UNPACKED, File, Layered, Tree, digest_of, has_clutter, is_version
 from sidecar.storage.layouts import checkpoints, classical, config, formats
 from sidecar.storage.layouts.archives import Unpacker
 from sidecar.storage.layouts.classical_files import kind_of
 from sidecar.storage.layouts.folder import Folder, bare_file_place
+from sidecar.storage.layouts.layers import LayerUnpacker
 from sidecar.storage.layouts.survey import named_by, opened, with_steps
 from sidecar.storage.sources import local
 from sidecar.storage.sources.store import Store
@@ -36,21 +38,36 @@ class Unpacking:
     ) -> Path:
         """Downloads and unpacks the archive, and returns the model's own folder. With an `intake`,
         the download outlasts a try that fails."""
+        archive, url = self.archive, self._url(self.root)
+        blobs = (
+            [each.blob for each in archive.layers] if isinstance(archive, Layered) else [archive]
+        )
+        pieces = {self.store.origin(blob): blob for blob in blobs}
 
         def unpack(stop: Stop) -> None:
-            unpacker = Unpacker(self._url(self.root), self.root, limit_bytes, hollow, stop)
-            unpacker.unpack(packed, self.recipe.format)
+            unpacker: Unpacker
+            if isinstance(archive, Layered):
+                unpacker = LayerUnpacker(url, self.root, limit_bytes, hollow, stop)
+                unpacker.unpack_layers(archive, {blob.tag: at for blob, at in packed})
+            else:
+                unpacker = Unpacker(url, self.root, limit_bytes, hollow, stop)
+                unpacker.unpack(packed[0][1], self.recipe.format)
             self._has_links = bool(unpacker.links)
 
         async with temporary_folder(self.root.parent) as spare:
-            packed, size_bytes = spare / "archive", self.archive.size_bytes
+            sizes = {origin: blob.size_bytes for origin, blob in pieces.items()}
+            total_bytes = sum(sizes.values())
             if intake:
-                origin, url = self.store.origin(self.archive), self._url(self.root)
-                await intake.expect(url, {origin: size_bytes}, size_bytes, is_archive=True)
-                packed = intake.place(origin)
-            await self.store.download([(self.archive, packed)])
+                await intake.expect(url, sizes, total_bytes, is_archive=True)
+            else:
+                await writing(lambda _: require_room(spare, url, {"to fetch it": total_bytes}, 0))
+            packed = [
+                (blob, intake.place(origin) if intake else spare / digest_of([origin]))
+                for origin, blob in pieces.items()
+            ]
+            await self.store.download(packed)
             await writing(unpack)
-        find = partial(_main_folder, self.root, self._url(self.root), model)
+        find = partial(_main_folder, self.root, url, model)
         main = await reading(lambda _: find(self.recipe.format))
         if await reading(lambda _: _may_be_classical(main, self.recipe.format)):
             tree = await reading(partial(self._walk, main)) or Tree({})

@@ -6,7 +6,7 @@ import re
 import ssl
 from dataclasses import replace
 from datetime import timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,13 +15,15 @@ from obstore.store import AzureStore, GCSStore, S3Store
 
 from mesh.sources import Location
 from sidecar.storage.errors import SourceError, redacted
-from sidecar.storage.sources import keys
+from sidecar.storage.sources import keys, logins
 from sidecar.storage.sources.buckets import BucketStore, Client
 from sidecar.storage.sources.keys import Key
+from sidecar.storage.sources.mlflow import MlflowStore
 from sidecar.storage.sources.remote import Access, FetchLimits, RemoteStore
 from sidecar.storage.sources.web import WebStore
 
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|KEY_ID|SECRET|TOKEN)")
+_NO_OCI_KEY = "a storage key of type oci, which a login, a private CA and plain HTTP need"
 _S3_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 # obstore goes on from the very byte where a connection broke. It neither shows a reply's headers
 # nor notices silence, and its patience does not grow with progress, so `retried` does the rest.
@@ -49,6 +51,13 @@ class Clients:
         if name := name or keys.default_key(self._config_dir, location):
             key = keys.read_key(self._config_dir, name)
             location = keys.under_key(location, name, key)
+        elif location.scheme == "models":
+            raise SourceError(
+                f"{location.unpinned} needs a storage key that names MLflow's server. Give "
+                "storage_key, or put a key default_mlflow in --storage-config."
+            )
+        if location.scheme == "oci":
+            key = logins.for_repository(key, location.host) or {}
         client, access = self._client(
             location.scheme, location.host, location.query, name, json.dumps(key)
         )
@@ -59,6 +68,14 @@ class Clients:
 
             access = access if name else replace(access, credentials="HF_TOKEN")
             return HubStore(access, self._limits, client, key, location.query), location.path
+        if location.scheme == "oci":
+            from sidecar.storage.sources.oci import OciStore  # Its library is slow to import.
+
+            access = access if name else replace(access, credentials=_NO_OCI_KEY)
+            return OciStore(access, self._limits, client, key), location.path
+        if location.scheme == "models":
+            bucket = partial(self.open, name=str(key.get("artifacts_key", "")), as_before=as_before)
+            return MlflowStore(access, self._limits, client, key, bucket), location.path
         headers = {name: str(value) for name, value in key.get("headers", {}).items()}
         decoded = quote(location.path, safe="/:@!$&'()*+,;=[]|^")
         path = decoded if as_before else location.written
@@ -98,10 +115,13 @@ def _client(
     try:
         make = {"s3": _s3, "gs": _gcs, "az": _azure}.get(scheme)
         client = make(host, key, options) if make else _web(key)
+        if scheme in ("oci", "models"):
+            logins.login_of(key)
     except Exception as error:
         why = redacted(str(error), secrets).partition("\n")[0].rstrip(".")
         raise SourceError(
-            f"{scheme}://{host} cannot be opened with {credentials}: {why}. Correct the settings."
+            f"{Location(scheme, host, '').unpinned} cannot be opened with {credentials}: {why}. "
+            "Correct the settings."
         ) from None
     return client, Access(scheme, host, credentials, secrets, query)
 

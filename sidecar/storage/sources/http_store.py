@@ -1,4 +1,4 @@
-"""Makes the HTTP requests of web servers and of Hugging Face: redirects, proxies and ranges."""
+"""Makes the HTTP requests of web servers and registries: redirects, proxies and ranges."""
 
 import asyncio
 import http.client
@@ -40,9 +40,16 @@ class HttpStore(RemoteStore):
 
     @asynccontextmanager
     async def _reply(
-        self, method: str, path: str, address: str, headers: Mapping[str, str] = {}
+        self,
+        method: str,
+        path: str,
+        address: str,
+        headers: Mapping[str, str] = {},
+        login: Mapping[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Yields a reply of any status. Raises `SourceError`, also if the body breaks off."""
+        """Yields a reply of any status. Raises `SourceError`, also if the body breaks off.
+        `login` takes the place of the store's own headers."""
+        login = self.headers if login is None else login
         try:
             async with aiohttp.ClientSession(
                 timeout=aiohttp.ClientTimeout(),
@@ -53,10 +60,10 @@ class HttpStore(RemoteStore):
             ) as session:
                 url = URL(escaped(address), encoded=True)
                 async with asyncio.timeout(self.limits.stall_timeout_s):
-                    reply = await self._followed(session, method, url)
+                    reply = await self._followed(session, method, url, login)
                     if method == "GET" and reply.status in _EXPIRED and reply.url != url:
                         reply.close()  # Asking again gets a new signature.
-                        reply = await self._followed(session, method, url)
+                        reply = await self._followed(session, method, url, login)
                 async with reply:
                     yield reply
         except TimeoutError:
@@ -107,10 +114,18 @@ class HttpStore(RemoteStore):
                 return
             yield chunk
 
+    async def _whole(self, reply: aiohttp.ClientResponse, most_bytes: int) -> bytes:
+        body = bytearray()
+        async for chunk in self._body(reply):
+            body += chunk
+            if len(body) > most_bytes:
+                raise ValueError("its answer is too long")
+        return bytes(body)
+
     async def _followed(
-        self, session: aiohttp.ClientSession, method: str, first: URL
+        self, session: aiohttp.ClientSession, method: str, first: URL, login: Mapping[str, str]
     ) -> aiohttp.ClientResponse:
-        """Follows redirects, and sends the storage key's headers only to the key's own server."""
+        """Follows redirects, and sends the login only to the first server."""
         url = first
         for _ in range(_MOST_REDIRECTS):
             is_upgrade = (url.scheme, url.host, url.port) == ("https", first.host, 443)
@@ -118,7 +133,7 @@ class HttpStore(RemoteStore):
             reply = await session.request(
                 method,
                 url,
-                headers=self.headers if is_own else None,
+                headers=login if is_own else None,
                 ssl=self.tls,
                 proxy=_proxy_for(url),
                 allow_redirects=False,

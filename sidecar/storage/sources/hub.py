@@ -64,9 +64,7 @@ class HubStore(HttpStore):
         return (await self._listing()).get(path)
 
     async def _tree(self, path: str) -> Tree | None:
-        prefix, listed = f"{path}/" if path else "", await self._listing()
-        files = {n.removeprefix(prefix): f for n, f in listed.items() if n.startswith(prefix)}
-        return Tree(files) if files else None
+        return Tree(await self._listing()).below(path)
 
     async def _children(self, path: str) -> tuple[list[str], list[str]]:
         names = tree.files if (tree := await self._tree(path)) else {}
@@ -107,11 +105,7 @@ class HubStore(HttpStore):
         """Returns an answer of the hub's API, and the address of its next page, if any."""
         async with self._reply("GET", "", address) as reply:
             self._require_success("", reply)
-            body = bytearray()
-            async for chunk in self._body(reply):
-                body += chunk
-                if len(body) > _MOST_REPLY_BYTES:
-                    raise ValueError("its listing is too long")
+            body = await self._whole(reply, _MOST_REPLY_BYTES)
             following = URL(reply.links["next"]["url"]) if "next" in reply.links else None
             # A mirror may pass on the hub's own link, and the token is only for the mirror.
             return json.loads(body), str(

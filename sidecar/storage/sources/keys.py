@@ -4,12 +4,14 @@ import json
 import posixpath
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from mesh.sources import WEB_SCHEMES, Location, azure_account
+from mesh.sources import PINNED_SCHEMES, WEB_SCHEMES, Location, azure_account
 from sidecar.storage.errors import SourceError
+from sidecar.storage.sources.logins import for_repository, login_of
 
 Key = dict[str, Any]
 
@@ -20,10 +22,13 @@ _SCHEME_BY_TYPE = {
     "http": "https",
     "https": "https",
     "hf": "hf",
+    "oci": "oci",
+    "mlflow": "models",
     "pvc": "pvc",
 }
+_SERVER = re.compile(r"https?://[^/?#@\s]+(/[^?#@\s]*)?")
 _PUBLIC_FIELDS = ("type", "bucket", "default_bucket", "container", "region", "account_name")
-_ADDRESS_FIELDS = ("endpoint_url", "url")
+_ADDRESS_FIELDS = ("endpoint_url", "url", "token_url", "artifacts_key")
 
 
 def read_key(config_dir: Path | None, name: str) -> Key:
@@ -44,8 +49,10 @@ def read_key(config_dir: Path | None, name: str) -> Key:
     if not isinstance(key, dict) or str(key.get("type", "s3")) not in _SCHEME_BY_TYPE:
         raise SourceError(
             f"the storage key {name} is of no known type. "
-            "Make it a JSON object whose type is s3, gcs, azure, http, hf or pvc."
+            "Make it a JSON object whose type is s3, gcs, azure, http, hf, oci, mlflow or pvc."
         )
+    if "auths" in key:  # It is a Docker config.
+        key.setdefault("type", "oci")
     # A value that went through `echo | base64` ends in a line break.
     key = {field: v.strip() if isinstance(v, str) else v for field, v in key.items()}
     if isinstance(headers := key.get("headers"), dict):
@@ -62,8 +69,8 @@ def default_key(config_dir: Path | None, location: Location) -> str:
     for kind, scheme in _SCHEME_BY_TYPE.items():
         name, fits = f"default_{kind}", scheme == ("https" if is_web else location.scheme)
         if fits and config_dir and (config_dir / name).exists():
-            # A web key's headers must not go to whichever server a model file names.
-            if not is_web or _is_for(read_key(config_dir, name), location):
+            # A key's login must not go to whichever server a model file names.
+            if not (is_web or scheme == "oci") or _is_for(read_key(config_dir, name), location):
                 return name
     return ""
 
@@ -104,13 +111,25 @@ def under_key(location: Location, name: str, key: Key) -> Location:
     scheme = _SCHEME_BY_TYPE[kind]
     if location.scheme and location.scheme not in (WEB_SCHEMES if scheme == "https" else [scheme]):
         raise SourceError(
-            f"the storage key {name} is of type {kind}, but the source is {location.scheme}://. "
+            f"the storage key {name} is of type {kind}, but the source is "
+            f"{_start_of(location.scheme)}. "
             "Use a key of the source's type."
         )
-    if scheme == "hf":
+    if scheme in PINNED_SCHEMES:
         if not location.scheme:
             raise SourceError(
-                f"the storage key {name} is for hf://. Write the source as such a URL."
+                f"the storage key {name} is for {_start_of(scheme)}. "
+                "Write the source as such a URL."
+            )
+        if scheme == "oci" and not _is_for(key, location):
+            raise SourceError(
+                f"the storage key {name} is not for {location.unpinned}, and is not sent there. "
+                "Use a key whose url, or one of whose auths, names that registry."
+            )
+        if scheme == "models" and not _SERVER.fullmatch(str(key.get("url"))):
+            raise SourceError(
+                f"the storage key {name} has no usable url. Give MLflow's as https://host, "
+                "with any credentials in username and password, or in token."
             )
         return location
     if scheme not in WEB_SCHEMES:
@@ -145,7 +164,13 @@ def under_key(location: Location, name: str, key: Key) -> Location:
     return location
 
 
+def _start_of(scheme: str) -> str:
+    return "models:/" if scheme == "models" else f"{scheme}://"
+
+
 def _is_for(key: Key, location: Location) -> bool:
+    if location.scheme == "oci":
+        return for_repository(key, location.host) is not None
     base = urlsplit(str(key.get("url", "")))
     return (base.scheme, base.netloc.lower()) == (location.scheme, location.host)
 
@@ -160,6 +185,8 @@ def secrets_of(key: Key) -> Iterator[str]:
     hidden += [connection_fields(key).get(name) for name in ("AccountKey", "SharedAccessSignature")]
     if isinstance(headers := key.get("headers"), dict):
         hidden += headers.values()
+    with suppress(ValueError):
+        hidden += [header.partition(" ")[2] for header in login_of(key).values()]
     for value in hidden:
         if isinstance(value, str):
             yield from (value, quote(value, safe=""), json.dumps(value)[1:-1])

@@ -140,9 +140,13 @@ class RemoteStore(Store):
         return not file.tag.startswith(BY_CONTENT) or BY_CONTENT + sha256_of(blocks) == file.tag
 
     def _admitted(self, path: str) -> str:
-        if not is_allowed(self.url(path), self.limits.allowed):
+        if not is_allowed(self._unpinned(path), self.limits.allowed):
             raise outside(self.url(path), self.limits.allowed)
         return path
+
+    def _unpinned(self, path: str) -> str:
+        """Returns the URL that `--allow-source` goes by."""
+        return self.url(path)
 
     async def _retried(self, request: Callable[[], Awaitable[T]]) -> T:
         return await retried(request, self.limits.stall_timeout_s)

@@ -22,6 +22,7 @@ _VARIABLES = (
     "AZURE_FEDERATED_TOKEN_FILE",
     "CLOUDSDK_CONFIG",
     "CREDENTIALS_DIRECTORY",  # systemd sets this one.
+    "DOCKER_CONFIG",
     "GOOGLE_APPLICATION_CREDENTIALS",
     "GOOGLE_SERVICE_ACCOUNT",
     "GOOGLE_SERVICE_ACCOUNT_PATH",
@@ -36,7 +37,9 @@ _USUAL_PLACES = (
     "~/.aws",
     "~/.azure",
     "~/.config/gcloud",
+    "~/.docker",
     "~/.kube",
+    "~/.mlflow/credentials",
     "~/.netrc",
     "~/.ssh",
 )

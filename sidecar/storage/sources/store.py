@@ -12,7 +12,11 @@ from sidecar.storage.threads import reading
 class Store(ABC):
     """Every method that reads a file fails if the file has changed since it was listed."""
 
-    commit = ""  # The commit that a repository's store is pinned to.
+    commit = ""  # The commit, digest or version that the store is pinned to, if it has such.
+
+    async def resolved(self, path: str) -> tuple["Store", str]:
+        """Asks a registry what a source stands for. Returns the store and path with the files."""
+        return self, path
 
     @abstractmethod
     def url(self, path: str) -> str:

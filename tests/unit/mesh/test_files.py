@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from mesh import files
-from mesh.spec import Recipe, RetryPolicy
+from mesh.spec import Recipe, RetryPolicy, revised
 from mesh.state import CopyState, Inspection, revision_id
 from tests.unit.mesh.stage import Stage
+from tests.unit.mesh.stage import files as parts
 
 
 def test_of_copies_that_start_together_all_wait_for_the_first_or_for_one_that_has_begun():
@@ -111,3 +112,20 @@ def test_files_are_awaited_from_the_first_try_until_one_works_or_none_is_left():
         end(model)
         assert awaited(model) == [False, False, False]
     assert not files.awaits(mesh.fleet, ("deleted", files.UNFINISHED))
+
+
+def test_a_pin_is_kept_once_its_revision_has_served_or_a_rollback_has_named_it():
+    mesh = Stage("a", "b")
+
+    def kept():
+        return files.commit_to_keep(mesh.fleet, "m", mesh.status("m").target.digest)
+
+    mesh.apply("m", parts=parts(commit="1"))
+    assert kept() == ""
+    mesh.finish("m")
+    first = mesh.status("m").target
+    assert kept() == "1" and files.commit_to_keep(mesh.fleet, "m", "other files") == ""
+    mesh.serve("m", source="v2", parts=parts(commit="2"))
+    assert kept() == "2"
+    mesh.put(replace(revised(mesh.fleet.specs["m"]), recipe=first.recipe, rollback_to=first.id))
+    assert not mesh.status("m").proven and kept() == "1"

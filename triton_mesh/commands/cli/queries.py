@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mesh import humanize
+from mesh.sources import pin_named
 from sidecar.modelfile import writer
 from triton_mesh import Mesh, ModelStatus
 from triton_mesh.commands.cli import tables
@@ -81,6 +82,9 @@ def describe(model: Model, as_json: Json = False, server: Server = DEFAULT_SERVE
     say(f"{found.status.summary}\n\n{indent(writer.as_yaml([found.spec]), '  ').rstrip()}")
     if found.status.manager:
         say(f"  # Made from {found.status.manager}")
+    for each in found.status.revisions:
+        if each.commit:
+            say(f"  # Revision {each.id} is pinned to {pin_named(each.source, each.commit)}")
     _show_copies(found.status, found.unanswered, always=True)
     if found.events:
         say("")

@@ -5,6 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from mesh.sources import located
 from mesh.spec import Manager, Spec
 from sidecar.modelfile import kserve
 from sidecar.modelfile.mistakes import dotted
@@ -87,5 +88,5 @@ def _local_paths(spec: Spec) -> list[str]:
     return [
         f"{path[:200]} is a path on the nodes. Use a bucket, a URL or pvc://."
         for path in filter(None, (recipe.source, recipe.schema))
-        if path.lower().startswith("file:") or not (recipe.storage_key or "://" in path)
+        if located(path, recipe.storage_key).scheme == "file"
     ]
