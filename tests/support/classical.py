@@ -85,4 +85,6 @@ def plain(folder, models, workers=1, mlflow=False):
 
 def _loaded(server):
     with traffic.client(server.address) as client, suppress(InferenceServerException):
-        return all(model.state == "State.READY" for model in client.get_model_repository_index().models)
+        return all(
+            model.state == "State.READY" for model in client.get_model_repository_index().models
+        )

@@ -23,8 +23,8 @@ _PICKLE = Kind("sklearn", "model.joblib", "a pickle")
 _JSON = Kind("xgboost", "model.json", "an XGBoost model")
 _UBJSON, _BINARY = _JSON._replace(place="model.ubj"), _JSON._replace(place="model.bst")
 _TEXT = Kind("lightgbm", "model.bst", "a LightGBM model")
-_DATA = Kind("", "", "a pickled dict, list or array, and no estimator. Save the estimator alone.")
-_DUMP = Kind("", "", "a description of a model, which cannot be loaded. Use save_model.")
+DATA = Kind("", "", "a pickled dict, list or array, and no estimator. Save the estimator alone.")
+DUMP = Kind("", "", "a description of a model, which cannot be loaded. Use save_model.")
 _TORCH = Kind("", "", "PyTorch's weights without code. Export the model to TorchScript or ONNX.")
 _CRLF = Kind(
     "",
@@ -53,10 +53,10 @@ SUFFIXES = (*OWN_SUFFIXES, ".json", ".txt")  # Most files with the last two are 
 _PROTOCOL = rb"\x80[\x02-\x05](?:\x95.{8})?+"
 _BY_START = {
     _PROTOCOL + rb"\x8a\x0a": _TORCH,
-    _PROTOCOL + rb"(?:[]}(]|(?:c|\x8c.)(?:numpy|pandas|joblib\.numpy_pickle)\b)": _DATA,
+    _PROTOCOL + rb"(?:[]}(]|(?:c|\x8c.)(?:numpy|pandas|joblib\.numpy_pickle)\b)": DATA,
     _PROTOCOL + rb"[c\x8c]|ccopy_reg\n": _PICKLE,
-    rb'\{\s*"learner"\s*:\s*\{\s*"generic_param"|\[\s*\{\s*"nodeid"|booster\[0\]:': _DUMP,
-    rb'\{\s*"name"\s*:\s*"tree"\s*,\s*"version"': _DUMP,
+    rb'\{\s*"learner"\s*:\s*\{\s*"generic_param"|\[\s*\{\s*"nodeid"|booster\[0\]:': DUMP,
+    rb'\{\s*"name"\s*:\s*"tree"\s*,\s*"version"': DUMP,
     rb'\{\s*(?:"version"\s*:\s*\[[\d\s,]*\]\s*,\s*)?"learner"\s*:\s*\{': _JSON,
     rb"\{(?:L\0{7}|[iU])\x07learner": _UBJSON,
     rb"binf": _BINARY,
@@ -73,7 +73,7 @@ def kind_of(name: str, start: bytes, assumed: str = "") -> Kind | None:
     """Goes by the content, then by the name, and then by the format that is `assumed`."""
     if shown := _shown_by(start):
         return shown
-    if (inner := _shown_by(_expanded(start))) in (_PICKLE, _DATA):
+    if (inner := _shown_by(_expanded(start))) in (_PICKLE, DATA):
         return inner
     if what_else(start):
         return None

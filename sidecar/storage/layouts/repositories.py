@@ -12,7 +12,14 @@ from mesh.spec import Recipe
 from mesh.state import Role
 from sidecar.storage.errors import Interrupted, SourceError
 from sidecar.storage.files import BLOCK_BYTES, Tree, is_clutter, is_version
-from sidecar.storage.layouts import classical, classical_files, config, model_settings, references
+from sidecar.storage.layouts import (
+    classical,
+    classical_choice,
+    classical_files,
+    config,
+    model_settings,
+    references,
+)
 from sidecar.storage.layouts.survey import MODEL_NAME, opened
 from sidecar.storage.sources.store import Store
 from sidecar.storage.threads import in_parallel
@@ -80,9 +87,9 @@ async def _name_of_folder(store: Store, path: str, beside_tritons: bool, depth: 
         return await _name_in_settings(store, path) or name
     if set(classical.MARKERS).intersection(files):
         return name
-    if any(map(classical.is_another_model, files)):
+    if any(map(classical_choice.is_another_model, files)):
         return ""
-    for file in sorted(filter(classical.is_likely, files))[: classical.MOST_READ]:
+    for file in sorted(filter(classical_choice.is_likely, files))[: classical_choice.MOST_READ]:
         if await _is_classical_file(store, posixpath.join(path, file), beside_tritons):
             return name
     for below in _MLFLOWS_FOLDERS[depth:]:
@@ -105,9 +112,9 @@ async def _is_classical_file(store: Store, path: str, beside_tritons: bool) -> b
     name = posixpath.basename(path)
     if name.lower().endswith(classical_files.OWN_SUFFIXES) and not beside_tritons:
         return True
-    if not (classical.is_likely(name) and (file := await store.file(path))):
+    if not (classical_choice.is_likely(name) and (file := await store.file(path))):
         return False
-    kind = classical_files.kind_of(name, await classical.start_in(store, file))
+    kind = classical_files.kind_of(name, await classical_choice.start_in(store, file))
     return bool(kind and kind.format)
 
 

@@ -15,6 +15,7 @@ from sidecar.storage.files import BLOCK_BYTES, File, Tree, digest_of
 from sidecar.storage.layouts import (
     archives,
     classical,
+    classical_choice,
     classical_files,
     config,
     formats,
@@ -235,7 +236,7 @@ async def _lone_file(store: Store, path: str, file: File, wanted: str) -> Folder
     if is_no_archive or path.lower().endswith(classical_files.SUFFIXES):
         folder = Folder("", Role.MAIN, store.url(path), Tree({posixpath.basename(path): file}), "")
         wanted = "" if wanted == formats.ANY_OF_TRITONS else wanted
-        if found := await classical.alone(folder, wanted, store):
+        if found := await classical_choice.alone(folder, wanted, store):
             return await _with_digest(found)
     if not is_no_archive:
         return file  # It may be an archive, as a sharing site's address often has no file name.

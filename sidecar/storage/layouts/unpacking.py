@@ -13,7 +13,7 @@ from sidecar.storage.cache import Intake
 from sidecar.storage.cache.room import require_room
 from sidecar.storage.errors import SourceError
 from sidecar.storage.files import UNPACKED, File, Layered, Tree, digest_of, has_clutter, is_version
-from sidecar.storage.layouts import checkpoints, classical, config, formats
+from sidecar.storage.layouts import checkpoints, classical, classical_choice, config, formats
 from sidecar.storage.layouts.archives import Unpacker
 from sidecar.storage.layouts.classical_files import kind_of
 from sidecar.storage.layouts.folder import Folder, bare_file_place
@@ -149,7 +149,7 @@ def _may_be_classical(folder: Path, wanted: str) -> bool:
     files = [p for p in folder.iterdir() if p.is_file() and not p.name.startswith(".")]
 
     def counts(path: Path) -> bool:
-        kind = kind_of(path.name, classical.start_of(path))
+        kind = kind_of(path.name, classical_choice.start_of(path))
         return path.name in classical.MARKERS or path.suffix == ".py" or bool(kind and kind.format)
 
     if not (classical.is_open_to(wanted) and any(map(counts, files))):
