@@ -272,6 +272,10 @@ async def test_allow_source_names_repositories(tmp_path, registry):
     node = with_key(Node(tmp_path, allowed=[registry.source("team")]), registry)
     revision = await node.inspect(registry.source("team/a:latest"), "reg")
     await node.storage.permit(revision)
+    await node.storage.probe(revision.recipe)
+    assert "cannot be listed" in await refusal(
+        node.storage.list_models(revision.recipe.source, "reg")
+    )
     other = Recipe(registry.source("plain"), "reg")
     assert "--allow-source" in await refusal(node.storage.inspect("m", other))
     assert "--allow-source" in await refusal(node.storage.permit(replace(revision, recipe=other)))

@@ -71,7 +71,9 @@ class OciStore(HttpStore):
 
     async def _children(self, path: str) -> tuple[list[str], list[str]]:
         """It names no folder, as an `oci://` source cannot name one."""
-        return [], sorted(tree.files) if (tree := await self._tree(path)) else []
+        if isinstance(self._content, Layered):
+            raise SourceError(f"{self.url(path)} cannot be listed. Apply it as a model's source.")
+        return [], sorted(self._content.files)
 
     async def _chunks(self, file: File, span: Span) -> AsyncGenerator[bytes, None]:
         """The address names the digest, so every range is of one version."""

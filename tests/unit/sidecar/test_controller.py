@@ -56,6 +56,11 @@ def test_an_object_cannot_name_the_nodes_own_files(source):
     assert service(source).spec is None
 
 
+@pytest.mark.parametrize("source", ["oci://r.example/iris:1", "models:/iris@champion"])
+def test_an_object_may_name_a_registry_without_a_key(source):
+    assert service(source).spec.recipe.source == source
+
+
 def test_a_model_is_applied_only_while_it_differs():
     one, other = service(), service("s3://b/other")
     assert decide("ns", [one], None, ObjectKind).apply == one.spec
