@@ -78,7 +78,11 @@ _NO_LIBRARY = re.compile(r"unable to find (?:Python backend based )?backend libr
 def of(part: Part) -> Backend:
     if part.engine and part.backend == "python":
         return _LLM_API if part.engine.llm_api else _TENSORRT_LLM_IN_PYTHON
-    return _BACKENDS.get(part.backend, _ORDINARY)
+    backend = _BACKENDS.get(part.backend, _ORDINARY)
+    # Someone's own backend for Triton may have such a name, too. Its models have versions.
+    if backend.in_workers and (part.version_numbers or not part.needs_format):
+        return _ORDINARY
+    return backend
 
 
 def engine_of(part: Part) -> Engine | None:

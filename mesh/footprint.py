@@ -80,7 +80,9 @@ class Sizing(NamedTuple):
     def instances(self, part: Part) -> Instances:
         gpu_count = len(self.gpu_sizes)
         if backends.of(part).in_workers:
-            return Instances(max(self.processes, 1), (0,) * gpu_count)
+            is_measured = part.settled and not self.spec.memory_bytes
+            count = self.with_weights(part) if is_measured else max(self.processes, 1)
+            return Instances(count, (0,) * gpu_count)
         how = gpus.steering(part, self.parts, self.asked)
         if how and (self.chosen or self.asked == 0):
             groups = gpus.as_steered(part, how, self.chosen, self.asked)
@@ -96,6 +98,13 @@ class Sizing(NamedTuple):
                     per_gpu[gpu] += count
             total += count if spans else count * max(len(group.gpus), 1)
         return Instances(total, tuple(per_gpu))
+
+    def with_weights(self, part: Part) -> int:
+        """Returns how many instances a load fills. A server's main process leaves that to its
+        workers, so it counts only until the model has been measured."""
+        if backends.of(part).in_workers:
+            return max(self.processes - 1, 1)
+        return self.instances(part).total
 
     def each(self, part: Part, gpu: int | None = None) -> Figure:
         """Returns what one instance reserves on the host or a GPU: at least what was measured."""

@@ -77,6 +77,7 @@ class _Load:
     unaccounted: Memory
     peak: Memory
     by_itself: bool
+    beside_requests: bool = False
 
 
 class Account:
@@ -165,8 +166,9 @@ class Account:
         is_first, self._started = not used <= self._started, self._started | used
         if not load.by_itself:
             return Growth(sizing.parts, _tidy(extra))
-        if is_first and host_bytes < ESTIMATE_BASE_BYTES:
-            host_bytes = 0  # Much of it may be the backend's own start.
+        is_noisy = load.beside_requests and backends.of(sizing.parts[0]).in_workers
+        if (is_first or is_noisy) and host_bytes < ESTIMATE_BASE_BYTES:
+            host_bytes = 0  # Much of it may be the backend's own start, or a neighbour's requests.
         self._loaded_bytes[slot] = host_bytes
         gpu_bytes = max((on_each[gpu] for gpu in its_gpus), default=0)
         parts = measure.with_growth(sizing, host_bytes, gpu_bytes, not load.unaccounted.host_bytes)
@@ -177,6 +179,8 @@ class Account:
     def grown_to(self, busy: Sequence[Slot], reading: Reading) -> int:
         """`busy` have had requests since the last reading. If that is one copy, and Triton's own
         process has grown under them, returns the least that the copy now takes there."""
+        for slot, load in self._loads.items():
+            load.beside_requests |= any(other != slot for other in busy)
         grown_bytes = self._serving.note(busy, reading.triton_bytes)
         if not grown_bytes or self._loads or self._unloads:
             return 0

@@ -54,7 +54,8 @@ def with_growth(
     grew most. With `may_settle`, the former replaces a larger guess, unless it is less than the
     weights: those are then mapped, or lie in memory that Triton had kept."""
     inside = in_triton(sizing)
-    settles = may_settle and host_bytes >= max(sum(n * part.size_bytes for part, n in inside), 1)
+    weights_bytes = sum(sizing.with_weights(part) * part.size_bytes for part, _ in inside)
+    settles = may_settle and host_bytes >= max(weights_bytes, 1)
     if all(part.settled for part, _ in inside) and host_bytes <= _reserved_in_triton(sizing):
         host_bytes = 0  # Otherwise the noise of each further load would add up.
     host_bytes = rounded(host_bytes, _SMALLEST_STEP_IN_TRITON_BYTES)
@@ -96,6 +97,8 @@ def _shared_out(
 ) -> dict[str, int]:
     """An instance's share for each part, in proportion to what it reserves."""
     parts = [(part, n) for part, n in sizing.counts(gpu) if counts(backends.of(part))]
+    if gpu is None:
+        parts = [(part, sizing.with_weights(part)) for part, _ in parts]
     each = {part.name: sizing.each(part, gpu).size_bytes for part, _ in parts}
     reserved = sum(n * each[part.name] for part, n in parts)
     return {name: size_bytes * grown // reserved for name, size_bytes in each.items()}

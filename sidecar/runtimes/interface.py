@@ -132,6 +132,10 @@ class Runtime(Protocol):
     def config_name(self) -> str:
         """The variant of `config.pbtxt` that the server reads, if any."""
 
+    @property
+    def is_wedged(self) -> bool:
+        """Whether the server passes its own liveness probe, but only a restart will help it."""
+
     async def connect(self) -> Server:
         """Checks that the server is up, and that it is set up for the mesh."""
 

@@ -18,7 +18,7 @@ from triton_mesh.commands.local.process import wait_until
 ONE, FOUR = ("workers=one",), ("workers=four",)
 ONCE = RetryPolicy(attempts=1)
 TRAINING = """
-import pickle, sys, types, joblib
+import pickle, sys, types, cloudpickle, joblib, numpy
 from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -31,6 +31,12 @@ joblib.dump(model, "iris.joblib")
 def doubled(rows):
     return rows * 2
 joblib.dump(make_pipeline(FunctionTransformer(doubled), model), "notebook.joblib")
+
+class Versioned:
+    def predict(self, rows):
+        return numpy.array([VERSION])
+for VERSION in (1, 2):
+    open(f"version-{VERSION}.pkl", "wb").write(cloudpickle.dumps(Versioned()))
 
 sys.modules["catboost"] = types.ModuleType("catboost")
 sys.modules["catboost"].Model = type("Model", (), {"__module__": "catboost"})
@@ -74,12 +80,16 @@ def saved(files, name, file, **fields):
     return Spec(name, Recipe(str(files() / file)), **fields)
 
 
-def classify(connection, model, *_):
+def predicted(connection, model):
     rows = triton.InferInput("rows", [2, 4], "FP64")
     rows.set_data_from_numpy(np.array([[5.1, 3.5, 1.4, 0.2], [6.9, 3.1, 5.4, 2.1]]))
     result = connection.infer(model, [rows], client_timeout=60)
     assert result.get_response().model_name == model
-    assert result.as_numpy("predict").ravel().tolist() == [0, 2]
+    return result.as_numpy("predict").ravel().tolist()
+
+
+def classify(connection, model, *_):
+    assert predicted(connection, model) == [0, 2]
     return model
 
 
@@ -148,6 +158,14 @@ def test_revisions_with_modules_of_one_name_each_keep_their_own(mesh, tmp_path):
     assert "new has loaded as twin" in mesh.cli("logs", "twin").stdout
 
 
+def test_two_versions_of_a_notebooks_class_each_keep_their_methods(mesh, files):
+    mesh.deploy(saved(files, "first", "version-1.pkl", node_labels=ONE))
+    mesh.deploy(saved(files, "second", "version-2.pkl", node_labels=ONE))
+    with traffic.client(mesh.nodes[0].address) as connection:
+        answers = [predicted(connection, model) for model in ("first", "second")]
+    assert answers == [[1], [2]]
+
+
 def test_a_canary_that_fails_is_rolled_back(mesh, tmp_path):
     good, bad = WorkerModel(tmp_path, "judged", "good"), WorkerModel(tmp_path, "judged", "bad")
     (bad.source / "late" / "words.py").write_text("raise KeyError('a bug')")
@@ -169,6 +187,8 @@ def test_a_slow_load_or_a_hung_request_holds_up_no_other_model(mesh, files, tmp_
         assert classified(mesh, "iris")
         mesh.deploy(saved(files, "cold", "iris.joblib", node_labels=ONE, min_copies=0))
         assert classified(mesh, "cold")
+        mesh.deploy(WorkerModel(tmp_path, "quick").spec(node_labels=ONE))
+        assert mesh.ask("quick") == "quick"
     mesh.await_state("slow", "ready")
     assert mesh.ask("slow")
 

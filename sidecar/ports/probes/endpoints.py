@@ -34,8 +34,8 @@ def create(
 
     async def restart(_: web.Request) -> web.Response:
         """Triton's liveness probe must fail only on this 503, and not if the sidecar is down."""
-        if node.departure.restart is Restart.DUE:
-            return web.Response(status=503, text="Triton is to be restarted\n")
+        if node.departure.restart is Restart.DUE or node.runtime.is_wedged:
+            return web.Response(status=503, text=f"{node.runtime.name} is to be restarted\n")
         return web.Response(text="no restart is due\n")
 
     async def prestop(_: web.Request) -> web.Response:

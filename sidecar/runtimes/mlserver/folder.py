@@ -32,13 +32,11 @@ IMPLEMENTATIONS = {
     "mlflow": "mlserver_mlflow.MLflowRuntime",
 }
 _SETTINGS = "model-settings.json"
-_LOADED_MARK = ".triton-mesh-loaded"
 
 
 class MLServerStaging(Staging):
     def run(self, stop: Stop) -> None:
         self.blobs.lay_out(self.manifest, self.part.name, self.tree, stop)
-        (self.tree / self.part.name / _LOADED_MARK).unlink(missing_ok=True)
 
 
 class _Parameters(BaseModel):
@@ -54,18 +52,16 @@ class _ServersShare(BaseModel):
 
 
 def install_launcher(root: Path, scratch: Path) -> None:
-    """Also removes the settings that an earlier run left in sight."""
     (root / LAUNCHER).mkdir(exist_ok=True)
     for file in Path(__file__).with_name("launcher").glob("*.py"):
         replace_file(root / LAUNCHER / file.name, file.read_bytes(), scratch)
+
+
+def hide_leftovers(root: Path) -> None:
+    """Removes the settings that a sidecar has left in sight as it was killed."""
     for folder in root.iterdir():
         if COPY_OR_STEP.fullmatch(folder.name):
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def loaded_mark(name: str) -> str:
-    """Returns the path of the file that says that every worker has loaded this copy."""
-    return f"{MODELS}/{name}/{_LOADED_MARK}"
 
 
 def settings_for(
@@ -78,7 +74,6 @@ def settings_for(
     order = {
         "model": model,
         "folder": f"{MODELS}/{name}",
-        "loaded_mark": loaded_mark(name),
         "implementation": IMPLEMENTATIONS.get(part.backend, ""),
         "has_code": part.backend not in IMPLEMENTATIONS or any(folder.rglob("*.py")),
         "workers": workers,

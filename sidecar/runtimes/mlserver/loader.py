@@ -43,13 +43,13 @@ class Loader:
         for answer in await self._settled(name):
             if failure := answer.get("failure"):
                 folders = names.source_folders(hold.names, hold.revision)
-                failure["text"] = names.with_true_paths(failure["text"], folders)
+                text = names.with_true_paths(failure["text"], folders)
+                failure["text"] = text.replace(f"{name}.", "")
                 raise LoadFailed(
                     failures.of_load(failure, part.backend, facts), failure["traceback"]
                 )
             if answer.get("state") != "READY":
                 raise ServerError("MLServer has unloaded the model, though the mesh did not ask")
-        (root / folder.loaded_mark(name)).touch()
 
     async def outlast_load(self, hold: Hold) -> None:
         while True:
@@ -60,7 +60,6 @@ class Loader:
 
     async def unload(self, hold: Hold, broken: bool) -> None:
         name = _name_of(hold)
-        (self._repository.root / folder.loaded_mark(name)).unlink(missing_ok=True)
         try:
             await self._control.ask_to_unload(name)
         except ServerAway:

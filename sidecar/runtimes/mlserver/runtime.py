@@ -1,11 +1,12 @@
 """MLServer as a node's runtime.
 
 Every model is in every worker, so the death of one worker counts as the death of the server. The
-node then waits for MLServer to replace that worker, and adopts the copies that are still loaded.
+node then waits for MLServer to replace that worker, and unloads what the others still have.
 """
 
 import asyncio
 import re
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from sidecar.runtimes.repository import Repository
 
 _CHATTER = re.compile(r"\d{4}-\d\d-\d\d [\d:,]+ \[mlserver\S* (INFO|DEBUG) - |INFO: ")
 _ROUTINE = re.compile(r" - (Loaded model|Unloaded (all versions of |version \S+ of )?model) '")
+_REPLACED_WITHIN_S = 90.0
 _USUAL_MESSAGE_BYTES = 4 * 2**20
 
 
@@ -48,9 +50,12 @@ class MLServerRuntime:
             self.address._replace(port=facts.metrics_port) if facts and facts.metrics_port else None
         )
 
+    @property
+    def is_wedged(self) -> bool:
+        return time.monotonic() > self._workers.short_since + _REPLACED_WITHIN_S
+
     async def connect(self) -> Server:
-        await self._control.server_metadata()
-        folder.install_launcher(self.repository.root, self.repository.scratch)
+        folder.hide_leftovers(self.repository.root)
         facts = await self._workers.meet()
         # The main process counts as an instance. Every request and reply passes through it.
         return Server(facts.version, facts.workers + 1)
@@ -80,7 +85,7 @@ class MLServerRuntime:
         found: dict[str, Loaded | None] = {}
         for name in {name for states in each for name in states}:
             states = {states.get(name) for states in each}
-            if states == {"READY"} and (self.repository.root / folder.loaded_mark(name)).exists():
+            if states == {"READY"}:
                 found[name] = Loaded.READY
             else:
                 found[name] = Loaded.LOADING if "LOADING" in states else Loaded.UNLOADING

@@ -6,8 +6,9 @@ answered. Once a worker has died, every question fails until `meet` has found a 
 
 import asyncio
 import json
+import math
+import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -46,11 +47,16 @@ class Workers:
         self.facts: Facts | None = None  # Of the latest server.
         self.pids: list[int] = []  # Empty while no whole set is known.
         self.lost = Pulse()
+        self.short_since = math.inf  # Since then, the main process answers and a worker does not.
 
     async def meet(self) -> Facts:
         """No other request may be sent meanwhile, or a worker could miss its turn."""
         self.pids = []
-        if not await self._has_agent():
+        since, self.short_since = self.short_since, math.inf
+        await self._control.call("ServerLive", pb.ServerLiveRequest())
+        if await self._has_agent():
+            self.short_since = min(since, time.monotonic())
+        else:
             await self._load_agent()
         told = (await self._ask("server"))["facts"]
         facts = Facts(*(told[field.name] for field in fields(Facts)))
@@ -58,7 +64,7 @@ class Workers:
         pids = {(await self._ask("life"))["pid"] for _ in range(count)}
         if len(pids) < count:
             raise ServerAway(f"{self._control.called} has {len(pids)} of its {count} workers")
-        self.facts, self.pids = facts, sorted(pids)
+        self.facts, self.pids, self.short_since = facts, sorted(pids), math.inf
         return facts
 
     async def ask_one(self, about: str, timeout_s: float = TIMEOUT_S, **more: Any) -> Answer:
@@ -109,13 +115,16 @@ class Workers:
         return answer
 
     async def _has_agent(self) -> bool:
-        await self._control.call("ServerLive", pb.ServerLiveRequest())
-        with suppress(ServerError):
+        try:
             return await self._control.ready(_AGENT)
-        return False
+        except ServerAway:
+            raise
+        except ServerError:  # That is how it says that it has no such model.
+            return False
 
     async def _load_agent(self) -> None:
         root, scratch = self._repository.root, self._repository.scratch
+        folder.install_launcher(root, scratch)
         extra = {"implementations": folder.IMPLEMENTATIONS}
         settings = {"implementation": f"{folder.LAUNCHER}.Agent", "parameters": {"extra": extra}}
         request = pb.RepositoryModelLoadRequest(model_name=_AGENT)

@@ -23,6 +23,7 @@ _CONNECT_S = 5.0
 
 class TritonRuntime:
     name = "Triton"
+    is_wedged = False  # A hung Triton fails its own liveness probe.
 
     def __init__(self, address: Address, metrics: Address, model_dir: Path) -> None:
         self.address, self.metrics, self._triton = address, metrics, Triton(address)

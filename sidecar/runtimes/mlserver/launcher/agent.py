@@ -16,7 +16,7 @@ from typing import Any
 from mlserver import MLModel, Settings, __version__
 from mlserver.types import InferenceResponse, Parameters
 
-from . import copies, origins
+from . import copies, origins, repairs
 
 _PACKAGES = ("scikit-learn", "xgboost", "lightgbm", "mlflow")
 _PID_NAMESPACE = Path("/proc/self/ns/pid").stat().st_ino
@@ -30,11 +30,13 @@ class Agent(MLModel):  # type: ignore[misc]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         wanted = self.settings.parameters.extra["implementations"]
         problems = {name: _import(path.partition(".")[0]) for name, path in wanted.items()}
+        repairs.keep_pickled_classes_apart()
+        repairs.free_the_replies_lock()
         gc.freeze()  # Each unload collects garbage, and need not look at the libraries.
 
         # A worker keeps the server's settings, which may have come from a file.
         given = getattr(multiprocessing.current_process(), "_settings", None)
-        settings, workers = given or Settings(), given.parallel_workers if given else 0
+        settings, workers = given or _main_settings(), given.parallel_workers if given else 0
         main_pid = os.getppid() if workers else os.getpid()
         self._facts = {
             "version": __version__,
@@ -61,7 +63,8 @@ class Agent(MLModel):  # type: ignore[misc]
         if question["about"] == "server":
             return {"facts": self._facts}
         if question["about"] == "copies":
-            return {"states": {name: copy.state for name, copy in copies.by_name.items()}}
+            states = {name: copy.state for name, copy in copies.by_name.items()}
+            return {"states": dict.fromkeys(copies.left_out, "LEFT_OUT") | states}
         if question["about"] == "copy" and (copy := copies.by_name.get(question["name"])):
             if question["wait_s"]:
                 await asyncio.wait([copy.settled], timeout=question["wait_s"])
@@ -69,6 +72,11 @@ class Agent(MLModel):  # type: ignore[misc]
                 told = {"state": copy.state, "failure": copy.failure, "last_at": copy.last_at}
                 return told | copy.counts
         return {}
+
+
+def _main_settings() -> Any:
+    file = copies.ROOT / "settings.json"
+    return Settings(**json.loads(file.read_bytes()) if file.exists() else {})
 
 
 def _import(package: str) -> str:

@@ -3,13 +3,13 @@
 import asyncio
 import ctypes
 import gc
+import importlib
 import json
-import pkgutil
 import sys
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Optional, TypeVar
@@ -21,8 +21,9 @@ from .threads import Thread
 
 T = TypeVar("T")
 
-ROOT = Path(__file__).absolute().parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 by_name: dict[str, "Copy"] = {}
+left_out: set[str] = set()  # The models that MLServer has given to a new worker.
 # Without this, glibc keeps most of what a model's thread has freed.
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
@@ -31,7 +32,7 @@ class Copy:
     """A model with code of its own keeps one thread, as it may leave tasks on that thread's loop.
     Any other borrows a thread for one call at a time."""
 
-    def __init__(self, name: str, order: Mapping[str, Any], may_load: bool) -> None:
+    def __init__(self, name: str, order: Mapping[str, Any]) -> None:
         self.state, self.failure = "LOADING", dict[str, Any]()
         self.counts = dict.fromkeys(("answered", "answered_ns", "failed", "failed_ns"), 0)
         self.last_at = 0.0
@@ -40,7 +41,7 @@ class Copy:
         self._modules = modules.Modules(self._folder) if order["has_code"] else None
         self._thread = Thread() if order["has_code"] else None
         self._turn, self._calls = asyncio.Lock(), set[asyncio.Future[Any]]()
-        self.settled = self._loaded = asyncio.ensure_future(self._load(may_load))
+        self.settled = self._loaded = asyncio.ensure_future(self._load())
         by_name[name] = self
 
     async def predict(self, request: Any) -> Any:
@@ -54,8 +55,6 @@ class Copy:
             self.state, self.settled = "UNLOADING", asyncio.ensure_future(self._unload())
 
     async def _call(self, work: Callable[[], Awaitable[T]]) -> T:
-        if self.state != "READY":
-            raise RuntimeError(f"Model {self._name} is not ready yet.")
         call = asyncio.ensure_future(self._in_thread(work))
         self._calls.add(call)
         call.add_done_callback(self._calls.discard)
@@ -72,10 +71,8 @@ class Copy:
             finally:
                 thread.give_back()
 
-    async def _load(self, may_load: bool) -> None:
+    async def _load(self) -> None:
         try:
-            if not may_load:
-                raise RuntimeError("a worker has died during the load")
             self.failure = await self._in_thread(self._build)
         except RuntimeError as error:
             self.failure = _described(error)
@@ -84,13 +81,16 @@ class Copy:
 
     async def _build(self) -> dict[str, Any]:
         try:
-            with self._modules.importable() if self._modules else nullcontext():
-                settings = self._settings()
-                model = pkgutil.resolve_name(settings.implementation_)(settings)
-                if await model.load() is False:
-                    raise RuntimeError("the model's load() has returned False")
+            settings = self._settings()
+            module, _, name = settings.implementation_.rpartition(".")
+            model = getattr((self._modules or importlib).import_module(module), name)(settings)
+            if await model.load() is False:
+                raise RuntimeError("the model's load() has returned False")
         except Exception as error:
             return _described(error) | {"mismatch": self._mismatch}
+        finally:
+            if self._modules:
+                self._modules.take_paths()
         model.ready, self._model = True, model
         return {}
 
@@ -110,10 +110,13 @@ class Copy:
             reply = await self._model.predict(request)
             outcome = "answered"
             return reply
-        except AttributeError as error:
+        except Exception as error:
             # A pickle from another version often loads, and then lacks an attribute.
-            if self._mismatch:
+            if type(error) is AttributeError and self._mismatch:
                 raise AttributeError(f"{error}. {self._mismatch}") from error
+            kind, prefix = type(error), f"{self._modules.package}." if self._modules else ""
+            if prefix and kind.__module__.startswith(prefix):  # MLServer quotes this to the caller.
+                kind.__module__ = kind.__module__.removeprefix(prefix)
             raise
         finally:
             self.counts[outcome] += 1
@@ -136,7 +139,7 @@ class Copy:
         except Exception:
             traceback.print_exc()
         if self._modules:
-            self._modules.clear()
+            self._modules.close()
         self._model = None
         for path in [path for path in list(sys.path_importer_cache) if self._name in path]:
             sys.path_importer_cache.pop(path, None)

@@ -1,85 +1,96 @@
 """Gives each model its own Python modules, under the names that its code and its pickles use.
 
-Python has one table of modules for a process. A model's modules are therefore in that table only
-while it loads, which such models do one at a time. They are put back for a moment if an `import`
-statement inside one of its functions needs them.
+Python has one table of modules for a process. A model's folder is therefore imported as a package
+with a name of its own, and `import utils` from that model is sent to `PACKAGE.utils`. An import is
+a model's if its code contains the statement, or if it happens in the model's thread.
 """
 
 import builtins
+import importlib
 import sys
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from importlib.util import resolve_name
-from inspect import getmodulename
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Optional
 
 running: ContextVar[Optional["Modules"]] = ContextVar("running", default=None)
-_table_lock = threading.Lock()
-_plain_import = builtins.__import__
+_by_package: dict[str, "Modules"] = {}
+_plain_import, _plain_import_module = builtins.__import__, importlib.import_module
+_OF_THE_SERVER = frozenset(sys.modules)  # No model's file hides one of these.
 
 
 class Modules:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._roots = folder, [str(folder)]
-        self._imported: dict[str, ModuleType] = {}
-        self._top_names: set[str] = set()
-        self._in_table = False
-        builtins.__import__ = _import
+        self._folder, self._roots = f"{folder}/", [str(folder)]
+        self.package = folder.name.replace(".", "-")
+        self._found: dict[tuple[str, bool], bool] = {}
+        spec = ModuleSpec(self.package, None)
+        spec.submodule_search_locations = self._roots
+        sys.modules[self.package], _by_package[self.package] = module_from_spec(spec), self
+        builtins.__import__, importlib.import_module = _import, _import_module
 
-    @contextmanager
-    def importable(self) -> Iterator[None]:
-        with _table_lock:
-            before = sys.modules.copy()
-            sys.path[:0] = self._roots
-            sys.modules.update(self._imported)
-            self._in_table = True
-            try:
-                yield
-            finally:
-                self._take_out(before)
+    def has(self, name: str, for_own_code: bool) -> bool:
+        """For the model's own code, its file hides an installed package, as it would in Python."""
+        self.take_paths()
+        top = name.partition(".")[0]
+        if (top, for_own_code) not in self._found:
+            spec = None if top in _OF_THE_SERVER else PathFinder.find_spec(top, self._roots)
+            hides = spec and for_own_code and spec.origin
+            self._found[top, for_own_code] = bool(spec and (hides or not _is_installed(top)))
+        return self._found[top, for_own_code]
 
-    def clear(self) -> None:
-        self._imported = {}
+    def import_module(self, name: str) -> ModuleType:
+        prefix = f"{self.package}." if self.has(name, for_own_code=True) else ""
+        return _plain_import_module(prefix + name)
 
-    def find(self, name: str, listed: Sequence[str]) -> Optional[ModuleType]:
-        """Returns what `__import__` would, if that needs nothing more to be imported."""
-        module = self._imported.get(name)
-        if module is None or not all(hasattr(module, each) for each in listed):
-            return None
-        return module if listed else self._imported.get(name.partition(".")[0])
+    def take_paths(self) -> None:
+        """MLflow, or the model's code, adds folders of the model to the path that all share."""
+        for path in [path for path in sys.path if f"{path}/".startswith(self._folder)]:
+            sys.path.remove(path)
+            self._roots.insert(0, str(path))
+            self._found.clear()
 
-    def hides(self, name: str) -> bool:
-        return not self._in_table and name.partition(".")[0] in self._top_names
+    def close(self) -> None:
+        self.take_paths()
+        del _by_package[self.package]
+        for name, module in sys.modules.copy().items():
+            file = getattr(module, "__dict__", {}).get("__file__")  # A lazy module would import.
+            if name.partition(".")[0] == self.package or str(file).startswith(self._folder):
+                sys.modules.pop(name, None)
 
-    def _take_out(self, before: Mapping[str, ModuleType]) -> None:
-        # MLflow adds folders of the model's to the path.
-        roots = [root for root in list(sys.path) if self._is_inside(root)]
-        new = {n: module for n, module in sys.modules.copy().items() if module is not before.get(n)}
-        self._imported = {name: module for name, module in new.items() if self._is_own(module)}
-        for name in self._imported:
-            del sys.modules[name]
-        sys.modules.update({name: before[name] for name in self._imported if name in before})
-        for root in roots:
-            sys.path.remove(root)
-        self._roots = list(dict.fromkeys(roots))
-        entries = (entry for root in self._roots for entry in Path(root).glob("*"))
-        beside = {entry.name if entry.is_dir() else getmodulename(entry) for entry in entries}
-        self._top_names = {name for name in beside if name and name not in sys.modules}
-        self._top_names |= {name.partition(".")[0] for name in self._imported}
-        self._in_table = False
 
-    def _is_own(self, module: ModuleType) -> bool:
-        attributes = getattr(module, "__dict__", {})  # Asking a lazy module would import it.
-        spec = attributes.get("__spec__")
-        places = [attributes.get("__file__"), *((spec and spec.submodule_search_locations) or ())]
-        return any(self._is_inside(place) for place in places if place)
+class _StandIn(ModuleType):
+    """`pickle` imports a module and then reads it from the table. It finds this, which leads on to
+    the module of whichever model is running."""
 
-    def _is_inside(self, path: str) -> bool:
-        return f"{path}/".startswith(f"{self._folder}/")
+    def __getattr__(self, attribute: str) -> Any:
+        modules = running.get()
+        if own := modules and sys.modules.get(f"{modules.package}.{self.__name__}"):
+            return getattr(own, attribute)
+        raise AttributeError(f"module {self.__name__!r} has no attribute {attribute!r}")
+
+
+def _is_installed(top: str) -> bool:
+    if top in sys.modules:
+        return not isinstance(sys.modules[top], _StandIn)
+    return find_spec(top) is not None
+
+
+def _package_for(name: str, importer: Optional[Mapping[str, Any]]) -> str:
+    """Returns the package that has this module for the importer, or "" if no model's does."""
+    writer = _by_package.get(str((importer or {}).get("__name__")).partition(".")[0])
+    modules, top = writer or running.get(), name.partition(".")[0]
+    if modules and modules.has(name, for_own_code=writer is not None):
+        if not (writer or _is_installed(top)):
+            for each in (top, name):
+                sys.modules.setdefault(each, _StandIn(each))
+        return modules.package
+    if isinstance(sys.modules.get(top), _StandIn):
+        raise ModuleNotFoundError(f"No module named {top!r}", name=top)
+    return ""
 
 
 def _import(
@@ -89,12 +100,14 @@ def _import(
     fromlist: Optional[Sequence[str]] = (),
     level: int = 0,
 ) -> ModuleType:
-    if modules := running.get():
-        package = (globals or {}).get("__package__")
-        full_name = resolve_name("." * level + name, package) if package else name
-        if modules.hides(full_name):
-            if found := modules.find(full_name, fromlist or ()):
-                return found
-            with modules.importable():
-                return _plain_import(name, globals, locals, fromlist or (), level)
-    return _plain_import(name, globals, locals, fromlist or (), level)
+    # `pickle.load` imports with its caller's globals and an empty list, as no statement does.
+    importer = None if fromlist == [] else globals
+    if level or not (package := _package_for(name, importer)):
+        return _plain_import(name, globals, locals, fromlist or (), level)
+    module = _plain_import(f"{package}.{name}", globals, locals, fromlist or ())
+    return module if fromlist else sys.modules[f"{package}.{name.partition('.')[0]}"]
+
+
+def _import_module(name: str, package: Optional[str] = None) -> ModuleType:
+    own = "" if name.startswith(".") else _package_for(name, sys._getframe(1).f_globals)
+    return _plain_import_module(f"{own}.{name}" if own else name, package)

@@ -6,6 +6,7 @@ Threads are reused, because OpenMP starts a pool of its own for each thread that
 import asyncio
 import threading
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,7 +17,8 @@ _idle: list["Thread"] = []
 
 class Thread:
     def __init__(self) -> None:
-        self._loop = asyncio.SelectorEventLoop()
+        self._loop = asyncio.new_event_loop()
+        self._is_stopped = False
         threading.Thread(target=self._serve, daemon=True).start()
 
     @classmethod
@@ -30,20 +32,28 @@ class Thread:
             self.stop()
 
     def stop(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._loop.call_soon_threadsafe(self._end)
 
     async def run(self, work: Awaitable[T]) -> T:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_kept(work), self._loop))
 
+    def _end(self) -> None:
+        self._is_stopped = True
+        self._loop.stop()
+
     def _serve(self) -> None:
         asyncio.set_event_loop(self._loop)
-        self._loop.run_forever()
+        while not self._is_stopped:
+            with suppress(SystemExit, KeyboardInterrupt):  # From a task that a model has left.
+                self._loop.run_forever()
         self._loop.close()
 
 
 async def _kept(work: Awaitable[T]) -> T:
-    """A model that calls `sys.exit` would end its loop, and leave its caller waiting."""
+    """A model's `sys.exit`, or a panic in a library, must reach the worker as a plain error."""
     try:
         return await work
-    except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
+    except Exception:
+        raise
+    except BaseException as error:
         raise RuntimeError(f"the model has raised {error!r}") from error
