@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from mesh.spec import BACKEND_OF_FORMAT, WORKER_FORMATS
-from mesh.state import Engine, Part
+from mesh.state import Engine, Part, Revision
 
 
 class Steering(Enum):
@@ -83,6 +83,10 @@ def of(part: Part) -> Backend:
     if backend.in_workers and (part.version_numbers or not part.needs_format):
         return _ORDINARY
     return backend
+
+
+def in_workers(revision: Revision) -> bool:
+    return any(of(part).in_workers for part in revision.parts)
 
 
 def engine_of(part: Part) -> Engine | None:

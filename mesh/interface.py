@@ -3,13 +3,30 @@
 A model can return any code and any words, so an error itself shows nothing. A request that has
 failed is a mistake only if it fits neither the revision that it reached nor the one that serves. A
 revision that renames an input is therefore blamed for refusing ordinary requests.
+
+A model in a server's workers has no config that binds it: whatever tensors it declares, its code is
+handed any request. If the serving revision is such a model, only trying the request there can tell.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
+from mesh import backends
+from mesh.spec import RolloutLimits
+from mesh.state import Revision
+
 ANY_SIZE = -1
+
+
+class Ruling(Enum):
+    """What becomes of a request that a revision has failed."""
+
+    BY_CONFIG = auto()  # See `is_mistake`.
+    BY_RETRIAL = auto()  # It counts if the serving revision answers the same request.
+    COUNTS = auto()
+    EXCUSED = auto()
 
 
 class Tensor(NamedTuple):
@@ -76,6 +93,20 @@ class Interface:
         return all(
             size in (ANY_SIZE, found) for size, found in zip(wanted.shape, shape, strict=True)
         )
+
+
+def ruling(
+    reached: Revision, serving: Revision, limits: RolloutLimits | None, is_shadow: bool
+) -> Ruling:
+    """A request is sent a second time only if the outcome could roll a revision back."""
+    if not backends.in_workers(serving):
+        return Ruling.BY_CONFIG
+    if reached.id != serving.id:
+        return Ruling.BY_RETRIAL if limits and limits.error_percent < 100 else Ruling.EXCUSED
+    # A library fails only for its input. A model's own code may also fail for a cause that a new
+    # revision shares, such as a database. A shadow request to the serving revision is a retrial.
+    has_own_code = serving.parts[0].backend == "model-settings"
+    return Ruling.COUNTS if has_own_code and not is_shadow else Ruling.EXCUSED
 
 
 def is_mistake(asked: Asked, reached: Interface, serving: Interface) -> bool:

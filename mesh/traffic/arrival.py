@@ -1,11 +1,39 @@
 """What a node decides about a request as it arrives, from the model's route."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from mesh import backends
+from mesh.fleet import Fleet
 from mesh.traffic.affinity import PROMPT_BYTES, Affinity
 from mesh.traffic.limits import Bounds
 from mesh.traffic.request import Head
 from mesh.traffic.routing import Holder, Route
+
+
+class Forms(NamedTuple):
+    """The forms in which a model's copies take a client's HTTP request."""
+
+    grpc: bool  # Translated into Triton's message.
+    http: bool  # As it came. A server with workers treats JSON differently from gRPC.
+
+
+def forms(fleet: Fleet, model: str) -> Forms:
+    """Until a registered model has a revision, its requests are kept as they came."""
+    status = fleet.status(model)
+    revisions = filter(None, (status.target, status.serving)) if status else ()
+    if kinds := set(map(backends.in_workers, revisions)):
+        return Forms(grpc=False in kinds, http=True in kinds)
+    return Forms(grpc=model not in fleet.specs, http=model in fleet.specs)
+
+
+def takes_http(fleet: Fleet, model: str, revision: str) -> bool:
+    """A revision that this node has yet to hear of is taken to be like the others."""
+    status = fleet.status(model)
+    for known in (status.target, status.serving, status.previous) if status else ():
+        if known and known.id == revision:
+            return backends.in_workers(known)
+    return bool(status and (status.target or status.serving)) and not forms(fleet, model).grpc
 
 
 def affinity_of(

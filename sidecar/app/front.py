@@ -62,6 +62,7 @@ class FrontLayer:
             ),
             AppPart(starts.run),
             AppPart(partial(node.serving.referee.run, router.ask)),
+            AppPart(partial(node.serving.referee.retrials.run, router.ask)),
         ]
 
         trace = None
@@ -75,8 +76,11 @@ class FrontLayer:
         self.sources = Sources(view, node.storage, partial(node.fetcher.is_kept, me=node_id))
         self.specs = Specs(view, records.writer, self.sources)
         repository_calls = RepositoryApi(view, self.specs, self.sources, self.rights).methods()
+        service = Service(
+            router, view, node.runtime.name, lambda: node.watchdog.server_version, repository_calls
+        )
         self.entry = Entry(
-            Service(router, view, lambda: node.watchdog.server_version, repository_calls).start,
+            service.start,
             view,
             self.rights,
             counter,

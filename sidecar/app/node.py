@@ -17,7 +17,6 @@ from sidecar.node.runner import NodeRunner
 from sidecar.node.serving import Serving
 from sidecar.node.watchdog import Watchdog
 from sidecar.protocols.grpc.endpoint import Flusher
-from sidecar.protocols.grpc.link import Link
 from sidecar.runtimes.repository import Repository
 from sidecar.storage import Secrets, Storage
 
@@ -31,7 +30,7 @@ class NodeLayer:
         self._no_address = ThrottledLog("an address")
         self.runtime = runtime = settings.runtime()
         membership.describe(replace(membership.node, server=runtime.name))
-        self.link = Link(flusher, str(runtime.address), settings.limits.message_bytes, False, None)
+        self.link = runtime.link(flusher, settings.limits.message_bytes)
         self.repository = repository = runtime.repository
         self.storage = storage = _storage(settings, repository)
         cache = repository.cache

@@ -3,6 +3,7 @@
 entry         the checks that every call passes first
 service       what each of Triton's calls means for a fleet
 delivery      offers a request to copies, as `mesh.traffic.request` decides
+http_delivery does so for an HTTP request that some copies take as it came
 router        what a delivery needs to reach a copy
 streams       serves a client's stream, as `mesh.traffic.stream` decides
 generations   the requests behind `generate` and the OpenAI routes

@@ -17,7 +17,7 @@ from mesh.traffic.routing import Holder
 from sidecar.front.router import Router, error_of
 from sidecar.protocols.calls.call import Attempt, Call, Span
 from sidecar.protocols.calls.errors import CallError, Full, Lost, NotOpen, Refused, code_of
-from sidecar.protocols.calls.outcomes import InTask, Pieces, Receiver, Work
+from sidecar.protocols.calls.outcomes import InTask, Pieces, Receiver, Trailers, Work
 from sidecar.protocols.calls.tensors import NeedsWhole
 
 _NO_CALL = Call("", "", b"")
@@ -91,11 +91,13 @@ class Delivery:
         if work:
             work.cancel()
 
-    def answered(self, reply: bytes, rest: Pieces = (), load: int | None = None) -> None:
+    def answered(
+        self, reply: bytes, rest: Pieces = (), load: int | None = None, trailers: Trailers = ()
+    ) -> None:
         if load is not None and self._request:
             self._request.load_reported(load, monotonic())
         self._end()
-        self._receiver.answered(reply, rest, load)
+        self._receiver.answered(reply, rest, load, trailers)
 
     def failed(self, error: CallError) -> None:
         if isinstance(error, Lost) and self.call.arriving:

@@ -62,7 +62,7 @@ class Entry:
         """`bounds` are those on requests in flight. Unfinished uploads may take as much again."""
         self.start, self.counter, self.shutdown, self.bounds = start, counter, shutdown, bounds
         self.message_bytes, self.model_in, self.specs = message_bytes, model_in, view.fleet.specs
-        self.in_flight = InFlight()
+        self.fleet, self.in_flight = view.fleet, InFlight()
         self.uploads = Uploads(bounds.bytes.limit)
         self.streams = StreamLimit(streams, no_room)
         self._view, self._rights, self._trace = view, rights, trace
@@ -192,10 +192,12 @@ class Admission:
         self.work = work = self._entry.start(call, receiver)
         return work
 
-    async def answer(self, message: bytes) -> Pieces:
-        """Do `received` and `begin`, and wait for the reply."""
+    async def answer(self, message: bytes | Call) -> Pieces:
+        """Do `received`, unless the call has been made, and `begin`, and wait for the reply."""
         try:
-            return await awaited_in_pieces(partial(self.begin, self.received(message)))
+            if not isinstance(message, Call):
+                message = self.received(message)
+            return await awaited_in_pieces(partial(self.begin, message))
         finally:
             del message  # An error's traceback may keep this frame until a collection.
             await self._entry.shutdown.replies_released(self.envelope)

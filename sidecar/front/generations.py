@@ -28,6 +28,7 @@ from sidecar.front.streamed import ASK_FOR_EMPTY_FINAL, StreamedRequest
 from sidecar.front.streams import BACKLOG_BYTES
 from sidecar.protocols.calls.call import Attempt, Call, seconds_until
 from sidecar.protocols.calls.chat import ChatSettings
+from sidecar.protocols.calls.envelope import ENDS_ON_ERROR
 from sidecar.protocols.calls.errors import CallError, Lost, Refused
 from sidecar.protocols.calls.outcomes import InTask, Pieces, Receiver, Work, awaited
 from sidecar.protocols.calls.tensors import Tensors
@@ -37,8 +38,6 @@ T = TypeVar("T")
 
 _COMPARING_S = 5.0
 _MODELS_KEPT = 256
-# With this header, Triton drops the replies that it has yet to send when a model gives an error.
-_ENDS_ON_ERROR = "triton_grpc_error"
 
 
 class NumberedReply(NamedTuple):
@@ -160,7 +159,8 @@ class Generation:
     ) -> None:
         self.generations, self.router, self.admission = generations, generations.router, admission
         self.model, self.version = call.model, version
-        metadata = tuple(pair for pair in call.envelope.metadata if pair[0] != _ENDS_ON_ERROR)
+        # With that header, Triton drops the replies that it has yet to send after an error.
+        metadata = tuple(pair for pair in call.envelope.metadata if pair[0] != ENDS_ON_ERROR)
         self.call = replace(call, envelope=replace(call.envelope, metadata=metadata))
         self.lanes = Lanes(metadata, call.deadline, self.router.host.triton, self.router.peers)
         self.running: dict[int, StreamedRequest] = {}

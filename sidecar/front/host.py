@@ -13,10 +13,11 @@ from mesh.traffic.resends import RESENT
 from sidecar.front.lanes import LaneRequest
 from sidecar.front.sequence_starts import SequenceStarts
 from sidecar.node.serving import CopyUse, Hung, Serving
-from sidecar.protocols.calls import requests, wire
+from sidecar.protocols.calls import passed_http, requests, wire
 from sidecar.protocols.calls.call import Attempt, seconds_until
 from sidecar.protocols.calls.errors import Broken, CallError, Full, Lost, NotOpen, Refused
-from sidecar.protocols.calls.outcomes import InTask, Pieces, Receiver, Work
+from sidecar.protocols.calls.outcomes import InTask, Pieces, Receiver, Trailers, Work
+from sidecar.protocols.calls.passed_http import HttpFailure
 from sidecar.protocols.calls.tensors import NeedsWhole
 from sidecar.protocols.grpc.link import Link
 from sidecar.runtimes.names import ENVIRONMENT, ENVIRONMENT_AS_WRITTEN, for_client
@@ -24,7 +25,7 @@ from sidecar.runtimes.names import ENVIRONMENT, ENVIRONMENT_AS_WRITTEN, for_clie
 # The codes of Triton's refusals. An error in a stream has no code, and is given UNKNOWN.
 _OF_REFUSALS = (StatusCode.NOT_FOUND, StatusCode.UNAVAILABLE, StatusCode.UNKNOWN)
 _REFUSALS = {Verdict.UNLOADED: NotOpen, Verdict.STOPPING: Refused, Verdict.FULL: Full}
-_REPLIES_WITHOUT_NAME = ("ModelReady", "ModelStatistics")
+_REPLIES_WITHOUT_NAME = ("ModelReady", "ModelStatistics", *passed_http.METHODS)
 
 
 class Host:
@@ -76,7 +77,9 @@ class LocalCall:
             self._work = None
             work.cancel()
 
-    def answered(self, reply: bytes, rest: Pieces = (), _: int | None = None) -> None:
+    def answered(
+        self, reply: bytes, rest: Pieces = (), _: int | None = None, trailers: Trailers = ()
+    ) -> None:
         call, copy, self._work = self._call, self._copy, None
         load = copy.others if call.envelope.hop else None
         copy.end()
@@ -87,7 +90,7 @@ class LocalCall:
             reply = _config_for_client(reply, name, self._attempt.holder.revision)
         elif call.method not in _REPLIES_WITHOUT_NAME:
             reply = wire.replaced(reply, *self._names)
-        self._receiver.answered(reply, rest, load)
+        self._receiver.answered(reply, rest, load, trailers)
 
     def failed(self, error: CallError) -> None:
         """Report Triton's error to the node. It becomes a refusal only if Triton confirms it."""
@@ -147,7 +150,10 @@ class LocalCall:
     def _fail(self, error: CallError, reported: CallError | None = None) -> None:
         self._copy.end(reported or error)
         self._work = None
-        self._receiver.failed(error)
+        if isinstance(error, HttpFailure):
+            self._receiver.answered(error.response.SerializeToString())
+        else:
+            self._receiver.failed(error)
 
 
 class _Deferred:

@@ -1,7 +1,6 @@
 """Triton's inference service, with a fleet-wide meaning for each of its calls."""
 
 from collections.abc import Callable, Coroutine, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,16 +8,19 @@ from typing import Any
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
+from mesh.traffic import arrival
 from mesh.traffic.limits import Claim
 from mesh.traffic.routing import Rank
 from sidecar.front import peer_service, previous_release, statistics
 from sidecar.front.delivery import Delivery, deliver
+from sidecar.front.http_delivery import deliver_http
 from sidecar.front.router import Router
 from sidecar.front.steps import Steps, at_step
 from sidecar.protocols.calls import requests, wire
 from sidecar.protocols.calls.call import Attempt, Call
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.calls.outcomes import InTask, Receiver, Work, awaited
+from sidecar.protocols.calls.passed_http import HttpCall
 from sidecar.records.view import View
 
 Method = Callable[[Call], Coroutine[Any, Any, bytes]]
@@ -42,11 +44,13 @@ class Service:
         self,
         router: Router,
         view: View,
-        triton_version: Callable[[], str],
+        server_name: str,
+        server_version: Callable[[], str],
         repository: Mapping[str, Method],
     ) -> None:
         """`repository` has the calls that read and change the mesh's specs."""
-        self._router, self._view, self._triton_version = router, view, triton_version
+        self._router, self._view = router, view
+        self._server_name, self._server_version = server_name.lower(), server_version
         self._steps = Steps(view, router.routes)
         self._methods: dict[str, Method] = {
             "ModelReady": self._model_ready,
@@ -72,6 +76,8 @@ class Service:
             answer = self._answer_previous_release(call)
         elif method == "ModelInfer" or is_forwarded:
             return deliver(router, call, receiver)
+        elif isinstance(call, HttpCall):
+            return deliver_http(router, call, receiver)
         elif method in ("ModelMetadata", "ModelConfig"):
             return self._about_model_or_step(call, receiver)
         else:
@@ -107,9 +113,14 @@ class Service:
         # Ask a copy if a version is named, or if every holder is on a node that lost its lease.
         version = requests.parse(pb.ModelReadyRequest, call.payload).version
         if version or not any(holder.rank < Rank.LAPSED for holder in route.holders):
-            with suppress(CallError):
+            try:
                 request = router.request(call, route)
                 return await awaited(lambda to: Delivery(router, call, None, to).route(request))
+            except CallError as error:
+                # Only its copy knows the version of such a model, and refuses any other.
+                in_workers = not arrival.forms(self._view.fleet, model).grpc
+                if in_workers and route.holders and error.code is StatusCode.NOT_FOUND:
+                    raise
             route = replace(route, holders=())
         loadable = (
             not (version and route.versions) or requests.version_in(version) in route.versions
@@ -128,8 +139,8 @@ class Service:
         return bytes(pb.ServerReadyResponse(ready=self._view.synced).SerializeToString())
 
     async def _server_metadata(self, _: Call) -> bytes:
-        version = self._triton_version()
-        reply = pb.ServerMetadataResponse(name="triton", version=version, extensions=_EXTENSIONS)
+        name, version = self._server_name, self._server_version()
+        reply = pb.ServerMetadataResponse(name=name, version=version, extensions=_EXTENSIONS)
         return bytes(reply.SerializeToString())
 
 

@@ -17,6 +17,8 @@ from sidecar.front.peers import Peers
 from sidecar.protocols.calls.call import Call
 from sidecar.protocols.calls.envelope import SHADOW
 from sidecar.protocols.calls.errors import CallError, Full
+from sidecar.protocols.calls.outcomes import Pieces
+from sidecar.protocols.calls.passed_http import failure_in
 from sidecar.protocols.calls.replies import Reply
 
 _LONGEST_S = 600.0
@@ -42,7 +44,7 @@ class Shadows:
 
         call, shadow = (
             replace(call, deadline=call.deadline or monotonic() + _LONGEST_S),
-            _Shadow(end),
+            _Shadow(call.method, end),
         )
         metadata = (*call.envelope.metadata, *self._peers.metadata(holder.revision), (SHADOW, "1"))
         link = self._peers.link(holder.address)
@@ -59,12 +61,12 @@ class Shadows:
 class _Shadow:
     """Receives the answer to a unary shadow request, or the replies on its lane."""
 
-    def __init__(self, on_end: Callable[[str], None]) -> None:
-        self._on_end = on_end
+    def __init__(self, method: str, on_end: Callable[[str], None]) -> None:
+        self._method, self._on_end = method, on_end
         self.lane: Lane | None = None
 
-    def answered(self, *_: object) -> None:
-        self._end("ok")
+    def answered(self, reply: bytes, rest: Pieces = (), *_: object) -> None:
+        self._end("error" if failure_in(self._method, reply, *rest) else "ok")
 
     def finished(self, reply: Reply) -> None:
         self._end("error" if reply.error else "ok")

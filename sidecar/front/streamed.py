@@ -21,10 +21,9 @@ from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.calls.outcomes import Receiver, Work
 from sidecar.protocols.calls.replies import Reply
 
-EMPTY_FINAL = "triton_enable_empty_final_response"
 # Without that last, empty reply there is no telling when a decoupled model is done.
 ASK_FOR_EMPTY_FINAL = pb.ModelInferRequest(
-    parameters={EMPTY_FINAL: pb.InferParameter(bool_param=True)}
+    parameters={requests.EMPTY_FINAL: pb.InferParameter(bool_param=True)}
 ).SerializeToString()
 
 

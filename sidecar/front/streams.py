@@ -18,11 +18,12 @@ from sidecar.front.entry import EXITING, Admission, Entry
 from sidecar.front.lanes import Lanes
 from sidecar.front.router import Router
 from sidecar.front.shutdown import cut_off
-from sidecar.front.streamed import ASK_FOR_EMPTY_FINAL, EMPTY_FINAL, ModelError, StreamedRequest
+from sidecar.front.streamed import ASK_FOR_EMPTY_FINAL, ModelError, StreamedRequest
 from sidecar.protocols.calls import requests
 from sidecar.protocols.calls.envelope import Envelope
 from sidecar.protocols.calls.errors import CallError, Full, Refused, StreamEnded
 from sidecar.protocols.calls.outcomes import InTask, Work
+from sidecar.protocols.calls.requests import EMPTY_FINAL
 
 BACKLOG_BYTES = 64 * 1024
 

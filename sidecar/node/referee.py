@@ -7,24 +7,23 @@ count while it waits for them.
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from mesh import backends
 from mesh.fleet import Fleet
-from mesh.interface import Asked, Interface, is_mistake
+from mesh.interface import Asked, Interface, Ruling, is_mistake, ruling
 from mesh.node.local_copy import LocalCopy
 from mesh.node.meter import Meter
+from mesh.state import Revision
 from mesh.traffic import routing
-from mesh.traffic.routing import Holder
 from sidecar.base.concurrency import Pulse, in_slices
+from sidecar.node.retrials import Offer, Retrials
 from sidecar.protocols.calls import interfaces, wire
 from sidecar.protocols.calls.call import Call
 from sidecar.protocols.calls.errors import CallError, code_of
-
-Offer = Callable[[Call, Holder], Awaitable[bytes]]
 
 EXPIRED_IN_QUEUE = "Request timeout expired"
 _BACKLOG = 1024
@@ -46,15 +45,23 @@ class Referee:
         self._known: WeakKeyDictionary[LocalCopy, dict[str, Interface]] = WeakKeyDictionary()
         self._undecided: deque[_Case] = deque(maxlen=_BACKLOG)
         self._arrived = Pulse()
+        self.retrials = Retrials(fleet, meter)
 
     def note_failure(self, local: LocalCopy, call: Call, error: BaseException, at: float) -> None:
         """Count a request that reached the copy `at` that time, and that Triton has answered with
         an error or that has run into its deadline."""
         history, elapsed_s = local.requests.history, monotonic() - at
         late = code_of(error, call.deadline) == "DEADLINE_EXCEEDED"
+        spec = self._fleet.specs.get(call.model)
+        limits = spec.limits if spec else None
+        ruled = ruling(local.revision, self._serving(local), limits, call.envelope.shadow)
         if late and call.deadline is not None:
             history.note_timeout(max(min(call.deadline - at, elapsed_s), 0.0))
-        elif (asked := interfaces.asked_by(call)) is None:
+        elif ruled in (Ruling.EXCUSED, Ruling.BY_RETRIAL):
+            history.note_excused(elapsed_s)
+            if ruled is Ruling.BY_RETRIAL:
+                self.retrials.add(local, call, elapsed_s)
+        elif ruled is Ruling.COUNTS or (asked := interfaces.asked_by(call)) is None:
             history.total.note(elapsed_s, failed=True)
         elif 0 < asked.queue_timeout_s <= elapsed_s and str(error).endswith(EXPIRED_IN_QUEUE):
             history.note_timeout(asked.queue_timeout_s)  # The request bears the words out.
@@ -75,7 +82,7 @@ class Referee:
         cases = [case for case in self._undecided if case.local.is_ready]
         self._undecided.clear()
         copies = {case.local for case in cases}
-        needed = {(c, each) for c in copies for each in (c.revision.id, self._serving(c))}
+        needed = {(c, each) for c in copies for each in self._judges(c)}
         await asyncio.gather(*(self._learn(offer, local, revision) for local, revision in needed))
         decided = await in_slices(cases, self._decide)
         self._undecided.extend(case for case, done in zip(cases, decided, strict=True) if not done)
@@ -83,14 +90,19 @@ class Referee:
             self._meter.counter(local.copy.model)  # So that the planner is sent the new figures.
         return all(decided)
 
-    def _serving(self, local: LocalCopy) -> str:
+    def _serving(self, local: LocalCopy) -> Revision:
         status = self._fleet.status(local.copy.model)
-        return status.serving.id if status and status.serving else local.revision.id
+        return status.serving if status and status.serving else local.revision
+
+    def _judges(self, local: LocalCopy) -> tuple[str, str]:
+        """Returns the revisions whose configs stand for the copy's own, and for the serving one."""
+        serving = self._serving(local).id
+        return serving if backends.in_workers(local.revision) else local.revision.id, serving
 
     def _decide(self, case: _Case) -> bool:
         """Counts a failure against its revision or not. Returns False if a config is not known."""
         known = self._known.get(case.local, {})
-        own, serving = known.get(case.local.revision.id), known.get(self._serving(case.local))
+        own, serving = map(known.get, self._judges(case.local))
         if own is None or (serving is None and is_mistake(case.asked, own, own)):
             return False
         if not is_mistake(case.asked, own, serving or own):

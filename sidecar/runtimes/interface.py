@@ -14,6 +14,8 @@ from mesh.node.memory_watch import Sample
 from mesh.state import Node, Part
 from mesh.traffic.diagnosis import Evidence, Suspicion
 from sidecar.base.address import Address
+from sidecar.protocols.grpc.endpoint import Flusher
+from sidecar.protocols.grpc.link import Link
 from sidecar.runtimes.repository import Repository
 from sidecar.runtimes.sharing import Hold
 
@@ -135,6 +137,9 @@ class Runtime(Protocol):
     @property
     def is_wedged(self) -> bool:
         """Whether the server passes its own liveness probe, but only a restart will help it."""
+
+    def link(self, flusher: Flusher, max_message_bytes: int) -> Link:
+        """Returns the link for the request path, on which the server has all of Triton's calls."""
 
     async def connect(self) -> Server:
         """Checks that the server is up, and that it is set up for the mesh."""

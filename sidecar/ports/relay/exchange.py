@@ -12,11 +12,11 @@ from sidecar.front.entry import STALL_S, Admission, Entry
 from sidecar.front.streams import OpenSession
 from sidecar.ports.relay.flow import FLOWS_FROM_BYTES, Flow
 from sidecar.protocols.calls.errors import CallError, no_room
-from sidecar.protocols.calls.outcomes import InTask, Pieces, Work, as_call_error
+from sidecar.protocols.calls.outcomes import InTask, Pieces, Trailers, Work, as_call_error
 from sidecar.protocols.grpc import messages
 from sidecar.protocols.grpc.messages import PREFIX, PREFIX_BYTES, REPLY_HEAD, REPLY_OK
 from sidecar.protocols.http2.frames import Code
-from sidecar.protocols.http2.headers import Headers
+from sidecar.protocols.http2.headers import Headers, encode
 from sidecar.protocols.http2.stream import Handler, Reset, Stream
 
 _AHEAD_BYTES = 128 * 1024
@@ -73,11 +73,13 @@ class Exchange(Handler):
         else:
             self.on_data(data, True)
 
-    def answered(self, reply: bytes, rest: Pieces = (), load: int | None = None) -> None:
+    def answered(
+        self, reply: bytes, rest: Pieces = (), load: int | None = None, trailers: Trailers = ()
+    ) -> None:
         if self._context.entry.shutdown.holding:
-            self._when_released(partial(self._reply, reply, rest, load))
+            self._when_released(partial(self._reply, reply, rest, load, trailers))
         else:
-            self._reply(reply, rest, load)
+            self._reply(reply, rest, load, trailers)
 
     def failed(self, error: CallError) -> None:
         if self._flow:
@@ -171,7 +173,7 @@ class Exchange(Handler):
         released = self._context.entry.shutdown.replies_released(self._admission.envelope)
         self._work = InTask(released, lambda _: then(), self._fail)
 
-    def _reply(self, reply: bytes, rest: Pieces, load: int | None) -> None:
+    def _reply(self, reply: bytes, rest: Pieces, load: int | None, trailers: Trailers) -> None:
         stream, replies, envelope = self._stream, self._context.replies, self._admission.envelope
         if replies.total and not replies.allows_reply(envelope.peer):
             details = f"it ran, but {replies.why_full()}"
@@ -180,6 +182,8 @@ class Exchange(Handler):
         head, self._work = self._head(), None
         self._admission.close()
         ok = REPLY_OK if load is None or not envelope.hop else messages.ok_with_load(load)
+        if trailers:
+            ok = encode(trailers) + ok  # A peer looks for the load in the last one.
         size_bytes = len(reply) + sum(map(len, rest)) if rest else len(reply)
         prefix = PREFIX.pack(0, size_bytes)
         body = (prefix, reply, *rest) if rest else (prefix, reply)

@@ -4,11 +4,13 @@ import base64
 from functools import partial
 
 from aiohttp import web
+from tritonclient.grpc import service_pb2 as pb
 
-from sidecar.ports.rest import documents, errors, messages
+from sidecar.ports.rest import documents, errors, messages, passing
 from sidecar.ports.rest.documents import Document, checked, member, members_of, of_message
 from sidecar.ports.rest.errors import Forbidden, HttpError
 from sidecar.ports.rest.gateway import MODEL, MODEL_PATHS, Gateway, HttpRoute
+from sidecar.protocols.calls import passed_http
 
 _DEPENDENTS = "unload_dependents"
 
@@ -22,7 +24,7 @@ def routes() -> list[HttpRoute]:
     ]
     for path in MODEL_PATHS:
         routes += [
-            HttpRoute("GET", path, "ModelMetadata", _about_model),
+            HttpRoute("GET", path, "ModelMetadata", _model_metadata),
             HttpRoute("GET", f"{path}/ready", "ModelReady", _model_ready),
             HttpRoute("GET", f"{path}/config", "ModelConfig", _model_config),
             HttpRoute("GET", f"{path}/stats", "ModelStatistics", _about_model),
@@ -102,6 +104,16 @@ async def _model_ready(gateway: Gateway) -> web.Response:
     if (await gateway.ask(**gateway.named)).ready:
         return web.Response()
     return errors.response_to(HttpError("Model version not ready"))  # An answer, and counted so.
+
+
+async def _model_metadata(gateway: Gateway) -> web.Response:
+    if not gateway.forms.http:
+        return await _about_model(gateway)
+    question = pb.ModelMetadataRequest(**gateway.named).SerializeToString()
+    reply = await passing.answer(gateway, passed_http.METADATA, translated=question)
+    if isinstance(reply, web.Response):
+        return reply
+    return _json(of_message(pb.ModelMetadataResponse.FromString(b"".join(reply))))
 
 
 async def _about_model(gateway: Gateway) -> web.Response:

@@ -7,6 +7,8 @@ from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
 from sidecar.protocols.calls.errors import CallError, TooLarge
+from sidecar.protocols.calls.passed_http import HttpFailure
+from sidecar.protocols.pb.peer_pb2 import HttpResponse
 
 # Triton answers 400 for every code that it has no status for.
 _STATUS = {
@@ -45,8 +47,15 @@ EXPECTED = (CallError, HttpError, web.HTTPException, UnicodeEncodeError)
 
 def response_to(error: Exception) -> web.Response:
     """Return the response for one of the `EXPECTED` errors."""
+    if isinstance(error, HttpFailure):
+        return as_it_came(error.response)
     status, text = described(error)
     return with_status(status, {"error": text})
+
+
+def as_it_came(response: HttpResponse) -> web.Response:
+    headers = [(header.name, header.value) for header in response.headers]
+    return web.Response(body=response.body, status=response.status, headers=headers)
 
 
 def with_status(status: int, document: object) -> web.Response:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from aiohttp import web
 from tritonclient.grpc import service_pb2 as pb
 
+from mesh.traffic import arrival
 from mesh.traffic.limits import SMALL_BYTES
 from sidecar.front.entry import Admission, Entry
 from sidecar.ports.rest import errors, headers
@@ -20,7 +21,7 @@ from sidecar.protocols.calls.outcomes import awaited
 from sidecar.protocols.calls.rights import ON_BEHALF
 
 MODEL = "/v2/models/{model}"
-MODEL_PATHS = (MODEL, MODEL + "/versions/{version:[0-9]+}")
+MODEL_PATHS = (MODEL, MODEL + "/versions/{version}")
 _STEP_BYTES = 256 * 1024
 
 
@@ -37,9 +38,16 @@ class Gateway:
 
     @property
     def named(self) -> dict[str, str]:
-        """The name and the version of the model in the path."""
+        """The name and the version of the model in the path. Triton's versions are numbers."""
         path = self.request.match_info
-        return {"name": path.get("model", ""), "version": path.get("version", "")}
+        version = path.get("version", "")
+        if version and not ((version.isascii() and version.isdecimal()) or self.forms.http):
+            raise web.HTTPNotFound
+        return {"name": path.get("model", ""), "version": version}
+
+    @property
+    def forms(self) -> arrival.Forms:
+        return arrival.forms(self._entry.fleet, self.request.match_info["model"])
 
     async def begin(self, response: web.StreamResponse) -> None:
         """Send the headers. A draining node closes the connection, as HTTP/1.1 has no GOAWAY."""

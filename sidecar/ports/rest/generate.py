@@ -6,10 +6,11 @@ from functools import partial
 
 from aiohttp import web
 
+from mesh.spec import WORKER_FORMATS
 from sidecar.front.generations import Generation, Generations, NumberedReply, OfferedCopy
 from sidecar.front.streamed import ModelError
 from sidecar.ports.rest import documents, errors, generate_bodies
-from sidecar.ports.rest.errors import HttpError
+from sidecar.ports.rest.errors import HttpError, Unsupported
 from sidecar.ports.rest.events import EventStream
 from sidecar.ports.rest.gateway import MODEL_PATHS, Gateway, HttpRoute
 from sidecar.protocols.calls.errors import CallError
@@ -72,6 +73,9 @@ async def _started(generations: Generations, gateway: Gateway) -> AsyncIterator[
 
         async def build(copy: OfferedCopy) -> list[Piece]:
             config, expect = await copy.config(), gateway.admission.expect
+            if config.backend in WORKER_FORMATS:
+                why = f"the format of {name} is {config.backend}, which takes only tensors"
+                raise Unsupported(f"generate is refused: {why}. Use infer.")
             work = partial(generate_bodies.request, config, version, document, expect)
             return await bodies.convert(len(body), work)
 

@@ -3,23 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from sidecar.protocols.calls.envelope import Metadata, is_passed_on
+from sidecar.protocols.calls.envelope import OF_HTTP, Metadata, is_passed_on
 
-# These describe the HTTP message or its connection, which Triton never sees.
-_OF_HTTP = (
-    "accept-encoding",
-    "connection",
-    "content-encoding",
-    "expect",
-    "http2-settings",
-    "inference-header-content-length",
-    "keep-alive",
-    "proxy-authorization",
-    "proxy-connection",
-    "trailer",
-    "transfer-encoding",
-    "upgrade",
-)
 _NAME = re.compile(r"[0-9a-z_.\-]+")
 _ROOM_BYTES = 6 * 1024  # Triton's gRPC port takes 8 KiB, with the headers that a hop adds.
 _OVERHEAD_BYTES = 32  # For each header, as HTTP/2 counts.
@@ -31,7 +16,7 @@ def forwarded(headers: Iterable[tuple[str, str]]) -> Metadata:
     passed_on = tuple(
         (name, value.encode() if name.endswith("-bin") else value)
         for name, value in lowered
-        if name not in _OF_HTTP
+        if name not in OF_HTTP
         and is_passed_on(name)
         and _NAME.fullmatch(name)
         and value.isascii()

@@ -117,6 +117,9 @@ def _add_input(
     if datatype not in tensors.DATATYPES:
         raise HttpError(f"invalid datatype for input {name}")
     tensor = message.inputs.add(name=name, datatype=datatype, shape=shape)
+    if isinstance(content_type := parameters.get("content_type"), str):
+        # Triton ignores it. Another server decodes the tensor by it, as into strings.
+        messages.set_value(tensor.parameters, "content_type", content_type)
     if "data" in entry:
         return _data_of(entry, name, datatype, count), binary
     if "shared_memory_region" in parameters:

@@ -21,6 +21,23 @@ SHADOW = "triton-mesh-shadow"  # No caller waits for the request, so it is the f
 # Headers from clients.
 AFFINITY = "triton-mesh-affinity"
 REVISION = "triton-mesh-revision"  # Also on a reply: the revision that gave it.
+ENDS_ON_ERROR = "triton_grpc_error"  # Triton's own: a request's error ends the whole stream.
+
+# These describe an HTTP/1 message or its connection, and go no further.
+OF_HTTP = (
+    "accept-encoding",
+    "connection",
+    "content-encoding",
+    "expect",
+    "http2-settings",
+    "inference-header-content-length",
+    "keep-alive",
+    "proxy-authorization",
+    "proxy-connection",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+)
 
 _OWN_PREFIXES = (OWN_PREFIX, "grpc-", ":")
 _OWN = ("authorization", "content-length", "content-type", "host", "te", "user-agent", RESENT[0])

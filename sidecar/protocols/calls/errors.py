@@ -47,6 +47,11 @@ class TooLarge(CallError):
         super().__init__(StatusCode.RESOURCE_EXHAUSTED, f"{details} (--max-message-size)")
 
 
+def reply_too_large(limit_bytes: int) -> CallError:
+    details = f"the reply is larger than {humanize.size(limit_bytes)} (--max-message-size)"
+    return CallError(StatusCode.RESOURCE_EXHAUSTED, details)
+
+
 class Refused(CallError):
     """The request did not run there, so another copy may take it."""
 

@@ -10,10 +10,11 @@ from tritonclient.grpc import service_pb2 as pb
 
 from mesh.interface import Asked, Interface, Tensor
 from mesh.state import Part, Role
-from sidecar.protocols.calls import requests, wire
+from sidecar.protocols.calls import passed_http, requests, wire
 from sidecar.protocols.calls.call import Call
+from sidecar.protocols.calls.requests import RAW_INPUTS
+from sidecar.protocols.pb.peer_pb2 import HttpRequest
 
-_RAW_INPUTS = 7
 _MOST_FIELDS = 4096  # Far more tensors and parameters than any model takes.
 _PARSED_BYTES = 4 * 2**20  # Parsing more typed contents would hold up other callers.
 _WALKED_STRINGS = 4096
@@ -42,7 +43,7 @@ _PARAMETER_TYPES = {
     "sequence_end": ("bool_param",),
     "priority": ("int64_param", "uint64_param"),
     "timeout": ("int64_param",),
-    "triton_enable_empty_final_response": ("bool_param",),
+    requests.EMPTY_FINAL: ("bool_param",),
 }
 _MALFORMED = Asked(malformed=True)
 
@@ -64,19 +65,24 @@ def interface_of(reply: bytes, versions: tuple[int, ...], parts: Sequence[Part])
 
 def asked_by(call: Call) -> Asked | None:
     """Returns what the request asks of its model, or None if it is too large to look into."""
-    payload = memoryview(call.payload)
+    # The raw tensors of a request that flowed through are not in its payload.
+    whole, has_data = call.payload, call.tensors is None
     try:
-        fields = wire.delimited(call.payload, _RAW_INPUTS)
+        if call.method == passed_http.INFER:
+            whole, has_data = HttpRequest.FromString(whole).outline, False
+            if not whole:  # It could not be translated.
+                return _MALFORMED
+        payload, fields = memoryview(whole), wire.delimited(whole, RAW_INPUTS)
         if len(fields) > _MOST_FIELDS:
             return _MALFORMED
-        parts = [(n, payload[start:end]) for n, start, end in fields if n != _RAW_INPUTS]
+        parts = [(n, payload[start:end]) for n, start, end in fields if n != RAW_INPUTS]
         if sum(len(value) for _, value in parts) > _PARSED_BYTES:
             return None
         encoded = b"".join(wire.field(number, bytes(value)) for number, value in parts)
         message = pb.ModelInferRequest.FromString(encoded)
     except (wire.Malformed, DecodeError):
         return _MALFORMED
-    raw = [payload[start:end] for number, start, end in fields if number == _RAW_INPUTS]
+    raw = [payload[start:end] for number, start, end in fields if number == RAW_INPUTS]
     if any(len(each.shape) > _MOST_FIELDS for each in message.inputs):
         return _MALFORMED
     inputs = tuple(Tensor(each.name, each.datatype, tuple(each.shape)) for each in message.inputs)
@@ -85,8 +91,7 @@ def asked_by(call: Call) -> Asked | None:
         (version is not None or not message.model_version)
         and len({each.name for each in inputs}) == len(inputs)
         and all(_is_allowed(name, value) for name, value in message.parameters.items())
-        # The raw tensors of a request that flowed through are not in its payload.
-        and (call.tensors is not None or _has_its_data(message.inputs, raw))
+        and (not has_data or _has_its_data(message.inputs, raw))
     )
     if not sound:
         return _MALFORMED

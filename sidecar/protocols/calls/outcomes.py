@@ -15,12 +15,16 @@ from sidecar.protocols.calls.errors import CallError
 
 T = TypeVar("T")
 Pieces = Sequence[bytes | memoryview]
+Trailers = Sequence[tuple[bytes, bytes]]
 
 
 class Receiver(Protocol):
-    def answered(self, reply: bytes, rest: Pieces = (), load: int | None = None, /) -> None:
+    def answered(
+        self, reply: bytes, rest: Pieces = (), load: int | None = None, trailers: Trailers = (), /
+    ) -> None:
         """A large reply comes as its beginning and the `rest`, so that it need not be copied.
-        `load` is the number of other requests in the copy that answered, if that is known."""
+        `load` is the number of other requests in the copy that answered, if that is known. The
+        `trailers` are those that the model has set."""
 
     def failed(self, error: CallError) -> None: ...
 
@@ -87,7 +91,7 @@ async def awaited_in_pieces(start: Callable[[Receiver], Work]) -> Pieces:
 
 
 class _Outcome(asyncio.Future[Pieces]):
-    def answered(self, reply: bytes, rest: Pieces = (), _: int | None = None) -> None:
+    def answered(self, reply: bytes, rest: Pieces = (), *_: object) -> None:
         if not self.done():
             self.set_result([reply, *rest])
 

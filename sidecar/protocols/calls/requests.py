@@ -10,16 +10,18 @@ from tritonclient.grpc import service_pb2 as pb
 from mesh.traffic.limits import SMALL_BYTES
 from mesh.traffic.request import Head
 from mesh.traffic.sequences import Step
-from sidecar.protocols.calls import wire
+from sidecar.protocols.calls import passed_http, wire
 from sidecar.protocols.calls.call import Call
 from sidecar.protocols.calls.envelope import Metadata
 from sidecar.protocols.calls.errors import CallError
 
 ID = 3
 PARAMETERS = 4
+RAW_INPUTS = 7
+EMPTY_FINAL = "triton_enable_empty_final_response"
 TEXT_INPUT = "text_input"
 _PARSED_BYTES = 4 * 2**20  # A larger request would take too long to parse.
-INFERENCE = ("ModelInfer", "ModelStreamInfer")
+INFERENCE = ("ModelInfer", "ModelStreamInfer", passed_http.INFER)
 # How clients written for ModelMesh name the model.
 _NAMING_HEADERS = ("mm-vmodel-id", "mm-vmodel-id-bin", "mm-model-id", "mm-model-id-bin")
 _read_name = pb.SystemSharedMemoryStatusRequest.FromString  # Its only field is a name.
@@ -49,6 +51,17 @@ def head(payload: bytes) -> Any:
         return pb.ModelInferRequest.FromString(b"".join(wire.field(*each) for each in fields))
     except (wire.Malformed, DecodeError) as error:
         raise malformed(error) from None
+
+
+def as_unary(payload: bytes) -> bytes:
+    """Returns a stream's request without `EMPTY_FINAL`, which a model could take for its own."""
+    named = wire.name_field(EMPTY_FINAL)  # A map's entry begins with its key.
+    return b"".join(
+        piece
+        for number, start, end in wire.delimited(payload)
+        if not (number == PARAMETERS and payload.startswith(named, start))
+        for piece in (wire.prefix(number, end - start), memoryview(payload)[start:end])
+    )
 
 
 def parse(message_type: Any, payload: bytes) -> Any:
@@ -108,7 +121,8 @@ def read_query(payload: bytes) -> Head:
 
 
 READERS = dict.fromkeys(INFERENCE, read_inference) | dict.fromkeys(
-    ("ModelConfig", "ModelMetadata", "ModelReady", "ModelStatistics"), read_query
+    ("ModelConfig", "ModelMetadata", "ModelReady", "ModelStatistics", passed_http.METADATA),
+    read_query,
 )
 
 

@@ -7,14 +7,13 @@ from typing import Protocol
 
 from grpc import StatusCode
 
-from mesh import humanize
 from mesh.traffic.limits import SMALL_BYTES
 from sidecar.base import channels
 from sidecar.base.tls import Certificates
 from sidecar.protocols.calls.call import Call
-from sidecar.protocols.calls.envelope import HOLDERS, OUTCOME, Metadata
-from sidecar.protocols.calls.errors import CallError, Lost, Refused, from_peer
-from sidecar.protocols.calls.outcomes import InTask, Pieces, Receiver, Work, awaited
+from sidecar.protocols.calls.envelope import HOLDERS, OUTCOME, Metadata, is_passed_on
+from sidecar.protocols.calls.errors import CallError, Lost, Refused, from_peer, reply_too_large
+from sidecar.protocols.calls.outcomes import InTask, Pieces, Receiver, Trailers, Work, awaited
 from sidecar.protocols.grpc import messages
 from sidecar.protocols.grpc.backlog import LARGE_BYTES, Discarding, is_discarding
 from sidecar.protocols.grpc.endpoint import Flusher
@@ -47,6 +46,20 @@ class StreamListener(Protocol):
     def received(self, message: bytes) -> None: ...
 
     def ended(self, error: CallError | None) -> None: ...
+
+
+class RequestStream(Protocol):
+    """The side of a ModelStreamInfer that writes the requests."""
+
+    @property
+    def is_open(self) -> bool: ...
+
+    def write(self, message: Pieces) -> None: ...
+
+    def pause(self, paused: bool) -> None:
+        """Holds the replies back, or lets them come again."""
+
+    def close(self, idle: bool) -> None: ...
 
 
 class Link:
@@ -93,7 +106,7 @@ class Link:
 
     def stream(
         self, metadata: Metadata, deadline: float | None, listener: StreamListener
-    ) -> "LinkStream":
+    ) -> RequestStream:
         if not self.peer:  # Triton would cancel at the deadline. The caller's stream ends then too.
             deadline = None
         timeout_ms = messages.rounded_ms(deadline - time.monotonic()) if deadline else 0
@@ -101,6 +114,10 @@ class Link:
             self.address, self._tls is not None, metadata, timeout_ms, messages.STREAM_METHOD
         )
         return LinkStream(self, self._stream_dialler, head, deadline, listener)
+
+    def passes_back(self, trailer: str) -> bool:
+        """Whether a reply's trailer of this name is for the caller."""
+        return is_passed_on(trailer)
 
     async def connect(self, dialler: Dialler) -> None:
         def timeout_s(went_silent: bool) -> float:
@@ -115,8 +132,7 @@ class Link:
     async def why_not(self, call: "_Outgoing", reset: Reset | None) -> CallError:
         """Returns the error of a call that has ended with a status other than OK, or with none."""
         if call.too_large:
-            details = f"the reply is larger than {humanize.size(self._max_message_bytes)}"
-            return CallError(StatusCode.RESOURCE_EXHAUSTED, f"{details} (--max-message-size)")
+            return reply_too_large(self._max_message_bytes)
         if reset and reset.unprocessed:
             return Refused(f"{self.address} takes no more requests")
         code, details, trailers = messages.status_of(call.trailers)
@@ -289,7 +305,11 @@ class _Unary(_Outgoing):
             return
         name, value = self.trailers[-1]
         load = int(value) if name == LOAD_HEADER and value.isdigit() else None
-        self._receiver.answered(reply, rest, load)
+        trailers: Trailers = ()
+        if len(self.trailers) > (1 if load is None else 2):  # It has more than a status and a load.
+            passes_back = self._link.passes_back
+            trailers = [each for each in self.trailers if passes_back(each[0].decode("latin-1"))]
+        self._receiver.answered(reply, rest, load, trailers)
 
     def _fail(self, error: CallError) -> None:
         self._parts.clear()

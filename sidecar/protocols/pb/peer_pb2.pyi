@@ -44,3 +44,36 @@ class ForgetResponse(_message.Message):
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
     holders: _containers.RepeatedCompositeFieldContainer[ForgetResponse.Holder]
     def __init__(self, holders: _Optional[_Iterable[_Union[ForgetResponse.Holder, _Mapping]]] = ...) -> None: ...
+
+class HttpRequest(_message.Message):
+    __slots__ = ("model", "version", "content_type", "outline", "body")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_TYPE_FIELD_NUMBER: _ClassVar[int]
+    OUTLINE_FIELD_NUMBER: _ClassVar[int]
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    version: str
+    content_type: str
+    outline: bytes
+    body: bytes
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., content_type: _Optional[str] = ..., outline: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
+
+class HttpResponse(_message.Message):
+    __slots__ = ("error", "status", "headers", "body")
+    class Header(_message.Message):
+        __slots__ = ("name", "value")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        value: str
+        def __init__(self, name: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    error: str
+    status: int
+    headers: _containers.RepeatedCompositeFieldContainer[HttpResponse.Header]
+    body: bytes
+    def __init__(self, error: _Optional[str] = ..., status: _Optional[int] = ..., headers: _Optional[_Iterable[_Union[HttpResponse.Header, _Mapping]]] = ..., body: _Optional[bytes] = ...) -> None: ...

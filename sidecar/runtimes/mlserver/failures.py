@@ -10,7 +10,8 @@ from mesh.traffic.diagnosis import Suspicion
 from sidecar.runtimes.mlserver.workers import Facts
 
 _CAUSE_LENGTH = 600
-_NOT_SERVING = re.compile(r"Model \S+ (not found|is not ready yet)")
+_NOT_SERVING = re.compile(r"Model \S+ (with version \S* )?(not found|is not ready yet)")
+_UNCAUGHT_NOT_FOUND = re.compile(r"Unexpected <class 'mlserver.errors.ModelNotFound'>: (.*)", re.S)
 # The second is its error while it has no worker at all, which over HTTP becomes the third.
 _WORKER_DIED = re.compile(
     r"Worker process stopped unexpectedly|raised StopIteration|^Internal Server Error$"
@@ -34,6 +35,11 @@ def suspicion_of(text: str) -> Suspicion | None:
     if _WORKER_DIED.search(text):
         return Suspicion.WORKER_DIED
     return Suspicion.NOT_SERVING if _NOT_SERVING.search(text) else None
+
+
+def not_found_in(text: str) -> str:
+    """Returns the error that ModelReady lets escape for an unknown model or version, or ""."""
+    return found[1] if (found := _UNCAUGHT_NOT_FOUND.fullmatch(text)) else ""
 
 
 def of_load(failure: Mapping[str, Any], backend: str, facts: Facts) -> Problem:

@@ -15,12 +15,14 @@ from mesh.node.local_copy import LocalCopy
 from mesh.state import Node, Part
 from mesh.traffic.diagnosis import Suspicion
 from sidecar.base.address import Address
+from sidecar.protocols.grpc.endpoint import Flusher
 from sidecar.runtimes import output
 from sidecar.runtimes.control import Control
 from sidecar.runtimes.errors import Misconfigured, ServerAway
 from sidecar.runtimes.interface import Loaded, Server
 from sidecar.runtimes.mlserver import failures, folder
 from sidecar.runtimes.mlserver.checks import MLServerChecks
+from sidecar.runtimes.mlserver.link import MLServerLink
 from sidecar.runtimes.mlserver.loader import Loader
 from sidecar.runtimes.mlserver.processes import Processes
 from sidecar.runtimes.mlserver.workers import Facts, Workers
@@ -53,6 +55,11 @@ class MLServerRuntime:
     @property
     def is_wedged(self) -> bool:
         return time.monotonic() > self._workers.short_since + _REPLACED_WITHIN_S
+
+    def link(self, flusher: Flusher, max_message_bytes: int) -> MLServerLink:
+        return MLServerLink(
+            flusher, self.address, max_message_bytes, self._workers, self.repository
+        )
 
     async def connect(self) -> Server:
         folder.hide_leftovers(self.repository.root)

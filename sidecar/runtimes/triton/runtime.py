@@ -8,6 +8,8 @@ from mesh.state import Node, Part
 from mesh.traffic import diagnosis
 from mesh.traffic.diagnosis import Suspicion
 from sidecar.base.address import Address
+from sidecar.protocols.grpc.endpoint import Flusher
+from sidecar.protocols.grpc.link import Link
 from sidecar.runtimes.errors import Misconfigured, ServerAway
 from sidecar.runtimes.interface import Loaded, Server
 from sidecar.runtimes.repository import Repository
@@ -34,6 +36,9 @@ class TritonRuntime:
     @property
     def config_name(self) -> str:
         return self.memory.config_name
+
+    def link(self, flusher: Flusher, max_message_bytes: int) -> Link:
+        return Link(flusher, str(self.address), max_message_bytes, peer=False)
 
     async def connect(self) -> Server:
         await self._triton.probe(_CONNECT_S)

@@ -1,0 +1,56 @@
+"""Passes a request on as it came, for a model whose server answers HTTP itself."""
+
+from functools import partial
+
+from aiohttp import web
+
+from sidecar.front.http_delivery import HttpDelivery
+from sidecar.ports.rest import errors, messages
+from sidecar.ports.rest.gateway import Gateway
+from sidecar.protocols.calls import passed_http, wire
+from sidecar.protocols.calls.outcomes import Pieces
+from sidecar.protocols.calls.passed_http import HttpCall
+from sidecar.protocols.calls.requests import RAW_INPUTS
+from sidecar.protocols.pb.peer_pb2 import HttpRequest, HttpResponse
+
+
+async def answer(
+    gateway: Gateway, method: str, body: bytes = b"", translated: bytes = b""
+) -> web.Response | Pieces:
+    """Returns the server's response, or else the reply to the `translated` message.
+
+    Raises `NeedsTranslation` if that message is needed and has not been given.
+    """
+    request, admission, bodies = gateway.request, gateway.admission, gateway.bodies
+    name, version = gateway.named.values()
+    head = HttpRequest(
+        model=name,
+        version=version,
+        content_type=request.headers.get("Content-Type", ""),
+        outline=translated[: wire.leading(translated, RAW_INPUTS - 1)],
+    )
+    pieces = head.SerializeToString(), wire.prefix(HttpRequest.BODY_FIELD_NUMBER, len(body)), body
+    call = admission.received(
+        await bodies.convert(len(body), partial(messages.joined, pieces)), name
+    )
+    reply = await admission.answer(
+        HttpCall(
+            method,
+            name,
+            call.payload,
+            call.envelope,
+            call.deadline,
+            call.span,
+            held_bytes=len(body) + len(translated),
+            translated=call.with_payload(translated) if translated else None,
+        )
+    )
+    assert isinstance(admission.work, HttpDelivery)
+    if admission.work.method not in passed_http.METHODS:
+        return reply
+    whole = await bodies.convert(sum(map(len, reply)), partial(messages.joined, reply))
+    response = errors.as_it_came(HttpResponse.FromString(whole))
+    assert isinstance(response.body, bytes)
+    response.body, encoding = await bodies.compress(request, response.body)
+    response.headers.update(encoding)
+    return response
