@@ -86,7 +86,7 @@ def of(part: Part) -> Backend:
 
 
 def in_workers(revision: Revision) -> bool:
-    return any(of(part).in_workers for part in revision.parts)
+    return bool(revision.parts) and of(revision.parts[0]).in_workers
 
 
 def engine_of(part: Part) -> Engine | None:

@@ -26,7 +26,7 @@ async def answer(
     head = HttpRequest(
         model=name,
         version=version,
-        content_type=request.headers.get("Content-Type", ""),
+        content_type=request.headers.get("Content-Type", "").encode(errors="replace").decode(),
         outline=translated[: wire.leading(translated, RAW_INPUTS - 1)],
     )
     pieces = head.SerializeToString(), wire.prefix(HttpRequest.BODY_FIELD_NUMBER, len(body)), body

@@ -58,11 +58,7 @@ class HttpPort:
         address = self._grpc_address._replace(port=facts.http_port)
         url = f"http://{address}/v2/models/{name}"
         url += f"/versions/{quote(request.version)}" if request.version else ""
-        headers = [
-            (key, value if isinstance(value, str) else value.decode(errors="replace"))
-            for key, value in (*metadata, ("content-type", request.content_type))
-            if value and key not in OF_HTTP
-        ]
+        headers = _headers(metadata, request.content_type)
         try:
             if call.method == passed_http.INFER:
                 extensions.check_json(body := request.body)
@@ -92,6 +88,12 @@ class HttpPort:
             if (name := raw_name.decode().lower()) == "content-type" or is_the_models(name):
                 response.headers.add(name=name, value=value.decode("latin-1"))
         return response
+
+
+def _headers(metadata: Metadata, content_type: str) -> list[tuple[str, str]]:
+    given = (*metadata, ("content-type", content_type)) if content_type else metadata
+    texts = ((k, v if isinstance(v, str) else v.decode(errors="replace")) for k, v in given)
+    return [(name, text) for name, text in texts if text.isprintable() and name not in OF_HTTP]
 
 
 def _error_in(body: bytes) -> str:

@@ -4,7 +4,9 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import service_pb2 as pb
 
-from mesh.interface import is_mistake
+from mesh.interface import Ruling, is_mistake, ruling
+from mesh.spec import Recipe, RolloutLimits
+from mesh.state import Part, Revision
 from sidecar.protocols.calls.call import Call
 from sidecar.protocols.calls.interfaces import asked_by, interface_of
 
@@ -72,3 +74,28 @@ def test_typed_contents_must_fill_their_shape():
             inputs=[{**tensor, "contents": {"fp32_contents": [0] * count}}]
         )
         assert asked_by(Call("ModelInfer", "m", message.SerializeToString())).malformed is malformed
+
+
+def revision(revision_id, backend):
+    return Revision(revision_id, Recipe("/m"), revision_id, (Part("m", backend=backend),))
+
+
+@pytest.mark.parametrize(
+    ("serving", "reached", "limits", "is_shadow", "expected"),
+    [
+        ("onnxruntime", "sklearn", RolloutLimits(5), False, Ruling.BY_CONFIG),
+        ("sklearn", "onnxruntime", RolloutLimits(5), False, Ruling.BY_RETRIAL),
+        ("sklearn", "xgboost", RolloutLimits(5), True, Ruling.BY_RETRIAL),
+        ("sklearn", "xgboost", RolloutLimits(latency_s=1), False, Ruling.EXCUSED),
+        ("sklearn", "xgboost", None, False, Ruling.EXCUSED),
+        ("sklearn", None, RolloutLimits(5), False, Ruling.EXCUSED),
+        ("model-settings", None, RolloutLimits(5), False, Ruling.COUNTS),
+        ("model-settings", None, RolloutLimits(5), True, Ruling.EXCUSED),
+    ],
+)
+def test_a_request_is_tried_again_only_where_no_config_can_judge_it(
+    serving, reached, limits, is_shadow, expected
+):
+    old = revision("old", serving)
+    new = revision("new", reached) if reached else old
+    assert ruling(new, old, limits, is_shadow) is expected
