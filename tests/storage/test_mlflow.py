@@ -95,15 +95,16 @@ async def test_a_version_may_name_the_proxy_by_its_address(node, mlflow):
 
 
 async def test_files_that_are_logged_again_are_not_taken_for_the_old_ones(node, mlflow):
-    place = publish(mlflow, "again", MODEL)["artifact_uri"]
+    place = publish(mlflow, "again", {**MODEL, "1/weights": bytes(17 * MIB)})["artifact_uri"]
     revision = await node.inspect("models:/again/1")
-    mlflow.upload(place, {"1/model.py": MODEL["1/model.py"].upper()})
+    mlflow.upload(place, {"1/weights": b"1" * 17 * MIB})
     assert "have changed" in await refusal(node.fetch(revision), Fault.CHANGED)
 
 
-async def test_a_large_file_is_not_inspected_and_goes_on_from_where_it_broke(node, mlflow):
-    files = {**MODEL, "1/weights": os.urandom(17 * MIB)}
-    publish(mlflow, "large", files)
+async def test_a_logged_models_large_file_is_not_inspected_and_resumes(node, mlflow):
+    described = b"flavors:\n  python_function:\n    loader_module: code\nmodel_uuid: "
+    files = {"MLmodel": described + b"one", "weights": os.urandom(17 * MIB)}
+    place = publish(mlflow, "large", files)["artifact_uri"]
     async with Valve(mlflow.port) as valve:
         node.add_key("default_mlflow", mlflow.key() | {"url": valve.endpoint})
         revision = await node.inspect("models:/large@live")
@@ -111,6 +112,14 @@ async def test_a_large_file_is_not_inspected_and_goes_on_from_where_it_broke(nod
         valve.cuts_at_bytes = 12 * MIB
         assert content(await node.fetch(revision)) == under("m", files)
         assert valve.cuts == 1 and valve.passed_bytes < 20 * MIB
+        mlflow.upload(place, {"MLmodel": described + b"two"})
+        assert not await node.storage.has(revision)
+
+
+async def test_a_version_that_is_too_large_is_refused(tmp_path, mlflow):
+    node = Node(tmp_path, max_unpacked_bytes=10)
+    node.add_key("default_mlflow", mlflow.key())
+    assert "Raise --max-model-size" in await refusal(node.inspect("models:/plain/1"))
 
 
 async def test_files_in_a_bucket_are_read_from_there(tmp_path, mlflow, s3):

@@ -1,8 +1,8 @@
 """Reads one version of a model in MLflow's registry, through the server's REST API.
 
-MLflow lists a file's size and nothing else, and a file can be logged again under the same name. So
-the small files are hashed, which include `MLmodel` with its id for each logging. A larger file is
-identified by those hashes, its version, its place and its size.
+MLflow lists a file's size and nothing else, and a file can be logged again under the same name, so
+files are downloaded to be hashed. Large files beside an `MLmodel` are not, as that file gets a new
+id with each logging. They are identified by the small files' hashes, their version and their size.
 """
 
 import json
@@ -21,7 +21,7 @@ import aiohttp
 
 from mesh.downloads import may_pass
 from mesh.sources import Location, located
-from sidecar.storage.errors import SourceError, redacted
+from sidecar.storage.errors import SourceError, redacted, too_large
 from sidecar.storage.files import (
     MAX_DEPTH,
     MAX_FILES,
@@ -50,6 +50,7 @@ from sidecar.storage.threads import in_parallel, reading
 _ARTIFACTS = "/api/2.0/mlflow-artifacts/artifacts"
 _BUCKETS = {"s3": "s3", "gs": "gs", "wasbs": "az", "abfss": "az"}
 _MOST_REPLY_BYTES = 64 * 2**20
+_DESCRIPTION = "MLmodel"
 _HASHED_FILES = 32
 _HASHED_BYTES = 16 * 2**20  # This is for those files together.
 _MOST_WORDS = 200
@@ -214,15 +215,18 @@ class MlflowStore(HttpStore):
 
     async def _tagged(self, folder: str, sizes: Mapping[str, int]) -> dict[str, File]:
         files = {name: File(posixpath.join(folder, name), sizes[name], "") for name in sizes}
-        first = sorted(files, key=lambda n: (n != "MLmodel", sizes[n], n))[:_HASHED_FILES]
-        totals = zip(first, accumulate(sizes[name] for name in first), strict=True)
-        small = [name for name, total_bytes in totals if total_bytes <= _HASHED_BYTES]
+        if (size_bytes := sum(sizes.values())) > self.limits.size_bytes:
+            raise too_large(self.url(folder), size_bytes, self.limits.size_bytes)
+        chosen = sorted(files, key=lambda name: (name != _DESCRIPTION, sizes[name], name))
+        if _DESCRIPTION in files:
+            totals = accumulate(sizes[name] for name in chosen[:_HASHED_FILES])
+            chosen = chosen[: sum(total_bytes <= _HASHED_BYTES for total_bytes in totals)]
 
         async def hashed(name: str) -> str:
             file = files[name]
             return await self._of_listed(file, lambda: self._hashed(self._counted(file, None)))
 
-        tags = dict(zip(small, await in_parallel(small, hashed), strict=True))
+        tags = dict(zip(chosen, await in_parallel(chosen, hashed), strict=True))
         others = "version:" + digest_of((self.commit, folder, *tags.values()))
         return {name: replace(file, tag=tags.get(name, others)) for name, file in files.items()}
 
