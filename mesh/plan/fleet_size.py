@@ -8,10 +8,11 @@
 Nodes that are leaving do not count, so a drain that strands copies asks for its node back.
 Of the pools that could hold a copy, the one with the fewest GPUs to a node grows for it. A pool in
 which some nodes are of the wrong kind for it does not, as its next node may be one of those.
+The planner knows a pool only by its nodes, so it sizes none to or from zero.
 """
 
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
@@ -47,9 +48,10 @@ def unplaced(draft: Draft, shortage: Shortage | None) -> Unplaced | None:
     revision, options = shortage.revision, []
     kind = filters.kind_needed(draft, revision)
     for name, nodes in draft.fleet.pools().items():
-        staying = [node for node in nodes if node.phase is Phase.SERVING] or nodes
-        if not any(filters.wrong_kind(draft, revision, node, kind) for node in staying):
-            node = unfit.node if unfit.node.pool == name else staying[0]
+        up = [node for node in nodes if node.triton_up]  # The others may not know their kind yet.
+        staying = [node for node in up if node.phase is Phase.SERVING] or up
+        if staying and not any(filters.wrong_kind(draft, revision, node, kind) for node in staying):
+            node = unfit.node if unfit.node in staying else staying[0]
             need = draft.sizing(revision, node, node.whole).memory()
             if need.fits(node.whole):
                 options.append((len(node.whole.gpu_bytes), name, _share(need, node)))
@@ -73,7 +75,8 @@ class FleetSizer:
         self._evicted_at: OrderedDict[str, float] = OrderedDict()
         self._reloads: OrderedDict[tuple[str, float], _Reload] = OrderedDict()
         self._thrashed_at: dict[str, float] = {}  # By pool.
-        self._nodes = 0
+        self._grown_at: dict[str, float] = {}  # By pool.
+        self._serving: Counter[str] = Counter()  # Each pool's nodes, as last counted.
 
     def planned(self, plan: Plan, now: float) -> None:
         if plan.unplaced:
@@ -85,12 +88,12 @@ class FleetSizer:
             if decision.act == Act.EVICT:
                 self._evicted_at[model] = now
                 self._evicted_at.move_to_end(model)
-            elif decision.act == Act.LOAD and self._evicted_at.pop(model, 0) > now - WINDOW_S:
-                self._note_reload(plan, now)
+            elif decision.act == Act.LOAD and model in self._evicted_at:
+                self._note_reload(plan, self._evicted_at.pop(model), now)
 
     def size(self, now: float) -> FleetSize:
         fleet = self._fleet
-        self._forget(now, sum(node.phase is Phase.SERVING for node in fleet.nodes.values()))
+        self._forget(now)
         pools = [self._size_of(name, nodes, now) for name, nodes in sorted(fleet.pools().items())]
         return FleetSize(
             max(sum(pool.wanted for pool in pools), 1),
@@ -116,21 +119,25 @@ class FleetSizer:
         if calm and self._fleet.are_at_rest(members) and (spare := self._spare(nodes, now)):
             why = f"the others have room for {spare}'s copies"
             return PoolSize(pool, len(nodes) - 1, (why,), spare)
-        return PoolSize(pool, len(nodes) + extra, tuple(reasons))
+        return PoolSize(pool, max(len(nodes) + extra, 1), tuple(reasons))
 
-    def _note_reload(self, plan: Plan, now: float) -> None:
+    def _note_reload(self, plan: Plan, evicted_at: float, now: float) -> None:
         status = plan.writes.get(plan.model)
         if status and self._fleet.demand(plan.model).waiting:
             order = status.assignments[-1]
-            if node := self._fleet.nodes.get(order.node):
+            node = self._fleet.nodes.get(order.node)
+            if node and evicted_at >= max(now - WINDOW_S, self._grown_at.get(node.pool, 0)):
                 self._reloads[plan.model, now] = _Reload(node.pool, _share(order.footprint, node))
                 self._thrashed_at[node.pool] = now
 
-    def _forget(self, now: float, nodes: int) -> None:
-        if nodes > self._nodes:  # What a smaller fleet suffered says nothing of this one.
-            self._evicted_at.clear()
-            self._reloads.clear()
-        self._nodes = nodes
+    def _forget(self, now: float) -> None:
+        """What a pool suffered when it was smaller says nothing of it now."""
+        serving = Counter(n.pool for n in self._fleet.nodes.values() if n.phase is Phase.SERVING)
+        if grown := serving - self._serving:
+            self._grown_at |= dict.fromkeys(grown, now)
+            kept = (entry for entry in self._reloads.items() if entry[1].pool not in grown)
+            self._reloads = OrderedDict(kept)
+        self._serving = serving
         while self._evicted_at and next(iter(self._evicted_at.values())) < now - WINDOW_S:
             self._evicted_at.popitem(last=False)
         while self._reloads and next(iter(self._reloads))[1] < now - WINDOW_S:
