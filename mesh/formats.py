@@ -5,7 +5,7 @@ of a backend, the status notes a `Lack`, which rules the node out and costs the 
 Neither is tried across the two kinds of server: those with shared workers, and Triton.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from mesh import backends
@@ -24,6 +24,15 @@ def lacking(status: Status, revision: Revision, node: Node) -> str:
         if backends.of(part).in_workers != bool(node.processes):
             return backends.format_of(part.backend) or "python"
     return ""
+
+
+def unserved(status: Status, nodes: Iterable[Node]) -> str:
+    """Returns a format that the target needs if each of the nodes lacks one, or else ""."""
+    missing = ""
+    for node in nodes:
+        if not (status.target and (missing := lacking(status, status.target, node))):
+            return ""
+    return missing
 
 
 def needs_set_up(revision: Revision) -> bool:

@@ -106,6 +106,7 @@ class ModelStatus:
     shadow_percent: int
     revisions: tuple[RevisionStatus, ...]  # The serving one first. Empty in a watch or a wait.
     downloads: tuple[Download, ...] = ()
+    unserved_format: str = ""  # A format that it needs now, and that no node serves.
 
     @property
     def details(self) -> str:

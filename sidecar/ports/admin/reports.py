@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from mesh import humanize
+from mesh import formats, humanize
 from mesh.changes import canary_held, role_of, state_of
 from mesh.fleet import Fleet, Slot
 from mesh.footprint import sizing_in
 from mesh.plan import retry
 from mesh.spec import Spec
-from mesh.state import NO_MEMORY, Copy, CopyState, Failure, Intent, Node, Phase, Status
+from mesh.state import NO_MEMORY, Copy, CopyState, Failure, Intent, ModelState, Node, Phase, Status
 from mesh.tally import Tally
 from sidecar.protocols.pb import admin_pb2 as pb
 
@@ -31,6 +31,8 @@ def model_report(fleet: Fleet, name: str) -> pb.ModelReport:
     report.shadow_percent = status.shadow_percent
     report.wanted_copies = status.wanted
     report.copies.extend(_copies(fleet, status))
+    if state not in (ModelState.READY, ModelState.IDLE):
+        report.unserved_format = formats.unserved(status, fleet.nodes.values())
     if answered and status.failure:
         report.failure.CopyFrom(_failure(status.failure, spec))
     return report

@@ -8,9 +8,11 @@ from mesh import autoscaling
 from mesh.autoscaling import Observation, ReplicaBounds, Trend
 from mesh.spec import Manager, Recipe, Spec, applied
 from mesh.state import PoolSize
+from sidecar.ports.admin.reports import model_report
 from sidecar.protocols.pb.admin_pb2 import CopyReport, FailureReport, ModelReport
 from sidecar.records import codec
 from tests.support import kserve
+from tests.unit.mesh.stage import GiB, Stage, files
 from triton_mesh import ModelStatus
 from triton_mesh.commands.controller import objects, status
 from triton_mesh.commands.controller.decisions import Decision, decide
@@ -138,6 +140,34 @@ def report(state, serving="", target="new", ready=(), failed=False):
 )
 def test_a_state_in_modelmeshs_words(least, model, said):
     assert status.summarize((service(least=least).spec, model), "")[:4] == said
+
+
+def test_only_a_format_that_no_node_serves_has_no_supporting_runtime():
+    def said():
+        model = mesh.fleet.specs["m"], codec.read(ModelStatus, model_report(mesh.fleet, "m"))
+        summary = status.summarize(model, "")
+        return summary.active, summary.failure and summary.failure.reason
+
+    mesh = Stage()
+    mesh.join("triton", formats=("python",))
+    mesh.apply("m", parts=files(backend="sklearn", needs_format="sklearn"))
+    assert said() == ("FailedToLoad", "NoSupportingRuntime")
+    mesh.join("small", memory=GiB // 10, formats=("sklearn",), processes=2)
+    assert said() == ("Loading", "RuntimeUnhealthy")
+    mesh.join("large", formats=("sklearn",), processes=2)
+    assert said() == ("Loading", None)
+
+    mesh.lapse("small", "large")  # They may only be restarting.
+    assert said() == ("Loading", None)
+    assert model_report(mesh.fleet, "m").unserved_format == "sklearn"
+
+
+@pytest.mark.parametrize("name", ["sklearn", "xgboost", "lightgbm", "mlflow"])
+def test_an_object_may_name_modelmeshs_runtime_for_its_format(name):
+    one, other = kserve.inference_service("m", "s3://b/m"), kserve.predictor("m", "claim", "m")
+    one["spec"]["predictor"]["model"] |= {"modelFormat": {"name": name}, "runtime": "mlserver-1.x"}
+    other["spec"] |= {"modelType": {"name": name}, "runtime": {"name": "mlserver-1.x"}}
+    assert [read(each).spec.recipe.format for each in (one, other)] == [name] * 2
 
 
 @pytest.mark.parametrize("of", [service(), read(kserve.predictor("m", "claim", "m"))])

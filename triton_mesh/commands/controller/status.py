@@ -103,14 +103,15 @@ def _failure(state: ModelState, report: ModelStatus) -> FailureInfo | None:
     """A failure stays on show during the next try, so that a retrying model does not flicker."""
     failure, revision = report.failure, report.target_revision
     if state is ModelState.BLOCKED:  # As ModelMesh said of a model that no pod could take.
-        return FailureInfo("RuntimeUnhealthy", report.reason, revision=revision)
+        reason = "NoSupportingRuntime" if report.unserved_format else "RuntimeUnhealthy"
+        return FailureInfo(reason, report.reason, revision=revision)
     if failure and failure.attempts and state is not ModelState.READY:
         return FailureInfo("ModelLoadFailed", failure.cause, failure.node, revision, failure.at)
     return None
 
 
 def _unloaded(report: ModelStatus, failure: FailureInfo | None) -> str:
-    if failure and report.state != ModelState.BLOCKED:
+    if failure and (report.unserved_format or report.state != ModelState.BLOCKED):
         return "FailedToLoad"
     if report.state == ModelState.IDLE:
         return "Standby"
