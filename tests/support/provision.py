@@ -55,6 +55,7 @@ def main():
     tritons = [partial(tools.triton, ["--requirement", str(file)]) for file in _REQUIREMENTS]
     releases = [partial(release.installed, commit) for commit in (release.FIRST, release.LAST)]
     servers = [classical.program, partial(classical.program, mlflow=True)]
+    servers.append(partial(tools.mlserver, ["sklearn"]))  # The one that `dev` chooses.
     missing = []
     for find in (tools.etcd, *tritons, *servers, *programs, *releases):
         try:

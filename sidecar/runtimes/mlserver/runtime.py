@@ -5,7 +5,6 @@ node then waits for MLServer to replace that worker, and unloads what the others
 """
 
 import asyncio
-import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,11 +15,10 @@ from mesh.state import Node, Part
 from mesh.traffic.diagnosis import Suspicion
 from sidecar.base.address import Address
 from sidecar.protocols.grpc.endpoint import Flusher
-from sidecar.runtimes import output
 from sidecar.runtimes.control import Control
 from sidecar.runtimes.errors import Misconfigured, ServerAway
 from sidecar.runtimes.interface import Loaded, Server
-from sidecar.runtimes.mlserver import failures, folder
+from sidecar.runtimes.mlserver import failures, folder, output
 from sidecar.runtimes.mlserver.checks import MLServerChecks
 from sidecar.runtimes.mlserver.link import MLServerLink
 from sidecar.runtimes.mlserver.loader import Loader
@@ -28,8 +26,6 @@ from sidecar.runtimes.mlserver.processes import Processes
 from sidecar.runtimes.mlserver.workers import Facts, Workers
 from sidecar.runtimes.repository import Repository
 
-_CHATTER = re.compile(r"\d{4}-\d\d-\d\d [\d:,]+ \[mlserver\S* (INFO|DEBUG) - |INFO: ")
-_ROUTINE = re.compile(r" - (Loaded model|Unloaded (all versions of |version \S+ of )?model) '")
 _REPLACED_WITHIN_S = 90.0
 _USUAL_MESSAGE_BYTES = 4 * 2**20
 
@@ -105,11 +101,7 @@ class MLServerRuntime:
         return failures.suspicion_of(text)
 
     def of_models(self, line: str, only: str) -> str:
-        """Nothing says which model has printed a line, so only those that name another go."""
-        named = output.models_in(line)
-        if not line.strip() or (only and named and only not in named) or _ROUTINE.search(line):
-            return ""
-        return "" if _CHATTER.match(line) and not named else line
+        return output.of_models(line, only)
 
     async def examine(self) -> str:
         try:

@@ -19,7 +19,6 @@ from triton_mesh.commands.cli.common import DEFAULT_SERVER, fail, parsed, say, t
 from triton_mesh.commands.local.cluster import Cluster, LocalNode
 from triton_mesh.commands.local.process import HOST, LaunchError, free_port
 from triton_mesh.commands.local.tools import ToolMissing
-from triton_mesh.commands.local.workbench import Workbench
 
 
 def demo(
@@ -38,9 +37,11 @@ def demo(
 def dev(
     repository: Annotated[
         Path | None,
-        typer.Argument(exists=True, file_okay=False, help="A Triton model repository to serve."),
+        typer.Argument(exists=True, file_okay=False, help="A folder of models to serve."),
     ] = None,
-    nodes: Annotated[int, typer.Option(min=1, max=16, help="Tritons, each with a sidecar.")] = 3,
+    nodes: Annotated[
+        int, typer.Option(min=1, max=16, help="How many of each model server, each with a sidecar.")
+    ] = 3,
     port: Annotated[
         int, typer.Option(min=1, max=65000, help="The first node's gRPC port, if it is free.")
     ] = 8033,
@@ -52,7 +53,7 @@ def dev(
     ] = 8008,
     pip: Annotated[
         list[str] | None,
-        typer.Option(metavar="PACKAGE", help="Install this for Python models. Repeatable."),
+        typer.Option(metavar="PACKAGE", help="Install this for the models. Repeatable."),
     ] = None,
     page: Annotated[
         int,
@@ -78,21 +79,22 @@ def dev(
     ] = None,
     python_env: Annotated[
         Path | None,
-        typer.Option(
-            metavar="DIR", help="Run Python models and vLLM in this environment, as it is."
-        ),
+        typer.Option(metavar="DIR", help="Run models' Python code in this environment, as it is."),
     ] = None,
 ) -> None:
-    """Run etcd, Tritons and sidecars on loopback until Ctrl-C.
+    """Run etcd, the model servers that are needed and sidecars on loopback until Ctrl-C.
 
     A model in REPOSITORY is reloaded when its files change, and its output is shown here.
-    Packages in REPOSITORY/requirements.txt are installed for Python models.
+    Packages in REPOSITORY/requirements.txt are installed for the models.
 
     \b
     triton-mesh dev models --nodes 1 --triton-arg=--log-verbose=1
     """
     if pip and python_env:
         fail(f"--pip does not change the environment of --python-env. Install into {python_env}.")
+    from triton_mesh.commands.local import servers, workbench  # They import the storage's clients.
+
+    repository = repository and repository.resolve()
     packages = [*(pip or ()), *_requirements(repository)]
     share_bytes = (host_memory.for_models() or 0) // nodes
     flags = [f"--memory={parsed(SIZE.if_empty(share_bytes), memory, '--memory')}"]
@@ -109,11 +111,14 @@ def dev(
             python_env=python_env,
         ) as cluster,
     ):
-        rest_address = f"{HOST}:{free_port(rest)}" if rest else ""
-        first, *_ = cluster.start(nodes, port, [f"--rest-listen={rest_address}"], page)
-        table([("NODE", "GRPC", "STATUS PAGE", "SIDECAR PID", "LOGS"), *map(_row, cluster.nodes)])
-        workbench = Workbench(cluster, repository and repository.resolve(), say)
-        workbench.start()
+        formats = servers.formats_in(repository) if repository else set()
+        rest = rest and free_port(rest)
+        running = servers.Servers(cluster, nodes, packages, python_env, port, rest, page, say)
+        cluster.start_etcd()
+        running.serve(formats or [servers.A_TRITON_FORMAT])
+        bench = workbench.Workbench(running, repository, say, _show_nodes)
+        bench.start()
+        first, rest_address = running.nodes[0], f"{HOST}:{rest}"
         server = "" if first.address == DEFAULT_SERVER else f" --server {first.address}"
         say("")
         if rest:
@@ -121,13 +126,17 @@ def dev(
                 f"REST is at http://{rest_address}/v2, and OpenAI's API at http://{rest_address}/v1"
             )
         say(f"Serving on {first.address} until Ctrl-C. Try: {sys.argv[0]} status{server}")
-        workbench.run()
+        bench.run()
         fail("Every sidecar has exited.")
 
 
-def _row(node: LocalNode) -> tuple[str, ...]:
-    http = f"http://{HOST}:{node.http_port}"
-    return node.name, node.address, http, str(node.sidecar.pid), str(node.triton.folder)
+def _show_nodes(nodes: list[LocalNode]) -> None:
+    def row(node: LocalNode) -> tuple[str, ...]:
+        http, server = f"http://{HOST}:{node.http_port}", node.server
+        pid = str(node.sidecar.pid)
+        return node.name, node.address, server.process.name, http, pid, str(server.folder)
+
+    table([("NODE", "GRPC", "SERVER", "STATUS PAGE", "SIDECAR PID", "LOGS"), *map(row, nodes)])
 
 
 def _requirements(repository: Path | None) -> list[str]:

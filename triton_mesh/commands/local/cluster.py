@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -130,6 +131,7 @@ class MLServer:
         }
         environment = {f"MLSERVER_{name.upper()}": str(value) for name, value in settings.items()}
         environment |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+        environment["PYTHONUNBUFFERED"] = "1"
         command = [str(self._program.home / "bin" / "mlserver"), "start", str(self.models)]
         self.process = Process("MLServer", command, self.folder / "mlserver.log", environment)
         self.process.await_ready(lambda: listening(self.port) and listening(self.http_port))
@@ -173,6 +175,7 @@ class LocalNode:
 
     def start(self) -> None:
         self.server.start()
+        self.output_from = self.server.process.log.stat().st_size  # Models' output begins here.
         self.start_sidecar()
         self.await_ready()
 
@@ -201,6 +204,12 @@ class LocalNode:
         self.server.kill()
 
 
+def start_together(nodes: list[LocalNode]) -> list[LocalNode]:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(LocalNode.start, nodes))
+    return nodes
+
+
 class Cluster:
     """No process of the cluster outlives its `with` block. `flags` go to every sidecar."""
 
@@ -225,10 +234,16 @@ class Cluster:
         self.etcd = members[0]
         self.nodes: list[LocalNode] = []
         self._flags = [f"--etcd={','.join(member.url for member in members)}", *flags]
-        triton, http = tools.triton(packages, python_env), f"--allow-http={str(http_apis).lower()}"
-        if backends:
-            triton = tools.with_backends(triton, backends, folder / "linked-backends")
-        self._triton = replace(triton, command=(*triton.command, http, *triton_flags))
+        self._packages, self._python_env, self._backends = packages, python_env, backends
+        self._triton_flags = f"--allow-http={str(http_apis).lower()}", *triton_flags
+
+    @cached_property
+    def _triton(self) -> TritonProgram:
+        """It is installed only when a node needs it."""
+        triton = tools.triton(self._packages, self._python_env)
+        if self._backends:
+            triton = tools.with_backends(triton, self._backends, self.folder / "linked-backends")
+        return replace(triton, command=(*triton.command, *self._triton_flags))
 
     def __enter__(self) -> Self:
         return self
@@ -242,17 +257,9 @@ class Cluster:
     def __getitem__(self, name: str) -> LocalNode:
         return next(node for node in self.nodes if node.name == name)
 
-    def start(
-        self, count: int, first_port: int = 0, first_flags: Sequence[str] = (), page_port: int = 0
-    ) -> list[LocalNode]:
+    def start(self, count: int) -> list[LocalNode]:
         self.start_etcd()
-        nodes = [self.prepare(port=first_port and first_port + i) for i in range(count)]
-        for first in nodes[:1]:
-            first.flags += first_flags
-            first.http_port = free_port(page_port)
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(LocalNode.start, nodes))
-        return nodes
+        return start_together([self.prepare() for _ in range(count)])
 
     def start_etcd(self) -> None:
         for member in self.etcd.members:

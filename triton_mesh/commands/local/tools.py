@@ -149,6 +149,16 @@ def mlserver(formats: Iterable[str], packages: Sequence[str] = ()) -> MLServerPr
     return MLServerProgram(home)
 
 
+def mlserver_in(python_env: Path) -> MLServerProgram:
+    if not (python_env / "bin" / "mlserver").exists():
+        packages = " ".join((*MLSERVER_PACKAGES, MLSERVER_RUNTIMES["sklearn"]))
+        raise ToolMissing(
+            f"{python_env} has no MLServer, which a model needs. Install it there with the package "
+            f"for that model's format, as in: pip install {packages}"
+        )
+    return MLServerProgram(python_env.absolute())
+
+
 def with_backends(program: TritonProgram, backends: Path, links: Path) -> TritonProgram:
     """Gives Triton the backends in `backends`, by way of a new folder of `links`.
 
