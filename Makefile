@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 RUNNABLE := $(VENV)/.runnable
 END_TO_END := tests/e2e tests/compatibility tests/deploy
 # These start etcd or Kubernetes' API server, but no node.
-SERVERS := tests/etcd $(patsubst %,tests/deploy/test_%.py,chart compose pools)
+SERVERS := tests/etcd $(patsubst %,tests/deploy/test_%.py,chart compose mlserver_pod pools)
 
 # Writes the stubs under the folder given.
 protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=sidecar/protocols/pb=proto \

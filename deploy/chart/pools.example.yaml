@@ -1,6 +1,6 @@
-# One mesh with three of NVIDIA's images. Each model goes to a pool that has its backend.
+# One mesh with three of NVIDIA's images and MLServer. Each model goes to a pool that can serve it.
 
-# The main pool: ONNX, PyTorch and Python models on CPUs. Clients enter by these pods.
+# The main pool: ONNX, PyTorch and Python models on CPUs.
 replicas: 2
 triton:
   image: nvcr.io/nvidia/tritonserver:26.07-py3
@@ -8,6 +8,17 @@ sidecar:
   labels: {pool: cpu}  # Every image runs Python. `node_labels: {pool: cpu}` keeps a model here.
 
 pools:
+  classical:  # scikit-learn, XGBoost, LightGBM and MLflow models.
+    runtime: mlserver
+    autoscaling: {enabled: true, minReplicas: 2, maxReplicas: 6}
+    mlserver:
+      parallelWorkers: 2
+      resources:
+        requests: {cpu: "2"}
+        limits: {memory: 8Gi}
+    sidecar:
+      labels: {pool: classical}
+
   vllm:
     autoscaling: {enabled: true, minReplicas: 1, maxReplicas: 4}
     drain: {timeoutSeconds: 900}  # A language model takes minutes to load elsewhere.

@@ -1,10 +1,11 @@
 replicas: 3  # Unless autoscaling is enabled.
+runtime: triton  # Or mlserver, for scikit-learn, XGBoost, LightGBM and MLflow models.
 
 # More pools of nodes in the same mesh, by name, each a Deployment. The rest of this file describes
 # the main pool. See pools.example.yaml. A pool takes replicas (default 1), autoscaling, drain,
-# rollingUpdate, triton, sidecar, pod, disruptionBudget and storage.modelFolder. Each setting that
-# it gives, such as triton.resources, replaces the main pool's whole. It inherits the others, apart
-# from replicas and autoscaling.
+# rollingUpdate, runtime, triton or mlserver, sidecar, pod, disruptionBudget and storage.modelFolder.
+# Each setting that it gives, such as triton.resources, replaces the main pool's whole. It inherits
+# the others, apart from replicas and autoscaling.
 pools: {}
 
 # Each pool's Deployment follows the number of nodes that the planner wants in it.
@@ -66,6 +67,20 @@ triton:
   env: []
   volumeMounts: []
 
+mlserver:  # For each pool whose runtime is mlserver.
+  # A pickle needs the library versions that wrote it. deploy/mlserver.Dockerfile builds an image with yours.
+  image: docker.io/seldonio/mlserver:1.7.1
+  parallelWorkers: 1  # Processes that run requests. Each of them, and their parent, loads every model.
+  resources:
+    requests: {cpu: "1"}
+    limits: {memory: 4Gi}
+  processMemory: 256Mi  # What each of those processes takes with its libraries and no model.
+  modelMemoryPercent: 85  # Models may take this much of the memory limit less that of the processes.
+  restartWhenStuck: true  # These two are as for Triton.
+  measureMemory: true
+  env: []
+  volumeMounts: []  # Only /tmp and the model folder are writable without one.
+
 sidecar:
   image: ""  # Default: triton-mesh:<appVersion>. Build it from deploy/Dockerfile.
   resources:
@@ -110,7 +125,7 @@ storage:
   envSecret: ""  # AWS_*, AZURE_* or GOOGLE_* variables.
   allowedSources: []  # With none, models may come from anywhere.
   claims: []  # PersistentVolumeClaims that pvc:// sources name. Each is mounted read-only.
-  modelFolder: {}  # The volume that Triton loads from, one for each pod. Default: an emptyDir.
+  modelFolder: {}  # The volume that the server loads from, one for each pod. Default: an emptyDir.
 
 service:
   type: ClusterIP

@@ -45,6 +45,36 @@ def rest(model):
     return call
 
 
+def sklearn(model):
+    """The model is `models.write_sklearn`'s, and answers with its label."""
+    connection = traffic.client(f"{HOST}:8033")
+
+    def call(number):
+        tensor = traffic.triton.InferInput("x", [1, 1], "FP64")
+        tensor.set_data_from_numpy(np.array([[number]], np.float64))
+        reply = connection.infer(model, [tensor], client_timeout=TIMEOUT_S)
+        return label_in(number, reply.as_numpy("predict").ravel())
+
+    return call
+
+
+def sklearn_rest(model):
+    connection = http.client.HTTPConnection(HOST, 8008, timeout=TIMEOUT_S)
+
+    def call(number):
+        tensor = {"name": "x", "datatype": "FP64", "shape": [1, 1], "data": [number]}
+        reply = json.load(post(connection, f"{model}/infer", {"inputs": [tensor]}))
+        return label_in(number, reply["outputs"][0]["data"])
+
+    return call
+
+
+def label_in(number, predicted):
+    same, version = map(round, predicted)
+    assert same == number
+    return [f"v{version}"]
+
+
 def connect():
     options = [("grpc.enable_retries", 0), ("grpc.use_local_subchannel_pool", 1)]
     return grpc.insecure_channel(f"{HOST}:8033", options)

@@ -18,6 +18,7 @@ from tests.support.certificates import issue
 
 GATEWAY = "10.77.0.1"  # The control plane's address, and that of the tests.
 NODES = ("node1", "node2")
+WITH_MLSERVER = NODES[1]  # Only this node gets that image, which is slow to unpack.
 _PODS, _SERVICES = ("10.88.0.0/16", "fd88::/32"), ("10.96.0.0/16", "fd96::/112")
 
 
@@ -31,14 +32,21 @@ def running():
             os.chown(path, FIRST_UID, FIRST_UID)
         environment = {"PATH": provision.PATH, "HOME": name, "KUBECONFIG": f"{name}/kubeconfig"}
         with sandbox(folder, environment) as host, ThreadPoolExecutor() as pool:
-            exporting = pool.submit(provision.export_images, folder / "images.tar")
+            exporting = pool.submit(_export_images, folder)
             _start_control_plane(host)
             exporting.result()
             list(pool.map(lambda name: _start_node(host, name), NODES))
-            (folder / "images.tar").unlink()
+            for archive in folder.glob("*.tar"):
+                archive.unlink()
             nodes = " ".join(f"node/{name}" for name in NODES)
             _until(host, f"kubectl wait --for=condition=Ready {nodes}")
             yield host
+
+
+def _export_images(folder):
+    usual = provision.TRITON, provision.SIDECAR, provision.LAST_SIDECAR
+    provision.export_images(folder / "images.tar", *usual)
+    provision.export_images(folder / "mlserver.tar", provision.MLSERVER)
 
 
 def _until(host, command):
@@ -156,6 +164,8 @@ def _start_containerd(node, number):
     node.start("containerd", "--config=containerd.toml")
     _until(node, "ctr version")
     node.run("ctr --namespace k8s.io images import ../images.tar")
+    if node.folder.name == WITH_MLSERVER:
+        node.run("ctr --namespace k8s.io images import ../mlserver.tar")
 
 
 _KUBELET = {

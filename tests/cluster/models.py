@@ -1,4 +1,5 @@
-"""The models of `stateful_model.py` for pods. Each answers with its pod's name and its label."""
+"""The models of `stateful_model.py` for pods. Each answers with its pod's name and its label.
+There is a scikit-learn model too."""
 
 from tests.support import stateful
 
@@ -26,6 +27,14 @@ def read(path):
         return b""
 """
 
+_TRAIN = """
+import joblib, sys
+from sklearn.linear_model import LinearRegression
+for version in (1, 2):
+    model = LinearRegression().fit([[0], [1]], [[0, version], [1, version]])
+    joblib.dump(model, f"{sys.argv[1]}/v{version}.joblib")
+"""
+
 
 def write(release, name, act="echo", label="v1", weights_bytes=0):
     """Returns its entry for a model file."""
@@ -36,6 +45,12 @@ def write(release, name, act="echo", label="v1", weights_bytes=0):
         code.write(_IN_A_POD.format(load_time=load_time, weights_bytes=weights_bytes))
     release.share()
     return {"name": name, "source": str(folder), "copies": 1}
+
+
+def write_sklearn(release, name, pod):
+    """Trains two versions in MLServer's container. Each predicts its input and its version."""
+    release.kubectl("exec", pod, "-c", "mlserver", "--", "python", "-c", _TRAIN, release.folder)
+    return [{"name": name, "source": f"{release.folder}/v{n}.joblib", "copies": 1} for n in (1, 2)]
 
 
 def set_load_time(release, name, seconds):

@@ -14,6 +14,7 @@ from triton_mesh.commands.local.tools import ToolMissing
 CACHE = Path("/var/cache/triton-mesh-cluster")
 PATH = f"{CACHE}/conda/bin:{CACHE}/debian/usr/bin:{CACHE}/debian/usr/sbin:/usr/sbin:/usr/bin"
 TRITON, SIDECAR = "local.test/triton:1", "local.test/triton-mesh:now"
+MLSERVER = "local.test/mlserver:1"
 LAST_SIDECAR = f"local.test/triton-mesh:{release.LAST}"
 
 _BASE = "local.test/debian:1"
@@ -29,6 +30,8 @@ _IN_IMAGE = (
     "sidecar",
     "triton_mesh",
 )
+_MLSERVER = release.ROOT / "deploy/mlserver.Dockerfile"
+_PINS = release.ROOT / "tests/support/classical-constraints.txt"
 _FOR_PIP = ("/etc/ssl/certs", "/etc/pip.conf")  # So that a build uses this machine's mirror.
 
 
@@ -43,6 +46,7 @@ def provision():
     _once("debian", _DEBIAN, _unpack_debian)
     _once("base", _IN_BASE, _bootstrap_base)
     _once("triton", (_IN_BASE, dockerfile.read_text()), lambda: _build(TRITON, dockerfile))
+    _once("mlserver", (_IN_BASE, _MLSERVER.read_text(), _PINS.read_text()), _build_mlserver)
     _once("last", (_IN_BASE, release.LAST), _build_last_release)
     source = (release.ROOT / name for name in _IN_IMAGE)
     files = sorted(
@@ -52,9 +56,9 @@ def provision():
     _once("now", contents, lambda: _build(SIDECAR, release.ROOT / "deploy/Dockerfile"))
 
 
-def export_images(archive):
+def export_images(archive, *images):
     with tempfile.TemporaryDirectory(dir=archive.parent) as layout:
-        for image in (TRITON, SIDECAR, LAST_SIDECAR):
+        for image in images:
             _buildah("push", "--quiet", "--disable-compression", image, f"oci:{layout}:{image}")
         _run("tar", "--create", "--file", archive, "index.json", "oci-layout", "blobs", cwd=layout)
 
@@ -108,10 +112,16 @@ def _build_last_release():
         _build(LAST_SIDECAR, source / "deploy/Dockerfile", source)
 
 
-def _build(image, dockerfile, context=release.ROOT):
+def _build_mlserver():
+    """It has one format, as each run of the suite unpacks the image."""
+    arguments = "--build-arg=FORMATS=sklearn", "--build-arg=PACKAGES=--constraint=/tmp/pins.txt"
+    _build(MLSERVER, _MLSERVER, more=(*arguments, f"--volume={_PINS}:/tmp/pins.txt:ro"))
+
+
+def _build(image, dockerfile, context=release.ROOT, more=()):
     volumes = [f"--volume={path}:{path}:ro" for path in _FOR_PIP if Path(path).exists()]
     options = "--isolation=chroot", "--pull-never", f"--build-arg=BASE={_BASE}", *volumes
-    _buildah("build", *options, f"--file={dockerfile}", f"--tag={image}", context)
+    _buildah("build", *options, *more, f"--file={dockerfile}", f"--tag={image}", context)
     _buildah("rmi", "--prune")
 
 

@@ -139,8 +139,11 @@ class Release:
     def share(self):
         subprocess.run(["chmod", "--recursive", "a+rwX", self.folder], check=True)
 
-    def pods(self, component="node"):
-        return self.read("pods", f"--selector=app.kubernetes.io/component={component}")["items"]
+    def pods(self, component="node", pool=""):
+        """Returns those of every pool, unless one is named."""
+        selector = f"app.kubernetes.io/component={component}"
+        selector += pool and f",app.kubernetes.io/name={NAME}-{pool}"
+        return self.read("pods", f"--selector={selector}")["items"]
 
     def await_pods(self, count, component="node", timeout_s=120):
         """Until there are just so many, and all are ready."""

@@ -72,7 +72,11 @@ CONFIGURATIONS = {
         "apply": {"podLabels": {"team": "ml"}, "podAnnotations": {"note": "any"}},
         "etcd": {"bundled": {"podLabels": {"team": "ml"}, "podAnnotations": {"note": "any"}}},
     },
-    "three pools": POOLS,
+    "four pools": POOLS,
+    "only MLServer": {
+        "runtime": "mlserver",
+        "mlserver": {"env": [{"name": "HOME", "value": "/tmp/home"}], "parallelWorkers": 0},
+    },
     "pools with everything on": POOLS
     | {
         "autoscaling": {"enabled": True},
@@ -184,7 +188,7 @@ def test_the_bundled_etcd_can_do_without_a_volume():
     assert volumes == [{"name": "data", "emptyDir": {}}]
 
 
-def test_adding_pools_to_the_last_release_keeps_what_runs_and_its_selectors(apiserver, tmp_path):
+def test_adding_pools_to_the_last_release_keeps_what_runs_and_selects_it(apiserver, tmp_path):
     def selectors_after(command, chart, values):
         arguments = (command, "grown", chart, "--no-hooks")
         result = helm(*arguments, values=values, kubeconfig=apiserver.kubeconfig)
@@ -200,7 +204,12 @@ def test_adding_pools_to_the_last_release_keeps_what_runs_and_its_selectors(apis
     last = release.checked_out(release.LAST, tmp_path) / "deploy" / "chart"
     before, after = selectors_after("install", last, {}), selectors_after("upgrade", CHART, POOLS)
     assert {kind for kind, _ in before} == SELECTING.keys()
-    assert {key: after[key] for key in before} == before
+    for (kind, name), (uid, selector) in before.items():
+        assert after[kind, name][0] == uid
+        if kind == "services":  # It must go on selecting the old pods.
+            assert after[kind, name][1].items() <= selector.items()
+        else:
+            assert after[kind, name][1] == selector
     assert ("deployments", "grown-triton-mesh-vllm") in after
 
 
@@ -341,7 +350,11 @@ def test_empty_lists_of_callers_admit_only_the_meshs_own_pods():
         ({"pools": {"a": {"triton": {"resources": {"limits": {}}}}}}, "memory"),
         ({"pools": {"a": {"etcd": {}}}}, "etcd"),
         ({"pools": {"controller": {}}}, "controller"),
-        ({"pools": {"a": {}}, "replicas": 0}, "Clients enter by the main pool"),
+        ({"pools": {"a": {"mlserver": {"image": "mine"}}}}, "Add runtime: mlserver."),
+        ({"runtime": "mlserver", "pools": {"a": {"triton": {"image": "i"}}}}, "runtime: triton."),
+        ({"runtime": "mlserver", "mlserver": None}, "--reset-then-reuse-values"),
+        ({"runtime": "mlserver", "mlserver": {"parallelWorkers": 16}}, "leaves no memory"),
+        ({"mlserver": {"env": [{"name": "MLSERVER_HOST", "value": "0.0.0.0"}]}}, "env"),
         ({"service": {"ipFamilies": ["IPv6"]}}, "needs ipv6"),
         ({"tls": {"clientAuth": True}}, "needs tls.secret"),
         ({"etcd": {"endpoints": ["http://etcd:2379"], "tlsSecret": "s"}}, "needs https://"),

@@ -9,7 +9,7 @@ from sidecar.runtimes.triton import installed
 from tests.deploy.chart import NAME, POOLS, containers, find, render
 from triton_mesh.commands.cli import build
 
-NAMES = [NAME, f"{NAME}-trtllm", f"{NAME}-vllm"]
+NAMES = [NAME, f"{NAME}-classical", f"{NAME}-trtllm", f"{NAME}-vllm"]
 
 
 @pytest.fixture(scope="module")
@@ -20,14 +20,13 @@ def manifests():
 def pools_chosen(manifests, selector):
     def is_chosen(name):
         labels = find(manifests, "Deployment", name)["spec"]["template"]["metadata"]["labels"]
-        listed = (labels[e["key"]] in e["values"] for e in selector.get("matchExpressions", ()))
-        return selector["matchLabels"].items() <= labels.items() and all(listed)
+        return selector["matchLabels"].items() <= labels.items()
 
     return list(filter(is_chosen, NAMES))
 
 
 def test_each_pool_has_its_own_settings_and_inherits_the_rest(manifests):
-    main, trtllm, vllm = (find(manifests, "Deployment", name) for name in NAMES)
+    main, _, trtllm, vllm = (find(manifests, "Deployment", name) for name in NAMES)
     assert [each["spec"].get("replicas") for each in (main, trtllm, vllm)] == [2, 1, None]
     assert containers(vllm)["triton"]["image"].endswith("-vllm-python-py3")
     assert "nodeSelector" not in main["spec"]["template"]["spec"]
@@ -70,14 +69,25 @@ def test_one_monitor_scrapes_every_pool(manifests):
     assert pools_chosen(manifests, find(manifests, "PodMonitor")["spec"]["selector"]) == NAMES
 
 
+def test_the_services_select_the_nodes_of_every_pool_and_no_other_pod(manifests):
+    pods = [(m["metadata"]["name"], m.get("spec", {}).get("template")) for m in manifests]
+    for service in (NAME, f"{NAME}-headless"):
+        selector = find(manifests, "Service", service)["spec"]["selector"].items()
+        chosen = [
+            name for name, pod in pods if pod and selector <= pod["metadata"]["labels"].items()
+        ]
+        assert sorted(chosen) == NAMES
+
+
 def test_the_controller_may_scale_only_the_pools_that_ask_for_it(manifests):
     [rule] = (r for r in find(manifests, "Role")["rules"] if "resourceNames" in r)
-    assert rule["resourceNames"] == [f"{NAME}-vllm"]
+    assert rule["resourceNames"] == [f"{NAME}-classical", f"{NAME}-vllm"]
     pod = find(manifests, "Deployment", f"{NAME}-controller")
     arguments = containers(pod)["controller"]["args"][1:]
     command = typer.main.get_command(build()).commands["controller"]
     given = command.make_context("controller", arguments).params
-    assert (given["scale"], list(given["scale_pool"])) == ("", [f"vllm:{NAME}-vllm:1:4"])
+    assert given["scale"] == ""
+    assert [*given["scale_pool"]] == [f"classical:{NAME}-classical:2:6", f"vllm:{NAME}-vllm:1:4"]
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,10 @@
 {{- $name | trunc 46 | trimSuffix "-" -}}
 {{- end }}
 
-{{/* These two take (list $ COMPONENT). */}}
+{{/* These two take (list $ COMPONENT). The nodes of each pool have a name of their own, so that no
+selector of one pool matches the pods of another. */}}
 {{- define "mesh.selector" -}}
-app.kubernetes.io/name: triton-mesh
+app.kubernetes.io/name: triton-mesh{{ if eq (last .) "node" }}{{ with (first .).Pool }}-{{ . }}{{ end }}{{ end }}
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
@@ -71,13 +72,16 @@ annotations: {{- toYaml . | nindent 2 }}
 {{ mulf (regexFind "^[0-9.]+" .) (get $scales (regexFind "[A-Za-z]+$" .)) | int64 }}
 {{- end }}
 
-{{/* The sidecar would otherwise read its own container's limit. Pages in /dev/shm count as Triton's. */}}
+{{/* The sidecar would otherwise read its own container's limit. Pages in /dev/shm count as Triton's,
+and each of MLServer's processes has its own copy of the libraries. */}}
 {{- define "mesh.modelMemory" -}}
-{{- $triton := .Values.triton -}}
-{{- $bytes := sub (include "mesh.bytes" $triton.resources.limits.memory) (include "mesh.bytes" $triton.sharedMemory) -}}
-{{- $mebibytes := div (mul $bytes $triton.modelMemoryPercent) (mul 100 1024 1024) -}}
+{{- $setting := ternary "sharedMemory" "processMemory" (eq .Runtime "triton") -}}
+{{- $reserved := mul (include "mesh.bytes" (get .Server $setting)) (add1 (.Server.parallelWorkers | default 0)) -}}
+{{- $bytes := sub (include "mesh.bytes" .Server.resources.limits.memory) $reserved -}}
+{{- $mebibytes := div (mul $bytes .Server.modelMemoryPercent) (mul 100 1024 1024) -}}
 {{- if lt $mebibytes 1 -}}
-{{- fail "triton.sharedMemory leaves no memory for models. Lower it, or raise triton.resources.limits.memory." -}}
+{{- $cause := ternary "triton.sharedMemory" "mlserver.processMemory × (parallelWorkers + 1)" (eq .Runtime "triton") -}}
+{{- fail (printf "%s%s leaves no memory for models. Lower it, or raise %s.resources.limits.memory." .Where $cause .Runtime) -}}
 {{- end -}}
 {{ $mebibytes }}Mi
 {{- end }}
@@ -101,7 +105,7 @@ annotations: {{- toYaml . | nindent 2 }}
 sidecar, and read its environment and its secrets through /proc. */}}
 {{- define "mesh.sharesProcesses" -}}
 {{- $pod := .Values.pod.securityContext | default dict -}}
-{{- if and .Values.triton.measureMemory $pod.runAsUser $pod.fsGroup }}yes{{ end -}}
+{{- if and .Server.measureMemory $pod.runAsUser $pod.fsGroup }}yes{{ end -}}
 {{- end }}
 
 {{- define "mesh.podBasics" -}}
@@ -111,6 +115,14 @@ securityContext: {{- toYaml .Values.pod.securityContext | nindent 2 }}
 {{- with .Values.pod.imagePullSecrets }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
+{{- end }}
+
+{{- define "mesh.awaitsDrain" -}}
+lifecycle:
+  # Holds back the server's SIGTERM until the sidecar has drained. The port is the sidecar's, and is
+  # a number because a name would be looked up in this container.
+  preStop:
+    httpGet: {path: /prestop, port: 8090}
 {{- end }}
 
 {{- define "mesh.unprivileged" -}}

@@ -16,11 +16,15 @@ args:
   - --rest-listen={{ $any }}:8008
   {{- end }}
   - --advertise=$(POD_IP):8033
+  {{- if eq .Runtime "mlserver" }}
+  - --mlserver=127.0.0.1:8081
+  {{- else }}
   - --triton=127.0.0.1:8001
   - --triton-metrics=127.0.0.1:8002
+  {{- end }}
   - --model-dir=/models
   - --memory={{ include "mesh.modelMemory" . }}
-  {{- if not (include "mesh.hasGpu" .) }}
+  {{- if or (eq .Runtime "mlserver") (not (include "mesh.hasGpu" .)) }}
   - --gpu-memory=0
   {{- else if .Values.triton.gpuMemory }}
   - --gpu-memory={{ .Values.triton.gpuMemory }}
@@ -29,7 +33,7 @@ args:
   {{- end }}
   - --drain-timeout={{ int .Values.drain.timeoutSeconds }}s
   - --drain-linger={{ int .Values.drain.lingerSeconds }}s
-  {{- if .Values.triton.restartWhenStuck }}
+  {{- if .Server.restartWhenStuck }}
   - --restart-triton
   {{- end }}
   - --etcd={{ join "," $etcd.endpoints | default (printf "http://%s-etcd:2379" (include "mesh.name" .)) }}

@@ -41,11 +41,7 @@ env:
   - {name: NVIDIA_VISIBLE_DEVICES, value: void}
   {{- end }}
   {{- with .Values.triton.env }}{{ toYaml . | nindent 2 }}{{ end }}
-lifecycle:
-  # Holds back Triton's SIGTERM until the sidecar has drained. The port is the sidecar's, and is
-  # a number because a name would be looked up in this container.
-  preStop:
-    httpGet: {path: /prestop, port: 8090}
+{{ include "mesh.awaitsDrain" . }}
 # An httpGet probe would go to the pod's address, where Triton does not listen.
 startupProbe:
   exec:

@@ -4,7 +4,7 @@
 {{- define "mesh.deployment" -}}
 {{- include "mesh.checkPool" . -}}
 {{- $grace := include "mesh.graceSeconds" . | int -}}
-{{- $node := list . (include "mesh.poolComponent" .) -}}
+{{- $node := list . "node" -}}
 {{- $annotations := dict "kubectl.kubernetes.io/default-container" "sidecar" -}}
 {{- if (.Values.istio).enabled -}}
 {{- /* The proxy outlives the drain, and is not on the way to peers or etcd. */ -}}
@@ -36,7 +36,7 @@ spec:
   {{- end }}
   # A Deployment does not wait for a terminating pod. With this, one has gone before the next is stopped.
   minReadySeconds: {{ $grace }}
-  # A step may wait for a drain, the pull of Triton's image, and then minReadySeconds.
+  # A step may wait for a drain, the pull of the server's image, and then minReadySeconds.
   progressDeadlineSeconds: {{ add $grace 1200 $grace }}
   strategy:
     type: RollingUpdate
@@ -71,13 +71,18 @@ spec:
           labelSelector:
             matchLabels: {{- include "mesh.selector" $node | nindent 14 }}
       containers:
-        - {{ include "mesh.triton" . | indent 10 | trim }}
+        - {{ include (print "mesh." .Runtime) . | indent 10 | trim }}
         - {{ include "mesh.sidecar" . | indent 10 | trim }}
       volumes:
         - name: models
           {{- .Values.storage.modelFolder | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        {{- if eq .Runtime "mlserver" }}
+        - name: scratch  # Not the sidecar's /tmp, which a model's code must not reach.
+          emptyDir: {}
+        {{- else }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ .Values.triton.sharedMemory }}}
+        {{- end }}
         - name: tmp
           emptyDir: {}
         {{- range $name, $secret := include "mesh.secretFolders" . | fromYaml }}

@@ -2,7 +2,7 @@
 
 {{- define "mesh.disruptionBudget" }}
 {{- if .Values.disruptionBudget.enabled }}
-{{- $node := list . (include "mesh.poolComponent" .) }}
+{{- $node := list . "node" }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

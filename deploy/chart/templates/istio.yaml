@@ -2,7 +2,7 @@
 
 {{- define "mesh.peerAuthentication" }}
 {{- if (.Values.istio).enabled }}
-{{- $node := list . (include "mesh.poolComponent" .) }}
+{{- $node := list . "node" }}
 ---
 # Istio gives no mutual TLS to a call made to a pod's own address, as those between peers are, and
 # the kubelet's to /prestop. Clients that call a Service still get it.

@@ -10,16 +10,7 @@ metadata:
   labels: {{- toYaml $labels | nindent 4 }}
 spec:
   selector:
-    {{- $node := include "mesh.selector" (list . "node") | fromYaml }}
-    {{- if .Values.pools }}
-    matchLabels: {{- omit $node "app.kubernetes.io/component" | toYaml | nindent 6 }}
-    matchExpressions:
-      - key: app.kubernetes.io/component
-        operator: In
-        values: [node{{ range $name, $_ := .Values.pools }}, node-{{ $name }}{{ end }}]
-    {{- else }}
-    matchLabels: {{- toYaml $node | nindent 6 }}
-    {{- end }}
+    matchLabels: {{- include "mesh.everyNode" . | nindent 6 }}
   podMetricsEndpoints:
     - {port: http, path: /metrics, interval: 15s}
 {{- end }}

@@ -1,5 +1,5 @@
 {{- define "mesh.networkPolicy" }}
-{{- $node := list . (include "mesh.poolComponent" .) }}
+{{- $node := list . "node" }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

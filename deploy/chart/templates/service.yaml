@@ -23,7 +23,7 @@ spec:
   clusterIP: None
   {{- end }}
   {{- include "mesh.ipFamilies" $ | indent 2 }}
-  selector: {{- include "mesh.selector" (list $ "node") | nindent 4 }}
+  selector: {{- include "mesh.everyNode" $ | nindent 4 }}
   # The HTTP port asks for no token, so it is left out of what may be a load balancer.
   ports:
     - name: grpc
