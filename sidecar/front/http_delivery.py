@@ -35,9 +35,14 @@ class HttpDelivery(Delivery):
             super().answered(reply, rest, load)
 
     def _offer(self, attempt: Attempt) -> Work:
-        assert isinstance(attempt.call, HttpCall)
-        if (call := _form_for(self.router, attempt.call, attempt.holder.revision)) is None:
+        given, revision, serving = attempt.call, attempt.holder.revision, self.router.serving
+        assert isinstance(given, HttpCall)
+        if (call := _form_for(self.router, given, revision)) is None:
+            if given.is_untranslatable:
+                serving.referee.note_untranslatable(given, revision)
             raise NeedsTranslation
+        if call is given.translated and given.method == passed_http.INFER:
+            serving.note_message(self.model, revision, built=True)
         self.method = call.method
         return super()._offer(replace(attempt, call=call))
 

@@ -19,8 +19,9 @@ class Peers:
         self._links: dict[str, Link] = {}
 
     def metadata(self, revision: str, resent: bool = False) -> Metadata:
-        """The headers of a forwarded request. Release 0.1.0 reports its load only when asked."""
-        metadata = ((HOP, revision), (LOAD, "1"), *self._credentials)
+        """The headers of a forwarded request. Release 0.1.0 reports its load only when asked,
+        and the value tells its requests from these."""
+        metadata = ((HOP, revision), (LOAD, "2"), *self._credentials)
         return (*metadata, RESENT) if resent else metadata
 
     async def ask(

@@ -6,14 +6,18 @@ That release sends the service's two calls disguised as calls to Triton:
     ForgetSequence    ModelInfer with the sequence's id, and its age in a header. The answer is
                       a refusal that names the holders.
 
-This module asks such a node, and answers it. It can go with the header `envelope.FORGET`.
+This module asks such a node, and answers it. It can go with the header `envelope.FORGET`, and with
+`Envelope.of_previous_release`.
 """
 
 import re
 from collections.abc import Sequence
 
+from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
+from mesh.fleet import Fleet
+from mesh.traffic import arrival
 from mesh.traffic.routing import Holder
 from mesh.traffic.starts import Forget
 from sidecar.front.peers import Peers
@@ -21,7 +25,7 @@ from sidecar.node.serving import Serving
 from sidecar.protocols.calls import requests
 from sidecar.protocols.calls.call import Call
 from sidecar.protocols.calls.envelope import FORGET, Envelope
-from sidecar.protocols.calls.errors import NotOpen
+from sidecar.protocols.calls.errors import CallError, NotOpen
 
 _CHAT = "/.chat"
 
@@ -40,6 +44,22 @@ async def forget(peers: Peers, order: Forget, age_s: float, timeout_s: float) ->
     except NotOpen as answer:
         return answer.holders
     return ()
+
+
+def check_translation(fleet: Fleet, call: Call) -> None:
+    """That release turns every REST request into raw tensors without parameters. A model whose
+    server reads JSON itself would get bytes for strings and None for floats, and answer wrongly.
+    Nothing tells such a request from one that came over gRPC, so both are refused."""
+    if call.method != "ModelInfer" or not arrival.takes_http(fleet, call.model, call.envelope.hop):
+        return
+    request = requests.parse(pb.ModelInferRequest, call.payload)
+    bare = (each for each in request.inputs if not (each.parameters or each.HasField("contents")))
+    has_floats = any(each.HasField("double_param") for each in request.parameters.values())
+    if has_floats or any(each.datatype == "BYTES" for each in bare):
+        details = (
+            f"a sidecar of release 0.1.0 cannot carry strings or float parameters to {call.model}"
+        )
+        raise CallError(StatusCode.UNAVAILABLE, f"{details}. Upgrade it, or call another node.")
 
 
 def is_disguised(envelope: Envelope) -> bool:

@@ -72,6 +72,8 @@ class Service:
     def start(self, call: Call, receiver: Receiver) -> Work:
         method, router = call.method, self._router
         is_forwarded = call.envelope.hop and method in requests.READERS
+        if is_forwarded and call.envelope.of_previous_release:
+            previous_release.check_translation(self._view.fleet, call)
         if is_forwarded and previous_release.is_disguised(call.envelope):
             answer = self._answer_previous_release(call)
         elif method == "ModelInfer" or is_forwarded:

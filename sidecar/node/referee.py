@@ -8,6 +8,7 @@ count while it waits for them.
 import asyncio
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -39,28 +40,26 @@ class _Case(NamedTuple):
 
 
 class Referee:
-    def __init__(self, fleet: Fleet, meter: Meter) -> None:
+    def __init__(self, fleet: Fleet, meter: Meter, node_id: str) -> None:
         self._fleet, self._meter = fleet, meter
         # By revision, for as long as the copy that they were needed for is on this node.
         self._known: WeakKeyDictionary[LocalCopy, dict[str, Interface]] = WeakKeyDictionary()
         self._undecided: deque[_Case] = deque(maxlen=_BACKLOG)
         self._arrived = Pulse()
-        self.retrials = Retrials(fleet, meter)
+        self.retrials = Retrials(fleet, node_id)
 
     def note_failure(self, local: LocalCopy, call: Call, error: BaseException, at: float) -> None:
         """Count a request that reached the copy `at` that time, and that Triton has answered with
         an error or that has run into its deadline."""
         history, elapsed_s = local.requests.history, monotonic() - at
         late = code_of(error, call.deadline) == "DEADLINE_EXCEEDED"
-        spec = self._fleet.specs.get(call.model)
-        limits = spec.limits if spec else None
-        ruled = ruling(local.revision, self._serving(local), limits, call.envelope.shadow)
+        ruled = self._ruling(call, local.revision, self._serving(local))
         if late and call.deadline is not None:
             history.note_timeout(max(min(call.deadline - at, elapsed_s), 0.0))
         elif ruled in (Ruling.EXCUSED, Ruling.BY_RETRIAL):
             history.note_excused(elapsed_s)
             if ruled is Ruling.BY_RETRIAL:
-                self.retrials.add(local, call, elapsed_s)
+                self.retrials.add(call, partial(self._blame, local, elapsed_s))
         elif ruled is Ruling.COUNTS or (asked := interfaces.asked_by(call)) is None:
             history.total.note(elapsed_s, failed=True)
         elif 0 < asked.queue_timeout_s <= elapsed_s and str(error).endswith(EXPIRED_IN_QUEUE):
@@ -70,6 +69,14 @@ class Referee:
             if not self._decide(case := _Case(local, asked, elapsed_s)):
                 self._undecided.append(case)
                 self._arrived.fire()
+
+    def note_untranslatable(self, call: Call, revision: str) -> None:
+        """Count a client's HTTP request that was meant for this revision, and never reached it."""
+        status = self._fleet.status(call.model)
+        if status and status.serving and (reached := status.revision(revision)):
+            if self._ruling(call, reached, status.serving) is Ruling.BY_RETRIAL:
+                note = partial(self._meter.note_message, call.model, revision, False)
+                self.retrials.add(call, lambda: note(monotonic()))
 
     async def run(self, offer: Offer) -> None:
         while True:
@@ -89,6 +96,14 @@ class Referee:
         for local in copies:
             self._meter.counter(local.copy.model)  # So that the planner is sent the new figures.
         return all(decided)
+
+    def _ruling(self, call: Call, reached: Revision, serving: Revision) -> Ruling:
+        spec = self._fleet.specs.get(call.model)
+        return ruling(reached, serving, spec.limits if spec else None, call.envelope.shadow)
+
+    def _blame(self, local: LocalCopy, elapsed_s: float) -> None:
+        local.requests.history.blame(elapsed_s)
+        self._meter.counter(local.copy.model)  # So that the planner is sent the new figures.
 
     def _serving(self, local: LocalCopy) -> Revision:
         status = self._fleet.status(local.copy.model)

@@ -7,11 +7,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from time import monotonic
-from typing import NamedTuple
 
 from mesh.fleet import Fleet
-from mesh.node.local_copy import LocalCopy
-from mesh.node.meter import Meter
 from mesh.traffic import routing
 from mesh.traffic.routing import Holder
 from sidecar.protocols.calls import passed_http, requests
@@ -27,45 +24,38 @@ _ANSWER_S = 30.0
 _HOLDERS_ASKED = 3
 
 
-class _Failure(NamedTuple):
-    local: LocalCopy
-    call: Call
-    elapsed_s: float
-
-
 class Retrials:
-    def __init__(self, fleet: Fleet, meter: Meter) -> None:
-        self._fleet, self._meter = fleet, meter
-        self._waiting: asyncio.Queue[_Failure] = asyncio.Queue(_BACKLOG)
+    def __init__(self, fleet: Fleet, node_id: str) -> None:
+        self._fleet, self._node_id = fleet, node_id
+        self._waiting: asyncio.Queue[tuple[Call, Callable[[], None]]] = asyncio.Queue(_BACKLOG)
         self._held_bytes = 0
 
-    def add(self, local: LocalCopy, call: Call, elapsed_s: float) -> None:
-        """A failure for which there is no room stays excused."""
+    def add(self, call: Call, count: Callable[[], None]) -> None:
+        """`count` is called if the failure counts. One for which there is no room stays excused."""
         if not self._waiting.full() and self._held_bytes < _BACKLOG_BYTES:
             self._held_bytes += sum(map(len, call.pieces))
-            self._waiting.put_nowait(_Failure(local, call, elapsed_s))
+            self._waiting.put_nowait((call, count))
 
     async def run(self, offer: Offer) -> None:
         async def work() -> None:
             while True:
-                await self._decide(offer, await self._waiting.get())
+                await self._decide(offer, *await self._waiting.get())
 
         await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
 
-    async def _decide(self, offer: Offer, failure: _Failure) -> None:
-        local, call, elapsed_s = failure
-        if local.is_ready and await self._is_answered(offer, call, local.copy.node):
-            local.requests.history.blame(elapsed_s)
-            self._meter.counter(call.model)  # So that the planner is sent the new figures.
+    async def _decide(self, offer: Offer, call: Call, count: Callable[[], None]) -> None:
+        if await self._is_answered(offer, call):
+            count()
         self._held_bytes -= sum(map(len, call.pieces))
 
-    async def _is_answered(self, offer: Offer, call: Call, here: str) -> bool:
-        if (route := routing.route(self._fleet, call.model)) is None:
+    async def _is_answered(self, offer: Offer, call: Call) -> bool:
+        route = routing.route(self._fleet, call.model)
+        if route is None or route.serving == route.latest:  # The rollout is over.
             return False
         for holder in route.to_revision(route.serving).holders[:_HOLDERS_ASKED]:
             try:
                 async with asyncio.timeout(_ANSWER_S):
-                    reply = await offer(_as_shadow(call, holder.node == here), holder)
+                    reply = await offer(_as_shadow(call, holder.node == self._node_id), holder)
                 return not passed_http.failure_in(call.method, reply)
             except Refused:
                 continue

@@ -162,7 +162,8 @@ class Serving:
     def __init__(self, node: NodeRunner) -> None:
         self.node, self._workers, self._machine = node, node.workers, node.machine
         self._meter, self._turns = node.machine.meter, node.machine.resend_turns
-        self.referee = Referee(node.machine.context.fleet, self._meter)
+        context = node.machine.context
+        self.referee = Referee(context.fleet, self._meter, context.node.id)
         # A lock keeps a sequence's later steps behind a start that is not yet on its way.
         self.starting: WeakKeyDictionary[OpenSequence, asyncio.Lock] = WeakKeyDictionary()
         self.load = self._meter.in_flight

@@ -24,7 +24,7 @@ from tritonclient.utils import (
 )
 
 from mesh.spec import Recipe, RolloutLimits, Spec
-from tests.support import classical
+from tests.support import classical, release
 from tests.support.classical import WorkerModel
 from tests.support.harness import metric
 from triton_mesh.commands.local import traffic
@@ -87,7 +87,7 @@ SETTINGS = {
 }
 # A generated id, and the time in an error of XGBoost's with the addresses in its trace.
 _BY_CHANCE = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|\d\d:\d\d:\d\d|0x[0-9a-f]+")
-TARGET = {"triton-mesh-revision": "target"}
+TARGET, SERVING = ({"triton-mesh-revision": role} for role in ("target", "serving"))
 _CONTENTS = {"FP64": "fp64", "FP32": "fp32", "INT64": "int64", "BYTES": "bytes", "BOOL": "bool"}
 
 
@@ -459,3 +459,23 @@ def test_in_a_rollout_between_runtimes_each_copy_gets_its_own_form(mesh, tmp_pat
     wait_until(lambda: metric(mesh.nodes[0], "triton_mesh_shadow_requests_total", outcome="ok"))
     hold_canary(mesh, new)
     wait_until(lambda: seen.add(answered_by_mlserver()) or len(seen) == 2, every_s=0.01)
+
+    # Triton takes no null for an id. That counts against the canary, which never gets the request.
+    document = asking(tensor([7], "INT64", "IN")) | {"id": None}
+    assert mesh.entry.rest("moving", document=document, **SERVING)[0] == 200
+    assert {mesh.entry.rest("moving", document=document, **TARGET)[0] for _ in range(20)} == {500}
+    assert "requests failed" in verdict(mesh, "moving")
+
+
+def test_a_node_of_the_last_release_is_refused_what_it_would_garble(mesh):
+    old = mesh.prepare(f"--rest-listen=127.0.0.1:{(port := free_port())}")
+    old.program = release.installed(release.LAST)
+    old.start()
+    entry = Server(old.address, port)
+    status, text, _ = entry.rest("numbers", document=asking(ROWS))
+    assert status == 200 and json.loads(text)["outputs"][0]["data"] == [0, 2]
+    for model, document in (ANSWERED["a data frame"], ("mirror", asking(ratio=0.5))):
+        status, text, _ = entry.rest(model, document=document)
+        assert status == 503 and "release 0.1.0" in text
+    message = message_of(*ANSWERED["a data frame"])
+    assert entry.grpc("ModelInfer", message)[:2] == mesh.plain.grpc("ModelInfer", message)[:2]

@@ -48,7 +48,7 @@ async def _pass_on(gateway: Gateway, body: bytes) -> web.Response:
         payload, formats = await _translated(gateway, body)
     except errors.EXPECTED:
         with suppress(NeedsTranslation):
-            return await _untranslated(gateway, body)
+            return await _untranslated(gateway, body, has_failed=True)
         raise
     reply = await passing.answer(gateway, INFER, body, payload)
     if isinstance(reply, web.Response):
@@ -56,8 +56,8 @@ async def _pass_on(gateway: Gateway, body: bytes) -> web.Response:
     return await _rendered(gateway, list(reply), formats)
 
 
-async def _untranslated(gateway: Gateway, body: bytes) -> web.Response:
-    response = await passing.answer(gateway, INFER, body)
+async def _untranslated(gateway: Gateway, body: bytes, has_failed: bool = False) -> web.Response:
+    response = await passing.answer(gateway, INFER, body, is_untranslatable=has_failed)
     assert isinstance(response, web.Response)
     return response
 

@@ -15,7 +15,11 @@ from sidecar.protocols.pb.peer_pb2 import HttpRequest, HttpResponse
 
 
 async def answer(
-    gateway: Gateway, method: str, body: bytes = b"", translated: bytes = b""
+    gateway: Gateway,
+    method: str,
+    body: bytes = b"",
+    translated: bytes = b"",
+    is_untranslatable: bool = False,
 ) -> web.Response | Pieces:
     """Returns the server's response, or else the reply to the `translated` message.
 
@@ -43,6 +47,7 @@ async def answer(
             call.span,
             held_bytes=len(body) + len(translated),
             translated=call.with_payload(translated) if translated else None,
+            is_untranslatable=is_untranslatable,
         )
     )
     assert isinstance(admission.work, HttpDelivery)

@@ -63,6 +63,7 @@ class Envelope:
     shadow: Final[bool] = False
     resent: Final[bool] = False
     forget: Final[str] = ""
+    of_previous_release: Final[bool] = False  # That sends `LOAD` with the value 1.
 
     def deadline(self) -> float | None:
         """The deadline of a call that starts now, on the monotonic clock."""

@@ -31,6 +31,7 @@ class HttpCall(Call):
     """A client's HTTP request, at the node that it entered by."""
 
     translated: Final[Call | None] = None  # The same request, for a copy that takes only gRPC.
+    is_untranslatable: Final[bool] = False  # That has been tried, and has failed.
 
 
 class NeedsTranslation(CallError):

@@ -182,6 +182,7 @@ def _read_own(headers: Headers) -> tuple[tuple[Any, ...] | None, int]:
         shadow=SHADOW in text,
         resent=HOP in text and RESENT[0] in text,  # It is evidence against a model.
         forget=text.get(FORGET, ""),
+        of_previous_release=text.get(LOAD) == "1",
     )
     return astuple(envelope)[3:], sum(map(len, found.values()))
 
