@@ -80,6 +80,11 @@ class OfferedCopy:
     def __init__(self, generation: "Generation", holder: Holder) -> None:
         self._generation, self._holder, self.model = generation, holder, generation.model
 
+    @property
+    def takes_http(self) -> bool:
+        fleet = self._generation.generations.fleet
+        return arrival.takes_http(fleet, self.model, self._holder.revision)
+
     async def config(self) -> Any:
         generation = self._generation
 

@@ -6,7 +6,6 @@ from functools import partial
 
 from aiohttp import web
 
-from mesh.spec import WORKER_FORMATS
 from sidecar.front.generations import Generation, Generations, NumberedReply, OfferedCopy
 from sidecar.front.streamed import ModelError
 from sidecar.ports.rest import documents, errors, generate_bodies
@@ -73,7 +72,7 @@ async def _started(generations: Generations, gateway: Gateway) -> AsyncIterator[
 
         async def build(copy: OfferedCopy) -> list[Piece]:
             config, expect = await copy.config(), gateway.admission.expect
-            if config.backend in WORKER_FORMATS:
+            if copy.takes_http:
                 why = f"the format of {name} is {config.backend}, which takes only tensors"
                 raise Unsupported(f"generate is refused: {why}. Use infer.")
             work = partial(generate_bodies.request, config, version, document, expect)

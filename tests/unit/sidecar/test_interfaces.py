@@ -77,7 +77,8 @@ def test_typed_contents_must_fill_their_shape():
 
 
 def revision(revision_id, backend):
-    return Revision(revision_id, Recipe("/m"), revision_id, (Part("m", backend=backend),))
+    part = Part("m", backend=backend, needs_format=backend)
+    return Revision(revision_id, Recipe("/m"), revision_id, (part,))
 
 
 @pytest.mark.parametrize(
