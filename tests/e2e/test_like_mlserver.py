@@ -396,6 +396,7 @@ def test_calls_that_it_cannot_serve_are_refused_by_name(mesh):
     assert code == "UNIMPLEMENTED" and "classification is refused" in details
 
 
+@pytest.mark.side_by_side
 def test_a_request_waits_for_a_model_of_either_runtime_that_has_just_been_applied(mesh):
     mesh.apply(Spec("fresh", Recipe(str(mesh.saved / "texts")), min_copies=0))
     assert mesh.entry.rest("fresh", document=asking(TEXTS))[0] == 200
@@ -412,6 +413,7 @@ def verdict(mesh, model):
     return mesh.await_status(model, lambda r: r.failure and r.failure.rolled_back).reason
 
 
+@pytest.mark.side_by_side
 def test_a_canary_is_blamed_only_for_what_the_old_revision_answers(mesh):
     def failures(rows):
         message, options = message_of("judged", asking(rows)), {"metadata": [*TARGET.items()]}
@@ -430,6 +432,7 @@ def test_a_canary_is_blamed_only_for_what_the_old_revision_answers(mesh):
     assert re.search("(10% of its 20|14.3% of its 21) requests failed", verdict(mesh, "judged"))
 
 
+@pytest.mark.side_by_side
 def test_a_canary_that_leaves_triton_is_judged_by_the_old_config(mesh, tmp_path):
     def status(number, name="IN"):
         document = asking(tensor([number], "INT64", name))
@@ -443,6 +446,7 @@ def test_a_canary_that_leaves_triton_is_judged_by_the_old_config(mesh, tmp_path)
     assert "10% of its 20 requests failed" in verdict(mesh, "leaving")
 
 
+@pytest.mark.side_by_side
 def test_in_a_rollout_between_runtimes_each_copy_gets_its_own_form(mesh, tmp_path):
     def answered_by_mlserver():
         status, text, _ = mesh.entry.rest("moving", document=asking(tensor([7], "INT64", "IN")))
@@ -468,6 +472,7 @@ def test_in_a_rollout_between_runtimes_each_copy_gets_its_own_form(mesh, tmp_pat
 
 
 def test_a_node_of_the_last_release_is_refused_what_it_would_garble(mesh):
+    """It comes last, as that node stays in the mesh."""
     old = mesh.prepare(f"--rest-listen=127.0.0.1:{(port := free_port())}")
     old.program = release.installed(release.LAST)
     old.start()
