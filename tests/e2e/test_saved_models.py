@@ -1,6 +1,7 @@
 """Models as their libraries save them, from a real bucket, against a plain MLServer."""
 
 import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -11,6 +12,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import classical
 from triton_mesh.commands.local import traffic
+from triton_mesh.commands.local.process import HOST, free_port
 
 BUCKET = "modelmesh-example-models"
 # These are the samples in ModelMesh's quickstart, its example Predictor, and its pages on formats.
@@ -137,6 +139,11 @@ def outcome(connection, model, columns):
     return [(each.name, each.datatype, result.as_numpy(each.name).tolist()) for each in outputs]
 
 
+def posted(url, body, option="--data"):
+    command = ["curl", "--silent", "--fail", "--noproxy", "*", option, body, url]
+    return json.loads(subprocess.check_output(command))["outputs"]
+
+
 def test_modelmeshs_samples_and_every_other_way_of_saving_answer_as_in_mlserver(
     launch, s3, tmp_path
 ):
@@ -150,7 +157,8 @@ def test_modelmeshs_samples_and_every_other_way_of_saving_answer_as_in_mlserver(
 
     with ExitStack() as stack, ThreadPoolExecutor() as threads:
         training = threads.submit(classical.train, saved, TRAINING, mlflow=True)
-        mesh = launch(1, f"--storage-config={keys}", "--memory=8Gi")
+        mesh, rest = launch(0, f"--storage-config={keys}", "--memory=8Gi"), f"{HOST}:{free_port()}"
+        mesh.add(f"--rest-listen={rest}")
         starting = threads.submit(mesh.add, mlserver=classical.program(workers=0, mlflow=True))
         s3.make_bucket(BUCKET)
         s3.upload(BUCKET, "", training.result())
@@ -173,6 +181,12 @@ def test_modelmeshs_samples_and_every_other_way_of_saving_answer_as_in_mlserver(
             assert (type(answer), type(error)) == (list, str)
             for name in names:
                 assert (outcome(entry, name, 64), outcome(entry, name, 3)) == (answer, error), name
+
+        # The quickstart's `curl -d` does not say that its body is JSON.
+        blank = {"name": "predict", "shape": [1, 64], "datatype": "FP32", "data": [0.0] * 64}
+        body, path = json.dumps({"inputs": [blank]}), "v2/models/example-sklearn-isvc/infer"
+        outputs = posted(f"{rest}/{path}", body)
+        assert outputs == posted(f"{HOST}:{plain.result().http_port}/{path}", body, "--json")
 
     exported = mesh.cli("export").stdout
     formats = {model["name"]: model.get("format") for model in yaml.safe_load_all(exported)}

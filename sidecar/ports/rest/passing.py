@@ -13,6 +13,9 @@ from sidecar.protocols.calls.passed_http import HttpCall
 from sidecar.protocols.calls.requests import RAW_INPUTS
 from sidecar.protocols.pb.peer_pb2 import HttpRequest, HttpResponse
 
+# `curl -d` sends the second. Triton and ModelMesh's REST proxy read such a body as JSON.
+_UNSAID = ("", "application/x-www-form-urlencoded")
+
 
 async def answer(
     gateway: Gateway,
@@ -27,10 +30,11 @@ async def answer(
     """
     request, admission, bodies = gateway.request, gateway.admission, gateway.bodies
     name, version = gateway.named.values()
+    content_type = request.headers.get("Content-Type", "").encode(errors="replace").decode()
     head = HttpRequest(
         model=name,
         version=version,
-        content_type=request.headers.get("Content-Type", "").encode(errors="replace").decode(),
+        content_type="application/json" if content_type in _UNSAID else content_type,
         outline=translated[: wire.leading(translated, RAW_INPUTS - 1)],
     )
     pieces = head.SerializeToString(), wire.prefix(HttpRequest.BODY_FIELD_NUMBER, len(body)), body
