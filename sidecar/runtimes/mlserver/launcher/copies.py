@@ -86,6 +86,9 @@ class Copy:
             model = getattr((self._modules or importlib).import_module(module), name)(settings)
             if await model.load() is False:
                 raise RuntimeError("the model's load() has returned False")
+            xgboost = getattr(sys.modules.get("xgboost"), "__version__", "")
+            if why_not := origins.misread(self._folder, xgboost):
+                raise ValueError(why_not)
         except Exception as error:
             return _described(error) | {"mismatch": self._mismatch}
         finally:

@@ -3,6 +3,7 @@
 import mmap
 import platform
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -10,6 +11,9 @@ from pathlib import Path
 _PICKLES = (".joblib", ".pkl", ".pickle")
 _SCIKIT_LEARN = re.compile(rb"_sklearn_version.{1,12}?(\d+\.\d+\.\d+)", re.DOTALL)
 _PYTHON = re.compile(r"python_version: '?(\d+\.\d+)")
+_OF_XGBOOST = (".json", ".ubj", ".bst", ".xgb", *_PICKLES)
+# From 3.1, XGBoost saves its intercept as a list, in JSON or in UBJSON.
+_LISTED_INTERCEPT = re.compile(rb'base_score(?:"\s*:\s*"|SL.{8})\[', re.DOTALL)
 
 
 def installed(package: str) -> str:
@@ -19,20 +23,39 @@ def installed(package: str) -> str:
         return ""
 
 
+def misread(folder: Path, xgboost: str) -> str:
+    """Returns a sentence if this version of XGBoost would give the files a wrong intercept, which
+    it does without an error."""
+    if xgboost and tuple(map(int, xgboost.split(".")[:2])) < (3, 1):
+        if any(_found(folder, _OF_XGBOOST, _LISTED_INTERCEPT)):
+            return (
+                f"It was saved with XGBoost 3.1 or later, and this node's {xgboost} would give "
+                "wrong predictions. Upgrade XGBoost on the node, or train with its version."
+            )
+    return ""
+
+
 def mismatch(folder: Path) -> str:
     """Returns a sentence if the files name another version than this one. A compressed pickle
     shows none."""
     here = installed("scikit-learn")
-    for path in (path for path in folder.rglob("*") if path.suffix in _PICKLES):
-        with suppress(OSError, ValueError), path.open("rb") as file:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                found = _SCIKIT_LEARN.search(content)
-                saved = found[1].decode() if found else ""
-            if saved and here and saved != here:
-                return f"It was saved with scikit-learn {saved}, and this node has {here}."
+    for saved in map(bytes.decode, _found(folder, _PICKLES, _SCIKIT_LEARN)):
+        if here and saved != here:
+            return f"It was saved with scikit-learn {saved}, and this node has {here}."
     with suppress(OSError):
         python = _PYTHON.search((folder / "MLmodel").read_text(errors="replace"))
         here = platform.python_version().rpartition(".")[0]
         if python and python[1] != here:
             return f"It was saved with Python {python[1]}, and this node has {here}."
     return ""
+
+
+def _found(folder: Path, suffixes: tuple[str, ...], pattern: re.Pattern[bytes]) -> Iterator[bytes]:
+    """Yields the first match in each such file, or its last group if it has any."""
+    for path in (path for path in folder.rglob("*") if path.suffix in suffixes):
+        with suppress(OSError, ValueError), path.open("rb") as file:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                match = pattern.search(content)
+                found = match[match.lastindex or 0] if match else b""
+            if found:
+                yield found
