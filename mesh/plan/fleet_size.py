@@ -48,10 +48,9 @@ def unplaced(draft: Draft, shortage: Shortage | None) -> Unplaced | None:
     revision, options = shortage.revision, []
     kind = filters.kind_needed(draft, revision)
     for name, nodes in draft.fleet.pools().items():
-        up = [node for node in nodes if node.triton_up]  # The others may not know their kind yet.
-        staying = [node for node in up if node.phase is Phase.SERVING] or up
-        if staying and not any(filters.wrong_kind(draft, revision, node, kind) for node in staying):
-            node = unfit.node if unfit.node in staying else staying[0]
+        staying = [node for node in nodes if node.phase is Phase.SERVING] or nodes
+        if not any(filters.wrong_kind(draft, revision, node, kind) for node in staying):
+            node = unfit.node if unfit.node.pool == name else staying[0]
             need = draft.sizing(revision, node, node.whole).memory()
             if need.fits(node.whole):
                 options.append((len(node.whole.gpu_bytes), name, _share(need, node)))

@@ -48,20 +48,6 @@ def test_a_triton_that_cannot_tell_its_formats_is_not_asked_for_by_a_sklearn_mod
     assert wanted(mesh) == {"": 1, "classical": 2}
 
 
-def test_a_node_whose_server_is_starting_does_not_keep_its_pool_from_growing(mesh):
-    mesh.join("starting", pool="classical", server="MLServer", triton_up=False)
-    mesh.serve("m", copies=4, **SKLEARN)
-    assert wanted(mesh)["classical"] >= 4
-
-
-def test_a_pool_whose_servers_are_all_starting_is_not_taken_for_tritons():
-    mesh = Sized()
-    mesh.join("t", pool="triton", **TRITON)
-    mesh.join("starting", pool="classical", triton_up=False)
-    mesh.serve("m", copies=2, **ONNX)
-    assert wanted(mesh) == {"classical": 1, "triton": 2}
-
-
 def test_the_pool_grows_by_what_all_of_a_copys_processes_take(mesh):
     for model in "mnop":
         mesh.serve(model, **SKLEARN)
