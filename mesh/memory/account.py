@@ -15,7 +15,7 @@ while a copy that is still here may have been growing. What an unload leaves beh
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, reduce
+from functools import reduce
 from math import inf
 from typing import NamedTuple
 
@@ -58,7 +58,6 @@ class Share(NamedTuple):
     may_grow_on_gpus: bool = False
 
     @classmethod
-    @lru_cache(maxsize=4096)  # Each reading asks this of every copy.
     def of(cls, slot: Slot, sizing: Sizing) -> "Share":
         reserved, spec = sizing.memory(), sizing.spec
         in_triton = not spec.memory_bytes and bool(measure.in_triton(sizing))

@@ -1,5 +1,6 @@
 """Decides when to read Triton's memory. Corrects copies' sizes and the node's capacity from it."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -39,6 +40,7 @@ class MemoryWatch:
         self._reading_into: Account | None = None
         self._first_answered_at: dict[LocalCopy, float] = {}
         self._progress: dict[LocalCopy, int] = {}  # As of the last reading.
+        self._known_shares: dict[LocalCopy, tuple[tuple[object, ...], Share]] = {}
         self._activity: list[tuple[Copy, int]] = []
         self._next_look_at = self._quiet_s = 0.0
 
@@ -84,7 +86,7 @@ class MemoryWatch:
         now, before = self._context.now, self._first_answered_at
         ready = [local for local in self._context.resident if local.is_ready]
         self._first_answered_at = {c: before.get(c, now) for c in ready if c.requests.progress}
-        for local in ready:
+        for local in ready if sample.instances else ():
             settled = now - self._first_answered_at.get(local, now) >= measure.SETTLES_AFTER_S
             self._correct(local, self.with_processes(local, local.parts, settled, reading))
         self._measure_requests(reading)
@@ -125,6 +127,7 @@ class MemoryWatch:
 
     def is_gone(self, local: LocalCopy) -> None:
         self._wanted_at.pop(local, None)
+        self._known_shares.pop(local, None)
         self.account.unload_ends(local.slot)
 
     def settle(self, without: LocalCopy | None = None, reading: Reading | None = None) -> None:
@@ -178,10 +181,20 @@ class MemoryWatch:
             if local.stuck:
                 shares.append(Share(local.slot, local.stuck.memory))
             elif copy.state is CopyState.READY:
-                shares.append(Share.of(local.slot, self._context.sizing(local)))
+                shares.append(self._share_of(local))
             elif copy.state in (CopyState.LOADING, CopyState.UNLOADING):
                 shares.append(Share(local.slot, copy.reserved))
         return shares
+
+    def _share_of(self, local: LocalCopy) -> Share:
+        """Every reading needs the share of every copy, so it is kept until a record changes."""
+        fleet, model = self._context.fleet, local.copy.model
+        records = local.copy, fleet.specs.get(model), fleet.statuses.get(model), self._context.node
+        known = self._known_shares.get(local)
+        if known is None or not all(map(operator.is_, records, known[0])):
+            share = Share.of(local.slot, self._context.sizing(local))
+            known = self._known_shares[local] = records, share
+        return known[1]
 
     def _correct(
         self, local: LocalCopy, parts: tuple[Part, ...], extra: Memory | None = None

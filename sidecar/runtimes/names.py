@@ -19,6 +19,7 @@ _STAGED_PATH = re.compile(
     rf"(?:{re.escape(TREES)}/(?P<tree>[\w.-]+)/(?P<top>[\w.-]+)/"
     r"|(?P<name>[\w.-]+__[0-9a-f]{8}[\w.-]*)/(?!\.\.))"
 )
+_LAUNCHED_FILE = re.compile(rf"/{LAUNCHED}(?![\w.-]*/)")
 _CALLEE = re.compile(r"Failed for execute the inference request\. Model '([\w.-]+)' is not ready")
 
 
@@ -50,7 +51,7 @@ def with_true_paths(text: str, folders: Mapping[str, str]) -> str:
             return f"{posixpath.dirname(folder)}/{match['top']}/"
         return f"{folder}/"
 
-    return _STAGED_PATH.sub(true_path, text).replace(f"/{LAUNCHED}", "/")
+    return _LAUNCHED_FILE.sub("/", _STAGED_PATH.sub(true_path, text))
 
 
 def without_revisions(text: str) -> str:
