@@ -221,6 +221,10 @@ REFUSED = [
     ({"a.json": b"\xef\xbb\xbf" + JSON}, "", "a.json is a model with a byte order mark"),
     ({"a.pkl": POINTER, "scaler.pkl": PICKLE}, "", "a.pkl is a git-lfs pointer"),
     ({"model.pkl": LABELS, "scaler.pkl": PICKLE}, "", "model.pkl is a pickled dict"),
+    ({"model.json": b"", "scaler.pkl": PICKLE}, "", "model.json is no model of a known format"),
+    ({"model.cbm": b"CBM1", "scaler.pkl": PICKLE}, "", "scaler.pkl may be only a part of it"),
+    ({"xgb.model": bytes(9), "scaler.pkl": PICKLE}, "", "xgb.model is no model of a known format"),
+    ({"model.json": b'[{"nodeid": 0', "scaler.pkl": PICKLE}, "", "Use save_model"),
     ({"trees": UBJSON, "scaler.pkl": PICKLE}, "", "several formats (scaler.pkl, trees)"),
     ({"a.joblib": b""}, "", "a.joblib is empty"),
     ({"model.txt": POINTER}, "", "model.txt is a git-lfs pointer"),
@@ -289,6 +293,7 @@ CHECKPOINT = {"config.json": b'{"model_type": "gpt2"}', "pytorch_model-1-of-1.bi
 TRITONS = {
     "a pickle beside model.py": (MODEL | {"1/model.pkl": PICKLE}, "sklearn"),
     "the same with no config": ({"1/model.py": MODEL["1/model.py"], "1/a.pkl": PICKLE}, "sklearn"),
+    "a class from another module": ({"1/model.py": b"from b import *", "1/a.pkl": PICKLE}, ""),
     "the same, loose": ({"model.py": MODEL["1/model.py"]} | JOBLIB, "sklearn"),
     "the tree backend": ({"config.pbtxt": b'backend: "fil"', "1/xgboost.json": JSON}, "xgboost"),
     "a config beside settings": (MODEL | OWN, "sklearn"),

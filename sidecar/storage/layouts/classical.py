@@ -94,13 +94,19 @@ async def _arranged(main: Folder, wanted: str, store: Store) -> Folder | None:
     if wanted == "mlflow" or (mlflows and not wanted):
         found = replace(within(main, _mlflow_top(main)), chosen_for="mlflow")
         return found if wanted or not await _is_tritons_flavor(main.tree, found, store) else None
-    if not wanted and await reading(lambda _: any(map(is_another_model, files))):
+    if not wanted and await reading(lambda _: _has_another_model(main.tree)):
         return None
     if wanted != OWN_CODE and (chosen := await one_file(main, wanted, store)):
         return placed(lifted(main, chosen[0]), posixpath.basename(chosen[0]), chosen[1])
     if wanted:
         raise _absent(main.url, wanted)
     return None
+
+
+def _has_another_model(tree: Tree) -> bool:
+    """A version's `model.py` is Triton's, even if it only imports its class from elsewhere."""
+    in_python = f"{max(tree.versions(), default=1)}/model.py" in tree.files
+    return in_python or any(map(is_another_model, tree.files))
 
 
 def _marked(files: Mapping[str, File], marker: str, wanted: str) -> list[str]:

@@ -62,6 +62,7 @@ async def one_file(
     """Chooses the model among loose files. One that is named `model` comes before the others."""
     files = main.tree.files
     seen: dict[str, Kind] = {}
+    unknown: list[str] = []  # Files that are called the model, and are of no known kind.
     for names in await reading(lambda _: _candidates(files)):
         starts = await in_parallel([files[name] for name in names], partial(start_in, store))
         for name, start in zip(names, starts, strict=True):
@@ -70,11 +71,19 @@ async def one_file(
                 seen[name] = kind
             elif name.lower().endswith(classical_files.OWN_SUFFIXES) or stand_in(name, start):
                 seen[name] = Kind("", "", classical_files.what_else(start).removeprefix("is "))
+            elif _is_called_model(name) or name.endswith(".model"):
+                unknown.append(name)
         fitting = [n for n, kind in seen.items() if kind.format and wanted in ("", kind.format)]
         if called := foremost(list(filter(_is_called_model, fitting))):
             return _best(main.url, {name: seen[name] for name in called})
     # A scaler must not be served because the model beside it is damaged.
     damaged = [name for name, kind in seen.items() if _is_damaged(name, kind)]
+    if unknown and (pickles := [name for name in fitting if seen[name].format == "sklearn"]):
+        raise Unusable(
+            f"{main.url}/{unknown[0]} is no model of a known format, and {pickles[0]} may be only "
+            "a part of it, such as its scaler. Name the model's own file as the source, or rename "
+            "it model.joblib."
+        )
     if fitting and not damaged:
         return _best(main.url, {name: seen[name] for name in fitting})
     if seen:
@@ -84,9 +93,9 @@ async def one_file(
 
 
 def _is_damaged(name: str, kind: Kind) -> bool:
-    if kind == classical_files.DATA:
+    if kind in (classical_files.DATA, classical_files.DUMP):
         return _is_called_model(name)
-    return not kind.format and kind != classical_files.DUMP
+    return not kind.format
 
 
 def older_versions(files: Mapping[str, File]) -> tuple[str, ...]:
