@@ -11,6 +11,7 @@ from mesh.spec import Recipe
 from mesh.state import Fault, Revision
 from tests.storage.kit import MODEL, Node, Valve, content, refusal, tarred, under
 from tests.support.registries import PASSWORD, Mlflow
+from triton_mesh.commands.local.process import free_port
 
 MIB = 2**20
 FIXED = {**MODEL, "1/model.py": b"# fixed\n"}
@@ -139,6 +140,16 @@ async def test_files_in_a_bucket_are_read_from_there(tmp_path, mlflow, s3):
     node.add_key("ml", mlflow.key())
     assert await node.files("models:/in-s3@live", "ml") == under("m", FIXED)
     assert "--allow-source" in await refusal(node.inspect("models:/in-s3@live", "ml", "beside"))
+
+
+async def test_files_in_azure_are_never_read_from_another_account(tmp_path, mlflow):
+    node = Node(tmp_path)
+    closed = f"http://127.0.0.1:{free_port()}"
+    key = {"type": "azure", "account_name": "mine", "account_key": "a2V5", "endpoint_url": closed}
+    node.add_key("mine", key)
+    node.add_key("ml", mlflow.key() | {"artifacts_key": "mine"})
+    mlflow.register("in-azure", "wasbs://files@other.blob.core.windows.net/1", "live")
+    assert "in the Azure account other" in await refusal(node.inspect("models:/in-azure/1", "ml"))
 
 
 async def test_allow_source_names_models(tmp_path, mlflow):

@@ -46,6 +46,10 @@ class BucketStore(RemoteStore):
     client: Client
     keeps_history: bool
 
+    @property
+    def azure_account(self) -> str:
+        return str(self.client.config.get("account_name", ""))
+
     _small_files_at_once = 32  # Each object takes a request, so latency is what limits them.
     _span_bytes = PIECE_BYTES
 

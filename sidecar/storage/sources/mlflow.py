@@ -33,6 +33,7 @@ from sidecar.storage.files import (
     too_deep,
     too_many_files,
 )
+from sidecar.storage.sources.buckets import BucketStore
 from sidecar.storage.sources.http_store import HttpStore, range_of
 from sidecar.storage.sources.keys import Key
 from sidecar.storage.sources.logins import login_of
@@ -76,8 +77,9 @@ class MlflowStore(HttpStore):
         place = await self._retried(self._place)
         address = urlsplit(place)
         if scheme := _BUCKETS.get(address.scheme):
-            bucket = address.netloc.partition("@")[0]  # In Azure, the account follows it.
-            return await self._in_bucket(f"{scheme}://{bucket}{address.path}", path)
+            bucket, _, azure_host = address.netloc.partition("@")
+            account = azure_host.partition(".")[0]
+            return await self._in_bucket(f"{scheme}://{bucket}{address.path}", account, path)
         # As the server itself does, this takes a proxied address to be its own, whatever its host.
         if address.scheme == "mlflow-artifacts":
             root = address.path
@@ -183,13 +185,18 @@ class MlflowStore(HttpStore):
     async def _logged_model(self, model_id: str) -> Any:
         return (await self._ask(f"logged-models/{quote(model_id, safe='')}"))["model"]["info"]
 
-    async def _in_bucket(self, address: str, path: str) -> tuple[Store, str]:
+    async def _in_bucket(self, address: str, account: str, path: str) -> tuple[Store, str]:
         """`--allow-source` admits the bucket's folder through the model's name."""
         try:
             location = located(address, "")
         except ValueError as error:
             raise SourceError(f"{self.url('')} has its files at {address}, and {error}") from None
         store, root = await reading(lambda _: self._open_bucket(location))
+        if account and not (isinstance(store, BucketStore) and store.azure_account == account):
+            raise SourceError(
+                f"{self.url('')} has its files in the Azure account {account}. Give the MLflow "
+                "key an artifacts_key with that account_name."
+            )
         if self.limits.allowed:
             store.limits = replace(store.limits, allowed=[store.url(root)])
         store.commit = self.commit
