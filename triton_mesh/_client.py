@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from mesh import selection
+from mesh.sources import is_in_mlflow
 from mesh.spec import Recipe, Spec
 from mesh.state import Phase
 from sidecar.base.tls import TlsFiles
@@ -94,7 +95,7 @@ class AsyncMesh:
     ) -> results.Repository:
         """List a model repository for `apply`. Models in the mesh keep their settings."""
         repository = os.fspath(repository)
-        if "://" not in repository and not storage_key:
+        if not ("://" in repository or is_in_mlflow(repository) or storage_key):
             repository = _absolute(repository)
         request = pb.ListRepositoryRequest(repository=repository, storage_key=storage_key)
         found = await self._call("ListRepository", request)

@@ -19,12 +19,12 @@ class Forms(NamedTuple):
 
 
 def forms(fleet: Fleet, model: str) -> Forms:
-    """Until a registered model has a revision, its requests are kept as they came."""
+    """Until a registered model has a revision, its requests are kept in both forms."""
     status = fleet.status(model)
     revisions = filter(None, (status.target, status.serving)) if status else ()
     if kinds := set(map(backends.in_workers, revisions)):
         return Forms(grpc=False in kinds, http=True in kinds)
-    return Forms(grpc=model not in fleet.specs, http=model in fleet.specs)
+    return Forms(grpc=True, http=model in fleet.specs)
 
 
 def takes_http(fleet: Fleet, model: str, revision: str) -> bool:

@@ -50,6 +50,8 @@ class UnaryStream:
         while self._running and self._running[0].done():
             task = self._running.popleft()
             if error := task.exception():
+                if isinstance(error, Refused) and self._running:  # The others may have run.
+                    error = Lost(error.details)
                 self.close(idle=False)
                 self._listener.ended(as_call_error(error))
             else:

@@ -15,6 +15,7 @@ from sidecar.protocols.calls.outcomes import awaited
 from sidecar.protocols.grpc.endpoint import Flusher
 from sidecar.protocols.pb.peer_pb2 import HttpRequest
 from sidecar.runtimes.mlserver.link import MLServerLink
+from sidecar.runtimes.mlserver.streams import UnaryStream
 
 
 @asynccontextmanager
@@ -69,3 +70,17 @@ async def test_a_reply_is_bounded_and_a_version_cannot_name_another_route():
             await request
         with pytest.raises(CallError, match="Not Found"):
             await post(link, "1/docs")
+
+
+@pytest.mark.parametrize(("requests", "kind"), [(1, Refused), (3, Lost)])
+async def test_a_stream_is_refused_only_if_none_of_its_requests_can_have_run(requests, kind):
+    async def unary(_method, payload, *_):
+        if payload == wire.name_field("0"):
+            raise Refused("it takes no more requests")
+        return b""
+
+    ended = asyncio.get_running_loop().create_future()
+    stream = UnaryStream(SimpleNamespace(unary=unary), (), SimpleNamespace(ended=ended.set_result))
+    for number in range(requests):
+        stream.write([wire.name_field(str(number))])
+    assert type(await ended) is kind
