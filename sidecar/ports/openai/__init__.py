@@ -6,6 +6,7 @@ from aiohttp import web
 
 from sidecar.front.generations import Generations
 from sidecar.ports.openai import completions, embeddings
+from sidecar.ports.openai.chats import Chats
 from sidecar.ports.openai.errors import NotFound, response_to
 from sidecar.ports.openai.models import Models
 from sidecar.ports.openai.templates import Templates
@@ -14,16 +15,12 @@ from sidecar.ports.rest.gateway import Gateway, HttpRoute
 
 def routes(generations: Generations, templates: Templates) -> list[HttpRoute]:
     models = Models(generations)
+    chats = Chats(models, templates)
     table = (
         ("GET", "models", "RepositoryIndex", models.index),
         ("GET", "models/{name}", "RepositoryIndex", models.one),
         ("POST", "completions", "ModelStreamInfer", partial(completions.text, models)),
-        (
-            "POST",
-            "chat/completions",
-            "ModelStreamInfer",
-            partial(completions.chat, models, templates),
-        ),
+        ("POST", "chat/completions", "ModelStreamInfer", partial(completions.chat, chats)),
         ("POST", "embeddings", "ModelStreamInfer", partial(embeddings.create, models)),
         ("*", "{other:.*}", "Unknown", _unknown),
     )
