@@ -179,7 +179,7 @@ def test_a_body_over_a_limit_is_refused_with_that_limit(client):
         ("echo", {}, 400, "model"),
         ("vllm", {"logprobs": True}, 400, "logprobs"),
         ("vllm", {"tools": [{"type": "function"}]}, 400, "tools"),
-        ("vllm", {"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ("vllm", {"response_format": {"type": "json_schema"}}, 400, "response_format"),
         ("vllm", {"temperature": 3}, 400, "temperature"),
         ("vllm", {"extra_body": {"colour": "red"}}, 400, "colour"),
         ("vllm", {"extra_body": {"messages": [{"role": "tool"}]}}, 400, "messages[0].role"),

@@ -13,6 +13,8 @@ Like both engines, it stops when its context is full. These parameters of its co
 
     context    so many tokens, with the prompt's     strict     refuse a max_tokens that cannot fit
     tokenizer  the address of a `Tokenizers`; without one, each character is a token
+    guides     the name under which it takes a guide. It fails on the other, or with "ignored" on
+               neither. It keeps only to a schema that is a `const`.
 """
 
 import itertools
@@ -27,6 +29,8 @@ import numpy as np
 import triton_python_backend_utils as pb
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+GUIDES = {"structured_outputs", "guided_decoding"}
+UNKNOWN_FIELD = "Error generating stream: 'NoneType' object has no attribute 'lora_name'"
 
 
 def plain(tensor):
@@ -69,6 +73,15 @@ class TritonPythonModel:
             return
         orders = dict(re.findall(r"\[(\w+)=?([^]]*)]", prompt))
         limit = (given | json.loads(given.get("sampling_parameters", "{}"))).get("max_tokens", 16)
+        sampling = json.loads(given.get("sampling_parameters", "{}"))
+        known = self.settings.get("guides", "structured_outputs")
+        if known != "ignored" and sampling.keys() & GUIDES - {known}:
+            sender.send(pb.InferenceResponse(error=pb.TritonError(UNKNOWN_FIELD)), FINAL)
+            return
+        if "const" in (
+            guide := json.loads(json.loads(sampling.get(known, "{}")).get("json", "{}"))
+        ):
+            orders["say"] = json.dumps(guide["const"])
         seen = given | {"id": request_id, "who": self.who}
         if "tokenizer" in self.settings:
             seen["ids"] = self.encode(prompt, given)

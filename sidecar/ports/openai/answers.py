@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from sidecar.front.generations import Generation, OfferedCopy
-from sidecar.ports.openai import engines, schema
+from sidecar.ports.openai import engines, guides, schema
 from sidecar.ports.openai.choice import Choice
 from sidecar.ports.openai.engines import EngineApi, Prompt
 from sidecar.ports.openai.models import Models
@@ -102,6 +102,8 @@ class Answers:
         is_cut_here = "stop" in sampling and not engine.takes_stop_words
         (self._cut_here.add if is_cut_here else self._cut_here.discard)(number)
         prompt = await given.render(engine, copy)
+        if guide := prompt.guide or self.asked.guide:
+            sampling |= await guides.sampling_for(guide, engine, copy)
         stream = (self.asked.stream or is_cut_here) and engine.can_stream
         self._choices[number] = Choice(
             prompt.text if engine.echoes and not stream else b"",

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import orjson
 from tritonclient.grpc import service_pb2 as pb
 
+from sidecar.front.generations import OfferedCopy
 from sidecar.front.streamed import ModelError
 from sidecar.ports.openai.errors import BadRequest, bad_output
+from sidecar.ports.openai.formats import Guide
 from sidecar.ports.openai.json_limits import Tokens
 from sidecar.ports.rest import messages, tensors
 from sidecar.ports.rest.generate_bodies import declare_input
@@ -45,6 +47,8 @@ class Prompt(NamedTuple):
     default_tokens: int  # The `max_tokens`, if the caller gives none.
     context_tokens: int = 0  # The model's limit on prompt and answer together, if that is known.
     is_complete: bool = False  # The tokenizer is to add no special tokens.
+    guide: Guide | None = None  # It takes the place of the request's own, as for a forced tool.
+    keeps_special_tokens: bool = False  # The answer's text is to have them, if the model can do so.
 
 
 class Output(NamedTuple):
@@ -73,9 +77,14 @@ class EngineApi:
         # Each reply of a stream has the whole text so far.
         self.accumulates = is_llm_api or bool(told and told.string_value.lower() in _YES)
         self.is_like_vllm = _SAMPLING in self._inputs
+        self.is_vllm = config.backend == "vllm"  # Any other model may ignore a sampling field.
+        self.can_embed = _EMBEDDING in self._inputs
         self.keeps_stop_words = not self.is_like_vllm  # TensorRT-LLM stops after writing one.
         self.can_add_nothing = _ADD_SPECIAL in self._inputs
         self.counts_input = any(each.name == "num_input_tokens" for each in config.output)
+
+    def has_input(self, name: str) -> bool:
+        return name in self._inputs
 
     def sampling_for(self, asked: dict[str, Any], is_one_of_several: bool) -> dict[str, Any]:
         """Returns the fields that make this model sample, or not, as OpenAI's would.
@@ -101,6 +110,8 @@ class EngineApi:
             sampling.pop("stop", None)
         if self.is_like_vllm or self._input_for("max_tokens"):
             sampling.setdefault("max_tokens", prompt.default_tokens)
+        if prompt.keeps_special_tokens and self.is_like_vllm:
+            sampling["skip_special_tokens"] = False
         if adapter:
             sampling["lora_name"] = adapter
         values = {TEXT_INPUT: prompt.text, _ADD_SPECIAL: not prompt.is_complete}
@@ -112,7 +123,7 @@ class EngineApi:
     def embedding(
         self, request_id: str, given: str | Tokens, dimensions: int | None, adapter: str
     ) -> list[Piece]:
-        if _EMBEDDING not in self._inputs:
+        if not self.can_embed:
             raise BadRequest(f"{self.model} cannot embed: it has no input {_EMBEDDING}.", "model")
         if adapter:
             raise BadRequest("An adapter cannot be used for embeddings.", "model")
@@ -157,6 +168,16 @@ def _embedding_request(given: str | Tokens, pooling: object) -> Iterator[bytes]:
             yield orjson.dumps(given[at : at + _STEP_CHARACTERS])[1:-1]
         yield b'"'
     yield b',"pooling_params":%b}' % orjson.dumps(pooling)
+
+
+async def answer_to(
+    text: str, sampling: dict[str, Any], engine: EngineApi, copy: OfferedCopy
+) -> Output:
+    """Has a copy answer a short prompt of the mesh's own. Raises `CallError`."""
+    request_id, prompt = f"trial-{secrets.token_hex(8)}", Prompt(text.encode(), default_tokens=1)
+    request = engine.generation(request_id, prompt, sampling, "", stream=False)
+    replies = await copy.run(request_id, b"".join(request))
+    return output_of(replies[0]) if replies else Output(b"", None, None, None)
 
 
 def output_of(message: bytes) -> Output:

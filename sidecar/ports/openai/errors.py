@@ -25,6 +25,11 @@ class BodyTooLarge(BadRequest):
     status, code = 413, StatusCode.RESOURCE_EXHAUSTED
 
 
+def unsupported(model: str, field: str, why: str) -> BadRequest:
+    message = f"{model} cannot honour {field}: {why}. Leave it out."
+    return BadRequest(message, field, "unsupported_parameter")
+
+
 def bad_output(model: str, what: str) -> CallError:
     return CallError(StatusCode.INTERNAL, f"{model} has returned {what}")
 

@@ -1,13 +1,12 @@
 """Turns a rendered chat into the prompt that gives a copy the template's own tokens."""
 
-import secrets
 from collections.abc import Sequence
 from functools import partial
 
 from mesh.traffic import prompts
 from sidecar.front.generations import OfferedCopy
 from sidecar.front.streamed import ModelError
-from sidecar.ports.openai.engines import EngineApi, Prompt, output_of
+from sidecar.ports.openai.engines import EngineApi, Prompt, answer_to
 from sidecar.protocols.calls.chat import ChatSettings
 
 
@@ -46,9 +45,4 @@ async def _start_tokens(
 
 
 async def _count_tokens(text: str, engine: EngineApi, copy: OfferedCopy) -> int:
-    request_id = f"start-token-{secrets.token_hex(8)}"
-    request = engine.generation(
-        request_id, Prompt(text.encode(), default_tokens=1), {}, "", stream=False
-    )
-    replies = await copy.run(request_id, b"".join(request))
-    return (output_of(replies[0]).input_tokens or 0) if replies else 0
+    return (await answer_to(text, {}, engine, copy)).input_tokens or 0
