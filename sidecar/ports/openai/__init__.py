@@ -5,12 +5,14 @@ from functools import partial
 from aiohttp import web
 
 from sidecar.front.generations import Generations
-from sidecar.ports.openai import completions, embeddings
+from sidecar.ports.openai import completions, embeddings, responses
 from sidecar.ports.openai.chats import Chats
 from sidecar.ports.openai.errors import NotFound, response_to
 from sidecar.ports.openai.models import Models
 from sidecar.ports.openai.templates import Templates
 from sidecar.ports.rest.gateway import Gateway, HttpRoute
+
+_STORED = "{stored:conversations.*|responses/(?!compact|input_tokens).+}"
 
 
 def routes(generations: Generations, templates: Templates) -> list[HttpRoute]:
@@ -22,6 +24,8 @@ def routes(generations: Generations, templates: Templates) -> list[HttpRoute]:
         ("POST", "completions", "ModelStreamInfer", partial(completions.text, models)),
         ("POST", "chat/completions", "ModelStreamInfer", partial(completions.chat, chats)),
         ("POST", "embeddings", "ModelStreamInfer", partial(embeddings.create, models)),
+        ("POST", "responses", "ModelStreamInfer", partial(responses.create, chats)),
+        ("*", _STORED, "Unknown", responses.stored),
         ("*", "{other:.*}", "Unknown", _unknown),
     )
     return [
@@ -33,5 +37,6 @@ def routes(generations: Generations, templates: Templates) -> list[HttpRoute]:
 async def _unknown(gateway: Gateway) -> web.Response:
     raise NotFound(
         f"{gateway.request.method} {gateway.request.path[:200]} is not served. These are: "
-        "GET /v1/models, and POST /v1/completions, /v1/chat/completions and /v1/embeddings."
+        "GET /v1/models, and POST /v1/completions, /v1/chat/completions, /v1/responses and "
+        "/v1/embeddings."
     )

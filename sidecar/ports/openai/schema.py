@@ -292,24 +292,38 @@ class Embedding(_Request):
 
 
 R = TypeVar("R", bound=_Request)
+M = TypeVar("M", bound=BaseModel)
 
 
 def parse(kind: type[R], body: bytes) -> R:
     """Parse and validate a body. Raises `BadRequest`."""
+    return validated(kind, document_of(kind, body))
+
+
+def document_of(kind: type[_Request], body: bytes) -> Any:
+    """Parse a body within the limits of that kind of request. Raises `BadRequest`."""
     try:
-        document = json_limits.parse(body, kind.TOKENS_FIELD)
+        return json_limits.parse(body, kind.TOKENS_FIELD)
     except Excess as excess:
         field = excess.field
-        own_limit = f" {field} {_LIMITS[field]}." if field in _LIMITS else ""
+        is_limited = field in _LIMITS and field in kind.model_fields
+        own_limit = f" {field} {_LIMITS[field]}." if is_limited else ""
         raise BadRequest(f"{excess}{own_limit}", field or None) from None
     except ValueError as error:
         raise BadRequest(f"The body is not JSON: {error}.") from None
+
+
+def validated(kind: type[M], document: object, at: str = "") -> M:
+    """Validate a body, or the part of one that is `at` that place. Raises `BadRequest`."""
     try:
         return kind.model_validate(document)
     except ValidationError as error:
         flaw = error.errors(include_url=False, include_input=False)[0]
     place = [part for part in flaw["loc"] if part not in (_ONE.tag, _LIST.tag, "bool")]
-    param = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in place)[1:200] or None
+    steps = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in place)
+    param = (at + steps).removeprefix(".")[:199] or None
+    if flaw["type"] == "model_type":  # Pydantic's words name one of our classes.
+        raise BadRequest(f"{param or 'The body'} must be an object.", param)
     if flaw["type"] == "extra_forbidden":
         raise BadRequest(f"{param} is not supported. Leave it out.", param, "unsupported_parameter")
     if flaw["type"] == "value_error":

@@ -1,0 +1,209 @@
+"""Turns a request into the chat that answers it.
+
+Only the fields that the two APIs spell differently are read here. The others, such as
+`temperature`, go into the chat as they are, which checks them or refuses them.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import orjson
+from pydantic import ConfigDict, Field
+
+from sidecar.ports.openai import schema
+from sidecar.ports.openai.errors import BadRequest
+from sidecar.ports.openai.responses import history
+from sidecar.ports.openai.responses.fields import Fields, Names, not_supported
+from sidecar.ports.rest.documents import Document
+
+_SEND_ITEMS = "Send the whole conversation in input."
+_STORED = {
+    "previous_response_id": _SEND_ITEMS,
+    "conversation": _SEND_ITEMS,
+    "context_management": _SEND_ITEMS,
+    "store": "Leave it out, or set it to false.",
+    "background": "Leave it out, and keep the connection open.",
+    "prompt": "Send the prompt's text in instructions.",
+}
+_NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "max_completion_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "response_format.json_schema": "text.format",
+    "verbosity": "text.verbosity",
+    "reasoning_effort": "reasoning.effort",
+    "logprobs": "include",
+    "tool_choice.function": "tool_choice",
+}
+_LOGPROBS = "message.output_text.logprobs"
+
+
+class Asked(NamedTuple):
+    chat: schema.Chat
+    names: Names
+    settings: bytes  # The fields that the response repeats, as a JSON object.
+
+
+class _Typed(Fields):
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+
+
+class _Function(Fields):
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: Document | None = None
+    strict: bool | None = None
+    defer_loading: Literal[False] = Field(default=False, exclude=True)
+    allowed_callers: list[Literal["direct"]] = Field(default=[], exclude=True, fail_fast=True)
+
+
+class _Named(Fields):
+    type: Literal["function"]
+    name: str
+
+
+class _Allowed(Fields):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[_Named] = Field(fail_fast=True)
+
+
+class _Format(Fields):
+    type: Literal["text", "json_object"]
+
+
+class _SchemaFormat(Fields):
+    type: Literal["json_schema"]
+    name: str = "response"
+    description: str | None = None
+    json_schema: Document = Field(alias="schema")
+    strict: bool | None = None
+
+
+class _Text(Fields):
+    format: _Typed = _Typed(type="text")
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class _Reasoning(Fields):
+    effort: str | None = None
+    # The reasoning is returned whole, so no summary is written.
+    summary: Literal["auto", "concise", "detailed"] | None = None
+    generate_summary: Literal["auto", "concise", "detailed"] | None = None
+    context: Literal["auto"] = "auto"
+    mode: Literal["standard"] = "standard"
+
+
+class _Request(Fields):
+    model_config = ConfigDict(extra="allow")
+
+    input: Any
+    instructions: str = ""
+    tools: list[Any] = Field(default=[])
+    tool_choice: Any = "auto"
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
+    max_output_tokens: int | None = None
+    # All but the logprobs belong to hosted tools, or to reasoning that OpenAI hides.
+    include: list[str] = Field(default=[], fail_fast=True)
+    max_tool_calls: int | None = None  # It counts only calls of hosted tools.
+    truncation: Literal["auto", "disabled"] = "disabled"  # Either way, a long input is refused.
+
+
+def parse(body: bytes) -> Asked:
+    """Raises `BadRequest`."""
+    given = schema.document_of(schema.Chat, body)
+    _check_spelling(given if isinstance(given, dict) else {})
+    asked, names = schema.validated(_Request, given), Names(_NAMES)
+    tools = [_function(tool, f"tools[{number}]") for number, tool in enumerate(asked.tools)]
+    names.update({f"tools[{number}].function": f"tools[{number}]" for number in range(len(tools))})
+    choice, form = _choice(asked.tool_choice), _format(asked.text.format)
+    fields = {k: v for k, v in (asked.model_extra or {}).items() if k not in _STORED} | {
+        "messages": history.messages_of(asked.instructions, asked.input, names),
+        "tools": [_nested(tool) for tool in tools],
+        "tool_choice": _for_chat(choice),
+        "response_format": _nested(form) if "schema" in form else form,
+        "verbosity": asked.text.verbosity,
+        "reasoning_effort": asked.reasoning.effort,
+        "max_completion_tokens": asked.max_output_tokens,
+        "logprobs": _LOGPROBS in asked.include or bool(given.get("top_logprobs")) or None,
+    }
+    try:
+        chat = schema.validated(schema.Chat, fields)
+    except BadRequest as error:
+        raise names.restated(error) from None
+    settings = {
+        "model": chat.model,
+        "instructions": asked.instructions or None,
+        "tools": tools,
+        "tool_choice": choice,
+        "parallel_tool_calls": given.get("parallel_tool_calls") is not False,
+        "text": {"format": form, "verbosity": asked.text.verbosity},
+        "reasoning": {"effort": asked.reasoning.effort, "summary": None},
+        "max_output_tokens": asked.max_output_tokens,
+        "max_tool_calls": asked.max_tool_calls,
+        "temperature": chat.temperature,
+        "top_p": chat.top_p,
+        "top_logprobs": given.get("top_logprobs") or 0,
+        "metadata": chat.metadata,
+        "prompt_cache_key": chat.prompt_cache_key,
+        "safety_identifier": chat.safety_identifier or None,
+        "user": chat.user or None,
+    }
+    return Asked(chat, names, orjson.dumps(settings))
+
+
+def _check_spelling(given: Document) -> None:
+    """Refuses stored state, and the fields that only a chat has."""
+    for field, way_out in _STORED.items():
+        if given.get(field):
+            message = f"{field} is not supported, as the mesh stores nothing. {way_out}"
+            raise BadRequest(message, field, "unsupported_parameter")
+    for field, own in _NAMES.items():
+        if given.get(field) is not None:
+            message = f"{field} is a field of /v1/chat/completions. Use {own}."
+            raise BadRequest(message, field, "unsupported_parameter")
+    if given.get("n") not in (None, 1):
+        message = "n is not supported, as a response has one answer. Send several requests."
+        raise BadRequest(message, "n", "unsupported_parameter")
+
+
+def _function(tool: object, place: str) -> Document:
+    if (kind := schema.validated(_Typed, tool, place).type) != "function":
+        way_out = "The mesh runs no tool itself. Offer a function, and run it in your program."
+        raise not_supported(place, kind, way_out)
+    return schema.validated(_Function, tool, place).model_dump()
+
+
+def _choice(given: object) -> str | Document:
+    if isinstance(given, str):
+        return given
+    match kind := schema.validated(_Typed, given, "tool_choice").type:
+        case "function":
+            return schema.validated(_Named, given, "tool_choice").model_dump()
+        case "allowed_tools":
+            return schema.validated(_Allowed, given, "tool_choice").model_dump()
+    raise not_supported("tool_choice", kind, "Name a function, or use auto, none or required.")
+
+
+def _format(given: _Typed) -> Document:
+    kind = _SchemaFormat if given.type == "json_schema" else _Format
+    form = {"type": given.type, **(given.model_extra or {})}
+    return schema.validated(kind, form, "text.format").model_dump(by_alias=True)
+
+
+def _for_chat(choice: str | Document) -> str | Document:
+    if isinstance(choice, str):
+        return choice
+    if "tools" in choice:
+        return _nested(choice | {"tools": [_nested(tool) for tool in choice["tools"]]})
+    return _nested(choice)
+
+
+def _nested(flat: Document) -> Document:
+    """A chat keeps an object's fields one level down, under the name of its type."""
+    fields = {key: value for key, value in flat.items() if key != "type" and value is not None}
+    return {"type": flat["type"], flat["type"]: fields}
