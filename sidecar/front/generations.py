@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
+from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
 from mesh.notices import StatusChanged
@@ -32,12 +33,15 @@ from sidecar.protocols.calls.envelope import ENDS_ON_ERROR
 from sidecar.protocols.calls.errors import CallError, Lost, Refused
 from sidecar.protocols.calls.outcomes import InTask, Pieces, Receiver, Work, awaited
 from sidecar.protocols.calls.tensors import Tensors
+from sidecar.protocols.pb.peer_pb2 import TokenizeRequest
 from sidecar.records.view import View
 
 T = TypeVar("T")
 
 _COMPARING_S = 5.0
 _MODELS_KEPT = 256
+_TOKENIZING_S = 30.0
+_OF_THE_REVISION = (StatusCode.FAILED_PRECONDITION, StatusCode.INVALID_ARGUMENT)
 
 
 class NumberedReply(NamedTuple):
@@ -111,6 +115,32 @@ class OfferedCopy:
             return ChatSettings.from_peer(reply)
 
         return await self._cached("chat", ask)
+
+    async def tokenize(
+        self, task: TokenizeRequest.Task, given: bytes, add_special_tokens: bool = False
+    ) -> bytes:
+        """Run the revision's tokenizer on this copy's node. If that cannot, as when the copy has
+        gone since its answer, another holder is asked. Raises `CallError`."""
+        router, first = self._generation.router, self._holder
+        job = TokenizeRequest(
+            model=self.model, task=task, given=given, add_special_tokens=add_special_tokens
+        )
+
+        async def ask(holder: Holder) -> bytes:
+            if holder.node == router.node_id:
+                return await router.serving.tokenize(holder.revision, job)
+            return await peer_service.tokenize(router.peers, holder, job, _TOKENIZING_S)
+
+        try:
+            return await ask(first)
+        except CallError as error:
+            route = router.routes.get(self.model)
+            if error.code in _OF_THE_REVISION or not route:
+                raise
+            for holder in route.holders:
+                if holder.revision == first.revision and holder.node != first.node:
+                    return await ask(holder)
+            raise
 
     async def remembered(self, topic: str, find_out: Callable[[], Awaitable[T]]) -> T:
         """Cache what `find_out` returns for this revision. A generation's choices ask only once."""

@@ -30,6 +30,13 @@ async def chat_settings(peers: Peers, holder: Holder, model: str, timeout_s: flo
     return pb.ChatSettingsResponse.FromString(reply).json
 
 
+async def tokenize(
+    peers: Peers, holder: Holder, job: pb.TokenizeRequest, timeout_s: float | None
+) -> bytes:
+    reply = await peers.ask(holder, "Tokenize", job, timeout_s)
+    return pb.TokenizeResponse.FromString(reply).result
+
+
 async def forget(peers: Peers, order: Forget, age_s: float) -> Sequence[Holder]:
     """Returns the holders that the peer knows."""
     request = pb.ForgetRequest(model=order.model, age_s=age_s)
@@ -48,6 +55,12 @@ async def serve_chat_settings(serving: Serving, call: Call) -> bytes:
     model = requests.parse(pb.ChatSettingsRequest, call.payload).model
     settings = await serving.chat_settings(model, call.envelope.hop)
     return pb.ChatSettingsResponse(json=settings).SerializeToString()
+
+
+async def serve_tokenize(serving: Serving, call: Call) -> bytes:
+    job = requests.parse(pb.TokenizeRequest, call.payload)
+    result = await serving.tokenize(call.envelope.hop, job)
+    return pb.TokenizeResponse(result=result).SerializeToString()
 
 
 async def serve_forget(serving: Serving, routes: Routes, call: Call) -> bytes:

@@ -60,6 +60,7 @@ class Service:
             "ServerMetadata": self._server_metadata,
             **repository,
             "GetChatSettings": partial(peer_service.serve_chat_settings, router.serving),
+            "Tokenize": partial(peer_service.serve_tokenize, router.serving),
             "ForgetSequence": partial(peer_service.serve_forget, router.serving, router.routes),
             "TraceSetting": _refused(_ONE_SERVER),
             "LogSettings": _refused(_ONE_SERVER),

@@ -27,6 +27,7 @@ _OF_TOKENIZERS = (TOKENIZER_CONFIG, TOKENIZER, TEMPLATE, PROCESSORS_TEMPLATE)
 _OF_TRAINING = ("adapter_config.json", "trainer_state.json")
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 _READ_BYTES = 4 * 2**20
+_TOKENIZER_BYTES = 64 * 2**20
 _CONFIGS_READ = 8
 
 
@@ -60,9 +61,14 @@ class ChatFiles:
         return next((p for p in self.called(name) if posixpath.dirname(p) not in others), "")
 
     def text(self, path: str) -> str:
-        if self._size_bytes(path) > _READ_BYTES:
-            raise ValueError(f"{path} is over {humanize.size(_READ_BYTES)}")
-        return self._read(path, 0)
+        return self.whole(path, _READ_BYTES).decode(errors="replace")
+
+    def whole(self, path: str, most_bytes: int) -> bytes:
+        if self._size_bytes(path) > most_bytes:
+            raise ValueError(f"{path} is over {humanize.size(most_bytes)}")
+        entry = self._manifest.files[self._manifest.links.get(path, path)]
+        with self._blobs.open(entry.sha256) as file:
+            return file.read()
 
     def both_ends(self, path: str) -> str:
         """The file, less its middle if it is large."""
@@ -135,6 +141,14 @@ class ChatFiles:
         with self._blobs.open(entry.sha256) as file:
             file.seek(offset)
             return file.read(_READ_BYTES).decode(errors="replace")
+
+
+def tokenizer(revision: Revision, manifest: Manifest, blobs: Blobs) -> bytes:
+    """Returns the revision's tokenizer.json. Raises ValueError."""
+    files = ChatFiles(revision, manifest, blobs)
+    if not (path := files.first(TOKENIZER)):
+        raise ValueError(f"the model's folder has no {TOKENIZER}")
+    return files.whole(path, _TOKENIZER_BYTES)
 
 
 def _loaded_paths(revision: Revision, manifest: Manifest) -> list[str]:

@@ -9,24 +9,31 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from time import monotonic
-from typing import Protocol
+from typing import Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from grpc import StatusCode
 
 from mesh.node.requests import Unanswered, Use
 from mesh.node.sequences import OpenSequence
+from mesh.state import Revision
 from mesh.traffic.diagnosis import Evidence, Suspicion, Verdict
 from mesh.traffic.sequences import SequenceId
-from sidecar.node import chat_settings
+from sidecar.node import chat_files, chat_settings
 from sidecar.node.copy_worker import CopyWorker
 from sidecar.node.referee import EXPIRED_IN_QUEUE, Referee
 from sidecar.node.runner import NodeRunner
+from sidecar.node.tokenizer_pool import TokenizerPool
 from sidecar.protocols.calls import requests
 from sidecar.protocols.calls.call import Attempt, Call
 from sidecar.protocols.calls.errors import Broken, CallError, Lost, NotOpen, code_of
+from sidecar.protocols.pb.peer_pb2 import TokenizeRequest
 from sidecar.runtimes.interface import ANSWER_S
 from sidecar.storage import SourceError
+from sidecar.storage.cache.blobs import Blobs
+from sidecar.storage.cache.manifest import Manifest
+
+T = TypeVar("T")
 
 _NOT_USE = ("ModelReady", "ModelStatistics")  # Watching a model must not keep it loaded.
 _DROPPED = (StatusCode.DEADLINE_EXCEEDED, StatusCode.CANCELLED)
@@ -167,6 +174,7 @@ class Serving:
         # A lock keeps a sequence's later steps behind a start that is not yet on its way.
         self.starting: WeakKeyDictionary[OpenSequence, asyncio.Lock] = WeakKeyDictionary()
         self.load = self._meter.in_flight
+        self._tokenizers = TokenizerPool()
 
     def use(self, attempt: Attempt, carrier: Carrier, joining: bool = False) -> CopyUse:
         """Raises `NotOpen` if the copy cannot take the call. See `NodeMachine.admits`."""
@@ -204,22 +212,31 @@ class Serving:
             local.requests.sequences.forget(sequence, monotonic() - age_s)
 
     async def chat_settings(self, model: str, revision: str) -> bytes:
+        found = await self._read(model, revision, chat_settings.read, f"{model} cannot chat")
+        return json.dumps(found).encode()
+
+    async def tokenize(self, revision: str, job: TokenizeRequest) -> bytes:
+        what = "its tokenizer cannot be read"
+        read = partial(self._read, job.model, revision, chat_files.tokenizer, what)
+        return await self._tokenizers.run(revision, job, read)
+
+    async def _read(
+        self, model: str, revision: str, read: Callable[[Revision, Manifest, Blobs], T], what: str
+    ) -> T:
+        """Reads a copy's files. An error starts with `what`."""
         worker, cache = self._workers.get((model, revision)), self.node.tools.repository.cache
         if worker is None or not (worker.local.copy.served or cache.manifest((model, revision))):
             raise _not_ready(model, revision)
-        local = worker.local
         try:
-            found = await worker.files.read(local.copy, partial(chat_settings.read, local.revision))
-            return json.dumps(found).encode()
+            return await worker.files.read(worker.local.copy, partial(read, worker.local.revision))
         except SourceError as error:
-            details = f"{model} cannot chat: a file is lost and cannot be fetched again: {error}"
+            details = f"{what}: a file is lost and cannot be fetched again: {error}"
             raise CallError(StatusCode.UNAVAILABLE, details) from None
         except OSError as error:
-            details = f"{model} cannot chat: {error.strerror}. Check the disk of --model-dir."
+            details = f"{what}: {error.strerror}. Check the disk of --model-dir."
             raise CallError(StatusCode.UNAVAILABLE, details) from None
         except ValueError as error:
-            details = f"{model} cannot chat: {error}"
-            raise CallError(StatusCode.FAILED_PRECONDITION, details) from None
+            raise CallError(StatusCode.FAILED_PRECONDITION, f"{what}: {error}") from None
 
     def note_message(self, model: str, revision: str, built: bool) -> None:
         self._meter.note_message(model, revision, built, monotonic())

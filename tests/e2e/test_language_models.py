@@ -125,14 +125,14 @@ def test_tensorrt_llm_gets_a_tensor_for_each_field(client):
     assert given.items() >= (fields | {"stop_words": ["\t"], "text_input": "[seen]"}).items()
 
 
-def test_its_echo_and_its_stop_word_are_cut_and_nothing_is_made_up(client):
+def test_its_echo_and_its_stop_word_are_cut(client):
     asked = {"model": "trt", "prompt": "[say=one| EN|D]", "stop": ["END"]}
     assert "".join(c.choices[0].text for c in client.completions.create(**asked, stream=True)) == (
         "one "
     )
     completion = client.completions.create(model="trt", prompt="[words=2]")
     [choice] = completion.choices
-    assert (choice.text, choice.finish_reason, completion.usage) == ("0 1 ", None, None)
+    assert (choice.text, choice.finish_reason, completion.usage.estimated) == ("0 1 ", "stop", True)
 
 
 def test_each_prompt_gets_n_choices_with_seeds_of_their_own(client):

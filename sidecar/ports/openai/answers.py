@@ -6,9 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 from sidecar.front.generations import Generation, OfferedCopy
-from sidecar.ports.openai import engines, guides, schema
+from sidecar.ports.openai import biases, engines, guides, schema, tokens
 from sidecar.ports.openai.choice import Choice
 from sidecar.ports.openai.engines import EngineApi, Prompt
+from sidecar.ports.openai.logprobs import Token, UpToStop
 from sidecar.ports.openai.models import Models
 from sidecar.ports.rest import errors as http_errors
 from sidecar.ports.rest.documents import Document
@@ -22,7 +23,6 @@ class PromptSource(NamedTuple):
 
     start: str  # Prompts that start alike here start alike for the model.
     render: Callable[[EngineApi, OfferedCopy], Awaitable[Prompt]]
-    echo: str = ""  # To go before the completion.
 
 
 class CallDelta(NamedTuple):
@@ -42,6 +42,7 @@ class Delta(NamedTuple):
     is_last: bool
     reasoning: str = ""
     calls: tuple[CallDelta, ...] = ()
+    logprobs: tuple[Token, ...] = ()  # Of the model's tokens, whatever they have become.
 
 
 class Answers:
@@ -51,6 +52,8 @@ class Answers:
         self.id, self.asked, self.inputs = request_id, asked, inputs
         self._choices = [Choice() for _ in range(asked.n * len(inputs))]
         self._cut_here: set[int] = set()  # Choices whose models do not stop at their stop words.
+        self._sent: dict[int, tuple[OfferedCopy, Prompt]] = {}  # Each choice's latest request.
+        self._counted: dict[int, tokens.Count] = {}  # The prompts that the model has not counted.
 
     async def run(
         self, generation: Generation, adapter: str, size_bytes: int
@@ -73,24 +76,37 @@ class Answers:
                     text = choice.add(engines.output_of(reply)) if reply else choice.end()
                     if is_last := not reply or (choice.stopped and number in self._cut_here):
                         unfinished.remove(number)
-                    deltas.append(Delta(number, text, is_last))
+                        await self._count(number)
+                    deltas.append(Delta(number, text, is_last, logprobs=choice.take_logprobs()))
             except http_errors.EXPECTED:
                 if deltas:  # The tokens before an error are not lost.
                     yield deltas
                 raise
             yield deltas
 
-    def finish_reason(self, number: int) -> str | None:
+    def finish_reason(self, number: int) -> str:
         return self._choices[number].finish_reason
 
-    def usage(self) -> Document | None:
-        read = [choice.input_tokens for choice in self._choices[:: self.asked.n]]
-        written = [choice.output_tokens for choice in self._choices]
-        if None in read or None in written:
-            return None
-        prompt, completion = sum(filter(None, read)), sum(filter(None, written))
-        counts = {"prompt_tokens": prompt, "completion_tokens": completion}
-        return counts | {"total_tokens": prompt + completion}
+    def usage(self) -> Document:
+        """Returns the counts so far. They are whole once every choice is over."""
+        prompt = sum(choice.input_tokens or 0 for choice in self._choices[:: self.asked.n])
+        completion = sum(
+            choice.uncounted_replies if choice.output_tokens is None else choice.output_tokens
+            for choice in self._choices
+        )
+        counts: Document = {"prompt_tokens": prompt, "completion_tokens": completion}
+        counts["total_tokens"] = prompt + completion
+        return counts | ({"estimated": True} if any(c.is_estimated for c in self._choices) else {})
+
+    async def _count(self, number: int) -> None:
+        """Has the tokenizer count what the model has not, once the choice is over."""
+        choice, (copy, prompt) = self._choices[number], self._sent.pop(number)
+        await choice.count_output(copy)
+        if choice.input_tokens is None:
+            if (place := number // self.asked.n) not in self._counted:
+                self._counted[place] = await tokens.count(copy, prompt.text, not prompt.is_complete)
+            choice.input_tokens, is_estimate = self._counted[place]
+            choice.is_estimated |= is_estimate
 
     async def _build(
         self, number: int, given: PromptSource, adapter: str, copy: OfferedCopy
@@ -104,13 +120,20 @@ class Answers:
         prompt = await given.render(engine, copy)
         if guide := prompt.guide or self.asked.guide:
             sampling |= await guides.sampling_for(guide, engine, copy)
-        stream = (self.asked.stream or is_cut_here) and engine.can_stream
+        if bias := sampling.pop(biases.FIELD, None):
+            sampling |= await biases.sampling_for(bias, bool(guide), engine, copy)
+        has_logprobs = (
+            "logprobs" in sampling
+        )  # In one reply they could be too many to read at once.
+        stream = (self.asked.stream or is_cut_here or has_logprobs) and engine.can_stream
+        self._sent[number] = copy, prompt
         self._choices[number] = Choice(
             prompt.text if engine.echoes and not stream else b"",
             sampling.get("stop", ()) if engine.keeps_stop_words else (),
             sampling.get("max_tokens", prompt.default_tokens),
             prompt.context_tokens,
             stream and engine.accumulates,
+            UpToStop(sampling.get("stop", ())) if has_logprobs else None,
         )
         return engine.generation(f"{self.id}-{number}", prompt, sampling, adapter, stream)
 

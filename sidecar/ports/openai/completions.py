@@ -9,11 +9,14 @@ import orjson
 from aiohttp import web
 
 from mesh.traffic.affinity import PROMPT_BYTES
-from sidecar.ports.openai import errors, schema
+from sidecar.front.generations import OfferedCopy
+from sidecar.ports.openai import errors, prompts, schema
 from sidecar.ports.openai.answers import Answers, Delta, PromptSource, answering
 from sidecar.ports.openai.chats import Chats
-from sidecar.ports.openai.engines import Prompt
+from sidecar.ports.openai.engines import EngineApi, Prompt
 from sidecar.ports.openai.errors import BadRequest
+from sidecar.ports.openai.json_limits import Tokens
+from sidecar.ports.openai.logprobs import Report
 from sidecar.ports.openai.models import Models
 from sidecar.ports.rest import documents
 from sidecar.ports.rest import errors as http_errors
@@ -21,53 +24,58 @@ from sidecar.ports.rest.documents import Document
 from sidecar.ports.rest.events import EventStream
 from sidecar.ports.rest.gateway import Gateway
 
-_COMPLETION_TOKENS = 16  # OpenAI's default.
 _MOST_ECHOED = 2**24
 
 
 async def text(models: Models, gateway: Gateway) -> web.StreamResponse:
     asked, size_bytes = await read(gateway, schema.Completion)
-    texts = [asked.prompt] if isinstance(asked.prompt, str) else asked.prompt
-    if len(texts) * asked.n > schema.MOST_CHOICES:
+    if len(asked.prompt) * asked.n > schema.MOST_CHOICES:
         raise BadRequest(f"n times the prompts may be {schema.MOST_CHOICES} at most.", "n")
-    if asked.echo and asked.n * sum(map(len, texts)) > _MOST_ECHOED:
-        message = f"With echo, n times the prompts may have at most {_MOST_ECHOED:,} characters."
-        raise BadRequest(message, "echo")
+    texts = [each.json.decode() if isinstance(each, Tokens) else each for each in asked.prompt]
+    echoes = [text if asked.echo else "" for text in texts]
 
-    async def as_it_is(text: bytes, *_: object) -> Prompt:
-        return Prompt(text, _COMPLETION_TOKENS)
+    def check_echoes() -> None:
+        if asked.n * sum(map(len, echoes)) > _MOST_ECHOED:
+            most = f"at most {_MOST_ECHOED:,} characters"
+            raise BadRequest(f"With echo, n times the prompts may have {most}.", "echo")
 
+    async def render(place: int, engine: EngineApi, copy: OfferedCopy) -> Prompt:
+        if not isinstance(ids := asked.prompt[place], Tokens):
+            return await prompts.of_text(encoded[place], asked.add_special_tokens, engine, copy)
+        prompt = await prompts.of_tokens(ids, engine, copy)
+        if asked.echo:
+            echoes[place] = prompt.text.decode()
+            check_echoes()
+        return prompt
+
+    check_echoes()
     encoded = await gateway.bodies.convert(size_bytes, lambda: [t.encode() for t in texts])
     inputs = [
-        PromptSource(text[:PROMPT_BYTES], partial(as_it_is, prompt), text if asked.echo else "")
-        for text, prompt in zip(texts, encoded, strict=True)
+        PromptSource(text[:PROMPT_BYTES], partial(render, place))
+        for place, text in enumerate(texts)
     ]
     answers = Answers(f"cmpl-{secrets.token_hex(12)}", asked, inputs)
     with answering(models, gateway, answers, size_bytes) as deltas:
-        return await _reply(gateway, answers, deltas)
+        return await _reply(gateway, _Completion(answers, echoes), deltas)
 
 
 async def chat(chats: Chats, gateway: Gateway) -> web.StreamResponse:
     asked, size_bytes = await read(gateway, schema.Chat)
     request_id = f"chatcmpl-{secrets.token_hex(12)}"
     async with chats.answering(gateway, request_id, asked, size_bytes) as (answers, deltas):
-        return await _reply(gateway, answers, deltas)
+        return await _reply(gateway, _Completion(answers, [""]), deltas)
 
 
 async def _reply(
-    gateway: Gateway, answers: Answers, deltas: AsyncIterator[list[Delta]]
+    gateway: Gateway, completion: "_Completion", deltas: AsyncIterator[list[Delta]]
 ) -> web.StreamResponse:
-    completion = _Completion(answers)
-    if answers.asked.stream:
+    if completion.asked.stream:
         return await _streamed(gateway, completion, deltas)
-    texts = [[each.echo] for each in answers.inputs for _ in range(answers.asked.n)]
-    held_bytes = sum(len(echo) for [echo] in texts)
+    held_bytes = 0
     async for batch in deltas:
-        for delta in batch:
-            texts[delta.number].append(delta.text)
-            held_bytes += len(delta.text)
+        held_bytes += sum(map(completion.keep, batch))
         gateway.admission.expect(held_bytes, "the reply")
-    body = await gateway.bodies.convert(held_bytes, partial(completion.whole, texts))
+    body = await gateway.bodies.convert(held_bytes, completion.whole)
     return web.Response(body=body, content_type="application/json")
 
 
@@ -89,7 +97,7 @@ async def _streamed(
     stream = EventStream(gateway)
     try:
         async for batch in deltas:
-            await stream.write(documents.dump(c) for d in batch for c in completion.chunks(d))
+            await stream.write(orjson.dumps(c) for d in batch for c in completion.chunks(d))
         await stream.write([*map(documents.dump, completion.last_chunks()), b"[DONE]"])
     except http_errors.EXPECTED as error:
         if not stream.begun:
@@ -102,29 +110,47 @@ async def _streamed(
 class _Completion:
     """The documents that report the choices of one text completion or chat."""
 
-    def __init__(self, answers: Answers) -> None:
-        self._answers, self.asked, self.inputs = answers, answers.asked, answers.inputs
+    def __init__(self, answers: Answers, echoes: list[str]) -> None:
+        """`echoes` has what goes before each prompt's choices, once those have begun."""
+        self._answers, self.asked, self._echoes = answers, answers.asked, echoes
         self._is_chat = isinstance(answers.asked, schema.Chat)
         self._created = int(time.time())
+        self._only_echoes = self.asked.max_tokens == 0
         self._begun: set[int] = set()
+        self._kept: list[list[Delta]] = [[] for _ in range(len(echoes) * self.asked.n)]
+        top = self.asked.alternatives
+        self._logprobs = [] if top is None else [Report(self._is_chat, top) for _ in self._kept]
 
-    def whole(self, texts: list[list[str]]) -> bytes:
-        """Return the reply that is not streamed. `texts` has the pieces of each choice's text."""
-        choices = (
-            self._choice(number, "message", "".join(pieces), is_first=True, is_last=True)
-            for number, pieces in enumerate(texts)
-        )
+    def keep(self, delta: Delta) -> int:
+        """Hold a piece of the reply that is not streamed, and return about how large it is."""
+        number, kept = delta.number, self._kept[delta.number]
+        size_bytes = len(delta.text) + (0 if kept else len(self._echo(number)))
+        if self._logprobs:
+            size_bytes += self._logprobs[number].add(delta.logprobs)
+        kept.append(delta._replace(logprobs=()) if delta.logprobs else delta)
+        return size_bytes
+
+    def whole(self) -> bytes:
+        """Return the reply that is not streamed."""
+        choices = map(self._whole_choice, range(len(self._kept)))
         head = self._head("chat.completion") | {"usage": self._answers.usage()}
         return with_list(head, "choices", map(orjson.dumps, choices))
 
     def chunks(self, delta: Delta) -> Iterator[Document]:
         number, text, is_last = delta[:3]
-        head, echo = self._head("chat.completion.chunk"), self.inputs[number // self.asked.n].echo
-        if number not in self._begun and (self._is_chat or echo):
+        head = self._head("chat.completion.chunk")
+        if self.asked.stream_options.continuous_usage_stats:
+            head["usage"] = self._answers.usage()
+        if number not in self._begun:
             self._begun.add(number)
-            yield head | {"choices": [self._choice(number, "delta", echo, is_first=True)]}
-        if text:
-            yield head | {"choices": [self._choice(number, "delta", text)]}
+            if (echo := self._echo(number)) or self._is_chat:
+                yield head | {"choices": [self._choice(number, "delta", echo, is_first=True)]}
+        if (text or delta.logprobs) and not self._only_echoes:
+            choice = self._choice(number, "delta", text)
+            if self._logprobs:
+                self._logprobs[number].add(delta.logprobs)
+                choice["logprobs"] = self._logprobs[number].take()
+            yield head | {"choices": [choice]}
         if is_last:
             yield head | {"choices": [self._choice(number, "delta", "", is_last=True)]}
 
@@ -142,11 +168,22 @@ class _Completion:
             "model": self.asked.model,
         }
 
+    def _echo(self, number: int) -> str:
+        return self._echoes[number // self.asked.n]
+
+    def _whole_choice(self, number: int) -> Document:
+        kept = [] if self._only_echoes else self._kept[number]
+        text = "".join((self._echo(number), *(delta.text for delta in kept)))
+        choice = self._choice(number, "message", text, is_first=True, is_last=True)
+        return choice | ({"logprobs": self._logprobs[number].take()} if self._logprobs else {})
+
     def _choice(
         self, number: int, chats_key: str, text: str, is_first: bool = False, is_last: bool = False
     ) -> Document:
         message: Document = {"role": "assistant"} if is_first else {}
         message |= {"content": text} if is_first or text else {}
         content: Document = {chats_key: message} if self._is_chat else {"text": text}
-        reason = self._answers.finish_reason(number) if is_last else None
+        reason = None
+        if is_last:
+            reason = "length" if self._only_echoes else self._answers.finish_reason(number)
         return {"index": number, **content, "logprobs": None, "finish_reason": reason}

@@ -3,7 +3,7 @@ which of them it has."""
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import orjson
@@ -11,9 +11,11 @@ from tritonclient.grpc import service_pb2 as pb
 
 from sidecar.front.generations import OfferedCopy
 from sidecar.front.streamed import ModelError
-from sidecar.ports.openai.errors import BadRequest, bad_output
+from sidecar.ports.openai import logprobs
+from sidecar.ports.openai.errors import BadRequest, bad_output, unsupported
 from sidecar.ports.openai.formats import Guide
 from sidecar.ports.openai.json_limits import Tokens
+from sidecar.ports.openai.logprobs import Token
 from sidecar.ports.rest import messages, tensors
 from sidecar.ports.rest.generate_bodies import declare_input
 from sidecar.protocols.calls.replies import Reply
@@ -38,7 +40,17 @@ _INPUT_NAMES = {
 }
 _LLM_API = "sampling_param_"  # In that model, the input for a field has this before its name.
 _YES = ("true", "yes", "1", "t")  # As TensorRT-LLM reads its parameter `accumulate_tokens`.
-_AS_IF_UNSET = {"frequency_penalty": 0, "presence_penalty": 0, "top_p": 1, "ignore_eos": False}
+_AS_IF_UNSET = {
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_k", "min_p", "min_tokens"), 0),
+    **dict.fromkeys(("top_p", "repetition_penalty"), 1),
+    "ignore_eos": False,
+}
+# A model that only has vLLM's tensors is trusted with the common fields, but not with these.
+_ONLY_VLLM = (
+    *("stop_token_ids", "allowed_token_ids", "bad_words"),
+    *("skip_special_tokens", "spaces_between_special_tokens"),
+)
+_LOGPROBS, _IMAGE = "logprobs", "image"
 _STEP_CHARACTERS = 16 * 1024
 
 
@@ -49,6 +61,7 @@ class Prompt(NamedTuple):
     is_complete: bool = False  # The tokenizer is to add no special tokens.
     guide: Guide | None = None  # It takes the place of the request's own, as for a forced tool.
     keeps_special_tokens: bool = False  # The answer's text is to have them, if the model can do so.
+    images: Sequence[bytes] = ()  # In base64, in the order of their places in the text.
 
 
 class Output(NamedTuple):
@@ -58,6 +71,7 @@ class Output(NamedTuple):
     finish_reason: str | None
     input_tokens: int | None
     output_tokens: int | None
+    logprobs: tuple[Token, ...] = ()
 
 
 class EngineApi:
@@ -78,6 +92,7 @@ class EngineApi:
         self.accumulates = is_llm_api or bool(told and told.string_value.lower() in _YES)
         self.is_like_vllm = _SAMPLING in self._inputs
         self.is_vllm = config.backend == "vllm"  # Any other model may ignore a sampling field.
+        self.takes_images = self.is_like_vllm and _IMAGE in self._inputs
         self.can_embed = _EMBEDDING in self._inputs
         self.keeps_stop_words = not self.is_like_vllm  # TensorRT-LLM stops after writing one.
         self.can_add_nothing = _ADD_SPECIAL in self._inputs
@@ -92,7 +107,11 @@ class EngineApi:
         TensorRT-LLM ignores a temperature unless it has a `top_p` or a `top_k`, and gives every
         request without a seed the same one.
         """
+        if _LOGPROBS in asked and not (self.is_like_vllm and self.has_input("return_logprobs")):
+            raise unsupported(self.model, _LOGPROBS, "it has no input return_logprobs")
         if self.is_like_vllm:
+            if not self.is_vllm and (field := next((f for f in _ONLY_VLLM if f in asked), "")):
+                raise unsupported(self.model, field, "only vLLM's own backend takes it")
             return asked
         implied: dict[str, Any] = {}
         if asked.get("temperature") == 0:
@@ -110,12 +129,18 @@ class EngineApi:
             sampling.pop("stop", None)
         if self.is_like_vllm or self._input_for("max_tokens"):
             sampling.setdefault("max_tokens", prompt.default_tokens)
+        if sampling.get("min_tokens", 0) > (most := sampling.get("max_tokens", 2**31)):
+            raise BadRequest(f"min_tokens must be from 0 to max_tokens, {most}.", "min_tokens")
         if prompt.keeps_special_tokens and self.is_like_vllm:
             sampling["skip_special_tokens"] = False
         if adapter:
             sampling["lora_name"] = adapter
-        values = {TEXT_INPUT: prompt.text, _ADD_SPECIAL: not prompt.is_complete}
+        values: dict[str, object] = {TEXT_INPUT: prompt.text, _ADD_SPECIAL: not prompt.is_complete}
         values |= {self._input_for("stream"): stream, self._input_for(_NO_ECHO): True}
+        if _LOGPROBS in sampling:
+            values["return_logprobs"] = True
+        if prompt.images:
+            values[_IMAGE] = list(prompt.images)
         if self.is_like_vllm:
             return self._request(request_id, values | {_SAMPLING: json.dumps(sampling)})
         return self._request(request_id, values | self._as_inputs(sampling))
@@ -193,6 +218,11 @@ def output_of(message: bytes) -> Output:
     reason, read, written = map(
         values.get, ("finish_reason", "num_input_tokens", "num_output_tokens")
     )
+    try:
+        given = values.get(_LOGPROBS)
+        tokens = logprobs.read(given) if isinstance(given, bytes) and given != b"null" else ()
+    except ValueError:
+        raise bad_output(reply.head.model_name, "logprobs that are not in vLLM's form") from None
     return Output(
         text,
         reason.decode(errors="replace")
@@ -200,4 +230,5 @@ def output_of(message: bytes) -> Output:
         else None,
         read if isinstance(read, int) else None,
         written if isinstance(written, int) else None,
+        tokens,
     )

@@ -1,4 +1,4 @@
-"""Turns a rendered chat into the prompt that gives a copy the template's own tokens."""
+"""Makes the prompt that gives a copy the tokens of a text, a list of ids or a rendered chat."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,8 +6,28 @@ from functools import partial
 from mesh.traffic import prompts
 from sidecar.front.generations import OfferedCopy
 from sidecar.front.streamed import ModelError
+from sidecar.ports.openai import tokens
 from sidecar.ports.openai.engines import EngineApi, Prompt, answer_to
+from sidecar.ports.openai.errors import unsupported
+from sidecar.ports.openai.json_limits import Tokens
 from sidecar.protocols.calls.chat import ChatSettings
+from sidecar.protocols.pb.peer_pb2 import TokenizeRequest
+
+_COMPLETION_TOKENS = 16  # OpenAI's default.
+
+
+async def of_text(text: bytes, adds_special: bool, engine: EngineApi, copy: OfferedCopy) -> Prompt:
+    if not (adds_special or engine.can_add_nothing):
+        if await tokens.run(copy, TokenizeRequest.COUNT, b"", True, "add_special_tokens") != b"0":
+            raise unsupported(engine.model, "add_special_tokens", "it always adds them to a text")
+    return Prompt(text, _COMPLETION_TOKENS, is_complete=not adds_special)
+
+
+async def of_tokens(ids: Tokens, engine: EngineApi, copy: OfferedCopy) -> Prompt:
+    """The backends take only text, so the ids must be those of some text."""
+    adds = not engine.can_add_nothing
+    text = await tokens.run(copy, TokenizeRequest.SPELL, ids.json, adds, "prompt")
+    return Prompt(text, _COMPLETION_TOKENS, is_complete=not adds)
 
 
 async def of_chat(

@@ -1,10 +1,12 @@
 """The fields of OpenAI's requests. An unsupported field is refused, unless it asks for nothing."""
 
+import re
 from collections.abc import Sized
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeGuard, TypeVar, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -44,6 +46,10 @@ _LIMITS = {
     "prompt": _Limit(MOST_CHOICES, "prompts"),
     "messages": _Limit(10_000, "messages"),
     "input": _Limit(2048, "inputs"),
+    "logit_bias": _Limit(1024, "tokens"),
+    "stop_token_ids": _Limit(1024, "tokens"),
+    "allowed_token_ids": _Limit(1024, "tokens"),
+    "bad_words": _Limit(128, "words"),
 }
 
 # The unsupported fields, each with the values that ask for nothing, besides null.
@@ -52,19 +58,25 @@ _NOT_SUPPORTED: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "logit_bias": ({},),
-    "logprobs": (False,),
+    "logprobs": (False,),  # A completion takes a number.
     "modalities": (["text"],),
     "parallel_tool_calls": (True, False),
-    "prediction": (),
     "reasoning_effort": (),
-    "service_tier": ("auto", "default"),
-    "store": (False,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "top_logprobs": (0,),
+    "verbosity": ("medium",),
     "web_search_options": (),
+    # vLLM's own.
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1, 1.0),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "use_beam_search": (False,),
     # Of a message. Clients send an assistant's back as they got it.
     "annotations": ([],),
     "refusal": (),
@@ -72,8 +84,42 @@ _NOT_SUPPORTED: dict[str, tuple[object, ...]] = {
     "tool_calls": ([],),
 }
 
-_Count = Annotated[int, Field(ge=1, lt=2**31)]
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+def _whole(least: int, most: int = 2**31 - 1) -> PlainValidator:
+    def check(given: object) -> int:
+        if _is_number(given) and least <= given <= most and given == int(given):
+            return int(given)
+        raise ValueError(f"must be a whole number from {least:,} to {most:,}")
+
+    return PlainValidator(check)
+
+
+def _number(least: int, most: int, above: bool = False) -> PlainValidator:
+    """If it must be `above` the least, it may not equal that."""
+
+    def check(given: object) -> float:
+        if _is_number(given) and least <= given <= most and not (above and given == least):
+            return float(given)
+        span = f"above {least} and at most" if above else f"from {least} to"
+        raise ValueError(f"must be a number {span} {most:,}")
+
+    return PlainValidator(check)
+
+
+def _is_number(given: object) -> TypeGuard[float]:
+    return type(given) in (int, float)
+
+
+def _biases(given: dict[str, float]) -> dict[str, float]:
+    if not all(re.fullmatch("[0-9]{1,9}", token) for token in given):
+        raise ValueError("must have token ids as its keys")
+    return {token: bias for token, bias in given.items() if bias}
+
+
+_Count = Annotated[int, _whole(1)]
+_Natural = Annotated[int, _whole(0)]
+_Alternatives = Annotated[int, _whole(0, 20)]
+_Penalty = Annotated[float, _number(-2, 2)]
 _Text = Annotated[str, Field(min_length=1)]
 _Name = Annotated[str, Field(max_length=1024)]
 _StopWord = Annotated[_Text, Field(max_length=1024)]
@@ -112,31 +158,44 @@ class _Request(_Fields):
     TOKENS_FIELD: ClassVar[str] = ""  # The one that may hold lists of token ids.
 
     model: _Name
-    # These say who is calling, and do not bear on the answer.
+    # These do not bear on the answer.
     user: str = ""
     safety_identifier: str = ""
-    metadata: Annotated[dict[str, str], _FEW_KEYS] = {}
+    metadata: Annotated[dict[str, Any], _FEW_KEYS] = {}
+    service_tier: str = ""
+    request_id: str = ""
+    priority: int = 0
 
 
 class Sampling(_Fields):
     """The sampling fields, under vLLM's names. The model chooses those that are not set."""
 
     max_tokens: _Count | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    temperature: Annotated[float, _number(0, 2)] | None = None
+    top_p: Annotated[float, _number(0, 1, above=True)] | None = None
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    seed: Annotated[int, _whole(-(2**63), 2**63 - 1)] | None = None
     stop: Annotated[
         Annotated[_StopWord, _ONE] | Annotated[list[_StopWord], _LIST],
         _ONE_OR_LIST,
         _limit_of("stop"),
     ] = []
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    min_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    top_k: Annotated[int, _whole(-1)] | None = None
+    min_p: Annotated[float, _number(0, 1)] | None = None
+    repetition_penalty: Annotated[float, _number(0, 1000, above=True)] | None = None
+    min_tokens: _Natural | None = None
     ignore_eos: bool | None = None
+    logit_bias: Annotated[
+        dict[str, Annotated[float, _number(-100, 100)]],
+        _limit_of("logit_bias"),
+        AfterValidator(_biases),
+    ] = {}
+    stop_token_ids: Annotated[list[_Natural], _limit_of("stop_token_ids")] = []
+    allowed_token_ids: Annotated[list[_Natural], _limit_of("allowed_token_ids")] = []
+    bad_words: Annotated[list[_StopWord], _limit_of("bad_words")] = []
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
 
     def sampling(self) -> dict[str, Any]:
         given = self.model_dump(include=set(Sampling.model_fields), exclude_defaults=True)
@@ -145,8 +204,8 @@ class Sampling(_Fields):
 
 class _StreamOptions(_Fields):
     include_usage: bool = False
-    continuous_usage_stats: Literal[False] = False
-    include_obfuscation: Literal[False] = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # It only pads the events.
 
 
 class _JsonSchema(_Fields):
@@ -224,19 +283,58 @@ class _Guided(_Fields):
 
 
 class Generating(_Request, Sampling, _Guided):
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, _whole(1, MOST_CHOICES)] = 1
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     prompt_cache_key: _Name | None = None
+    # These do not bear on the answer.
+    store: bool = False
+    prediction: dict[str, Any] = {}
+    prompt_cache_retention: str = ""
+    prompt_cache_options: dict[str, Any] = {}
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens go with each logprob, or None if none is wanted."""
+        return None
+
+    def sampling(self) -> dict[str, Any]:
+        wanted = {} if self.alternatives is None else {"logprobs": self.alternatives}
+        return super().sampling() | wanted
+
+
+def _prompts(given: object) -> list[str | Tokens]:
+    prompts: list[Any] = given if isinstance(given, list) else [given]
+    if not prompts or not all(isinstance(each, str | Tokens) for each in prompts):
+        raise ValueError("takes a text, a list of token ids, or a list of those")
+    return prompts
 
 
 class Completion(Generating):
-    prompt: Annotated[
-        Annotated[str, _ONE] | Annotated[list[str], Field(min_length=1), _LIST],
-        _ONE_OR_LIST,
-        _limit_of("prompt"),
-    ]
+    TOKENS_FIELD = "prompt"
+
+    prompt: Annotated[list[str | Tokens], PlainValidator(_prompts), _limit_of("prompt")]
+    max_tokens: _Natural | None = None
     echo: bool = False
+    logprobs: _Alternatives | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    def sampling(self) -> dict[str, Any]:
+        """An engine cannot write no tokens, so it writes one, which is left out."""
+        return super().sampling() | ({"max_tokens": 1} if self.max_tokens == 0 else {})
+
+    @model_validator(mode="after")
+    def _can_be_echoed(self) -> Self:
+        if self.echo and self.logprobs is not None:
+            message = "echo with logprobs is not supported: no backend gives a prompt's logprobs."
+            raise BadRequest(f"{message} Leave one out.", "echo", "unsupported_parameter")
+        if self.max_tokens == 0 and not self.echo:
+            raise BadRequest("max_tokens must be at least 1, or 0 with echo.", "max_tokens")
+        return self
 
 
 class _TextPart(_Fields):
@@ -266,6 +364,9 @@ class Message(_Fields):
 class Chat(Generating):
     messages: Annotated[list[Message], Field(min_length=1), _TO_FIRST_FLAW, _limit_of("messages")]
     max_completion_tokens: _Count | None = None
+    logprobs: bool = False
+    top_logprobs: _Alternatives = 0
+    add_special_tokens: Literal[False] = False  # The template has written them.
     chat_template_kwargs: Annotated[dict[str, bool | int | str], _FEW_KEYS] = {}
 
     def for_template(self) -> list[dict[str, Any]]:
@@ -274,6 +375,16 @@ class Chat(Generating):
     def sampling(self) -> dict[str, Any]:
         limit = self.max_completion_tokens
         return super().sampling() | ({"max_tokens": limit} if limit else {})
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @model_validator(mode="after")
+    def _has_logprobs_for_the_top(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise BadRequest("top_logprobs needs logprobs: true.", "top_logprobs")
+        return self
 
 
 def _inputs(given: object) -> list[str | Tokens]:

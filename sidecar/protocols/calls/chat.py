@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Self
 # template's variables, under a name that no template can spell.
 _LATER_FIELDS = "triton-mesh"
 
+MOST_TOKENIZED_BYTES = 2 * 2**20  # In one call of a copy's tokenizer.
+
 
 class ChatSettings(NamedTuple):
     template: str

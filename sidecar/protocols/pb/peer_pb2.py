@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fsidecar/protocols/pb/peer.proto\x12\rtritonmesh.v1\"$\n\x13\x43hatSettingsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"$\n\x14\x43hatSettingsResponse\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"K\n\rForgetRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05\x61ge_s\x18\x04 \x01(\x01\"\x82\x01\n\x0e\x46orgetResponse\x12\x35\n\x07holders\x18\x01 \x03(\x0b\x32$.tritonmesh.v1.ForgetResponse.Holder\x1a\x39\n\x06Holder\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\"h\n\x0bHttpRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x14\n\x0c\x63ontent_type\x18\x08 \x01(\t\x12\x0f\n\x07outline\x18\t \x01(\x0c\x12\x0c\n\x04\x62ody\x18\n \x01(\x0cJ\x04\x08\x03\x10\x08\"\x97\x01\n\x0cHttpResponse\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x0e\n\x06status\x18\x02 \x01(\x05\x12\x33\n\x07headers\x18\x03 \x03(\x0b\x32\".tritonmesh.v1.HttpResponse.Header\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x1a%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t2\xc0\x02\n\x04Peer\x12Z\n\x0fGetChatSettings\x12\".tritonmesh.v1.ChatSettingsRequest\x1a#.tritonmesh.v1.ChatSettingsResponse\x12M\n\x0e\x46orgetSequence\x12\x1c.tritonmesh.v1.ForgetRequest\x1a\x1d.tritonmesh.v1.ForgetResponse\x12\x44\n\tHttpInfer\x12\x1a.tritonmesh.v1.HttpRequest\x1a\x1b.tritonmesh.v1.HttpResponse\x12G\n\x0cHttpMetadata\x12\x1a.tritonmesh.v1.HttpRequest\x1a\x1b.tritonmesh.v1.HttpResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fsidecar/protocols/pb/peer.proto\x12\rtritonmesh.v1\"$\n\x13\x43hatSettingsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"$\n\x14\x43hatSettingsResponse\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"\xb4\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x31\n\x04task\x18\x02 \x01(\x0e\x32#.tritonmesh.v1.TokenizeRequest.Task\x12\r\n\x05given\x18\x03 \x01(\x0c\x12\x1a\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08\"4\n\x04Task\x12\t\n\x05\x43OUNT\x10\x00\x12\n\n\x06\x45NCODE\x10\x01\x12\n\n\x06\x44\x45\x43ODE\x10\x02\x12\t\n\x05SPELL\x10\x03\"\"\n\x10TokenizeResponse\x12\x0e\n\x06result\x18\x01 \x01(\x0c\"K\n\rForgetRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05\x61ge_s\x18\x04 \x01(\x01\"\x82\x01\n\x0e\x46orgetResponse\x12\x35\n\x07holders\x18\x01 \x03(\x0b\x32$.tritonmesh.v1.ForgetResponse.Holder\x1a\x39\n\x06Holder\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\"h\n\x0bHttpRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x14\n\x0c\x63ontent_type\x18\x08 \x01(\t\x12\x0f\n\x07outline\x18\t \x01(\x0c\x12\x0c\n\x04\x62ody\x18\n \x01(\x0cJ\x04\x08\x03\x10\x08\"\x97\x01\n\x0cHttpResponse\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x0e\n\x06status\x18\x02 \x01(\x05\x12\x33\n\x07headers\x18\x03 \x03(\x0b\x32\".tritonmesh.v1.HttpResponse.Header\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x1a%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t2\x8d\x03\n\x04Peer\x12Z\n\x0fGetChatSettings\x12\".tritonmesh.v1.ChatSettingsRequest\x1a#.tritonmesh.v1.ChatSettingsResponse\x12K\n\x08Tokenize\x12\x1e.tritonmesh.v1.TokenizeRequest\x1a\x1f.tritonmesh.v1.TokenizeResponse\x12M\n\x0e\x46orgetSequence\x12\x1c.tritonmesh.v1.ForgetRequest\x1a\x1d.tritonmesh.v1.ForgetResponse\x12\x44\n\tHttpInfer\x12\x1a.tritonmesh.v1.HttpRequest\x1a\x1b.tritonmesh.v1.HttpResponse\x12G\n\x0cHttpMetadata\x12\x1a.tritonmesh.v1.HttpRequest\x1a\x1b.tritonmesh.v1.HttpResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,18 +35,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHATSETTINGSREQUEST']._serialized_end=86
   _globals['_CHATSETTINGSRESPONSE']._serialized_start=88
   _globals['_CHATSETTINGSRESPONSE']._serialized_end=124
-  _globals['_FORGETREQUEST']._serialized_start=126
-  _globals['_FORGETREQUEST']._serialized_end=201
-  _globals['_FORGETRESPONSE']._serialized_start=204
-  _globals['_FORGETRESPONSE']._serialized_end=334
-  _globals['_FORGETRESPONSE_HOLDER']._serialized_start=277
-  _globals['_FORGETRESPONSE_HOLDER']._serialized_end=334
-  _globals['_HTTPREQUEST']._serialized_start=336
-  _globals['_HTTPREQUEST']._serialized_end=440
-  _globals['_HTTPRESPONSE']._serialized_start=443
-  _globals['_HTTPRESPONSE']._serialized_end=594
-  _globals['_HTTPRESPONSE_HEADER']._serialized_start=557
-  _globals['_HTTPRESPONSE_HEADER']._serialized_end=594
-  _globals['_PEER']._serialized_start=597
-  _globals['_PEER']._serialized_end=917
+  _globals['_TOKENIZEREQUEST']._serialized_start=127
+  _globals['_TOKENIZEREQUEST']._serialized_end=307
+  _globals['_TOKENIZEREQUEST_TASK']._serialized_start=255
+  _globals['_TOKENIZEREQUEST_TASK']._serialized_end=307
+  _globals['_TOKENIZERESPONSE']._serialized_start=309
+  _globals['_TOKENIZERESPONSE']._serialized_end=343
+  _globals['_FORGETREQUEST']._serialized_start=345
+  _globals['_FORGETREQUEST']._serialized_end=420
+  _globals['_FORGETRESPONSE']._serialized_start=423
+  _globals['_FORGETRESPONSE']._serialized_end=553
+  _globals['_FORGETRESPONSE_HOLDER']._serialized_start=496
+  _globals['_FORGETRESPONSE_HOLDER']._serialized_end=553
+  _globals['_HTTPREQUEST']._serialized_start=555
+  _globals['_HTTPREQUEST']._serialized_end=659
+  _globals['_HTTPRESPONSE']._serialized_start=662
+  _globals['_HTTPRESPONSE']._serialized_end=813
+  _globals['_HTTPRESPONSE_HEADER']._serialized_start=776
+  _globals['_HTTPRESPONSE_HEADER']._serialized_end=813
+  _globals['_PEER']._serialized_start=816
+  _globals['_PEER']._serialized_end=1213
 # @@protoc_insertion_point(module_scope)

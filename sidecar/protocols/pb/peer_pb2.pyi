@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
@@ -17,6 +18,34 @@ class ChatSettingsResponse(_message.Message):
     JSON_FIELD_NUMBER: _ClassVar[int]
     json: bytes
     def __init__(self, json: _Optional[bytes] = ...) -> None: ...
+
+class TokenizeRequest(_message.Message):
+    __slots__ = ("model", "task", "given", "add_special_tokens")
+    class Task(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        COUNT: _ClassVar[TokenizeRequest.Task]
+        ENCODE: _ClassVar[TokenizeRequest.Task]
+        DECODE: _ClassVar[TokenizeRequest.Task]
+        SPELL: _ClassVar[TokenizeRequest.Task]
+    COUNT: TokenizeRequest.Task
+    ENCODE: TokenizeRequest.Task
+    DECODE: TokenizeRequest.Task
+    SPELL: TokenizeRequest.Task
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    GIVEN_FIELD_NUMBER: _ClassVar[int]
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    task: TokenizeRequest.Task
+    given: bytes
+    add_special_tokens: bool
+    def __init__(self, model: _Optional[str] = ..., task: _Optional[_Union[TokenizeRequest.Task, str]] = ..., given: _Optional[bytes] = ..., add_special_tokens: _Optional[bool] = ...) -> None: ...
+
+class TokenizeResponse(_message.Message):
+    __slots__ = ("result",)
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    result: bytes
+    def __init__(self, result: _Optional[bytes] = ...) -> None: ...
 
 class ForgetRequest(_message.Message):
     __slots__ = ("model", "number", "name", "age_s")

@@ -16,7 +16,7 @@ def test_however_tokens_cut_the_bytes_the_text_ends_before_the_stop_word(text, s
     said = [choice.add(Output(t, None, None, 1)) for t in tokens]
 
     assert "".join(said) + choice.end() == (text.partition(*stop_words)[0] if stop_words else text)
-    assert (choice.finish_reason == "stop") == any(word in text for word in stop_words)
+    assert choice.stopped == any(word in text for word in stop_words)
 
 
 def test_the_count_of_tokens_tells_the_finish_reason_where_the_model_does_not():
@@ -25,7 +25,7 @@ def test_the_count_of_tokens_tells_the_finish_reason_where_the_model_does_not():
         choice.add(Output(b"", reported, 1, tokens))
         return choice.finish_reason
 
-    assert [reason(None, 3), reason(None, 2), reason(None, None)] == ["length", "stop", None]
+    assert [reason(None, 3), reason(None, 2), reason(None, None)] == ["length", "stop", "stop"]
     assert reason("stop", 3) == "stop"
 
 
