@@ -4,6 +4,7 @@ Some templates print a message's content as a string, some loop over its parts, 
 either. Given the wrong shape, most raise no error: they print nothing, or Python's notation for a
 list. So the template is first run on a chat of the same shape whose texts are marks, and the first
 shape from which every mark comes through is used. The shape that the caller sent is tried first.
+Tool calls have shapes too, and the tools' names get marks like any text.
 """
 
 import re
@@ -12,8 +13,12 @@ from enum import Enum, IntEnum, auto
 from itertools import product
 from typing import Any, NamedTuple
 
+from mesh.traffic import chat_calls
+from mesh.traffic.chat_calls import CallShape
+
 Message = dict[str, Any]  # Its `content` is a string, or a list of parts that each have a `text`.
-Render = Callable[[list[Message]], str]  # Raises `TemplateFailed`.
+Tools = Sequence[dict[str, Any]]
+Render = Callable[[list[Message], Tools], str]  # Raises `TemplateFailed`.
 
 # A mark has only digits, so a template that escapes text or changes its case leaves it whole.
 _MARK_PREFIX = "7308154926"
@@ -21,6 +26,7 @@ _MARK = re.compile(_MARK_PREFIX + r"\d{8}")
 # A key of each marked part. It appears in a prompt only if the template has printed a part whole.
 _WHOLE_PART = "6295180437" * 2
 _START_CHARACTERS = 32  # A text's first mark comes after these, as a template may test them.
+TOOLS = -1  # It stands for the tools, in place of a message's number.
 _ROLES = ("system", "user", "assistant")
 
 
@@ -57,10 +63,12 @@ class _Flaw(IntEnum):
 class _Shape(NamedTuple):
     contents: Mapping[str, _Content]  # By role. A developer's is shaped as the system's.
     keeps_developer: bool
+    calls: CallShape
 
 
 class _Marked(NamedTuple):
     messages: list[Message]
+    tools: Tools
     owners: dict[str, int]  # Each mark that a prompt must hold, with its message's number.
 
     def lost_in(self, prompt: str) -> list[int]:
@@ -68,17 +76,17 @@ class _Marked(NamedTuple):
         return [number for mark, number in self.owners.items() if mark not in found]
 
 
-def prompt_of(messages: list[Message], template: str, render: Render) -> str:
+def prompt_of(messages: list[Message], template: str, render: Render, tools: Tools = ()) -> str:
     """Renders a chat's prompt. Raises `TextLost` or `TemplateFailed`."""
-    shape, holds_marks = _best_shape(messages, template, render)
-    prompt = render(_shaped(messages, shape))
+    shape, holds_marks = _best_shape(messages, tools, template, render)
+    prompt = render(_shaped(messages, shape), tools)
     missing = _first_missing(messages, prompt)
     if holds_marks and missing is None:
         return prompt
     # The template may only have changed a text, as by escaping it. Marks inside the texts tell.
-    marked = _marked(messages, keeps_texts=True)
+    marked = _marked(messages, tools, keeps_texts=True)
     try:
-        lost = marked.lost_in(render(_shaped(marked.messages, shape)))
+        lost = marked.lost_in(render(_shaped(marked.messages, shape), marked.tools))
     except TemplateFailed:
         lost = [] if missing is None else [missing]
     if lost:
@@ -96,13 +104,15 @@ def with_texts(message: Message, texts: Sequence[str]) -> Message:
     return message | {"content": texts[0] if isinstance(message["content"], str) else _parts(texts)}
 
 
-def _best_shape(messages: list[Message], template: str, render: Render) -> tuple[_Shape, bool]:
+def _best_shape(
+    messages: list[Message], tools: Tools, template: str, render: Render
+) -> tuple[_Shape, bool]:
     """Also returns whether every mark came through. If no shape does that, the best is the one
     that gives the most telling error."""
-    marked = _marked(messages, keeps_texts=False)
+    marked = _marked(messages, tools, keeps_texts=False)
     tried: list[list[Message]] = []
     flawed: dict[tuple[_Flaw, int, bool], _Shape] = {}
-    for shape in _shapes(template):
+    for shape in _shapes(template, any("tool_calls" in each for each in messages)):
         if (shaped := _shaped(marked.messages, shape)) in tried:
             continue
         tried.append(shaped)
@@ -117,30 +127,33 @@ def _best_shape(messages: list[Message], template: str, render: Render) -> tuple
 def _tried(shaped: list[Message], marked: _Marked, render: Render) -> tuple[_Flaw | None, int]:
     """What goes wrong with these messages, and how many marks are lost."""
     try:
-        prompt = render([_with_telltale(message) for message in shaped])
+        prompt = render([_with_telltale(message) for message in shaped], marked.tools)
     except TemplateFailed as failure:
         return _Flaw.REFUSES if isinstance(failure, TemplateRefused) else _Flaw.FAILS, 0
-    if _WHOLE_PART in prompt:
+    if _WHOLE_PART in prompt or f"{{'{_MARK_PREFIX}" in prompt:
         return _Flaw.PRINTS_PARTS, 0
     lost = len(marked.lost_in(prompt))
     return _Flaw.LOSES_TEXT if lost else None, lost
 
 
-def _shapes(template: str) -> Iterator[_Shape]:
+def _shapes(template: str, has_calls: bool) -> Iterator[_Shape]:
     """As in vLLM, a template is given the role `developer` only if it names that role."""
     names_developer = "'developer'" in template or '"developer"' in template
     alike = [(content,) * len(_ROLES) for content in _Content]
     mixed = list(product((_Content.STRING, _Content.PARTS), repeat=len(_ROLES)))
     for keeps_developer in (True, False) if names_developer else (False,):
-        for contents in alike + mixed:
-            yield _Shape(dict(zip(_ROLES, contents, strict=True)), keeps_developer)
+        for contents, calls in product(
+            alike + mixed, chat_calls.SHAPES[: None if has_calls else 1]
+        ):
+            yield _Shape(dict(zip(_ROLES, contents, strict=True)), keeps_developer, calls)
 
 
 def _shaped(messages: list[Message], shape: _Shape) -> list[Message]:
     if not shape.keeps_developer and any(each["role"] == "developer" for each in messages):
         messages = _with_one_system_message(messages)
     usual = shape.contents["system"]
-    return [m | {"content": _content(m, shape.contents.get(m["role"], usual))} for m in messages]
+    shaped = [m | {"content": _content(m, shape.contents.get(m["role"], usual))} for m in messages]
+    return chat_calls.shaped(shaped, shape.calls)
 
 
 def _content(message: Message, wanted: _Content) -> object:
@@ -166,7 +179,7 @@ def _with_one_system_message(messages: list[Message]) -> list[Message]:
     return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
 
 
-def _marked(messages: list[Message], keeps_texts: bool) -> _Marked:
+def _marked(messages: list[Message], tools: Tools, keeps_texts: bool) -> _Marked:
     """Each text gets a mark at its end, and a long one gets another near its start. An assistant's
     has only the first, because templates rightly remove the reasoning with which it starts."""
     owners: dict[str, int] = {}
@@ -184,15 +197,25 @@ def _marked(messages: list[Message], keeps_texts: bool) -> _Marked:
             return text + mark(number)
         return text[:_START_CHARACTERS] + mark(number) + text[_START_CHARACTERS:] + mark(number)
 
-    marked = [
-        with_texts(message, [with_marks(text, number) for text in texts_of(message)])
-        for number, message in enumerate(messages)
-    ]
-    return _Marked(marked, owners)
+    def call_with_marks(call: Message, number: int) -> Message:
+        arguments = call["function"]["arguments"]
+        if arguments:
+            arguments = {mark(number): mark(number)} | (arguments if keeps_texts else {})
+        name = call["function"]["name"] + mark(number)
+        return call | {"function": {"name": name, "arguments": arguments}}
+
+    marked = []
+    for number, message in enumerate(messages):
+        marked.append(with_texts(message, [with_marks(text, number) for text in texts_of(message)]))
+        if calls := message.get("tool_calls"):
+            marked[-1]["tool_calls"] = [call_with_marks(call, number) for call in calls]
+    functions = (tool["function"] for tool in tools)
+    named = [each | {"name": each["name"] + mark(TOOLS)} for each in functions]
+    return _Marked(marked, [{"type": "function", "function": each} for each in named], owners)
 
 
 def _with_telltale(message: Message) -> Message:
-    if isinstance(content := message["content"], str):
+    if not isinstance(content := message["content"], list):
         return message
     return message | {"content": [part | {_WHOLE_PART: ""} for part in content]}
 

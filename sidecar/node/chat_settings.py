@@ -47,6 +47,7 @@ def read(revision: Revision, manifest: Manifest, blobs: Blobs) -> list[Any]:
         *added,
         any(map(tokenizer.takes_spaces_after, filter(None, first_tokens))),
         *_context(revision, files, config),
+        response_template="",
     ).for_peer()
 
 

@@ -178,11 +178,11 @@ def test_a_body_over_a_limit_is_refused_with_that_limit(client):
         ("trt", {}, 400, "model"),
         ("echo", {}, 400, "model"),
         ("vllm", {"logprobs": True}, 400, "logprobs"),
-        ("vllm", {"tools": [{"type": "function"}]}, 400, "tools"),
+        ("vllm", {"tools": [{"type": "function"}]}, 400, "tools[0].function"),
         ("vllm", {"response_format": {"type": "json_schema"}}, 400, "response_format"),
         ("vllm", {"temperature": 3}, 400, "temperature"),
         ("vllm", {"extra_body": {"colour": "red"}}, 400, "colour"),
-        ("vllm", {"extra_body": {"messages": [{"role": "tool"}]}}, 400, "messages[0].role"),
+        ("vllm", {"extra_body": {"messages": [{"role": "judge"}]}}, 400, "messages[0].role"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(client, model, fields, status, param):

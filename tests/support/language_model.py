@@ -8,6 +8,7 @@ It counts: "0 ", "1 " and so on. Orders in the prompt, written [name=value], cha
     gate       wait while this file exists: after the first token, or before the only reply
     cancelled  create this file once cancelled   ended      create this file after the last token
     error      the words of `fail`'s error
+    first      any tokens, from `spelt`          last       such tokens, after the counted ones
 
 Like both engines, it stops when its context is full. These parameters of its config change it:
 
@@ -36,6 +37,10 @@ UNKNOWN_FIELD = "Error generating stream: 'NoneType' object has no attribute 'lo
 def plain(tensor):
     values = [v.decode() if type(v) is bytes else v for v in tensor.as_numpy().ravel().tolist()]
     return values if tensor.name() == "stop_words" else values[0]
+
+
+def unspelt(orders, name):
+    return json.loads(bytes.fromhex(orders[name])) if name in orders else []
 
 
 def await_gate(orders):
@@ -126,8 +131,11 @@ class TritonPythonModel:
             first = [json.dumps(seen) + "\n"]
         else:
             first = orders["say"].split("|") if "say" in orders else []
+        first += unspelt(orders, "first")
         counted = (f"{number} " for number in range(int(orders.get("words", 0 if first else most))))
-        return list(itertools.islice(itertools.chain(first, counted), most))
+        return list(
+            itertools.islice(itertools.chain(first, counted, unspelt(orders, "last")), most)
+        )
 
     def reply(self, text, reason, input_tokens, output_tokens=1):
         tensors = {

@@ -32,6 +32,20 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
+# It has the markers by which Qwen's is known, and reads tools, calls and reasoning.
+HERMES = (
+    "{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}"
+    "{% for m in messages %}<{{ m.role }}>"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function.name }} "
+    "{{ call.function.arguments | tojson }}</tool_call>{% endfor %}{{ eos_token }}{% endfor %}"
+    "<assistant>{% if enable_thinking %}<think>{% endif %}"
+)
+
+
+def spelt(tokens, order="first"):
+    """Returns the order to say these tokens, which may have any characters. The last one counts."""
+    return f"[{order}={json.dumps(list(tokens)).encode().hex()}]"
 
 
 def write(folder, engine=VLLM, label="v1", template=TEMPLATE, adapters=(), **parameters):

@@ -51,6 +51,8 @@ class Answers:
     ) -> None:
         self.id, self.asked, self.inputs = request_id, asked, inputs
         self._choices = [Choice() for _ in range(asked.n * len(inputs))]
+        self.prompts: dict[int, Prompt] = {}  # What each choice's copy was given.
+        self.called: set[int] = set()  # The choices that have called a tool.
         self._cut_here: set[int] = set()  # Choices whose models do not stop at their stop words.
         self._sent: dict[int, tuple[OfferedCopy, Prompt]] = {}  # Each choice's latest request.
         self._counted: dict[int, tokens.Count] = {}  # The prompts that the model has not counted.
@@ -85,7 +87,8 @@ class Answers:
             yield deltas
 
     def finish_reason(self, number: int) -> str:
-        return self._choices[number].finish_reason
+        reason = self._choices[number].finish_reason
+        return "tool_calls" if number in self.called and reason != "length" else reason
 
     def usage(self) -> Document:
         """Returns the counts so far. They are whole once every choice is over."""
@@ -117,7 +120,7 @@ class Answers:
         sampling = engine.sampling_for(sampling, self.asked.n > 1)
         is_cut_here = "stop" in sampling and not engine.takes_stop_words
         (self._cut_here.add if is_cut_here else self._cut_here.discard)(number)
-        prompt = await given.render(engine, copy)
+        prompt = self.prompts[number] = await given.render(engine, copy)
         if guide := prompt.guide or self.asked.guide:
             sampling |= await guides.sampling_for(guide, engine, copy)
         if bias := sampling.pop(biases.FIELD, None):

@@ -1,19 +1,31 @@
 """Has a model answer a chat, whichever route it came by."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+import structlog
 
 from mesh.traffic.affinity import PROMPT_BYTES
 from mesh.traffic.chats import Message, texts_of
+from mesh.traffic.replies.reader import Reader, Reading
 from sidecar.front.generations import OfferedCopy
 from sidecar.ports.openai import prompts, schema
-from sidecar.ports.openai.answers import Answers, Delta, PromptSource, answering
+from sidecar.ports.openai.answers import Answers, CallDelta, Delta, PromptSource, answering
 from sidecar.ports.openai.engines import EngineApi, Prompt
 from sidecar.ports.openai.models import Models
 from sidecar.ports.openai.templates import Templates
+from sidecar.ports.openai.tools import ToolUse
+from sidecar.ports.rest import errors as http_errors
 from sidecar.ports.rest.gateway import Gateway
 from sidecar.protocols.calls.chat import ChatSettings
+from sidecar.protocols.calls.errors import CallError
+
+log = structlog.get_logger()
+
+_PROMPT_END_BYTES = 4096
 
 
 class Chats:
@@ -24,26 +36,108 @@ class Chats:
     async def answering(
         self, gateway: Gateway, request_id: str, asked: schema.Chat, size_bytes: int
     ) -> AsyncIterator[tuple[Answers, AsyncIterator[list[Delta]]]]:
-        answers = Answers(request_id, asked, [await self._source(gateway, asked, size_bytes)])
+        messages, tools = await gateway.bodies.convert(
+            size_bytes, lambda: (asked.for_template(), ToolUse(asked))
+        )
+        chat = _Chat(self._templates, messages, tools)
+        answers = Answers(request_id, asked, [PromptSource(_start_of(messages), chat.render)])
         with answering(self._models, gateway, answers, size_bytes) as deltas:
-            yield answers, deltas
+            yield answers, chat.read(answers, deltas)
 
-    async def _source(self, gateway: Gateway, asked: schema.Chat, size_bytes: int) -> PromptSource:
-        messages = await gateway.bodies.convert(size_bytes, asked.for_template)
+
+class _Rendered(NamedTuple):
+    settings: ChatSettings
+    prompt: Prompt
+    reading: Reading | None
+
+
+class _Chat:
+    """One chat's prompts, and the readers of its choices."""
+
+    def __init__(self, templates: Templates, messages: list[Message], tools: ToolUse) -> None:
+        self._templates, self._messages, self._tools = templates, messages, tools
+        self._model = ""
         # The choices share a prompt, unless they go to copies of different revisions.
-        made: list[tuple[ChatSettings, Prompt]] = []
-        making = asyncio.Lock()
+        self._rendered: list[_Rendered] = []
+        self._rendering = asyncio.Lock()
+        self._is_plain = True
+        self._readers: dict[int, Reader | None] = {}
 
-        async def render(engine: EngineApi, copy: OfferedCopy) -> Prompt:
-            async with making:
-                settings, variables = await copy.chat_settings(), asked.chat_template_kwargs
-                if prompt := next((each for used, each in made if used is settings), None):
-                    return prompt
-                text = await self._templates.render(copy.model, settings, messages, variables)
-                made.append((settings, await prompts.of_chat(text, settings, engine, copy)))
-                return made[-1][1]
+    async def render(self, engine: EngineApi, copy: OfferedCopy) -> Prompt:
+        async with self._rendering:
+            self._model, own, tools = copy.model, await copy.chat_settings(), self._tools
+            if prompt := next((r.prompt for r in self._rendered if r.settings is own), None):
+                return prompt
+            settings = tools.settings(own)
+            reading = tools.reading(copy.model, settings) if settings.template else None
+            variables = tools.variables(copy.model, settings.template)
+            text = await self._templates.render(
+                copy.model, settings, self._messages, variables, tools.offered, bool(tools.callable)
+            )
+            prompt = await prompts.of_chat(text, settings, engine, copy)
+            if reading:
+                self._is_plain, reading = False, await self._after(text, reading)
+                needs = reading.format.needs_special_tokens(settings.special_tokens)
+                prompt = prompt._replace(guide=tools.guide, keeps_special_tokens=needs)
+            self._rendered.append(_Rendered(own, prompt, reading))
+            return prompt
 
-        return PromptSource(_start_of(messages), render)
+    async def _after(self, prompt: bytes, reading: Reading) -> Reading:
+        """A chat template may begin the reply, as by opening its reasoning."""
+        form, end = reading.format, prompt[-_PROMPT_END_BYTES:].decode(errors="ignore")
+        if not form.anchor:
+            return reading._replace(region=form.opened_by(end))
+        begun = await self._templates.reply_in(self._model, end, form.template())
+        job = reading.job(0, "", begun + " ", is_last=False)
+        return reading._replace(region=(await self._templates.parse(self._model, job)).region)
+
+    async def read(
+        self, answers: Answers, deltas: AsyncIterator[list[Delta]]
+    ) -> AsyncIterator[list[Delta]]:
+        try:
+            async for batch in deltas:
+                yield batch if self._is_plain else await self._read(answers, batch)
+        except http_errors.EXPECTED:
+            # The text before an error is not lost.
+            cut = [Delta(number, "", is_last=True) for number in self._readers]
+            rest = [delta._replace(is_last=False) for delta in await self._read(answers, cut)]
+            if any(delta.text or delta.reasoning or delta.calls for delta in rest):
+                yield rest
+            raise
+
+    async def _read(self, answers: Answers, batch: list[Delta]) -> list[Delta]:
+        """The parser sees each choice once in a batch, at most."""
+        read, last_places = [], {delta.number: place for place, delta in enumerate(batch)}
+        for place, delta in enumerate(batch):
+            if (number := delta.number) not in self._readers:
+                prompt = answers.prompts[number]
+                reading = next(each.reading for each in self._rendered if each.prompt is prompt)
+                self._readers[number] = reading and Reader(reading)
+            if not (reader := self._readers[number]):
+                read.append(delta)
+                continue
+            reader.add(delta.text)
+            if place == last_places[number] and (job := reader.job(delta.is_last)):
+                try:
+                    reader.accept(job, await self._templates.parse(self._model, job))
+                except CallError as error:
+                    log.warning("a reply is passed on unparsed", cause=error.details)
+                    reader.give_up()
+            if delta.is_last:
+                reader.end()
+                del self._readers[number]
+            reasoning, text, calls = reader.take()
+            if calls:
+                answers.called.add(number)
+                pieces = (
+                    CallDelta(at, call.arguments, f"call_{secrets.token_hex(12)}", call.name)
+                    for at, call in enumerate(calls, reader.call_count - len(calls))
+                )
+                delta = delta._replace(calls=tuple(pieces))
+            if reasoning or text != delta.text:
+                delta = delta._replace(text=text, reasoning=reasoning)
+            read.append(delta)
+        return read
 
 
 def _start_of(messages: list[Message]) -> str:

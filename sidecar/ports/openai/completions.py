@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from functools import partial
 
 import orjson
@@ -107,6 +107,20 @@ async def _streamed(
     return stream.response
 
 
+def _reasoning_and_calls(deltas: Sequence[Delta], is_streamed: bool) -> Document:
+    """Older clients read `reasoning_content`. A chat's calls come whole, each in one piece."""
+    reasoning = "".join(delta.reasoning for delta in deltas)
+    calls: list[Document] = [
+        ({"index": call.place} if is_streamed else {})
+        | {"id": call.id, "type": "function"}
+        | {"function": {"name": call.name, "arguments": call.arguments}}
+        for delta in deltas
+        for call in delta.calls
+    ]
+    fields: Document = {"reasoning": reasoning, "reasoning_content": reasoning, "tool_calls": calls}
+    return {key: value for key, value in fields.items() if value}
+
+
 class _Completion:
     """The documents that report the choices of one text completion or chat."""
 
@@ -125,6 +139,7 @@ class _Completion:
         """Hold a piece of the reply that is not streamed, and return about how large it is."""
         number, kept = delta.number, self._kept[delta.number]
         size_bytes = len(delta.text) + (0 if kept else len(self._echo(number)))
+        size_bytes += len(delta.reasoning) + sum(len(call.arguments) for call in delta.calls)
         if self._logprobs:
             size_bytes += self._logprobs[number].add(delta.logprobs)
         kept.append(delta._replace(logprobs=()) if delta.logprobs else delta)
@@ -145,8 +160,9 @@ class _Completion:
             self._begun.add(number)
             if (echo := self._echo(number)) or self._is_chat:
                 yield head | {"choices": [self._choice(number, "delta", echo, is_first=True)]}
-        if (text or delta.logprobs) and not self._only_echoes:
-            choice = self._choice(number, "delta", text)
+        extras = [delta] if delta.reasoning or delta.calls else ()
+        if (text or extras or delta.logprobs) and not self._only_echoes:
+            choice = self._choice(number, "delta", text, extras=extras)
             if self._logprobs:
                 self._logprobs[number].add(delta.logprobs)
                 choice["logprobs"] = self._logprobs[number].take()
@@ -174,14 +190,24 @@ class _Completion:
     def _whole_choice(self, number: int) -> Document:
         kept = [] if self._only_echoes else self._kept[number]
         text = "".join((self._echo(number), *(delta.text for delta in kept)))
-        choice = self._choice(number, "message", text, is_first=True, is_last=True)
+        extras = [delta for delta in kept if delta.reasoning or delta.calls]
+        choice = self._choice(number, "message", text, is_first=True, is_last=True, extras=extras)
         return choice | ({"logprobs": self._logprobs[number].take()} if self._logprobs else {})
 
     def _choice(
-        self, number: int, chats_key: str, text: str, is_first: bool = False, is_last: bool = False
+        self,
+        number: int,
+        chats_key: str,
+        text: str,
+        is_first: bool = False,
+        is_last: bool = False,
+        extras: Sequence[Delta] = (),
     ) -> Document:
         message: Document = {"role": "assistant"} if is_first else {}
         message |= {"content": text} if is_first or text else {}
+        if extras:
+            message |= _reasoning_and_calls(extras, is_streamed=not is_first)
+            message |= {"content": None} if is_first and not text else {}
         content: Document = {chats_key: message} if self._is_chat else {"text": text}
         reason = None
         if is_last:

@@ -1,7 +1,9 @@
 """The fields of OpenAI's requests. An unsupported field is refused, unless it asks for nothing."""
 
 import re
+from collections import Counter
 from collections.abc import Sized
+from contextlib import suppress
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeGuard, TypeVar, get_args
 
@@ -50,6 +52,7 @@ _LIMITS = {
     "stop_token_ids": _Limit(1024, "tokens"),
     "allowed_token_ids": _Limit(1024, "tokens"),
     "bad_words": _Limit(128, "words"),
+    "tools": _Limit(1024, "tools"),
 }
 
 # The unsupported fields, each with the values that ask for nothing, besides null.
@@ -60,11 +63,7 @@ _NOT_SUPPORTED: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "logprobs": (False,),  # A completion takes a number.
     "modalities": (["text"],),
-    "parallel_tool_calls": (True, False),
-    "reasoning_effort": (),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "top_logprobs": (0,),
     "verbosity": ("medium",),
     "web_search_options": (),
@@ -77,11 +76,6 @@ _NOT_SUPPORTED: dict[str, tuple[object, ...]] = {
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "use_beam_search": (False,),
-    # Of a message. Clients send an assistant's back as they got it.
-    "annotations": ([],),
-    "refusal": (),
-    "tool_call_id": (),
-    "tool_calls": ([],),
 }
 
 
@@ -346,19 +340,103 @@ class _TextPart(_Fields):
 _PartsText = Annotated[str, BeforeValidator(lambda part: _TextPart.model_validate(part).text)]
 
 
+def _tool_name(given: str) -> str:
+    if not re.fullmatch(r"[\w.:/-]{1,256}", given):
+        raise ValueError("takes 1 to 256 letters, digits and characters of _ - . : /")
+    return given
+
+
+class _Function(_Fields):
+    name: Annotated[str, AfterValidator(_tool_name)]
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False  # Only a forced tool's arguments are enforced, with or without this.
+
+
+class _Tool(_Fields):
+    type: Literal["function"] = "function"
+    function: _Function
+    cache_control: Any = None  # Anthropic's hint, which cannot change an answer.
+
+    def for_template(self) -> dict[str, Any]:
+        function = self.function
+        described = {"name": function.name, "description": function.description}
+        parameters = function.parameters or {"type": "object", "properties": {}}
+        return {"type": "function", "function": described | {"parameters": parameters}}
+
+
+class _Echoed(_Fields):
+    """A part of an earlier reply, to which clients add keys of their own."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class _CalledFunction(_Echoed):
+    name: _Name
+    arguments: str | dict[str, Any] = ""
+
+
+class _ToolCall(_Echoed):
+    id: _Name = ""
+    type: Literal["function"] = "function"
+    function: _CalledFunction
+
+
+def _tool_choice(given: object) -> "str | _Tool":
+    if isinstance(given, str) and given in ("auto", "none", "required"):
+        return given
+    with suppress(ValidationError):
+        return _Tool.model_validate(given)
+    raise ValueError('takes auto, none, required or {"type": "function", "function": {"name": …}}')
+
+
 class Message(_Fields):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         Annotated[str, _ONE] | Annotated[list[_PartsText], _TO_FIRST_FLAW, _LIST], _ONE_OR_LIST
     ] = ""
     name: _Name | None = None
+    tool_calls: Annotated[list[_ToolCall], _TO_FIRST_FLAW] = []
+    tool_call_id: _Name = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    refusal: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_leftovers(cls, given: Any) -> Any:
+        """Clients send replies and tools' results back with keys of their own. In the other
+        messages, most unknown keys are mistakes."""
+        if not isinstance(given, dict):
+            return given
+        _KEYS.check(given)
+        is_echoed = given.get("role") in ("assistant", "tool")
+        unknown = given.keys() - _MESSAGE_KEYS - {"audio", "function_call"}
+        left = unknown if is_echoed else {"id", "cache_control", "annotations"}
+        return {key: value for key, value in given.items() if key not in left}
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("has tool_calls, which only the role assistant takes")
+        if self.role == "tool" and not self.tool_call_id:
+            raise ValueError("has the role tool, and needs the tool_call_id that it answers")
+        return self
 
     def for_template(self) -> dict[str, Any]:
-        content: object = self.content or ""
+        content: object = self.content or self.refusal
         if isinstance(content, list):
             content = [{"type": "text", "text": text} for text in content]
         named = {"name": self.name} if self.name else {}
-        return {"role": self.role, "content": content, **named}
+        more: dict[str, Any] = {"tool_call_id": self.tool_call_id} if self.role == "tool" else {}
+        if self.tool_calls:
+            more["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+        if reasoning := self.reasoning or self.reasoning_content:
+            more |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        return {"role": self.role, "content": content, **named, **more}
+
+
+_MESSAGE_KEYS = frozenset(Message.model_fields)
 
 
 class Chat(Generating):
@@ -368,6 +446,23 @@ class Chat(Generating):
     top_logprobs: _Alternatives = 0
     add_special_tokens: Literal[False] = False  # The template has written them.
     chat_template_kwargs: Annotated[dict[str, bool | int | str], _FEW_KEYS] = {}
+    tools: Annotated[list[_Tool], _TO_FIRST_FLAW, _limit_of("tools")] = []
+    tool_choice: Annotated[str | _Tool, PlainValidator(_tool_choice)] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+
+    @model_validator(mode="after")
+    def _can_make_its_choice(self) -> Self:
+        names, choice = [tool.function.name for tool in self.tools], self.tool_choice
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise BadRequest(f"tools has {twice[0]} twice. Give each its own name.", "tools")
+        if choice == "required" and not names:
+            raise BadRequest("tool_choice is required, but there are no tools.", "tool_choice")
+        if isinstance(choice, _Tool) and (name := choice.function.name) not in names:
+            raise BadRequest(f"tool_choice names {name}, which is not in tools.", "tool_choice")
+        return self
 
     def for_template(self) -> list[dict[str, Any]]:
         return [message.for_template() for message in self.messages]

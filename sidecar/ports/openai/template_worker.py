@@ -1,8 +1,8 @@
-"""A program that renders chat templates as `transformers` does.
+"""A program that renders chat templates as `transformers` does, and parses replies with it.
 
-A job is a line with a size, and then that many bytes in `marshal`'s format. The answer is a line
-with an outcome and a size, and then a text. The program is run by its path, so that it starts
-without importing the sidecar.
+A job is a line with a task and a size, and then that many bytes in `marshal`'s format. The answer
+is a line with an outcome and a size, and then a text. The program is run by its path, so
+that it starts without importing the sidecar.
 """
 
 import json
@@ -11,8 +11,10 @@ import resource
 import signal
 import sys
 from datetime import datetime
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
+from importlib import import_module
 from itertools import islice
+from types import ModuleType
 from typing import Any, NoReturn
 
 from jinja2 import StrictUndefined, Template, TemplateSyntaxError, nodes
@@ -20,8 +22,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from mesh.traffic import chats
-from mesh.traffic.chats import Message, TemplateFailed, TemplateRefused, TextLost
+from mesh.traffic import chat_calls, chats
+from mesh.traffic.chats import Message, TemplateFailed, TemplateRefused, TextLost, Tools
+from mesh.traffic.replies.reader import Job
 from mesh.traffic.special_tokens import SpecialTokens
 
 _CPU_S = 2.0
@@ -79,8 +82,11 @@ def _compiled(source: str) -> Template:
 _special_tokens = lru_cache(maxsize=16)(SpecialTokens)
 
 
-def _run(source: str, variables: dict[str, Any], limit: int, messages: list[Message]) -> str:
+def _run(
+    source: str, variables: dict[str, Any], limit: int, messages: list[Message], tools: Tools
+) -> str:
     pieces, size = [], 0
+    variables = variables | ({"tools": tools} if tools else {})
     try:
         for piece in _compiled(source).generate(variables | {"messages": messages}):
             pieces.append(piece)
@@ -95,15 +101,19 @@ def _run(source: str, variables: dict[str, Any], limit: int, messages: list[Mess
     return "".join(pieces)
 
 
-def _as_text(values: dict[str, Any], tokens: SpecialTokens) -> dict[str, Any]:
-    return {key: tokens.as_text(v) if type(v) is str else v for key, v in values.items()}
+def _as_text(value: Any, tokens: SpecialTokens) -> Any:
+    if isinstance(value, dict):
+        return {tokens.as_text(key): _as_text(each, tokens) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_as_text(each, tokens) for each in value]
+    return tokens.as_text(value) if isinstance(value, str) else value
 
 
 def _messages_as_text(messages: list[Message], tokens: SpecialTokens) -> list[Message]:
     texts = iter(tokens.as_texts([text for each in messages for text in chats.texts_of(each)]))
     return [
         chats.with_texts(each, list(islice(texts, len(chats.texts_of(each)))))
-        | ({"name": tokens.as_text(each["name"])} if "name" in each else {})
+        | {key: _as_text(each[key], tokens) for key in each.keys() - {"role", "content"}}
         for each in messages
     ]
 
@@ -114,10 +124,17 @@ def _render(job: dict[str, Any], limit: int) -> tuple[str, str]:
     if not job["variables"]:
         variables["eos_token"] = _UNKNOWN_END
     variables |= _as_text(job["callers_variables"], tokens) | job["variables"]
-    messages = _messages_as_text(job["messages"], tokens)
+    tools = _as_text(job["tools"], tokens)
+    if not job["needs_tools"] and tools:  # The template gets them, and may leave them out.
+        variables["tools"], tools = tools, []
     try:
+        messages = _messages_as_text(chat_calls.prepared(job["messages"], template), tokens)
         run = partial(_run, template, variables, limit)
-        return "prompt", chats.prompt_of(messages, template, run)
+        return "done", chats.prompt_of(messages, template, run, tools)
+    except chat_calls.BadArguments as place:
+        return "arguments", str(place)
+    except RecursionError:
+        return "refused", "the arguments of a call are nested too deeply"
     except TextLost as lost:
         return "lost", str(lost.number)
     except TemplateRefused as refusal:
@@ -126,7 +143,25 @@ def _render(job: dict[str, Any], limit: int) -> tuple[str, str]:
         return "failed", str(failure)
 
 
-def _render_within_limits(job: bytes) -> tuple[str, str]:
+@cache
+def _parser() -> ModuleType:
+    """The import takes a second and 50 MiB, so only a process that parses pays for it."""
+    # transformers would import these if they are installed, and PyTorch alone is over the limit.
+    sys.modules.update(dict.fromkeys(("torch", "PIL")))  # type: ignore[arg-type]
+    return import_module("mesh.traffic.replies.parser")
+
+
+def _parse(task: str, job: Any) -> tuple[str, str]:
+    try:
+        found = _parser().parse(Job(*job)) if task == "parse" else _parser().reply_in(*job)
+    except MemoryError:
+        raise
+    except Exception as error:
+        return "failed", f"has a mistake: {str(error)[:1000]}"
+    return "done", json.dumps(found, ensure_ascii=False)
+
+
+def _do_within_limits(task: str, job: bytes) -> tuple[str, str]:
     """The first timer interrupts a loop, and the process lives on. One long operation, such as a
     huge power, cannot be interrupted, so the second timer's signal ends the process."""
     cpu_s = _CPU_S + len(job) / _BYTES_PER_CPU_S
@@ -134,10 +169,14 @@ def _render_within_limits(job: bytes) -> tuple[str, str]:
     def interrupt(*_: object) -> NoReturn:
         raise _OverLimit(f"takes too long: more than {cpu_s:.1f} s of CPU")
 
+    if task != "render":
+        _parser()
     signal.signal(signal.SIGVTALRM, interrupt)
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, cpu_s)
         signal.setitimer(signal.ITIMER_PROF, cpu_s + _GRACE_S)
+        if task != "render":
+            return _parse(task, marshal.loads(job))
         return _render(marshal.loads(job), 2 * len(job) + _ADDED_CHARACTERS)
     except _OverLimit as excess:
         return "failed", str(excess)
@@ -151,8 +190,8 @@ def _render_within_limits(job: bytes) -> tuple[str, str]:
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     jobs, results = sys.stdin.buffer, sys.stdout.buffer
-    while size := jobs.readline():
-        outcome, text = _render_within_limits(jobs.read(int(size)))
+    while header := jobs.readline().split():
+        outcome, text = _do_within_limits(header[0].decode(), jobs.read(int(header[1])))
         encoded = text.encode(errors="surrogatepass")
         results.writelines((f"{outcome} {len(encoded)}\n".encode(), encoded))
         results.flush()

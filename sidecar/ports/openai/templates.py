@@ -1,11 +1,13 @@
-"""Renders chat templates in processes of their own. A template is a model's code: jinja's sandbox
-keeps it from Python, but only a process can be stopped once it loops or swells.
+"""Runs chat templates and response templates in processes of their own. A template is a model's
+code: jinja's sandbox keeps it from Python, but only a process can be stopped once it loops or
+swells.
 
 A model uses one process at a time, and more are started as more models need them. So a slow
 template delays only its own model's chats.
 """
 
 import asyncio
+import json
 import marshal
 import os
 import signal
@@ -16,11 +18,13 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 from grpc import StatusCode
 
-from mesh.traffic.chats import Message
+from mesh.traffic.chats import TOOLS, Message, Tools
+from mesh.traffic.replies.reader import Job, Parsed
 from sidecar.ports.openai.errors import BadRequest
 from sidecar.protocols.calls.chat import ChatSettings
 from sidecar.protocols.calls.errors import CallError
@@ -30,6 +34,8 @@ _KEPT_IDLE = 2
 _IDLE_S = 60.0
 _PROGRAM = Path(__file__).with_name("template_worker.py")
 _NEEDED_TO_START = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "TZ")
+# transformers imports numpy, which would reserve memory for a thread on each of the host's cores.
+_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_OFFLINE": "1"}
 
 
 class Templates:
@@ -54,7 +60,10 @@ class Templates:
         settings: ChatSettings,
         messages: list[Message],
         variables: Mapping[str, object],
+        tools: Tools = (),
+        needs_tools: bool = False,
     ) -> bytes:
+        """If the chat `needs_tools`, a template that leaves them out is an error."""
         if not settings.template:
             raise BadRequest(
                 f"{model} has no chat template. Put chat_template.jinja or tokenizer_config.json "
@@ -62,23 +71,44 @@ class Templates:
                 "model",
             )
         job = settings._asdict() | {"messages": messages, "callers_variables": variables}
-        async with self._turns.setdefault(model, asyncio.Lock()), self._places:
-            worker = self._take_worker()
-            rendering = asyncio.wrap_future(self._threads.submit(worker.render, job))
-            rendering.add_done_callback(lambda _: self._rest(worker))
-            try:
-                outcome, result = await asyncio.shield(rendering)
-            except asyncio.CancelledError:
-                await asyncio.wait([rendering])  # The turn lasts as long as the worker is busy.
-                raise
-        if outcome == "prompt":
+        job |= {"tools": list(tools), "needs_tools": needs_tools}
+        outcome, result = await self._run(model, "render", job)
+        if outcome == "done":
             return result
         text = result.decode(errors="replace")
         if outcome == "lost":
             raise _lost(model, int(text), messages[int(text)]["role"])
+        if outcome == "arguments":
+            raise BadRequest(f"{text} must be the JSON of an object.", text)
         if outcome == "refused":
             raise BadRequest(f"The chat template of {model} refuses these: {text}", "messages")
         raise CallError(StatusCode.INTERNAL, f"the chat template of {model} {text}")
+
+    async def parse(self, model: str, job: Job) -> Parsed:
+        """Raises `CallError`."""
+        return Parsed(*await self._read(model, "parse", tuple(job)))
+
+    async def reply_in(self, model: str, prompt_end: str, response_template: str) -> str:
+        """Returns the start of the reply that a prompt has. Raises `CallError`."""
+        return str(await self._read(model, "anchor", (prompt_end, response_template)))
+
+    async def _read(self, model: str, task: str, job: object) -> Any:
+        outcome, result = await self._run(model, task, job)
+        if outcome != "done":
+            why = result.decode(errors="replace")
+            raise CallError(StatusCode.INTERNAL, f"the response template of {model} {why}")
+        return json.loads(result)
+
+    async def _run(self, model: str, task: str, job: object) -> tuple[str, bytes]:
+        async with self._turns.setdefault(model, asyncio.Lock()), self._places:
+            worker = self._take_worker()
+            running = asyncio.wrap_future(self._threads.submit(worker.run, task, job))
+            running.add_done_callback(lambda _: self._rest(worker))
+            try:
+                return await asyncio.shield(running)
+            except asyncio.CancelledError:
+                await asyncio.wait([running])  # The turn lasts as long as the worker is busy.
+                raise
 
     def _take_worker(self) -> "_Worker":
         """Take an idle worker, and start a spare so that the next model does not wait for one."""
@@ -104,6 +134,12 @@ class Templates:
 
 
 def _lost(model: str, number: int, role: str) -> BadRequest:
+    if number == TOOLS:
+        return BadRequest(
+            f"The chat template of {model} leaves out tools. Name a file that reads them in the "
+            "model's chat_template, or send none.",
+            "tools",
+        )
     is_order = role in ("system", "developer")
     way_out = "Move that text into a user's message" if is_order else "Send only what it reads"
     return BadRequest(
@@ -127,7 +163,7 @@ class _Worker:
                     [sys.executable, "-P", _PROGRAM],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    env={name: os.environ[name] for name in _NEEDED_TO_START if name in os.environ},
+                    env=_SETTINGS | {n: os.environ[n] for n in _NEEDED_TO_START if n in os.environ},
                     start_new_session=True,  # Ctrl-C starts a drain, which still needs it.
                 )
             return self._process
@@ -138,13 +174,13 @@ class _Worker:
                 self._process.kill()
                 self._process.wait()
 
-    def render(self, job: Mapping[str, object]) -> tuple[str, bytes]:
+    def run(self, task: str, job: object) -> tuple[str, bytes]:
         """Returns the outcome and its text."""
         process = self.start()
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
             encoded = marshal.dumps(job)  # type: ignore[arg-type]
-            process.stdin.writelines((b"%d\n" % len(encoded), encoded))
+            process.stdin.writelines((f"{task} {len(encoded)}\n".encode(), encoded))
             process.stdin.flush()
             del encoded
         if header := process.stdout.readline().split():
@@ -153,4 +189,4 @@ class _Worker:
         process.communicate()
         if process.returncode == -signal.SIGPROF:
             return "failed", b"takes too long"
-        return "failed", b"could not be rendered: its process ended with %d" % process.returncode
+        return "failed", b"could not be run: its process ended with %d" % process.returncode

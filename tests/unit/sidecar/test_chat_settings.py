@@ -95,7 +95,7 @@ def with_files(folder, files):
 
 def render(settings):
     job = settings._asdict() | {"messages": MESSAGES, "callers_variables": {}}
-    return template_worker._render(job, 10**6)
+    return template_worker._render(job | {"tools": [], "needs_tools": False}, 10**6)
 
 
 def computed_and_wanted(shape, folder):
@@ -157,7 +157,7 @@ def test_a_template_alone_leaves_the_start_to_the_model_and_cannot_name_the_end(
     def rendered(template):
         return render(settings_of(with_files(tmp_path, {"m/chat_template.jinja": template})))
 
-    assert rendered("{{ bos_token }}" + SAID) == ("prompt", "Hi there")
+    assert rendered("{{ bos_token }}" + SAID) == ("done", "Hi there")
     outcome, cause = rendered("Hi{{ eos_token }}")
     assert (outcome, "tokenizer_config.json" in cause) == ("failed", True)
 
