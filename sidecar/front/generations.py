@@ -228,6 +228,15 @@ class Generation:
         self.running[number] = _BuiltRequest(self, number, call, given_id, claim, build)
         self.running[number].start()
 
+    async def any_copy(self, held_bytes: int) -> OfferedCopy:
+        """Return a copy to put questions to. That may wait for a load, so the caller's body counts
+        against the model meanwhile. Raises `CallError`."""
+        question = pb.ModelConfigRequest(name=self.model).SerializeToString()
+        call = replace(self.call, method="ModelConfig", payload=question, held_bytes=held_bytes)
+        await self.admission.answer(call)
+        assert self.admission.holder
+        return OfferedCopy(self, self.admission.holder)
+
     def default_affinity(self, key: str | None) -> None:
         """Route by this key, unless a header gives one."""
         if self.call.envelope.affinity is None:

@@ -32,6 +32,7 @@ class TokenizerPool:
         self._places = asyncio.Semaphore(_MOST_PROCESSES)
         self._turns: WeakValueDictionary[_Key, asyncio.Lock] = WeakValueDictionary()
         self._busy = 0
+        self._unusable: dict[_Key, str] = {}  # Why. These are not read again for a while.
         # The idle workers, with the timers that retire them. The one that was used last comes last.
         self._idle: dict[_Key, tuple[_Worker, asyncio.TimerHandle]] = {}
 
@@ -45,22 +46,39 @@ class TokenizerPool:
         task = TokenizeRequest.Task.Name(job.task).lower() + "+special" * job.add_special_tokens
         key = job.model, revision
         async with self._turns.setdefault(key, asyncio.Lock()), self._places:
-            file = b"" if key in self._idle else await read()
-            worker = self._take(key)
-            working = asyncio.create_task(asyncio.to_thread(worker.run, file, task, job.given))
-            working.add_done_callback(lambda _: self._rest(key, worker))
-            try:
-                outcome, result = await asyncio.shield(working)
-            except asyncio.CancelledError:
-                await asyncio.wait([working])  # The turn lasts as long as the worker is busy.
-                raise
+            if key not in self._idle and key not in self._unusable:
+                await self._load(key, read)
+            if key in self._unusable:
+                raise CallError(StatusCode.FAILED_PRECONDITION, self._unusable[key])
+            outcome, result = await self._ask(key, task, job.given)
         if outcome == "refused":
             raise CallError(StatusCode.INVALID_ARGUMENT, result.decode())
-        if outcome == "failed":
-            raise CallError(
-                StatusCode.FAILED_PRECONDITION, f"its tokenizer fails: {result.decode()}"
-            )
+        if outcome != "done":
+            raise CallError(StatusCode.FAILED_PRECONDITION, f"its tokenizer fails: {result.decode()}")
         return result
+
+    async def _load(self, key: _Key, read: Callable[[], Awaitable[bytes]]) -> None:
+        try:
+            outcome, why = await self._ask(key, "load", await read())
+        except CallError as error:
+            if error.code is not StatusCode.FAILED_PRECONDITION:
+                raise
+            self._unusable[key] = error.details
+        else:
+            if outcome == "done":
+                return
+            self._unusable[key] = f"its tokenizer does not load: {why.decode()}"
+        asyncio.get_running_loop().call_later(_IDLE_S, self._unusable.pop, key)
+
+    async def _ask(self, key: _Key, task: str, given: bytes) -> tuple[str, bytes]:
+        worker = self._take(key)
+        working = asyncio.create_task(asyncio.to_thread(worker.ask, task, given))
+        working.add_done_callback(lambda _: self._rest(key, worker))
+        try:
+            return await asyncio.shield(working)
+        except asyncio.CancelledError:
+            await asyncio.wait([working])  # The turn lasts as long as the worker is busy.
+            raise
 
     def _take(self, key: _Key) -> "_Worker":
         self._busy += 1
@@ -94,35 +112,30 @@ class _Worker:
     def is_running(self) -> bool:
         return self._process is not None
 
-    def run(self, file: bytes, task: str, given: bytes) -> tuple[str, bytes]:
-        """Returns the outcome and its text. The first job needs the tokenizer's file."""
-        if not self._process:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", _PROGRAM],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env={name: os.environ[name] for name in _NEEDED_TO_START if name in os.environ}
-                | {"TOKENIZERS_PARALLELISM": "false"},
-                start_new_session=True,  # Ctrl-C starts a drain, which still needs it.
-            )
-            if (loaded := self._ask(self._process, "load", file))[0] != "done":
-                self.stop()
-                return loaded
-        return self._ask(self._process, task, given)
+    def ask(self, task: str, given: bytes) -> tuple[str, bytes]:
+        """Returns the outcome and its text. The first job starts the process."""
+        process = self._process = self._process or subprocess.Popen(
+            [sys.executable, "-P", _PROGRAM],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={name: os.environ[name] for name in _NEEDED_TO_START if name in os.environ}
+            | {"TOKENIZERS_PARALLELISM": "false"},
+            start_new_session=True,  # Ctrl-C starts a drain, which still needs it.
+        )
+        assert process.stdin and process.stdout
+        with suppress(BrokenPipeError):
+            process.stdin.writelines((f"{task} {len(given)}\n".encode(), given))
+            process.stdin.flush()
+        outcome, text = "failed", b"it takes too much time or memory"
+        if header := process.stdout.readline().split():
+            if len(read := process.stdout.read(int(header[1]))) == int(header[1]):
+                outcome, text = header[0].decode(), read
+        if outcome == "failed":
+            self.stop()
+        return outcome, text
 
     def stop(self) -> None:
         if process := self._process:
             self._process = None
             process.kill()
             process.communicate()
-
-    def _ask(self, process: subprocess.Popen[bytes], task: str, given: bytes) -> tuple[str, bytes]:
-        assert process.stdin and process.stdout
-        with suppress(BrokenPipeError):
-            process.stdin.writelines((f"{task} {len(given)}\n".encode(), given))
-            process.stdin.flush()
-        if header := process.stdout.readline().split():
-            if len(text := process.stdout.read(int(header[1]))) == int(header[1]):
-                return header[0].decode(), text
-        self.stop()
-        return "failed", b"it takes too much time or memory"

@@ -16,6 +16,10 @@ Like both engines, it stops when its context is full. These parameters of its co
     tokenizer  the address of a `Tokenizers`; without one, each character is a token
     guides     the name under which it takes a guide. It fails on the other, or with "ignored" on
                neither. It keeps only to a schema that is a `const`.
+    biases     "yes" says the token ids in `logit_bias`, "fails" fails on it, as vLLM does
+
+With `return_logprobs`, each token has the logprob -1, and the rivals "a", "b" and so on have -0.5,
+-1.5 and so on.
 """
 
 import itertools
@@ -30,13 +34,21 @@ import numpy as np
 import triton_python_backend_utils as pb
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+STRING_KEYS = "Error generating stream: '<' not supported between instances of 'str' and 'int'"
 GUIDES = {"structured_outputs", "guided_decoding"}
 UNKNOWN_FIELD = "Error generating stream: 'NoneType' object has no attribute 'lora_name'"
 
 
 def plain(tensor):
     values = [v.decode() if type(v) is bytes else v for v in tensor.as_numpy().ravel().tolist()]
-    return values if tensor.name() == "stop_words" else values[0]
+    return values if tensor.name() in ("stop_words", "image") else values[0]
+
+
+def logprobs_of(text, rivals):
+    if rivals is None:
+        return None
+    figures = [(text, -1.0), *((chr(ord("a") + n), -0.5 - n) for n in range(rivals))]
+    return [{n: {"logprob": p, "decoded_token": word} for n, (word, p) in enumerate(figures)}]
 
 
 def unspelt(orders, name):
@@ -87,6 +99,11 @@ class TritonPythonModel:
             guide := json.loads(json.loads(sampling.get(known, "{}")).get("json", "{}"))
         ):
             orders["say"] = json.dumps(guide["const"])
+        if (biases := "logit_bias" in sampling and self.settings.get("biases")) == "fails":
+            sender.send(pb.InferenceResponse(error=pb.TritonError(STRING_KEYS)), FINAL)
+            return
+        if biases:
+            orders["say"] = "|".join(sampling["logit_bias"])
         seen = given | {"id": request_id, "who": self.who}
         if "tokenizer" in self.settings:
             seen["ids"] = self.encode(prompt, given)
@@ -115,7 +132,9 @@ class TritonPythonModel:
                 sender.send(pb.InferenceResponse(error=pb.TritonError(cause)), FINAL)
                 return
             text = token.ljust(int(orders.get("width", 0)))
-            sender.send(self.reply(text, reason if number + 1 == len(tokens) else None, read))
+            ending = reason if number + 1 == len(tokens) else None
+            rivals = sampling["logprobs"] if given.get("return_logprobs") else None
+            sender.send(self.reply(text, ending, read, 1, logprobs_of(text, rivals)))
         Path(orders["ended"]).touch() if "ended" in orders else None
         sender.send(flags=FINAL)
 
@@ -137,10 +156,11 @@ class TritonPythonModel:
             itertools.islice(itertools.chain(first, counted, unspelt(orders, "last")), most)
         )
 
-    def reply(self, text, reason, input_tokens, output_tokens=1):
+    def reply(self, text, reason, input_tokens, output_tokens=1, logprobs=None):
         tensors = {
             "text_output": np.array([text.encode()], object),
             "finish_reason": np.array([str(reason).encode()], object),
+            "logprobs": np.array([json.dumps(logprobs).encode()], object),
             "num_input_tokens": np.array([input_tokens], np.uint32),
             "num_output_tokens": np.array([output_tokens], np.uint32),
         }

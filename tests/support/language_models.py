@@ -75,5 +75,5 @@ def _parameter(key, value):
 
 
 def _tensor(side, name, datatype, more=""):
-    dims = [-1] if name == "stop_words" else [1]
+    dims = [-1] if name in ("stop_words", "image") else [1]
     return f'{side} {{ name: "{name}" data_type: TYPE_{datatype} dims: {dims} {more} }}'

@@ -5,7 +5,7 @@ from functools import partial
 from aiohttp import web
 
 from sidecar.front.generations import Generations
-from sidecar.ports.openai import completions, embeddings, responses
+from sidecar.ports.openai import completions, embeddings, responses, tokenizing
 from sidecar.ports.openai.chats import Chats
 from sidecar.ports.openai.errors import NotFound, response_to
 from sidecar.ports.openai.models import Models
@@ -28,9 +28,13 @@ def routes(generations: Generations, templates: Templates) -> list[HttpRoute]:
         ("*", _STORED, "Unknown", responses.stored),
         ("*", "{other:.*}", "Unknown", _unknown),
     )
+    of_vllm = {"/tokenize": tokenizing.tokenize, "/detokenize": tokenizing.detokenize}
     return [
         HttpRoute(verb, f"/v1/{path}", call, answer, response_to)
         for verb, path, call, answer in table
+    ] + [
+        HttpRoute("POST", path, "ModelConfig", partial(answer, models), response_to)
+        for path, answer in of_vllm.items()
     ]
 
 

@@ -9,12 +9,13 @@ from aiohttp import web
 from pydantic import TypeAdapter, ValidationError
 
 from sidecar.front.generations import OfferedCopy
-from sidecar.ports.openai import engines, schema
+from sidecar.ports.openai import engines, schema, tokens
 from sidecar.ports.openai.completions import read, with_list
 from sidecar.ports.openai.errors import bad_output
 from sidecar.ports.openai.json_limits import Tokens
 from sidecar.ports.openai.models import Models
 from sidecar.ports.rest import documents
+from sidecar.ports.rest.documents import Document
 from sidecar.ports.rest.gateway import Gateway
 from sidecar.ports.rest.generate_bodies import outline_of
 from sidecar.protocols.http2.outbox import Piece
@@ -28,9 +29,11 @@ async def create(models: Models, gateway: Gateway) -> web.Response:
     inputs = asked.input
     generation, adapter = models.open(gateway.admission, asked.model)
 
+    copies: dict[int, OfferedCopy] = {}
+
     async def build(number: int, copy: OfferedCopy) -> list[Piece]:
         engine = engines.EngineApi(await copy.config())
-        given = inputs[number]
+        given, copies[number] = inputs[number], copy
         size = len(given.json if isinstance(given, Tokens) else given)
         message = partial(engine.embedding, str(number), given, asked.dimensions, adapter)
         return await gateway.bodies.convert(size, message)
@@ -53,18 +56,26 @@ async def create(models: Models, gateway: Gateway) -> web.Response:
             gateway.admission.expect(held_bytes, "the reply")
     if len(outputs) < len(inputs):
         raise bad_output(asked.model, "no embedding")
-    body = await gateway.bodies.convert(held_bytes, partial(_body, asked, outputs))
+    counts = [await _count(inputs[n], outputs[n], copies[n]) for n in outputs]
+    usage: Document = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(c.tokens for c in counts))
+    usage |= {"estimated": True} if any(count.is_estimate for count in counts) else {}
+    body = await gateway.bodies.convert(held_bytes, partial(_body, asked, outputs, usage))
     return web.Response(body=body, content_type="application/json")
 
 
-def _body(asked: schema.Embedding, outputs: dict[int, engines.Output]) -> bytes:
+async def _count(given: str | Tokens, output: engines.Output, copy: OfferedCopy) -> tokens.Count:
+    if output.input_tokens is not None:
+        return tokens.Count(output.input_tokens)
+    if isinstance(given, Tokens):
+        return tokens.Count(given.json.count(b",") + 1)
+    return await tokens.count(copy, given.encode(), add_special_tokens=True)
+
+
+def _body(asked: schema.Embedding, outputs: dict[int, engines.Output], usage: Document) -> bytes:
     data = (
         {"object": "embedding", "index": number, "embedding": _vector(asked, outputs[number].text)}
         for number in sorted(outputs)
     )
-    counts = [output.input_tokens for output in outputs.values()]
-    total = sum(filter(None, counts))
-    usage = None if None in counts else {"prompt_tokens": total, "total_tokens": total}
     head = {"object": "list", "model": asked.model, "usage": usage}
     return with_list(head, "data", map(documents.dump, data))
 

@@ -6,7 +6,7 @@ from mesh.state import Part
 from sidecar.base.concurrency import in_slices
 from sidecar.front.entry import Admission
 from sidecar.front.generations import Generation, Generations
-from sidecar.ports.openai.errors import NotFound
+from sidecar.ports.openai.errors import BadRequest, NotFound
 from sidecar.ports.rest.documents import Document
 from sidecar.ports.rest.gateway import Gateway
 
@@ -26,6 +26,14 @@ class Models:
         if name != model and self._parts(model) and name not in self._names(model):
             raise _no_such(name)
         return self._generations.open(admission, model), adapter
+
+    async def only_one(self) -> str:
+        """Return the only language model, for a request that names none. Raises `BadRequest`."""
+        found = list(filter(None, await in_slices(list(self._fleet.specs), self._names)))
+        if len(found) != 1:
+            message = f"This mesh has {len(found)} language models. Name one in model."
+            raise BadRequest(message, "model")
+        return found[0][0]
 
     async def index(self, _: Gateway) -> web.Response:
         names = await in_slices(sorted(self._fleet.specs), self._names)

@@ -74,6 +74,7 @@ _NOT_SUPPORTED: dict[str, tuple[object, ...]] = {
     "include_stop_str_in_output": (False,),
     "length_penalty": (1, 1.0),
     "return_token_ids": (False,),
+    "return_token_strs": (False,),
     "return_tokens_as_token_ids": (False,),
     "use_beam_search": (False,),
 }
@@ -497,6 +498,25 @@ class Embedding(_Request):
     dimensions: _Count | None = None
 
 
+class Tokenizing(_Request):
+    model: _Name = ""
+    prompt: str
+    add_special_tokens: bool = True
+
+
+def _ids(given: object) -> Tokens:
+    if not isinstance(given, Tokens) and given != []:
+        raise ValueError("takes a list of token ids")
+    return given if isinstance(given, Tokens) else Tokens(b"[]")
+
+
+class Detokenizing(_Request):
+    TOKENS_FIELD = "tokens"
+
+    model: _Name = ""
+    tokens: Annotated[Tokens, PlainValidator(_ids)]
+
+
 R = TypeVar("R", bound=_Request)
 M = TypeVar("M", bound=BaseModel)
 
@@ -524,7 +544,9 @@ def validated(kind: type[M], document: object, at: str = "") -> M:
     try:
         return kind.model_validate(document)
     except ValidationError as error:
-        flaw = error.errors(include_url=False, include_input=False)[0]
+        flaws = error.errors(include_url=False, include_input=False)
+    # A field that is missing may have been sent under another name.
+    flaw = min(flaws, key=lambda each: each["type"] == "missing")
     place = [part for part in flaw["loc"] if part not in (_ONE.tag, _LIST.tag, "bool")]
     steps = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in place)
     param = (at + steps).removeprefix(".")[:199] or None

@@ -20,6 +20,7 @@ def routes() -> list[HttpRoute]:
         HttpRoute("GET", "/v2", "ServerMetadata", _server_metadata),
         HttpRoute("GET", "/v2/health/live", "ServerLive", _live),
         HttpRoute("GET", "/v2/health/ready", "ServerReady", _ready),
+        HttpRoute("GET", "/health", "ServerReady", _ready),  # As vLLM's server has it.
         HttpRoute("GET", "/v2/models/stats", "ModelStatistics", _about_model),
     ]
     for path in MODEL_PATHS:
