@@ -9,6 +9,7 @@ Tool calls have shapes too, and the tools' names get marks like any text.
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum, IntEnum, auto
 from itertools import product
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from mesh.traffic import chat_calls
 from mesh.traffic.chat_calls import CallShape
 
 Message = dict[str, Any]  # Its `content` is a string, or a list of parts that each have a `text`.
+# A message with images has this key, with their places among its parts. They are not in `content`.
+IMAGES = "images"
 Tools = Sequence[dict[str, Any]]
 Render = Callable[[list[Message], Tools], str]  # Raises `TemplateFailed`.
 
@@ -41,6 +44,11 @@ class TemplateRefused(TemplateFailed):
 class TextLost(Exception):
     def __init__(self, number: int) -> None:
         self.number = number  # Of the first message that the prompt does not hold.
+
+
+class ImageLost(Exception):
+    def __init__(self, number: int) -> None:
+        self.number = number  # Of the first message for whose image the prompt has no place.
 
 
 class _Content(Enum):
@@ -77,8 +85,9 @@ class _Marked(NamedTuple):
 
 
 def prompt_of(messages: list[Message], template: str, render: Render, tools: Tools = ()) -> str:
-    """Renders a chat's prompt. Raises `TextLost` or `TemplateFailed`."""
+    """Renders a chat's prompt. Raises `TextLost`, `ImageLost` or `TemplateFailed`."""
     shape, holds_marks = _best_shape(messages, tools, template, render)
+    _check_images(messages, tools, shape, render)
     prompt = render(_shaped(messages, shape), tools)
     missing = _first_missing(messages, prompt)
     if holds_marks and missing is None:
@@ -102,6 +111,25 @@ def texts_of(message: Message) -> list[str]:
 def with_texts(message: Message, texts: Sequence[str]) -> Message:
     """The message in the same shape, with other texts."""
     return message | {"content": texts[0] if isinstance(message["content"], str) else _parts(texts)}
+
+
+def _check_images(messages: list[Message], tools: Tools, shape: _Shape, render: Render) -> None:
+    """The template has to write a model's own token for each image. So the prompt must change if a
+    message has one image less, and must not be the parts' notation."""
+    numbers = [number for number, message in enumerate(messages) if IMAGES in message]
+    if not numbers:
+        return
+    marked = _marked(messages, tools, keeps_texts=False)
+    flaw, _ = _tried(_shaped(marked.messages, shape), marked, render)
+    if flaw in (_Flaw.FAILS, _Flaw.PRINTS_PARTS):
+        raise ImageLost(numbers[0])
+    whole = render(_shaped(marked.messages, shape), marked.tools)
+    for number in numbers:
+        fewer = list(marked.messages)
+        fewer[number] = fewer[number] | {IMAGES: fewer[number][IMAGES][:-1]}
+        with suppress(TemplateFailed):
+            if render(_shaped(fewer, shape), marked.tools) == whole:
+                raise ImageLost(number)
 
 
 def _best_shape(
@@ -153,11 +181,18 @@ def _shaped(messages: list[Message], shape: _Shape) -> list[Message]:
         messages = _with_one_system_message(messages)
     usual = shape.contents["system"]
     shaped = [m | {"content": _content(m, shape.contents.get(m["role"], usual))} for m in messages]
-    return chat_calls.shaped(shaped, shape.calls)
+    return [_with_images(m) if IMAGES in m else m for m in chat_calls.shaped(shaped, shape.calls)]
+
+
+def _with_images(message: Message) -> Message:
+    parts = list(message["content"])
+    for place in message[IMAGES]:
+        parts.insert(place, {"type": "image"})
+    return {key: value for key, value in message.items() if key != IMAGES} | {"content": parts}
 
 
 def _content(message: Message, wanted: _Content) -> object:
-    if wanted is _Content.AS_SENT:
+    if wanted is _Content.AS_SENT or IMAGES in message:
         return message["content"]
     if wanted is _Content.PARTS:
         return _parts(texts_of(message))

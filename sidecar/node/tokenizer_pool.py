@@ -54,7 +54,9 @@ class TokenizerPool:
         if outcome == "refused":
             raise CallError(StatusCode.INVALID_ARGUMENT, result.decode())
         if outcome != "done":
-            raise CallError(StatusCode.FAILED_PRECONDITION, f"its tokenizer fails: {result.decode()}")
+            raise CallError(
+                StatusCode.FAILED_PRECONDITION, f"its tokenizer fails: {result.decode()}"
+            )
         return result
 
     async def _load(self, key: _Key, read: Callable[[], Awaitable[bytes]]) -> None:

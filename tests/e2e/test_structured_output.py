@@ -1,5 +1,6 @@
 """Guides, logprobs, biases and counts of tokens, through a node that holds no model."""
 
+import base64
 import json
 from types import SimpleNamespace
 
@@ -16,12 +17,20 @@ from triton_mesh.commands.local.process import HOST, free_port, listening, wait_
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # Of the client's `completions`.
 
-FULL = (VLLM[0] | {"return_logprobs": "BOOL", "image": "STRING"}, VLLM[1] | {"logprobs": "STRING"}, 0)
+FULL = (
+    VLLM[0] | {"return_logprobs": "BOOL", "image": "STRING"},
+    VLLM[1] | {"logprobs": "STRING"},
+    0,
+)
 GUIDED = dict.fromkeys(("guided_decoding_guide_type", "guided_decoding_guide"), "STRING")
+OVER_PARTS = (
+    "{% for m in messages %}{% for p in m.content %}"
+    "{{ '(image)' if p.type == 'image' else p.text }}{% endfor %}{% endfor %}"
+)
 MODELS = {
-    "new": (FULL, {"biases": "yes"}),
+    "new": (FULL, {"biases": "yes", "template": OVER_PARTS}),
     "old": (VLLM, {"guides": "guided_decoding", "biases": "fails"}),
-    "deaf": (VLLM, {"guides": "ignored"}),
+    "deaf": (VLLM, {"guides": "ignored", "template": OVER_PARTS}),
     "trt": ((TENSORRT_LLM[0] | GUIDED, *TENSORRT_LLM[1:]), {}),
     "bare": (TENSORRT_LLM, {}),
 }
@@ -60,7 +69,9 @@ def seen(client, model, **fields):
     return json.loads(chat(client, model, "[seen]", **fields).choices[0].message.content)
 
 
-@pytest.mark.parametrize(("model", "name"), [("new", "structured_outputs"), ("old", "guided_decoding")])
+@pytest.mark.parametrize(
+    ("model", "name"), [("new", "structured_outputs"), ("old", "guided_decoding")]
+)
 def test_vllm_gets_a_guide_under_the_name_that_its_version_knows(client, model, name):
     def guide(**fields):
         return json.loads(json.loads(seen(client, model, **fields)["sampling_parameters"])[name])
@@ -89,7 +100,7 @@ def test_the_clients_parse_returns_an_object_whose_message_can_be_sent_back(clie
     answer = client.chat.completions.parse(model="new", messages=messages, response_format=City)
     message = answer.choices[0].message
     assert message.parsed == City(name="Oslo")
-    history = [*messages, message, message.model_dump(), *asking("again")]
+    history = [*messages, message, message.to_dict(warnings=False), *asking("again")]
     assert client.chat.completions.create(model="new", messages=history).choices
 
 
@@ -117,13 +128,27 @@ def test_a_model_that_applies_biases_gets_them(client):
     assert chat(client, "new", "", logit_bias={"7": -2.5, "8": 0}).choices[0].message.content == "7"
 
 
+def test_images_reach_the_model_in_their_order_with_their_places_in_the_prompt(client):
+    files = [base64.b64encode(b"GIF89a\1\0\1\0" + end).decode() for end in (b"one", b"two")]
+    urls = [{"url": f"data:image/gif;base64,{file}"} for file in files]
+    first, second = ({"type": "image_url", "image_url": url} for url in urls)
+    content = [first, {"type": "text", "text": "[seen]"}, second]
+    given = json.loads(chat(client, "new", content).choices[0].message.content)
+    assert (given["text_input"], given["image"]) == ("(image)[seen](image)", files)
+    for model, why in (("deaf", "has no input image"), ("old", "no place for an image")):
+        with pytest.raises(openai.BadRequestError, match=why):
+            chat(client, model, content)
+
+
 def test_a_chats_logprobs_are_the_same_streamed_or_not(client):
     asked = {"logprobs": True, "top_logprobs": 2, "n": 2}
     whole = chat(client, "new", "[say=x|é]", **asked).choices
     first, second = whole[1].logprobs.content
     assert (second.token, second.logprob, second.bytes) == ("é", -1, [195, 169])
     assert [(each.token, each.logprob) for each in first.top_logprobs] == [("a", -0.5), ("x", -1)]
-    with client.chat.completions.stream(model="new", messages=asking("[say=x|é]"), **asked) as stream:
+    with client.chat.completions.stream(
+        model="new", messages=asking("[say=x|é]"), **asked
+    ) as stream:
         streamed = stream.get_final_completion().choices
     assert [each.logprobs for each in streamed] == [each.logprobs for each in whole]
 

@@ -39,7 +39,7 @@ class Chats:
         messages, tools = await gateway.bodies.convert(
             size_bytes, lambda: (asked.for_template(), ToolUse(asked))
         )
-        chat = _Chat(self._templates, messages, tools)
+        chat = _Chat(self._templates, messages, tools, [image.base64 for image in asked.images])
         answers = Answers(request_id, asked, [PromptSource(_start_of(messages), chat.render)])
         with answering(self._models, gateway, answers, size_bytes) as deltas:
             yield answers, chat.read(answers, deltas)
@@ -54,9 +54,11 @@ class _Rendered(NamedTuple):
 class _Chat:
     """One chat's prompts, and the readers of its choices."""
 
-    def __init__(self, templates: Templates, messages: list[Message], tools: ToolUse) -> None:
+    def __init__(
+        self, templates: Templates, messages: list[Message], tools: ToolUse, images: list[bytes]
+    ) -> None:
         self._templates, self._messages, self._tools = templates, messages, tools
-        self._model = ""
+        self._model, self._images = "", images
         # The choices share a prompt, unless they go to copies of different revisions.
         self._rendered: list[_Rendered] = []
         self._rendering = asyncio.Lock()
@@ -75,6 +77,7 @@ class _Chat:
                 copy.model, settings, self._messages, variables, tools.offered, bool(tools.callable)
             )
             prompt = await prompts.of_chat(text, settings, engine, copy)
+            prompt = prompt._replace(images=self._images)
             if reading:
                 self._is_plain, reading = False, await self._after(text, reading)
                 needs = reading.format.needs_special_tokens(settings.special_tokens)

@@ -57,7 +57,9 @@ async def create(models: Models, gateway: Gateway) -> web.Response:
     if len(outputs) < len(inputs):
         raise bad_output(asked.model, "no embedding")
     counts = [await _count(inputs[n], outputs[n], copies[n]) for n in outputs]
-    usage: Document = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(c.tokens for c in counts))
+    usage: Document = dict.fromkeys(
+        ("prompt_tokens", "total_tokens"), sum(c.tokens for c in counts)
+    )
     usage |= {"estimated": True} if any(count.is_estimate for count in counts) else {}
     body = await gateway.bodies.convert(held_bytes, partial(_body, asked, outputs, usage))
     return web.Response(body=body, content_type="application/json")

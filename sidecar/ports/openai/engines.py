@@ -92,7 +92,6 @@ class EngineApi:
         self.accumulates = is_llm_api or bool(told and told.string_value.lower() in _YES)
         self.is_like_vllm = _SAMPLING in self._inputs
         self.is_vllm = config.backend == "vllm"  # Any other model may ignore a sampling field.
-        self.takes_images = self.is_like_vllm and _IMAGE in self._inputs
         self.can_embed = _EMBEDDING in self._inputs
         self.keeps_stop_words = not self.is_like_vllm  # TensorRT-LLM stops after writing one.
         self.can_add_nothing = _ADD_SPECIAL in self._inputs
@@ -140,6 +139,9 @@ class EngineApi:
         if _LOGPROBS in sampling:
             values["return_logprobs"] = True
         if prompt.images:
+            if not (self.is_like_vllm and _IMAGE in self._inputs):
+                message = f"{self.model} has no input {_IMAGE}. Send only text."
+                raise BadRequest(message, "messages", "unsupported_parameter")
             values[_IMAGE] = list(prompt.images)
         if self.is_like_vllm:
             return self._request(request_id, values | {_SAMPLING: json.dumps(sampling)})

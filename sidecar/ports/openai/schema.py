@@ -20,9 +20,11 @@ from pydantic import (
     model_validator,
 )
 
-from sidecar.ports.openai import json_limits
+from mesh.traffic.chats import IMAGES
+from sidecar.ports.openai import images, json_limits
 from sidecar.ports.openai.errors import BadRequest
 from sidecar.ports.openai.formats import Guide, Kind
+from sidecar.ports.openai.images import MOST_IMAGES, MOST_PIXELS, Image
 from sidecar.ports.openai.json_limits import Excess, Tokens
 
 MOST_CHOICES = 128
@@ -332,13 +334,40 @@ class Completion(Generating):
         return self
 
 
-class _TextPart(_Fields):
+class _Echoed(_Fields):
+    """A part of an earlier reply, to which clients add keys of their own."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class _TextPart(_Echoed):
     type: Literal["text"]
     text: str
 
 
-# Only a part's text is kept, as a model takes many times the memory of a short one.
-_PartsText = Annotated[str, BeforeValidator(lambda part: _TextPart.model_validate(part).text)]
+class _ImageUrl(_Fields):
+    url: Annotated[Image, PlainValidator(images.of_url)]
+    detail: str = ""  # The model gets the whole image.
+    format: str = ""  # LiteLLM's name for the media type.
+
+
+class _ImagePart(_Echoed):
+    image_url: Annotated[
+        _ImageUrl, BeforeValidator(lambda given: {"url": given} if type(given) is str else given)
+    ]
+
+
+def _part(given: object) -> str | Image:
+    """Only a part's text or image is kept, as a model takes many times the memory of a text."""
+    match given:
+        case {"type": "image_url"}:
+            return _ImagePart.model_validate(given).image_url.url
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+    return _TextPart.model_validate(given).text
+
+
+_Part = Annotated[str | Image, PlainValidator(_part)]
 
 
 def _tool_name(given: str) -> str:
@@ -366,12 +395,6 @@ class _Tool(_Fields):
         return {"type": "function", "function": described | {"parameters": parameters}}
 
 
-class _Echoed(_Fields):
-    """A part of an earlier reply, to which clients add keys of their own."""
-
-    model_config = ConfigDict(extra="ignore")
-
-
 class _CalledFunction(_Echoed):
     name: _Name
     arguments: str | dict[str, Any] = ""
@@ -394,7 +417,7 @@ def _tool_choice(given: object) -> "str | _Tool":
 class Message(_Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        Annotated[str, _ONE] | Annotated[list[_PartsText], _TO_FIRST_FLAW, _LIST], _ONE_OR_LIST
+        Annotated[str, _ONE] | Annotated[list[_Part], _TO_FIRST_FLAW, _LIST], _ONE_OR_LIST
     ] = ""
     name: _Name | None = None
     tool_calls: Annotated[list[_ToolCall], _TO_FIRST_FLAW] = []
@@ -420,16 +443,24 @@ class Message(_Fields):
     def _fits_its_role(self) -> Self:
         if self.tool_calls and self.role != "assistant":
             raise ValueError("has tool_calls, which only the role assistant takes")
+        if self.role not in ("user", "tool") and self.images():
+            raise ValueError("has an image, which only the roles user and tool take")
         if self.role == "tool" and not self.tool_call_id:
             raise ValueError("has the role tool, and needs the tool_call_id that it answers")
         return self
 
+    def images(self) -> list[Image]:
+        parts = self.content if isinstance(self.content, list) else ()
+        return [part for part in parts if isinstance(part, Image)]
+
     def for_template(self) -> dict[str, Any]:
         content: object = self.content or self.refusal
-        if isinstance(content, list):
-            content = [{"type": "text", "text": text} for text in content]
         named = {"name": self.name} if self.name else {}
         more: dict[str, Any] = {"tool_call_id": self.tool_call_id} if self.role == "tool" else {}
+        if isinstance(parts := content, list):
+            content = [{"type": "text", "text": part} for part in parts if type(part) is str]
+            if places := [place for place, part in enumerate(parts) if type(part) is Image]:
+                more[IMAGES] = places
         if self.tool_calls:
             more["tool_calls"] = [call.model_dump() for call in self.tool_calls]
         if reasoning := self.reasoning or self.reasoning_content:
@@ -463,6 +494,19 @@ class Chat(Generating):
             raise BadRequest("tool_choice is required, but there are no tools.", "tool_choice")
         if isinstance(choice, _Tool) and (name := choice.function.name) not in names:
             raise BadRequest(f"tool_choice names {name}, which is not in tools.", "tool_choice")
+        return self
+
+    @cached_property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images()]
+
+    @model_validator(mode="after")
+    def _has_few_images(self) -> Self:
+        pixels = sum(image.pixels for image in self.images)
+        if len(self.images) > MOST_IMAGES or pixels > MOST_PIXELS:
+            most = f"at most {MOST_IMAGES} images, with {MOST_PIXELS:,} pixels in all"
+            has = f"{len(self.images):,} with {pixels:,}"
+            raise BadRequest(f"messages may have {most}, and has {has}.", "messages")
         return self
 
     def for_template(self) -> list[dict[str, Any]]:

@@ -135,6 +135,8 @@ def _render(job: dict[str, Any], limit: int) -> tuple[str, str]:
         return "arguments", str(place)
     except RecursionError:
         return "refused", "the arguments of a call are nested too deeply"
+    except chats.ImageLost as lost:
+        return "image", str(lost.number)
     except TextLost as lost:
         return "lost", str(lost.number)
     except TemplateRefused as refusal:

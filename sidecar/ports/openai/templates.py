@@ -78,6 +78,12 @@ class Templates:
         text = result.decode(errors="replace")
         if outcome == "lost":
             raise _lost(model, int(text), messages[int(text)]["role"])
+        if outcome == "image":
+            raise BadRequest(
+                f"The chat template of {model} has no place for an image of messages[{text}]. "
+                "Send only text, or use a model that sees images.",
+                f"messages[{text}]",
+            )
         if outcome == "arguments":
             raise BadRequest(f"{text} must be the JSON of an object.", text)
         if outcome == "refused":

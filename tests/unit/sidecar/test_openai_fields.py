@@ -49,10 +49,19 @@ def test_a_bad_value_is_named_with_what_it_may_be(kind, fields, words):
 def test_options_that_cannot_change_the_answer_reach_no_model(kind):
     asked = parsed(
         kind,
-        **{"store": True, "service_tier": "flex", "metadata": {"run": 1}, "priority": 3},
-        **{"prediction": {"type": "content", "content": "a"}, "prompt_cache_retention": "24h"},
-        **{"logit_bias": {"7": 0}, "logprobs": None, "stop": None, "use_beam_search": False},
-        **{"skip_special_tokens": True, "stop_token_ids": [], "response_format": {"type": "text"}},
+        store=True,
+        service_tier="flex",
+        metadata={"run": 1},
+        priority=3,
+        prediction={"type": "content", "content": "a"},
+        prompt_cache_retention="24h",
+        logit_bias={"7": 0},
+        logprobs=None,
+        stop=None,
+        use_beam_search=False,
+        skip_special_tokens=True,
+        stop_token_ids=[],
+        response_format={"type": "text"},
         stream_options={"include_obfuscation": True},
     )
     assert (asked.sampling(), asked.guide) == ({}, None)
@@ -60,3 +69,15 @@ def test_options_that_cannot_change_the_answer_reach_no_model(kind):
 
 def test_a_whole_number_may_be_written_as_a_float():
     assert json.dumps(parsed(Chat, top_k=20.0).sampling()) == '{"top_k": 20}'
+
+
+def test_keys_that_clients_leave_on_parts_are_dropped():
+    parts = [
+        {"type": "text", "text": "No.", "annotations": [], "id": "lc_1", "index": 0},
+        {"type": "text", "text": "Sorry.", "cache_control": {"type": "ephemeral"}},
+        {"type": "refusal", "refusal": "I cannot."},
+    ]
+    [message] = parsed(Chat, messages=[{"role": "assistant", "content": parts}]).for_template()
+    assert message["content"] == [
+        {"type": "text", "text": t} for t in ("No.", "Sorry.", "I cannot.")
+    ]

@@ -125,7 +125,7 @@ def test_a_body_that_is_no_json_object_is_refused(body):
 
 @pytest.mark.parametrize(
     ("content", "param"),
-    [([{"type": "image_url"}], "messages[0].content[0].type"), (7, "messages[0].content")],
+    [([{"type": "input_audio"}], "messages[0].content[0].type"), (7, "messages[0].content")],
 )
 def test_a_flaw_is_named_by_its_place(content, param):
     assert refusal_of(Chat, body_of(Chat, messages=[HELLO | {"content": content}])).param == param

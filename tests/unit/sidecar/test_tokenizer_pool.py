@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -8,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, processors
 from sidecar.node.tokenizer_pool import TokenizerPool
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.pb.peer_pb2 import TokenizeRequest
+from triton_mesh.commands.local.process import wait_until
 
 
 def file():
@@ -33,7 +35,11 @@ class Holder:
 
 
 def workers():
-    return [p for p in psutil.Process().children() if "tokenizer_worker" in " ".join(p.cmdline())]
+    found = []
+    for process in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * ("tokenizer_worker" in " ".join(process.cmdline()))
+    return found
 
 
 @pytest.fixture
@@ -60,8 +66,7 @@ async def test_one_process_counts_and_spells_until_it_dies(holder):
 async def test_more_models_than_processes_take_turns(holder):
     counts = await asyncio.gather(*(holder.run("COUNT", b"a", str(n)) for n in range(6)))
     assert counts == [b"2"] * 6
-    while len(workers()) > 4:  # Those that made room are ended in a thread.
-        await asyncio.sleep(0.01)
+    wait_until(lambda: len(workers()) == 4)  # Those that made room are ended in a thread.
 
 
 async def test_a_file_that_does_not_load_is_not_read_for_each_request():
