@@ -6,14 +6,18 @@ The tests run in order on one cluster, as each load takes a minute or more.
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Literal
 
 import openai
 import pytest
+from pydantic import BaseModel, ConfigDict, Field
 
 from tests.storage.kit import write
 from tests.support.checkpoints import FILES, SMOLLM2, engine_of, has_ended, processes_of
@@ -25,15 +29,39 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOAD_S = 900
 QUESTIONS = ["What is the capital of France?", "Name three colours.", "Übersetze: 你好"]
 PRIVATE = {"VLLM_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+PYTHON = f"{env}/bin/python3" if (env := os.environ.get("PYTHON_ENV")) else sys.executable
 DIRECT = """
 import json, sys
 from vllm import LLM, SamplingParams
 
-llm, greedy = LLM(**json.loads(sys.argv[1])), SamplingParams(temperature=0, max_tokens=24)
-found = [llm.chat([{"role": "user", "content": each}], greedy)[0] for each in sys.argv[3:]]
+llm = LLM(**json.loads(sys.argv[1]))
+greedy, found = SamplingParams(temperature=0, max_tokens=24, logprobs=3), []
+for question in sys.argv[3:]:
+    [result] = llm.chat([{"role": "user", "content": question}], greedy)
+    [output], tokens = result.outputs, []
+    for token, rivals in zip(output.token_ids, output.logprobs):
+        top = sorted((each.logprob for each in rivals.values()), reverse=True)[:3]
+        tokens.append([rivals[token].decoded_token, rivals[token].logprob, top])
+    found.append({"text": output.text, "read": len(result.prompt_token_ids), "tokens": tokens})
 with open(sys.argv[2], "w") as file:
-    json.dump([[each.outputs[0].text, len(each.prompt_token_ids)] for each in found], file)
+    json.dump(found, file)
 """
+# SmolLM2's own template has no tools.
+WITH_TOOLS = (
+    "<|im_start|>system\nWrite a name and arguments in <tool_call></tool_call>.\n"
+    "{{ tools | tojson }}<|im_end|>\n"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+
+
+class City(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    name: str = Field(pattern="^[A-Z][a-z]{2,9}$")
+    size: Literal["small", "large"]
+    rank: int = Field(ge=1, le=99)
+    has_port: bool
 
 
 @pytest.fixture(scope="module")
@@ -53,10 +81,10 @@ def mesh(launch_shared):
             yield mesh
 
 
-def holder(mesh):
-    report = mesh.await_status("chat", lambda r: r.state in ("ready", "retrying"), LOAD_S)
+def holder(mesh, model="chat"):
+    report = mesh.await_status(model, lambda r: r.state in ("ready", "retrying"), LOAD_S)
     assert report.state == "ready", report.reason
-    [node] = mesh.holders("chat")
+    [node] = mesh.holders(model)
     return node
 
 
@@ -70,20 +98,135 @@ def text_of(chunks):
     return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
 
-def test_greedy_answers_equal_those_of_vllm_called_directly(mesh, tmp_path):
-    answers = [chat(mesh, question) for question in QUESTIONS]
-    streamed = [text_of(chat(mesh, question, stream=True)) for question in QUESTIONS]
-
+def engine_arguments(mesh):
     [staged] = holder(mesh).triton.models.glob("chat__*/1/model.json")
-    python = f"{env}/bin/python3" if (env := os.environ.get("PYTHON_ENV")) else sys.executable
-    arguments = staged.read_text()
-    output = tmp_path / "answers.json"
-    subprocess.run([python, "-c", DIRECT, arguments, output, *QUESTIONS], check=True, cwd=tmp_path)
-    direct = json.loads(output.read_text())
-    assert [[a.choices[0].message.content, a.usage.prompt_tokens] for a in answers] == direct
-    assert streamed == [text for text, _ in direct]
-    assert "Paris" in streamed[0]
-    assert answers[0].choices[0].finish_reason == "stop"
+    return staged.read_text()
+
+
+@pytest.fixture(scope="module")
+def direct(mesh, tmp_path_factory):
+    """vLLM's own answers to the questions, from an engine with the copy's arguments."""
+    output = (folder := tmp_path_factory.mktemp("direct")) / "answers.json"
+    command = [PYTHON, "-c", DIRECT, engine_arguments(mesh), output, *QUESTIONS]
+    subprocess.run(command, check=True, cwd=folder)
+    return json.loads(output.read_text())
+
+
+def test_greedy_answers_equal_those_of_vllm_called_directly(mesh, direct):
+    for question, expected in zip(QUESTIONS, direct, strict=True):
+        answer, text = chat(mesh, question), expected["text"]
+        assert (answer.choices[0].message.content, answer.usage.prompt_tokens) == (
+            text,
+            expected["read"],
+        )
+        assert text_of(chat(mesh, question, stream=True)) == text
+    assert "Paris" in direct[0]["text"]
+    assert chat(mesh, QUESTIONS[0]).choices[0].finish_reason == "stop"
+
+
+def test_logprobs_equal_those_of_vllm_called_directly(mesh, direct):
+    def figures(*choices):
+        tokens = (token for each in choices if each.logprobs for token in each.logprobs.content)
+        return [[t.token, t.logprob, [each.logprob for each in t.top_logprobs]] for t in tokens]
+
+    for question, expected in zip(QUESTIONS, direct, strict=True):
+        ask = partial(chat, mesh, question, logprobs=True, top_logprobs=3)
+        assert figures(*ask().choices) == expected["tokens"]
+        assert figures(*(chunk.choices[0] for chunk in ask(stream=True))) == expected["tokens"]
+    print(f"{sum(len(each['tokens']) for each in direct)} tokens")
+
+    [cut] = chat(mesh, QUESTIONS[0], logprobs=True, stop=" is Paris").choices
+    assert "".join(each.token for each in cut.logprobs.content) == cut.message.content
+    assert direct[0]["text"].startswith(f"{cut.message.content} is Paris")
+
+
+def test_fifty_answers_to_a_schema_are_all_valid(mesh):
+    ask = partial(
+        mesh.client.chat.completions.parse,
+        model="chat",
+        messages=[{"role": "user", "content": "Describe a city in JSON."}],
+        response_format=City,
+    )
+    choices = [each for seed in (0, 25) for each in ask(n=25, seed=seed, max_tokens=500).choices]
+    cities = [City.model_validate_json(each.message.content) for each in choices]
+    print(f"{len(set(map(str, cities)))} different cities")
+    assert len(cities) == 50 and len({city.name for city in cities}) > 10
+
+
+def test_the_other_guides_are_kept_and_one_that_vllm_refuses_costs_no_copy(mesh):
+    def guided(**fields):
+        return chat(mesh, "Say hello.", extra_body=fields).choices[0].message.content
+
+    engine = engine_of(holder(mesh))
+    assert guided(response_format={"type": "json_object"}).lstrip().startswith(("{", "["))
+    assert guided(guided_choice=["north", "south"]) in ("north", "south")
+    assert re.fullmatch(r"\d{3}", guided(structured_outputs={"regex": r"\d{3}"}))
+    for wrong in ({"json": {"type": "nonsense"}}, {"json": {"$ref": "#/none"}}, {"regex": "("}):
+        with pytest.raises(openai.BadRequestError):
+            guided(structured_outputs=wrong)
+    assert guided(guided_choice=["yes"]) == "yes"
+    assert engine_of(holder(mesh)) == engine
+
+
+def test_logit_bias_forces_and_bans_tokens_and_any_other_bias_is_refused(mesh):
+    def biased(biases):
+        return chat(mesh, QUESTIONS[0], logit_bias=biases, max_tokens=8).choices[0].message.content
+
+    url, asked = mesh.client.base_url.join("/tokenize"), {"prompt": " Paris"}
+    [paris] = mesh.client.post(str(url), body=asked, cast_to=object)["tokens"]
+    assert biased({paris: 100}) == " Paris" * 8
+    assert " Paris" in biased({}) and " Paris" not in biased({paris: -100})
+    for biases, why in (({paris: 5}, "only 100 and -100"), ({10**6: -100}, "no token 1000000")):
+        with pytest.raises(openai.BadRequestError, match=why):
+            biased(biases)
+
+
+def test_a_prompt_of_token_ids_is_answered_as_its_text_is(mesh):
+    url, text = mesh.client.base_url.join("/tokenize"), "<|im_start|>Übersetze 你好 to"
+    ids = mesh.client.post(str(url), body={"prompt": text}, cast_to=object)["tokens"]
+    ask = partial(mesh.client.completions.create, model="chat", temperature=0, echo=True)
+    by_ids = ask(prompt=ids)
+    assert (by_ids.choices, by_ids.usage.prompt_tokens) == (ask(prompt=text).choices, len(ids))
+
+
+@pytest.mark.parametrize(
+    ("backend", "route"), [("openai", "completions"), ("openai-chat", "chat/completions")]
+)
+def test_vllms_benchmark_runs_unedited(mesh, tmp_path, backend, route):
+    url, tokenizer = mesh.client.base_url, json.loads(engine_arguments(mesh))["model"]
+    command = [PYTHON, "-m", "vllm.entrypoints.cli.main", "bench", "serve", "--backend", backend]
+    command += ["--host", HOST, "--port", str(url.port), "--endpoint", f"/v1/{route}"]
+    command += ["--model", "chat", "--tokenizer", tokenizer, "--num-prompts", "8", "--ignore-eos"]
+    command += ["--dataset-name", "random", "--random-input-len", "32", "--random-output-len", "8"]
+    subprocess.run([*command, "--save-result", "--result-filename=out"], check=True, cwd=tmp_path)
+    result = json.loads((tmp_path / "out").read_text())
+    assert (result["completed"], result["total_output_tokens"]) == (8, 64)
+
+
+def test_a_forced_tools_arguments_fit_its_schema(mesh, tmp_path):
+    source = shutil.copytree(json.loads(engine_arguments(mesh))["model"], tmp_path / "agent")
+    (source / "chat_template.jinja").write_text(WITH_TOOLS)
+    mesh.admin("apply", {"name": "agent", "source": str(source)})
+    try:
+        holder(mesh, "agent")
+        ask = partial(
+            mesh.client.chat.completions.create,
+            model="agent",
+            messages=[{"role": "user", "content": "Save a city."}],
+            tools=[openai.pydantic_function_tool(City, name=name) for name in ("save", "show")],
+            parallel_tool_calls=False,
+            max_tokens=500,
+            seed=1,
+            n=5,
+        )
+        named = ask(tool_choice={"type": "function", "function": {"name": "show"}}).choices
+        required = ask(tool_choice="required").choices
+    finally:
+        mesh.admin("delete", "agent")
+    for choices, names in ((named, {"show"}), (required, {"save", "show"})):
+        for choice in choices:
+            [call] = choice.message.tool_calls
+            assert call.function.name in names and City.model_validate_json(call.function.arguments)
 
 
 def test_the_copy_keeps_within_the_size_that_was_worked_out_for_it(mesh):
