@@ -22,6 +22,7 @@ The rules, and the module that has each:
 - `memory_watch`, `capacity`: Memory that is stuck, or that no copy accounts for, comes off the
   node's capacity. If it is too much, the node asks for a new Triton.
 - `stall_watch`, `examiner`: A copy that stops answering is reported, and its requests are failed.
+- `orphans`: So are the requests that a decoupled model's process leaves behind when it dies.
 - `engines`: Language models load and unload one at a time on a GPU. One whose processes have shrunk
   is asked whether its engine lives.
 - `departure`: A drain hands off every copy before the node exits or has its Triton restarted.

@@ -16,6 +16,7 @@ from mesh.node.lifecycle import Lifecycle
 from mesh.node.local_copy import LocalCopy
 from mesh.node.memory_watch import MemoryWatch, Sample
 from mesh.node.meter import Meter
+from mesh.node.orphans import Orphans
 from mesh.node.requests import ResendTurns
 from mesh.node.stall_watch import StallWatch
 from mesh.notices import ModelNotice, NodeChanged, StatusChanged
@@ -36,6 +37,7 @@ class NodeMachine:
         self.lifecycle = Lifecycle(context, self.memory)
         self.stalls = StallWatch(context)
         self.engines = EngineWatch(context, self.memory)
+        self.orphans = Orphans(context, self.memory)
         self.departure = Departure(context)
         self.meter = Meter(context)
         self.inspections = Inspections(context)
@@ -53,6 +55,7 @@ class NodeMachine:
             self.lifecycle.advance()
         self.memory.advance()
         self.engines.advance()
+        self.orphans.advance()
         self.inspections.advance()
         self.meter.advance()
         effects, context.effects = context.effects, []
@@ -125,6 +128,8 @@ class NodeMachine:
         verdict = diagnosis.verdict(suspicion, evidence)
         if problem := diagnosis.withdrawal(verdict, local.parts):
             self.context.withdraw(local, problem)
+        if verdict is Verdict.BROKEN:
+            self.orphans.process_died(local)
         return verdict
 
     # Triton's comings and goings.

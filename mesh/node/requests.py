@@ -5,7 +5,7 @@ Every request passes through `Use`, so its events only count, and never produce 
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -47,27 +47,29 @@ class ResendTurns:
     """Requests that were inside a Triton as it died enter this node's Triton one model at a time.
 
     One of them may kill it too. The other models' requests are then not lost for a second time,
-    and the death points at one model.
+    and the death points at one model. A generation can last minutes, so its turn ends with its
+    first reply, or after `_LONGEST_TURN_S` without one.
     """
 
     def __init__(self) -> None:
-        self._inside: Counter[str] = Counter()
+        self._inside: dict[object, tuple[str, float]] = {}  # Each with its model and turn's end.
         self._held_until: dict[str, float] = {}
 
     def is_turn_of(self, model: str, now: float) -> bool:
         self._held_until = {name: at for name, at in self._held_until.items() if at > now}
-        return {*self._inside, *self._held_until} <= {model}
+        inside = (name for name, ends_at in self._inside.values() if ends_at > now)
+        return {*inside, *self._held_until} <= {model}
 
     def longest_wait_s(self, timeout_s: float | None) -> float:
         """A request keeps most of its own time, even if it must then enter out of turn."""
         return _LONGEST_TURN_S if timeout_s is None else min(timeout_s / 4, _LONGEST_TURN_S)
 
-    def enter(self, model: str) -> None:
-        self._inside[model] += 1
+    def enter(self, request: object, model: str, decoupled: bool, now: float) -> None:
+        self._inside[request] = model, now + _LONGEST_TURN_S if decoupled else math.inf
 
-    def leave(self, model: str, broke: bool, now: float) -> None:
+    def leave(self, request: object, broke: bool, now: float) -> None:
         """After a break the turn lasts a little longer, for the node to see if Triton has died."""
-        self._inside -= Counter([model])
+        model, _ = self._inside.pop(request)
         if broke:
             self._held_until[model] = now + _AFTER_A_BREAK_S
 
@@ -171,7 +173,7 @@ class Use(ABC):
                 requests.busyness.note(now, False)
             requests.inside[self] = None
         if turns:
-            turns.enter(requests.model)
+            turns.enter(self, requests.model, requests.decoupled, now)
         if counter:
             counter.start(now)
         if step:
@@ -206,6 +208,13 @@ class Use(ABC):
         self.requests.replies += 1
         self._note_life()
 
+    def end_turn(self, now: float) -> None:
+        """The model has begun to answer a request that was sent again. If Triton dies later, that
+        says no more of this request than of any other."""
+        if self.turns:
+            self.turns.leave(self, False, now)
+            self.turns = None
+
     def leave(self, failure: Unanswered | None, now: float) -> None:
         requests = self.requests
         if self.step:
@@ -221,7 +230,7 @@ class Use(ABC):
             if not requests.inside:
                 requests.busyness.note(now, True)
         if self.turns:
-            self.turns.leave(requests.model, failure is Unanswered.BROKE, now)
+            self.turns.leave(self, failure is Unanswered.BROKE, now)
         if self._counter:
             self._counter.end(self.infers and failure is None, now)
         requests.in_flight -= 1

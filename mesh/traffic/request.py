@@ -19,6 +19,7 @@ The rules:
 
 - A request goes to another copy only if it did not run, or once if its connection broke. Its driver
   says which of these happened. The text of an error is carried along, and never read.
+- A generation behind OpenAI's routes is never `lost` here. `mesh.traffic.moves` decides its fate.
 - An error that is the copy's answer is no event. The driver hands it to the caller, and ends.
 - Nothing here waits or keeps time, so a task or a protocol's callbacks can drive it alike.
 """
@@ -233,8 +234,9 @@ class Request:
             details = f"Request for unknown model: '{model}' has no available versions"
             return Fail("NOT_FOUND", details, demand=True)
         if self._revision and route.revision_named(self._revision) != route.serving:
-            return self._no_such_copy(route)
-        if route.refusal:
+            if failure := self._no_such_copy(route):
+                return failure
+        if route.refusal and not self._waits_out_trouble():
             return Fail("UNAVAILABLE", route.refusal, demand=True)
         if node.cannot_load:
             details = f"{model} has no ready copy, and this node cannot ask for one: "
@@ -248,7 +250,10 @@ class Request:
         details = f"{model} had no ready copy for {waited} (--max-wait): {why}"
         return Fail("UNAVAILABLE", details, demand=True)
 
-    def _no_such_copy(self, route: Route) -> Fail:
+    def _waits_out_trouble(self) -> bool:
+        return False
+
+    def _no_such_copy(self, route: Route) -> Fail | None:
         """Only the serving revision is sure to get a copy, so no other is waited for."""
         model, asked = self._model, self._revision[:40]
         if route.revision_named(asked) != route.latest:

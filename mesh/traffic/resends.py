@@ -2,6 +2,9 @@
 
 It may be what broke it. A request that crashes Triton must not be carried round the fleet, and a
 fleet in trouble must not be sent everything twice.
+
+A generation whose copy `has_written` some of its text was not fatal on arrival. It is suspended
+only by another like it, so a prompt that kills at once does not end the answers beside it.
 """
 
 # The header of a request that is sent again. See `mesh.killers` for what its holder makes of it.
@@ -15,21 +18,21 @@ SUSPENDED_S = 300.0
 class Resends:
     def __init__(self) -> None:
         self._balance, self._counted_at = RESERVE, 0.0
-        self._suspended_until: dict[str, float] = {}
+        self._suspended_until: dict[tuple[str, bool], float] = {}
 
     def note_request(self) -> None:
         if self._balance < RESERVE:
             self._balance = min(self._balance + EARNED_PER_REQUEST, RESERVE)
 
-    def note_second_break(self, model: str, now: float) -> None:
+    def note_second_break(self, model: str, now: float, has_written: bool = False) -> None:
         """One request has now been inside two Tritons as they died."""
-        current = {name: until for name, until in self._suspended_until.items() if until > now}
-        self._suspended_until = {**current, model: now + SUSPENDED_S}
+        current = {key: until for key, until in self._suspended_until.items() if until > now}
+        self._suspended_until = {**current, (model, has_written): now + SUSPENDED_S}
 
-    def spend(self, model: str, now: float) -> str:
+    def spend(self, model: str, now: float, has_written: bool = False) -> str:
         """Takes one resend from the budget. Returns why the request may not be sent again, if
         so."""
-        if now < self._suspended_until.get(model, 0.0):
+        if now < self._suspended_until.get((model, has_written), 0.0):
             return f"requests for {model} have crashed two servers"
         earned = (now - self._counted_at) * EARNED_PER_SECOND
         self._balance, self._counted_at = min(self._balance + earned, RESERVE), now

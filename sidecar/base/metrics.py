@@ -32,6 +32,12 @@ class Metrics:
         self.retries = counter(
             "retries", "Offers that a copy did not take.", "reason", ("refused", "full", "lost")
         )
+        self.moves = counter(
+            "generation_moves",
+            "Generations whose copy failed under them.",
+            "outcome",
+            ("ok", "failed", "refused"),
+        )
         self.shadows = counter(
             "shadow_requests", "Copies for shadow revisions.", "outcome", ("ok", "error", "shed")
         )

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple, Self, TypeVar
 
 from grpc import StatusCode
@@ -18,6 +19,7 @@ from tritonclient.grpc import service_pb2 as pb
 from mesh.notices import StatusChanged
 from mesh.traffic import arrival
 from mesh.traffic.limits import SMALL_BYTES, Claim
+from mesh.traffic.moves import Move
 from mesh.traffic.routing import Holder
 from sidecar.base.concurrency import Pulse
 from sidecar.front import peer_service
@@ -30,7 +32,7 @@ from sidecar.front.streams import BACKLOG_BYTES
 from sidecar.protocols.calls.call import Attempt, Call, seconds_until
 from sidecar.protocols.calls.chat import ChatSettings
 from sidecar.protocols.calls.envelope import ENDS_ON_ERROR
-from sidecar.protocols.calls.errors import CallError, Lost, Refused
+from sidecar.protocols.calls.errors import Broken, CallError, Lost, Refused
 from sidecar.protocols.calls.outcomes import InTask, Pieces, Receiver, Work, awaited
 from sidecar.protocols.calls.tensors import Tensors
 from sidecar.protocols.pb.peer_pb2 import TokenizeRequest
@@ -51,6 +53,14 @@ class NumberedReply(NamedTuple):
     number: int
     reply: bytes = b""
     error: CallError | None = None
+
+
+class Interrupted(CallError):
+    """The copy has failed under a request that may move. See `mesh.traffic.moves`."""
+
+    def __init__(self, holder: Holder, cause: CallError) -> None:
+        super().__init__(cause.code, cause.details)
+        self.holder, self.broke = holder, isinstance(cause, Lost)
 
 
 class Generations:
@@ -201,6 +211,9 @@ class Generation:
         self.lanes = Lanes(metadata, call.deadline, self.router.host.triton, self.router.peers)
         self.running: dict[int, StreamedRequest] = {}
         self.finding_out = asyncio.Lock()  # So that many choices put a question once.
+        self.may_move = (
+            False  # A request whose copy fails ends as `Interrupted`, and is not resent.
+        )
         self._events: list[NumberedReply] = []
         self._backlog_bytes, self._outline = 0, b""
         self._changed = Pulse()
@@ -216,16 +229,21 @@ class Generation:
         self._events.clear()
         self._failure = None
 
-    def start(self, number: int, outline: Any, size_bytes: int, build: Build) -> None:
+    def start(
+        self, number: int, outline: Any, size_bytes: int, build: Build, move: Move | None = None
+    ) -> None:
         """Start a request. `outline` has only what routing reads: the id, the sequence and the
-        start of the prompt. If `build` raises, `events` raises the same error."""
+        start of the prompt. If `build` raises, `events` raises the same error. With a `move`, the
+        request takes the place of one that was `Interrupted`."""
+        if self._failure:
+            raise self._failure
         given_id, outline.id = outline.id, ""
         outline.model_name, outline.model_version = self.model, self.version
         if (payload := outline.SerializeToString()) != self._outline:
             self._outline = payload  # The choices of one prompt share it.
         call = self.call.with_payload(self._outline)
         claim = Claim(self.router.limits.in_flight, self.model, size_bytes)
-        self.running[number] = _BuiltRequest(self, number, call, given_id, claim, build)
+        self.running[number] = _BuiltRequest(self, number, call, given_id, claim, build, move)
         self.running[number].start()
 
     async def any_copy(self, held_bytes: int) -> OfferedCopy:
@@ -307,11 +325,28 @@ class _BuiltRequest(StreamedRequest):
         given_id: str,
         claim: Claim,
         build: Build,
+        move: Move | None,
     ) -> None:
         router, receiver = generation.router, _Receiver(generation, number)
         admission, lanes = generation.admission, generation.lanes
         super().__init__(router, admission, call, claim, receiver, lanes, receiver.write, given_id)
-        self._generation, self._build = generation, build
+        self._generation, self._build, self._move = generation, build, move
+
+    def start(self) -> None:
+        if self._move is None:
+            super().start()
+            return
+        self._resent = self._move.is_suspect
+        if self._move.revision:  # Its first token has been timed.
+            self._times, self._replied_at = self.router.counter.token_times(self.model), monotonic()
+        self.route(self.router.moved_request(self.call, self._move))
+
+    def failed(self, error: CallError) -> None:
+        kinds = (Lost, Broken, Refused) if self._replies else (Lost, Broken)
+        if self._generation.may_move and self.holder and isinstance(error, kinds):
+            self._fail(Interrupted(self.holder, error))
+        else:
+            super().failed(error)
 
     def _offer(self, attempt: Attempt) -> Work:
         return InTask(self._message_for(attempt.holder), partial(self._send, attempt), self.failed)
@@ -322,7 +357,9 @@ class _BuiltRequest(StreamedRequest):
         try:
             self.decoupled = (await copy.config()).model_transaction_policy.decoupled
             message = await self._build(copy)
-        except (Refused, Lost):
+        except (Refused, Lost) as error:
+            if self._move and isinstance(error, Lost):  # The copy has not had its prompt.
+                raise Refused(error.details) from None
             raise
         except Exception as error:
             if rival and await self._can_build_for(rival):

@@ -8,6 +8,7 @@ from grpc import StatusCode
 
 from mesh.traffic import arrival
 from mesh.traffic.limits import RequestLimits
+from mesh.traffic.moves import Move, MovedRequest
 from mesh.traffic.request import EntryNode, Fail, Request, unknown_model
 from mesh.traffic.routing import Holder, Route
 from sidecar.base.metrics import Metrics
@@ -57,6 +58,11 @@ class Router:
         return Request(
             self.node, call.model, call.payload, read, affinity, beside, envelope.revision
         )
+
+    def moved_request(self, call: Call, move: Move) -> Request:
+        envelope, route = call.envelope, self.routes.get(call.model)
+        affinity = arrival.affinity_of(envelope.affinity, route, call.payload, requests.prompt_of)
+        return MovedRequest(self.node, call.model, affinity, move, envelope.revision)
 
     def offer(self, attempt: Attempt, receiver: Receiver) -> Work:
         holder = attempt.holder

@@ -178,6 +178,7 @@ class _OnLocalLane(LocalCall):
 
     def replied(self, reply: Reply) -> bool:
         self._rename(reply)
+        self._copy.has_begun()
         if reply.error:
             self._copy.note_error(reply.error)
             reply.error = self._error_for_client(reply.error)

@@ -107,6 +107,12 @@ class CopyUse(Use):
                 referee = self._serving.referee
                 referee.note_failure(self._worker.local, self._call, error, self.entered_at)
 
+    def has_begun(self) -> None:
+        """Triton has sent a reply that is not the request's last."""
+        if self.turns:
+            self.end_turn(monotonic())
+            self._serving.node.wake()
+
     def note_error(self, text: str) -> None:
         """Triton has answered the request, or one of its replies, with this error."""
         if self.infers and not self.erred:

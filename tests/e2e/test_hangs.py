@@ -5,6 +5,7 @@ A replacement has as long again to load, so the tests that load many take turns.
 """
 
 import json
+import re
 import threading
 import urllib.error
 import urllib.request
@@ -179,14 +180,28 @@ def test_a_decoupled_copy_that_stops_sending_is_replaced(mesh, tmp_path):
         assert model.await_event("loads", 3) == holder.name
 
     def generating(name, node, path, body):
-        """A stream stops after its first token, while another generation goes on."""
+        """A stream stops after its first token, while another generation goes on. Returns a
+        function that waits for the stream's text, and the gate that it has stopped at."""
         source = language_models.write(tmp_path / name)
         mesh.deploy(on_first(stateful.spec(name, source)))
         (gate := tmp_path / f"{name}-gate").touch()
         outcome = for_ever(lambda: posted(node, path, **body(f"[gate={gate}]")))
         healthy = posted(node, "/v1/completions", model=name, **completion("[pause_ms=200]", 50))
         assert ("49 " in healthy, "error" in healthy) == (True, False)
-        assert says_hung(outcome(), name, holder)
+        return outcome, gate
+
+    def completion_that_moves():
+        def body(gate):
+            return {"model": "chat", **completion(f"{gate}[gates={tmp_path}][after=>>]>>")}
+
+        outcome, gate = generating("chat", peer, "/v1/completions", body)
+        wait_until(lambda: (tmp_path / "requests").read_text().count("\n") == 2, WAIT_S)
+        gate.unlink()
+        assert "".join(re.findall(r'"text":"(.*?)"', outcome())) == "0 1 2 3 4 "
+
+    def generate_stream_that_fails():
+        outcome, gate = generating("text", holder, "/v2/models/text/generate_stream", generate)
+        assert says_hung(outcome(), "text", holder)
         gate.unlink()
 
     def completion(prompt, tokens=5):
@@ -195,13 +210,7 @@ def test_a_decoupled_copy_that_stops_sending_is_replaced(mesh, tmp_path):
     def generate(prompt):
         return {"text_input": prompt, "stream": True}
 
-    side_by_side(
-        mute,
-        lambda: generating(
-            "chat", peer, "/v1/completions", lambda p: {"model": "chat", **completion(p)}
-        ),
-        lambda: generating("text", holder, "/v2/models/text/generate_stream", generate),
-    )
+    side_by_side(mute, completion_that_moves, generate_stream_that_fails)
 
 
 def test_a_stream_outlives_a_request_that_its_model_has_forgotten(mesh):

@@ -1,5 +1,6 @@
 """A checkpoint with no config, on a stand-in for vLLM. `tests/backends` has the real one."""
 
+import itertools
 import json
 
 import openai
@@ -61,13 +62,23 @@ def test_a_request_that_finds_the_engine_dead_goes_to_its_replacement(mesh):
     assert "vLLM's engine has died" in mesh.cli("logs", "chat").stdout
 
 
-def test_a_caller_inside_an_engine_that_dies_is_told_to_try_again(mesh, tmp_path):
-    (gate := tmp_path / "gate").touch()
-    with chat(mesh, f"[gate={gate}]", stream=True) as chunks:
-        next(chunks)
-        (engine := engine_of(mesh.holder)).kill()
-        wait_until(lambda: has_ended(engine))
-        gate.unlink()
-        with pytest.raises(openai.APIError, match="EngineCore") as caught:
-            list(chunks)
-    assert caught.value.type == "server_error"
+def test_answers_inside_an_engine_that_dies_go_on_in_its_replacement(mesh, tmp_path):
+    """The engine has reported tokens whose text it holds back, and which are written again."""
+    orders = f"[after=<assistant>][gates={tmp_path}]"
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    cases = [{"stop": ["12 13"]}, {"stop": ["never"], "max_tokens": 11}, {"max_tokens": 11}]
+
+    def outcome(chunks):
+        *chunks, last = chunks
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        return text, chunks[-1].choices[0].finish_reason, last.usage
+
+    expected = [outcome(chat(mesh, orders, **streamed, **case)) for case in cases]
+    (gate := tmp_path / "8").touch()
+    streams = [chat(mesh, orders, **streamed, **case) for case in cases]
+    begun = [list(itertools.islice(chunks, 7)) for chunks in streams]
+    (engine := engine_of(mesh.holder)).kill()
+    wait_until(lambda: has_ended(engine))
+    gate.unlink()
+    assert [outcome([*one, *rest]) for one, rest in zip(begun, streams, strict=True)] == expected
+    assert expected[0][:2] == ("0 1 2 3 4 5 6 7 8 9 10 11 ", "stop")

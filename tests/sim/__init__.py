@@ -12,6 +12,7 @@ traffic      requests, at the node that they enter by: limits, affinity and shad
 offers       what they meet at a copy: refusals, full queues, broken connections, hostile words
 streams      a client's stream, and the order of its replies
 sequences    a client's sequence, and the copy that has its state
+generations  long answers, which move when their copies fail
 world        all of these, and the clock
 events       what users do, and what goes wrong
 invariants   what must hold at every step

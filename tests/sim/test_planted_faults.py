@@ -21,10 +21,12 @@ from mesh.node.stall_watch import StallWatch
 from mesh.plan import planner
 from mesh.state import CopyState, Intent, Phase
 from mesh.traffic import routing
+from mesh.traffic.moves import Moves
 from mesh.traffic.request import Fail, Request
 from mesh.traffic.routing import Holder, Rank
 from mesh.traffic.shares import Shares
 from mesh.traffic.stream import StreamOrder, Write
+from tests.sim.generations import OF_MOVES
 from tests.sim.run import Failed, run, transcript
 
 
@@ -90,6 +92,12 @@ BUGS = {
     ),
     "ignores a request's key": Bug(
         Request._choices, "if self._affinity and ", "if False and ", "of affinity", 6
+    ),
+    "moves an answer to any revision": Bug(
+        Moves.interrupted, "holder.revision if goes_on", '"serving" if goes_on', OF_MOVES, 0
+    ),
+    "counts tokens whose text has died with their copy": Bug(
+        Moves.interrupted, "written.rewind()", "pass", OF_MOVES, 0
     ),
 }
 

@@ -12,6 +12,7 @@ from mesh.state import CopyState, Memory
 from mesh.traffic import routing
 from mesh.traffic.request import Request
 from mesh.traffic.stream import StreamOrder
+from tests.sim.generations import Generations
 from tests.sim.host import Host
 from tests.sim.invariants import Watch
 from tests.sim.isolation import Isolation
@@ -59,6 +60,7 @@ class World:
         self.hosts = {}
         self.crowds = {}
         self.sequences = []
+        self.generations = Generations(self, seed)
         self.applied = {}  # The specs that users have been told are stored.
         self.restarts_tritons = self.rng.random() < 0.6
         self.healed = False
@@ -126,4 +128,5 @@ class World:
         for sequence in self.sequences:
             sequence.tick()
         self.sequences = [sequence for sequence in self.sequences if sequence.open]
+        self.generations.tick()
         self.watch.step()

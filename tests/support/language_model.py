@@ -9,6 +9,9 @@ It counts: "0 ", "1 " and so on. Orders in the prompt, written [name=value], cha
     cancelled  create this file once cancelled   ended      create this file after the last token
     error      the words of `fail`'s error
     first      any tokens, from `spelt`          last       such tokens, after the counted ones
+    after      the prompt's text after the last of these words is its own, and it goes on from there
+    gates      a folder. It waits before the answer's Nth token while the file N exists there, and
+               notes each request in `requests`, and each cancellation in `cancelled`.
 
 Like both engines, it stops when its context is full. These parameters of its config change it:
 
@@ -58,6 +61,30 @@ def unspelt(orders, name):
 def await_gate(orders):
     while "gate" in orders and Path(orders["gate"]).exists():
         time.sleep(0.02)
+
+
+def note(orders, name, what):
+    if "gates" in orders:
+        with Path(orders["gates"], name).open("a") as file:
+            file.write(json.dumps(what) + "\n")
+
+
+def await_gates(orders, places, sender):
+    while "gates" in orders and any(Path(orders["gates"], str(at)).exists() for at in places):
+        if sender.is_cancelled():
+            note(orders, "cancelled", True)
+            return
+        time.sleep(0.02)
+
+
+def rest_after(written, tokens):
+    """Returns how many tokens are written, and the others. The first may be a token's end."""
+    if not "".join(tokens).startswith(written):
+        return 0, [f"I never wrote {written!r}."]
+    ends = list(itertools.accumulate(map(len, tokens), initial=0))
+    done = sum(end <= len(written) for end in ends) - 1
+    rest = tokens[done:]
+    return done, [token[len(written) - ends[done] :] for token in rest[:1]] + rest[1:]
 
 
 class TritonPythonModel:
@@ -113,16 +140,23 @@ class TritonPythonModel:
             sender.send(pb.InferenceResponse(error=pb.TritonError("too many tokens")), FINAL)
             return
         limit = min(limit, room)
-        tokens = self.tokens(orders, seen, limit + 1)
+        note(orders, "requests", seen)
+        written = prompt.rpartition(orders["after"])[2] if "after" in orders else ""
+        done, tokens = 0, self.tokens(orders, seen, len(written) + limit + 1)
+        if written:
+            done, tokens = rest_after(written, tokens)
         reason, tokens = "length" if len(tokens) > limit else "stop", tokens[:limit]
+        tokens, reason = self.with_stop_words(tokens, reason, sampling.get("stop", []))
         if not given.get("stream"):
             await_gate(orders)
+            await_gates(orders, range(len(tokens)), sender)
             echo = "" if given.get("exclude_input_in_output") else prompt
             sender.send(self.reply(echo + "".join(tokens), reason, read, len(tokens)), FINAL)
             return
         for number, token in enumerate(tokens):
             if number == 1:
                 await_gate(orders)
+            await_gates(orders, [done + number], sender)
             time.sleep(int(orders.get("pause_ms", 0)) / 1000)
             if sender.is_cancelled() or request_id in self.stopped:
                 Path(orders["cancelled"]).touch() if "cancelled" in orders else None
@@ -137,6 +171,9 @@ class TritonPythonModel:
             sender.send(self.reply(text, ending, read, 1, logprobs_of(text, rivals)))
         Path(orders["ended"]).touch() if "ended" in orders else None
         sender.send(flags=FINAL)
+
+    def with_stop_words(self, tokens, reason, words):
+        return tokens, reason
 
     def encode(self, prompt, given):
         """vLLM always adds special tokens. TensorRT-LLM does unless its config says otherwise."""

@@ -7,9 +7,11 @@ real ones were seen to do:
 - Its engine is a child process, which holds most of its memory.
 - Once that has died, each request gets an error, and the model stays ready. With the health check
   on, a request that arrives is refused instead, and Triton unloads the model.
+- It stops before a stop word. Until then, its text lags behind by the longest less a character.
 - A stream's last token comes with the final flag, and no empty reply follows.
 """
 
+import itertools
 import json
 import subprocess
 from pathlib import Path
@@ -89,6 +91,19 @@ class TritonPythonModel(language_model.TritonPythonModel):
 
     def answer(self, sender, request_id, given):
         super().answer(Sender(sender, self.engine), request_id, given | {"engine": self.arguments})
+
+    def with_stop_words(self, tokens, reason, words):
+        if not (words and tokens):
+            return tokens, reason
+        text, ends = "", [0]
+        for token in tokens:
+            text += token
+            ends.append(max(len(text) - max(map(len, words)) + 1, 0))
+            if found := [text.index(word) for word in words if word in text]:
+                text, reason = text[: min(found)], "stop"
+                break
+        ends[-1] = len(text)
+        return [text[start:end] for start, end in itertools.pairwise(ends)], reason
 
     def reply(self, text, reason, *counts):
         return super().reply(text, reason, *counts), FINAL if reason else 0

@@ -62,6 +62,7 @@ class Prompt(NamedTuple):
     guide: Guide | None = None  # It takes the place of the request's own, as for a forced tool.
     keeps_special_tokens: bool = False  # The answer's text is to have them, if the model can do so.
     images: Sequence[bytes] = ()  # In base64, in the order of their places in the text.
+    special_tokens: Sequence[str] = ()  # Those that a caller must not be able to write.
 
 
 class Output(NamedTuple):
@@ -94,8 +95,15 @@ class EngineApi:
         self.is_vllm = config.backend == "vllm"  # Any other model may ignore a sampling field.
         self.can_embed = _EMBEDDING in self._inputs
         self.keeps_stop_words = not self.is_like_vllm  # TensorRT-LLM stops after writing one.
+        self.takes_limit = self.is_like_vllm or bool(self._input_for("max_tokens"))
         self.can_add_nothing = _ADD_SPECIAL in self._inputs
         self.counts_input = any(each.name == "num_input_tokens" for each in config.output)
+
+    def held_characters(self, sampling: dict[str, Any]) -> int:
+        """Returns how far a stream's text lags behind its tokens, in case a stop word begins."""
+        if not self.is_vllm:
+            return 0
+        return max(map(len, sampling.get("stop", ())), default=1) - 1
 
     def has_input(self, name: str) -> bool:
         return name in self._inputs
@@ -126,7 +134,7 @@ class EngineApi:
         sampling = dict(sampling)
         if not self.takes_stop_words:
             sampling.pop("stop", None)
-        if self.is_like_vllm or self._input_for("max_tokens"):
+        if self.takes_limit:
             sampling.setdefault("max_tokens", prompt.default_tokens)
         if sampling.get("min_tokens", 0) > (most := sampling.get("max_tokens", 2**31)):
             raise BadRequest(f"min_tokens must be from 0 to max_tokens, {most}.", "min_tokens")

@@ -42,9 +42,23 @@ class UpToStop:
     def __init__(self, stop_words: Sequence[str]) -> None:
         self._stop_words, self._held = stop_words, list[Token]()
         self._held_characters = max(map(len, stop_words), default=1) - 1
+        self._begun = ""  # The start of a token, whose rest another copy will write.
+        self._written = 0  # The characters of the present copy's tokens.
+
+    def take_back(self, characters: int) -> None:
+        """Forget the tokens of so many last characters, which have died with their copy."""
+        characters, self._written = min(characters, self._written), 0
+        at = _start_of_last(self._held, characters)
+        lost, self._held = self._held[at:], self._held[:at]
+        self._begun += "".join(token.chosen.text for token in lost)[:-characters]
 
     def add(self, tokens: Sequence[Token], finish_reason: str | None) -> tuple[Token, ...]:
         """Returns the tokens that can be sent. Like vLLM's text, they lag by a word's length."""
+        self._written += sum(len(token.chosen.text) for token in tokens)
+        if self._begun and tokens:
+            (text, logprob), likeliest = tokens[0]
+            tokens = Token(Candidate(self._begun + text, logprob), likeliest), *tokens[1:]
+            self._begun = ""
         tokens, self._held = [*self._held, *tokens], []
         if not finish_reason:
             at = _start_of_last(tokens, self._held_characters)

@@ -41,7 +41,8 @@ async def of_chat(
         text = prompts.without_added(text, start, settings.end_tokens, settings.start_takes_spaces)
     stops_when_full = settings.is_engine or engine.is_like_vllm
     default_tokens = prompts.answer_tokens(settings.context_tokens, text, stops_when_full)
-    return Prompt(text, default_tokens, settings.context_tokens, is_complete)
+    prompt = Prompt(text, default_tokens, settings.context_tokens, is_complete)
+    return prompt._replace(special_tokens=settings.special_tokens)
 
 
 async def _start_tokens(

@@ -33,6 +33,7 @@ from mesh.state import (
     Status,
     Usage,
 )
+from mesh.traffic.diagnosis import Evidence, Suspicion
 from mesh.traffic.sequences import Step
 
 GiB, EPOCH_S = 2**30, 1e9
@@ -125,10 +126,10 @@ class Rig:
         self.order(local.copy.model, Intent.UNLOAD)
         self.end(local, Job.KEEP_FILES)
 
-    def request(self, local, step=None):
+    def request(self, local, step=None, turns=None):
         assert self.machine.admits(local, step, False, self.now)
         request, counter = Request(), self.machine.meter.counter(local.copy.model)
-        request.enter(local.requests, counter, step, True, None, self.now)
+        request.enter(local.requests, counter, step, True, turns, self.now)
         return request
 
 
@@ -396,11 +397,25 @@ def test_slow_inspections_make_way_and_a_withdrawn_one_is_not_published(rig):
 
 def test_resent_requests_enter_one_model_at_a_time():
     turns = ResendTurns()
-    turns.enter("a")
+    turns.enter(1, "a", decoupled=False, now=-60)
     assert (turns.is_turn_of("a", 0), turns.is_turn_of("b", 0)) == (True, False)
 
-    turns.leave("a", broke=True, now=1)
+    turns.leave(1, broke=True, now=1)
     assert [turns.is_turn_of("b", now) for now in (1.2, 1.3)] == [False, True]
+
+    turns.enter(2, "a", decoupled=True, now=10)
+    assert [turns.is_turn_of("b", now) for now in (11.9, 12.1)] == [False, True]
+
+
+def test_a_moved_generation_that_has_replied_holds_no_turn_and_is_no_suspect():
+    rig = Rig().connect()
+    local, turns = rig.serving(), rig.machine.resend_turns
+    use = rig.request(local, turns=turns)
+    assert not turns.is_turn_of("other", rig.now)
+    use.end_turn(rig.now)
+    assert turns.is_turn_of("other", rig.now)
+    use.leave(Unanswered.BROKE, rig.now)
+    assert not local.requests.presence(rig.now).resent
 
 
 @pytest.mark.parametrize("work", ["none", "request", "sequence"])
@@ -442,3 +457,33 @@ def test_a_sequence_that_has_gone_idle_does_not_excuse_a_start_that_hangs(rig):
     rig.request(local, Step(2, True, False)).leave(None, rig.now)
 
     assert [hanging.waits_on_a_sequence(rig.now + later_s) for later_s in (1, 7)] == [True, False]
+
+
+def test_requests_inside_a_decoupled_copy_whose_process_has_gone_are_failed():
+    rig = Rig().connect()
+    rig.sample = Sample(GiB // 8, {"m": [GiB // 2]})
+    local = rig.serving(decoupled=True)
+    use = rig.request(local)
+    rig.elapse(6)
+    assert local.is_ready
+    rig.sample = Sample(GiB // 8, {"m": [0]})
+    rig.elapse(7)
+    assert local.copy.problem.cause == "the model's process has died"
+    assert [effect.use for effect in rig.taken(effects.GiveUp)] == [use]
+
+
+@pytest.mark.parametrize("instances", [1, 2])
+def test_of_several_instances_only_streams_that_fall_silent_are_taken_for_the_dead_ones(instances):
+    rig = Rig().connect()
+    local = rig.serving(decoupled=True)
+    local.copy = replace(local.copy, corrected=(replace(local.parts[0], versions=instances),))
+    silent, talking, unstreamed, examined = (rig.request(local) for _ in range(4))
+    silent.replied()
+    examined.erred = True
+    rig.machine.conclude(local, Suspicion.PROCESS_DIED, Evidence(process_died=True))
+    for _ in range(2 if instances == 1 else 15):
+        assert not rig.taken(effects.GiveUp)
+        talking.replied()
+        rig.elapse(1)
+    failed = [effect.use for effect in rig.taken(effects.GiveUp)]
+    assert failed == ([silent, unstreamed] if instances == 1 else [silent])
