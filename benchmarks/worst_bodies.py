@@ -174,6 +174,12 @@ def _of_openai() -> Iterator[Case]:
     many = start + '"n":128,'
     yield Case(text, "128 choices", _one_string(many + '"prompt":', "a", "}"))
     yield Case(text, "one stop word", _one_string(start + '"prompt":"a","stop":', "a", "}"))
+    responses, given = "/v1/responses", '{"model":"llm","max_output_tokens":1,"stream":true,'
+    thought = '{"type":"reasoning","summary":[{"text":"%s"}]}' % ("a" * 1000)
+    yield Case(responses, "items", _filled(f'{given}"input":[…{message}]}}', thought + ","))
+    yield Case(responses, "one input", _one_string(given + '"input":', "a", "}"))
+    repeated = given + '"input":"a","metadata":{"a":'
+    yield Case(responses, "metadata, sent back", _one_string(repeated, "a", "}}"))
     yield Case(embed, "inputs", _filled('{"model":"llm","input":[…"a"]}', '"a",'))
     yield Case(embed, "tokens", _filled('{"model":"llm","input":[…0]}', "999,"))
     yield Case(embed, "one input", _one_string('{"model":"llm","input":', "a", "}"))

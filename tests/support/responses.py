@@ -8,7 +8,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 _EVENT = TypeAdapter(ResponseStreamEvent)
-_ONLY_IN_THE_REFERENCE = {"store"}  # OpenAI's responses have it, and its client's type does not.
+# OpenAI's responses have the first, though its client's type does not. The second is our own.
+_UNTYPED = {"store", "estimated"}
 
 
 def response_of(body):
@@ -40,7 +41,7 @@ def outline_of(response):
 
 def _without_extras(value):
     if isinstance(value, BaseModel):
-        assert value.model_extra.keys() <= _ONLY_IN_THE_REFERENCE, value
+        assert value.model_extra.keys() <= _UNTYPED, value
         _without_extras([each for _, each in value])
     elif isinstance(value, list):
         for each in value:

@@ -30,14 +30,8 @@ class EventStream:
         """Send events that have only data."""
         await self.send(b"".join(b"data: %b\n\n" % each for each in documents))
 
-    async def send_each(self, events: Iterable[bytes]) -> None:
-        """Send whole events that may be large, with a turn of the event loop for each."""
-        for event in events:
-            await self.send(event)
-            await asyncio.sleep(0)
-
     async def send(self, events: bytes) -> None:
-        """Send whole events. A caller that reads nothing for a minute is cut off."""
+        """Send the stream's next bytes. A caller that reads nothing for a minute is cut off."""
         request = self._gateway.request
         try:
             if not self.begun:

@@ -7,6 +7,7 @@ import pytest
 from grpc import StatusCode
 
 from sidecar.ports.openai.answers import CallDelta, Delta
+from sidecar.ports.openai.logprobs import Candidate, Token
 from sidecar.ports.openai.responses import request
 from sidecar.ports.openai.responses.events import Events
 from sidecar.ports.openai.responses.output import Output
@@ -15,6 +16,8 @@ from sidecar.protocols.calls.errors import CallError
 from tests.support.responses import events_of, outline_of
 
 USAGE = {"prompt_tokens": 5, "completion_tokens": 3, "total_tokens": 8}
+NAMED = {"type": "function", "name": "f"}
+F = NAMED | {"description": "d", "parameters": {"type": "object"}, "strict": True}
 
 
 def says(text):
@@ -32,7 +35,7 @@ def calls(*pieces):
 def streamed(*deltas, reason="stop", error=None, **fields):
     asked = request.parse(json.dumps({"model": "m", "input": "Hi"} | fields).encode())
     answers = SimpleNamespace(id="resp_1", finish_reason=lambda _: reason, usage=lambda: USAGE)
-    response, output = Response(asked, answers), Output()
+    response, output = Response(asked, answers), Output(asked.chat.top_logprobs)
     events = Events(response)
     written = [*events.opening(), *events.of(output.add(deltas))]
     if error:
@@ -123,3 +126,45 @@ def test_a_failure_keeps_the_text_so_far_and_reports_no_call_as_done(status, cod
     assert (error.code, error.message) == (response.error.code, response.error.message)
     assert (response.status, error.code, error.message) == ("failed", code, "it died")
     assert outline_of(response) == [("function_call", "incomplete", '{"a')]
+
+
+def test_a_message_has_the_logprobs_of_its_own_tokens():
+    def with_token(delta, text):
+        chosen = Candidate(text, -1.0)
+        return delta._replace(logprobs=(Token(chosen, [Candidate("best", -0.5), chosen]),))
+
+    pairs = [(thinks("a"), "a"), (says(""), "</think>"), (says(""), "<"), (says("<é"), "é")]
+    events = streamed(*(with_token(*pair) for pair in [*pairs, (says(""), "")]), top_logprobs=1)
+    [part] = events[-1].response.output[1].content
+    assert [(t.token, t.bytes) for t in part.logprobs] == [("<", [60]), ("é", [195, 169]), ("", [])]
+    assert [top.token for top in part.logprobs[0].top_logprobs] == ["best"]
+    sent = [t for e in events if e.type == "response.output_text.delta" for t in e.logprobs]
+    [done] = [event for event in events if event.type == "response.output_text.done"]
+    assert [token.to_dict() for token in sent] == [token.to_dict() for token in done.logprobs]
+    assert [token.token for token in sent] == ["<", "é", ""]
+
+
+def test_so_it_has_when_the_whole_answer_is_parsed_at_once():
+    texts = ["<think>", "a", "</think>", *["b"] * 2000, "<tool_call>", "{}", "</tool_call>"]
+    held = [says("")._replace(logprobs=(Token(Candidate(text, -1.0), []),)) for text in texts]
+    events = streamed(*held, CALL._replace(reasoning="a", text="b" * 2000))
+    [part] = events[-1].response.output[1].content
+    assert [each.token for each in part.logprobs] == ["b"] * 2000
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"instructions": "Be brief.", "temperature": 0.5, "top_p": 0.5, "max_output_tokens": 9},
+        {"metadata": {"a": "b"}, "user": "u", "prompt_cache_key": "k", "safety_identifier": "s"},
+        {"tools": [F], "tool_choice": NAMED, "parallel_tool_calls": False},
+        {"tools": [F], "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [NAMED]}},
+        {"text": {"format": {"type": "json_schema", "name": "a", "schema": {}, "strict": True}}},
+        {"text": {"format": {"type": "json_object"}}, "reasoning": {"effort": "low"}},
+    ],
+)
+def test_each_response_of_a_stream_repeats_the_settings(fields):
+    events = streamed(says("a"), **fields)
+    for event in (events[0], events[1], events[-1]):
+        written = event.response.model_dump(by_alias=True, exclude_none=True)
+        assert {key: written[key] for key in fields} == fields

@@ -1,7 +1,7 @@
 """OpenAI's Responses API, without stored state. Each request is answered as a chat."""
 
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 from aiohttp import web
@@ -17,17 +17,17 @@ from sidecar.ports.rest import errors as http_errors
 from sidecar.ports.rest.events import EventStream
 from sidecar.ports.rest.gateway import Gateway
 
+_STEP_BYTES = 256 * 1024
+
 
 async def create(chats: Chats, gateway: Gateway) -> web.StreamResponse:
     asked, size_bytes = await _read(gateway)
-    response_id = f"resp_{secrets.token_hex(24)}"
+    response_id, output = f"resp_{secrets.token_hex(24)}", Output(asked.chat.top_logprobs)
+    answering = chats.answering(gateway, response_id, asked.chat, size_bytes)
     try:
-        async with chats.answering(gateway, response_id, asked.chat, size_bytes) as (
-            answers,
-            deltas,
-        ):
+        async with answering as (answers, deltas):
             reply = _streamed if asked.chat.stream else _whole
-            return await reply(gateway, Response(asked, answers), deltas)
+            return await reply(gateway, Response(asked, answers), output, deltas)
     except BadRequest as error:
         raise asked.names.restated(error) from None
 
@@ -47,11 +47,11 @@ async def _read(gateway: Gateway) -> tuple[request.Asked, int]:
 
 
 async def _whole(
-    gateway: Gateway, response: Response, deltas: AsyncIterator[list[Delta]]
+    gateway: Gateway, response: Response, output: Output, deltas: AsyncIterator[list[Delta]]
 ) -> web.Response:
-    output = Output()
     async for batch in deltas:
-        output.add(batch)
+        # A batch may be the whole answer, with thousands of tokens.
+        await gateway.bodies.convert(output.bytes_of(len(batch)), partial(output.add, batch))
         gateway.admission.expect(output.size_bytes, "the reply")
 
     def written() -> bytes:
@@ -63,15 +63,22 @@ async def _whole(
 
 
 async def _streamed(
-    gateway: Gateway, response: Response, deltas: AsyncIterator[list[Delta]]
+    gateway: Gateway, response: Response, output: Output, deltas: AsyncIterator[list[Delta]]
 ) -> web.StreamResponse:
     """The stream begins with the model's first reply, so an earlier error has its HTTP status."""
-    stream, output, events = EventStream(gateway), Output(), Events(response)
+    stream, events = EventStream(gateway), Events(response)
+
+    async def send_large(each: Iterator[bytes]) -> None:
+        size_bytes = response.size_bytes + output.size_bytes
+        while event := await gateway.bodies.convert(size_bytes, partial(next, each, b"")):
+            for at in range(0, len(event), _STEP_BYTES):
+                await stream.send(event[at : at + _STEP_BYTES])
+
     try:
         async for batch in deltas:
             if not stream.begun:
                 gateway.admission.hold_reply(response.size_bytes)
-                await stream.send_each(events.opening())
+                await send_large(events.opening())
             await stream.send(b"".join(events.of(output.add(batch))))
             gateway.admission.expect(output.size_bytes, "the reply")  # The last events repeat it.
     except http_errors.EXPECTED as error:
@@ -80,5 +87,5 @@ async def _streamed(
         gateway.admission.count(http_errors.as_counted(error))
         response.fail(error)
     gateway.admission.hold_reply(output.size_bytes)
-    await stream.send_each(events.closing(output))
+    await send_large(events.closing(output))
     return stream.response

@@ -5,7 +5,8 @@ from itertools import count
 
 import orjson
 
-from sidecar.ports.openai.responses.output import Event, Output
+from sidecar.ports.openai.responses.items import Event
+from sidecar.ports.openai.responses.output import Output
 from sidecar.ports.openai.responses.response import Response
 from sidecar.ports.rest.documents import Document
 

@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from sidecar.ports.openai.errors import BadRequest
 
+# Within a sentence, "messages" alone is a plain word.
+_PLACE = re.compile(r"(?<![\w./-])(?:^|(?!messages(?!\[)))\w+(?:\[\d+]|\.\w+){0,8}")
 _STEP = re.compile(r"[.\[]|$")
 
 
@@ -33,10 +35,8 @@ class Names(dict[str, str]):
 
     def restated(self, error: BadRequest) -> BadRequest:
         """Returns an error about the chat as one about the request that the caller sent."""
-        if not error.param:
-            return error
-        own = self.own(error.param)
-        return type(error)(str(error).replace(error.param, own, 1), own, error.name)
+        message = _PLACE.sub(lambda place: self.own(place[0]), str(error))
+        return type(error)(message, error.param and self.own(error.param), error.name)
 
 
 def not_supported(place: str, kind: object, way_out: str) -> BadRequest:

@@ -41,7 +41,7 @@ class _Call(_Sent):
 
 
 class _Result(_Sent):
-    call_id: str
+    call_id: str = Field(min_length=1)
     output: Any
 
 

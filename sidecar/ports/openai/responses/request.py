@@ -4,6 +4,7 @@ Only the fields that the two APIs spell differently are read here. The others, s
 `temperature`, go into the chat as they are, which checks them or refuses them.
 """
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import orjson
@@ -33,8 +34,8 @@ _NAMES = {
     "verbosity": "text.verbosity",
     "reasoning_effort": "reasoning.effort",
     "logprobs": "include",
-    "tool_choice.function": "tool_choice",
 }
+_CHOICES = 'auto, none, required, {"type": "function", "name": …} or allowed_tools'
 _LOGPROBS = "message.output_text.logprobs"
 
 
@@ -72,7 +73,7 @@ class _Allowed(Fields):
 
 
 class _Format(Fields):
-    type: Literal["text", "json_object"]
+    type: Literal["text", "json_object", "json_schema"]  # The last is a `_SchemaFormat`.
 
 
 class _SchemaFormat(Fields):
@@ -119,12 +120,15 @@ def parse(body: bytes) -> Asked:
     _check_spelling(given if isinstance(given, dict) else {})
     asked, names = schema.validated(_Request, given), Names(_NAMES)
     tools = [_function(tool, f"tools[{number}]") for number, tool in enumerate(asked.tools)]
-    names.update({f"tools[{number}].function": f"tools[{number}]" for number in range(len(tools))})
     choice, form = _choice(asked.tool_choice), _format(asked.text.format)
+    offered = _offered(tools, choice)
+    names["logprobs"] = "include" if _LOGPROBS in asked.include else "top_logprobs"
+    for place, number in enumerate(offered):
+        names[f"tools[{place}].function"] = f"tools[{number}]"
     fields = {k: v for k, v in (asked.model_extra or {}).items() if k not in _STORED} | {
         "messages": history.messages_of(asked.instructions, asked.input, names),
-        "tools": [_nested(tool) for tool in tools],
-        "tool_choice": _for_chat(choice),
+        "tools": [_nested(tools[number]) for number in offered],
+        "tool_choice": choice if isinstance(choice, str) else choice.get("mode") or _nested(choice),
         "response_format": _nested(form) if "schema" in form else form,
         "verbosity": asked.text.verbosity,
         "reasoning_effort": asked.reasoning.effort,
@@ -140,14 +144,14 @@ def parse(body: bytes) -> Asked:
         "instructions": asked.instructions or None,
         "tools": tools,
         "tool_choice": choice,
-        "parallel_tool_calls": given.get("parallel_tool_calls") is not False,
+        "parallel_tool_calls": chat.parallel_tool_calls,
         "text": {"format": form, "verbosity": asked.text.verbosity},
         "reasoning": {"effort": asked.reasoning.effort, "summary": None},
         "max_output_tokens": asked.max_output_tokens,
         "max_tool_calls": asked.max_tool_calls,
         "temperature": chat.temperature,
         "top_p": chat.top_p,
-        "top_logprobs": given.get("top_logprobs") or 0,
+        "top_logprobs": chat.top_logprobs,
         "metadata": chat.metadata,
         "prompt_cache_key": chat.prompt_cache_key,
         "safety_identifier": chat.safety_identifier or None,
@@ -171,22 +175,27 @@ def _check_spelling(given: Document) -> None:
         raise BadRequest(message, "n", "unsupported_parameter")
 
 
-def _function(tool: object, place: str) -> Document:
+def _function(tool: Any, place: str) -> Document:
     if (kind := schema.validated(_Typed, tool, place).type) != "function":
         way_out = "The mesh runs no tool itself. Offer a function, and run it in your program."
         raise not_supported(place, kind, way_out)
+    if "function" in tool:
+        message = f"{place}.function is a chat's form. Put its fields beside the tool's type."
+        raise BadRequest(message, f"{place}.function")
     return schema.validated(_Function, tool, place).model_dump()
 
 
 def _choice(given: object) -> str | Document:
     if isinstance(given, str):
+        if given not in ("auto", "none", "required"):
+            raise BadRequest(f"tool_choice takes {_CHOICES}.", "tool_choice")
         return given
     match kind := schema.validated(_Typed, given, "tool_choice").type:
         case "function":
             return schema.validated(_Named, given, "tool_choice").model_dump()
         case "allowed_tools":
             return schema.validated(_Allowed, given, "tool_choice").model_dump()
-    raise not_supported("tool_choice", kind, "Name a function, or use auto, none or required.")
+    raise not_supported("tool_choice", kind, f"It takes {_CHOICES}.")
 
 
 def _format(given: _Typed) -> Document:
@@ -195,12 +204,17 @@ def _format(given: _Typed) -> Document:
     return schema.validated(kind, form, "text.format").model_dump(by_alias=True)
 
 
-def _for_chat(choice: str | Document) -> str | Document:
+def _offered(tools: list[Document], choice: str | Document) -> Sequence[int]:
+    """Returns the numbers of the tools that the model sees. `allowed_tools` hides the others."""
     if isinstance(choice, str):
-        return choice
-    if "tools" in choice:
-        return _nested(choice | {"tools": [_nested(tool) for tool in choice["tools"]]})
-    return _nested(choice)
+        return range(len(tools))
+    allowed = {tool["name"] for tool in choice.get("tools", [choice])}
+    if unknown := allowed - {tool["name"] for tool in tools}:
+        message = f"tool_choice names {min(unknown)[:256]}, which is not in tools."
+        raise BadRequest(message, "tool_choice")
+    return [
+        number for number, tool in enumerate(tools) if tool["name"] in allowed or "name" in choice
+    ]
 
 
 def _nested(flat: Document) -> Document:

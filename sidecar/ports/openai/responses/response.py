@@ -62,14 +62,13 @@ class Response:
         start, end = orjson.dumps(changing | _CONSTANT), self._asked.settings
         return b",".join((memoryview(start)[:-1], memoryview(end)[1:]))
 
-    def _usage(self) -> Document | None:
+    def _usage(self) -> Document:
         """No backend reports the tokens that were cached, or those of the reasoning alone."""
-        if not (usage := self._answers.usage()):
-            return None
+        usage = self._answers.usage()
         return {
             "input_tokens": usage["prompt_tokens"],
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": usage["completion_tokens"],
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": usage["total_tokens"],
-        }
+        } | ({"estimated": True} if "estimated" in usage else {})
