@@ -9,7 +9,7 @@ import subprocess
 import sys
 from functools import partial
 
-from tests.support import classical, release
+from tests.support import agent_libraries, classical, release
 from triton_mesh.commands.local import tools
 from triton_mesh.commands.local.tools import ToolMissing
 
@@ -57,7 +57,7 @@ def main():
     servers = [classical.program, partial(classical.program, mlflow=True)]
     servers.append(partial(tools.mlserver, ["sklearn"]))  # The one that `dev` chooses.
     missing = []
-    for find in (tools.etcd, *tritons, *servers, *programs, *releases):
+    for find in (tools.etcd, *tritons, *servers, agent_libraries.python, *programs, *releases):
         try:
             find()
         except ToolMissing as error:

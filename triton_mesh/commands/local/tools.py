@@ -135,18 +135,23 @@ def mlserver(formats: Iterable[str], packages: Sequence[str] = ()) -> MLServerPr
     Each such set has an environment of its own, as MLServer imports every format that it has.
     """
     advice = "Make an environment that has MLServer, and name it with --python-env."
-    if (python := _python_for_triton(None)) is None:  # The two take the same versions.
-        raise ToolMissing(f"MLServer needs Python 3.10 to 3.12 on PATH. {advice}")
     runtimes = (MLSERVER_RUNTIMES[name] for name in sorted({*formats} & MLSERVER_RUNTIMES.keys()))
     asked = (*MLSERVER_PACKAGES, *runtimes, *packages)
-    home = cache() / f"mlserver-python{python.version}-{_digest_of(asked)[:12]}"
+    return MLServerProgram(python_environment("MLServer", asked, advice))
+
+
+def python_environment(name: str, packages: Sequence[str], advice: str) -> Path:
+    """Returns the folder of an environment that has only what pip installs for `packages`."""
+    if (python := _python_for_triton(None)) is None:  # MLServer takes the same versions.
+        raise ToolMissing(f"{name} needs Python 3.10 to 3.12 on PATH. {advice}")
+    home = cache() / f"{name.lower()}-python{python.version}-{_digest_of(packages)[:12]}"
 
     def install() -> None:
         _run([python.path, "-m", "venv", str(home)])
-        _pip(home, *asked)
+        _pip(home, *packages)
 
-    _install(home, "MLServer", [install], advice)
-    return MLServerProgram(home)
+    _install(home, name, [install], advice)
+    return home
 
 
 def mlserver_in(python_env: Path) -> MLServerProgram:
