@@ -83,12 +83,16 @@ def applied(stored: Spec | None, status: Status | None, asked: Spec, uid: str) -
 
 def overlooked(fleet: Fleet, spec: Spec) -> str:
     """Says why a spec must wait for an upgrade, or returns "". A node of an earlier release would
-    plan it without its `engine`, and so serve something else."""
+    plan it without its `engine` or `response_template`, and so serve something else."""
     stored = fleet.specs.get(spec.name)
-    if spec.recipe.engine in ("", stored and stored.recipe.engine):
+
+    def is_new(field: str) -> bool:
+        return getattr(spec.recipe, field) not in ("", stored and getattr(stored.recipe, field))
+
+    if not (field := next(filter(is_new, ("engine", "response_template")), "")):
         return ""
     earlier = next((node.id for node in fleet.nodes.values() if not node.sets_up_engines), "")
-    return earlier and f"{spec.name}: {earlier} runs a release without engine. Upgrade it first."
+    return earlier and f"{spec.name}: {earlier} runs a release without {field}. Upgrade it first."
 
 
 def may_be_rejected(fleet: Fleet, model: str) -> bool:

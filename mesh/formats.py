@@ -37,8 +37,10 @@ def unserved(status: Status, nodes: Iterable[Node]) -> str:
 
 def needs_set_up(revision: Revision) -> bool:
     """Whether a node that does not set up engines would run it with other settings or GPUs."""
+    if revision.recipe.engine or revision.recipe.response_template:
+        return True
     engines = (part.engine for part in revision.parts if part.engine)
-    return bool(revision.recipe.engine) or any(each.llm_api or each.checkpoint for each in engines)
+    return any(each.llm_api or each.checkpoint for each in engines)
 
 
 def hinted(revision: Revision) -> str:

@@ -18,6 +18,7 @@ def fingerprint(recipe: Recipe, digest: str) -> str:
     """Hashes the files and the settings that change how they run. `digest` covers the schema."""
     fields = (digest, str(recipe.gpus), recipe.chat_template, *sorted(recipe.helpers))
     fields += (recipe.engine,) if recipe.engine else ()
+    fields += (f"response={recipe.response_template}",) if recipe.response_template else ()
     return hashlib.sha256("\0".join(fields).encode()).hexdigest()[:16]
 
 

@@ -33,6 +33,11 @@ class Recipe:
     chat_template: str = ""  # A file in the model's folder. If empty, the usual ones are tried.
     format: str = ""  # Chooses among the source's files. If empty, they decide.
     engine: str = ""  # vLLM's arguments, as JSON. See `mesh.engine_arguments`.
+    response_template: str = ""  # A family's name, or a JSON file in the model's folder.
+
+    @property
+    def response_file(self) -> str:
+        return self.response_template if self.response_template.endswith(".json") else ""
 
     def is_written_as(self, other: "Recipe") -> bool:
         """Whether the two are equal in every field that a model file can set."""

@@ -174,6 +174,7 @@ def revision_id(recipe: Recipe, digest: str) -> str:
     # An optional field counts only when it is set, so that adding one changes no stored id.
     optional = {"gpus": recipe.gpus, "schema": recipe.schema, "chat_template": recipe.chat_template}
     optional["engine"] = recipe.engine  # `format` counts only through the files that it chooses.
+    optional["response_template"] = recipe.response_template
     given = (f"{name}={value}" for name, value in optional.items() if value not in (None, ""))
     text = "\0".join((*fields, *recipe.helpers, *given))
     return hashlib.sha256(text.encode()).hexdigest()[:8]
@@ -246,7 +247,7 @@ class Node:
     fleet_size: FleetSize | None = None  # Only the planner's node sets it.
     skips_history: bool = False  # It leaves `.git` out of a source, as releases after 0.1.0 do.
     formats: tuple[str, ...] = ()  # The model formats that it can serve. Empty if it cannot tell.
-    sets_up_engines: bool = False  # It writes an engine's settings, as releases after 0.1.0 do.
+    sets_up_engines: bool = False  # It reads `engine` and `response_template`, unlike 0.1.0.
     pool: str = ""  # The nodes of one pool are alike, and are scaled together.
     reused_bytes: int = 0  # Memory that Triton has kept and a copy uses, so no eviction frees it.
     server: str = ""  # The name of its model server, for people.

@@ -141,7 +141,8 @@ def _inspector(draft: Draft) -> Node | None:
     recipe = draft.spec.recipe
 
     def can_answer(node: Node) -> bool:
-        understands = node.sets_up_engines or not (recipe.format or recipe.engine)
+        is_plain = not (recipe.format or recipe.engine or recipe.response_template)
+        understands = node.sets_up_engines or is_plain
         return understands and node.phase is Phase.SERVING and node.id not in unreadable
 
     if witness and can_answer(witness):

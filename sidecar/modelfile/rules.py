@@ -8,6 +8,7 @@ from mesh.rejections import REMEMBERED
 from mesh.sources import located
 from mesh.spec import BACKEND_OF_FORMAT, WORKER_FORMATS, Recipe, RetryPolicy, Spec
 from mesh.tally import BOUNDS_S
+from mesh.traffic.replies.families import FAMILIES
 from sidecar.base import units
 from sidecar.modelfile import engine
 from sidecar.modelfile.mistakes import Field, Flaw, dotted, shown, suggestion
@@ -35,7 +36,8 @@ def check(spec: Spec) -> None:
 def flaws(spec: Spec) -> Iterator[Flaw]:
     yield from _name(("name",), spec.name)
     yield from _sources(spec.recipe)
-    yield from _chat_template(spec.recipe.chat_template)
+    yield from _template_file("chat_template", spec.recipe.chat_template, "chatml.jinja")
+    yield from _response_template(spec.recipe)
     yield from _format(spec.recipe.format)
     yield from engine.flaws(spec.recipe)
     yield from _helpers(spec.recipe.helpers)
@@ -97,15 +99,24 @@ def _sources(recipe: Recipe) -> Iterator[Flaw]:
                 return
 
 
-def _chat_template(path: str) -> Iterator[Flaw]:
+def _template_file(field: str, path: str, example: str) -> Iterator[Flaw]:
     if "{{" in path or "{%" in path or not path.isprintable() or len(path) > 1024:
-        yield Flaw(
-            ("chat_template",), "takes a file's name. Put the template in the model's folder."
-        )
+        yield Flaw((field,), "takes a file's name. Put the template in the model's folder.")
     elif path and {"", ".", ".."} & set(path.split("/")):
         yield Flaw(
-            ("chat_template",),
-            f"{shown(path)} is not a path from the model's folder. Write it like 1/chatml.jinja.",
+            (field,),
+            f"{shown(path)} is not a path from the model's folder. Write it like 1/{example}.",
+        )
+
+
+def _response_template(recipe: Recipe) -> Iterator[Flaw]:
+    if recipe.response_file:
+        yield from _template_file("response_template", recipe.response_file, "response.json")
+    elif (name := recipe.response_template) and name not in FAMILIES:
+        yield Flaw(
+            ("response_template",),
+            f"{shown(name)} is neither a known family nor the name of a .json file. "
+            f"The families are {', '.join(FAMILIES)}.",
         )
 
 

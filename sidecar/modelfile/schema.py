@@ -187,6 +187,7 @@ class Model(Section):
     gpus: Annotated[int | None, _scalar(_gpus, "1")] = None
     schema_path: Annotated[str, _scalar(str, "s3://models/schema.json")] = ""
     chat_template: Annotated[str, _scalar(str, "chatml.jinja")] = ""
+    response_template: Annotated[str, _scalar(str, "hermes")] = ""
     format: Annotated[str, _scalar(lambda text: text.strip().lower(), "onnx")] = ""
     engine: Annotated[str, PlainValidator(read_engine)] = ""
     labels: Annotated[tuple[str, ...], PlainValidator(_labels)] = ()
@@ -201,6 +202,7 @@ class Model(Section):
                 gpus=self.gpus,
                 schema=self.schema_path,
                 chat_template=self.chat_template,
+                response_template=self.response_template,
                 format=self.format,
                 engine=self.engine,
             ),

@@ -46,6 +46,7 @@ def _fields(spec: Spec) -> dict[str, object]:
         "storage_key": spec.recipe.storage_key,
         "schema_path": spec.recipe.schema,
         "chat_template": spec.recipe.chat_template,
+        "response_template": spec.recipe.response_template,
         "format": spec.recipe.format,
         "engine": engine_arguments.decoded(spec.recipe.engine),
         "owner": spec.owner,

@@ -1,5 +1,6 @@
 """Finds a revision's chat template, its tokenizer's habits and its context's size."""
 
+import json
 import posixpath
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +22,7 @@ from sidecar.storage.layouts import vllm
 
 _PROCESSOR_CONFIG = "processor_config.json"
 _OF_PROCESSORS = (_PROCESSOR_CONFIG, "preprocessor_config.json")
-_ADDITIONAL_DEFAULT = "additional_chat_templates/default.jinja"
+_ADDITIONAL = "additional_chat_templates/{}.jinja"
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _LONGEST_CONTEXT = 2**26  # A tokenizer that has no limit gives its `model_max_length` as 1e30.
 _NO = ("false", "f", "no", "n", "0")  # As TensorRT-LLM's preprocessing reads a parameter.
@@ -32,7 +33,7 @@ def read(revision: Revision, manifest: Manifest, blobs: Blobs) -> list[Any]:
     Raises ValueError, naming the file at fault."""
     files = ChatFiles(revision, manifest, blobs)
     config = files.document(files.first(TOKENIZER_CONFIG))
-    template = _template(revision, files)
+    template = _template(revision, files, "default")
     tokenizer = TokenizerFiles(
         config,
         files.document(files.first("special_tokens_map.json")),
@@ -47,17 +48,42 @@ def read(revision: Revision, manifest: Manifest, blobs: Blobs) -> list[Any]:
         *added,
         any(map(tokenizer.takes_spaces_after, filter(None, first_tokens))),
         *_context(revision, files, config),
-        response_template="",
+        _response_template(revision, files, config),
+        _template(revision, files, "tool_use"),
+        _drops_special_tokens(revision, files),
     ).for_peer()
 
 
-def _template(revision: Revision, files: ChatFiles) -> str:
-    if named := revision.recipe.chat_template:
-        if (path := posixpath.join(revision.parts[0].name, named)) not in files:
-            raise ValueError(f"its chat_template, {named}, is not among its files")
-        return _template_in(path, files)
+def _named(revision: Revision, files: ChatFiles, field: str) -> str:
+    """Returns the path of the file that this field of the recipe names."""
+    name = getattr(revision.recipe, field)
+    if (path := posixpath.join(revision.parts[0].name, name)) not in files:
+        raise ValueError(f"its {field}, {name}, is not among its files")
+    return path
+
+
+def _response_template(revision: Revision, files: ChatFiles, tokenizer_config: Document) -> str:
+    """A named file is a template, or has one as a tokenizer's config does."""
+    recipe, found = revision.recipe, tokenizer_config.get("response_template")
+    if recipe.response_file:
+        document = files.document(_named(revision, files, "response_template"))
+        found = document.get("response_template", document)
+    elif recipe.response_template or not found:
+        return recipe.response_template
+    return json.dumps(found if isinstance(found, dict) else {})
+
+
+def _template(revision: Revision, files: ChatFiles, name: str) -> str:
+    """Returns the template of this name, from the place that has the default one."""
     paths = (path for path in _template_paths(files) if path in files)
-    return next(filter(None, (_template_in(path, files) for path in paths)), "")
+    if revision.recipe.chat_template:
+        path = _named(revision, files, "chat_template")
+    elif not (path := next((each for each in paths if _template_in(each, files, "default")), "")):
+        return ""
+    elif path in (f"{files.folder}/{each}" for each in (TEMPLATE, _ADDITIONAL.format("default"))):
+        if (additional := f"{files.folder}/{_ADDITIONAL.format(name)}") in files:
+            return files.text(additional)
+    return _template_in(path, files, name)
 
 
 def _template_paths(files: ChatFiles) -> Iterator[str]:
@@ -71,7 +97,7 @@ def _template_paths(files: ChatFiles) -> Iterator[str]:
     if any(f"{folder}/{name}" in files for name in _OF_PROCESSORS):
         for name in (_PROCESSOR_CONFIG, PROCESSORS_TEMPLATE, TEMPLATE):
             yield f"{folder}/{name}"
-    for name in (_ADDITIONAL_DEFAULT, TEMPLATE, TOKENIZER_CONFIG, PROCESSORS_TEMPLATE):
+    for name in (_ADDITIONAL.format("default"), TEMPLATE, TOKENIZER_CONFIG, PROCESSORS_TEMPLATE):
         yield f"{folder}/{name}"
     yield files.first(TEMPLATE)
 
@@ -84,21 +110,29 @@ def _replaces_tokenizers(folder: str, tokenizers_folder: str) -> bool:
     return is_version or tokenizers_folder.startswith(f"{folder}/")
 
 
-def _template_in(path: str, files: ChatFiles) -> str:
-    if not path.endswith(".json"):
-        return files.text(path)
-    found = files.document(path).get("chat_template")
+def _template_in(path: str, files: ChatFiles, name: str) -> str:
+    found = (
+        files.document(path).get("chat_template") if path.endswith(".json") else files.text(path)
+    )
     if isinstance(found, list):  # Several, by name.
         several = (each for each in found if isinstance(each, dict))
-        found = next((t.get("template") for t in several if t.get("name") == "default"), "")
+        found = next((t.get("template") for t in several if t.get("name") == name), "")
     elif isinstance(found, dict):
-        found = found.get("default")
+        found = found.get(name)
+    elif name != "default":
+        return ""
     return found if isinstance(found, str) else ""
 
 
 def _adds_nothing(files: ChatFiles) -> bool:
     """Whether one of its models has TensorRT-LLM's parameter `add_special_tokens` turned off."""
     return any(value.lower() in _NO for value in files.parameters("add_special_tokens"))
+
+
+def _drops_special_tokens(revision: Revision, files: ChatFiles) -> bool:
+    """TensorRT-LLM's postprocessing does, unless its parameter `skip_special_tokens` is off."""
+    is_off = any(value.lower() in _NO for value in files.parameters("skip_special_tokens"))
+    return len(revision.parts) > 1 and any(map(backends.engine_of, revision.parts)) and not is_off
 
 
 def _context(revision: Revision, files: ChatFiles, tokenizer_config: Document) -> tuple[int, bool]:

@@ -32,7 +32,7 @@ from sidecar.storage.errors import (
 )
 from sidecar.storage.files import BLOCK_BYTES, MAX_DEPTH, too_deep
 from sidecar.storage.layouts import archives, formats, repositories, weights
-from sidecar.storage.layouts.folder import Folder, check_chat_template
+from sidecar.storage.layouts.folder import Folder, check_templates
 from sidecar.storage.layouts.parts import parts_of, with_schema
 from sidecar.storage.layouts.survey import Survey, survey
 from sidecar.storage.layouts.unpacking import Unpacking
@@ -165,7 +165,7 @@ class Storage:
                     await weights.check_weights(folder, store)
                 await weights.check_bare_file(folders[0], store, source.path)
                 main, *others = await parts_of(model, folders, store)
-                check_chat_template(folders[0], recipe.chat_template)
+                check_templates(folders[0], recipe)
                 manifest = None
                 if intake and not hollow:
                     manifest = await collected(model, found.digest, folders, store, intake)

@@ -67,7 +67,7 @@ class ToolUse:
     def reading(self, model: str, settings: ChatSettings) -> Reading | None:
         """Returns None if the model's reply is plain text. Raises `CallError`."""
         try:
-            known = _format_of(settings.response_template or "", settings.template)
+            known = _format_of(settings.response_template, settings.template)
         except ValueError as error:
             details = f"{model} cannot chat: its response_template {error}"
             raise CallError(StatusCode.FAILED_PRECONDITION, details) from None

@@ -22,9 +22,9 @@ class ChatSettings(NamedTuple):
     start_takes_spaces: bool = False  # The start token swallows the white space after it.
     context_tokens: int = 0  # The most that prompt and answer may come to. 0 if it is not known.
     is_engine: bool = False  # vLLM or TensorRT-LLM, which stop by themselves at a full context.
-    # A family's name, or a template as JSON. It is None from a node that knows of no such thing.
-    response_template: str | None = None
+    response_template: str = ""  # A family's name, or a template as JSON.
     tools_template: str = ""  # It takes the place of `template` in a chat with tools.
+    drops_special_tokens: bool = False  # From its answers, and no request can change that.
 
     def for_peer(self) -> list[Any]:
         later = dict(zip(self._fields[3:], self[3:], strict=True))

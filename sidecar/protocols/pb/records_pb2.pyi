@@ -29,7 +29,7 @@ class Record(_message.Message):
     def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., deletion: _Optional[_Union[Deletion, _Mapping]] = ..., written_at: _Optional[float] = ...) -> None: ...
 
 class Recipe(_message.Message):
-    __slots__ = ("source", "storage_key", "helpers", "reload", "uid", "gpus", "schema", "chat_template", "format", "engine")
+    __slots__ = ("source", "storage_key", "helpers", "reload", "uid", "gpus", "schema", "chat_template", "format", "engine", "response_template")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     STORAGE_KEY_FIELD_NUMBER: _ClassVar[int]
     HELPERS_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class Recipe(_message.Message):
     CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     source: str
     storage_key: str
     helpers: _containers.RepeatedScalarFieldContainer[str]
@@ -50,7 +51,8 @@ class Recipe(_message.Message):
     chat_template: str
     format: str
     engine: str
-    def __init__(self, source: _Optional[str] = ..., storage_key: _Optional[str] = ..., helpers: _Optional[_Iterable[str]] = ..., reload: _Optional[int] = ..., uid: _Optional[str] = ..., gpus: _Optional[int] = ..., schema: _Optional[str] = ..., chat_template: _Optional[str] = ..., format: _Optional[str] = ..., engine: _Optional[str] = ...) -> None: ...
+    response_template: str
+    def __init__(self, source: _Optional[str] = ..., storage_key: _Optional[str] = ..., helpers: _Optional[_Iterable[str]] = ..., reload: _Optional[int] = ..., uid: _Optional[str] = ..., gpus: _Optional[int] = ..., schema: _Optional[str] = ..., chat_template: _Optional[str] = ..., format: _Optional[str] = ..., engine: _Optional[str] = ..., response_template: _Optional[str] = ...) -> None: ...
 
 class RetryPolicy(_message.Message):
     __slots__ = ("attempts", "backoff_s", "max_backoff_s")

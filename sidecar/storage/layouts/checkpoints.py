@@ -70,7 +70,7 @@ async def found_in(tree: Tree, recipe: Recipe, store: Store) -> Found | None:
         return None
     arguments = engine_arguments.decoded(recipe.engine)
     weights = await _weights(tree, store, arguments.get("load_format") == "mistral")
-    named = [recipe.chat_template, *_texts(arguments)]
+    named = [recipe.chat_template, recipe.response_file, *_texts(arguments)]
     runs_code = arguments.get("trust_remote_code") is True
     kept = await reading(lambda _: _kept(tree, weights, named, runs_code))
     size_bytes = sum(tree.files[name].size_bytes for name in weights if is_weights(name))
@@ -119,7 +119,7 @@ def _matching(names: Iterable[str], pattern: str) -> list[str]:
 
 
 def _kept(tree: Tree, weights: list[str], named: list[str], runs_code: bool) -> Tree:
-    paths = {posixpath.normpath(path) for path in named if "/" in path} | set(named[:1])
+    paths = {posixpath.normpath(path) for path in named if "/" in path} | set(named[:2])
     folders = tuple(f"{path}/" for path in paths)
     # vLLM reads everything in Mistral's format if it sees one of these files.
     is_mistrals = fnmatchcase(weights[0], _MISTRALS) or "tokenizer.json" not in tree.files

@@ -68,7 +68,7 @@ async def as_step(folder: Folder, store: Store) -> Folder:
 
 def completed(main: Folder, recipe: Recipe) -> Folder:
     """Refuses the fields that only Triton's models take, and writes the settings as they apply."""
-    for field in ("helpers", "gpus", "engine", "chat_template"):
+    for field in ("helpers", "gpus", "engine", "chat_template", "response_template"):
         if getattr(recipe, field):
             beside = ", and put their files in the model's folder" if field == "helpers" else ""
             raise refusal(

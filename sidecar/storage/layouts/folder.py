@@ -10,7 +10,7 @@ from typing import Any
 from tritonclient.grpc import model_config_pb2
 
 from mesh import backends
-from mesh.spec import WORKER_FORMATS
+from mesh.spec import WORKER_FORMATS, Recipe
 from mesh.state import Engine, Part, Role
 from sidecar.storage.errors import refusal
 from sidecar.storage.files import BY_CONTENT, File, Tree, digest_of, is_version
@@ -151,9 +151,11 @@ def described(folder: Folder, model: str) -> Part:
     return replace(config.as_loaded(part, settings, len(versions)), version_numbers=tuple(versions))
 
 
-def check_chat_template(main: Folder, name: str) -> None:
-    if name and name not in main.tree.files:
-        raise refusal(f"the chat_template {name} is not in {main.url}. Add it.")
+def check_templates(main: Folder, recipe: Recipe) -> None:
+    named = {"chat_template": recipe.chat_template, "response_template": recipe.response_file}
+    for field, name in named.items():
+        if name and name not in main.tree.files:
+            raise refusal(f"the {field} {name} is not in {main.url}. Add it.")
 
 
 def not_for_triton(folder: Folder) -> str:
