@@ -98,12 +98,13 @@ class Applying:
 
 
 async def send(connection: Connection, request: pb.ApplyRequest) -> list[Change]:
-    """A sidecar of an earlier release would drop `engine` and `format` in silence. It is refused
-    the first. The second only gets a warning, as every KServe object has one."""
-    if engines := [spec.name for spec in request.specs if spec.recipe.engine]:
-        if not (await connection.call("Apply", pb.ApplyRequest(dry_run=True))).knows_formats:
-            message = f"{_listed(engines)}: {_EARLIER} engine. Upgrade it first."
-            raise MeshError(ErrorCode.CONFLICT, message)
+    """A sidecar of an earlier release would drop `engine`, `response_template` and `format` in
+    silence. The last only gets a warning, as every KServe object has one."""
+    for field in ("engine", "response_template"):
+        if names := [spec.name for spec in request.specs if getattr(spec.recipe, field)]:
+            if not (await connection.call("Apply", pb.ApplyRequest(dry_run=True))).knows_formats:
+                message = f"{_listed(names)}: {_EARLIER} {field}. Upgrade it first."
+                raise MeshError(ErrorCode.CONFLICT, message)
     reply = await connection.call("Apply", request)
     dropped = {
         spec.name for spec in request.specs if spec.recipe.format and not reply.knows_formats

@@ -10,15 +10,22 @@ from typing import Any, NamedTuple
 from mesh.traffic.replies.families import family_of
 
 Message = dict[str, Any]
+# A message with images has this key, with their places among its parts. They are not in `content`.
+IMAGES = "images"
 
 
 class CallShape(NamedTuple):
+    """Mistral's older templates write a system message only if the user has spoken last, and let
+    an assistant speak only once in each turn."""
+
+    folds_system: bool  # The system's text starts the user's last message.
     is_split: bool  # Text and each call have their own message, as Llama 3's template needs.
+    defers_text: bool  # The text beside calls joins the assistant's answer that follows them.
     has_text_arguments: bool  # Most templates take an object. DeepSeek V3's takes its JSON.
     has_null_content: bool
 
 
-SHAPES = [CallShape(*each) for each in product((False, True), repeat=3)]
+SHAPES = [CallShape(*each) for each in product((False, True), repeat=5) if each[1] or not each[2]]
 
 
 class BadArguments(Exception):
@@ -48,6 +55,10 @@ def prepared(messages: list[Message], template: str) -> list[Message]:
 
 
 def shaped(messages: list[Message], shape: CallShape) -> list[Message]:
+    if shape.folds_system:
+        messages = _with_system_folded(messages)
+    if shape.defers_text:
+        messages = _with_text_deferred(messages)
     split = _split(messages) if shape.is_split else messages
     return [_with_shape(each, shape) if "tool_calls" in each else each for each in split]
 
@@ -85,6 +96,40 @@ def _with_shape(message: Message, shape: CallShape) -> Message:
 def _has_text(message: Message) -> bool:
     content = message["content"]
     return bool(content if isinstance(content, str) else any(part["text"] for part in content))
+
+
+def _joined(first: Message, second: Message) -> Message:
+    """Returns the second message, with the content of the first before its own."""
+    contents = first["content"], second["content"]
+    if all(isinstance(each, str) for each in contents):
+        return second | {"content": "\n\n".join(filter(None, contents))}
+    start, rest = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents)
+    moved = {IMAGES: [place + len(start) for place in second[IMAGES]]} if IMAGES in second else {}
+    return second | {"content": start + rest} | moved
+
+
+def _with_system_folded(messages: list[Message]) -> list[Message]:
+    first, *rest = messages
+    users = [place for place, each in enumerate(rest) if each["role"] == "user"]
+    if first["role"] != "system" or not users:
+        return messages
+    rest[users[-1]] = _joined(first, rest[users[-1]])
+    return rest
+
+
+def _with_text_deferred(messages: list[Message]) -> list[Message]:
+    """All that an assistant says in a turn goes into its last message that has text."""
+    result, speaker = list(messages), None
+    for place in reversed(range(len(result))):
+        if (message := result[place])["role"] == "user":
+            speaker = None
+        elif message["role"] == "assistant" and _has_text(message):
+            if speaker is None or "tool_calls" not in message:
+                speaker = place
+            else:
+                result[speaker] = _joined(message, result[speaker])
+                result[place] = message | {"content": ""}
+    return result
 
 
 def _split(messages: list[Message]) -> Iterator[Message]:

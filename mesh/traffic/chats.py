@@ -15,11 +15,9 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from mesh.traffic import chat_calls
-from mesh.traffic.chat_calls import CallShape
+from mesh.traffic.chat_calls import IMAGES, CallShape
 
 Message = dict[str, Any]  # Its `content` is a string, or a list of parts that each have a `text`.
-# A message with images has this key, with their places among its parts. They are not in `content`.
-IMAGES = "images"
 Tools = Sequence[dict[str, Any]]
 Render = Callable[[list[Message], Tools], str]  # Raises `TemplateFailed`.
 
@@ -86,6 +84,8 @@ class _Marked(NamedTuple):
 
 def prompt_of(messages: list[Message], template: str, render: Render, tools: Tools = ()) -> str:
     """Renders a chat's prompt. Raises `TextLost`, `ImageLost` or `TemplateFailed`."""
+    if tools and "tools" not in template:
+        raise TextLost(TOOLS)
     shape, holds_marks = _best_shape(messages, tools, template, render)
     _check_images(messages, tools, shape, render)
     prompt = render(_shaped(messages, shape), tools)

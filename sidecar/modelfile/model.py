@@ -27,6 +27,7 @@ _ELSEWHERE = {
         "source": "path uri url storageuri modelpath location",
         "format": "backend modelformat framework",
         "engine": "vllm engineargs modeljson",
+        "response_template": "toolcallparser toolparser reasoningparser",
         "memory": "mem ram size resources",
         "gpu_memory": "vram",
         "gpus": "gpu numgpus gpucount",

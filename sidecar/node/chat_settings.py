@@ -132,7 +132,7 @@ def _adds_nothing(files: ChatFiles) -> bool:
 def _drops_special_tokens(revision: Revision, files: ChatFiles) -> bool:
     """TensorRT-LLM's postprocessing does, unless its parameter `skip_special_tokens` is off."""
     is_off = any(value.lower() in _NO for value in files.parameters("skip_special_tokens"))
-    return len(revision.parts) > 1 and any(map(backends.engine_of, revision.parts)) and not is_off
+    return not is_off and any(backends.engine_of(p) for p in revision.parts if p.backend != "vllm")
 
 
 def _context(revision: Revision, files: ChatFiles, tokenizer_config: Document) -> tuple[int, bool]:

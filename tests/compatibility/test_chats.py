@@ -44,5 +44,7 @@ def test_a_new_entry_node_gives_one_start_token_and_an_old_one_chats_as_before(l
         checkpoint = {"name": "m", "source": str(tmp_path / "absent")}
         with pytest.raises(MeshError, match="a release without engine"):
             old.apply(checkpoint | {"engine": {"max_model_len": 64}})
+        with pytest.raises(MeshError, match="a release without response_template"):
+            old.apply(checkpoint | {"response_template": "hermes"})
         assert "m" not in old.specs()
         assert "a release without format" in old.apply(checkpoint | {"format": "onnx"})[0].warning

@@ -20,14 +20,22 @@ class Weather(BaseModel):
 
 TOOLS = [openai.pydantic_function_tool(Weather, name="weather")]
 OSLO, ROME = ({"city": city} for city in ("Oslo", "Rome"))
+OWN_FORMAT = {
+    "start_anchor": "<assistant>",
+    "fields": {
+        "tool_calls": {"open": "RUN ", "close": "\n", "content": "python-call-list"},
+        "content": {},
+    },
+}
 
 
 def call_of(arguments):
     return f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': arguments})}\n</tool_call>"
 
 
-def placed(folder):
-    return replace(spec(folder.name, folder, 1), node_labels=("holds=models",))
+def placed(folder, **fields):
+    usual = spec(folder.name, folder, 1)
+    return replace(usual, recipe=replace(usual.recipe, **fields), node_labels=("holds=models",))
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +46,12 @@ def client(launch_shared):
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda node: node.start(), mesh.nodes))
     write, sources = language_models.write, mesh.folder / "sources"
+    own = write(sources / "own", template="{{ tools }}" + language_models.TEMPLATE)
+    (own / "1/reply.json").write_text(json.dumps(OWN_FORMAT))
     mesh.deploy(
         placed(write(sources / "qwen", template=HERMES)),
         placed(write(sources / "plain")),
+        placed(own, response_template="1/reply.json"),
     )
     with openai.OpenAI(base_url=f"http://{HOST}:{port}/v1", api_key="-", max_retries=0) as client:
         yield client
@@ -133,6 +144,11 @@ def test_a_forced_tool_is_guided(ask):
     sampling = json.loads(arguments_in(choice)[0]["sampling_parameters"])
     guide = json.loads(json.loads(sampling["structured_outputs"])["json"])
     assert guide == TOOLS[0]["function"]["parameters"]
+
+
+def test_a_model_file_can_name_a_format_of_its_own(ask):
+    [choice] = ask(spelt('Wait. RUN [weather(city="Oslo")]\n'), "own", tools=TOOLS)
+    assert (choice.message.content, arguments_in(choice)) == ("Wait.", [OSLO])
 
 
 def test_a_model_with_no_known_format_refuses_tools(ask):

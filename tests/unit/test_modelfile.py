@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mesh.spec import Recipe, RetryPolicy, Spec, Strategy
+from mesh.state import revision_id
 from sidecar.modelfile import ModelFileError, check, read, write
 
 PLAIN = "name: a\nsource: s3://models/a\n"
@@ -454,3 +455,19 @@ def test_endless_nesting_gets_a_message(tmp_path, depth, opener, closer):
     (path := tmp_path / "m.yaml").write_text(opener * depth + "1" + closer * depth)
     with pytest.raises(ModelFileError, match=r"m\.yaml:1: this is nested too deeply"):
         read([str(path)])
+
+
+@pytest.mark.parametrize("name", ["hermes", "1/reply.json"])
+def test_a_response_template_is_a_family_or_a_file_and_makes_another_revision(name: str) -> None:
+    [spec] = read([saved(f"{PLAIN}response_template: {name}\n")])
+    assert spec.recipe == replace(A.recipe, response_template=name)
+    assert f"response_template: {name}" in write([spec])
+    assert revision_id(spec.recipe, "files") != revision_id(A.recipe, "files")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("qwen", "The families are deepseek"), ("../x.json", "not a path from")]
+)
+def test_a_bad_response_template_is_refused(name: str, words: str) -> None:
+    with pytest.raises(ModelFileError, match=words):
+        read([saved(f"{PLAIN}response_template: {name}\n")])

@@ -1,14 +1,14 @@
 """Chooses how the replies to one chat are read, from the model's format and the caller's tools."""
 
-import json
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum, auto
 from re import escape
 from typing import Any
 
 from mesh.traffic.replies import formats
 from mesh.traffic.replies.families import FAMILIES, family_of
-from mesh.traffic.replies.formats import Format, Json, Kind, Region
+from mesh.traffic.replies.formats import LONGEST_TOKEN, TEXT, Format, Json, Kind, Region
 
 
 class Demand(Enum):
@@ -19,27 +19,28 @@ class Demand(Enum):
     CALL_OR_ANSWER = auto()  # It is one call, or an answer in the caller's form.
 
 
-def format_of(response_template: str, chat_template: str) -> Format | None:
+def format_of(response_template: str, chat_template: str, end_token: str = "") -> Format:
     """Takes a family's name, a template as JSON, or "". Raises ValueError."""
-    if not response_template:
-        family = FAMILIES.get(family_of(chat_template))
-        return family and _with_known_reasoning(family, chat_template)
-    if response_template in FAMILIES:
-        return FAMILIES[response_template]
-    if not response_template.startswith("{"):
+    end_tokens = (end_token,) if 0 < len(end_token) <= LONGEST_TOKEN else ()
+    if response_template.startswith("{"):
+        found = formats.of_template(response_template, "".join(end_tokens))
+    elif not response_template:
+        found = _with_known_reasoning(FAMILIES.get(family_of(chat_template), TEXT), chat_template)
+    elif (found := FAMILIES.get(response_template, TEXT)) is TEXT:
         raise ValueError(f"names a family that this node does not know: {response_template}")
-    return formats.of_template(json.loads(response_template))
+    return replace(found, end_tokens=found.end_tokens + end_tokens)
 
 
 def _with_known_reasoning(family: Format, chat_template: str) -> Format:
-    """A model whose chat template shows no sign of reasoning is read only for its tools."""
+    """Only some models of these families reason. The others are read only for their tools."""
 
     def is_unsigned(region: Region) -> bool:
         markers = (*region.opens_first, *region.closes[:1])
-        return region.kind is Kind.REASONING and not any(m in chat_template for m in markers)
+        is_optional = region.opens_first in (("<think>",), ("[THINK]",))
+        return is_optional and not any(marker in chat_template for marker in markers)
 
     regions = (r._replace(needs_tools=True) if is_unsigned(r) else r for r in family.regions)
-    return family._replace(regions=tuple(regions))
+    return replace(family, regions=tuple(regions))
 
 
 def under(demand: Demand, own: Format, tools: Sequence[Json]) -> Format:
@@ -57,7 +58,7 @@ def under(demand: Demand, own: Format, tools: Sequence[Json]) -> Format:
     marker = "[" if demand is Demand.REQUIRED else "{"
     region = Region(Kind.CALLS, field | {"open_pattern": opening}, opens_first=(marker,))
     kept = (r for r in own.regions if demand is Demand.CALL_OR_ANSWER or r.kind is not Kind.CALLS)
-    return own._replace(regions=(*kept, region))
+    return replace(own, regions=(*kept, region))
 
 
 def schema_for(demand: Demand, tools: Sequence[Json], is_parallel: bool, answer: Json) -> Json:
@@ -85,12 +86,18 @@ def schema_for(demand: Demand, tools: Sequence[Json], is_parallel: bool, answer:
     else:
         parts["answer"] = answer
         whole = {"anyOf": [*calls, {"$ref": "#/$defs/answer"}]}
-    return whole | {"$defs": {name: _moved(part, name) for name, part in parts.items()}}
+    return whole | {"$defs": {name: _moved(_opened(part), name) for name, part in parts.items()}}
 
 
 def _parameters_of(tool: Json) -> Json:
     nothing = {"properties": {}, "additionalProperties": False}
     return {"type": "object"} | (tool["function"].get("parameters") or nothing)
+
+
+def _opened(schema: Json) -> Json:
+    """Behind a reference, xgrammar takes an object with no listed properties for an empty one."""
+    is_free = schema.get("type") == "object" and not schema.keys() & {"properties", "$ref", "anyOf"}
+    return {"additionalProperties": True} | schema if is_free else schema
 
 
 def _moved(schema: Any, name: str) -> Any:

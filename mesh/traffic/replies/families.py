@@ -25,7 +25,7 @@ def _after_json(closer: str) -> str:
 def _reasoning(opener: str, closer: str, *others: str) -> Region:
     """Reasoning can only start a reply. Any of the `others` ends it too, and is not part of it."""
     closing = "|".join((escape(closer), *(f"(?={escape(other)})" for other in others)))
-    field = {"open_pattern": _AT_START + escape(opener)}
+    field = {"open_pattern": rf"{escape(opener)}(?<=\A\s*{escape(opener)})"}
     field |= {"close_pattern": closing} if others else {"close": closer}
     return Region(Kind.REASONING, field, closes=(closer, *others), opens_first=(opener,))
 

@@ -7,16 +7,23 @@ stopped. Each region therefore also lists literal markers, and text without one 
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 
+LONGEST_TOKEN = 64  # In characters.
+
 _ANYWHERE = ("",)  # The markers of a pattern that may begin with any character.
 _MOST_MARKERS = 64
 _MARKER_CHARACTERS = 32
-_PATTERN_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|.", re.DOTALL)
-_LEADING_SPACE = re.compile(r"(?:\\[sn]|[ \n])[*?]")
+_MOST_CHARACTERS = 2**15
+_DEEPEST = 2
+_PATTERN_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)
+_LEADING_SPACE = re.compile(r"\A(?:\\[sn]|[ \n])[*?]")
 _LEADING_LITERAL = re.compile(r"(?:(?:\\[^\w]|\\n|[^\\.^$*+?{}\[\]|()])(?![*?{]))*", re.DOTALL)
 
 
@@ -38,16 +45,19 @@ class Region(NamedTuple):
     needs_tools: bool = False  # It is plain text in a chat without tools.
 
 
-class Format(NamedTuple):
+@dataclass(frozen=True)
+class Format:
     regions: tuple[Region, ...]  # The first has no opener, and takes what lies between the others.
     end_tokens: tuple[str, ...] = ()
-    anchor: Json | None = None  # Where the reply starts in a prompt, if the template says so.
+    anchor: Json | None = None  # Where a reply starts in a prompt. A family needs none.
+    # The end token with which its calls close. An engine leaves that out, so the reader adds it.
+    closing_token: str = ""
 
     def has(self, kind: Kind) -> bool:
         return any(region.kind is kind for region in self.regions)
 
     def without_tools(self) -> "Format":
-        return self._replace(regions=tuple(each for each in self.regions if not each.needs_tools))
+        return replace(self, regions=tuple(each for each in self.regions if not each.needs_tools))
 
     def markers(self) -> Iterator[str]:
         for region in self.regions:
@@ -59,10 +69,18 @@ class Format(NamedTuple):
         markers = set(self.markers())
         return not markers <= {"<think>", "</think>"} or not markers.isdisjoint(special_tokens)
 
+    def is_lost_without(self, special_tokens: Sequence[str]) -> bool:
+        """Whether no call can be recognised in a reply that lacks its special tokens."""
+        calls = (each for each in self.regions if each.kind is Kind.CALLS)
+        markers = [marker for each in calls for marker in each.opens + each.opens_first]
+        return all(any(token in marker for token in special_tokens) for marker in markers)
+
+    @cached_property
     def template(self) -> str:
-        """Returns the template as JSON. Each field is named by its region's number."""
+        """It is JSON. Each field is named by its region's number."""
         fields = {str(number): region.field for number, region in enumerate(self.regions)}
-        return json.dumps({"fields": fields, **(self.anchor or {"start_anchor_pattern": r"\Z"})})
+        anchor = {"start_anchor_pattern": r"\Z"} if self.anchor is None else self.anchor
+        return json.dumps({"fields": fields, **anchor})
 
     def opened_by(self, prompt_end: str) -> int:
         """Returns the number of the region of reasoning that the prompt has just opened, or 0."""
@@ -74,14 +92,18 @@ class Format(NamedTuple):
 
 
 PLAIN = Region(Kind.TEXT, {})
+TEXT = Format((PLAIN,))
 _KINDS = dict.fromkeys(("thinking", "reasoning", "reasoning_content"), Kind.REASONING) | {
     "tool_calls": Kind.CALLS
 }
 
 
-def of_template(template: object) -> Format:
+def of_template(source: str, end_token: str) -> Format:
     """Reads a model's own template. A field that OpenAI's messages lack counts as text. Raises
     ValueError if the template has the wrong shape; the parser finds its other mistakes."""
+    if len(source) > _MOST_CHARACTERS:
+        raise ValueError(f"has more than {_MOST_CHARACTERS:,} characters")
+    template = json.loads(source)
     fields = template.get("fields") if isinstance(template, dict) else None
     if not (isinstance(template, dict) and isinstance(fields, dict) and fields):
         raise ValueError("has no fields")
@@ -99,7 +121,14 @@ def of_template(template: object) -> Format:
         else:
             rest = region
     anchor = {key: value for key, value in template.items() if key.startswith("start_anchor")}
-    made = Format((rest, *regions), anchor=anchor or None)
+    if rest is PLAIN and (starts := _markers(anchor, "start_anchor")):
+        # The library drops all that lies between the fields. Here only the start of a turn is.
+        opening = {key.replace("start_anchor", "open"): value for key, value in anchor.items()}
+        regions.append(Region(Kind.MARKUP, opening, starts))
+    calls = [each.field for each in regions if each.kind is Kind.CALLS]
+    closing = "".join(str(f.get("close") or f.get("close_pattern")) for f in calls)
+    closing_token = end_token if end_token in closing.replace("\\", "") else ""
+    made = Format((rest, *regions), anchor=anchor, closing_token=closing_token)
     if len(list(made.markers())) > _MOST_MARKERS:
         raise ValueError(f"has more than {_MOST_MARKERS} markers")
     return made
@@ -107,26 +136,32 @@ def of_template(template: object) -> Format:
 
 def _markers(field: Json, side: str) -> tuple[str, ...]:
     if isinstance(pattern := field.get(f"{side}_pattern"), str):
-        starts = [_literal_start(each) for each in _alternatives(pattern)]
+        starts = list(_literal_starts(pattern))
     else:
         given = field.get(side, [])
         starts = [str(each) for each in (given if isinstance(given, list) else [given])]
     return tuple(each[:_MARKER_CHARACTERS] for each in starts) if all(starts) else _ANYWHERE
 
 
-def _alternatives(pattern: str) -> Iterator[str]:
-    start = depth = 0
+def _literal_starts(pattern: str, depth: int = 0) -> Iterator[str]:
+    """Yields the texts with which a match can begin, apart from optional white space before them.
+    An empty text means that this cannot be told."""
+    cuts = [-1, *(at for at, token in _outermost(pattern) if token == "|"), len(pattern)]
+    for before, end in pairwise(cuts):
+        branch = _LEADING_SPACE.sub("", pattern[before + 1 : end])
+        if branch.startswith("(?:") and depth < _DEEPEST:
+            closed_at = next((at for at, _ in _outermost(branch)), 0)
+            if branch[closed_at + 1 : closed_at + 2] not in ("*", "?", "{"):
+                yield from _literal_starts(branch[3:closed_at], depth + 1)
+                continue
+        if branch not in ("$", r"\Z") and (literal := _LEADING_LITERAL.match(branch)):
+            yield re.sub(r"(?s)\\(.)", lambda m: "\n" if m[1] == "n" else m[1], literal[0])
+
+
+def _outermost(pattern: str) -> Iterator[tuple[int, str]]:
+    """Yields the tokens that lie in no group, and the ends of the groups, with their places."""
+    depth = 0
     for token in _PATTERN_TOKEN.finditer(pattern):
         depth += (token[0] == "(") - (token[0] == ")")
-        if token[0] == "|" and not depth:
-            yield pattern[start : token.start()]
-            start = token.end()
-    yield pattern[start:]
-
-
-def _literal_start(pattern: str) -> str:
-    """Returns the text with which every match begins, apart from optional white space."""
-    space = _LEADING_SPACE.match(pattern)
-    literal = _LEADING_LITERAL.match(pattern, space.end() if space else 0)
-    assert literal
-    return re.sub(r"\\(.)", lambda m: "\n" if m[1] == "n" else m[1], literal[0], flags=re.DOTALL)
+        if not depth:
+            yield token.start(), token[0]

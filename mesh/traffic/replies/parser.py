@@ -29,6 +29,7 @@ def parse(job: Job) -> Parsed:
     parser.feed(job.text)
     if job.is_last:
         parser.finalize()
+        parser.pass_on_rest()
     return parser.outcome(len(job.before))
 
 
@@ -49,6 +50,11 @@ class _Parser(ResponseParser):
         self._buffer, self._pos = job.before, len(job.before)
         self._current, self._opened = str(job.region), bool(job.region)
         self._opened_at = self._body_at = self._pos
+
+    def pass_on_rest(self) -> None:
+        """The library stops early at a closing pattern that matches no characters."""
+        if self._pos < len(self._buffer):
+            self._accumulate([], self._buffer[self._pos :])
 
     def outcome(self, skipped: int) -> Parsed:
         """A call that is still open is left unread, and is parsed again from its start."""

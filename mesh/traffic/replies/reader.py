@@ -14,17 +14,19 @@ parts. It is left out.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from mesh.traffic.replies.formats import Format, Json, Kind
+from mesh.traffic.replies.formats import LONGEST_TOKEN, Format, Json, Kind
 
 Piece = tuple[str, str, str]  # A `Kind`, a text or a call's arguments, and a call's name.
 
+_Find = Callable[[str], re.Match[str] | None]
+
 _MOST_HELD = 2**21  # Characters. A longer call comes back as text.
 _MOST_SPACE = 1024
-_BEFORE = 64  # So many characters are kept for patterns that look behind.
+_BEFORE = LONGEST_TOKEN  # So many characters are kept, for markers and patterns that look behind.
 _STEP = 24  # While a pattern is undecided, the parser is asked again after so many characters.
 
 
@@ -61,15 +63,29 @@ class Reading(NamedTuple):
 
     def job(self, region: int, before: str, text: str, is_last: bool) -> Job:
         kinds = [each.kind.value for each in self.format.regions]
-        return Job(self.format.template(), kinds, self.tools, region, before, text, is_last)
+        return Job(self.format.template, kinds, self.tools, region, before, text, is_last)
+
+    def job_for_prompt(self, begun: str) -> Job:
+        """Returns the job whose outcome has the region that this start of a reply leaves open. The
+        full stop settles a pattern that could take more white space."""
+        return self.job(0, "", begun + ".", is_last=False)
 
 
 @lru_cache(maxsize=256)
-def _finder(markers: tuple[str, ...], end_tokens: tuple[str, ...]) -> re.Pattern[str]:
+def _finder(markers: tuple[str, ...], end_tokens: tuple[str, ...]) -> _Find:
     """Finds a marker, or at the end of a text, an end token or the start of either."""
     starts = {each[:size] for each in markers + end_tokens for size in range(1, len(each) + 1)}
     partial = (re.escape(start) + r"\Z" for start in sorted(starts))
-    return re.compile("|".join((*map(re.escape, markers), *partial)) or "(?!)")
+    whole = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+    either = re.compile("|".join((whole.pattern, *partial)))
+
+    def find(text: str) -> re.Match[str] | None:
+        if (near_end := len(text) - _BEFORE) <= 0:
+            return either.search(text)
+        found = whole.search(text)
+        return found if found and found.start() < near_end else either.search(text, near_end)
+
+    return find
 
 
 class _Trimmed:
@@ -125,13 +141,18 @@ class Reader:
             return self.job(is_last)
         self._held = [text := "".join(self._held)]
         if is_last:
-            text = self._without_end_token(text)
-        elif found := _finder((), self._reading.format.end_tokens).search(text[-_BEFORE:]):
+            text = self._without_end_token(text) + self._reading.format.closing_token
+        elif found := _finder((), self._reading.format.end_tokens)(text):
             text = text[: -len(found[0])]
         return self._reading.job(self._region, self._before, text, is_last)
 
     def accept(self, job: Job, parsed: Parsed) -> None:
-        for kind, text, name in parsed.pieces:
+        pieces = parsed.pieces
+        if job.is_last:
+            if pieces and (last := pieces[-1])[0] != "calls":
+                added = self._reading.format.closing_token
+                pieces = [*pieces[:-1], (last[0], last[1].removesuffix(added), "")]
+        for kind, text, name in pieces:
             self._put(kind, text, name)
         was_in_call, rest = self._awaited is not None, self._release()[parsed.read :]
         self._before = (self._before + job.text[: parsed.read])[-_BEFORE:]
@@ -172,7 +193,7 @@ class Reader:
             self._markers += other.opens + other.opens_first * self._watches_start
         if self._has_given_up:
             self._markers = ()
-        self._search = _finder(self._markers, self._reading.format.end_tokens).search
+        self._search = _finder(self._markers, self._reading.format.end_tokens)
 
     def _scan(self, text: str) -> None:
         if self._watches_start and self._text.has_begun:
@@ -184,7 +205,7 @@ class Reader:
             self._before = (self._before + passed)[-_BEFORE:]
         if found and self._tail and found[0] in self._markers:
             self._hold(self._tail, None)
-            self._has_news = True
+            self._has_news, self._due_size = True, len(found[0])
 
     def _hold(self, text: str, awaited: tuple[str, ...] | None) -> None:
         self._held, self._held_size, self._due_size = [text], len(text), 0

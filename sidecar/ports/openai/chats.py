@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import NamedTuple
 
 import structlog
@@ -71,28 +71,45 @@ class _Chat:
             if prompt := next((r.prompt for r in self._rendered if r.settings is own), None):
                 return prompt
             settings = tools.settings(own)
-            reading = tools.reading(copy.model, settings) if settings.template else None
+            reading = self._reading(settings)
             variables = tools.variables(copy.model, settings.template)
             text = await self._templates.render(
                 copy.model, settings, self._messages, variables, tools.offered, bool(tools.callable)
             )
             prompt = await prompts.of_chat(text, settings, engine, copy)
             prompt = prompt._replace(images=self._images)
-            if reading:
-                self._is_plain, reading = False, await self._after(text, reading)
+            if reading := reading and await self._after(text, reading):
+                self._is_plain = False
                 needs = reading.format.needs_special_tokens(settings.special_tokens)
                 prompt = prompt._replace(guide=tools.guide, keeps_special_tokens=needs)
             self._rendered.append(_Rendered(own, prompt, reading))
             return prompt
 
-    async def _after(self, prompt: bytes, reading: Reading) -> Reading:
+    def _reading(self, settings: ChatSettings) -> Reading | None:
+        with self._unless_broken():
+            return self._tools.reading(self._model, settings) if settings.template else None
+        return None
+
+    @contextmanager
+    def _unless_broken(self) -> Iterator[None]:
+        """A chat without tools can do without a response template that has a mistake."""
+        try:
+            yield
+        except CallError as error:
+            if self._tools.callable:
+                raise
+            _log_unparsed(error)
+
+    async def _after(self, prompt: bytes, reading: Reading) -> Reading | None:
         """A chat template may begin the reply, as by opening its reasoning."""
         form, end = reading.format, prompt[-_PROMPT_END_BYTES:].decode(errors="ignore")
-        if not form.anchor:
+        if form.anchor is None:
             return reading._replace(region=form.opened_by(end))
-        begun = await self._templates.reply_in(self._model, end, form.template())
-        job = reading.job(0, "", begun + " ", is_last=False)
-        return reading._replace(region=(await self._templates.parse(self._model, job)).region)
+        with self._unless_broken():
+            begun = await self._templates.reply_in(self._model, end, form.template)
+            job = reading.job_for_prompt(begun)
+            return reading._replace(region=(await self._templates.parse(self._model, job)).region)
+        return None
 
     async def read(
         self, answers: Answers, deltas: AsyncIterator[list[Delta]]
@@ -124,7 +141,7 @@ class _Chat:
                 try:
                     reader.accept(job, await self._templates.parse(self._model, job))
                 except CallError as error:
-                    log.warning("a reply is passed on unparsed", cause=error.details)
+                    _log_unparsed(error)
                     reader.give_up()
             if delta.is_last:
                 reader.end()
@@ -141,6 +158,10 @@ class _Chat:
                 delta = delta._replace(text=text, reasoning=reasoning)
             read.append(delta)
         return read
+
+
+def _log_unparsed(error: CallError) -> None:
+    log.warning("a reply is passed on unparsed", cause=error.details)
 
 
 def _start_of(messages: list[Message]) -> str:

@@ -140,6 +140,8 @@ class EngineApi:
             raise BadRequest(f"min_tokens must be from 0 to max_tokens, {most}.", "min_tokens")
         if prompt.keeps_special_tokens and self.is_like_vllm:
             sampling["skip_special_tokens"] = False
+            if self.is_vllm:
+                sampling["spaces_between_special_tokens"] = False
         if adapter:
             sampling["lora_name"] = adapter
         values: dict[str, object] = {TEXT_INPUT: prompt.text, _ADD_SPECIAL: not prompt.is_complete}

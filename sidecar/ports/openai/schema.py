@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from mesh.traffic.chats import IMAGES
+from mesh.traffic.chat_calls import IMAGES
 from sidecar.ports.openai import images, json_limits
 from sidecar.ports.openai.errors import BadRequest
 from sidecar.ports.openai.formats import Guide, Kind

@@ -8,7 +8,7 @@ from grpc import StatusCode
 from mesh.traffic.replies import choosing
 from mesh.traffic.replies.choosing import Demand
 from mesh.traffic.replies.families import FAMILIES
-from mesh.traffic.replies.formats import PLAIN, Format, Kind
+from mesh.traffic.replies.formats import Kind
 from mesh.traffic.replies.reader import Reading
 from sidecar.ports.openai import schema
 from sidecar.ports.openai.errors import BadRequest, unsupported
@@ -67,11 +67,11 @@ class ToolUse:
     def reading(self, model: str, settings: ChatSettings) -> Reading | None:
         """Returns None if the model's reply is plain text. Raises `CallError`."""
         try:
-            known = _format_of(settings.response_template, settings.template)
-        except ValueError as error:
+            end_token = settings.variables.get("eos_token", "")
+            form = _format_of(settings.response_template, settings.template, end_token)
+        except (ValueError, RecursionError) as error:
             details = f"{model} cannot chat: its response_template {error}"
             raise CallError(StatusCode.FAILED_PRECONDITION, details) from None
-        form = known or Format((PLAIN,))
         if not self.callable:
             form = form.without_tools()
         elif not form.has(Kind.CALLS):
@@ -84,6 +84,14 @@ class ToolUse:
             )
         elif self._demand:
             form = choosing.under(self._demand, form, self.callable)
+        if self.callable and settings.drops_special_tokens:
+            if form.is_lost_without(settings.special_tokens):
+                raise BadRequest(
+                    f"{model} cannot call tools, as it removes the special tokens that mark its "
+                    "calls. Set the parameter skip_special_tokens of its postprocessing to false.",
+                    "tools",
+                    "unsupported_parameter",
+                )
         if not any(True for _ in form.markers()):
             return None
         is_guided = bool(self.guide or self._asked.guide)

@@ -81,10 +81,11 @@ def test_a_format_that_chooses_the_same_files_loads_nothing_and_asks_no_earlier_
     assert mesh.said() == []
 
 
-def test_engine_waits_until_every_node_knows_it():
-    mesh, spec = Stage(), Spec("m", Recipe("m", engine='{"seed":1}'))
+@pytest.mark.parametrize("field", [{"engine": '{"seed":1}'}, {"response_template": "glm"}], ids=str)
+def test_a_new_field_of_the_recipe_waits_until_every_node_knows_it(field):
+    mesh, spec = Stage(), Spec("m", Recipe("m", **field))
     mesh.join("a", sets_up_engines=False)
     assert changes.overlooked(mesh.fleet, SPEC) == ""
-    assert "a runs a release without engine" in changes.overlooked(mesh.fleet, spec)
+    assert f"a runs a release without {min(field)}" in changes.overlooked(mesh.fleet, spec)
     mesh.join("a")
     assert changes.overlooked(mesh.fleet, spec) == ""

@@ -5,6 +5,7 @@ from importlib.resources import files
 
 import pytest
 
+from mesh.traffic.replies import parser
 from mesh.traffic.replies.families import FAMILIES
 from mesh.traffic.replies.reader import Reading
 from tests.support.replies import read
@@ -56,6 +57,18 @@ def is_as_expected(recording, reply):
     return [reply.reasoning.strip(), reply.text.strip(), reply.calls] == [*texts, calls]
 
 
+def remembering():
+    """Many cuts of one output lead to the same jobs, and a job's outcome depends only on itself."""
+    known = {}
+
+    def parse(job):
+        if (key := (job.region, job.before, job.text, job.is_last)) not in known:
+            known[key] = parser.parse(job)
+        return known[key]
+
+    return parse
+
+
 def test_only_the_listed_outputs_differ():
     replies = {
         key: read(reading_of(each), [each["raw_output"]]) for key, each in RECORDINGS.items()
@@ -70,7 +83,9 @@ def test_a_cut_at_any_position_changes_nothing(family):
     for key, each in RECORDINGS.items():
         if each["family"] == family:
             reading, output = reading_of(each), each["raw_output"]
-            whole = read(reading, [output])
+            whole, parse = read(reading, [output]), remembering()
             assert read(reading, output) == whole, f"{key}, by the character"
             for at in range(1, len(output)):
-                assert read(reading, [output[:at], output[at:]]) == whole, f"{key}, cut at {at}"
+                assert read(reading, [output[:at], output[at:]], parse) == whole, (
+                    f"{key}, cut at {at}"
+                )

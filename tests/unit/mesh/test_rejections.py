@@ -108,7 +108,14 @@ def test_a_new_retry_annotation_is_a_retry_and_its_removal_is_not(stage):
 
 
 @pytest.mark.parametrize(
-    "change", [{"gpus": 0}, {"helpers": ("tokenizer",)}, {"chat_template": "other.jinja"}], ids=str
+    "change",
+    [
+        {"gpus": 0},
+        {"helpers": ("tokenizer",)},
+        {"chat_template": "other.jinja"},
+        {"response_template": "hermes"},
+    ],
+    ids=str,
 )
 def test_the_same_files_get_a_trial_if_they_would_run_differently(stage, change):
     edit(stage, lambda spec: specs.revised(replace(spec, recipe=replace(spec.recipe, **change))))

@@ -71,13 +71,16 @@ UNEQUAL = {
 }
 
 
-def reply_for(folder, backend="python", steps=(), adapters=()):
+def reply_for(folder, backend="python", steps=(), adapters=(), **fields):
     """`folder` holds the model `m`, and its steps."""
     hashes = {p: hashlib.sha256(p.read_bytes()).hexdigest() for p in folder.rglob("*.*")}
     paths = {sha256: path for path, sha256 in hashes.items()}
     files = {str(p.relative_to(folder)): StoredFile(h, p.stat().st_size) for p, h in hashes.items()}
     parts = Part("m", backend=backend, adapters=adapters), *map(Part, steps)
-    revision, manifest = Revision("r", Recipe("/m"), "", parts), Manifest("", files, {}, ())
+    revision, manifest = (
+        Revision("r", Recipe("/m", **fields), "", parts),
+        Manifest("", files, {}, ()),
+    )
     blobs = SimpleNamespace(open=lambda sha256: paths[sha256].open("rb"))
     return json.dumps(chat_settings.read(revision, manifest, blobs))
 
@@ -281,3 +284,27 @@ def test_a_start_token_that_takes_spaces_takes_those_of_any_script():
     prompt = f"<s>{spaces}é ".encode()
     assert prompts.without_added(prompt, ["<s>"], [], start_takes_spaces=True).decode() == "é "
     assert prompts.without_added(prompt, ["<s>"], []).decode() == f"{spaces}é "
+
+
+def test_the_response_template_is_the_named_one_or_else_the_tokenizers(tmp_path):
+    own, named = {"fields": {"a": {}}}, {"fields": {"b": {}}}
+    with_files(tmp_path, {"m/tokenizer_config.json": {"response_template": own}, "m/r.json": named})
+
+    def found(name):
+        return settings_of(tmp_path, response_template=name).response_template
+
+    assert [found(""), found("r.json"), found("glm")] == [*map(json.dumps, (own, named)), "glm"]
+    with pytest.raises(ValueError, match=r"its response_template, x\.json, is not among"):
+        found("x.json")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"m/tokenizer_config.json": {"chat_template": {"default": "a", "tool_use": "b"}}},
+        {"m/chat_template.jinja": "a", "m/additional_chat_templates/tool_use.jinja": "b"},
+    ],
+)
+def test_a_template_for_tools_comes_with_the_default_one(tmp_path, files):
+    settings = settings_of(with_files(tmp_path, files))
+    assert (settings.template, settings.tools_template) == ("a", "b")
