@@ -19,7 +19,7 @@ The rules:
 """
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mesh import humanize
@@ -89,6 +89,14 @@ def remaining(sampling: Mapping[str, Any], tokens: int) -> dict[str, Any]:
     """Returns the sampling fields for the rest of an answer that has so many tokens."""
     limits = (field for field in ("max_tokens", "min_tokens") if field in sampling)
     return {**sampling, **{field: max(sampling[field] - tokens, 0) for field in limits}}
+
+
+def why_not_continue(end_tokens: Sequence[str]) -> str:
+    """`end_tokens` are those that the tokenizer puts after a prompt. An encoder-decoder model's
+    does so, and such a model would answer the longer prompt from the start."""
+    if not end_tokens:
+        return ""
+    return f"its tokenizer ends each prompt with {end_tokens[0]}, so it cannot go on from a text"
 
 
 class Kind(NamedTuple):

@@ -20,13 +20,14 @@ USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 class Scene:
-    """One model with one copy, and callers who come in by the first node."""
+    """One model with one copy, and callers who come in by the first node. That holds the copy only
+    if there are no other `holders`."""
 
-    def __init__(self, mesh, model, holders, *flags, entry_holds=False, **files):
+    def __init__(self, mesh, model, holders=0, *flags, **files):
         self.mesh, self.model, self.gates = mesh, model, mesh.folder / "gates"
         self.gates.mkdir()
         rest = f"{HOST}:{free_port()}"
-        self.entry = mesh.prepare(f"--rest-listen={rest}", *[] if entry_holds else ["--memory=1Ki"])
+        self.entry = mesh.prepare(f"--rest-listen={rest}", *["--memory=1Ki"] if holders else [])
         mesh.start_nodes(self.entry, *[mesh.prepare(*flags) for _ in range(holders)])
         mesh.deploy(stateful.spec(model, language_models.write(mesh.folder / model, **files)))
         self.client = openai.OpenAI(base_url=f"http://{rest}/v1", api_key="-", max_retries=0)
@@ -108,7 +109,7 @@ def restart_triton(node):
 
 
 def test_twenty_chats_outlive_their_triton_their_sidecar_and_a_drains_deadline(take):
-    scene = Scene(take(0), "outliving", 3, "--drain-timeout=100ms", adapters=["pirate"])
+    scene = Scene(take(0), "outliving", 2, "--drain-timeout=100ms", adapters=["pirate"])
 
     def start(number):
         """Half end by themselves, and half at their limit."""
@@ -132,8 +133,8 @@ def test_twenty_chats_outlive_their_triton_their_sidecar_and_a_drains_deadline(t
 
     holder_at(10, 40)
     first.triton.start()
-    second.sidecar.kill()
-    second.start_sidecar()  # Its new lease ends the old one, which would take 30 s.
+    second.kill()  # The sidecar goes first.
+    second.start()  # Its new lease ends the old one, which would take 30 s.
     third = scene.holder_of(60)
     scene.open(10)
 
@@ -156,7 +157,7 @@ def test_twenty_chats_outlive_their_triton_their_sidecar_and_a_drains_deadline(t
 
 
 def test_an_entry_node_outlives_its_own_triton_three_times_and_no_more(take):
-    scene = Scene(take(0), "thrice", 0, entry_holds=True)
+    scene = Scene(take(0), "thrice")
     scene.close(1, 2, 3, 4)
     reader = Reader(scene, lambda: scene.chat(stream=True))
     for place in (1, 2, 3):
@@ -172,7 +173,7 @@ def test_an_entry_node_outlives_its_own_triton_three_times_and_no_more(take):
 
 
 def test_only_what_can_go_on_or_start_again_is_moved(take):
-    scene = Scene(take(0), "choosy", 2)
+    scene = Scene(take(0), "choosy", 1)
     schema = {"name": "n", "schema": {"const": "a|b|c"}}
     guided = {"response_format": {"type": "json_schema", "json_schema": schema}}
     whole = scene.chat(**guided)
@@ -191,7 +192,7 @@ def test_only_what_can_go_on_or_start_again_is_moved(take):
     forger.await_text("</s>")
     for index in range(2):
         several.await_text(">>0 1 ", index)
-    scene.holder_of(7).triton.kill()
+    restart_triton(scene.holder_of(7))
 
     with pytest.raises(openai.APIError, match="guided decoding cannot go on from the middle"):
         begun.outcome()
@@ -209,7 +210,7 @@ def test_only_what_can_go_on_or_start_again_is_moved(take):
 
 
 def test_an_open_tool_call_goes_on_in_a_chat_and_in_a_response(take):
-    scene = Scene(take(0), "calling", 2, template=HERMES)
+    scene = Scene(take(0), "calling", template=HERMES)
     tokens = ["<tool_call>", '{"name": "weather", ', '"arguments": {"city": "Os', 'lo"}}']
     orders, tool = spelt([*tokens, "</tool_call>"]), {"name": "weather", "parameters": {}}
 
@@ -225,7 +226,7 @@ def test_an_open_tool_call_goes_on_in_a_chat_and_in_a_response(take):
     responding = scene.pool.submit(respond)
     gaps = "triton_mesh_time_between_tokens_seconds_count"
     wait_until(lambda: metric(scene.entry, gaps, model="calling") == 4)
-    scene.holder_of(2).triton.kill()
+    restart_triton(scene.holder_of(2))
     assert all(each["text_input"].endswith("".join(tokens[:3])) for each in scene.requests(4)[2:])
     scene.open(3)
 
@@ -240,7 +241,7 @@ def test_an_open_tool_call_goes_on_in_a_chat_and_in_a_response(take):
 
 
 def test_a_prompt_that_two_copies_have_died_under_reaches_no_third(take):
-    scene = Scene(take(0), "deadly", 2)
+    scene = Scene(take(0), "deadly")
     scene.close(0)
     reader = Reader(scene, lambda: scene.chat(stream=True))
     for count in (1, 2):
@@ -251,7 +252,7 @@ def test_a_prompt_that_two_copies_have_died_under_reaches_no_third(take):
 
 
 def test_a_stop_word_is_found_across_the_death_of_the_models_process(take):
-    scene = Scene(take(0), "stopping", 1, engine=TENSORRT_LLM)
+    scene = Scene(take(0), "stopping", engine=TENSORRT_LLM)
     scene.close(2)
     asked = {"stop": ["END"], "stream": True}
     stopped = Reader(scene, lambda: scene.complete("[say=one| EN|D| two]", **asked))
@@ -267,14 +268,20 @@ def test_a_stop_word_is_found_across_the_death_of_the_models_process(take):
     assert (stopped.text(), held.text()) == ("one ", "one ENTER two")
 
 
-def test_an_answer_does_not_move_to_another_revision(take):
-    scene = Scene(mesh := take(0), "replaced", 1)
+def test_an_answer_does_not_move_to_another_revision_or_past_an_end_token(take):
+    scene = Scene(mesh := take(0), "replaced")
     scene.close(2)
     reader = Reader(scene, lambda: scene.chat(stream=True))
     reader.await_text(counted(2))
-    mesh.apply(stateful.spec("replaced", language_models.write(mesh.folder / "v2", label="v2")))
+    source = language_models.write(mesh.folder / "v2", label="v2")
+    (source / "1/tokenizer_config.json").write_text('{"add_eos_token": true, "eos_token": "</s>"}')
+    mesh.apply(stateful.spec("replaced", source))
     mesh.await_copies("replaced", "ready", "unloading")
-    scene.holder_of(1).triton.kill()
+    encoded = Reader(scene, lambda: scene.complete(stream=True))
+    encoded.await_text(counted(2))
+    restart_triton(scene.entry)
     with pytest.raises(openai.APIError, match=r"its revision, \w+, has been replaced"):
         reader.outcome()
-    assert scene.moves() == {"failed": 1}
+    with pytest.raises(openai.APIError, match="its tokenizer ends each prompt with </s>"):
+        encoded.outcome()
+    assert scene.moves() == {"failed": 2}

@@ -192,7 +192,7 @@ class Answers:
         echoes, stop_words = engine.echoes and not stream, sampling.get("stop", ())
         if goes_on:
             choice = self._choices[number]
-            prompt, sampling = rest_of(prompt, sampling, choice.written)
+            prompt, sampling = await rest_of(prompt, sampling, choice.written, copy)
             if stop_words and not sampling.get("min_tokens"):  # Until then, vLLM passes over them.
                 self._cut_here.add(number)
             choice.resume(

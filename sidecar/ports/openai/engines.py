@@ -62,7 +62,6 @@ class Prompt(NamedTuple):
     guide: Guide | None = None  # It takes the place of the request's own, as for a forced tool.
     keeps_special_tokens: bool = False  # The answer's text is to have them, if the model can do so.
     images: Sequence[bytes] = ()  # In base64, in the order of their places in the text.
-    special_tokens: Sequence[str] = ()  # Those that a caller must not be able to write.
 
 
 class Output(NamedTuple):

@@ -3,16 +3,19 @@
 from time import monotonic
 from typing import Any
 
+from grpc import StatusCode
+
 from mesh.traffic import moves
 from mesh.traffic.moves import Kind, Move, Moves, Transcript
 from mesh.traffic.request import Fail
 from mesh.traffic.special_tokens import SpecialTokens
 from sidecar.base.log import log
-from sidecar.front.generations import Generation, Interrupted
+from sidecar.front.generations import Generation, Interrupted, OfferedCopy
 from sidecar.front.router import error_of
 from sidecar.front.streamed import ModelError
 from sidecar.ports.openai.engines import Prompt
-from sidecar.protocols.calls.errors import CallError
+from sidecar.protocols.calls.chat import ChatSettings
+from sidecar.protocols.calls.errors import CallError, Lost, Refused
 
 
 class Mover:
@@ -48,14 +51,23 @@ class Mover:
         return error
 
 
-def rest_of(
-    prompt: Prompt, sampling: dict[str, Any], written: Transcript
+async def rest_of(
+    prompt: Prompt, sampling: dict[str, Any], written: Transcript, copy: OfferedCopy
 ) -> tuple[Prompt, dict[str, Any]]:
-    """Returns the prompt and the sampling fields that go on from an answer's text."""
+    """Returns the prompt and the sampling fields that go on from an answer's text. Raises
+    `CallError` if the model would not take that text for its own."""
+    try:
+        settings = await copy.chat_settings()
+    except (Refused, Lost):
+        raise
+    except CallError:  # A model that cannot chat can still complete a text.
+        settings = ChatSettings("", {}, [])
+    if why_not := moves.why_not_continue(() if prompt.is_complete else settings.end_tokens):
+        raise CallError(StatusCode.UNAVAILABLE, why_not)
     text = written.text.decode()
     # The model has left its special tokens out, so what looks like one here was spelt in others.
     if not prompt.keeps_special_tokens and sampling.get("skip_special_tokens", True):
-        text = SpecialTokens(prompt.special_tokens).as_text(text)
+        text = SpecialTokens(settings.special_tokens).as_text(text)
     default_tokens = prompt.default_tokens - written.tokens
     longer = prompt._replace(text=prompt.text + text.encode(), default_tokens=default_tokens)
     return longer, moves.remaining(sampling, written.tokens)

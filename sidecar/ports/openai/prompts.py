@@ -41,8 +41,7 @@ async def of_chat(
         text = prompts.without_added(text, start, settings.end_tokens, settings.start_takes_spaces)
     stops_when_full = settings.is_engine or engine.is_like_vllm
     default_tokens = prompts.answer_tokens(settings.context_tokens, text, stops_when_full)
-    prompt = Prompt(text, default_tokens, settings.context_tokens, is_complete)
-    return prompt._replace(special_tokens=settings.special_tokens)
+    return Prompt(text, default_tokens, settings.context_tokens, is_complete)
 
 
 async def _start_tokens(
