@@ -93,7 +93,7 @@ class OfferedCopy:
 
     def __init__(self, generation: "Generation", holder: Holder) -> None:
         self._generation, self._holder, self.model = generation, holder, generation.model
-        self.node = holder.node
+        self.node, self.revision = holder.node, holder.revision
 
     @property
     def takes_http(self) -> bool:

@@ -23,7 +23,11 @@ from tests.storage.kit import write
 from tests.support.checkpoints import FILES, SMOLLM2, engine_of, has_ended, processes_of
 from triton_mesh.commands.local.process import HOST, free_port, wait_until
 
-pytestmark = [pytest.mark.backend("vllm"), pytest.mark.timeout(1800)]
+pytestmark = [
+    pytest.mark.backend("vllm"),
+    pytest.mark.timeout(1800),
+    pytest.mark.filterwarnings("ignore:deprecated"),  # Of the client's `completions`.
+]
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOAD_S = 900

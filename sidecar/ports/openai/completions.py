@@ -1,5 +1,6 @@
 """The routes for completions and chats, and the documents that they answer with."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
@@ -33,6 +34,7 @@ async def text(models: Models, gateway: Gateway) -> web.StreamResponse:
         raise BadRequest(f"n times the prompts may be {schema.MOST_CHOICES} at most.", "n")
     texts = [each.json.decode() if isinstance(each, Tokens) else each for each in asked.prompt]
     echoes = [text if asked.echo else "" for text in texts]
+    spelt, spelling = dict[tuple[int, str], Prompt](), asyncio.Lock()
 
     def check_echoes() -> None:
         if asked.n * sum(map(len, echoes)) > _MOST_ECHOED:
@@ -42,7 +44,10 @@ async def text(models: Models, gateway: Gateway) -> web.StreamResponse:
     async def render(place: int, engine: EngineApi, copy: OfferedCopy) -> Prompt:
         if not isinstance(ids := asked.prompt[place], Tokens):
             return await prompts.of_text(encoded[place], asked.add_special_tokens, engine, copy)
-        prompt = await prompts.of_tokens(ids, engine, copy)
+        async with spelling:  # One at a time, so that other callers get their turns.
+            if (key := (place, copy.revision)) not in spelt:
+                spelt[key] = await prompts.of_tokens(ids, engine, copy)
+        prompt = spelt[key]
         if asked.echo:
             echoes[place] = prompt.text.decode()
             check_echoes()
