@@ -3,6 +3,8 @@
 The tests run in order on one cluster, as each load takes a minute or more.
 """
 
+import base64
+import io
 import json
 import os
 import re
@@ -13,9 +15,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 from typing import Literal
 
 import openai
+import PIL.Image
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -30,6 +34,7 @@ pytestmark = [
 ]
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LOAD_S = 900
 QUESTIONS = ["What is the capital of France?", "Name three colours.", "Übersetze: 你好"]
 PRIVATE = {"VLLM_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
@@ -73,7 +78,9 @@ def mesh(launch_shared):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in PRIVATE.items():
             patch.setenv(name, value)
-        mesh = launch_shared(0, "--lease-ttl=30s", f"--drain-timeout={LOAD_S}s")
+        mesh = launch_shared(
+            0, "--lease-ttl=30s", f"--drain-timeout={LOAD_S}s", f"--max-wait={LOAD_S}s"
+        )
         rest = f"{HOST}:{free_port()}"
         entry = mesh.prepare(f"--rest-listen={rest}", "--memory=1Mi")
         mesh.start_nodes(entry, mesh.prepare("--memory=8Gi"), mesh.prepare("--memory=8Gi"))
@@ -92,10 +99,10 @@ def holder(mesh, model="chat"):
     return node
 
 
-def chat(mesh, text, **options):
+def chat(mesh, text, model="chat", **options):
     options = {"temperature": 0, "max_tokens": 24} | options
     messages = [{"role": "user", "content": text}]
-    return mesh.client.chat.completions.create(model="chat", messages=messages, **options)
+    return mesh.client.chat.completions.create(model=model, messages=messages, **options)
 
 
 def text_of(chunks):
@@ -233,6 +240,28 @@ def test_a_forced_tools_arguments_fit_its_schema(mesh, tmp_path):
             assert call.function.name in names and City.model_validate_json(call.function.arguments)
 
 
+def test_a_vision_model_sees_its_image_and_a_text_model_refuses_one(mesh):
+    def colour_of(colour, model):
+        PIL.Image.new("RGB", (64, 64), colour).save(file := io.BytesIO(), "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        content = [
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": "What colour is this image?"},
+        ]
+        return chat(mesh, content, model).choices[0].message.content.lower()
+
+    with pytest.raises(openai.BadRequestError, match="no place for an image"):
+        colour_of("red", "chat")
+    engine = {"mm_processor_kwargs": {"size": {"longest_edge": 512}}, "enforce_eager": True}
+    mesh.admin("apply", {"name": "eyes", "source": f"hf://{VISION}", "engine": engine})
+    try:
+        holder(mesh, "eyes")
+        for colour in ("red", "blue"):
+            assert colour in colour_of(colour, "eyes")
+    finally:
+        mesh.admin("delete", "eyes")
+
+
 def test_the_copy_keeps_within_the_size_that_was_worked_out_for_it(mesh):
     node = holder(mesh)
     sizes = [each.memory_info() for each in processes_of(node)]
@@ -302,20 +331,23 @@ def test_a_drain_under_eight_chats_fails_none(mesh):
     wait_until(lambda: all(map(has_ended, processes)))
 
 
-def test_an_engine_that_dies_under_a_caller_gives_a_server_error_and_is_replaced(mesh):
+def test_an_engine_that_dies_under_a_caller_is_replaced_and_the_answer_goes_on(mesh):
     processes = processes_of(node := holder(mesh))
-    endless = {"max_tokens": 4000, "extra_body": {"ignore_eos": True}}
-    with chat(mesh, QUESTIONS[1], stream=True, **endless) as chunks:
-        next(chunks)
+    options = {"max_tokens": 100, "extra_body": {"ignore_eos": True}}
+    ask = partial(chat, mesh, "Count from 1 to 99.", **options)
+    undisturbed = ask()
+    with ask(stream=True, stream_options={"include_usage": True}) as chunks:
+        before = list(islice(chunks, 10))
         engine_of(node).kill()
         killed_at = time.monotonic()
-        with pytest.raises(openai.APIError) as caught:
-            list(chunks)
-    assert caught.value.type == "server_error"
-    mesh.await_status("chat", lambda report: report.state != "ready")
-    print(f"withdrawn after {time.monotonic() - killed_at:.1f} s: {caught.value}")
+        mesh.await_status("chat", lambda report: report.state != "ready")
+        print(f"withdrawn after {time.monotonic() - killed_at:.1f} s")
+        *after, last = chunks
+    text, expected = text_of(before + after), undisturbed.choices[0].message.content
+    print(f"ended after {time.monotonic() - killed_at:.0f} s; the same text: {text == expected}")
+    assert (after[-1].choices[0].finish_reason, last.usage) == ("length", undisturbed.usage)
+    assert text_of(after) and expected.startswith(text_of(before))
     wait_until(lambda: all(map(has_ended, processes)))
-    mesh.await_status("chat", lambda report: report.state == "ready", LOAD_S)
     assert "Paris" in chat(mesh, QUESTIONS[0]).choices[0].message.content
 
 
