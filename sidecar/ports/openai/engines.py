@@ -96,7 +96,10 @@ class EngineApi:
         self.keeps_stop_words = not self.is_like_vllm  # TensorRT-LLM stops after writing one.
         self.takes_limit = self.is_like_vllm or bool(self._input_for("max_tokens"))
         self.can_add_nothing = _ADD_SPECIAL in self._inputs
-        self.counts_input = any(each.name == "num_input_tokens" for each in config.output)
+        outputs = {each.name for each in config.output}
+        self.counts_input = "num_input_tokens" in outputs
+        takes_logprobs = self.is_like_vllm and "return_logprobs" in self._inputs
+        self._gives_logprobs = takes_logprobs and _LOGPROBS in outputs
 
     def held_characters(self, sampling: dict[str, Any]) -> int:
         """Returns how far a stream's text lags behind its tokens, in case a stop word begins."""
@@ -113,8 +116,9 @@ class EngineApi:
         TensorRT-LLM ignores a temperature unless it has a `top_p` or a `top_k`, and gives every
         request without a seed the same one.
         """
-        if _LOGPROBS in asked and not (self.is_like_vllm and self.has_input("return_logprobs")):
-            raise unsupported(self.model, _LOGPROBS, "it has no input return_logprobs")
+        if _LOGPROBS in asked and not self._gives_logprobs:
+            why = f"it has no input return_logprobs with an output {_LOGPROBS}"
+            raise unsupported(self.model, _LOGPROBS, why)
         if self.is_like_vllm:
             if not self.is_vllm and (field := next((f for f in _ONLY_VLLM if f in asked), "")):
                 raise unsupported(self.model, field, "only vLLM's own backend takes it")
