@@ -12,6 +12,7 @@ from tritonclient.grpc import service_pb2 as pb
 from tests.support.guides import Guide
 from tests.support.language_model_tokenizers import ids_of_chat, load
 from tests.support.stateful import Connection
+from triton_mesh.commands.local.process import listening
 from triton_mesh.commands.local.traffic import client
 
 MESSAGES = [
@@ -36,31 +37,29 @@ def text_from_triton(address, prompt, **sampling):
 
 
 @pytest.mark.timeout(600)
-def test_smollm2_answers_as_in_triton_itself_and_its_chat_survives_a_drain(tmp_path, monkeypatch):
+def test_an_agent_outlives_its_node_and_its_model_answers_as_in_triton(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # Threads that spin crawl on a busy machine.
     guide = Guide("chat.md", tmp_path)
-    with guide.dev() as dev:
+    with guide.dev(auto_complete=False) as dev:
         assert "http://127.0.0.1:8008/v1" in dev.log.read_text()
-        [choice] = json.loads(guide.step())["choices"]
-        assert ("Paris" in choice["message"]["content"], choice["finish_reason"]) == (True, "stop")
-        story = re.sub(r"\AThe planner would like.*\n", "", guide.step())  # From `nodes`.
-        again = guide.step()
-        assert "lighthouse" in story
-        assert again.startswith(story)
-        drained = re.search(r"smollm2 +load .*(node-\d) is draining", again)[1]
+        guide.step()
+        call, result, answer = guide.step().splitlines()
+        assert call == 'model: get_weather({"city": "Lisbon", "country": "Portugal"})'
+        assert (result, "rain" in answer) == ("tool:  Lisbon: 14 °C, heavy rain", True)
+        assert 'generation_moves_total{outcome="ok"} 1.0' in guide.step()
 
-        [holder] = {"node-1", "node-2"} - {drained}
-        logs = re.search(rf"^{holder} .* (\S+)$", dev.log.read_text(), re.MULTILINE)[1]
+        holders = re.findall(r"^node-[23] .* http://\S+:(\d+) .* (\S+)$", dev.log.read_text(), re.M)
+        [logs] = [logs for port, logs in holders if listening(int(port))]
         started = Path(logs, "triton.log").read_text()
         triton = re.search(r"Started GRPCInferenceService at ([\d.:]+)", started)[1]
-        tokenizer = load(tmp_path / "examples/chat/smollm2/1/weights")
-        greedy = {"temperature": 0, "max_tokens": 16}
+        tokenizer = load(tmp_path / "examples/chat/granite/1/weights")
+        greedy = {"temperature": 0, "max_tokens": 4}
         with openai.OpenAI(base_url="http://127.0.0.1:8008/v1", api_key="-", max_retries=0) as ai:
             for chat in (MESSAGES, MESSAGES[-1:]):
                 ids = ids_of_chat(tokenizer, chat)
                 prompt = tokenizer.decode(ids)
-                answer = ai.chat.completions.create(model="smollm2", messages=chat, **greedy)
+                answer = ai.chat.completions.create(model="granite", messages=chat, **greedy)
                 direct = text_from_triton(triton, prompt, **greedy)
                 assert direct == prompt + answer.choices[0].message.content
                 assert answer.usage.prompt_tokens == len(ids)

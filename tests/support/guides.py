@@ -31,6 +31,7 @@ class Guide:
         """
         *before, start = next(self._blocks).splitlines()
         self._run("\n".join(before))
+        start = start.removesuffix(" | tee -i dev.log")  # Its output goes to that file anyway.
         start += "" if auto_complete else " --triton-arg=--disable-auto-complete-config"
         environment = {"TMPDIR": str(self.folder)}
         dev = Process("dev", shlex.split(start), self.folder / "dev.log", environment)

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct (Apache-2.0) on the CPU, one request at a time, with vLLM's tensors."""
+"""Granite-4.0-350M (Apache-2.0) on the CPU, one request at a time, with vLLM's tensors."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ import triton_python_backend_utils as pb
 
 WEIGHTS = Path(__file__).with_name("weights")
 DEFAULTS = {"max_tokens": 16, "temperature": 1.0, "top_p": 1.0, "seed": None, "stop": []}
+DEFAULTS["skip_special_tokens"] = True  # Some families of models mark tool calls with them.
 
 
 def given(request, name, default):
@@ -57,7 +58,7 @@ class TritonPythonModel:
         tokens, sent_text, sent_tokens = [], "", 0
         for token in self.sample(ids, asked):
             tokens.append(token)
-            text, reason = self.read(tokens, asked["stop"], min(asked["max_tokens"], room))
+            text, reason = self.read(tokens, asked, min(asked["max_tokens"], room))
             if reason or (stream and len(text) > len(sent_text)):
                 echo = "" if given(request, "exclude_input_in_output", stream) else prompt
                 new_text, new_tokens = echo + text[len(sent_text) :], len(tokens) - sent_tokens
@@ -66,17 +67,18 @@ class TritonPythonModel:
             if reason or sender.is_cancelled():
                 return
 
-    def read(self, tokens, stop_words, limit):
-        """The text that is certain so far, and why it ends if it does."""
-        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+    def read(self, tokens, asked, limit):
+        """The text if it is certain, or else nothing, and why it ends if it does."""
+        is_over, stop_words = tokens[-1] == self.tokenizer.eos_token_id, asked["stop"]
+        said = tokens[:-1] if is_over else tokens
+        text = self.tokenizer.decode(said, skip_special_tokens=asked["skip_special_tokens"])
         if stops := [text.index(word) for word in stop_words if word in text]:
             return text[: min(stops)], "stop"
-        if tokens[-1] == self.tokenizer.eos_token_id:
-            return text, "stop"
-        if len(tokens) >= limit:
-            return text, "length"
-        held = max(map(len, stop_words), default=0)  # They may be the start of one.
-        return text.rstrip("\ufffd")[: -held or None], None
+        if is_over or len(tokens) >= limit:
+            return text, "stop" if is_over else "length"
+        # Whole tokens wait, so that the counts that are sent match the text if the answer moves.
+        starts = (word[:size] for word in stop_words for size in range(1, len(word)))
+        return "" if text.endswith(("\ufffd", *starts)) else text, None
 
     def sample(self, ids, asked):
         import torch

@@ -1,0 +1,3 @@
+name: granite
+source: chat/granite
+copies: 2
