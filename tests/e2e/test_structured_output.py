@@ -92,6 +92,7 @@ def test_tensorrt_llm_gets_a_guide_as_two_tensors(client):
     assert guide(extra_body={"guided_choice": ["a+", "b"]}) == ["regex", r"a\+|b"]
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # As the client writes `parsed`.
 def test_the_clients_parse_returns_an_object_whose_message_can_be_sent_back(client):
     class City(BaseModel):
         name: str
