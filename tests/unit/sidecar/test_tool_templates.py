@@ -3,12 +3,16 @@
 import asyncio
 import json
 import re
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
 from mesh.traffic.replies.choosing import format_of
 from mesh.traffic.replies.reader import Reading
 from sidecar.ports.openai import schema
+from sidecar.ports.openai.answers import Delta
+from sidecar.ports.openai.chats import _Chat
 from sidecar.ports.openai.errors import BadRequest
 from sidecar.ports.openai.templates import Templates
 from sidecar.ports.openai.tools import ToolUse
@@ -169,3 +173,36 @@ def test_a_pattern_that_runs_away_is_stopped_and_delays_no_other_model(render):
             await slow
 
     render.run(both())
+
+
+def text_read_by(render, fields, pieces, **asked):
+    """Has a chat read these pieces of a reply, by a response template with these fields."""
+    own = json.dumps({"start_anchor": "<bot>", "fields": fields})
+    settings, asked = ChatSettings(template(), {}, [], response_template=own), parsed(**asked)
+    chat = _Chat(render.templates, asked.for_template(), ToolUse(asked), [])
+    engine = SimpleNamespace(can_add_nothing=True, is_like_vllm=True)
+    copy = SimpleNamespace(model="m", chat_settings=AsyncMock(return_value=settings))
+
+    async def deltas():
+        for place, piece in enumerate(pieces, 1):
+            yield [Delta(0, piece, is_last=place == len(pieces))]
+
+    async def read():
+        answers = SimpleNamespace(prompts={0: await chat.render(engine, copy)})
+        return "".join([delta.text async for [delta] in chat.read(answers, deltas())])
+
+    return render.run(read())
+
+
+def test_a_parser_that_fails_in_a_reply_loses_none_of_it(render):
+    broken = {"open": "<", "close": ">", "content": "xml-inline"}
+    broken["content_args"] = {"tag_pattern": "("}
+    pieces = ["So ", "<", "x", ">", " and ", "<y>"]
+    assert text_read_by(render, {"tool_calls": broken}, pieces) == "".join(pieces)
+
+
+def test_a_template_with_a_mistake_fails_only_chats_with_tools(render):
+    fields = {"tool_calls": {"open": "<"}, "thinking": {"open_pattern": "("}}
+    assert text_read_by(render, fields, ["(", "Hi"], tools=[]) == "(Hi"
+    with pytest.raises(CallError, match=r"response template of m has a mistake.*open_pattern"):
+        text_read_by(render, fields, ["Hi"])
