@@ -146,6 +146,12 @@ def test_a_forced_tool_is_guided(ask):
     assert guide == TOOLS[0]["function"]["parameters"]
 
 
+def test_with_tools_and_a_format_the_model_is_told_the_format(ask):
+    form = {"type": "json_schema", "json_schema": {"name": "w", "schema": {"title": "Report"}}}
+    [choice] = ask("[seen]", tools=TOOLS, extra_body={"response_format": form})
+    assert 'this schema: {"title": "Report"}</s><user>[seen]' in seen_in(choice)["text_input"]
+
+
 def test_a_model_file_can_name_a_format_of_its_own(ask):
     [choice] = ask(spelt('Wait. RUN [weather(city="Oslo")]\n'), "own", tools=TOOLS)
     assert (choice.message.content, arguments_in(choice)) == ("Wait.", [OSLO])

@@ -23,7 +23,7 @@ def facts_in(prompt):
     turns = re.findall(
         r"<\|im_start\|>(?:system|user)\n(.*?)(?:# Tools|<\|im_end)", prompt, re.DOTALL
     )
-    objects = re.findall(r"\{.*?}", "\n".join(turns))
+    objects = re.findall(r"\{.*?}", re.sub(r"this schema: .*", "", "\n".join(turns)))
     return {key: value for each in objects for key, value in json.loads(each).items()}
 
 

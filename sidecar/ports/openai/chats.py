@@ -57,7 +57,8 @@ class _Chat:
     def __init__(
         self, templates: Templates, messages: list[Message], tools: ToolUse, images: list[bytes]
     ) -> None:
-        self._templates, self._messages, self._tools = templates, messages, tools
+        self._templates, self._tools = templates, tools
+        self._messages = messages + tools.added_messages
         self._model, self._images = "", images
         # The choices share a prompt, unless they go to copies of different revisions.
         self._rendered: list[_Rendered] = []

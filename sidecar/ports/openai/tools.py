@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from grpc import StatusCode
 
+from mesh.traffic.chats import Message
 from mesh.traffic.replies import choosing
 from mesh.traffic.replies.choosing import Demand
 from mesh.traffic.replies.families import FAMILIES
@@ -16,6 +17,7 @@ from sidecar.ports.openai.formats import Guide
 from sidecar.protocols.calls.chat import ChatSettings
 from sidecar.protocols.calls.errors import CallError
 
+_ANSWER_ORDER = "Once you need no more tools, answer with JSON that fits this schema: "
 _format_of = lru_cache(maxsize=64)(choosing.format_of)
 
 
@@ -32,6 +34,7 @@ class ToolUse:
             self.callable = [tool for tool in self.offered if tool["function"]["name"] == name]
         elif self.callable and asked.guide and not self._demand:
             self._demand = Demand.CALL_OR_ANSWER  # The caller's guide alone would forbid a call.
+        self.added_messages: list[Message] = []
         self.guide = self._guide(self._demand) if self._demand else None
 
     def _guide(self, demand: Demand) -> Guide:
@@ -41,6 +44,9 @@ class ToolUse:
                 message = f"{own.field} leaves no way to call a tool. Set tool_choice to none."
                 raise BadRequest(message, own.field)
             answer, field = json.loads(own.text) if own.kind == "json" else answer, own.field
+            # A model that does not know the answer's form takes the calls' form again and again.
+            text = _ANSWER_ORDER + json.dumps(answer, ensure_ascii=False)
+            self.added_messages = [{"role": "developer", "content": text}]
         is_parallel = self._asked.parallel_tool_calls
         whole = choosing.schema_for(demand, self.callable, is_parallel, answer)
         return Guide.of("json", whole, "tools")._replace(field=field)
