@@ -178,8 +178,9 @@ def _of_openai() -> Iterator[Case]:
     thought = '{"type":"reasoning","summary":[{"text":"%s"}]}' % ("a" * 1000)
     yield Case(responses, "items", _filled(f'{given}"input":[…{message}]}}', thought + ","))
     yield Case(responses, "one input", _one_string(given + '"input":', "a", "}"))
-    repeated = given + '"input":"a","metadata":{"a":'
-    yield Case(responses, "metadata, sent back", _one_string(repeated, "a", "}}"))
+    given += '"input":"a",'
+    yield Case(responses, "metadata", _one_string(given + '"metadata":{"a":', "a", "}}"))
+    yield Case(responses, "instructions", _one_string(given + '"instructions":', "a", "}"))
     yield Case(embed, "inputs", _filled('{"model":"llm","input":[…"a"]}', '"a",'))
     yield Case(embed, "tokens", _filled('{"model":"llm","input":[…0]}', "999,"))
     yield Case(embed, "one input", _one_string('{"model":"llm","input":', "a", "}"))

@@ -155,7 +155,7 @@ def test_so_it_has_when_the_whole_answer_is_parsed_at_once():
 @pytest.mark.parametrize(
     "fields",
     [
-        {"instructions": "Be brief.", "temperature": 0.5, "top_p": 0.5, "max_output_tokens": 9},
+        {"instructions": 'é"\n' * 9999, "temperature": 0.5, "top_p": 0.5, "max_output_tokens": 9},
         {"metadata": {"a": "b"}, "user": "u", "prompt_cache_key": "k", "safety_identifier": "s"},
         {"tools": [F], "tool_choice": NAMED, "parallel_tool_calls": False},
         {"tools": [F], "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [NAMED]}},

@@ -56,7 +56,7 @@ async def _whole(
 
     def written() -> bytes:
         output.end(response.status)
-        return response.ended(output)
+        return b"".join(response.ended(output))
 
     body = await gateway.bodies.convert(response.size_bytes + output.size_bytes, written)
     return web.Response(body=body, content_type="application/json")
@@ -70,9 +70,9 @@ async def _streamed(
 
     async def send_large(each: Iterator[bytes]) -> None:
         size_bytes = response.size_bytes + output.size_bytes
-        while event := await gateway.bodies.convert(size_bytes, partial(next, each, b"")):
-            for at in range(0, len(event), _STEP_BYTES):
-                await stream.send(event[at : at + _STEP_BYTES])
+        while piece := await gateway.bodies.convert(size_bytes, partial(next, each, b"")):
+            for at in range(0, len(piece), _STEP_BYTES):
+                await stream.send(piece[at : at + _STEP_BYTES])
 
     try:
         async for batch in deltas:

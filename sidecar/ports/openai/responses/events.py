@@ -7,7 +7,7 @@ import orjson
 
 from sidecar.ports.openai.responses.items import Event
 from sidecar.ports.openai.responses.output import Output
-from sidecar.ports.openai.responses.response import Response
+from sidecar.ports.openai.responses.response import Response, Written
 from sidecar.ports.rest.documents import Document
 
 
@@ -19,7 +19,7 @@ class Events:
 
     def opening(self) -> Iterator[bytes]:
         for name in ("created", "in_progress"):
-            yield self._of_response(name, self._response.begun())
+            yield from self._of_response(name, self._response.begun())
 
     def of(self, events: Iterable[Event]) -> Iterator[bytes]:
         return (self._written(f"response.{name}", fields) for name, fields in events)
@@ -31,10 +31,11 @@ class Events:
             yield self._written("error", response.error | {"param": None})
         else:
             yield from self.of(events)
-        yield self._of_response(response.status, response.ended(output))
+        yield from self._of_response(response.status, response.ended(output))
 
-    def _of_response(self, name: str, response: bytes) -> bytes:
-        return self._written(f"response.{name}", {"response": orjson.Fragment(response)})
+    def _of_response(self, name: str, response: Written) -> tuple[bytes, ...]:
+        start, _, end = self._written(f"response.{name}", {"response": None}).rpartition(b"null")
+        return start + response[0], response[1], end
 
     def _written(self, kind: str, fields: Document) -> bytes:
         event = {"type": kind, "sequence_number": next(self._numbers), **fields}

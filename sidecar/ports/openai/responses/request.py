@@ -4,7 +4,7 @@ Only the fields that the two APIs spell differently are read here. The others, s
 `temperature`, go into the chat as they are, which checks them or refuses them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import orjson
@@ -36,13 +36,14 @@ _NAMES = {
     "logprobs": "include",
 }
 _CHOICES = 'auto, none, required, {"type": "function", "name": …} or allowed_tools'
+_STEP_CHARACTERS = 16 * 1024
 _LOGPROBS = "message.output_text.logprobs"
 
 
 class Asked(NamedTuple):
     chat: schema.Chat
     names: Names
-    settings: bytes  # The fields that the response repeats, as a JSON object.
+    settings: bytes  # The fields that the response repeats, as the end of a JSON object.
 
 
 class _Typed(Fields):
@@ -141,7 +142,6 @@ def parse(body: bytes) -> Asked:
         raise names.restated(error) from None
     settings = {
         "model": chat.model,
-        "instructions": asked.instructions or None,
         "tools": tools,
         "tool_choice": choice,
         "parallel_tool_calls": chat.parallel_tool_calls,
@@ -157,7 +157,16 @@ def parse(body: bytes) -> Asked:
         "safety_identifier": chat.safety_identifier or None,
         "user": chat.user or None,
     }
-    return Asked(chat, names, orjson.dumps(settings))
+    return Asked(chat, names, b"".join(_written(asked.instructions, settings)))
+
+
+def _written(instructions: str, settings: Document) -> Iterator[bytes]:
+    """A long text that is encoded at once takes several copies, one of which stays with it."""
+    yield b'"instructions":"' if instructions else b'"instructions":null,'
+    for at in range(0, len(instructions), _STEP_CHARACTERS):
+        yield orjson.dumps(instructions[at : at + _STEP_CHARACTERS])[1:-1]
+    yield b'",' if instructions else b""
+    yield orjson.dumps(settings).removeprefix(b"{")
 
 
 def _check_spelling(given: Document) -> None:

@@ -10,6 +10,8 @@ from sidecar.ports.openai.responses.output import Output
 from sidecar.ports.openai.responses.request import Asked
 from sidecar.ports.rest.documents import Document
 
+Written = tuple[bytes, bytes]  # JSON in two pieces, so that long settings are not copied.
+
 _CONSTANT = {
     "object": "response",
     "background": False,
@@ -41,13 +43,13 @@ class Response:
         code = "rate_limit_exceeded" if status == 429 else "server_error"
         self.error = {"code": code, "message": described["error"]["message"]}
 
-    def begun(self) -> bytes:
+    def begun(self) -> Written:
         return self._written("in_progress", [], None)
 
-    def ended(self, output: Output) -> bytes:
+    def ended(self, output: Output) -> Written:
         return self._written(self.status, output.items, None if self.error else self._usage())
 
-    def _written(self, status: str, items: list[Document], usage: Document | None) -> bytes:
+    def _written(self, status: str, items: list[Document], usage: Document | None) -> Written:
         reason = {"reason": "max_output_tokens"} if status == "incomplete" else None
         changing = {
             "id": self._answers.id,
@@ -59,8 +61,7 @@ class Response:
             "output": items,
             "usage": usage,
         }
-        start, end = orjson.dumps(changing | _CONSTANT), self._asked.settings
-        return b",".join((memoryview(start)[:-1], memoryview(end)[1:]))
+        return orjson.dumps(changing | _CONSTANT).removesuffix(b"}") + b",", self._asked.settings
 
     def _usage(self) -> Document:
         """No backend reports the tokens that were cached, or those of the reasoning alone."""
