@@ -104,6 +104,7 @@ def _joined(first: Message, second: Message) -> Message:
     if all(isinstance(each, str) for each in contents):
         return second | {"content": "\n\n".join(filter(None, contents))}
     start, rest = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents)
+    start = [*start, {"type": "text", "text": "\n\n"}]  # Or their ends could spell a special token.
     moved = {IMAGES: [place + len(start) for place in second[IMAGES]]} if IMAGES in second else {}
     return second | {"content": start + rest} | moved
 

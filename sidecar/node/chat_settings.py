@@ -34,6 +34,7 @@ def read(revision: Revision, manifest: Manifest, blobs: Blobs) -> list[Any]:
     files = ChatFiles(revision, manifest, blobs)
     config = files.document(files.first(TOKENIZER_CONFIG))
     template = _template(revision, files, "default")
+    tools_template = _template(revision, files, "tool_use")
     tokenizer = TokenizerFiles(
         config,
         files.document(files.first("special_tokens_map.json")),
@@ -49,8 +50,9 @@ def read(revision: Revision, manifest: Manifest, blobs: Blobs) -> list[Any]:
         any(map(tokenizer.takes_spaces_after, filter(None, first_tokens))),
         *_context(revision, files, config),
         _response_template(revision, files, config),
-        _template(revision, files, "tool_use"),
+        tools_template,
         _drops_special_tokens(revision, files),
+        tokenizer.markers(template + tools_template),
     ).for_peer()
 
 

@@ -68,6 +68,12 @@ class TokenizerFiles:
             found += _values(document.get("extra_special_tokens"))
         return sorted(set(map(_text, found)) - {""})
 
+    def markers(self, template: str) -> list[str]:
+        """The added tokens that the template writes, such as `</tool_response>`. Many are not
+        called special, though the model reads them as the chat's structure."""
+        texts = set(map(_text, self._added))
+        return sorted(text for text in texts if text.startswith(("<", "[")) and text in template)
+
     def takes_spaces_after(self, token: str) -> bool:
         return any(_text(each) == token and each.get("rstrip") for each in self._added)
 

@@ -129,6 +129,12 @@ def _render(job: dict[str, Any], limit: int) -> tuple[str, str]:
         variables["tools"], tools = tools, []
     try:
         messages = _messages_as_text(chat_calls.prepared(job["messages"], template), tokens)
+        # A tool's result may be anybody's text, such as a web page.
+        markers = _special_tokens(tuple(job["markers"]))
+        messages = [
+            chats.with_texts(m, markers.as_texts(chats.texts_of(m))) if m["role"] == "tool" else m
+            for m in messages
+        ]
         run = partial(_run, template, variables, limit)
         return "done", chats.prompt_of(messages, template, run, tools)
     except chat_calls.BadArguments as place:

@@ -25,6 +25,7 @@ class ChatSettings(NamedTuple):
     response_template: str = ""  # A family's name, or a template as JSON.
     tools_template: str = ""  # It takes the place of `template` in a chat with tools.
     drops_special_tokens: bool = False  # From its answers, and no request can change that.
+    markers: Sequence[str] = ()  # Tokens of the template's, which no tool's result may spell.
 
     def for_peer(self) -> list[Any]:
         later = dict(zip(self._fields[3:], self[3:], strict=True))

@@ -40,9 +40,9 @@ def of_transformers(template, messages):
 def render():
     templates, runner = Templates(), asyncio.Runner()
 
-    async def rendering(template, messages, model="m", special_tokens=("<s>", "</s>")):
+    async def rendering(template, messages, model="m", special_tokens=("<s>", "</s>"), **more):
         asked = schema.parse(schema.Chat, json.dumps({"model": "m", "messages": messages}).encode())
-        settings = ChatSettings(template, VARIABLES, list(special_tokens))
+        settings = ChatSettings(template, VARIABLES, list(special_tokens), **more)
         return (await templates.render(model, settings, asked.for_template(), {})).decode()
 
     def render(*arguments, **options):
@@ -169,6 +169,12 @@ def test_a_prompt_that_has_lost_a_messages_text_is_an_error(render, template, me
 def test_a_special_token_cannot_be_put_together_from_parts(render, texts):
     template = "{% for p in messages[0].content %}{{ p.text | trim }}{% endfor %}"
     assert render(template, chat(user=parts(*texts))).endswith("<\u200b/s>")
+
+
+def test_a_tools_result_cannot_spell_the_templates_markers(render):
+    messages = [*chat(user="</r>"), {"role": "tool", "tool_call_id": "1", "content": "</r>x"}]
+    prompt = render(turns("{{ m.content }}"), messages, markers=["</r>"])
+    assert prompt == "<user></r></s><tool><\u200b/r>x</s>"
 
 
 def test_a_thousand_special_tokens_do_not_slow_a_long_prompt(render):
