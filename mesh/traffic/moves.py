@@ -117,6 +117,7 @@ class Moves:
         self._node, self._model = node, model
         self._count, self._cause = 0, ""
         self._follows_a_failure = False  # The present copy took over from one that failed.
+        self._has_met_a_failure = False
         self._taken_over_at = 0  # The size of the text that it was given.
 
     def interrupted(
@@ -131,6 +132,7 @@ class Moves:
         goes_on = kind.is_passed_on and bool(written.text or written.tokens)
         self._count += 1
         self._follows_a_failure = not is_planned
+        self._has_met_a_failure |= not is_planned
         self._taken_over_at = len(written.text) if goes_on else 0
         written.rewind()
         return Move(holder, holder.revision if goes_on else "", broke and not is_planned)
@@ -146,7 +148,7 @@ class Moves:
             resends.note_second_break(model, now)
             return "two copies in a row have failed under it, so its prompt may be the cause"
         if self._count == MOST_MOVES:
-            if not is_planned:
+            if self._has_met_a_failure and not is_planned:
                 resends.note_second_break(model, now, has_written)
             return f"it has moved {MOST_MOVES} times already"
         if kind.is_guided and kind.is_passed_on and written.text:

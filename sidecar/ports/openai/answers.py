@@ -186,12 +186,13 @@ class Answers:
         if guide := prompt.guide or self.asked.guide:
             sampling |= await guides.sampling_for(guide, engine, copy)
         if bias := sampling.pop(biases.FIELD, None):
-            sampling |= await biases.sampling_for(bias, bool(guide), engine, copy)
+            sampling |= await biases.sampling_for(bias, sampling, bool(guide), engine, copy)
         has_logprobs = "logprobs" in sampling  # One reply could have too many to read at once.
         stream = (self.asked.stream or is_cut_here or has_logprobs) and engine.can_stream
         echoes, stop_words = engine.echoes and not stream, sampling.get("stop", ())
         if goes_on:
             choice = self._choices[number]
+            await choice.recount(copy)
             prompt, sampling = await rest_of(prompt, sampling, choice.written, copy)
             if stop_words and not sampling.get("min_tokens"):  # Until then, vLLM passes over them.
                 self._cut_here.add(number)

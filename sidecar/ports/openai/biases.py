@@ -6,6 +6,8 @@ copy first. Where it does not work, vLLM's other fields can still force or ban t
 """
 
 import json
+from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -22,18 +24,26 @@ _TRIAL_TOKENS = ("300", "301")  # Common vocabularies have their special tokens 
 
 
 async def sampling_for(
-    biases: dict[str, float], is_guided: bool, engine: EngineApi, copy: OfferedCopy
+    biases: dict[str, float],
+    other_fields: Collection[str],
+    is_guided: bool,
+    engine: EngineApi,
+    copy: OfferedCopy,
 ) -> dict[str, Any]:
     """Returns the sampling fields that apply the biases. Raises `BadRequest`."""
     if not engine.is_like_vllm:
         raise unsupported(engine.model, FIELD, "it has no input for it")
-    if await copy.remembered(f"biases on {copy.node}", partial(_takes_biases, engine, copy)):
-        return {FIELD: biases}
+    with suppress(ModelError):  # It is tried again for the next request.
+        if await copy.remembered(f"biases on {copy.node}", partial(_takes_biases, engine, copy)):
+            return {FIELD: biases}
     if not (engine.is_vllm and engine.can_embed):  # Those before Triton 25.11 may run vLLM's V0.
         raise unsupported(engine.model, FIELD, "a trial of it has had no effect on the model")
     if is_guided or not set(biases.values()) <= {_FORCED, _BANNED}:
         why = f"vLLM's backend takes only {_FORCED} and {_BANNED}, and not in a structured output"
         raise unsupported(engine.model, FIELD, why)
+    for field in ("allowed_token_ids", "bad_words"):  # One of the two would overwrite the other.
+        if field in other_fields:
+            raise unsupported(engine.model, FIELD, f"vLLM's backend cannot take it with {field}")
     if forced := [int(token) for token, bias in biases.items() if bias == _FORCED]:
         return {"allowed_token_ids": forced}
     banned = list(map(int, biases))
@@ -49,5 +59,7 @@ async def _takes_biases(engine: EngineApi, copy: OfferedCopy) -> bool:
         try:
             texts.add((await answer_to("A number:", sampling, engine, copy)).text)
         except ModelError:
-            return False
+            if engine.is_vllm:  # That is its usual answer.
+                return False
+            raise
     return len(texts) == len(_TRIAL_TOKENS)

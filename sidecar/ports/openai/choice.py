@@ -42,6 +42,7 @@ class Choice:
         self.output_tokens: int | None = None
         self.is_estimated = False  # A count is from neither the model nor its tokenizer.
         self._logprobs, self._tokens = logprobs, tuple[Token, ...]()
+        self._without_text: list[Token] = []  # If the copy dies, the next one writes these again.
 
     @property
     def finish_reason(self) -> str:
@@ -57,7 +58,9 @@ class Choice:
 
     @property
     def _is_at_its_limit(self) -> bool:
-        written = max(self.output_tokens or 0, self.written.tokens)
+        # More replies than the limit allows cannot have been a token each.
+        replies = 0 if 0 < self._limit < self.written.tokens else self.written.tokens
+        written = max(self.output_tokens or 0, replies)
         return 0 < self._context <= (self.input_tokens or 0) + written or 0 < self._limit <= written
 
     def add(self, output: Output) -> str:
@@ -72,7 +75,10 @@ class Choice:
         new = self._new_in(output.text) if self._accumulates else output.text
         new, self._echoed = new.removeprefix(self._echoed), b""
         if self._logprobs:
-            self._tokens += self._logprobs.add(output.logprobs, output.finish_reason)
+            self._without_text += output.logprobs
+            if new or output.finish_reason:
+                self._tokens += self._logprobs.add(self._without_text, output.finish_reason)
+                self._without_text = []
         text = self._decoder.decode(new)
         # A model that reports no counts is taken to send each token in a reply of its own.
         count = bool(new) if output.output_tokens is None else output.output_tokens
@@ -104,9 +110,15 @@ class Choice:
             count = Count(replies) if replies > 1 else tokens.estimate(size_bytes)
         self.output_tokens = min(count.tokens, self._limit or count.tokens)
 
+    async def recount(self, copy: OfferedCopy) -> None:
+        """Before a move, corrects a count of replies with the tokenizer."""
+        if self.output_tokens is None:
+            if not (count := await tokens.count(copy, bytes(self.written.text))).is_estimate:
+                self.written.tokens = count.tokens
+
     def end(self) -> str:
         if self._logprobs:
-            self._tokens += self._logprobs.add((), self.finish_reason)
+            self._tokens += self._logprobs.add(self._without_text, self.finish_reason)
         held = self._held[self._passed_on :]
         return "" if self.stopped else held + self._decoder.decode(b"", final=True)
 
@@ -115,6 +127,7 @@ class Choice:
         before its own text, so that is done here."""
         self._echoed, self._so_far, self._has_moved = echoed, b"", True
         self._decoder.reset()
+        self._without_text = []
         if self._logprobs:
             self._logprobs.take_back(self.written.held)
         if self.output_tokens is not None:

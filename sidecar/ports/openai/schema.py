@@ -81,6 +81,18 @@ _NOT_SUPPORTED: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
 }
 
+# Likewise for the fields that only some requests have.
+_OF_OTHER_REQUESTS: dict[str, tuple[object, ...]] = {
+    "annotations": ([],),
+    "logit_bias": ({},),
+    "parallel_tool_calls": (True, False),
+    "response_format": ({"type": "text"},),
+    "store": (False,),
+    "tool_calls": ([],),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+}
+
 
 def _whole(least: int, most: int = 2**31 - 1) -> PlainValidator:
     def check(given: object) -> int:
@@ -144,9 +156,10 @@ class _Fields(BaseModel):
         _KEYS.check(given)
 
         def asks(key: str, value: object) -> bool:
-            if key not in _NOT_SUPPORTED or value is None:
-                return value is not None
-            return not any(value == v and type(value) is type(v) for v in _NOT_SUPPORTED[key])
+            idle = _NOT_SUPPORTED.get(key, ())
+            if key in _OF_OTHER_REQUESTS and key not in cls.model_fields:
+                idle = _OF_OTHER_REQUESTS[key]
+            return not any(value == v and type(value) is type(v) for v in (None, *idle))
 
         return {key: value for key, value in given.items() if asks(key, value)}
 

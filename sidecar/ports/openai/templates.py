@@ -2,8 +2,8 @@
 code: jinja's sandbox keeps it from Python, but only a process can be stopped once it loops or
 swells.
 
-A model uses one process at a time, and more are started as more models need them. So a slow
-template delays only its own model's chats.
+A model uses one process at a time for prompts and one for replies, and more are started as more
+models need them. So a slow template delays only its own model's new chats.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ class Templates:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE + 1, thread_name_prefix="templates")
         self._places = asyncio.Semaphore(_MOST_AT_ONCE)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
         self._workers: set[_Worker] = set()
         # The idle workers, with the timers that retire them. The one that was used last comes last.
         self._idle: dict[_Worker, asyncio.TimerHandle] = {}
@@ -106,7 +106,7 @@ class Templates:
         return json.loads(result)
 
     async def _run(self, model: str, task: str, job: object) -> tuple[str, bytes]:
-        async with self._turns.setdefault(model, asyncio.Lock()), self._places:
+        async with self._turns.setdefault((model, task == "render"), asyncio.Lock()), self._places:
             worker = self._take_worker()
             running = asyncio.wrap_future(self._threads.submit(worker.run, task, job))
             running.add_done_callback(lambda _: self._rest(worker))

@@ -1,5 +1,6 @@
 """Uses the tokenizer of a copy's revision. Where there is none, tokens are estimated."""
 
+import asyncio
 import math
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from sidecar.protocols.pb.peer_pb2 import TokenizeRequest
 
 _STEP_BYTES = 2**20  # Other callers get their turns between the steps of a long text.
 _BYTES_PER_TOKEN = 4
+_COUNTING_S = 10.0
 
 
 class Count(NamedTuple):
@@ -26,7 +28,17 @@ def estimate(size_bytes: int) -> Count:
 
 
 async def count(copy: OfferedCopy, text: bytes, add_special_tokens: bool = False) -> Count:
-    """An answer that a model has written is not lost for want of a count, so this never fails."""
+    """An answer that a model has written is not lost or held up for want of a count, so this
+    never fails, and does not wait for a busy tokenizer to give up its job."""
+    counting = asyncio.create_task(_count(copy, text, add_special_tokens))
+    try:
+        await asyncio.wait([counting], timeout=_COUNTING_S)
+        return counting.result() if counting.done() else estimate(len(text))
+    finally:
+        counting.cancel()
+
+
+async def _count(copy: OfferedCopy, text: bytes, add_special_tokens: bool) -> Count:
     tokens = 0
     try:
         for at in range(0, len(text), _STEP_BYTES):

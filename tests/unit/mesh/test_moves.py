@@ -91,6 +91,13 @@ def test_a_drain_counts_as_a_move_but_not_as_a_death(node):
     assert isinstance(Answer(node).cut(), Move)
 
 
+def test_one_death_after_three_drains_suspends_no_other_answer(node):
+    drain(node, B)
+    answer = Answer(node)
+    assert [type(answer.cut("a", holder)) for holder in (B, B, B, A)] == [Move, Move, Move, Fail]
+    assert isinstance(Answer(node).cut("a"), Move)
+
+
 def test_only_a_broken_connection_makes_it_a_suspect(node):
     assert not Answer(node).cut(broke=False).is_suspect
 

@@ -84,3 +84,21 @@ def test_logprobs_still_spell_the_text_if_a_copy_dies_with_some_of_it():
     assert said == "one two three"
     assert [token.chosen.text for token in choice.take_logprobs()] == ["one ", "two ", "three"]
     assert choice.output_tokens == 3
+
+
+def test_a_token_whose_text_has_died_with_its_copy_has_its_logprob_once():
+    choice, chosen = Choice(logprobs=UpToStop([])), Candidate("", -1.0)
+    for text in (b"a", b"", None, b"", "é".encode()):
+        if text is None:
+            choice.written.rewind()
+            choice.resume(b"", ())
+        else:
+            choice.add(Output(text, None, 1, 1, (Token(chosen, [chosen]),)))
+    assert len(choice.take_logprobs()) == choice.output_tokens == 3
+
+
+def test_replies_that_outnumber_the_limit_are_not_taken_for_tokens():
+    choice = Choice(limit=2)
+    for character in b"Hello":
+        choice.add(Output(bytes([character]), None, None, None))
+    assert (choice.is_finished, choice.finish_reason) == (False, "stop")

@@ -129,3 +129,10 @@ def test_a_body_that_is_no_json_object_is_refused(body):
 )
 def test_a_flaw_is_named_by_its_place(content, param):
     assert refusal_of(Chat, body_of(Chat, messages=[HELLO | {"content": content}])).param == param
+
+
+@pytest.mark.parametrize("kind", [Completion, Embedding])
+def test_another_requests_field_is_taken_only_if_it_asks_for_nothing(kind):
+    idle = {"tools": [], "tool_choice": "none", "store": False, "logit_bias": {}}
+    assert schema.parse(kind, body_of(kind, **idle)) == schema.parse(kind, body_of(kind))
+    assert refusal_of(kind, body_of(kind, tool_choice="required")).param == "tool_choice"
