@@ -48,7 +48,7 @@ def revision_reports(
             id=revision.id,
             role=role_of(fleet, name, revision.id),
             source=revision.recipe.source,
-            commit=revision.parts[0].commit,
+            commit=next((part.commit for part in revision.parts), ""),
             ready_copies=sum(copy.revision == revision.id for copy in ready),
         )
         if tally := tallies.get((name, revision.id)):
