@@ -56,7 +56,7 @@ BUGS = {
         Lifecycle._next_stage, "local.jobs.keys() - _OF_A_LOAD", "local.jobs", 2, 3
     ),
     "does not withhold a leak": Bug(
-        MemoryWatch.describe, ", account.unaccounted, account.leaked", "", 2, 30
+        MemoryWatch.describe, "account.unaccounted, account.leaked", "Memory(), Memory()", 2, 30
     ),
     "admits requests to a copy that is leaving": Bug(
         NodeMachine.admits, "local.copy.state is CopyState.READY", "local.copy.served", 3, 1
