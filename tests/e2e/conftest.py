@@ -3,6 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.registries import Registry
 from tests.support.s3 import S3Server
 
 
@@ -19,3 +20,9 @@ def s3(_s3_starting):
     server = _s3_starting.result()
     server.make_bucket("models")
     return server
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    with Registry(tmp_path_factory.mktemp("registry")).running() as registry:
+        yield registry

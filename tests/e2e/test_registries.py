@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
-import pytest
 import tritonclient.grpc as triton
 
 from mesh.spec import Recipe, RetryPolicy
 from tests.support import classical
-from tests.support.registries import PASSWORD, USER, Mlflow, Registry, raw_layers
+from tests.support.registries import PASSWORD, USER, Mlflow, raw_layers
 from triton_mesh.commands.local.process import wait_until
 
 # Version N of each model answers N to everything.
@@ -47,12 +46,6 @@ spec:
         name: mlflow
       storageUri: models:/iris@champion
 """
-
-
-@pytest.fixture(scope="module")
-def registry(tmp_path_factory):
-    with Registry(tmp_path_factory.mktemp("registry")).running() as registry:
-        yield registry
 
 
 def keys_in(folder, **keys):
@@ -124,7 +117,7 @@ def test_a_scikit_learn_model_is_served_from_each_and_reload_follows_a_move(
 def test_a_revision_keeps_its_digest_where_no_node_has_its_files(take, registry, tmp_path):
     keys = tmp_path / "keys"
     mesh = take(0, keys_in(keys, registry=registry.key()), "--disk-cache=0")
-    old, model = mesh.add("--lease-ttl=3s"), mesh.controlled("pinned")
+    old, model = mesh.add("--lease-ttl=3s"), mesh.controlled("by-digest")
 
     def push(label):
         folder = model.write(label)
@@ -140,16 +133,16 @@ def test_a_revision_keeps_its_digest_where_no_node_has_its_files(take, registry,
     (keys / "registry").write_text(json.dumps(registry.key() | {"password": "expired"}))
     new = mesh.add()
     old.kill()
-    assert "401" in mesh.await_state("pinned", "retrying").reason
+    assert "401" in mesh.await_state("by-digest", "retrying").reason
     (keys / "registry").write_text(json.dumps(registry.key()))
-    mesh.await_state("pinned", "ready")
-    assert mesh.ask("pinned").endswith("v1")
+    mesh.await_state("by-digest", "ready")
+    assert mesh.ask("by-digest").endswith("v1")
     script = hashlib.sha256((model.source() / "1" / "script.json").read_bytes()).hexdigest()
     [cached] = new.server.models.rglob(script)
 
-    succeeds(mesh, "reload", "pinned", "--wait")
-    assert mesh.ask("pinned").endswith("v2")
-    mesh.await_copies("pinned", "ready")
+    succeeds(mesh, "reload", "by-digest", "--wait")
+    assert mesh.ask("by-digest").endswith("v2")
+    mesh.await_copies("by-digest", "ready")
     wait_until(lambda: not cached.exists())
-    succeeds(mesh, "rollback", "pinned", "--wait")
-    assert mesh.ask("pinned").endswith("v1")
+    succeeds(mesh, "rollback", "by-digest", "--wait")
+    assert mesh.ask("by-digest").endswith("v1")
