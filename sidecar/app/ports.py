@@ -139,10 +139,16 @@ class PortsLayer:
             self._rest.stop_accepting()
         loop = asyncio.get_running_loop()
         loop.call_later(_LAST_STREAMS_S, shutdown.end_streams)
-        loop.call_later(grace_s, shutdown.cut_streams, self._settings.node_id)
+        time_is_up = asyncio.Event()  # A busy loop's timer can fire before `ends_at`.
+
+        def cut_streams() -> None:
+            time_is_up.set()
+            shutdown.cut_streams(self._settings.node_id)
+
+        loop.call_later(grace_s, cut_streams)
         await self._grpc.stop(grace_s + _LAST_WORDS_S)
         await self._entry.in_flight.idle(max(ends_at - time.monotonic(), 0))
-        in_time = time.monotonic() < ends_at
+        in_time = time.monotonic() < ends_at and not time_is_up.is_set()
         if self._rest:
             await self._rest.close()
         return in_time
