@@ -15,7 +15,7 @@ from contextlib import ExitStack
 
 import pytest
 
-_AT_ONCE_IN_THE_POOL = 7
+_AT_ONCE_IN_THE_POOL = 6
 _OUTCOME = pytest.StashKey[Future]()
 
 
