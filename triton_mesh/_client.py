@@ -1,52 +1,33 @@
-"""The admin client. Each call is written once, here, and `Mesh` runs it without an event loop."""
+"""The admin client. Each call is written once, and `Mesh` runs it without an event loop.
+
+This file has the calls that change models. The base classes have the others.
+"""
 
 import os
-import warnings
-from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import aclosing
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from mesh import selection
 from mesh.sources import is_in_mlflow
 from mesh.spec import Recipe, Spec
-from mesh.state import Phase
-from sidecar.base.tls import TlsFiles
 from sidecar.modelfile.writer import fields_of
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.protocols.pb import records_pb2
-from sidecar.records.codec import fill, read
+from sidecar.records.codec import fill
 from triton_mesh import _results as results
 from triton_mesh._applying import Applying, Model, send
-from triton_mesh._connection import Connection
+from triton_mesh._draining import Draining
 from triton_mesh._errors import ErrorCode, MeshError
-from triton_mesh._results import Change, DrainProgress, Event, ModelStatus, Statuses
-from triton_mesh._waiting import Progress, Waiter
+from triton_mesh._results import Change
+from triton_mesh._waiting import Progress
 
 
-class AsyncMesh:
+class AsyncMesh(Draining):
     """`Mesh`, with methods to await. Use it in one event loop.
 
     With `wait=True`, a change returns when `wait` would. `timeout` limits that wait, in seconds.
     """
-
-    _blocking = False
-
-    def __init__(
-        self, server: str | None = None, *, token: str | None = None, tls: TlsFiles | None = None
-    ) -> None:
-        self._connection = Connection(server, token, tls, self._blocking)
-        self.server, self._call = self._connection.server, self._connection.call
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def close(self) -> None:
-        await self._connection.close()
 
     async def apply(
         self,
@@ -144,146 +125,13 @@ class AsyncMesh:
         if wait:
             await self.wait(*models, timeout=timeout, retries=False)
 
-    async def wait(
-        self,
-        *models: str,
-        timeout: float | None = None,
-        retries: bool = True,
-        on_change: Progress | None = None,
-    ) -> list[ModelStatus]:
-        """Wait until each model is ready, idle, or held as a canary or a shadow, or else raise.
-
-        Without `retries`, the first load that fails ends the wait for its model.
-        """
-        wait = Waiter(models, retries, on_change)
-        if not models:
-            return []
-        try:
-            async with aclosing(self._watch(models, timeout)) as updates:
-                async for update in updates:
-                    wait.note(update)
-                    if not wait.pending:
-                        break
-        except MeshError as error:
-            if error.code is ErrorCode.TIMEOUT and timeout is not None:
-                raise wait.timed_out(timeout) from None
-            raise wait.error(error.code, error.message) from None
-        if wait.pending:
-            stopped = f"{self.server} has stopped. The change stands; ask another node."
-            raise wait.error(ErrorCode.UNAVAILABLE, stopped)
-        return wait.outcome()
-
-    async def drain(
-        self,
-        *,
-        wait: bool = False,
-        cancel: bool = False,
-        timeout: float | None = None,
-        on_change: Callable[[DrainProgress], object] | None = None,
-    ) -> DrainProgress:
-        """Drain the node at `server`. What it left behind is in `stranded` and `unfinished`."""
-        request, progress = pb.DrainRequest(wait=wait, cancel=cancel), None
-        async with aclosing(self._connection.stream("Drain", request, timeout)) as replies:
-            async for reply in replies:
-                progress = read(DrainProgress, reply)
-                if wait and not cancel and progress.phase == Phase.SERVING:
-                    message = f"the drain of {progress.node} was cancelled"
-                    raise MeshError(ErrorCode.CONFLICT, message)
-                if on_change:
-                    on_change(progress)
-        assert progress
-        return progress
-
-    async def select(self, *patterns: str, selector: str = "") -> list[str]:
-        """List the models that match any of these names or globs, and a selector such as a=b."""
-        exact = () if any(map(selection.is_glob, patterns)) else patterns
-        specs = await self.specs(*exact)
-        try:
-            return selection.chosen(specs, patterns, selector)
-        except KeyError as error:
-            message = f"there is no model named {error.args[0][:200]!r}"
-            raise MeshError(ErrorCode.NOT_FOUND, message) from None
-        except ValueError as error:
-            raise MeshError(ErrorCode.INVALID, str(error)) from None
-
-    async def status(self, model: str) -> ModelStatus:
-        return (await self._statuses([model])).models[0]
-
-    async def statuses(self, *patterns: str, selector: str = "") -> Statuses:
-        """Get the statuses of all models, or of those that `select` would list."""
-        if not (selector or any(map(selection.is_glob, patterns))):
-            return await self._statuses(patterns)
-        names = await self.select(*patterns, selector=selector)
-        return await self._statuses(names) if names else Statuses((), (), ())
-
-    def watch(self, *models: str) -> AsyncGenerator[Statuses, None]:
-        """Yield the statuses of these models or all, then each change until the sidecar exits."""
-        return self._watch(models, None)
-
-    async def describe(self, model: str) -> results.Description:
-        found, spec = await self._statuses([model]), (await self.specs(model)).get(model)
-        if spec is None:
-            raise MeshError(ErrorCode.NOT_FOUND, f"{model} has just been deleted")
-        events = tuple(await self.events(model))
-        return results.Description(found.models[0], fields_of(spec), events, found.unanswered)
-
-    async def logs(self, model: str, *, lines: int = 50) -> results.Logs:
-        """Get the model's latest errors on every node, and the last `lines` of Triton's output."""
-        request = pb.LogsRequest(model=model, lines=min(max(lines, 0), 2**31))
-        return read(results.Logs, await self._call("GetLogs", request))
-
-    async def explain(self, model: str) -> results.Explanation:
-        return read(results.Explanation, await self._call("Explain", pb.ModelRequest(model=model)))
-
-    async def events(self, model: str = "") -> list[Event]:
-        reply = await self._call("ListEvents", pb.EventsRequest(model=model))
-        return [read(Event, event) for event in reply.events]
-
-    async def nodes(self) -> results.Nodes:
-        return read(results.Nodes, await self._call("ListNodes", pb.NodesRequest()))
-
-    async def doctor(self) -> list[results.Check]:
-        reply = await self._call("Diagnose", pb.DiagnoseRequest())
-        return [read(results.Check, check) for check in reply.checks]
-
-    async def export(
-        self, *, on_note: Callable[[str], object] | None = None
-    ) -> list[dict[str, Any]]:
-        """Return every spec in a form that `apply` takes, each with the revision that serves.
-
-        `on_note` is called if that revision is not the one last applied, or if a source no longer
-        holds the files that serve. Without `on_note`, the latter is a `UserWarning`.
-        """
-        reply = await self._call("Export", pb.ExportRequest(as_serving=True))
-        if on_note:
-            for note in (*reply.notes, *(f"warning: {each}" for each in reply.warnings)):
-                on_note(note)
-        else:
-            for warning in reply.warnings:
-                warnings.warn(warning, stacklevel=2)
-        return [fields_of(read(Spec, spec)) for spec in reply.specs]
-
-    # The next four methods serve the controller and the tests, and are not in the public API.
-
     async def store(self, specs: Iterable[Spec], *, dry_run: bool = False) -> list[Change]:
-        """Write specs as they are. Unlike `apply`, this does not look at their files."""
+        """Write specs as they are. Unlike `apply`, this does not look at their files.
+
+        It serves the controller and the tests, and is not in the public API.
+        """
         messages = [fill(records_pb2.Spec(), spec) for spec in specs]
         return await send(self._connection, pb.ApplyRequest(specs=messages, dry_run=dry_run))
-
-    async def specs(self, *models: str) -> dict[str, Spec]:
-        """The stored specs of these models, or of all."""
-        reply = await self._call("Export", pb.ExportRequest(models=models))
-        return {spec.name: read(Spec, spec) for spec in reply.specs}
-
-    async def reports(self, *models: str) -> tuple[ModelStatus, ...]:
-        """Statuses from this node's view alone. No peer is asked, so `revisions` is empty."""
-        return read(Statuses, await self._call("GetStatus", pb.StatusRequest(models=models))).models
-
-    async def watch_specs(self) -> AsyncGenerator[tuple[Statuses, list[Spec]], None]:
-        """Like `watch` of all models, with the spec of each status."""
-        async with aclosing(self._connection.stream("WatchModels", pb.StatusRequest())) as replies:
-            async for reply in replies:
-                yield read(Statuses, reply), [read(Spec, spec) for spec in reply.specs]
 
     async def _change(
         self, method: str, request: Any, wait: bool = False, timeout: float | None = None
@@ -292,18 +140,6 @@ class AsyncMesh:
         if wait:
             await self.wait(request.model, timeout=timeout)
         return str(reply.message)
-
-    async def _statuses(self, models: Iterable[str]) -> Statuses:
-        request = pb.StatusRequest(models=models, with_revisions=True)
-        return read(Statuses, await self._call("GetStatus", request))
-
-    async def _watch(
-        self, models: Iterable[str], timeout: float | None
-    ) -> AsyncGenerator[Statuses, None]:
-        request = pb.StatusRequest(models=models)
-        async with aclosing(self._connection.stream("WatchStatus", request, timeout)) as replies:
-            async for reply in replies:
-                yield read(Statuses, reply)
 
 
 def _absolute(path: str) -> str:

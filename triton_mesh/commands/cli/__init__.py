@@ -9,14 +9,16 @@ import typer
 
 from sidecar.base import command_line
 
-_CHANGES = ("apply", "import", "delete", "retry", "reload", "rollback", "warm", "drain")
+_CHANGES = ("delete", "retry", "reload", "rollback", "warm")
 _QUERIES = ("status", "describe", "logs", "nodes", "explain", "events", "doctor", "export")
 _MODULES = {
     "demo": f"{__name__}.local",
     "dev": f"{__name__}.local",
     "run": "sidecar.app.command",
     "controller": f"{__name__}.controller",
+    **dict.fromkeys(("apply", "import"), f"{__name__}.applying"),
     **dict.fromkeys(_CHANGES, f"{__name__}.changes"),
+    "drain": f"{__name__}.draining",
     **dict.fromkeys(_QUERIES, f"{__name__}.queries"),
 }
 

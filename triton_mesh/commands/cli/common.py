@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, NoReturn, TypeVar
 
 import typer
 
-from sidecar.base.flags import ADDRESS, ValueType
+from sidecar.base.flags import ADDRESS, TIME, ValueType
 from sidecar.base.terminal import printable
 from triton_mesh import Mesh, MeshError
 from triton_mesh._connection import DEFAULT_SERVER as DEFAULT_SERVER
@@ -26,6 +27,9 @@ Selector = Annotated[
     str, typer.Option("--selector", "-l", metavar="LABELS", help="As in team=ads,tier!=free.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Also a model that a Kubernetes object manages.")
+]
 
 
 @contextmanager
@@ -52,6 +56,13 @@ def parsed(value_type: ValueType[T], text: str, flag: str | None = None) -> T:
         return value_type.parse(text)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint=flag) from None
+
+
+Wait = Annotated[bool, typer.Option("--wait", help="Until it serves; exit 1 if it cannot.")]
+Timeout = Annotated[
+    float | None,
+    typer.Option(metavar="TIME", parser=partial(parsed, TIME), help="Wait, but no longer."),
+]
 
 
 def print_json(document: object, indent: int | None = 2) -> None:
