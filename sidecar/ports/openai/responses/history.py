@@ -10,11 +10,11 @@ from pydantic import ConfigDict, Field
 
 from sidecar.ports.openai import schema
 from sidecar.ports.openai.errors import BadRequest
-from sidecar.ports.openai.responses.fields import Fields, Names, not_supported
+from sidecar.ports.openai.responses.places import Names, not_supported
 from sidecar.ports.rest.documents import Document
 
 
-class _Sent(Fields):
+class _Sent(schema.Fields):
     """Clients send items back with their ids and statuses, and with keys of their own."""
 
     model_config = ConfigDict(extra="ignore")

@@ -13,7 +13,7 @@ from pydantic import ConfigDict, Field
 from sidecar.ports.openai import schema
 from sidecar.ports.openai.errors import BadRequest
 from sidecar.ports.openai.responses import history
-from sidecar.ports.openai.responses.fields import Fields, Names, not_supported
+from sidecar.ports.openai.responses.places import Names, not_supported
 from sidecar.ports.rest.documents import Document
 
 _SEND_ITEMS = "Send the whole conversation in input."
@@ -46,13 +46,13 @@ class Asked(NamedTuple):
     settings: bytes  # The fields that the response repeats, as the end of a JSON object.
 
 
-class _Typed(Fields):
+class _Typed(schema.Fields):
     model_config = ConfigDict(extra="allow")
 
     type: str
 
 
-class _Function(Fields):
+class _Function(schema.Fields):
     type: Literal["function"]
     name: str
     description: str | None = None
@@ -62,22 +62,22 @@ class _Function(Fields):
     allowed_callers: list[Literal["direct"]] = Field(default=[], exclude=True, fail_fast=True)
 
 
-class _Named(Fields):
+class _Named(schema.Fields):
     type: Literal["function"]
     name: str
 
 
-class _Allowed(Fields):
+class _Allowed(schema.Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: list[_Named] = Field(fail_fast=True)
 
 
-class _Format(Fields):
+class _Format(schema.Fields):
     type: Literal["text", "json_object", "json_schema"]  # The last is a `_SchemaFormat`.
 
 
-class _SchemaFormat(Fields):
+class _SchemaFormat(schema.Fields):
     type: Literal["json_schema"]
     name: str = "response"
     description: str | None = None
@@ -85,12 +85,12 @@ class _SchemaFormat(Fields):
     strict: bool | None = None
 
 
-class _Text(Fields):
+class _Text(schema.Fields):
     format: _Typed = _Typed(type="text")
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
-class _Reasoning(Fields):
+class _Reasoning(schema.Fields):
     effort: str | None = None
     # The reasoning is returned whole, so no summary is written.
     summary: Literal["auto", "concise", "detailed"] | None = None
@@ -99,7 +99,7 @@ class _Reasoning(Fields):
     mode: Literal["standard"] = "standard"
 
 
-class _Request(Fields):
+class _Request(schema.Fields):
     model_config = ConfigDict(extra="allow")
 
     input: Any

@@ -1,28 +1,12 @@
-"""What the parts of a request share: their validation, and the names that errors give them."""
+"""The names that errors give to the parts of a request."""
 
 import re
-from typing import Any
-
-from pydantic import BaseModel, ConfigDict, model_validator
 
 from sidecar.ports.openai.errors import BadRequest
 
 # Within a sentence, "messages" alone is a plain word.
 _PLACE = re.compile(r"(?<![\w./-])(?:^|(?!messages(?!\[)))\w+(?:\[\d+]|\.\w+){0,8}")
 _STEP = re.compile(r"[.\[]|$")
-
-
-class Fields(BaseModel):
-    """An object of the request. A null counts as a field that is left out."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {key: value for key, value in given.items() if value is not None}
 
 
 class Names(dict[str, str]):
