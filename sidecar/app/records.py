@@ -44,6 +44,7 @@ class RecordsLayer:
         self.parts = [
             AppPart(self.follower.run),
             AppPart(self.follower.expire_lapsed),
+            AppPart(self.follower.watch_age),
             AppPart(self.saver.run),
             AppPart(Planning(etcd, keys, view, self.membership, policy, metrics).run),
             closing(etcd.close, Shutdown.CLIENTS),

@@ -21,7 +21,7 @@ from sidecar.protocols.calls import requests
 from sidecar.protocols.calls.call import Attempt, Call
 from sidecar.protocols.calls.errors import CallError, NotOpen, Refused
 from sidecar.protocols.calls.outcomes import Receiver, Work, awaited
-from sidecar.records.view import View, WritesRefused
+from sidecar.records.view import LoadsCutOff, View, WritesRefused
 
 
 class Router:
@@ -44,7 +44,9 @@ class Router:
         self.node = EntryNode(
             node_id, view.fleet, routes.get, random.random, max_wait_s, load_here=host.serving.load
         )
-        view.subscribe(WritesRefused, self._on_writes_refused)
+        self._obstacles: dict[type, str] = {WritesRefused: "", LoadsCutOff: ""}
+        for kind in self._obstacles:
+            view.subscribe(kind, self._on_obstacle)
 
     def route(self, model: str) -> Route:
         if route := self.routes.get(model):
@@ -89,8 +91,9 @@ class Router:
         if isinstance(error, Refused) and not error.holders:
             error.holders = arrival.holders_to_name(self.routes.get(model))
 
-    def _on_writes_refused(self, notice: WritesRefused) -> None:
-        self.node.cannot_load = notice.cause
+    def _on_obstacle(self, notice: WritesRefused | LoadsCutOff) -> None:
+        self._obstacles[type(notice)] = notice.cause
+        self.node.cannot_load = next(filter(None, self._obstacles.values()), "")
         self.routes.interrupt()
 
 

@@ -5,7 +5,7 @@ import time
 from contextlib import aclosing, suppress
 from itertools import groupby
 
-from mesh import compaction
+from mesh import compaction, freshness
 from mesh.fleet import LASTING, Change, Kind
 from mesh.lineage import Bookmark, Descent, Landmark
 from sidecar.base.concurrency import in_slices
@@ -16,7 +16,7 @@ from sidecar.protocols.pb import etcd_pb2 as pb
 from sidecar.records import identity
 from sidecar.records.keys import Keys
 from sidecar.records.saved import Saved, SavedError, SavedFile
-from sidecar.records.view import Election, StoreReplaced, View
+from sidecar.records.view import Election, LoadsCutOff, StoreReplaced, View
 
 _CHANGES_PER_TURN = 50
 _LOSSES = {
@@ -36,6 +36,8 @@ class Follower:
         self._changes = 0
         self._verified_id = b""  # The id of the store that `verify` checked last.
         self._verifying = asyncio.Lock()
+        self._planner_seen_at = 0.0  # Or when the watch began, if that was later.
+        self._cut_off = ""
 
     async def run(self) -> None:
         view = self.view
@@ -60,6 +62,11 @@ class Follower:
         while True:
             await asyncio.sleep(10)
             self.view.forget_lapsed(time.time())
+
+    async def watch_age(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            self._review()
 
     async def verify(self) -> None:
         """Checks that etcd still holds what the view was built from."""
@@ -142,7 +149,9 @@ class Follower:
         view, stored = self.view, self.view.stored
         gone = set(stored.versions)
         revision, election, stored_id, versions = 0, None, b"", stored.versions
+        began_at = time.monotonic()
         async for revision, page in self._etcd.pages(self._keys.prefix, self._keys.usage):  # noqa: B007
+            view.trouble.clear()
             changes: list[Change] = []
             for kv in page:
                 self._note_landmark(kv)
@@ -173,18 +182,21 @@ class Follower:
         view.election = election
         view.fleet.since = time.time()
         view.synced = view.listed = True
+        view.confirmed_at = view.confirmed_at if view.loss else began_at
         self._advance(revision)
 
     async def _watch(self) -> None:
         view = self.view
+        self._planner_seen_at, view.without_planner_s = time.monotonic(), 0.0
         async with aclosing(
-            self._etcd.watch(self._keys.prefix, view.revision, self._keys.usage)
+            self._etcd.watch(self._keys.prefix, view.revision, self._keys.usage, self._confirm)
         ) as batches:
             async for events in batches:
                 if not view.listed:
                     raise Compacted("etcd is not the store that it was")
                 view.current = True
                 view.trouble.clear()
+                self._review()
                 since_yield = 0
                 for revision, together in groupby(events, lambda event: event.kv.mod_revision):
                     # The id first: deleting the whole prefix must not be taken for deleting models.
@@ -200,6 +212,20 @@ class Follower:
                         await asyncio.sleep(0)
                 view.changed.fire()
 
+    def _confirm(self) -> None:
+        view, now = self.view, time.monotonic()
+        if view.listed and not view.loss:
+            view.confirmed_at = now
+        if view.election:
+            self._planner_seen_at = now
+        view.without_planner_s = now - self._planner_seen_at
+        self._review()
+
+    def _review(self) -> None:
+        if (cause := freshness.why_no_load(self.view.contact)) != self._cut_off:
+            self._cut_off = cause
+            self.view.publish(LoadsCutOff(cause))
+
     def _take(self, event: pb.Event) -> list[Change]:
         view, deleted = self.view, event.type == pb.Event.DELETE
         if not deleted:
@@ -211,6 +237,7 @@ class Follower:
                 raise Compacted("the mesh's id has changed")
         elif event.kv.key == self._keys.election:
             view.election = None if deleted else _election(event.kv)
+            self._planner_seen_at = time.monotonic()
         elif key := self._keys.parse(event.kv.key):
             lost = bool(view.loss)
             if deleted:

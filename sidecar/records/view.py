@@ -3,13 +3,15 @@
 `follower` keeps it in step with etcd, and `writer` writes against it.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from mesh import notices
+from mesh import freshness, notices
 from mesh.fleet import Change, Fleet
+from mesh.freshness import Contact, Freshness
 from mesh.lineage import Bookmark
 from mesh.notices import CopyChanged
 from mesh.recovery import Records
@@ -42,6 +44,14 @@ class WritesRefused:
     cause: str
 
 
+@dataclass(frozen=True, slots=True)
+class LoadsCutOff:
+    """A notice: etcd or the planner has been away for so long that callers should not wait for a
+    load. A notice with an empty cause ends that."""
+
+    cause: str
+
+
 class View:
     def __init__(self) -> None:
         self.fleet = Fleet()
@@ -55,9 +65,21 @@ class View:
         self.bookmark: Bookmark | None = None  # How far the specs and statuses have been followed.
         self.loss: Bookmark | None = None  # The bookmark, while etcd lacks what the view holds.
         self.listed = False  # The store that etcd holds now has been listed in full.
+        self.confirmed_at = time.monotonic()  # When etcd last showed the view to be up to date.
+        self.without_planner_s = 0.0
         self.trouble = ThrottledLog("etcd")
         self.changed = Pulse()
         self._listeners: defaultdict[type, list[Callable[[Any], None]]] = defaultdict(list)
+
+    @property
+    def contact(self) -> Contact:
+        age_s, lost = max(time.monotonic() - self.confirmed_at, 0.0), self.loss is not None
+        return Contact(age_s, self.synced, self.trouble.cause, lost, self.without_planner_s)
+
+    @property
+    def freshness(self) -> Freshness:
+        """The view's age at this moment, whether that makes it stale, and the cause."""
+        return freshness.judge(self.contact)
 
     @property
     def whole(self) -> bool:

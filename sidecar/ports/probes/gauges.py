@@ -34,6 +34,7 @@ class Gauges(Collector):
         for name, about, value in (
             ("requests_in_flight", "Requests that this node is working on.", self._work.held),
             ("etcd_up", "1 while the view follows etcd, and etcd has room.", etcd_up),
+            ("view_age_seconds", "Since etcd last confirmed the view.", view.freshness.age_s),
             ("triton_up", "1 while the local model server answers.", node.triton_up),
             ("triton_needs_restart", "1 while it is stuck or leaks.", bool(node.needs_restart)),
             ("planner", "1 on the elected node.", leads),

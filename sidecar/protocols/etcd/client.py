@@ -125,10 +125,13 @@ class Etcd:
             raise LeaseGone("the lease has expired")
 
     async def watch(
-        self, prefix: bytes, after: int, end: bytes = b""
+        self, prefix: bytes, after: int, end: bytes = b"", confirm: Callable[[], None] | None = None
     ) -> AsyncGenerator[Sequence[pb.Event], None]:
         """Yields the changes under `prefix` since revision `after`, and first an empty batch once
-        the watch is running. It ends only by raising. Resume from the last event's revision."""
+        the watch is running. It ends only by raising. Resume from the last event's revision.
+
+        `confirm` is called whenever the caller has taken all that etcd has sent, which on a quiet
+        watch is once a second."""
         # From 3.5.22 and 3.6.2, a watch that starts in the future is sent no sign of life.
         create = pb.WatchCreateRequest(
             key=prefix, range_end=end or _end_of(prefix), start_revision=after
@@ -150,6 +153,8 @@ class Etcd:
                     events = [event for event in reply.events if event.kv.mod_revision > after]
                     if reply.created or events:
                         yield events
+                    if confirm and not reply.created:  # What was missed comes after `created`.
+                        confirm()
             finally:
                 call.cancel()
 
