@@ -45,10 +45,29 @@ def is_wanted(fleet: Fleet, model: str) -> bool:
     return bool(status and status.wanted and status.generation == fleet.specs[model].generation)
 
 
+def answering(fleet: Fleet, model: str) -> Revision | None:
+    """Returns the revision that the next call gets. For an idle model, that is the one which the
+    call would load, although it takes over only then."""
+    spec, status = fleet.specs.get(model), fleet.status(model)
+    if not (spec and status):
+        return None
+    if status.state is ModelState.IDLE and status.target:
+        if not (status.serving and export.old_one_answers(spec, status)):
+            return status.target
+    return status.current
+
+
+def in_play(fleet: Fleet, model: str) -> list[Revision]:
+    """Lists the revision that answers, and then the one that is to replace it."""
+    status = fleet.status(model)
+    found = (answering(fleet, model), status.target if status else None)
+    return list({revision.id: revision for revision in found if revision}.values())
+
+
 def role_of(fleet: Fleet, model: str, revision: str) -> str:
     """Names the role that a revision has in its model, such as "serving" or "canary"."""
     status = fleet.status(model)
-    if status and status.current and status.current.id == revision:
+    if (serving := answering(fleet, model)) and serving.id == revision:
         return "serving"
     if not (status and status.target and status.target.id == revision):
         return "replaced"

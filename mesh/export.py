@@ -28,7 +28,7 @@ def exported(spec: Spec, status: Status | None) -> Exported:
     if status is None:
         return Exported(spec)
     status, note, warning = rejections.known(status), "", ""
-    serving = status.current if _old_one_answers(spec, status) else None
+    serving = status.current if old_one_answers(spec, status) else None
     if serving and not serving.recipe.is_written_as(spec.recipe):
         note = (
             f"{spec.name} is exported as revision {serving.id} from {serving.recipe.source}, which "
@@ -74,7 +74,7 @@ def is_failing(status: Status) -> bool:
     return status.failure is not None and status.failure.attempts > 0
 
 
-def _old_one_answers(spec: Spec, status: Status) -> bool:
+def old_one_answers(spec: Spec, status: Status) -> bool:
     """Whether the next request gets the serving revision. An idle model would load the new one."""
     held = spec.canary_percent or spec.shadow_percent
     return bool(status.wanted or held or status.failure or status.state is ModelState.BLOCKED)

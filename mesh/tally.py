@@ -90,6 +90,10 @@ class History:
         first = _Counts(Tally(), Counter(), Counter())
         self._marks = deque([first], maxlen=round(RECENT_S / MARK_EVERY_S) + 1)
 
+    @property
+    def excused(self) -> int:
+        return self._counts.excused.total()
+
     def note_timeout(self, allowed_s: float) -> None:
         self.total.note(allowed_s, failed=True)
         self._counts.timeouts[bisect_left(BOUNDS_S, allowed_s)] += 1

@@ -107,6 +107,7 @@ class ModelStatus:
     revisions: tuple[RevisionStatus, ...]  # The serving one first. Empty in a watch or a wait.
     downloads: tuple[Download, ...] = ()
     unserved_format: str = ""  # A format that it needs now, and that no node serves.
+    unserved_requests: int = 0  # Recent calls that failed before any copy answered them.
 
     @property
     def details(self) -> str:

@@ -89,4 +89,5 @@ class FrontLayer:
             message_bytes=limits.message_bytes,
             streams=limits.streams,
             trace=trace,
+            note_unserved=node.runner.books.note_unserved,
         )

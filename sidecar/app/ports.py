@@ -21,6 +21,7 @@ from sidecar.front.streams import Session
 from sidecar.node import file_server
 from sidecar.ports import page
 from sidecar.ports.admin import node_reports
+from sidecar.ports.admin.bequest import Bequest
 from sidecar.ports.admin.doctor import Doctor
 from sidecar.ports.admin.fan_out import FanOut
 from sidecar.ports.admin.service import Admin
@@ -68,6 +69,7 @@ class PortsLayer:
             lambda: settings.triton_log or node.runtime.memory.output,
         )
         fan_out = FanOut(view.fleet, front.peers, reports)
+        self.bequest = Bequest(settings.node_id, view.fleet, node.runner, fan_out)
         doctor = Doctor(records.follower, records.saver, front.peers, node.storage, node.runner)
         self._admin = Admin(
             settings.node_id,
@@ -106,6 +108,7 @@ class PortsLayer:
 
         self.parts = [
             AppPart(self._grpc.run),
+            AppPart(self.bequest.run),
             closing(partial(self._grpc.stop, 0), Shutdown.GRPC_PORT),
             closing(self._http.close, Shutdown.HTTP_PORTS),
         ]

@@ -64,6 +64,7 @@ class Sidecar:
             log.info("listening", grpc=str(settings.listen), http=str(settings.http_listen))
             async with running(part for part in self._parts if part.stage is Shutdown.DUTIES):
                 await node.changed.until(lambda: node.departure.exited or self._impatient)
+                await self._ports.bequest.at_exit()
                 # A write that is cancelled can still reach etcd, even after the one that leaves.
                 await self._membership.flushed(timeout_s=1)
             await self._membership.leave()

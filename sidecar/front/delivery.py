@@ -53,6 +53,8 @@ class Delivery:
     A delivery with no claim only asks about the model: it neither waits for a load nor causes one.
     """
 
+    queue_was_full = False  # Triton has refused it, which that copy counts as an error.
+
     def __init__(self, router: Router, call: Call, claim: Claim | None, receiver: Receiver) -> None:
         self.router, self.call, self.model, self.envelope = router, call, call.model, call.envelope
         self.holder: Holder | None = None  # The copy that has the call, or has answered it.
@@ -168,6 +170,7 @@ class Delivery:
         if isinstance(error, Full):
             retries.labels("full").inc()
             exhausted = error.code is StatusCode.RESOURCE_EXHAUSTED
+            self.queue_was_full |= not exhausted
             return request.full(
                 "RESOURCE_EXHAUSTED" if exhausted else "UNAVAILABLE", error.details, now
             )

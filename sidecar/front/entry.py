@@ -42,6 +42,7 @@ STALL_S = 60.0  # An upload that stands still for so long is ended.
 EXITING = "this node is exiting; open the stream again"
 
 _NEED_NO_VIEW = (*OPEN_TO_ALL, "ServerMetadata", "ModelReady")
+_NOT_THE_CALLERS = ("UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "INTERNAL")
 
 
 class Entry:
@@ -58,6 +59,7 @@ class Entry:
         streams: int,
         trace: Callable[[Envelope], Span | None] | None = None,
         model_in: Callable[[bytes], str] = requests.model_in,
+        note_unserved: Callable[[str, float], None] = lambda model, elapsed_s: None,
     ) -> None:
         """`bounds` are those on requests in flight. Unfinished uploads may take as much again."""
         self.start, self.counter, self.shutdown, self.bounds = start, counter, shutdown, bounds
@@ -65,6 +67,7 @@ class Entry:
         self.fleet, self.in_flight = view.fleet, InFlight()
         self.uploads = Uploads(bounds.bytes.limit)
         self.streams = StreamLimit(streams, no_room)
+        self.note_unserved = note_unserved
         self._view, self._rights, self._trace = view, rights, trace
 
     def admit(self, envelope: Envelope, deadline: float | None = None) -> "Admission":
@@ -224,8 +227,17 @@ class Admission:
         if not envelope.hop:  # A request is counted only at the node that it entered by.
             elapsed_s, access_log = time.monotonic() - self.started_at, counter.access_log
             counter.count(envelope.method, self._model, code, elapsed_s)
+            if error and self._was_left_unserved(error, code):
+                self._entry.note_unserved(self._model, elapsed_s)
             if access_log and (error or elapsed_s >= access_log.from_s):
                 access_log.note(envelope, self._model, self.holder, code, elapsed_s, error)
+
+    def _was_left_unserved(self, error: BaseException, code: str) -> bool:
+        """Whether the mesh has failed a sound inference request, which no copy has counted."""
+        if not self._model or self.envelope.method not in INFERENCE or isinstance(error, TooLarge):
+            return False
+        counted = isinstance(self.work, Delivery) and (self.work.holder or self.work.queue_was_full)
+        return code in _NOT_THE_CALLERS and not counted
 
     def close(self, error: BaseException | None = None) -> None:
         if not self.is_open:

@@ -23,6 +23,7 @@ from mesh.traffic.diagnosis import Evidence, Suspicion
 from sidecar.base.concurrency import Pulse, in_slices
 from sidecar.base.log import log
 from sidecar.base.metrics import Metrics
+from sidecar.node.books import Books
 from sidecar.node.copy_worker import CopyWorker, Tools
 from sidecar.node.inspector import Inspector
 from sidecar.node.journal import Journal
@@ -45,7 +46,7 @@ class NodeRunner:
         self.machine = NodeMachine(settings, view.fleet, tools.membership.node)
         self.departure, self.tools, self.runtime = self.machine.departure, tools, tools.runtime
         self.workers: dict[Slot, CopyWorker] = {}  # For the copies that the node reports.
-        self.journal = Journal()
+        self.journal, self.books = Journal(), Books(self.machine.context)
         self.changed = Pulse()  # The machine has advanced.
         self._view, self._inspector, self._metrics = view, inspector, metrics
         self._disk_cache_bytes, self._untidy = disk_cache_bytes, True
@@ -61,6 +62,7 @@ class NodeRunner:
         async with self._tasks:
             self._tasks.create_task(self._tidy())
             self._tasks.create_task(self._mark_histories())
+            self._tasks.create_task(self.books.run())
             while True:
                 self._woken.clear()
                 link = StoreLink(view.synced, view.current, membership.has_registered)
@@ -132,6 +134,7 @@ class NodeRunner:
                 self._resident[local].hold.spoil()
             case effects.Release(local):
                 self._resident.pop(local).hold.end()
+                self.books.read(local)
                 self._untidy = True
             case effects.ReadMemory(with_gpus):
                 self.spawn(self._read_memory(with_gpus))

@@ -8,27 +8,46 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message_factory import GetMessageClass
 
+from mesh import figures
+from mesh.figures import Sums
 from mesh.files import fetching_on
 from mesh.fleet import Fleet, Slot
+from mesh.state import Phase
 from mesh.tally import Tally
 from sidecar.base.concurrency import in_slices
 from sidecar.front.peers import Peers
+from sidecar.node.books import portion_in
 from sidecar.node.file_server import KEY_HEADER
 from sidecar.ports.admin.node_reports import SERVICE, NodeReports
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.pb import admin_pb2 as pb
+from sidecar.protocols.pb.reports_pb2 import TalliesResponse
 
 _AT_ONCE = 32
 _MODELS_NAMED = 64  # For more, each node is asked about all that it has.
 _NODES_NAMED = 5
 _TIMEOUT_S = 5.0
+_BYSTANDERS_S = 1.5
 
 Downloads = dict[str, list[pb.DownloadReport]]  # By model.
 
 
 class Tallies(NamedTuple):
-    by_revision: dict[Slot, Tally]
+    by_revision: dict[Slot, Tally]  # Calls that no copy answered are under `figures.UNSERVED`.
     unanswered: list[str]
+
+
+async def added_up(statements: Iterable[tuple[TalliesResponse, int]]) -> dict[str, Sums]:
+    """Sums the statements by model. Each comes with the slices that have passed since it did."""
+    sums: defaultdict[str, Sums] = defaultdict(Sums)
+
+    def add(found: tuple[Any, int]) -> None:
+        tally, passed = found
+        series, ago, counted = portion_in(tally)
+        sums[tally.model].add(figures.Portion(series, ago + passed, counted))
+
+    await in_slices(((t, passed) for each, passed in statements for t in each.tallies), add)
+    return sums
 
 
 class FanOut:
@@ -36,28 +55,45 @@ class FanOut:
         self._fleet, self._peers, self._local = fleet, peers, local
 
     async def tallies(self, models: Sequence[str], timeout_s: float = _TIMEOUT_S) -> Tallies:
-        nodes: set[str] = set()
-        await in_slices(models, lambda m: nodes.update(c.node for c in self._fleet.copies(m)))
-        request = pb.StatusRequest(models=models if len(models) <= _MODELS_NAMED else ())
-        answers = await self._ask_all(nodes, "GetTallies", request, timeout_s)
-        sums: defaultdict[Slot, Tally] = defaultdict(Tally)
+        """Asks every node, as any may have had a copy or have failed a call. Only those that
+        hold a copy are waited for long."""
+        holders: set[str] = set()
+        await in_slices(models, lambda m: holders.update(c.node for c in self._fleet.copies(m)))
+        nodes = dict(self._fleet.nodes)
+        named = models if len(models) <= _MODELS_NAMED else ()
+        of_holders, of_others = await asyncio.gather(
+            self.statements(holders, named, timeout_s),
+            self.statements(nodes.keys() - holders, named, min(timeout_s, _BYSTANDERS_S)),
+        )
+        answers = of_holders | of_others
+        statements = figures.newest(s for each in answers.values() for s in (each, *each.inherited))
+        sums, by_revision = await added_up((each, 0) for each in statements), {}
 
-        def add(found: Any) -> None:
-            tally = sums[found.model, found.revision]
-            tally.errors += found.errors
-            tally.total_s += found.total_s
-            for place, count in found.counts.items():
-                tally.counts[place] += count
+        def add(model: str) -> None:
+            if found := sums.pop(model, None):
+                by_revision.update({(model, r): found.of([r]).tally() for r in found.revisions})
 
-        await in_slices((each for answer in answers.values() for each in answer.tallies), add)
-        return Tallies(dict(sums), sorted(nodes - answers.keys()))
+        await in_slices(models, add)
+        heard = {each.origin for each in statements}
+        silent = (node for node in nodes.values() if node.id not in answers)
+        unanswered = (n.id for n in silent if n.phase is not Phase.DRAINED or n.boot not in heard)
+        return Tallies(by_revision, sorted(unanswered))
+
+    async def statements(
+        self, nodes: Iterable[str], models: Sequence[str], timeout_s: float
+    ) -> dict[str, TalliesResponse]:
+        request = pb.StatusRequest(models=models)
+        answers = await self.ask_all(nodes, "GetTallies", request, timeout_s)
+        for node, answer in answers.items():
+            answer.origin = answer.origin or node  # An earlier release names none.
+        return answers
 
     async def downloads(self, models: Sequence[str], timeout_s: float = _TIMEOUT_S) -> Downloads:
         """Asks only the nodes whose records say that they may be fetching these models."""
         nodes: set[str] = set()
         await in_slices(models, lambda model: nodes.update(fetching_on(self._fleet, model)))
         request = pb.StatusRequest(models=models if len(models) <= _MODELS_NAMED else ())
-        answers = await self._ask_all(nodes, "GetDownloads", request, timeout_s)
+        answers = await self.ask_all(nodes, "GetDownloads", request, timeout_s)
         found: Downloads = {}
         for _, answer in sorted(answers.items()):
             for each in answer.downloads:
@@ -68,7 +104,7 @@ class FanOut:
         """Ask every node for its logs, because a copy that has failed is no longer in the mesh's
         records."""
         nodes, merged = set(self._fleet.nodes), pb.LogsResponse()
-        answers = await self._ask_all(nodes, "GetLogs", request, _TIMEOUT_S)
+        answers = await self.ask_all(nodes, "GetLogs", request, _TIMEOUT_S)
         for _, answer in sorted(answers.items()):
             merged.MergeFrom(answer)
         merged.errors.sort(key=lambda error: error.at)
@@ -79,14 +115,14 @@ class FanOut:
         return merged
 
     async def explain(self, request: pb.ModelRequest, planner: str) -> pb.ExplainResponse:
-        answers = await self._ask_all([planner], "Explain", request, _TIMEOUT_S)
+        answers = await self.ask_all([planner], "Explain", request, _TIMEOUT_S)
         explanation: pb.ExplainResponse | None = answers.get(planner)
         if explanation is None:
             explanation = await self._local.Explain(request, None)
             explanation.notes.append("The planner did not answer, so this leaves out usage.")
         return explanation
 
-    async def _ask_all(
+    async def ask_all(
         self, nodes: Iterable[str], method: str, request: Any, timeout_s: float
     ) -> dict[str, Any]:
         answers, waiting = {}, iter(nodes)

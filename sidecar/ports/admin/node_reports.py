@@ -8,7 +8,6 @@ from pathlib import Path
 
 from mesh import humanize
 from mesh.fleet import Fleet
-from mesh.node.local_copy import LocalCopy
 from mesh.plan.draft import Policy
 from mesh.plan.explain import explain
 from sidecar.base.concurrency import in_slices
@@ -36,22 +35,13 @@ class NodeReports:
         self._policy, self._triton_log = policy, triton_log
 
     async def GetTallies(self, request: pb.StatusRequest, _: object) -> reports_pb2.TalliesResponse:
-        response, only = reports_pb2.TalliesResponse(), set(request.models)
+        return await self._node.books.statement(set(request.models))
 
-        def add(local: LocalCopy) -> None:
-            copy = local.copy
-            if (copy.model in only or not only) and local.requests.history.total.total_s:
-                tally = local.requests.history.recent()
-                response.tallies.add(
-                    model=copy.model,
-                    revision=copy.revision,
-                    errors=tally.errors,
-                    total_s=tally.total_s,
-                    counts={place: count for place, count in enumerate(tally.counts) if count},
-                )
-
-        await in_slices(list(self._node.machine.copies.values()), add)
-        return response
+    async def KeepTallies(
+        self, request: reports_pb2.TalliesResponse, _: object
+    ) -> pb.ChangeResponse:
+        await self._node.books.inherit(request)
+        return pb.ChangeResponse()
 
     async def GetDownloads(
         self, request: pb.StatusRequest, _: object

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from mesh import formats, humanize
-from mesh.changes import canary_held, role_of, state_of
+from mesh.changes import answering, canary_held, in_play, role_of, state_of
 from mesh.fleet import Fleet, Slot
 from mesh.footprint import sizing_in
 from mesh.plan import retry
@@ -23,7 +23,7 @@ def model_report(fleet: Fleet, name: str) -> pb.ModelReport:
     if status is None:
         return report
     answered = status.generation == spec.generation
-    report.serving_revision = status.current.id if status.current else ""
+    report.serving_revision = serving.id if (serving := answering(fleet, name)) else ""
     if status.target and status.target.recipe == spec.recipe:
         report.target_revision, report.commit = status.target.id, status.target.parts[0].commit
     report.target_percent = 100 if status.proven else status.target_percent
@@ -41,8 +41,8 @@ def model_report(fleet: Fleet, name: str) -> pb.ModelReport:
 def revision_reports(
     fleet: Fleet, name: str, tallies: Mapping[Slot, Tally]
 ) -> list[pb.RevisionReport]:
-    status, reports = fleet.status(name), []
-    for revision in filter(None, (status.serving, status.target) if status else ()):
+    reports = []
+    for revision in in_play(fleet, name):
         ready = (c for c in fleet.copies(name) if c.state is CopyState.READY)
         report = pb.RevisionReport(
             id=revision.id,

@@ -8,6 +8,7 @@ from functools import partialmethod
 from grpc import GenericRpcHandler, StatusCode
 
 from mesh.changes import is_wanted
+from mesh.figures import UNSERVED
 from mesh.notices import MODEL_NOTICES, ModelNotice
 from mesh.ownership import Author
 from mesh.spec import Spec
@@ -180,6 +181,8 @@ class Admin:
             def add(report: pb.ModelReport) -> None:
                 report.revisions.extend(reports.revision_reports(self._fleet, report.name, tallies))
                 report.downloads.extend(downloads.get(report.name, ()))
+                if unserved := tallies.get((report.name, UNSERVED)):
+                    report.unserved_requests = unserved.requests
 
             await in_slices(response.models, add)
         return response

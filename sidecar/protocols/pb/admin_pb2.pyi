@@ -176,7 +176,7 @@ class StatusResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[ModelReport, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ..., specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., unanswered: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelReport(_message.Message):
-    __slots__ = ("name", "state", "reason", "source", "serving_revision", "target_revision", "target_percent", "canary_held", "wanted_copies", "copies", "failure", "commit", "manager", "owner", "labels", "shadow_percent", "revisions", "downloads", "unserved_format")
+    __slots__ = ("name", "state", "reason", "source", "serving_revision", "target_revision", "target_percent", "canary_held", "wanted_copies", "copies", "failure", "commit", "manager", "owner", "labels", "shadow_percent", "revisions", "downloads", "unserved_format", "unserved_requests")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +203,7 @@ class ModelReport(_message.Message):
     REVISIONS_FIELD_NUMBER: _ClassVar[int]
     DOWNLOADS_FIELD_NUMBER: _ClassVar[int]
     UNSERVED_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    UNSERVED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     state: str
     reason: str
@@ -222,7 +223,8 @@ class ModelReport(_message.Message):
     revisions: _containers.RepeatedCompositeFieldContainer[RevisionReport]
     downloads: _containers.RepeatedCompositeFieldContainer[DownloadReport]
     unserved_format: str
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., source: _Optional[str] = ..., serving_revision: _Optional[str] = ..., target_revision: _Optional[str] = ..., target_percent: _Optional[int] = ..., canary_held: _Optional[bool] = ..., wanted_copies: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[CopyReport, _Mapping]]] = ..., failure: _Optional[_Union[FailureReport, _Mapping]] = ..., commit: _Optional[str] = ..., manager: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., shadow_percent: _Optional[int] = ..., revisions: _Optional[_Iterable[_Union[RevisionReport, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[DownloadReport, _Mapping]]] = ..., unserved_format: _Optional[str] = ...) -> None: ...
+    unserved_requests: int
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., source: _Optional[str] = ..., serving_revision: _Optional[str] = ..., target_revision: _Optional[str] = ..., target_percent: _Optional[int] = ..., canary_held: _Optional[bool] = ..., wanted_copies: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[CopyReport, _Mapping]]] = ..., failure: _Optional[_Union[FailureReport, _Mapping]] = ..., commit: _Optional[str] = ..., manager: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., shadow_percent: _Optional[int] = ..., revisions: _Optional[_Iterable[_Union[RevisionReport, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[DownloadReport, _Mapping]]] = ..., unserved_format: _Optional[str] = ..., unserved_requests: _Optional[int] = ...) -> None: ...
 
 class DownloadReport(_message.Message):
     __slots__ = ("model", "node", "revision", "peer", "done_bytes", "total_bytes", "trouble")

@@ -14,13 +14,19 @@ class DownloadsResponse(_message.Message):
     def __init__(self, downloads: _Optional[_Iterable[_Union[_admin_pb2.DownloadReport, _Mapping]]] = ...) -> None: ...
 
 class TalliesResponse(_message.Message):
-    __slots__ = ("tallies",)
+    __slots__ = ("tallies", "origin", "taken_at", "inherited")
     TALLIES_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    TAKEN_AT_FIELD_NUMBER: _ClassVar[int]
+    INHERITED_FIELD_NUMBER: _ClassVar[int]
     tallies: _containers.RepeatedCompositeFieldContainer[Tally]
-    def __init__(self, tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ...) -> None: ...
+    origin: str
+    taken_at: float
+    inherited: _containers.RepeatedCompositeFieldContainer[TalliesResponse]
+    def __init__(self, tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., origin: _Optional[str] = ..., taken_at: _Optional[float] = ..., inherited: _Optional[_Iterable[_Union[TalliesResponse, _Mapping]]] = ...) -> None: ...
 
 class Tally(_message.Message):
-    __slots__ = ("model", "revision", "errors", "total_s", "counts")
+    __slots__ = ("model", "revision", "errors", "total_s", "counts", "mistakes", "ago", "shadow")
     class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -33,9 +39,15 @@ class Tally(_message.Message):
     ERRORS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_S_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
+    MISTAKES_FIELD_NUMBER: _ClassVar[int]
+    AGO_FIELD_NUMBER: _ClassVar[int]
+    SHADOW_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     errors: int
     total_s: float
     counts: _containers.ScalarMap[int, int]
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., errors: _Optional[int] = ..., total_s: _Optional[float] = ..., counts: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    mistakes: int
+    ago: int
+    shadow: bool
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., errors: _Optional[int] = ..., total_s: _Optional[float] = ..., counts: _Optional[_Mapping[int, int]] = ..., mistakes: _Optional[int] = ..., ago: _Optional[int] = ..., shadow: _Optional[bool] = ...) -> None: ...

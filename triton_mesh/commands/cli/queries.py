@@ -184,6 +184,9 @@ def _show_copies(status: ModelStatus, unanswered: Sequence[str], always: bool = 
         say("\nIn the last five minutes:")
         table(tables.revisions(status.revisions))
         _say_missing(unanswered)
+    if status.unserved_requests:
+        calls = humanize.count(status.unserved_requests, "call")
+        say(f"\nIn the last five minutes, {calls} failed before any copy answered.")
     if status.copies:
         say("")
         table(tables.copies(status.copies))

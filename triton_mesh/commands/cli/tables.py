@@ -27,6 +27,8 @@ def wide_model(status: ModelStatus) -> Row:
     """During a rollout each figure is the old revision's, and then the new one's."""
     figures = [_figures(revision) for revision in status.revisions] or [("-",) * 6]
     requests, errors, _, _, p95, _ = ("->".join(each) for each in zip(*figures, strict=True))
+    if status.unserved_requests:
+        errors += f" +{status.unserved_requests} unserved"
     return *model(status)[:-1], status.owner or "-", requests, errors, p95, status.details
 
 
