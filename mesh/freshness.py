@@ -12,6 +12,7 @@ from mesh import humanize
 STALE_AFTER_S = 3.0
 # etcd elects a leader in 1 to 2 s, and a node takes 4 s to give up on a member that has frozen.
 GIVE_UP_AFTER_S = 6.0
+_REMIND_EVERY_S = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +37,11 @@ class Freshness:
         if self.no_planner:
             return "no node is the planner, so nothing is loaded or moved and no state is updated"
         return ""
+
+    def differs_from(self, told: "Freshness") -> bool:
+        """Whether this is news to a reader who was last `told` that."""
+        changed = (self.stale, self.no_planner) != (told.stale, told.no_planner)
+        return changed or self.age_s > told.age_s + _REMIND_EVERY_S
 
 
 class Contact(NamedTuple):

@@ -1,10 +1,12 @@
 """The Python API of triton-mesh. docs/python.md is its manual."""
 
+from mesh.freshness import Freshness as Freshness
 from sidecar.base.tls import TlsFiles as TlsFiles
 from triton_mesh._blocking import Mesh as Mesh
 from triton_mesh._client import AsyncMesh as AsyncMesh
 from triton_mesh._errors import ErrorCode as ErrorCode
 from triton_mesh._errors import MeshError as MeshError
+from triton_mesh._errors import StaleWarning as StaleWarning
 from triton_mesh._results import Change as Change
 from triton_mesh._results import Check as Check
 from triton_mesh._results import CopyStatus as CopyStatus

@@ -4,8 +4,10 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from mesh.freshness import Freshness
 from sidecar.base.tls import TlsFiles
 from triton_mesh._client import AsyncMesh
+from triton_mesh._connection import OnFreshness
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -57,10 +59,20 @@ class Mesh:
     command line reads, such as `TRITON_MESH_SERVER`. A call that fails raises `MeshError`."""
 
     def __init__(
-        self, server: str | None = None, *, token: str | None = None, tls: TlsFiles | None = None
+        self,
+        server: str | None = None,
+        *,
+        token: str | None = None,
+        tls: TlsFiles | None = None,
+        on_freshness: OnFreshness | None = None,
     ) -> None:
-        self._client = _NeverSuspends(server, token=token, tls=tls)
+        self._client = _NeverSuspends(server, token=token, tls=tls, on_freshness=on_freshness)
         self.server = self._client.server
+
+    @property
+    def freshness(self) -> Freshness | None:
+        """How far the latest answer can be trusted. It is None if the sidecar did not say."""
+        return self._client.freshness
 
     def __enter__(self) -> Self:
         return self

@@ -1,18 +1,23 @@
 """A gRPC connection to one sidecar's admin API, with its credentials and its errors."""
 
 import os
-from collections.abc import AsyncGenerator, Iterator
+import warnings
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import grpc
 
+from mesh.freshness import Freshness
 from sidecar.base import channels, local_token
 from sidecar.base.address import Address
 from sidecar.base.tls import TlsFiles
 from sidecar.protocols.pb.admin_pb2_grpc import AdminStub
-from triton_mesh._errors import ErrorCode, MeshError
+from sidecar.records.codec import read
+from triton_mesh._errors import ErrorCode, MeshError, StaleWarning
+
+OnFreshness = Callable[[Freshness], object]
 
 DEFAULT_SERVER = "127.0.0.1:8033"
 _CALL_S = 300.0
@@ -39,8 +44,15 @@ class Connection:
     """With `blocking`, the coroutines never suspend, so they can run without an event loop."""
 
     def __init__(
-        self, server: str | None, token: str | None, tls: TlsFiles | None, blocking: bool
+        self,
+        server: str | None,
+        token: str | None,
+        tls: TlsFiles | None,
+        on_freshness: OnFreshness | None,
+        blocking: bool,
     ) -> None:
+        self.freshness: Freshness | None = None
+        self._on_freshness = on_freshness or _warn
         self.server = server or variable("SERVER") or DEFAULT_SERVER
         if token is None:
             token = (
@@ -60,7 +72,8 @@ class Connection:
     async def call(self, method: str, request: Any) -> Any:
         with self._translating_errors():
             reply = self._begin(method, request, _CALL_S)
-            return reply if self._blocking else await reply
+            reply = reply if self._blocking else await reply
+        return self._noted(reply)
 
     async def stream(
         self, method: str, request: Any, timeout_s: float | None = None
@@ -70,10 +83,10 @@ class Connection:
             with self._translating_errors():
                 if self._blocking:
                     for reply in call:
-                        yield reply
+                        yield self._noted(reply)
                 else:
                     async for reply in call:
-                        yield reply
+                        yield self._noted(reply)
         finally:
             call.cancel()
 
@@ -83,6 +96,14 @@ class Connection:
             closing = channel.close()
             if not self._blocking:
                 await closing
+
+    def _noted(self, reply: Any) -> Any:
+        """Takes the `freshness` from a reply. A sidecar of release 0.1.0 sends none."""
+        self.freshness = None
+        if "freshness" in reply.DESCRIPTOR.fields_by_name and reply.HasField("freshness"):
+            self.freshness = read(Freshness, reply.freshness)
+            self._on_freshness(self.freshness)
+        return reply
 
     def _begin(self, method: str, request: Any, timeout_s: float | None) -> Any:
         if self._channel is None:  # Opened late, as an asyncio channel belongs to the running loop.
@@ -104,6 +125,11 @@ class Connection:
             yield
         except grpc.RpcError as error:
             raise _translated(error, self.server) from None
+
+
+def _warn(freshness: Freshness) -> None:
+    if not freshness.sound:
+        warnings.warn(freshness.warning, StaleWarning, stacklevel=2)
 
 
 def variable(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The one error that the API raises."""
+"""The one error that the API raises, and its warning."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -17,6 +17,10 @@ class ErrorCode(StrEnum):
     TIMEOUT = "timeout"
     MODEL_FAILED = "model_failed"  # A model failed, is blocked, was rolled back or was deleted.
     INTERNAL = "internal"
+
+
+class StaleWarning(UserWarning):
+    """An answer came from a view that etcd has not confirmed lately, or a mesh with no planner."""
 
 
 class MeshError(Exception):

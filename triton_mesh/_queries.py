@@ -6,13 +6,14 @@ from contextlib import aclosing
 from typing import Any, Self
 
 from mesh import selection
+from mesh.freshness import Freshness
 from mesh.spec import Spec
 from sidecar.base.tls import TlsFiles
 from sidecar.modelfile.writer import fields_of
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.records.codec import read
 from triton_mesh import _results as results
-from triton_mesh._connection import Connection
+from triton_mesh._connection import Connection, OnFreshness
 from triton_mesh._errors import ErrorCode, MeshError
 from triton_mesh._results import Event, ModelStatus, Statuses
 from triton_mesh._waiting import Progress, Waiter
@@ -24,10 +25,20 @@ class Queries:
     _blocking = False
 
     def __init__(
-        self, server: str | None = None, *, token: str | None = None, tls: TlsFiles | None = None
+        self,
+        server: str | None = None,
+        *,
+        token: str | None = None,
+        tls: TlsFiles | None = None,
+        on_freshness: OnFreshness | None = None,
     ) -> None:
-        self._connection = Connection(server, token, tls, self._blocking)
+        self._connection = Connection(server, token, tls, on_freshness, self._blocking)
         self.server, self._call = self._connection.server, self._connection.call
+
+    @property
+    def freshness(self) -> Freshness | None:
+        """How far the latest answer can be trusted. It is None if the sidecar did not say."""
+        return self._connection.freshness
 
     async def __aenter__(self) -> Self:
         return self
@@ -47,13 +58,14 @@ class Queries:
     ) -> list[ModelStatus]:
         """Wait until each model is ready, idle, or held as a canary or a shadow, or else raise.
 
-        Without `retries`, the first load that fails ends the wait for its model.
+        Without `retries`, the first load that fails ends the wait for its model. A stale view
+        settles nothing, as it may be from before the change that is waited for.
         """
         wait = Waiter(models, retries, on_change)
         if not models:
             return []
         try:
-            async with aclosing(self._watch(models, timeout)) as updates:
+            async with aclosing(self._watch_fresh(models, timeout)) as updates:
                 async for update in updates:
                     wait.note(update)
                     if not wait.pending:
@@ -156,6 +168,19 @@ class Queries:
     async def _statuses(self, models: Iterable[str]) -> Statuses:
         request = pb.StatusRequest(models=models, with_revisions=True)
         return read(Statuses, await self._call("GetStatus", request))
+
+    async def _watch_fresh(
+        self, models: Iterable[str], timeout: float | None
+    ) -> AsyncGenerator[Statuses, None]:
+        """Like `_watch`, but holds back what a stale view says until etcd has confirmed it."""
+        held: dict[str, ModelStatus | None] = {}
+        async with aclosing(self._watch(models, timeout)) as updates:
+            async for update in updates:
+                held |= {each.name: each for each in update.models} | dict.fromkeys(update.deleted)
+                if not (self.freshness and self.freshness.stale):
+                    deleted = tuple(name for name, status in held.items() if status is None)
+                    yield Statuses(tuple(filter(None, held.values())), deleted, ())
+                    held = {}
 
     async def _watch(
         self, models: Iterable[str], timeout: float | None

@@ -43,7 +43,7 @@ class Writer:
         self, writes: Mapping[Key, Record | None], seen: Mapping[Key, int], fence: int = 0
     ) -> bool:
         """Writes records if those in `seen` still have these versions, and the election key has the
-        revision `fence`, if given. On success it waits until the view shows them or loses etcd."""
+        revision `fence`, if given. On success it waits until the view shows them or is stale."""
         stored, path = self._view.stored, self._keys.path
         encoded = {path(k): stored.encode(k, r) if r else None for k, r in writes.items()}
         return await self._commit(encoded, seen, fence)
@@ -60,5 +60,7 @@ class Writer:
         if revision is None:
             await view.changed.until(lambda: view.revision > before, timeout_s=0.5)
         elif encoded:
-            await view.changed.until(lambda: view.revision >= revision or not view.current)
+            await view.changed.until(
+                lambda: view.revision >= revision or (not view.current and view.freshness.stale)
+            )
         return revision is not None

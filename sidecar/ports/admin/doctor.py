@@ -83,6 +83,8 @@ class Doctor:
         if view.stored.corrupt:
             finding = f"{humanize.count(len(view.stored.corrupt), 'record')} cannot be read"
             raise _CheckFailed(finding, "Upgrade this node, or delete the keys that its log names.")
+        if warning := view.freshness.warning:
+            raise _CheckFailed(warning, "If it lasts, see the logs of this node and of etcd.")
         planner = f"the planner is {view.election.node}" if view.election else "no planner yet"
         finding = f"{humanize.count(len(view.fleet.nodes), 'node')}; {planner}"
         if uncompacted:

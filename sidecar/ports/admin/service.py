@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import ExitStack
-from functools import partialmethod
+from functools import partial, partialmethod
 
 from grpc import GenericRpcHandler, StatusCode
 
@@ -16,7 +16,7 @@ from mesh.state import Phase
 from sidecar.base.concurrency import in_slices
 from sidecar.node.runner import NodeRunner
 from sidecar.node.serving import Serving
-from sidecar.ports.admin import reports
+from sidecar.ports.admin import dating, reports
 from sidecar.ports.admin.doctor import Doctor
 from sidecar.ports.admin.download_watch import DownloadWatch
 from sidecar.ports.admin.fan_out import FanOut
@@ -76,7 +76,8 @@ class Admin:
                 cause = self._view.trouble.cause or "it is reading the mesh"
                 raise CallError(StatusCode.UNAVAILABLE, f"this node is waiting for etcd: {cause}")
 
-        return of_service(pb.DESCRIPTOR.services_by_name["Admin"], self, screen)
+        service = pb.DESCRIPTOR.services_by_name["Admin"]
+        return of_service(service, self, screen, partial(dating.date, self._view))
 
     def close(self) -> None:
         """End the watches, which would hold up the server's exit."""
@@ -192,20 +193,19 @@ class Admin:
     ) -> AsyncGenerator[pb.StatusResponse]:
         self._require(request.models)
         only = set(request.models)
-        stale, first = set(only or self._fleet.specs), True
+        unsent, response = set(only or self._fleet.specs), None
 
         def note(notice: ModelNotice) -> None:
             if notice.model in only or not only:
-                stale.add(notice.model)
+                unsent.add(notice.model)
 
         subscriptions = [self._view.subscribe(kind, note) for kind in MODEL_NOTICES]
-        downloads = DownloadWatch(self._fleet, self._fan_out, stale.add)
+        downloads = DownloadWatch(self._fleet, self._fan_out, unsent.add)
         try:
             while not self._closed:
-                names = list(stale)
-                stale.clear()
-                if names or first:
-                    first = False
+                names = list(unsent)
+                unsent.clear()
+                if names or response is None or dating.is_outdated(response, self._view):
                     response = await self._status(names, with_specs)
                     if not with_specs:  # The controller has no use for them.
                         await in_slices(response.models, downloads.add_to)

@@ -17,10 +17,11 @@ from sidecar.protocols.calls.errors import CallError
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Screen = Callable[[str, Context], None]  # Takes a method's name, and may raise `CallError`.
+Amend = Callable[[Any], None]  # Takes each reply, or the `CallError` of a call that got past that.
 
 
 def of_service(
-    service: Any, servicer: object, screen: Screen | None = None
+    service: Any, servicer: object, screen: Screen | None = None, amend: Amend = lambda _: None
 ) -> grpc.GenericRpcHandler:
     """Make the handlers from a service's descriptor, and a servicer with grpcio's usual methods.
     Those methods may raise `CallError`."""
@@ -32,20 +33,28 @@ def of_service(
             while (message := await channels.read(context)) is not None:
                 yield requests.parse(request_type, message)
 
+        def encoded(reply: Any) -> bytes:
+            amend(reply)
+            return bytes(reply.SerializeToString())
+
         async def handle(_: object, context: Context) -> None:
+            admitted = False
             try:
                 if screen:
                     screen(method.name, context)
+                admitted = True
                 request: Any = received(context)
                 if not method.client_streaming and (request := await anext(request, None)) is None:
                     raise CallError(grpc.StatusCode.INTERNAL, "the request has no message")
                 if not method.server_streaming:
-                    await _write(context, (await serve(request, context)).SerializeToString())
+                    await _write(context, encoded(await serve(request, context)))
                     return
                 async with aclosing(serve(request, context)) as replies:
                     async for reply in replies:
-                        await _write(context, reply.SerializeToString())
+                        await _write(context, encoded(reply))
             except CallError as error:
+                if admitted:
+                    amend(error)
                 # Not `abort`: its exception would keep the payload alive until a collection.
                 context.set_code(error.code)
                 context.set_details(error.brief())

@@ -7,6 +7,18 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Freshness(_message.Message):
+    __slots__ = ("age_s", "stale", "cause", "no_planner")
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    STALE_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    NO_PLANNER_FIELD_NUMBER: _ClassVar[int]
+    age_s: float
+    stale: bool
+    cause: str
+    no_planner: bool
+    def __init__(self, age_s: _Optional[float] = ..., stale: _Optional[bool] = ..., cause: _Optional[str] = ..., no_planner: _Optional[bool] = ...) -> None: ...
+
 class ApplyRequest(_message.Message):
     __slots__ = ("specs", "dry_run", "owner", "prune", "check_files", "force")
     SPECS_FIELD_NUMBER: _ClassVar[int]
@@ -24,7 +36,7 @@ class ApplyRequest(_message.Message):
     def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ..., force: _Optional[bool] = ...) -> None: ...
 
 class ApplyResponse(_message.Message):
-    __slots__ = ("changes", "knows_formats")
+    __slots__ = ("changes", "knows_formats", "freshness")
     class Change(_message.Message):
         __slots__ = ("model", "outcome", "fields", "warning", "error", "files_differ")
         MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -42,9 +54,11 @@ class ApplyResponse(_message.Message):
         def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., warning: _Optional[str] = ..., error: _Optional[str] = ..., files_differ: _Optional[bool] = ...) -> None: ...
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     KNOWS_FORMATS_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     changes: _containers.RepeatedCompositeFieldContainer[ApplyResponse.Change]
     knows_formats: bool
-    def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ..., knows_formats: _Optional[bool] = ...) -> None: ...
+    freshness: Freshness
+    def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ..., knows_formats: _Optional[bool] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class ModelRequest(_message.Message):
     __slots__ = ("model", "manager", "force")
@@ -65,10 +79,12 @@ class RollbackRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
 
 class ChangeResponse(_message.Message):
-    __slots__ = ("message",)
+    __slots__ = ("message", "freshness")
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     message: str
-    def __init__(self, message: _Optional[str] = ...) -> None: ...
+    freshness: Freshness
+    def __init__(self, message: _Optional[str] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ("wait", "cancel")
@@ -79,18 +95,20 @@ class DrainRequest(_message.Message):
     def __init__(self, wait: _Optional[bool] = ..., cancel: _Optional[bool] = ...) -> None: ...
 
 class DrainProgress(_message.Message):
-    __slots__ = ("node", "phase", "waiting_for", "stranded", "unfinished")
+    __slots__ = ("node", "phase", "waiting_for", "stranded", "unfinished", "freshness")
     NODE_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     STRANDED_FIELD_NUMBER: _ClassVar[int]
     UNFINISHED_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     node: str
     phase: str
     waiting_for: _containers.RepeatedScalarFieldContainer[str]
     stranded: _containers.RepeatedScalarFieldContainer[str]
     unfinished: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, node: _Optional[str] = ..., phase: _Optional[str] = ..., waiting_for: _Optional[_Iterable[str]] = ..., stranded: _Optional[_Iterable[str]] = ..., unfinished: _Optional[_Iterable[str]] = ...) -> None: ...
+    freshness: Freshness
+    def __init__(self, node: _Optional[str] = ..., phase: _Optional[str] = ..., waiting_for: _Optional[_Iterable[str]] = ..., stranded: _Optional[_Iterable[str]] = ..., unfinished: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class ListRepositoryRequest(_message.Message):
     __slots__ = ("repository", "storage_key")
@@ -101,7 +119,7 @@ class ListRepositoryRequest(_message.Message):
     def __init__(self, repository: _Optional[str] = ..., storage_key: _Optional[str] = ...) -> None: ...
 
 class ListRepositoryResponse(_message.Message):
-    __slots__ = ("sources", "helpers", "left_out")
+    __slots__ = ("sources", "helpers", "left_out", "freshness")
     class SourcesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -126,10 +144,12 @@ class ListRepositoryResponse(_message.Message):
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     HELPERS_FIELD_NUMBER: _ClassVar[int]
     LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     sources: _containers.ScalarMap[str, str]
     helpers: _containers.MessageMap[str, Names]
     left_out: _containers.ScalarMap[str, str]
-    def __init__(self, sources: _Optional[_Mapping[str, str]] = ..., helpers: _Optional[_Mapping[str, Names]] = ..., left_out: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    freshness: Freshness
+    def __init__(self, sources: _Optional[_Mapping[str, str]] = ..., helpers: _Optional[_Mapping[str, Names]] = ..., left_out: _Optional[_Mapping[str, str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class Names(_message.Message):
     __slots__ = ("names",)
@@ -146,14 +166,16 @@ class ExportRequest(_message.Message):
     def __init__(self, models: _Optional[_Iterable[str]] = ..., as_serving: _Optional[bool] = ...) -> None: ...
 
 class ExportResponse(_message.Message):
-    __slots__ = ("specs", "notes", "warnings")
+    __slots__ = ("specs", "notes", "warnings", "freshness")
     SPECS_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
     notes: _containers.RepeatedScalarFieldContainer[str]
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    freshness: Freshness
+    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ("models", "with_revisions")
@@ -164,16 +186,18 @@ class StatusRequest(_message.Message):
     def __init__(self, models: _Optional[_Iterable[str]] = ..., with_revisions: _Optional[bool] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("models", "deleted", "specs", "unanswered")
+    __slots__ = ("models", "deleted", "specs", "unanswered", "freshness")
     MODELS_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
     SPECS_FIELD_NUMBER: _ClassVar[int]
     UNANSWERED_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedCompositeFieldContainer[ModelReport]
     deleted: _containers.RepeatedScalarFieldContainer[str]
     specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
     unanswered: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, models: _Optional[_Iterable[_Union[ModelReport, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ..., specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., unanswered: _Optional[_Iterable[str]] = ...) -> None: ...
+    freshness: Freshness
+    def __init__(self, models: _Optional[_Iterable[_Union[ModelReport, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ..., specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., unanswered: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class ModelReport(_message.Message):
     __slots__ = ("name", "state", "reason", "source", "serving_revision", "target_revision", "target_percent", "canary_held", "wanted_copies", "copies", "failure", "commit", "manager", "owner", "labels", "shadow_percent", "revisions", "downloads", "unserved_format", "unserved_requests")
@@ -315,12 +339,14 @@ class NodesRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodesResponse(_message.Message):
-    __slots__ = ("nodes", "size")
+    __slots__ = ("nodes", "size", "freshness")
     NODES_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[NodeReport]
     size: _records_pb2.FleetSize
-    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeReport, _Mapping]]] = ..., size: _Optional[_Union[_records_pb2.FleetSize, _Mapping]] = ...) -> None: ...
+    freshness: Freshness
+    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeReport, _Mapping]]] = ..., size: _Optional[_Union[_records_pb2.FleetSize, _Mapping]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class NodeReport(_message.Message):
     __slots__ = ("id", "address", "phase", "triton_up", "planner", "labels", "copies", "capacity_bytes", "reserved_bytes", "capacity_gpu_bytes", "reserved_gpu_bytes", "version", "needs_restart", "restarting", "stuck", "withheld_bytes", "withheld_gpu_bytes", "unmeasured", "formats", "pool", "server")
@@ -376,7 +402,7 @@ class NodeReport(_message.Message):
     def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., planner: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., capacity_gpu_bytes: _Optional[_Iterable[int]] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld_bytes: _Optional[int] = ..., withheld_gpu_bytes: _Optional[_Iterable[int]] = ..., unmeasured: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., server: _Optional[str] = ...) -> None: ...
 
 class ExplainResponse(_message.Message):
-    __slots__ = ("headline", "nodes", "notes")
+    __slots__ = ("headline", "nodes", "notes", "freshness")
     class Line(_message.Message):
         __slots__ = ("node", "text")
         NODE_FIELD_NUMBER: _ClassVar[int]
@@ -387,10 +413,12 @@ class ExplainResponse(_message.Message):
     HEADLINE_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     headline: str
     nodes: _containers.RepeatedCompositeFieldContainer[ExplainResponse.Line]
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, headline: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[ExplainResponse.Line, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    freshness: Freshness
+    def __init__(self, headline: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[ExplainResponse.Line, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class EventsRequest(_message.Message):
     __slots__ = ("model",)
@@ -399,10 +427,12 @@ class EventsRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class EventsResponse(_message.Message):
-    __slots__ = ("events",)
+    __slots__ = ("events", "freshness")
     EVENTS_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     events: _containers.RepeatedCompositeFieldContainer[_records_pb2.Event]
-    def __init__(self, events: _Optional[_Iterable[_Union[_records_pb2.Event, _Mapping]]] = ...) -> None: ...
+    freshness: Freshness
+    def __init__(self, events: _Optional[_Iterable[_Union[_records_pb2.Event, _Mapping]]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class LogsRequest(_message.Message):
     __slots__ = ("model", "lines")
@@ -413,14 +443,16 @@ class LogsRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., lines: _Optional[int] = ...) -> None: ...
 
 class LogsResponse(_message.Message):
-    __slots__ = ("errors", "output", "notes")
+    __slots__ = ("errors", "output", "notes", "freshness")
     ERRORS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     errors: _containers.RepeatedCompositeFieldContainer[ModelError]
     output: _containers.RepeatedCompositeFieldContainer[NodeOutput]
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, errors: _Optional[_Iterable[_Union[ModelError, _Mapping]]] = ..., output: _Optional[_Iterable[_Union[NodeOutput, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    freshness: Freshness
+    def __init__(self, errors: _Optional[_Iterable[_Union[ModelError, _Mapping]]] = ..., output: _Optional[_Iterable[_Union[NodeOutput, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class ModelError(_message.Message):
     __slots__ = ("at", "node", "revision", "during", "count", "text")
@@ -451,10 +483,12 @@ class DiagnoseRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DiagnoseResponse(_message.Message):
-    __slots__ = ("checks",)
+    __slots__ = ("checks", "freshness")
     CHECKS_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     checks: _containers.RepeatedCompositeFieldContainer[Check]
-    def __init__(self, checks: _Optional[_Iterable[_Union[Check, _Mapping]]] = ...) -> None: ...
+    freshness: Freshness
+    def __init__(self, checks: _Optional[_Iterable[_Union[Check, _Mapping]]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class Check(_message.Message):
     __slots__ = ("name", "ok", "finding", "remedy")

@@ -45,3 +45,12 @@ def test_callers_wait_out_a_frozen_member_a_pause_of_their_node_and_a_repair():
 def test_callers_are_told_why_no_load_will_come():
     assert SILENT in why_no_load(Contact(7, error=SILENT))
     assert why_no_load(Contact(0.1, without_planner_s=7)) == "no node is the planner"
+
+
+def test_a_watcher_is_told_of_each_change_and_reminded_while_the_view_ages():
+    fresh, stale = judge(Contact(0.1)), judge(Contact(3.1))
+    assert not judge(Contact(1.1)).differs_from(fresh)
+    assert stale.differs_from(fresh)
+    assert not judge(Contact(9)).differs_from(stale)
+    assert judge(Contact(14)).differs_from(stale)
+    assert fresh.differs_from(stale)

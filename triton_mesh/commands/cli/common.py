@@ -3,15 +3,16 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict
 from functools import partial
-from typing import Annotated, NoReturn, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import typer
 
 from sidecar.base.flags import ADDRESS, TIME, ValueType
 from sidecar.base.terminal import printable
-from triton_mesh import Mesh, MeshError
+from triton_mesh import Freshness, Mesh, MeshError
 from triton_mesh._connection import DEFAULT_SERVER as DEFAULT_SERVER
 from triton_mesh._connection import tls_in_environment
 
@@ -32,11 +33,26 @@ Force = Annotated[
 ]
 
 
+_freshness: ContextVar[Freshness | None] = ContextVar("freshness", default=None)
+
+
 @contextmanager
 def connected(server: str) -> Iterator[Mesh]:
+    """Connects a command. If its answers come from a stale view, it says so on standard error, and
+    `print_json` adds the latest answer's `freshness` to each document."""
+    told = Freshness()
+
+    def note(freshness: Freshness) -> None:
+        nonlocal told
+        _freshness.set(freshness)
+        if freshness.differs_from(told):
+            told, again = freshness, "note: the view is up to date again"
+            say(again if freshness.sound else f"warning: {freshness.warning}", err=True)
+
     check_connection(server)
+    _freshness.set(None)
     try:
-        with Mesh(server) as mesh:
+        with Mesh(server, on_freshness=note) as mesh:
             yield mesh
     except MeshError as error:
         fail(str(error))
@@ -65,8 +81,10 @@ Timeout = Annotated[
 ]
 
 
-def print_json(document: object, indent: int | None = 2) -> None:
-    typer.echo(json.dumps(document, indent=indent, default=asdict))
+def print_json(document: Any, indent: int | None = 2) -> None:
+    """Prints a dict or a result as one JSON object."""
+    fields = document if isinstance(document, dict) else asdict(document)
+    typer.echo(json.dumps({**fields, "freshness": _freshness.get()}, indent=indent, default=asdict))
 
 
 def say(text: str, err: bool = False) -> None:

@@ -210,7 +210,7 @@ def _watch(mesh: Mesh, models: list[str], as_json: bool) -> NoReturn:
         changed = [status for status in update.models if shown.get(status.name) != view(status)]
         deleted = [name for name in update.deleted if shown.pop(name, None)]
         shown.update({status.name: view(status) for status in changed})
-        if as_json and (changed or deleted):
+        if as_json and (changed or deleted or not update.models):  # Or only `freshness` is news.
             print_json({"models": changed, "deleted": deleted}, indent=None)
         elif not as_json:
             header = [] if number else [tables.MODEL_COLUMNS]

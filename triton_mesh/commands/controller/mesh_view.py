@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mesh.spec import Spec
 from sidecar.base.log import ThrottledLog
-from triton_mesh import AsyncMesh, MeshError, ModelStatus, Statuses
+from triton_mesh import AsyncMesh, Freshness, MeshError, ModelStatus, Statuses
 
 Changed = Callable[[Iterable[str] | None], None]  # Takes the names that changed, or None for all.
 
@@ -22,10 +22,11 @@ class Model(NamedTuple):
 
 class MeshView:
     def __init__(self, server: str) -> None:
-        self.api = AsyncMesh(server)
+        self.api = AsyncMesh(server, on_freshness=self._note_freshness)
         self.models: dict[str, Model] = {}
         self.current = False
         self._trouble = ThrottledLog("the mesh")
+        self._staleness = ThrottledLog("the sidecar's view of the mesh")
 
     async def follow(self, changed: Changed) -> None:
         """Each try uses a new connection, which the Service may route to another pod. The old
@@ -39,7 +40,13 @@ class MeshView:
             self.current = False
             await asyncio.sleep(_RETRY_S)
             with suppress(MeshError):  # A certificate is being renewed, so keep the old one.
-                self.api = AsyncMesh(self.api.server)
+                self.api = AsyncMesh(self.api.server, on_freshness=self._note_freshness)
+
+    def _note_freshness(self, freshness: Freshness) -> None:
+        if freshness.sound:
+            self._staleness.clear()
+        else:
+            self._staleness.report(freshness.cause or freshness.warning)
 
     def _take(self, update: Statuses, specs: Sequence[Spec], changed: Changed) -> None:
         """The first update of a watch has every model."""
