@@ -13,7 +13,7 @@ recipe of the revision that serves, the memory and labels that it served with, a
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
-from mesh import rejections
+from mesh import packages, rejections
 from mesh.spec import Spec
 from mesh.state import ModelState, Needs, Status
 
@@ -53,7 +53,7 @@ def exported(spec: Spec, status: Status | None) -> Exported:
             "load those. Make sure that it holds good ones."
         )
     elif serving and target and target.recipe.is_written_as(serving.recipe):
-        if target.digest != serving.digest:
+        if packages.source_digest(target.digest) != packages.source_digest(serving.digest):
             warning = (
                 f"{spec.name}: the files at {source} are no longer those of revision {serving.id}, "
                 "which serves. A restore would load the new ones. Put the old ones back, or export "

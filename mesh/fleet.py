@@ -174,6 +174,7 @@ class Fleet:
         self.node_ids: list[str] = []
         self.overfull_nodes: set[str] = set()
         self.restarting_nodes: dict[str, Node] = {}  # They are getting a new Triton.
+        self.installing_nodes: set[str] = set()  # They have --package-index.
         self.lapsed: dict[str, Lapse] = {}
         self.lapse_times: deque[float] = deque(maxlen=8)
         self.lowest_priority = 0
@@ -357,6 +358,9 @@ class Fleet:
 
     def _set_node(self, node_id: str, node: Node | None, now: float) -> None:
         self.restarting_nodes.pop(node_id, None)
+        self.installing_nodes.discard(node_id)
+        if node and node.installs_packages:
+            self.installing_nodes.add(node_id)
         if node and node.restarting:
             self.restarting_nodes[node_id] = node
         if node:

@@ -8,6 +8,7 @@ upholds rejections, and the admin API reads them to answer a command.
 import hashlib
 from dataclasses import replace
 
+from mesh.packages import source_digest
 from mesh.spec import Recipe
 from mesh.state import Rejected, Revision, Status
 
@@ -23,7 +24,8 @@ def fingerprint(recipe: Recipe, digest: str) -> str:
 
 
 def fingerprint_of(revision: Revision) -> str:
-    return fingerprint(revision.recipe, revision.digest)
+    """Its packages do not count, or any new release of one would let the same files in again."""
+    return fingerprint(revision.recipe, source_digest(revision.digest))
 
 
 def matching(status: Status, wanted: str, revision_id: str = "") -> Rejected | None:

@@ -151,6 +151,7 @@ class Part:
     takes_text: bool = False  # It has the input `text_input`, as language models do.
     adapters: tuple[str, ...] = ()  # The names of its LoRA adapters.
     needs_format: str = ""  # What a node must serve. Empty if unknown, or it brings its backend.
+    packages: tuple[str, ...] = ()  # What was installed, as name==version. See `mesh.packages`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -252,6 +253,9 @@ class Node:
     reused_bytes: int = 0  # Memory that Triton has kept and a copy uses, so no eviction frees it.
     server: str = ""  # The name of its model server, for people.
     processes: int = 0  # The instances of every model, if its server and not the model decides.
+    loads_packages: bool = False  # It gives a model its own packages, unlike 0.1.0.
+    installs_packages: bool = False  # It has --package-index.
+    python: str = ""  # The tag of its server's `mesh.packages.Python`, once a model has needed it.
 
     @property
     def server_name(self) -> str:

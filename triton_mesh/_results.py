@@ -80,6 +80,7 @@ class RevisionStatus:
     p95_s: float
     p99_s: float
     commit: str = ""  # The commit, digest or version that its source is pinned to.
+    packages: tuple[str, ...] = ()  # What was installed for it, as name==version.
 
     @property
     def error_percent(self) -> float:

@@ -60,9 +60,10 @@ def record_failure(
     problem: Problem,
     earlier: int = 0,
     excused: bool = False,
+    digest: str = "",
 ) -> None:
     """Counts a failed try against a revision, or against the spec's source if `revision` is empty.
-    At least `earlier` tries count as made before it."""
+    At least `earlier` tries count as made before it. `digest` is that of the source's files."""
     status, policy = draft.status, draft.spec.retry
     loaded = status.revision(revision)
     if revision and loaded is None:
@@ -71,7 +72,7 @@ def record_failure(
     before = blame.failure_of(status, revision) or Failure(0, "", "", draft.now, draft.now)
     forgiven = tuple(f for f in before.forgiven if not (excused and f is problem.fault))
     before = replace(before, attempts=max(before.attempts, earlier), forgiven=forgiven)
-    digest = loaded.digest if loaded else ""
+    digest = loaded.digest if loaded else digest
     failure = retry.failed(before, problem, node, digest, policy, draft.now, draft.jitter)
     if failure.lasting and loaded and _untried_node(draft, loaded, failure):
         failure = replace(failure, lasting=False, next_try_at=draft.now)

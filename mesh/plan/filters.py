@@ -6,7 +6,7 @@ from enum import IntEnum, auto
 from itertools import chain
 from typing import NamedTuple
 
-from mesh import blame, files, formats, gpus, killers
+from mesh import blame, files, formats, gpus, killers, packages
 from mesh.fleet import Fleet
 from mesh.plan import retry
 from mesh.plan.draft import Draft
@@ -22,6 +22,7 @@ class Obstacle(IntEnum):
     LABELS = auto()
     FORMAT = auto()
     RELEASE = auto()  # The node's sidecar is too old for the revision.
+    PYTHON = auto()  # The revision's packages were installed for another Python than the node's.
     GPUS = auto()
     ABSENT = auto()  # The node would do, but it is draining or gone, or its Triton is down.
     HOLDS_IT = auto()
@@ -126,6 +127,10 @@ def wrong_kind(draft: Draft, revision: Revision, node: Node, kind: NodeKind) -> 
         return Obstacle.FORMAT
     if not node.sets_up_engines and formats.needs_set_up(revision):
         return Obstacle.RELEASE
+    if packages.is_too_old(node, revision):
+        return Obstacle.RELEASE
+    if packages.has_other_python(node, revision):
+        return Obstacle.PYTHON
     return Obstacle.GPUS if len(node.capacity.gpu_bytes) < kind.gpu_count else None
 
 

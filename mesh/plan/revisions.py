@@ -7,7 +7,7 @@ from a node which can hand on its files: no failure of another copy may change w
 
 from dataclasses import replace
 
-from mesh import backends, files, rejections
+from mesh import backends, files, packages, rejections
 from mesh.footprint import learnt
 from mesh.plan import canary, retry, scores
 from mesh.plan.draft import Act, Draft
@@ -145,14 +145,17 @@ def _inspector(draft: Draft) -> Node | None:
         understands = node.sets_up_engines or is_plain
         return understands and node.phase is Phase.SERVING and node.id not in unreadable
 
-    if witness and can_answer(witness):
+    def skips_packages(node: Node) -> bool:
+        return bool(draft.fleet.installing_nodes) and not node.installs_packages
+
+    if witness and can_answer(witness) and not skips_packages(witness):
         if not status.failure or status.failure.node != witness.id:
             return witness
 
-    def rank(node: Node) -> tuple[bool, bool, int]:
+    def rank(node: Node) -> tuple[bool, bool, bool, int]:
         """An older sidecar comes last, as it would overlook an engine's settings."""
-        is_older = not node.sets_up_engines
-        return is_older, not node.matches(draft.spec), scores.last_failure(node, failed_on)
+        is_older, is_elsewhere = not node.sets_up_engines, not node.matches(draft.spec)
+        return is_older, is_elsewhere, skips_packages(node), scores.last_failure(node, failed_on)
 
     best = None
     for node in around(draft.fleet, draft.name):
@@ -181,8 +184,11 @@ def _take(draft: Draft, finding: Finding) -> None:
         draft.status = replace(draft.status, target=replace(status.target, parts=parts))
         return
     if finding.problem:
-        record_failure(draft, "", finding.node, finding.problem)
+        record_failure(draft, "", finding.node, finding.problem, digest=finding.digest)
         return
+    if status.target and packages.python_in(status.target.digest):
+        if finding.digest == packages.source_digest(status.target.digest):
+            finding = replace(finding, digest=status.target.digest)  # 0.1.0 sees only the source.
 
     spent = failure and retry.spent(failure, draft.spec.retry) and not failure.rolled_back
     if failure and spent and finding.digest == failure.digest:
@@ -196,7 +202,8 @@ def _take(draft: Draft, finding: Finding) -> None:
         return
     if not status.wanted:
         draft.status = replace(draft.status, failure=None)  # Fixed, and there is nothing to load.
-    note = f"the files of {status.target.id} changed at the source" if status.target else ""
+    changed = status.target and not packages.is_pending(status.target.digest) and status.target
+    note = f"the files of {changed.id} changed at the source" if changed else ""
     found = revision_id(finding.recipe, finding.digest)
     revision = Revision(found, finding.recipe, finding.digest, finding.parts, finding.node, note)
     _aim_at(draft, files.kept_on(revision, finding.node) if finding.has_files else revision)

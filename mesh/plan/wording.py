@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mesh import backends, humanize
+from mesh import backends, humanize, packages
 from mesh.footprint import Basis, Sizing
 from mesh.plan import eviction, filters
 from mesh.plan.draft import Draft
@@ -51,6 +51,10 @@ def summary(draft: Draft, revision: Revision, closest: Unfit) -> Blockage:
         case Obstacle.RELEASE:
             cause = f"{it} needs a newer sidecar than the one on {node.id}"
             way_out = "Finish the upgrade."
+        case Obstacle.PYTHON:
+            built_for = packages.python_in(revision.digest)
+            cause = f"{it} has packages for {built_for}, which no free node has"
+            way_out = "Add such a node, or reload the model to install them afresh."
         case Obstacle.GPUS:
             count = humanize.count(kind.gpu_count, "GPU")
             also = f" and {name}" if (name := _scarce_backend(draft, revision, kind)) else ""
@@ -65,6 +69,9 @@ def summary(draft: Draft, revision: Revision, closest: Unfit) -> Blockage:
         case Obstacle.UNREADABLE:
             cause = f"no other node can read {revision.recipe.source}"
             way_out = "Mount it on more nodes, or move it to a bucket."
+            if packages.python_in(revision.digest):
+                cause += ", or install its packages again"
+                way_out = "Start the nodes with --package-index, and with the source in reach."
         case Obstacle.STUCK:
             nodes = ", ".join(filters.stuck_on(draft, revision))
             cause = f"the load of {it} has timed out, and is stuck on {nodes}"
@@ -126,7 +133,13 @@ def of_node(draft: Draft, revision: Revision, node: Node, search: bool) -> str:
         case Unfit(Obstacle.LABELS):
             return "lacks " + ", ".join(sorted(set(draft.spec.node_labels) - set(node.labels)))
         case Unfit(Obstacle.RELEASE):
-            return "its sidecar is too old to set up this engine"
+            needed = (
+                "load packages" if packages.is_too_old(node, revision) else "set up this engine"
+            )
+            return f"its sidecar is too old to {needed}"
+        case Unfit(Obstacle.PYTHON):
+            built_for = packages.python_in(revision.digest)
+            return f"has {packages.Python.of(node.python)}, needs {built_for}"
         case Unfit(Obstacle.GPUS):
             has = humanize.count(len(node.capacity.gpu_bytes), "GPU")
             return f"has {has}, needs {kind.gpu_count}"

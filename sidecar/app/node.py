@@ -13,12 +13,15 @@ from sidecar.base.metrics import Metrics
 from sidecar.node.copy_worker import Tools
 from sidecar.node.fetcher import Fetcher
 from sidecar.node.inspector import Inspector
+from sidecar.node.packages import Packages
 from sidecar.node.runner import NodeRunner
 from sidecar.node.serving import Serving
 from sidecar.node.watchdog import Watchdog
 from sidecar.protocols.grpc.endpoint import Flusher
 from sidecar.runtimes.repository import Repository
 from sidecar.storage import Secrets, Storage
+from sidecar.storage.packages.index import Index
+from sidecar.storage.packages.installer import Installer
 
 
 class NodeLayer:
@@ -34,12 +37,17 @@ class NodeLayer:
         self.repository = repository = runtime.repository
         self.storage = storage = _storage(settings, repository)
         cache = repository.cache
-        self.fetcher = Fetcher(view, cache, storage, settings.tls, settings.load_timeout_s)
+        self._packages = packages = Packages(
+            _installer(settings), runtime.interpreter, self._publish_python
+        )
+        self.fetcher = Fetcher(
+            view, cache, storage, packages, settings.tls, settings.load_timeout_s
+        )
         self.runner = runner = NodeRunner(
             _rules(settings),
             view,
             Tools(membership, repository, self.fetcher, runtime),
-            Inspector(settings.node_id, view.fleet, storage, cache),
+            Inspector(settings.node_id, view.fleet, storage, cache, packages),
             metrics,
             settings.disk_cache_bytes,
         )
@@ -84,6 +92,11 @@ class NodeLayer:
     def _server_is_up(self) -> None:
         given = self._settings.model_config_name
         self.storage.config_name = given or self.runtime.config_name
+        self._packages.forget()
+
+    def _publish_python(self, tag: str) -> None:
+        self.runner.machine.context.describe(python=tag)
+        self.runner.wake()
 
 
 def _rules(settings: Settings) -> NodeSettings:
@@ -101,6 +114,13 @@ def _rules(settings: Settings) -> NodeSettings:
     )
 
 
+def _installer(settings: Settings) -> Installer | None:
+    if not settings.package_index:
+        return None
+    index = Index(settings.package_index, settings.download_stall_s)
+    return Installer(index, settings.max_model_bytes, settings.load_timeout_s)
+
+
 def _storage(settings: Settings, repository: Repository) -> Storage:
     certificates, owners = (settings.tls, settings.etcd_access.tls), settings.rights.owners
     keys = (each.key_file for each in certificates if each and each.key_file)
@@ -112,6 +132,7 @@ def _storage(settings: Settings, repository: Repository) -> Storage:
         allowed=settings.allowed_sources,
         timeout_s=settings.load_timeout_s,
         claims_dir=settings.pvc_dir,
+        reads_requirements=bool(settings.package_index),
         # No model may be given these files. `Storage` adds its keys and the clouds' credentials.
         secrets=Secrets(
             paths=(*keys, local_token.path().parent),

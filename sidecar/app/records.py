@@ -31,6 +31,8 @@ class RecordsLayer:
             version=version("triton-mesh"),
             skips_history=True,
             sets_up_engines=True,
+            loads_packages=True,
+            installs_packages=bool(settings.package_index),
             pool=settings.pool,
             transfer_key=secrets.token_hex(16),
         )

@@ -17,6 +17,7 @@ from sidecar.base.flags import (
     COUNT_OR_ZERO,
     FILE,
     FOLDER,
+    PACKAGE_INDEX,
     SHARE,
     SIZE,
     SIZE_OR_ZERO,
@@ -237,6 +238,11 @@ class Settings:
     )
     max_model_bytes: int = flag(
         "max-model-size", SIZE, "The most that one source may unpack to.", "100Gi"
+    )
+    package_index: str = flag(
+        "package-index",
+        PACKAGE_INDEX,
+        "Where the wheels for a model's requirements.txt come from. Default: none are installed.",
     )
     allowed_sources: tuple[str, ...] = flag(
         "allow-source", _repeated("PREFIX", prefix_of), "Load only from here. Repeatable."

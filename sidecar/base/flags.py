@@ -5,6 +5,7 @@
 The command line, the environment variables and the manual's table are all made from `flags_of`.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -102,6 +103,18 @@ def _share(text: str) -> float:
     return share
 
 
+def _package_index(url: str) -> str:
+    """The error does not quote the address, which may hold a password."""
+    if not re.fullmatch(
+        r"https?://([^/\s@?#]*@)?[\w.\[\]:-]+(/[^\s@?#]*)?|file:///\S+", url := url.strip()
+    ):
+        raise ValueError(
+            "write it like https://USER:PASSWORD@HOST/simple or file:///FOLDER, with any of "
+            "@ / ? # in the password percent-encoded"
+        )
+    return url
+
+
 SWITCH = ValueType("", lambda text: text == str(True))
 COUNT_OR_ZERO = ValueType("N", _whole_number)
 COUNT: ValueType[int] = COUNT_OR_ZERO.then(_positive)
@@ -113,3 +126,4 @@ TIME: ValueType[float] = TIME_OR_ZERO.then(_positive)
 ADDRESS = ValueType("HOST:PORT", Address.parse)
 FILE = ValueType("FILE", Path).if_empty(None)
 FOLDER = ValueType("DIR", Path)
+PACKAGE_INDEX = ValueType("URL", _package_index).if_empty("")

@@ -20,7 +20,8 @@ from sidecar.protocols.calls.outcomes import InTask, Pieces, Receiver, Trailers,
 from sidecar.protocols.calls.passed_http import HttpFailure
 from sidecar.protocols.calls.tensors import NeedsWhole
 from sidecar.protocols.grpc.link import Link
-from sidecar.runtimes.names import ENVIRONMENT, ENVIRONMENT_AS_WRITTEN, for_client
+from sidecar.runtimes.names import ENVIRONMENT_AS_WRITTEN, for_client
+from sidecar.storage.layouts.config import ENVIRONMENT
 
 # The codes of Triton's refusals. An error in a stream has no code, and is given UNKNOWN.
 _OF_REFUSALS = (StatusCode.NOT_FOUND, StatusCode.UNAVAILABLE, StatusCode.UNKNOWN)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from mesh import humanize
+from mesh.packages import is_installed
 from mesh.state import Revision
 from sidecar.node.tokenizer_files import Document
 from sidecar.protocols import pbtxt
@@ -165,7 +166,7 @@ def _loaded_paths(revision: Revision, manifest: Manifest) -> list[str]:
 
     linked = (name for name, target in manifest.links.items() if target in manifest.files)
     paths = (path for path in (*manifest.files, *linked) if path.endswith((".json", ".jinja")))
-    return sorted(filter(is_loaded, paths), key=rank)
+    return sorted((p for p in paths if is_loaded(p) and not is_installed(p)), key=rank)
 
 
 def _folders_above(path: str) -> Iterator[str]:

@@ -6,18 +6,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from mesh import files
+from mesh import files, packages
 from mesh.fleet import Slot
 from mesh.state import Copy, CopyState, Node, Revision
 from sidecar.base.log import log
 from sidecar.base.tls import Certificates
 from sidecar.node import file_client
 from sidecar.node.file_client import PeerFailed
+from sidecar.node.packages import Packages
 from sidecar.records.view import View
 from sidecar.storage import SourceError, Storage, deadline
 from sidecar.storage.cache import Cache, Intake
 from sidecar.storage.cache.manifest import Manifest
 from sidecar.storage.errors import DiskFull, explained
+from sidecar.storage.threads import reading
 
 _LOOK_EVERY_S = 0.05
 
@@ -29,10 +31,16 @@ class Fetched(NamedTuple):
 
 class Fetcher:
     def __init__(
-        self, view: View, cache: Cache, storage: Storage, tls: Certificates | None, timeout_s: float
+        self,
+        view: View,
+        cache: Cache,
+        storage: Storage,
+        packages: Packages,
+        tls: Certificates | None,
+        timeout_s: float,
     ) -> None:
         self._view, self._cache, self._storage = view, cache, storage
-        self._tls, self._timeout_s = tls, timeout_s
+        self._packages, self._tls, self._timeout_s = packages, tls, timeout_s
 
     async def fetch(
         self, copy: Copy, revision: Revision, downloading: Callable[[], None]
@@ -40,6 +48,7 @@ class Fetcher:
         """Raises `SourceError`. `downloading` is called if it comes to the source."""
         slot = copy.model, revision.id
         await self._storage.permit(revision)
+        await self._packages.require_loadable(copy.model, revision)
         # The revision that a rollout replaces must not displace the new one's unfinished download.
         status = self._view.fleet.status(copy.model)
         is_old = bool(status and status.serving and status.serving.id == revision.id)
@@ -52,8 +61,7 @@ class Fetcher:
                     return Fetched(manifest, dict(sizes))
                 if not (manifest := await self._from_peers(copy, revision, intake)):
                     downloading()
-                    borrow = partial(self._borrow, copy, intake)
-                    manifest = await self._storage.collect(copy.model, revision, intake, borrow)
+                    manifest = await self._from_source(copy, revision, intake)
                 await self._cache.put(slot, manifest)
                 self._cache.refetched += len(lost)
                 sizes = self._cache.sizes(slot)
@@ -81,6 +89,15 @@ class Fetcher:
                 await asyncio.sleep(_LOOK_EVERY_S)
             else:
                 return None
+
+    async def _from_source(self, copy: Copy, revision: Revision, intake: Intake) -> Manifest:
+        borrow = partial(self._borrow, copy, intake)
+        collect = partial(self._storage.collect, copy.model, revision, intake, borrow)
+        if not packages.python_in(revision.digest):
+            return await collect()
+        installed = await self._packages.install_again(copy.model, revision, intake)
+        manifest = await collect()
+        return await reading(lambda _: installed.manifest(manifest, revision.digest))
 
     async def _borrow(self, copy: Copy, intake: Intake, origins: set[str]) -> None:
         fleet = self._view.fleet

@@ -18,6 +18,7 @@ from sidecar.protocols.grpc.endpoint import Flusher
 from sidecar.protocols.grpc.link import Link
 from sidecar.runtimes.repository import Repository
 from sidecar.runtimes.sharing import Hold
+from sidecar.storage.packages.index import Interpreter
 
 ANSWER_S = 2.0  # For a question that a caller waits on.
 
@@ -154,6 +155,9 @@ class Runtime(Protocol):
 
     async def formats(self) -> tuple[str, ...]:
         """Returns the formats that it serves, or none if that cannot be told."""
+
+    async def interpreter(self) -> Interpreter:
+        """Describes the Python that runs its models' code. It may take seconds."""
 
     async def index(self) -> dict[str, Loaded | None]:
         """Returns each model's state. One that holds no memory is None or absent."""

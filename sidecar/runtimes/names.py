@@ -9,8 +9,7 @@ from sidecar.base.model_dir import OWN_FOLDER
 
 TREES = f"{OWN_FOLDER}/trees"
 LAUNCHED = "triton_mesh_"  # A model's own file gets this prefix when a launcher replaces it.
-ENVIRONMENT = "EXECUTION_ENV_PATH"  # The parameter that names a Python model's environment.
-# A staged config keeps the model's own value under this name, for clients that ask for the config.
+# A staged config keeps the model's own EXECUTION_ENV_PATH under this name, for clients to see.
 ENVIRONMENT_AS_WRITTEN = "triton_mesh_environment"
 
 _INSIDE_TRITON = re.compile(r"(?<![\w.-])([\w.-]+?)__[0-9a-f]{8}(?:(__)|(?![0-9a-z]))")

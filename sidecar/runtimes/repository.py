@@ -3,7 +3,7 @@
 <model>__<revision>/               a copy
 <model>__<revision>__<step>/       a step of an ensemble
 <helper>/                          shared by the copies that call it
-.triton-mesh/trees/<name>/         a part with the neighbours that it sees; <name> links to it
+.triton-mesh/trees/<name>/         a part with its neighbours and packages; <name> links to it
 .triton-mesh/copies/<copy name>    the copy's revision, written once its folders are whole
 .triton-mesh/names/<copy name>     what the server calls its parts, and its GPUs
 .triton-mesh/helpers/<helper>      the digest of that helper's files
@@ -27,6 +27,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from mesh import packages
 from mesh.fleet import Slot
 from mesh.state import Part, Revision, Role, Status, copy_name
 from sidecar.base.concurrency import in_slices
@@ -251,7 +252,8 @@ class Repository:
             if part.sees:
                 self._trees.mkdir(parents=True, exist_ok=True)
                 made.rename(tree)
-                folder.symlink_to(place.relative_to(self.root))
+                up = "../" * len(self.models.relative_to(self.root).parts)
+                folder.symlink_to(f"{up}{place.relative_to(self.root)}")
             else:
                 (made / part.name).rename(folder)
             model.staged_at = time.time()
@@ -269,7 +271,9 @@ class Repository:
 
     def _has_changed(self, model: ServedModel, _: Stop) -> bool:
         """Compares times as Triton does. An ensemble's load would reload a step that changed."""
-        for parent, _folders, names in os.walk(self._home(model.name)):
+        for parent, folders, names in os.walk(self._home(model.name)):
+            if packages.FOLDER in folders:  # Triton does not look there, and bytecode is cached.
+                folders.remove(packages.FOLDER)
             for path in (Path(parent), *(Path(parent, name) for name in names)):
                 with suppress(FileNotFoundError):
                     if path.stat().st_ctime > model.staged_at:

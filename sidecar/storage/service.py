@@ -6,13 +6,13 @@ does not match a digest is read again `as_before`.
 """
 
 import posixpath
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from mesh import engine_arguments
+from mesh import engine_arguments, packages
 from mesh.sources import PINNED_SCHEMES, Location, azure_account, is_allowed, is_in_mlflow, located
 from mesh.spec import WORKER_FORMATS, Recipe
 from mesh.state import Part, Revision
@@ -36,6 +36,8 @@ from sidecar.storage.layouts.folder import Folder, check_templates
 from sidecar.storage.layouts.parts import parts_of, with_schema
 from sidecar.storage.layouts.survey import Survey, survey
 from sidecar.storage.layouts.unpacking import Unpacking
+from sidecar.storage.packages import requirements
+from sidecar.storage.packages.requirements import Requirements
 from sidecar.storage.sources.clients import Clients
 from sidecar.storage.sources.keys import claim_of
 from sidecar.storage.sources.local import Hashes, LocalStore
@@ -50,6 +52,7 @@ class Inspected:
     digest: str
     parts: tuple[Part, ...]  # The main part is first. A step or helper follows its own steps.
     manifest: Manifest | None = None  # It is set if the files were put into the cache.
+    requirements: Mapping[str, Requirements] = field(default_factory=dict)  # By part.
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +80,9 @@ class Storage:
         timeout_s: float = 900,
         claims_dir: Path = Path("/pvc_mounts"),
         secrets: Secrets | None = None,
+        reads_requirements: bool = False,
     ) -> None:
+        self._reads_requirements = reads_requirements
         self.config_name = ""  # Triton's --model-config-name.
         self._allowed = allowed = [each.replace("pvc:/", str(claims_dir), 1) for each in allowed]
         self._scratch, self._claims_dir, self._timeout_s = scratch, claims_dir, timeout_s
@@ -95,7 +100,7 @@ class Storage:
         """Applies `--allow-source` to a revision whose files come from the cache or a peer."""
         if not self._allowed:
             return
-        recipe = revision.recipe
+        recipe, revision = revision.recipe, packages.as_at_source(revision)
         self._permit_engine(recipe)
         async with self._reading(recipe.source):
             url = await self._url(recipe.source, recipe.storage_key)
@@ -130,7 +135,7 @@ class Storage:
 
     async def has(self, revision: Revision, pinned: bool = False) -> bool:
         """Tells whether the source still holds a revision's files; if `pinned`, at its commit."""
-        recipe = revision.recipe
+        recipe, revision = revision.recipe, packages.as_at_source(revision)
         async with self._reading(recipe.source):
             commit = revision.parts[0].commit if pinned else ""
             _, found = await self._look(recipe, revision.digest, commit)
@@ -166,18 +171,19 @@ class Storage:
                 await weights.check_bare_file(folders[0], store, source.path)
                 main, *others = await parts_of(model, folders, store)
                 check_templates(folders[0], recipe)
-                manifest = None
+                parts, manifest, asked = (replace(main, commit=store.commit), *others), None, {}
+                if self._reads_requirements:
+                    asked = await requirements.of_parts(model, parts, folders, store)
                 if intake and not hollow:
                     manifest = await collected(model, found.digest, folders, store, intake)
-                return Inspected(
-                    found.digest, (replace(main, commit=store.commit), *others), manifest
-                )
+                return Inspected(found.digest, parts, manifest, asked)
 
     async def collect(
         self, model: str, revision: Revision, intake: Intake, borrow: Borrow | None = None
     ) -> Manifest:
-        """Brings a revision's files into the cache, from the source unless `borrow` gets them."""
-        recipe = revision.recipe
+        """Brings a revision's files into the cache, from the source unless `borrow` gets them.
+        They do not include its packages."""
+        recipe, revision = revision.recipe, packages.as_at_source(revision)
         async with self._reading(recipe.source):
             source, found = await self._look(recipe, revision.digest, revision.parts[0].commit)
             if found.digest != revision.digest:

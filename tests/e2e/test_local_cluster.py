@@ -14,6 +14,7 @@ import tritonclient.grpc as triton
 
 from tests.support.harness import cli, etcd_call
 from tests.support.processes import processes_in
+from tests.support.provision import MINILM_PACKAGES
 from triton_mesh.commands.local import tools
 from triton_mesh.commands.local.cluster import Cluster, TritonServer
 from triton_mesh.commands.local.process import Process, listening, wait_until
@@ -31,7 +32,7 @@ def embed(address):
 
 
 def test_the_readme_serves_minilm_as_triton_itself_does_and_leaves_no_process_behind(tmp_path):
-    program = tools.triton()
+    program = tools.triton(MINILM_PACKAGES)
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     (tmp_path / ".venv").symlink_to(sys.prefix)

@@ -12,6 +12,7 @@ from mesh.spec import Recipe, RetryPolicy, RolloutLimits, Spec
 from tests.support import classical
 from tests.support.classical import WorkerModel
 from tests.support.harness import MIB, samples
+from tests.support.package_index import PackageIndex
 from triton_mesh.commands.local import traffic
 from triton_mesh.commands.local.process import wait_until
 
@@ -59,11 +60,18 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def mesh(launch_shared, files):
+def index():
+    with PackageIndex().running() as index:
+        yield index
+
+
+@pytest.fixture(scope="module")
+def mesh(launch_shared, files, index):
     """Its first node has Triton, and all callers enter there."""
     mesh = launch_shared(1, "--memory=1Gi", "--hung-after=1s", "--lease-ttl=30s")
     mesh.one = mesh.prepare(f"--label={ONE[0]}", mlserver=classical.program(workers=1))
     mesh.four = mesh.prepare(f"--label={FOUR[0]}", mlserver=classical.program(workers=4))
+    mesh.one.flags.append(f"--package-index={index.url}")
     mesh.start_nodes(mesh.one, mesh.four)
     return mesh
 
@@ -142,6 +150,23 @@ def test_a_failed_load_names_the_library_or_the_version(mesh, files):
     mesh.deploy(saved(files, "older", "older.pkl"))
     with pytest.raises(InferenceServerException, match=r"intercept_.*with scikit-learn 0\.9"):
         classified(mesh, "older")
+
+
+def test_models_in_one_process_keep_their_packages_apart(mesh, index, tmp_path):
+    code = "import importlib.metadata, numpy\nWHO = importlib.metadata.version('shade')"
+    for version in ("1.0", "2.0"):
+        index.add("shade", version, {"shade/__init__.py": code}, needs=["numpy"])
+    asked = {"light": "shade<2", "dark": "shade", "bare": "", "picky": "shade\nscikit-learn<1"}
+    for name, requirements in asked.items():
+        model = WorkerModel(tmp_path, name)
+        for module in ("greeting.py", "late/words.py"):
+            (model.source / module).write_text("from shade import WHO")
+        (model.source / "requirements.txt").write_text(requirements)
+        mesh.apply(model.spec(node_labels=ONE, retry=ONCE))
+        mesh.await_state(name, "ready" if name in ("light", "dark") else "failed")
+    assert (mesh.ask("light"), mesh.ask("dark")) == ("1.0", "2.0")
+    assert "lacks the package shade" in mesh.status("bare").reason
+    assert "one process, which has scikit-learn 1.9.1" in mesh.status("picky").reason
 
 
 def test_revisions_with_modules_of_one_name_each_keep_their_own(mesh, tmp_path):

@@ -187,6 +187,7 @@ class Host:
             formats=self.backends if self.lists_backends else (),
             pool=self.pool,
             sets_up_engines=True,
+            loads_packages=True,
         )
         if self.view is None or self.view.follows(self.world.store):
             self.view = View(self.world.store, self.world.now)

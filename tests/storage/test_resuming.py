@@ -32,7 +32,7 @@ from sidecar.storage.sources.partial_file import PIECE_BYTES
 from sidecar.storage.sources.remote import CHUNK_BYTES
 from tests.storage.kit import MODEL, Valve, content, giving, refusal, tarred, under, write
 from tests.support.flaky_stores import FlakyHub, FlakyWeb
-from tests.support.staging import ModelFolder, rot
+from tests.support.staging import NO_PACKAGES, ModelFolder, rot
 
 MIB = 2**20
 WEIGHTS = random.Random(0).randbytes(4 * MIB + 1)
@@ -54,7 +54,7 @@ class Sidecar:
             **options,
         )
         self.cache, self._view = self.models.repository.cache, View()
-        self._fetcher = Fetcher(self._view, self.cache, self.models.storage, None, 10)
+        self._fetcher = Fetcher(self._view, self.cache, self.models.storage, NO_PACKAGES, None, 10)
 
     def meets(self, record):
         self._view.apply([(key_of(record), record)], 0)
@@ -72,7 +72,9 @@ class Sidecar:
         return await self.fetch(revision) == files
 
     async def find(self, source):
-        inspector = Inspector("node", self._view.fleet, self.models.storage, self.cache)
+        inspector = Inspector(
+            "node", self._view.fleet, self.models.storage, self.cache, NO_PACKAGES
+        )
         return await inspector.inspect("m", Inspection("node", 1, Recipe(source), ""))
 
     async def tidy(self, held=False, wanted=True, budget_bytes=0):

@@ -4,6 +4,7 @@ Each is taken from PATH if it is there.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -28,8 +29,9 @@ _PACKAGES = {
 }
 # These must be on PATH, so only root can install their Debian packages.
 _SYSTEM_PACKAGES = {"chromium": "chromium", "curl": "curl", "ip": "iproute2"}
-# The examples' models import these in Triton.
-_REQUIREMENTS = sorted(release.ROOT.glob("examples/*/requirements.txt"))
+# The README and the chat guide have `dev` install these for their models.
+MINILM_PACKAGES = ["--requirement", str(release.ROOT / "examples/models/requirements.txt")]
+_CHAT_PACKAGES = re.findall(r"--pip (\S+)", (release.ROOT / "docs/guides/chat.md").read_text())
 
 
 def program(name):
@@ -52,7 +54,7 @@ def _install_system_packages():
 def main():
     _install_system_packages()
     programs = [partial(program, name) for name in (*_PACKAGES, *_SYSTEM_PACKAGES)]
-    tritons = [partial(tools.triton, ["--requirement", str(file)]) for file in _REQUIREMENTS]
+    tritons = [partial(tools.triton, packages) for packages in (MINILM_PACKAGES, _CHAT_PACKAGES)]
     releases = [partial(release.installed, commit) for commit in (release.FIRST, release.LAST)]
     servers = [classical.program, partial(classical.program, mlflow=True)]
     servers.append(partial(tools.mlserver, ["sklearn"]))  # The one that `dev` chooses.

@@ -4,9 +4,12 @@ import os
 
 from mesh.spec import Recipe
 from mesh.state import Revision, revision_id
+from sidecar.node.packages import Packages
 from sidecar.runtimes.repository import Repository
 from sidecar.runtimes.triton.staging import TritonStaging
 from sidecar.storage import Storage
+
+NO_PACKAGES = Packages(None, ask_server=None, publish=None)  # For models that bring none.
 
 
 class ModelFolder:

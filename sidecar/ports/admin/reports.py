@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mesh import formats, humanize
+from mesh import formats, humanize, packages
 from mesh.changes import answering, canary_held, in_play, role_of, state_of
 from mesh.fleet import Fleet, Slot
 from mesh.footprint import sizing_in
@@ -49,6 +49,7 @@ def revision_reports(
             role=role_of(fleet, name, revision.id),
             source=revision.recipe.source,
             commit=next((part.commit for part in revision.parts), ""),
+            packages=packages.pins(revision),
             ready_copies=sum(copy.revision == revision.id for copy in ready),
         )
         if tally := tallies.get((name, revision.id)):

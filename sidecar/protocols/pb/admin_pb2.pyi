@@ -269,7 +269,7 @@ class DownloadReport(_message.Message):
     def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., revision: _Optional[str] = ..., peer: _Optional[str] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., trouble: _Optional[str] = ...) -> None: ...
 
 class RevisionReport(_message.Message):
-    __slots__ = ("id", "role", "source", "ready_copies", "requests", "errors", "mean_s", "p50_s", "p95_s", "p99_s", "commit")
+    __slots__ = ("id", "role", "source", "ready_copies", "requests", "errors", "mean_s", "p50_s", "p95_s", "p99_s", "commit", "packages")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -281,6 +281,7 @@ class RevisionReport(_message.Message):
     P95_S_FIELD_NUMBER: _ClassVar[int]
     P99_S_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
+    PACKAGES_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     source: str
@@ -292,7 +293,8 @@ class RevisionReport(_message.Message):
     p95_s: float
     p99_s: float
     commit: str
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., source: _Optional[str] = ..., ready_copies: _Optional[int] = ..., requests: _Optional[int] = ..., errors: _Optional[int] = ..., mean_s: _Optional[float] = ..., p50_s: _Optional[float] = ..., p95_s: _Optional[float] = ..., p99_s: _Optional[float] = ..., commit: _Optional[str] = ...) -> None: ...
+    packages: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., source: _Optional[str] = ..., ready_copies: _Optional[int] = ..., requests: _Optional[int] = ..., errors: _Optional[int] = ..., mean_s: _Optional[float] = ..., p50_s: _Optional[float] = ..., p95_s: _Optional[float] = ..., p99_s: _Optional[float] = ..., commit: _Optional[str] = ..., packages: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CopyReport(_message.Message):
     __slots__ = ("node", "revision", "state", "reserved_bytes", "reserved_gpu_bytes", "leaving", "memory_basis", "gpu_memory_basis")

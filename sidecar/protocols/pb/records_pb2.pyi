@@ -187,7 +187,7 @@ class Engine(_message.Message):
     def __init__(self, gpus: _Optional[_Iterable[int]] = ..., width: _Optional[int] = ..., gpu_share: _Optional[float] = ..., batch: _Optional[int] = ..., llm_api: _Optional[bool] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes", "version_numbers", "engine", "settled", "sees", "context", "commit", "takes_text", "adapters", "needs_format")
+    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes", "version_numbers", "engine", "settled", "sees", "context", "commit", "takes_text", "adapters", "needs_format", "packages")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -209,6 +209,7 @@ class Part(_message.Message):
     TAKES_TEXT_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     NEEDS_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    PACKAGES_FIELD_NUMBER: _ClassVar[int]
     name: str
     role: str
     digest: str
@@ -230,7 +231,8 @@ class Part(_message.Message):
     takes_text: bool
     adapters: _containers.RepeatedScalarFieldContainer[str]
     needs_format: str
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ..., version_numbers: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., settled: _Optional[bool] = ..., sees: _Optional[_Iterable[str]] = ..., context: _Optional[str] = ..., commit: _Optional[str] = ..., takes_text: _Optional[bool] = ..., adapters: _Optional[_Iterable[str]] = ..., needs_format: _Optional[str] = ...) -> None: ...
+    packages: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ..., version_numbers: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., settled: _Optional[bool] = ..., sees: _Optional[_Iterable[str]] = ..., context: _Optional[str] = ..., commit: _Optional[str] = ..., takes_text: _Optional[bool] = ..., adapters: _Optional[_Iterable[str]] = ..., needs_format: _Optional[str] = ..., packages: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Revision(_message.Message):
     __slots__ = ("id", "recipe", "digest", "parts", "seen_by", "note", "kept_on", "never_loaded")
@@ -277,7 +279,7 @@ class FleetSize(_message.Message):
     def __init__(self, wanted: _Optional[int] = ..., reasons: _Optional[_Iterable[str]] = ..., spare_node: _Optional[str] = ..., pools: _Optional[_Iterable[_Union[PoolSize, _Mapping]]] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size", "skips_history", "formats", "pool", "sets_up_engines", "reused_bytes", "server", "processes")
+    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size", "skips_history", "formats", "pool", "sets_up_engines", "reused_bytes", "server", "processes", "loads_packages", "installs_packages", "python")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -302,6 +304,9 @@ class Node(_message.Message):
     REUSED_BYTES_FIELD_NUMBER: _ClassVar[int]
     SERVER_FIELD_NUMBER: _ClassVar[int]
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    LOADS_PACKAGES_FIELD_NUMBER: _ClassVar[int]
+    INSTALLS_PACKAGES_FIELD_NUMBER: _ClassVar[int]
+    PYTHON_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     capacity: Memory
@@ -326,7 +331,10 @@ class Node(_message.Message):
     reused_bytes: int
     server: str
     processes: int
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ..., skips_history: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., sets_up_engines: _Optional[bool] = ..., reused_bytes: _Optional[int] = ..., server: _Optional[str] = ..., processes: _Optional[int] = ...) -> None: ...
+    loads_packages: bool
+    installs_packages: bool
+    python: str
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ..., skips_history: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., sets_up_engines: _Optional[bool] = ..., reused_bytes: _Optional[int] = ..., server: _Optional[str] = ..., processes: _Optional[int] = ..., loads_packages: _Optional[bool] = ..., installs_packages: _Optional[bool] = ..., python: _Optional[str] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("fault", "cause", "its_own", "with_triton", "lasting", "testimony", "resumable")

@@ -42,22 +42,24 @@ def not_found_in(text: str) -> str:
     return found[1] if (found := _UNCAUGHT_NOT_FOUND.fullmatch(text)) else ""
 
 
-def of_load(failure: Mapping[str, Any], backend: str, facts: Facts) -> Problem:
-    """`failure` is a worker's account of the exception. See `launcher.copies`."""
+def of_load(failure: Mapping[str, Any], backend: str, facts: Facts, to_install: str) -> Problem:
+    """`failure` is a worker's account of the exception. See `launcher.copies`. `to_install` is
+    the way out for a missing package, if the model has a `requirements.txt`."""
     kind, text = failure["kind"], failure["text"].split("Stack trace:")[0]
     cause = humanize.shortened(f"{kind}: {' '.join(text.split())}", _CAUSE_LENGTH)
-    way_out = _way_out(failure, backend, facts)
+    way_out = _way_out(failure, backend, facts, to_install)
     cause = f"{cause.rstrip('.')}. {way_out}" if way_out else cause
     return Problem(Fault.ERROR, cause, lasting=bool(way_out or _OF_BROKEN_FILES.fullmatch(kind)))
 
 
-def _way_out(failure: Mapping[str, Any], backend: str, facts: Facts) -> str:
+def _way_out(failure: Mapping[str, Any], backend: str, facts: Facts, to_install: str) -> str:
     again = "Save it again with the node's version, or give the node the version that saved it."
     if package := failure["missing_package"]:
-        return (
-            f"This node's MLServer lacks the package {_DISTRIBUTIONS.get(package, package)}. "
-            "Install it there, or put the module in the model's folder."
-        )
+        usual = "Install it there, or put the module in the model's folder."
+        if backend == "mlflow":
+            usual += " An MLflow model's requirements.txt is never installed."
+        name = _DISTRIBUTIONS.get(package, package)
+        return f"This node's MLServer lacks the package {name}. {to_install or usual}"
     if _OF_A_NOTEBOOK.search(failure["text"]):
         return (
             "The pickle names code of the notebook or script that saved it. Move that code to a "

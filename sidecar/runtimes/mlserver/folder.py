@@ -17,8 +17,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from mesh import packages
 from mesh.state import Part
 from sidecar.base.model_dir import COPY_OR_STEP, OWN_FOLDER
+from sidecar.runtimes.names import TREES
 from sidecar.runtimes.staging import Staging
 from sidecar.storage.cache.revisions import replace_file
 from sidecar.storage.threads import Stop
@@ -37,6 +39,7 @@ _SETTINGS = "model-settings.json"
 class MLServerStaging(Staging):
     def run(self, stop: Stop) -> None:
         self.blobs.lay_out(self.manifest, self.part.name, self.tree, stop)
+        self.lay_out_packages(stop)
 
 
 class _Parameters(BaseModel):
@@ -71,11 +74,14 @@ def settings_for(
     folder = root / MODELS / name
     own = folder / _SETTINGS
     share = _ServersShare.model_validate(json.loads(own.read_bytes()) if own.exists() else {})
+    installed = f"{TREES}/{name}/{packages.folder_of(part.name)}" if packages.has_own(part) else ""
+    has_code = part.backend not in IMPLEMENTATIONS or any(folder.rglob("*.py"))
     order = {
         "model": model,
         "folder": f"{MODELS}/{name}",
         "implementation": IMPLEMENTATIONS.get(part.backend, ""),
-        "has_code": part.backend not in IMPLEMENTATIONS or any(folder.rglob("*.py")),
+        "has_code": has_code or bool(installed),
+        "packages": installed,
         "workers": workers,
     }
     parameters = (share.parameters or _Parameters()).model_dump() | {"extra": order}

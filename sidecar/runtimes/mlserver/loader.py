@@ -6,7 +6,7 @@ from contextlib import suppress
 from mesh import backends
 from mesh.footprint import Sizing
 from mesh.state import Fault, Part, Problem
-from sidecar.runtimes import names
+from sidecar.runtimes import imports, names
 from sidecar.runtimes.control import Control
 from sidecar.runtimes.errors import LoadFailed, ServerAway, ServerError
 from sidecar.runtimes.mlserver import failures, folder
@@ -45,9 +45,9 @@ class Loader:
                 folders = names.source_folders(hold.names, hold.revision)
                 text = names.with_true_paths(failure["text"], folders)
                 failure["text"] = text.replace(f"{name}.", "")
-                raise LoadFailed(
-                    failures.of_load(failure, part.backend, facts), failure["traceback"]
-                )
+                to_install = imports.way_out(hold, [part], self._repository)
+                problem = failures.of_load(failure, part.backend, facts, to_install)
+                raise LoadFailed(problem, failure["traceback"])
             if answer.get("state") != "READY":
                 raise ServerError("MLServer has unloaded the model, though the mesh did not ask")
 

@@ -9,14 +9,17 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from mesh import humanize
 from mesh.node.local_copy import LocalCopy
+from mesh.packages import Python
 from mesh.state import Node, Part
 from mesh.traffic.diagnosis import Suspicion
 from sidecar.base.address import Address
 from sidecar.protocols.grpc.endpoint import Flusher
 from sidecar.runtimes.control import Control
-from sidecar.runtimes.errors import Misconfigured, ServerAway
+from sidecar.runtimes.errors import Misconfigured, ServerAway, ServerError
 from sidecar.runtimes.interface import Loaded, Server
 from sidecar.runtimes.mlserver import failures, folder, output
 from sidecar.runtimes.mlserver.checks import MLServerChecks
@@ -25,6 +28,7 @@ from sidecar.runtimes.mlserver.loader import Loader
 from sidecar.runtimes.mlserver.processes import Processes
 from sidecar.runtimes.mlserver.workers import Facts, Workers
 from sidecar.runtimes.repository import Repository
+from sidecar.storage.packages.index import Interpreter
 
 _REPLACED_WITHIN_S = 90.0
 _USUAL_MESSAGE_BYTES = 4 * 2**20
@@ -82,6 +86,12 @@ class MLServerRuntime:
     async def formats(self) -> tuple[str, ...]:
         errors = self._facts.import_errors
         return tuple(sorted(["model-settings", *(name for name in errors if not errors[name])]))
+
+    async def interpreter(self) -> Interpreter:
+        if "python" not in (answer := await self._workers.ask_one("python")):
+            raise ServerError("MLServer still runs an earlier sidecar's launcher. Restart it.")
+        shared = {str(canonicalize_name(name)): version for name, version in answer["packages"]}
+        return Interpreter(Python(*answer["python"]), shared)
 
     async def index(self) -> dict[str, Loaded | None]:
         each = [answer["states"] for answer in await self._workers.ask_all("copies")]

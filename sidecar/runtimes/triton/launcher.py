@@ -1,10 +1,13 @@
-"""Replaces a Python model's file with a launcher that sets up its GPUs and paths first."""
+"""Replaces a Python model's file with a launcher that sets up its packages, GPUs and paths."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from sidecar.runtimes.names import LAUNCHED
 
+_OWN_PACKAGES = Path(__file__).with_name("own_packages.py")
+_USE_PACKAGES = "\nuse_packages((Path(__file__).resolve().parent / {path!r}).resolve())\n"
 _CODE = """\
 # Written by triton-mesh. The model's own code is in {file!r}.
 import functools
@@ -41,7 +44,7 @@ if initialize := getattr(getattr(module, "TritonPythonModel", None), "initialize
 """
 
 
-def install(model_files: Sequence[Path], gpus: tuple[int, ...]) -> None:
+def install(model_files: Sequence[Path], gpus: tuple[int, ...], packages: Path | None) -> None:
     """Installs a launcher in each version. With `gpus`, the process sees only those."""
     codes = {file: file.read_bytes() for file in model_files if file.is_file()}
     for file, code in codes.items():  # One version's file may be a link to another's.
@@ -49,4 +52,8 @@ def install(model_files: Sequence[Path], gpus: tuple[int, ...]) -> None:
         if not own.exists():  # One version's folder may be a link to another's.
             own.write_bytes(code)
             file.unlink()
-            file.write_text(_CODE.format(file=own.name, chosen=list(gpus)))
+            first = ""
+            if packages:  # They must be in place before Triton's own module imports numpy.
+                path = os.path.relpath(packages.resolve(), file.parent.resolve())
+                first = _OWN_PACKAGES.read_text() + _USE_PACKAGES.format(path=path)
+            file.write_text(first + _CODE.format(file=own.name, chosen=list(gpus)))

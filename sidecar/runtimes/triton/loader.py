@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from mesh import gpus, humanize
 from mesh.footprint import Sizing
 from mesh.state import Fault, Part, Problem, Revision, Role
 from sidecar.protocols import pbtxt
+from sidecar.runtimes import imports
 from sidecar.runtimes.errors import LoadFailed, ServerAway, ServerError
 from sidecar.runtimes.interface import Loaded
 from sidecar.runtimes.names import for_client
@@ -32,14 +34,17 @@ _LASTING = re.compile(
     rf"|{_ONNX_RUNTIME}|^Unsupported: "
     r"|EngineArgs\.__init__\(\) got an unexpected|validation errors? for ModelConfig"
 )
+_OF_AN_IMPORT = re.compile(r"\b(ModuleNotFound|Import)Error: ")
+_WITHOUT_REQUIREMENTS = (
+    "For a package, put a requirements.txt in the model's folder and run the nodes with "
+    "--package-index URL. For code that lies beside the model at its source, list it under helpers"
+)
 _HINTS = {
     r".*EngineArgs\.__init__\(\) got an unexpected": (
         " (this release of vLLM has no such argument; correct engine or model.json)"
     ),
     r".*trust_remote_code=True": " (to run its code, set engine: {trust_remote_code: true})",
-    r"ModuleNotFoundError|FileNotFoundError": (
-        " (if that lies beside the model at its source, list it under helpers)"
-    ),
+    r"FileNotFoundError": " (if that lies beside the model at its source, list it under helpers)",
     r"onnx runtime error .*cannot get file size": (
         " (put that external data beside the model, and name their folder as the source)"
     ),
@@ -66,6 +71,8 @@ class Loader:
             in_full = str(error)
             cause = _tidy(for_client(in_full, hold.model, hold.revision.id))
             is_lasting = lasting(cause)
+            if _OF_AN_IMPORT.search(cause) and (way_out := self._for_imports(hold, cause)):
+                cause = f"{cause.rstrip('.')}. {way_out}"
             if "failed to poll" in cause:  # All that Triton says of a config that it cannot take.
                 suspects = ", ".join(self._suspects(hold)[:3])
                 hint = f"it may not know {suspects}" if suspects else "its log has the reason"
@@ -100,15 +107,29 @@ class Loader:
         parts = [await self._correct(sizing, revision, p, names[p.name]) for p in revision.parts]
         return tuple(parts) if tuple(parts) != revision.parts else ()
 
+    def _for_imports(self, hold: Hold, cause: str) -> str:
+        """Says how to go on after a failed import. An ensemble's error names the step."""
+        parts = [part for part in hold.revision.parts if part.backend == "python"]
+        parts = [part for part in parts if f"'{part.name}'" in cause] or parts
+        if any(config.ENVIRONMENT.encode() in text for text in self._configs(hold, parts)):
+            return f"Add the package to the environment that its {config.ENVIRONMENT} names"
+        usual = _WITHOUT_REQUIREMENTS if parts and "ModuleNotFoundError" in cause else ""
+        return imports.way_out(hold, parts, self._repository) or usual
+
     def _suspects(self, hold: Hold) -> list[str]:
         """Returns the unknown words in a copy's configs, which are either new or misspelt."""
+        with suppress(pbtxt.ConfigError):
+            texts = self._configs(hold, hold.revision.parts)
+            return [word for text in texts for word in pbtxt.unknown_words(text)]
+        return []
+
+    def _configs(self, hold: Hold, parts: Iterable[Part]) -> list[bytes]:
         cache = self._repository.cache
         manifest = cache.manifest((hold.model, hold.revision.id))
-        names = (f"{part.name}/{config.FILE_NAME}" for part in hold.revision.parts)
+        names = (f"{part.name}/{config.FILE_NAME}" for part in parts)
         entries = filter(None, map(manifest.files.get, names)) if manifest else ()
-        with suppress(OSError, pbtxt.ConfigError):
-            texts = (cache.blobs.path(entry.sha256).read_bytes() for entry in entries)
-            return [word for text in texts for word in pbtxt.unknown_words(text)]
+        with suppress(OSError):
+            return [cache.blobs.path(entry.sha256).read_bytes() for entry in entries]
         return []
 
     async def _load_once(self, name: str) -> None:

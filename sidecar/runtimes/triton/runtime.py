@@ -13,12 +13,13 @@ from sidecar.protocols.grpc.link import Link
 from sidecar.runtimes.errors import Misconfigured, ServerAway
 from sidecar.runtimes.interface import Loaded, Server
 from sidecar.runtimes.repository import Repository
-from sidecar.runtimes.triton import installed, output, setup
+from sidecar.runtimes.triton import installed, interpreter, output, setup
 from sidecar.runtimes.triton.checks import TritonChecks
 from sidecar.runtimes.triton.control import Triton
 from sidecar.runtimes.triton.loader import Loader
 from sidecar.runtimes.triton.memory_reader import MemoryReader
 from sidecar.runtimes.triton.staging import TritonStaging
+from sidecar.storage.packages.index import Interpreter
 
 _CONNECT_S = 5.0
 
@@ -56,6 +57,9 @@ class TritonRuntime:
 
     async def formats(self) -> tuple[str, ...]:
         return await self.memory.formats()
+
+    async def interpreter(self) -> Interpreter:
+        return await interpreter.of(self._triton, self.repository)
 
     async def index(self) -> dict[str, Loaded | None]:
         return await self._triton.index()

@@ -6,10 +6,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from mesh import packages
 from mesh.backends import Steering
 from mesh.state import Role
 from sidecar.protocols import pbtxt
-from sidecar.runtimes.names import ENVIRONMENT, ENVIRONMENT_AS_WRITTEN, TREES
+from sidecar.runtimes.names import ENVIRONMENT_AS_WRITTEN, TREES
 from sidecar.runtimes.staging import Staging
 from sidecar.runtimes.triton import engine_files, launcher, steering
 from sidecar.storage.layouts import config, vllm
@@ -25,7 +26,8 @@ class TritonStaging(Staging):
     def run(self, stop: Stop) -> None:
         part, folder = self.part, self.tree / self.part.name
         for top in (part.name, *part.sees):
-            self.blobs.lay_out(self.manifest, top, self.tree, stop)
+            if not packages.is_installed(top):
+                self.blobs.lay_out(self.manifest, top, self.tree, stop)
         self._rewrite(folder / config.FILE_NAME, stop)
         for other in folder.glob("configs/*.pbtxt"):
             with suppress(pbtxt.ConfigError):  # Triton may never read it.
@@ -44,6 +46,7 @@ class TritonStaging(Staging):
             if inside.startswith(versions) or not inside.startswith(f"{part.name}/"):
                 if any(name.endswith(".py") for name in names):
                     Path(parent, "__pycache__").touch()
+        self.lay_out_packages(stop)
 
     def _final(self, name: str) -> Path:
         """Returns where a path of the manifest will be once the folder is in place."""
@@ -58,7 +61,7 @@ class TritonStaging(Staging):
         text = steering.steered(text, part, hold.revision, hold.gpus)
         settings = pbtxt.parsed(text)
         for key, parameter in settings.parameters.items():
-            if key == ENVIRONMENT:
+            if key == config.ENVIRONMENT:
                 if other := self._environment(parameter.string_value, stop):
                     text = pbtxt.with_parameter(text, key, other)
                     text = pbtxt.with_parameter(
@@ -77,7 +80,8 @@ class TritonStaging(Staging):
             name = settings.default_model_filename or "model.py"
             files = [self.tree / part.name / str(number) / name for number in part.version_numbers]
             inside = [file for file in files if file.resolve().is_relative_to(self.tree.resolve())]
-            launcher.install(inside, hold.gpus if by_environment else ())
+            own = self.tree / packages.folder_of(part.name) if packages.has_own(part) else None
+            launcher.install(inside, hold.gpus if by_environment else (), own)
 
     def _in_tree(self, value: str) -> str:
         """Returns the manifest's name for a path that starts from the model's folder, or ""."""

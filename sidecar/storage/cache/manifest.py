@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from posixpath import normpath
 from typing import NamedTuple
 
+from mesh import packages
 from sidecar.storage.files import BY_CONTENT, behind_link, digest_of, leaves_folder
 
 _FORMAT = 1
+_WITH_PACKAGES = 2  # Release 0.1.0 must refuse such files, as it would load them without these.
 _ENCODED_AT_ONCE = 2000
 SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -51,7 +53,8 @@ class Manifest:
         )
         files = ", ".join(json.dumps({n: self.files[n] for n in group})[1:-1] for group in groups)
         digest, links, folders = map(json.dumps, (self.digest, self.links, self.folders))
-        return f"[{_FORMAT}, {digest}, {{{files}}}, {links}, {folders}]".encode()
+        version = _WITH_PACKAGES if packages.python_in(self.digest) else _FORMAT
+        return f"[{version}, {digest}, {{{files}}}, {links}, {folders}]".encode()
 
     @classmethod
     def decoded(cls, data: bytes) -> "Manifest":
@@ -60,7 +63,7 @@ class Manifest:
             version, digest, listed, links, folders = json.loads(data, parse_int=_number)
             files = {name: StoredFile(*entry) for name, entry in listed.items()}
             paths = (*files, *links, *links.values(), *folders)
-            sound = version == _FORMAT and all(map(_is_sound, files.values()))
+            sound = version in (_FORMAT, _WITH_PACKAGES) and all(map(_is_sound, files.values()))
             sound = sound and not any(leaves_folder(path) for path in paths)
             made = (*files, *folders, *(name.rpartition("/")[0] for name in links))
             if not sound or (links and any(behind_link(normpath(path), links) for path in made)):

@@ -8,6 +8,7 @@ from tritonclient.grpc import model_config_pb2
 from mesh.state import Device, Engine, Group, Part
 
 FILE_NAME = "config.pbtxt"
+ENVIRONMENT = "EXECUTION_ENV_PATH"  # The parameter that names a Python model's environment.
 GPU_IDS = "gpu_device_ids"  # TensorRT-LLM's parameter: "0,1", or "0,1;2,3" for two instances.
 
 _DEFAULT_SEQUENCE_IDLE_S = 1.0

@@ -3,6 +3,7 @@
 import posixpath
 from contextlib import suppress
 
+from mesh.packages import is_installed
 from sidecar.storage.cache.blobs import Blobs
 from sidecar.storage.cache.manifest import Manifest
 from sidecar.storage.errors import refusal
@@ -47,7 +48,7 @@ def among(manifest: Manifest, blobs: Blobs, stop: Stop) -> str:
     """Blocks, and returns a sentence about the first stand-in among a revision's files, if any."""
     for name in sorted(manifest.files, key=lambda name: not is_weights(name)):
         entry = manifest.files[name]
-        if is_weights(name) or entry.size_bytes in _POINTER_BYTES:
+        if not is_installed(name) and (is_weights(name) or entry.size_bytes in _POINTER_BYTES):
             stop.check()
             with suppress(OSError), blobs.open(entry.sha256) as file:
                 if words := stand_in(name, file.read(START_BYTES)):

@@ -46,7 +46,8 @@ class Stage:
     # What happens.
 
     def join(self, node_id, memory=GiB, gpus=(), labels=(), boot="1", **fields):
-        capacity, fields = Memory(memory, gpus), {"sets_up_engines": True, **fields}
+        capacity = Memory(memory, gpus)
+        fields = {"sets_up_engines": True, "loads_packages": True, **fields}
         self.put(Node(node_id, f"{node_id}:8033", capacity, labels, boot=boot, **fields))
 
     def upload(self, path, parts=None):

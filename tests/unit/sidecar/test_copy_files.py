@@ -7,7 +7,7 @@ from sidecar.node.copy_files import CopyFiles
 from sidecar.node.fetcher import Fetcher
 from sidecar.records.view import View
 from sidecar.storage import SourceError
-from tests.support.staging import ModelFolder, rot
+from tests.support.staging import NO_PACKAGES, ModelFolder, rot
 from triton_mesh.commands.local import echo
 
 WEIGHTS = b"w" * 5000
@@ -23,7 +23,7 @@ def models(tmp_path):
 async def staged(models, name, source, **fields):
     repository, revision = models.repository, await models.inspect(name, source, **fields)
     hold = repository.sharing.hold(name, revision, ())
-    fetcher = Fetcher(View(), repository.cache, models.storage, None, 10)
+    fetcher = Fetcher(View(), repository.cache, models.storage, NO_PACKAGES, None, 10)
     files = CopyFiles(hold, repository, fetcher)
     copy = Copy(name, revision.id, "node", CopyState.STAGING)
     await repository.stage(hold, await files.fetch(copy, lambda: None))

@@ -49,6 +49,7 @@ def launcher(monkeypatch):
     """Its package imports MLServer, so the one module is loaded by its path."""
     monkeypatch.setattr(builtins, "__import__", builtins.__import__)
     monkeypatch.setattr(importlib, "import_module", importlib.import_module)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     path = Path(mlserver.__file__).with_name("launcher") / "modules.py"
     spec = importlib.util.spec_from_file_location("launcher_modules", path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
@@ -104,3 +105,13 @@ def test_closing_forgets_only_that_models_modules(launcher, tmp_path):
     gone.modules.close()
     assert not [name for name in sys.modules if name.startswith("gone")]
     assert kept.main.lazily() == "kept"
+
+
+def test_a_library_of_the_servers_never_imports_a_models_package(launcher, tmp_path):
+    (tmp_path / "packages").mkdir()
+    (tmp_path / "packages/shade.py").write_text("WORD = 'own'")
+    modules = launcher.Modules(tmp_path / "m__0123abcd", tmp_path / "packages")
+    (context := contextvars.Context()).run(launcher.running.set, modules)
+    assert context.run(pickle.loads, b"cshade\nWORD\n.") == "own"
+    with pytest.raises(ModuleNotFoundError, match="'shade'"):
+        context.run(exec, "import shade", {"__name__": "library"})

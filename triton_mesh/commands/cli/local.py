@@ -5,6 +5,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
@@ -13,9 +14,10 @@ import typer
 from rich.console import Console
 
 from sidecar.base import host_memory
-from sidecar.base.flags import SIZE
+from sidecar.base.flags import PACKAGE_INDEX, SIZE
 from triton_mesh import MeshError
 from triton_mesh.commands.cli.common import DEFAULT_SERVER, fail, parsed, say, table
+from triton_mesh.commands.local import tools
 from triton_mesh.commands.local.cluster import Cluster, LocalNode
 from triton_mesh.commands.local.process import HOST, LaunchError, free_port
 from triton_mesh.commands.local.tools import ToolMissing
@@ -53,7 +55,15 @@ def dev(
     ] = 8008,
     pip: Annotated[
         list[str] | None,
-        typer.Option(metavar="PACKAGE", help="Install this for the models. Repeatable."),
+        typer.Option(metavar="PACKAGE", help="Install this for all models. Repeatable."),
+    ] = None,
+    package_index: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar="TRITON_MESH_PACKAGE_INDEX",
+            help="For each model's own requirements.txt, or '' for none. Default: pip's.",
+        ),
     ] = None,
     page: Annotated[
         int,
@@ -85,15 +95,20 @@ def dev(
     """Run etcd, the model servers that are needed and sidecars on loopback until Ctrl-C.
 
     A model in REPOSITORY is reloaded when its files change, and its output is shown here.
-    Packages in REPOSITORY/requirements.txt are installed for the models.
+    A requirements.txt in a model's folder is installed for that model alone, and
+    REPOSITORY/requirements.txt for the servers.
 
     \b
     triton-mesh dev models --nodes 1 --triton-arg=--log-verbose=1
     """
     if pip and python_env:
         fail(f"--pip does not change the environment of --python-env. Install into {python_env}.")
-    from triton_mesh.commands.local import servers, workbench  # They import the storage's clients.
-
+    with ThreadPoolExecutor(1) as thread:  # pip answers while the storage's clients are imported.
+        pips = thread.submit(tools.package_index)
+        from triton_mesh.commands.local import servers, workbench
+    if package_index is None:
+        package_index = "" if python_env else pips.result()
+    package_index = parsed(PACKAGE_INDEX, package_index, "--package-index or pip's index-url")
     repository = repository and repository.resolve()
     packages = [*(pip or ()), *_requirements(repository)]
     share_bytes = (host_memory.for_models() or 0) // nodes
@@ -113,7 +128,9 @@ def dev(
     ):
         formats = servers.formats_in(repository) if repository else set()
         rest = rest and free_port(rest)
-        running = servers.Servers(cluster, nodes, packages, python_env, port, rest, page, say)
+        running = servers.Servers(
+            cluster, nodes, packages, python_env, package_index, port, rest, page, say
+        )
         cluster.start_etcd()
         running.serve(formats or [servers.A_TRITON_FORMAT])
         bench = workbench.Workbench(running, repository, say, _show_nodes)

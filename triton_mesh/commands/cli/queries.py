@@ -85,6 +85,8 @@ def describe(model: Model, as_json: Json = False, server: Server = DEFAULT_SERVE
     for each in found.status.revisions:
         if each.commit:
             say(f"  # Revision {each.id} is pinned to {pin_named(each.source, each.commit)}")
+        if each.packages:
+            say(f"  # Revision {each.id} has the packages {' '.join(each.packages)}")
     _show_copies(found.status, found.unanswered, always=True)
     if found.events:
         say("")

@@ -154,6 +154,7 @@ class LocalNode:
         self.port, self.http_port = free_port(port), free_port()
         self.address = f"{HOST}:{self.port}"
         self.program = python_module("sidecar")
+        self.environment: dict[str, str] = {}  # The sidecar's, for settings that are secret.
 
     @property
     def triton(self) -> TritonServer:
@@ -171,7 +172,8 @@ class LocalNode:
             f"--model-dir={self.server.models}",
             *self.flags,
         )
-        self.sidecar = self.process_type(self.name, command, self.server.folder / "sidecar.log")
+        log = self.server.folder / "sidecar.log"
+        self.sidecar = self.process_type(self.name, command, log, self.environment)
 
     def start(self) -> None:
         self.server.start()

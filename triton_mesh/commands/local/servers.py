@@ -39,6 +39,7 @@ class Servers:
     count: int  # How many nodes are started at a time.
     packages: Sequence[str]
     python_env: Path | None
+    package_index: str = field(repr=False)  # With "", no model's own packages are installed.
     first_port: int  # The later nodes take the gRPC ports after it.
     rest_port: int  # This and the status page's are the first node's. 0 is for no REST.
     page_port: int
@@ -68,6 +69,8 @@ class Servers:
         first = self.first_port + len(self.nodes)
         ports = range(first, first + self.count)
         nodes = [self.cluster.prepare(port=port, mlserver=mlserver) for port in ports]
+        for node in nodes:
+            node.environment["TRITON_MESH_PACKAGE_INDEX"] = self.package_index
         if self.nodes:
             self.say(f"Starting {'MLServer' if mlserver else 'Triton'}, as a model needs it")
         else:

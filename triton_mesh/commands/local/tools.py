@@ -39,6 +39,7 @@ MLSERVER_PACKAGES = (
 MLSERVER_RUNTIMES = {
     name: f"mlserver-{name}==1.7.1" for name in ("sklearn", "xgboost", "lightgbm", "mlflow")
 }
+_PIPS_OWN_INDEX = "https://pypi.org/simple"
 _DESCRIBE = "import sysconfig as s; print(s.get_python_version(), s.get_config_var('LIBDIR'))"
 
 
@@ -90,9 +91,10 @@ def program(name: str, debian: str = "", conda: str = "") -> str:
 
 
 def triton(packages: Sequence[str] = (), python_env: Path | None = None) -> TritonProgram:
-    """`packages` is what pip installs for Python models, unless they run in `python_env`.
+    """`packages` is what pip installs for all Python models, unless they run in `python_env`.
 
-    That environment, and a Triton on PATH, are taken as they are.
+    Each such set has an environment of its own, so no later run sees it. `python_env`, and a Triton
+    on PATH, are taken as they are.
     """
     if python_env and not (python_env / "bin" / "python3").exists():
         raise ToolMissing(f"{python_env} is not a Python environment: it has no bin/python3.")
@@ -113,19 +115,18 @@ def triton(packages: Sequence[str] = (), python_env: Path | None = None) -> Trit
     if python_env:
         if not _run([python.path, "-c", _NUMPY_VERSION], check=False).startswith("1."):
             raise ToolMissing(f"This Triton's Python backend needs {_NUMPY} in {python_env}.")
-    elif packages:
-        marker = home / "added" / _digest_of(packages)
-        add = partial(_pip, home, *packages, _NUMPY)
-        _install(marker, "the models' packages", [add], f"They must work with {_NUMPY}.")
+    else:
+        advice, python_env = f"They must work with {_NUMPY}.", home
+        if packages:
+            python_env = python_environment("Packages", (*packages, _NUMPY), advice)
+        if not (hook := _site_packages(python, python_env) / "line_buffering.pth").exists():
+            hook.write_text(_PRINT_AT_ONCE)
     server = _server_folder(python, home)
-    if not (hook := server.parent.parent / "line_buffering.pth").exists():
-        hook.write_text(_PRINT_AT_ONCE)
     libraries = [python.library_folder, os.environ.get("LD_LIBRARY_PATH")]
     return TritonProgram(
         (str(server / "bin" / "tritonserver"), f"--backend-directory={server / 'backends'}"),
         server / "backends",
-        _path_of(python_env or home)
-        | {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))},
+        _path_of(python_env) | {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))},
     )
 
 
@@ -152,6 +153,13 @@ def python_environment(name: str, packages: Sequence[str], advice: str) -> Path:
 
     _install(home, name, [install], advice)
     return home
+
+
+def package_index() -> str:
+    """Returns the index that pip would use on this machine."""
+    listed = _run([sys.executable, "-P", "-m", "pip", "config", "list"], check=False)
+    urls = dict(re.findall(r"(?m)^(\S+)\.index-url='(.+)'$", listed))
+    return urls.get(":env:") or urls.get("install") or urls.get("global") or _PIPS_OWN_INDEX
 
 
 def mlserver_in(python_env: Path) -> MLServerProgram:
@@ -218,8 +226,12 @@ def _python_for_triton(python_env: Path | None) -> _Python | None:
     return None
 
 
+def _site_packages(python: _Python, home: Path) -> Path:
+    return home / "lib" / f"python{python.version}" / "site-packages"
+
+
 def _server_folder(python: _Python, home: Path) -> Path:
-    return home / "lib" / f"python{python.version}" / "site-packages" / "pytriton" / "tritonserver"
+    return _site_packages(python, home) / "pytriton" / "tritonserver"
 
 
 def _install_triton(python: _Python, home: Path) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import importlib
+import importlib.metadata
 import json
 import multiprocessing
 import os
@@ -62,6 +63,8 @@ class Agent(MLModel):  # type: ignore[misc]
     async def _answer(self, question: Mapping[str, Any]) -> dict[str, Any]:
         if question["about"] == "server":
             return {"facts": self._facts}
+        if question["about"] == "python":
+            return await asyncio.to_thread(_python)
         if question["about"] == "copies":
             states = {name: copy.state for name, copy in copies.by_name.items()}
             return {"states": dict.fromkeys(copies.left_out, "LEFT_OUT") | states}
@@ -72,6 +75,15 @@ class Agent(MLModel):  # type: ignore[misc]
                 told = {"state": copy.state, "failure": copy.failure, "last_at": copy.last_at}
                 return told | copy.counts
         return {}
+
+
+def _python() -> dict[str, Any]:
+    """Of two packages of one name, the one that is imported comes last."""
+    version = ".".join(map(str, sys.version_info[:3]))
+    glibc = platform.libc_ver()[1] or "2.17"  # Only plain Python is installed, so musl will do.
+    found = [(each.metadata["Name"], each.version) for each in importlib.metadata.distributions()]
+    named = [each for each in reversed(found) if all(each)]
+    return {"python": [version, platform.machine(), glibc], "packages": named}
 
 
 def _main_settings() -> Any:

@@ -38,7 +38,8 @@ class Copy:
         self.last_at = 0.0
         self._name, self._order, self._folder = name, order, ROOT / order["folder"]
         self._model: Any = None
-        self._modules = modules.Modules(self._folder) if order["has_code"] else None
+        self._packages = ROOT / order["packages"] if order.get("packages") else None
+        self._modules = modules.Modules(self._folder, self._packages) if order["has_code"] else None
         self._thread = Thread() if order["has_code"] else None
         self._turn, self._calls = asyncio.Lock(), set[asyncio.Future[Any]]()
         self.settled = self._loaded = asyncio.ensure_future(self._load())
@@ -81,6 +82,8 @@ class Copy:
 
     async def _build(self) -> dict[str, Any]:
         try:
+            if why_not := self._packages and origins.clash(self._packages):
+                raise ImportError(why_not)
             settings = self._settings()
             module, _, name = settings.implementation_.rpartition(".")
             model = getattr((self._modules or importlib).import_module(module), name)(settings)

@@ -3,14 +3,18 @@
 Python has one table of modules for a process. A model's folder is therefore imported as a package
 with a name of its own, and `import utils` from that model is sent to `PACKAGE.utils`. An import is
 a model's if its code contains the statement, or if it happens in the model's thread.
+
+The packages that were installed for a model are further modules of it. An import statement in one
+of the server's libraries never gets them, as the library would keep them for every model.
 """
 
 import builtins
 import importlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.metadata import Distribution, DistributionFinder, distributions
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from types import ModuleType
@@ -23,14 +27,23 @@ _OF_THE_SERVER = frozenset(sys.modules)  # No model's file hides one of these.
 
 
 class Modules:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._roots = f"{folder}/", [str(folder)]
+    def __init__(self, folder: Path, packages: Optional[Path] = None) -> None:
+        self.installed = [str(packages)] if packages else []
+        self._folder, self._roots = f"{folder}/", [str(folder), *self.installed]
+        self._installed_tops = (
+            {p.name.partition(".")[0] for p in packages.iterdir()} if packages else set()
+        )
         self.package = folder.name.replace(".", "-")
         self._found: dict[tuple[str, bool], bool] = {}
         spec = ModuleSpec(self.package, None)
         spec.submodule_search_locations = self._roots
         sys.modules[self.package], _by_package[self.package] = module_from_spec(spec), self
         builtins.__import__, importlib.import_module = _import, _import_module
+        if packages and _OwnMetadata not in sys.meta_path:
+            sys.meta_path.append(_OwnMetadata)
+
+    def has_installed(self, top: str) -> bool:
+        return top in self._installed_tops
 
     def has(self, name: str, for_own_code: bool) -> bool:
         """For the model's own code, its file hides an installed package, as it would in Python."""
@@ -62,6 +75,20 @@ class Modules:
                 sys.modules.pop(name, None)
 
 
+class _OwnMetadata:
+    """Lets `importlib.metadata` find the packages of whichever model is running."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        return None
+
+    @staticmethod
+    def find_distributions(context: DistributionFinder.Context) -> Iterable[Distribution]:
+        if (modules := running.get()) is None or context.path is not sys.path:
+            return ()
+        return distributions(name=context.name, path=modules.installed)
+
+
 class _StandIn(ModuleType):
     """`pickle` imports a module and then reads it from the table. It finds this, which leads on to
     the module of whichever model is running."""
@@ -79,11 +106,12 @@ def _is_installed(top: str) -> bool:
     return find_spec(top) is not None
 
 
-def _package_for(name: str, importer: Optional[Mapping[str, Any]]) -> str:
+def _package_for(name: str, importer: Optional[Mapping[str, Any]], by_name: bool) -> str:
     """Returns the package that has this module for the importer, or "" if no model's does."""
     writer = _by_package.get(str((importer or {}).get("__name__")).partition(".")[0])
     modules, top = writer or running.get(), name.partition(".")[0]
-    if modules and modules.has(name, for_own_code=writer is not None):
+    is_hidden = modules and not (writer or by_name) and modules.has_installed(top)
+    if modules and not is_hidden and modules.has(name, for_own_code=writer is not None):
         if not (writer or _is_installed(top)):
             for each in (top, name):
                 sys.modules.setdefault(each, _StandIn(each))
@@ -102,12 +130,13 @@ def _import(
 ) -> ModuleType:
     # `pickle.load` imports with its caller's globals and an empty list, as no statement does.
     importer = None if fromlist == [] else globals
-    if level or not (package := _package_for(name, importer)):
+    if level or not (package := _package_for(name, importer, by_name=importer is None)):
         return _plain_import(name, globals, locals, fromlist or (), level)
     module = _plain_import(f"{package}.{name}", globals, locals, fromlist or ())
     return module if fromlist else sys.modules[f"{package}.{name.partition('.')[0]}"]
 
 
 def _import_module(name: str, package: Optional[str] = None) -> ModuleType:
-    own = "" if name.startswith(".") else _package_for(name, sys._getframe(1).f_globals)
+    caller = sys._getframe(1).f_globals
+    own = "" if name.startswith(".") else _package_for(name, caller, by_name=True)
     return _plain_import_module(f"{own}.{name}" if own else name, package)

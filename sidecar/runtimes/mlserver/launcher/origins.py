@@ -5,7 +5,7 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, distributions, version
 from pathlib import Path
 
 _PICKLES = (".joblib", ".pkl", ".pickle")
@@ -21,6 +21,19 @@ def installed(package: str) -> str:
         return version(package)
     except PackageNotFoundError:
         return ""
+
+
+def clash(packages: Path) -> str:
+    """Returns a sentence if this server has another version of one of a model's own packages. The
+    node that installed them had none, and here the model's pickles would get the server's."""
+    for own in distributions(path=[str(packages)]):
+        name = own.metadata["Name"]
+        if (here := installed(name)) not in ("", own.version):
+            return (
+                f"the model brings {name} {own.version}, and this node's MLServer has {here}, "
+                "which all of its models share. Give the nodes the same packages."
+            )
+    return ""
 
 
 def misread(folder: Path, xgboost: str) -> str:
