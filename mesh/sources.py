@@ -22,6 +22,8 @@ _OCI = re.compile(
 _MODELS = re.compile(r"/([^/]+?)(?:(@[^/@]+)|/([^/]+))(/.*)?")
 _LOGGED_MODEL = re.compile(r"/(m-[0-9a-f]{32})/?")
 _SIGNED = re.compile(r"sig($|n)|token|key|secret|credential|passw|pwd|auth|jwt", re.IGNORECASE)
+_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s)]*[^\s).,:;]")
 _CREDENTIALS = (
     "the source carries credentials, which would be stored in etcd. "
     "Put them in a file under --storage-config and name it with storage_key."
@@ -114,6 +116,11 @@ def pin_named(source: str, commit: str) -> str:
     if is_in_mlflow(source):
         return f"version {commit}"
     return f"digest {commit}" if source.lower().startswith("oci:") else f"commit {commit}"
+
+
+def without_credentials(text: str) -> str:
+    """Takes the user, the password and the query out of every URL in a text."""
+    return _QUERY.sub(r"\1", _USERINFO.sub("", text)) if "://" in text else text
 
 
 def child_source(source: str, name: str) -> str:

@@ -487,12 +487,13 @@ class Charge:
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """One decision of the planner, with its reason for people to read."""
+    """Something that happened, with its reason for people to read. See `mesh.events`."""
 
     at: float
-    model: str
+    model: str  # Empty if it is about no model.
     act: str
     reason: str
+    node: str = ""  # The node that it is about, if any.
 
 
 @dataclass(frozen=True, slots=True)
@@ -539,6 +540,7 @@ class Status:
     assignments: tuple[Assignment, ...] = ()
     last_ticket: int = 0
     events: tuple[Event, ...] = ()  # The latest decisions about it.
+    troubled_at: float = 0.0  # When it was blocked or failed, until it serves again.
     deaths: int = 0  # Copies in a row that died or hung soon after they had loaded.
     suspects: tuple[str, ...] = ()  # Revisions that may have killed a Triton.
     shadow_percent: int = 0  # The target gets a copy of this share of requests, and no callers.

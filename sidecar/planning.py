@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from mesh import lineage, recovery
+from mesh.events import nodes
+from mesh.events.acts import NodeAct
 from mesh.fleet import Touched
 from mesh.plan import moves, planner
 from mesh.plan.batch import Batch
@@ -63,6 +65,7 @@ class Planning:
                             continue
                     else:
                         log.info("elected planner")
+                        self._tell(NodeAct.ELECT, "became the planner")
                         async with asyncio.TaskGroup() as tasks:
                             following = tasks.create_task(self._usage.run())
                             await self._lead(election.revision)
@@ -89,7 +92,12 @@ class Planning:
             return
         new_id = lineage.new_id(secrets.token_hex(8).encode(), view.stored_id, loss, time.time())
         if await self._etcd.commit({self._keys.identity: new_id}, [(self._keys.election, fence)]):
+            if loss:
+                self._tell(NodeAct.ETCD_REPAIR, "wrote back the records that etcd had lost")
             await view.changed.until(lambda: view.mesh_id == new_id, timeout_s=5)
+
+    def _tell(self, act: NodeAct, predicate: str) -> None:
+        self._view.events.tell(nodes.told(self._membership.node.id, act, predicate, time.time()))
 
     async def _lead(self, fence: int) -> None:
         view, term = self._view, Term(self._view.fleet, self._policy, self._view.stored.readable)

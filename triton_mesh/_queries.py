@@ -120,8 +120,18 @@ class Queries:
     async def explain(self, model: str) -> results.Explanation:
         return read(results.Explanation, await self._call("Explain", pb.ModelRequest(model=model)))
 
-    async def events(self, model: str = "") -> list[Event]:
-        reply = await self._call("ListEvents", pb.EventsRequest(model=model))
+    async def events(
+        self, model: str = "", *, node: str = "", since: float = 0.0, limit: int = 0
+    ) -> list[Event]:
+        """List what has happened, oldest first: at most the latest `limit` events of the last
+        `since` seconds, if those are given."""
+        if not (since >= 0 and limit >= 0):
+            raise MeshError(ErrorCode.INVALID, "since and limit cannot be negative")
+        request = pb.EventsRequest(model=model, node=node, within_s=since, limit=min(limit, 2**31))
+        reply = await self._call("ListEvents", request)
+        if (node or since or limit) and not reply.HasField("freshness"):
+            cause = f"{self.server} runs a release that cannot filter events. Ask another node."
+            raise MeshError(ErrorCode.UNSUPPORTED, cause)
         return [read(Event, event) for event in reply.events]
 
     async def nodes(self) -> results.Nodes:

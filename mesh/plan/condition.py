@@ -5,7 +5,7 @@ from dataclasses import replace
 from mesh import export, humanize, killers, rejections
 from mesh.changes import TROUBLE
 from mesh.plan import placement, retry, rollout, wording
-from mesh.plan.draft import Draft
+from mesh.plan.draft import Draft, Remark
 from mesh.plan.filters import Obstacle, Unfit
 from mesh.plan.supply import Shortage
 from mesh.state import CopyState, Intent, ModelState, Revision, Status
@@ -26,6 +26,24 @@ def describe(draft: Draft, shortage: Shortage | None) -> None:
     if state in (ModelState.READY, ModelState.IDLE) and status.serving is None:
         if (needs := export.needs_of(draft.spec)) != status.served_with:
             draft.status = replace(draft.status, served_with=needs)
+    _tell_trouble(draft)
+
+
+def _tell_trouble(draft: Draft) -> None:
+    """Makes events of a block, and of the end of any trouble. Each failure has its own already."""
+    status, stored = draft.status, draft.fleet.status(draft.name)
+    is_news = not stored or (stored.state, stored.generation) != (status.state, status.generation)
+    if status.state is ModelState.BLOCKED and is_news:
+        draft.remark(Remark.BLOCK, f"blocked: {status.reason}")
+    if status.state in TROUBLE:
+        if not status.troubled_at:
+            draft.status = replace(status, troubled_at=draft.now)
+    elif status.troubled_at and not status.failure:
+        loaded = status.target and draft.all_ready(status.target.id)
+        if loaded or status.state is ModelState.IDLE:
+            took = humanize.duration(max(draft.now - status.troubled_at, 0.0))
+            draft.remark(Remark.RECOVER, f"{status.state} after {took} of being blocked or failing")
+            draft.status = replace(status, troubled_at=0.0)
 
 
 def _trouble(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str] | None:

@@ -66,6 +66,13 @@ class Act(StrEnum):
     ROLLOUT = "rollout"
 
 
+class Remark(StrEnum):
+    """The act of an event that is no decision, but tells where decisions have left the model."""
+
+    BLOCK = "block"
+    RECOVER = "recover"
+
+
 @dataclass(frozen=True, slots=True)
 class Unplaced:
     """Copies of one model that have no place, and would have one on new nodes."""
@@ -108,6 +115,7 @@ class Draft:
         self._by_place: dict[tuple[str, str], Assignment] = {}
         self._lists: dict[tuple[str, str], list[Assignment]] = {}
         self._decisions: list[Event] = []
+        self._remarks: list[Event] = []
         self._relies_on: dict[Key, None] = {}
         self._taken: dict[str, Memory] = {}
         self._reserves = False
@@ -133,7 +141,8 @@ class Draft:
 
     def _with_events(self, status: Status) -> Status:
         """A status carries the decisions that led to it, which is how they reach every node."""
-        own = [d for d in self._decisions if d.model == status.model and d.act != Act.INSPECT]
+        said = (*self._decisions, *self._remarks)
+        own = [each for each in said if each.model == status.model and each.act != Act.INSPECT]
         return replace(status, events=tuple(own[-_EVENTS_STORED:])) if own else status
 
     def status_of(self, model: str) -> Status:
@@ -142,8 +151,15 @@ class Draft:
             return self.status
         return self.others.get(model) or self.fleet.statuses[model]
 
-    def say(self, act: Act, reason: str, model: str = "") -> None:
-        self._decisions.append(Event(self.now, model or self.name, act, reason))
+    def say(self, act: Act, reason: str, model: str = "", node: str = "") -> None:
+        self._decisions.append(Event(self._next_time(), model or self.name, act, reason, node))
+
+    def remark(self, act: Remark, reason: str) -> None:
+        self._remarks.append(Event(self._next_time(), self.name, act, reason))
+
+    def _next_time(self) -> float:
+        """The log is sorted by time, so the events of one plan lie a microsecond apart."""
+        return self.now + (len(self._decisions) + len(self._remarks)) * 1e-6
 
     def wake(self, at: float) -> None:
         self._wake_at = min(self._wake_at, at)
@@ -351,7 +367,11 @@ class Draft:
 
     def unload(self, assignment: Assignment, why: str) -> None:
         self.put(replace(assignment, intent=Intent.UNLOAD))
-        self.say(Act.UNLOAD, f"unload {assignment.revision} from {assignment.node}: {why}")
+        self.say(
+            Act.UNLOAD,
+            f"unload {assignment.revision} from {assignment.node}: {why}",
+            node=assignment.node,
+        )
         # Also when it is not serving yet: it may be by the time that its node reads the order.
         staying = self.staying()
         self.rely_on(self.name, staying)
@@ -378,7 +398,9 @@ class Draft:
         self.rely_on(model, live)
         for victim in victims:
             self._account(victim, None)
-            self.say(Act.EVICT, f"evict {victim.revision} from {victim.node}: {why}", model)
+            self.say(
+                Act.EVICT, f"evict {victim.revision} from {victim.node}: {why}", model, victim.node
+            )
 
     def rely_on(self, model: str, survivors: list[Assignment]) -> None:
         for assignment in [a for a in survivors if self.ready(a, model)][:_GUARDED_SURVIVORS]:

@@ -19,7 +19,7 @@ def copy_failed(draft: Draft, assignment: Assignment, problem: Problem) -> None:
     if problem.its_own and revision:
         _died(draft, assignment, problem)
     elif problem.fault is Fault.LOST:
-        draft.say(Act.LOSE, f"lost {assignment.revision} on {node}: {problem.cause}")
+        draft.say(Act.LOSE, f"lost {assignment.revision} on {node}: {problem.cause}", node=node)
     elif problem.fault is Fault.CRASHED:
         copy = draft.report(assignment)  # Its load may have begun before the order to be alone.
         alone = assignment.alone and bool(copy and copy.alone)
@@ -27,11 +27,11 @@ def copy_failed(draft: Draft, assignment: Assignment, problem: Problem) -> None:
     elif problem.fault is Fault.UNREADABLE and target and target.seen_by != node:
         # Probably a volume that only some nodes mount: no fault of the model's.
         draft.note_unreadable(draft.fleet.nodes[node])
-        draft.say(Act.LOSE, f"{node} cannot load it: {problem.cause}")
+        draft.say(Act.LOSE, f"{node} cannot load it: {problem.cause}", node=node)
     elif revision and (name := backends.missing(problem.cause, revision.parts)):
         lack = Lack(node, assignment.boot, revision.id, name)
         draft.status = formats.with_lack(draft.status, lack, draft.fleet.last_known)
-        draft.say(Act.LOSE, f"{node} cannot load it: it lacks {backends.named(name)}")
+        draft.say(Act.LOSE, f"{node} cannot load it: it lacks {backends.named(name)}", node=node)
     else:
         record_failure(draft, assignment.revision, node, problem)
 
@@ -83,14 +83,18 @@ def record_failure(
         draft.status = replace(status, failure=failure, inspection=None)
     else:
         draft.status = replace(status, serving_failure=failure)
-    draft.say(Act.FAIL, retry.describe(failure, policy))
+    draft.say(Act.FAIL, retry.describe(failure, policy), node=node)
 
 
 def _died(draft: Draft, assignment: Assignment, problem: Problem) -> None:
     deaths = 1 if steady(draft, assignment) else draft.status.deaths + 1
     draft.status = replace(draft.status, deaths=deaths)
     if deaths == 1:  # It may be chance.
-        draft.say(Act.LOSE, f"lost {assignment.revision} on {assignment.node}: {problem.cause}")
+        draft.say(
+            Act.LOSE,
+            f"lost {assignment.revision} on {assignment.node}: {problem.cause}",
+            node=assignment.node,
+        )
         return
     if problem.with_triton:
         _suspect(draft, assignment.revision)

@@ -36,7 +36,7 @@ def replace_hung(draft: Draft) -> None:
             continue
         draft.put(replace(order, intent=Intent.UNLOAD))
         if copy.limping:  # The model works, so this costs it no try.
-            draft.say(Act.LOSE, f"lost {copy.revision} on {copy.node}: {_LIMPING}")
+            draft.say(Act.LOSE, f"lost {copy.revision} on {copy.node}: {_LIMPING}", node=copy.node)
         else:
             failures.copy_failed(draft, order, _HUNG)
 

@@ -40,7 +40,11 @@ def mark(draft: Draft) -> None:
             displaced = (draft.name, assignment.revision) in _displaced(draft.fleet, node)
             if displaced and assignment.intent is Intent.KEEP:
                 draft.put(replace(assignment, intent=Intent.MOVE))
-                draft.say(Act.MOVE, f"move {assignment.revision}: {node.id} is over capacity")
+                draft.say(
+                    Act.MOVE,
+                    f"move {assignment.revision}: {node.id} is over capacity",
+                    node=node.id,
+                )
         elif assignment.intent is Intent.MOVE:
             if len(draft.staying(assignment.revision)) < draft.status.wanted:
                 draft.put(replace(assignment, intent=Intent.KEEP))  # No replacement is coming.
@@ -101,7 +105,11 @@ def _given_up(draft: Draft, assignment: Assignment) -> bool:
         if not ledger.loading and ledger.unloading == NO_MEMORY:
             draft.unload(assignment, f"it has not begun in {humanize.duration(patience_s)}")
             draft.assign(found.node, revision, assignment.priority)
-            draft.say(Act.LOAD, f"load {revision.id} on {found.node.id}: it can begin there")
+            draft.say(
+                Act.LOAD,
+                f"load {revision.id} on {found.node.id}: it can begin there",
+                node=found.node.id,
+            )
             return True
     draft.wake(draft.now + patience_s / 4)
     return False
@@ -130,7 +138,11 @@ def _move(draft: Draft, order: Assignment, source: Node, target: Node) -> bool:
         return False  # It would only move the imbalance, and then move back.
     draft.put(replace(order, intent=Intent.MOVE))
     draft.assign(target, status.target)
-    draft.say(Act.MOVE, f"move {order.revision} from {source.id} to {target.id}: to even them out")
+    draft.say(
+        Act.MOVE,
+        f"move {order.revision} from {source.id} to {target.id}: to even them out",
+        node=source.id,
+    )
     return True
 
 

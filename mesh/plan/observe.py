@@ -103,7 +103,7 @@ def _lose(draft: Draft, assignment: Assignment, why: str, maybe_loading: bool) -
         problem = Problem(Fault.CRASHED, "the node died during the load")
         failures.crashed(draft, assignment, problem, witnessed=False)
     else:
-        draft.say(Act.LOSE, f"lost {assignment.revision}: {why}")
+        draft.say(Act.LOSE, f"lost {assignment.revision}: {why}", node=assignment.node)
 
 
 def _compare(draft: Draft, assignment: Assignment, node: Node, copy: Copy | None) -> None:
@@ -194,7 +194,9 @@ def _stray(draft: Draft, copy: Copy) -> None:
     revision = draft.status.revision(copy.revision)
     if revision and copy.state is CopyState.READY:
         draft.assign(node, revision, loaded=copy)
-        draft.say(Act.ADOPT, f"adopt {copy.revision} on {node.id}: it is already loaded")
+        draft.say(
+            Act.ADOPT, f"adopt {copy.revision} on {node.id}: it is already loaded", node=node.id
+        )
     elif copy.state is not CopyState.FAILED:
         stray = Assignment(node.id, copy.revision, draft.ticket(), node.boot)
         draft.unload(replace(stray, footprint=copy.reserved), "nothing asks for it")

@@ -66,7 +66,7 @@ def grow(
             draft.wake(draft.now)
             return Shortage(revision, unfit=Unfit(Obstacle.SOON, found.node))
         draft.assign(found.node, revision, priority)
-        draft.say(Act.LOAD, f"load {revision.id} on {found.node.id}: {why}")
+        draft.say(Act.LOAD, f"load {revision.id} on {found.node.id}: {why}", node=found.node.id)
         if found.victims:
             break  # One eviction a plan keeps its transaction small.
         if revision.id in draft.status.suspects:
@@ -118,7 +118,11 @@ def let_go(draft: Draft, pool: list[Assignment], size: int, shortage: Shortage |
         elif assignment.intent is not Intent.RELEASED:
             draft.put(replace(assignment, intent=Intent.RELEASED))
             cover = "the copies that stay are ready" if size else "it is not needed"
-            draft.say(Act.RELEASE, f"release {assignment.revision} on {assignment.node}: {cover}")
+            draft.say(
+                Act.RELEASE,
+                f"release {assignment.revision} on {assignment.node}: {cover}",
+                node=assignment.node,
+            )
 
 
 def _soon_over(draft: Draft, shortage: Shortage) -> bool:

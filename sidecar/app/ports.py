@@ -34,7 +34,6 @@ from sidecar.ports.probes.scrape import Scrape
 from sidecar.ports.relay.listener import Listener
 from sidecar.ports.rest.browsers import Browsers
 from sidecar.protocols.grpc.endpoint import Flusher
-from sidecar.records.events import Events
 
 _FILES_KEPT = 256  # Descriptors that clients cannot take: half for probes, half for the node.
 _LAST_STREAMS_S = 0.5  # Lets a stream that was opened just before GOAWAY send its request.
@@ -59,7 +58,7 @@ class PortsLayer:
         self._settings, self._entry = settings, entry
         kept = min(_FILES_KEPT, file_limit() // 4)
         for_clients = FileCeiling(file_limit() - kept)
-        events, browsers = Events(view), Browsers(settings.allowed_hosts)
+        browsers = Browsers(settings.allowed_hosts)
 
         reports = node_reports.NodeReports(
             settings.node_id,
@@ -77,7 +76,6 @@ class PortsLayer:
             front.specs,
             front.sources,
             node.runner,
-            events,
             doctor,
             fan_out,
             node.serving,
@@ -99,7 +97,7 @@ class PortsLayer:
         registry, machine = metrics.registry, node.runner.machine
         registry.register(entry.counter)
         registry.register(Gauges(view, records.membership, machine, entry.in_flight))
-        routes = page.routes(view, events, front.specs, fan_out, rights, browsers)
+        routes = page.routes(view, front.specs, fan_out, rights, browsers)
         scrape = Scrape(registry, view.fleet, machine, node.runtime)
         probes = endpoints.create(
             node.why_not_ready, scrape, node.runner, node.watchdog, routes, browsers

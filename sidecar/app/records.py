@@ -13,6 +13,7 @@ from sidecar.protocols.etcd.client import Etcd
 from sidecar.records.follower import Follower
 from sidecar.records.keys import Keys
 from sidecar.records.membership import Membership
+from sidecar.records.recorder import Recorder
 from sidecar.records.saved import SavedFile
 from sidecar.records.saver import Saver
 from sidecar.records.view import View
@@ -43,11 +44,13 @@ class RecordsLayer:
         self.follower, self.saver = Follower(etcd, keys, view, file), Saver(keys, view, file)
         self.writer = Writer(etcd, keys, view, self.saver.specs_saved)
         self.membership = Membership(etcd, keys, self.follower, node, policy.lease_ttl_s)
+        self.recorder = Recorder(view, self.membership, self.writer)
         self.parts = [
             AppPart(self.follower.run),
             AppPart(self.follower.expire_lapsed),
             AppPart(self.follower.watch_age),
             AppPart(self.saver.run),
+            AppPart(self.recorder.run),
             AppPart(Planning(etcd, keys, view, self.membership, policy, metrics).run),
             closing(etcd.close, Shutdown.CLIENTS),
         ]

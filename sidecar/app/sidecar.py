@@ -40,7 +40,7 @@ class Sidecar:
         ]
         self._settings, self._membership = settings, records.membership
         self._node, self._repository, self._entry = node.runner, node.repository, front.entry
-        self._interrupts = 0
+        self._recorder, self._interrupts = records.recorder, 0
 
     def terminate(self) -> None:
         """Drains the node, after which `run` returns. This is what SIGTERM does."""
@@ -67,6 +67,7 @@ class Sidecar:
                 await self._ports.bequest.at_exit()
                 # A write that is cancelled can still reach etcd, even after the one that leaves.
                 await self._membership.flushed(timeout_s=1)
+            await self._recorder.leave()
             await self._membership.leave()
         return 130 if self._impatient else 0
 

@@ -44,7 +44,7 @@ class Router:
         self.node = EntryNode(
             node_id, view.fleet, routes.get, random.random, max_wait_s, load_here=host.serving.load
         )
-        self._obstacles: dict[type, str] = {WritesRefused: "", LoadsCutOff: ""}
+        self._obstacles: dict[type, str] = {LoadsCutOff: "", WritesRefused: ""}
         for kind in self._obstacles:
             view.subscribe(kind, self._on_obstacle)
 

@@ -128,6 +128,8 @@ class Service:
         loadable = (
             not (version and route.versions) or requests.version_in(version) in route.versions
         )
+        if router.node.cannot_load and not route.holders:
+            loadable = False
         return bytes(pb.ModelReadyResponse(ready=route.ready and loadable).SerializeToString())
 
     async def _model_statistics(self, call: Call) -> bytes:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from mesh import files
+from mesh.events import nodes
 from mesh.fleet import Kind, Slot
 from mesh.node import effects
 from mesh.node.context import NodeSettings, StoreLink
@@ -63,11 +64,15 @@ class NodeRunner:
             self._tasks.create_task(self._tidy())
             self._tasks.create_task(self._mark_histories())
             self._tasks.create_task(self.books.run())
+            drain = self.departure.drain
             while True:
                 self._woken.clear()
                 link = StoreLink(view.synced, view.current, membership.has_registered)
                 for effect in self.machine.advance(time.monotonic(), time.time(), link):
                     self._carry_out(effect)
+                before, drain = drain, self.departure.drain
+                exiting, now = bool(self.departure.terminated_at), time.time()
+                view.events.tell(*nodes.of_drain(membership.node, before, drain, exiting, now))
                 self.changed.fire()
                 timer = loop.call_later(self.machine.pause_s, self.wake)
                 await self._woken.wait()

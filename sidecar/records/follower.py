@@ -13,7 +13,7 @@ from sidecar.base.log import log
 from sidecar.base.runtime import Freezer
 from sidecar.protocols.etcd.client import Compacted, Etcd, EtcdError
 from sidecar.protocols.pb import etcd_pb2 as pb
-from sidecar.records import identity
+from sidecar.records import identity, pages
 from sidecar.records.keys import Keys
 from sidecar.records.saved import Saved, SavedError, SavedFile
 from sidecar.records.view import Election, LoadsCutOff, StoreReplaced, View
@@ -139,6 +139,7 @@ class Follower:
     def _start_over(self, loss: Bookmark | None) -> None:
         self.view.loss, self._landmark, self._changes = loss, None, 0
         self._distrust()
+        self.view.events.distrust()
         self.view.publish(StoreReplaced(loss))
 
     def _distrust(self) -> None:
@@ -147,7 +148,7 @@ class Follower:
 
     async def _list(self) -> None:
         view, stored = self.view, self.view.stored
-        gone = set(stored.versions)
+        gone, pages_gone = set(stored.versions), view.events.page_names()
         revision, election, stored_id, versions = 0, None, b"", stored.versions
         began_at = time.monotonic()
         async for revision, page in self._etcd.pages(self._keys.prefix, self._keys.usage):  # noqa: B007
@@ -159,6 +160,9 @@ class Follower:
                     election = _election(kv)
                 elif kv.key == self._keys.identity:
                     stored_id = kv.value
+                elif kv.key.startswith(self._keys.events):
+                    pages_gone.discard(kv.key)
+                    pages.take(view.events, kv)
                 elif key := self._keys.parse(kv.key):
                     gone.discard(key)
                     if stored.versions.get(key) != kv.mod_revision:
@@ -170,6 +174,8 @@ class Follower:
                 raise Compacted("the store changed while it was being listed")
 
         require_same_store()
+        for name in pages_gone:
+            view.events.drop(name)
         # Nodes first, so that each is seen to lapse while its copies are still known.
         nodes = [key for key in gone if key.kind is Kind.NODE]
         await in_slices(
@@ -238,6 +244,8 @@ class Follower:
         elif event.kv.key == self._keys.election:
             view.election = None if deleted else _election(event.kv)
             self._planner_seen_at = time.monotonic()
+        elif event.kv.key.startswith(self._keys.events):
+            pages.take(view.events, event.kv)
         elif key := self._keys.parse(event.kv.key):
             lost = bool(view.loss)
             if deleted:

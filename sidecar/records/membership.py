@@ -6,12 +6,15 @@ all of them are written again.
 
 import asyncio
 import math
+import time
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
 from mesh import lineage
+from mesh.events import nodes
 from mesh.fleet import Key, Record, key_of
+from mesh.freshness import GIVE_UP_AFTER_S
 from mesh.state import Node, Phase
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import ThrottledLog, log
@@ -40,11 +43,14 @@ class Membership:
         self._records: dict[Key, Record] = {}
         self._dirty: dict[Key, None] = {}
         self._marked = self._written = 0
+        self._failing_since, self._refusal = math.inf, ""
         self._follower, self._rewrite = follower, False
         follower.view.subscribe(StoreReplaced, self._on_new_store)
 
     def describe(self, node: Node) -> None:
         if node != self.node:
+            if self.has_registered:
+                self._follower.view.events.tell(*nodes.of_record(self.node, node, time.time()))
             self.node = node
             self._mark(key_of(node))
 
@@ -118,7 +124,7 @@ class Membership:
                 await asyncio.sleep(0.3)
 
     async def _register(self, lease: int) -> None:
-        node_key = key_of(self.node)
+        node_key, began_at = key_of(self.node), time.time()
         earlier = await self._etcd.get(self._keys.path(node_key))
         if earlier and earlier.lease != lease:
             with suppress(codec.CorruptRecord):
@@ -136,6 +142,8 @@ class Membership:
         if earlier and earlier.lease != lease:
             with suppress(LeaseGone):
                 await self._etcd.revoke(earlier.lease)
+        if not self.has_registered:
+            self._follower.view.events.tell(nodes.joined(self.node, began_at))
         self.lease, self.has_registered = lease, True
         self._note(None)
         self.changed.fire()
@@ -167,14 +175,20 @@ class Membership:
 
     def _note(self, error: BaseException | None) -> None:
         """Records how the latest write ended, and publishes a refusal when one begins or ends."""
+        cause, now = self._refusal, time.monotonic()
         if error:
             self.trouble.report(error)
         else:
             self.trouble.clear()
+        self._failing_since = min(self._failing_since, now) if error else math.inf
         found = isinstance(error, _IdTaken), isinstance(error, NoSpace)
-        if found != (self.id_taken, self.etcd_full) and (any(found) or not error):
+        if any(found) or not error:
             self.id_taken, self.etcd_full = found
             cause = f"etcd is at its quota: {error}" if self.etcd_full else str(error or "")
+        elif not cause and now > self._failing_since + GIVE_UP_AFTER_S:
+            cause = f"etcd takes no writes ({error})"  # Its disk may hang while its watches work.
+        if cause != self._refusal:
+            self._refusal = cause
             self._follower.view.publish(WritesRefused(cause))
 
     def _on_new_store(self, notice: StoreReplaced) -> None:

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from mesh import freshness, notices
+from mesh.events.log import EventLog
 from mesh.fleet import Change, Fleet
 from mesh.freshness import Contact, Freshness
 from mesh.lineage import Bookmark
 from mesh.notices import CopyChanged
 from mesh.recovery import Records
-from mesh.state import FleetSize
+from mesh.state import FleetSize, Status
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import ThrottledLog
 from sidecar.records.stored import StoredRecords
@@ -38,8 +39,8 @@ class StoreReplaced:
 
 @dataclass(frozen=True, slots=True)
 class WritesRefused:
-    """A notice: etcd answers but refuses this node's records, so its requests for loads go unheard.
-    A notice with an empty cause ends that."""
+    """A notice: etcd does not take this node's records, so its requests for loads go unheard. A
+    notice with an empty cause ends that."""
 
     cause: str
 
@@ -55,6 +56,7 @@ class LoadsCutOff:
 class View:
     def __init__(self) -> None:
         self.fleet = Fleet()
+        self.events = EventLog()
         self.stored = StoredRecords()
         self.revision = 0
         self.synced = False  # The first list is done. The view goes stale while etcd is away.
@@ -110,6 +112,9 @@ class View:
         self.changed.fire()
 
     def apply(self, changes: list[Change], now: float) -> None:
+        for _, record in changes:
+            if isinstance(record, Status):
+                self.events.overhear(record.events)
         touched = self.fleet.apply(changes, now)
         self.publish(touched, *notices.of(key for key, _ in changes))
 

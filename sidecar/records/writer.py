@@ -1,15 +1,19 @@
-"""Writes specs and statuses, on the condition that what the view showed still holds."""
+"""Writes specs, statuses and events, on the condition that what the view showed still holds."""
 
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 
+from mesh.events import changes, retention
+from mesh.events.retention import Page
 from mesh.fleet import Key, Kind, Record
 from mesh.spec import Deletion, Spec
 from sidecar.protocols.etcd.client import MAX_OPERATIONS, Etcd
+from sidecar.records import pages
 from sidecar.records.keys import Keys
 from sidecar.records.view import View
 
-SPECS_AT_ONCE = (MAX_OPERATIONS - 1) // 2  # A deletion takes two operations, and the count one.
+# A deletion takes two operations. The count takes one, and so does each page of events.
+SPECS_AT_ONCE = (MAX_OPERATIONS - 16) // 2
 
 
 class Writer:
@@ -24,16 +28,19 @@ class Writer:
         self._etcd, self._keys, self._view, self._saved = etcd, keys, view, saved
 
     async def change(self, specs: Mapping[str, Spec | None], seen: Mapping[Key, int]) -> bool:
-        """Writes a user's specs, or deletes those that are None, and records the time."""
+        """Writes a user's specs, or deletes those that are None, with the time and the events."""
         stored, path = self._view.stored, self._keys.path
         known, now = self._view.lasting_records(), time.time()
         encoded: dict[bytes, bytes | None] = {self._keys.changes: b""} if specs else {}
+        events = []
         for model, spec in specs.items():
             key, at = Key(Kind.SPEC, model), known.next_time(model, now)
+            events.append(changes.event_of(model, known.specs.get(model), spec, at))
             encoded[path(key)] = stored.encode(key, spec, at) if spec else None
             if spec is None:
                 key = Key(Kind.DELETION, model)
                 encoded[path(key)] = stored.encode(key, Deletion(model, at))
+        encoded |= pages.encoded(self._keys, retention.paged(events))
         written = await self._commit(encoded, seen, fence=0)
         if written and specs and self._saved:
             await self._saved()
@@ -48,8 +55,20 @@ class Writer:
         encoded = {path(k): stored.encode(k, r) if r else None for k, r in writes.items()}
         return await self._commit(encoded, seen, fence)
 
+    async def record(self, new: Iterable[Page], fence: int, watched: bool = True) -> bool:
+        """Adds pages to the event log. `watched` is false once the view has stopped following."""
+        return await self._commit(pages.encoded(self._keys, new), {}, fence, watched)
+
+    async def erase(self, page_names: Iterable[bytes], fence: int) -> None:
+        """It does not wait for the view, which would show nothing of a page that was gone."""
+        await self._commit(dict.fromkeys(page_names), {}, fence, watched=False)
+
     async def _commit(
-        self, encoded: Mapping[bytes, bytes | None], seen: Mapping[Key, int], fence: int
+        self,
+        encoded: Mapping[bytes, bytes | None],
+        seen: Mapping[Key, int],
+        fence: int,
+        watched: bool = True,
     ) -> bool:
         view = self._view
         unchanged = [(self._keys.path(key), version) for key, version in seen.items()]
@@ -59,7 +78,7 @@ class Writer:
         revision = await self._etcd.commit(encoded, unchanged)
         if revision is None:
             await view.changed.until(lambda: view.revision > before, timeout_s=0.5)
-        elif encoded:
+        elif encoded and watched:
             await view.changed.until(
                 lambda: view.revision >= revision or (not view.current and view.freshness.stale)
             )

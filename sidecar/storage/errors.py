@@ -1,15 +1,13 @@
 """Storage raises only `SourceError`, whose text is safe to store and to log."""
 
 import errno
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mesh import humanize
+from mesh.sources import without_credentials
 from mesh.state import Fault, Problem
 
-_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(://[^\s?]*)\?[^\s)]*[^\s).,:;]")
 _MAX_CAUSE = 800
 _SHORTEST_SECRET = 4  # Hiding anything shorter would only garble the sentence.
 
@@ -79,7 +77,7 @@ def redacted(text: str, secrets: Iterable[str] = ()) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
-    return _QUERY.sub(r"\1", _USERINFO.sub("", text))
+    return without_credentials(text)
 
 
 @contextmanager

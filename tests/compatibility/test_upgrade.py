@@ -11,7 +11,7 @@ from threading import Event
 from mesh.spec import RetryPolicy
 from sidecar import modelfile
 from tests.support import release, stateful
-from tests.support.harness import MIB
+from tests.support.harness import MIB, metric
 from tests.support.stateful import request, transcript
 from triton_mesh.commands.local.cluster import LocalNode
 from triton_mesh.commands.local.process import python_module, wait_until
@@ -121,6 +121,7 @@ def test_nothing_fails_and_nothing_is_lost(launch, tmp_path):
         assert second.stop() == 0
         second.start()
     assert mesh.planner() is last
+    assert mesh.stored("events/") and metric(last, "triton_mesh_illegible_records") == 0
     with upgrading(last):
         with handing_over(mesh, last, "to-new"):
             assert last.stop() == 0

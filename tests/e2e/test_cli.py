@@ -109,8 +109,8 @@ def test_events_and_watch_tell_what_happens(mesh):
     finally:
         watcher.kill()
     events = json.loads(mesh.cli("events", "watched", "--json").stdout)["events"]
-    assert [event["act"] for event in events] == ["load", "unload"]
-    assert events[1]["reason"].endswith("the model was deleted")
+    assert [event["act"] for event in events] == ["create", "load", "delete", "unload"]
+    assert events[3]["reason"].endswith("the model was deleted")
 
 
 def test_an_error_is_shown_as_text_and_callers_cannot_add_series(mesh):

@@ -1,7 +1,9 @@
 """Whatever happens to etcd, serving goes on, nothing is unloaded, and the fleet recovers alone."""
 
+import json
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -10,6 +12,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support.harness import etcd_call, metric
 from tests.support.tcp_proxy import TcpProxy
 from triton_mesh.commands.local.process import wait_until
+from triton_mesh.commands.local.traffic import client
 
 
 @contextmanager
@@ -32,6 +35,10 @@ def logged(mesh, words):
     wait_until(lambda: all(words in node.sidecar.log.read_text() for node in mesh.running()))
 
 
+def await_stored(mesh, *acts):
+    wait_until(lambda: all(mesh.stored(f"events/{act}/") for act in acts))
+
+
 def deployed(mesh, *names):
     controlled_models = [mesh.controlled(name) for name in names]
     mesh.deploy(*(controlled.spec() for controlled in controlled_models))
@@ -40,15 +47,31 @@ def deployed(mesh, *names):
 
 def test_etcd_frozen_until_every_lease_has_expired(launch):
     mesh = launch(2, "--lease-ttl=2s")
-    with undisturbed(mesh, *deployed(mesh, "a", "b")) as traffic:
+    mesh.deploy(mesh.controlled("idle").spec(copies=0))
+    with undisturbed(mesh, *deployed(mesh, "a", "b")) as traffic, ThreadPoolExecutor() as pool:
         mesh.etcd.process.signal(signal.SIGSTOP)
+        waiting = pool.submit(mesh.ask, "idle")
         refused = mesh.cli("delete", "nothing-much")
         assert refused.returncode == 1
         assert "cannot make the change: etcd at" in refused.stderr
         logged(mesh, "no answer")
+        for command in (["status"], ["nodes"], ["explain", "a"], ["events"], ["export"]):
+            answer = mesh.cli(*command)
+            assert answer.returncode == 0
+            assert "s old, because it is cut off from etcd (etcd at" in answer.stderr
+        freshness = json.loads(mesh.cli("describe", "a", "--json").stdout)["freshness"]
+        assert freshness["stale"]
+        assert metric(mesh.nodes[0], "triton_mesh_view_age_seconds") >= freshness["age_s"] > 3
+        for call in (waiting.result, lambda: mesh.ask("idle")):
+            with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*cut off from etcd"):
+                call()
+        with client(mesh.nodes[0].address) as caller:
+            assert (caller.is_model_ready("a"), caller.is_model_ready("idle")) == (True, False)
         traffic.await_more()
         assert [node.get("/ready")[0] for node in mesh.nodes] == [200, 200]
         mesh.etcd.process.signal(signal.SIGCONT)
+    await_stored(mesh, "etcd-lost", "etcd-back")
+    assert mesh.ask("idle")
 
 
 def test_every_lease_lapses_at_once(launch):
@@ -120,6 +143,9 @@ def test_etcd_restored_from_a_snapshot_is_brought_up_to_date(launch, tmp_path):
         mesh.etcd.start()
         logged(mesh, "etcd has been restored")
     assert mesh.stored("spec/") == ["afterwards", "newer"]
+    await_stored(mesh, "etcd-repair", "delete")
+    created = [event.model for event in mesh.admin("events") if event.act == "create"]
+    assert created == ["deleted", "newer", "afterwards"]
 
 
 def test_etcd_at_its_quota_is_named_to_callers_who_need_a_load(launch):

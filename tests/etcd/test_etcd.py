@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import trustme
 
+from mesh.events.retention import KEPT
 from mesh.fleet import Key, Kind, key_of
 from mesh.plan.draft import Policy
 from mesh.spec import Recipe, Spec, retried
@@ -22,8 +23,9 @@ from sidecar.records import codec
 from sidecar.records.follower import Follower
 from sidecar.records.keys import Keys
 from sidecar.records.membership import Membership
+from sidecar.records.recorder import Recorder
 from sidecar.records.view import View
-from sidecar.records.writer import Writer
+from sidecar.records.writer import SPECS_AT_ONCE, Writer
 from tests.support.certificates import issue
 from tests.support.grpc_proxy import grpc_proxy
 from tests.support.harness import etcd_call
@@ -176,6 +178,25 @@ async def test_a_plan_that_raises_is_counted_and_its_model_is_not_forgotten(etcd
         await asyncio.to_thread(wait_until, lambda: failures() >= 3)
         await etcd.commit({KEYS.path(key_of(spec)): codec.encode(retried(spec))})
         await until(view, lambda: view.fleet.statuses[spec.name].inspection)
+
+
+async def test_the_planner_keeps_the_event_log_within_its_budget(etcd):
+    follower = Follower(etcd, KEYS, view := View())
+    membership = Membership(etcd, KEYS, follower, Node("a", "127.0.0.1:1", Memory(1)), ttl_s=60)
+    planning, writer = (
+        Planning(etcd, KEYS, view, membership, Policy(), Metrics()),
+        Writer(etcd, KEYS, view),
+    )
+    await etcd.commit({KEYS.events + b"create/corrupt": b"\xff\xff"})
+    async with running(follower, membership, planning, Recorder(view, membership, writer)):
+        await until(view, lambda: view.events.stored("join"))
+        names = [f"m{number}" for number in range(SPECS_AT_ONCE)]
+        for _ in range(2 * KEPT // SPECS_AT_ONCE):
+            assert await writer.change({name: Spec(name, Recipe("/m")) for name in names}, {})
+            assert await writer.change(dict.fromkeys(names), {})
+        await until(view, lambda: len(view.events.stored("delete")) < KEPT + SPECS_AT_ONCE)
+        assert len(view.events.stored("delete")) >= KEPT
+        assert view.events.stored("join") and not view.stored.corrupt
 
 
 async def test_a_node_whose_lease_is_lost_registers_again(etcd):

@@ -18,7 +18,6 @@ from mesh.state import (
 from sidecar.ports import page
 from sidecar.ports.admin.fan_out import Tallies
 from sidecar.ports.rest.browsers import Browsers
-from sidecar.records.events import Events
 from sidecar.records.view import Election, View
 
 GIB = 2**30
@@ -34,7 +33,7 @@ class Site:
         self.retried, self.figures, self.under_way = [], {}, {}
         app = web.Application()
         browsers = Browsers(["*.allowed.test"])
-        app.add_routes(page.routes(self.view, Events(self.view), self, self, rights, browsers))
+        app.add_routes(page.routes(self.view, self, self, rights, browsers))
         self.server = Server(app, host="127.0.0.1")
 
     async def tallies(self, models, timeout_s):

@@ -16,7 +16,7 @@ from mesh.state import Phase
 from sidecar.base.concurrency import in_slices
 from sidecar.node.runner import NodeRunner
 from sidecar.node.serving import Serving
-from sidecar.ports.admin import dating, reports
+from sidecar.ports.admin import dating, events, reports
 from sidecar.ports.admin.doctor import Doctor
 from sidecar.ports.admin.download_watch import DownloadWatch
 from sidecar.ports.admin.fan_out import FanOut
@@ -26,9 +26,7 @@ from sidecar.ports.grpc.handlers import Context, of_service
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.calls.rights import Rights
 from sidecar.protocols.pb import admin_pb2 as pb
-from sidecar.protocols.pb import records_pb2
 from sidecar.records import codec
-from sidecar.records.events import Events
 from sidecar.records.view import View
 
 _READ_ONLY = (
@@ -52,13 +50,12 @@ class Admin:
         specs: Specs,
         sources: Sources,
         node: NodeRunner,
-        events: Events,
         doctor: Doctor,
         fan_out: FanOut,
         serving: Serving,
         rights: Rights,
     ) -> None:
-        self._events, self._doctor, self._fan_out = events, doctor, fan_out
+        self._doctor, self._fan_out = doctor, fan_out
         self._serving, self._rights = serving, rights
         self._node_id, self._view, self._fleet = node_id, view, view.fleet
         self._specs, self._sources, self._node = specs, sources, node
@@ -225,11 +222,7 @@ class Admin:
         return response
 
     async def ListEvents(self, request: pb.EventsRequest, context: Context) -> pb.EventsResponse:
-        events = [e for e in reversed(self._events.recent()) if request.model in ("", e.model)]
-        if request.model and not events:
-            self._require([request.model])
-        messages = await in_slices(events, lambda e: codec.fill(records_pb2.Event(), e))
-        return pb.EventsResponse(events=messages)
+        return await events.listed(self._view, request)
 
     async def Diagnose(self, _: pb.DiagnoseRequest, context: Context) -> pb.DiagnoseResponse:
         return pb.DiagnoseResponse(checks=await self._doctor.examine())

@@ -12,7 +12,6 @@ from sidecar.ports.page.figures import Figures
 from sidecar.ports.page.model_index import ModelIndex
 from sidecar.ports.page.models import Json
 from sidecar.ports.rest.errors import HttpError
-from sidecar.records.events import Events
 from sidecar.records.view import View
 
 T = TypeVar("T")
@@ -20,6 +19,7 @@ _MODELS_PER_PAGE = 50
 _NODES_PER_PAGE = 8
 _CHANGES = 5  # At most this many drains are shown, and this many rollouts.
 _DECISIONS = 40
+_SEARCHED = 1000  # The latest events, among which those are found.
 _WORDS = 8
 
 
@@ -48,9 +48,7 @@ class Query:
             raise HttpError(f"a page is a number, and a state is one of {states}") from None
 
 
-async def document(
-    view: View, index: ModelIndex, events: Events, figures: Figures, query: Query
-) -> Json:
+async def document(view: View, index: ModelIndex, figures: Figures, query: Query) -> Json:
     fleet, found = view.fleet, await index.find(query.model_words, query.state)
     names, place = _page(found, query.model_page, _MODELS_PER_PAGE)
     rolling = index.rolling_out[:_CHANGES]
@@ -65,7 +63,7 @@ async def document(
         "rollouts": {"total": len(index.rolling_out), "rows": list(filter(None, rollouts))},
         **await _nodes(view, query),
         **await _drains(view),
-        "decisions": await _decisions(events, query),
+        "decisions": await _decisions(view, query),
         "planner": view.election.node if view.election else "",
         "warning": _warning(view),
         "problems": list(problems.of(fleet, index)),
@@ -90,8 +88,8 @@ async def _drains(view: View) -> Json:
     return {"drains": {"total": len(leaving), "unfinished": unfinished, "rows": rows}}
 
 
-async def _decisions(events: Events, query: Query) -> list[Json]:
-    recent, words = events.recent(), query.model_words
+async def _decisions(view: View, query: Query) -> list[Json]:
+    recent, words = view.events.select(limit=_SEARCHED)[::-1], query.model_words
     texts = await in_slices(recent, lambda event: f"{event.model} {event.reason}".lower())
     found = (e for e, text in zip(recent, texts, strict=True) if all(w in text for w in words))
     return [

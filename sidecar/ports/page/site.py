@@ -15,7 +15,6 @@ from sidecar.ports.page.figures import Figures
 from sidecar.ports.page.model_index import ModelIndexCache
 from sidecar.ports.rest.browsers import Browsers
 from sidecar.protocols.calls.rights import Rights
-from sidecar.records.events import Events
 from sidecar.records.view import View
 
 _TYPES = {
@@ -27,16 +26,14 @@ _TYPES = {
 
 
 def routes(
-    view: View, events: Events, specs: Specs, fan_out: FanOut, rights: Rights, browsers: Browsers
+    view: View, specs: Specs, fan_out: FanOut, rights: Rights, browsers: Browsers
 ) -> list[web.RouteDef]:
     indexes, figures = ModelIndexCache(view.fleet), Figures(fan_out)
 
     async def state(request: web.Request) -> web.Response:
         guard.require_reader(request, rights, browsers)
         query = Query.parse(request.query)
-        return web.json_response(
-            await document(view, await indexes.recent(), events, figures, query)
-        )
+        return web.json_response(await document(view, await indexes.recent(), figures, query))
 
     async def retry(request: web.Request) -> web.Response:
         author = Author(owner=guard.require_owner(request, rights))

@@ -423,10 +423,16 @@ class ExplainResponse(_message.Message):
     def __init__(self, headline: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[ExplainResponse.Line, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class EventsRequest(_message.Message):
-    __slots__ = ("model",)
+    __slots__ = ("model", "node", "within_s", "limit")
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    WITHIN_S_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
     model: str
-    def __init__(self, model: _Optional[str] = ...) -> None: ...
+    node: str
+    within_s: float
+    limit: int
+    def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., within_s: _Optional[float] = ..., limit: _Optional[int] = ...) -> None: ...
 
 class EventsResponse(_message.Message):
     __slots__ = ("events", "freshness")

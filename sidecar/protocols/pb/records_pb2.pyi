@@ -599,16 +599,24 @@ class Charge(_message.Message):
     def __init__(self, revision: _Optional[str] = ..., deaths: _Optional[int] = ..., chance: _Optional[float] = ..., at: _Optional[float] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("at", "model", "act", "reason")
+    __slots__ = ("at", "model", "act", "reason", "node")
     AT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ACT_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
     at: float
     model: str
     act: str
     reason: str
-    def __init__(self, at: _Optional[float] = ..., model: _Optional[str] = ..., act: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+    node: str
+    def __init__(self, at: _Optional[float] = ..., model: _Optional[str] = ..., act: _Optional[str] = ..., reason: _Optional[str] = ..., node: _Optional[str] = ...) -> None: ...
+
+class EventPage(_message.Message):
+    __slots__ = ("events",)
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class Needs(_message.Message):
     __slots__ = ("memory_bytes", "gpu_memory_bytes", "node_labels")
@@ -621,7 +629,7 @@ class Needs(_message.Message):
     def __init__(self, memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., node_labels: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks")
+    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -642,6 +650,7 @@ class Status(_message.Message):
     ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
     LAST_TICKET_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
+    TROUBLED_AT_FIELD_NUMBER: _ClassVar[int]
     DEATHS_FIELD_NUMBER: _ClassVar[int]
     SUSPECTS_FIELD_NUMBER: _ClassVar[int]
     SHADOW_PERCENT_FIELD_NUMBER: _ClassVar[int]
@@ -670,6 +679,7 @@ class Status(_message.Message):
     assignments: _containers.RepeatedCompositeFieldContainer[Assignment]
     last_ticket: int
     events: _containers.RepeatedCompositeFieldContainer[Event]
+    troubled_at: float
     deaths: int
     suspects: _containers.RepeatedScalarFieldContainer[str]
     shadow_percent: int
@@ -678,4 +688,4 @@ class Status(_message.Message):
     last_retry: int
     served_with: Needs
     lacks: _containers.RepeatedCompositeFieldContainer[Lack]
-    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ...) -> None: ...

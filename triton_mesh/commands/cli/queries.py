@@ -1,6 +1,7 @@
 """Commands that only read."""
 
 from collections.abc import Sequence
+from functools import partial
 from textwrap import indent
 from typing import Annotated, NoReturn
 
@@ -8,6 +9,7 @@ import typer
 
 from mesh import humanize
 from mesh.sources import pin_named
+from sidecar.base.flags import TIME
 from sidecar.modelfile import writer
 from triton_mesh import Mesh, ModelStatus
 from triton_mesh.commands.cli import tables
@@ -20,6 +22,7 @@ from triton_mesh.commands.cli.common import (
     Server,
     connected,
     fail,
+    parsed,
     print_json,
     say,
     table,
@@ -151,10 +154,23 @@ def events(
     model: Annotated[str, typer.Argument(metavar="MODEL", show_default=False)] = "",
     as_json: Json = False,
     server: Server = DEFAULT_SERVER,
+    node: Annotated[str, typer.Option(metavar="NAME", help="Only those about this node.")] = "",
+    since: Annotated[
+        float | None,
+        typer.Option(metavar="TIME", parser=partial(parsed, TIME), help="Only recent ones: 10m."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", min=1, metavar="N", help="Only the last N.")
+    ] = None,
 ) -> None:
-    """Show the planner's recent decisions, and why it made them."""
+    """Show what has happened to models, nodes and etcd, and why.
+
+    \b
+    triton-mesh events sentiment
+    triton-mesh events --node host-a --since 1h
+    """
     with connected(server) as mesh:
-        recent = mesh.events(model)
+        recent = mesh.events(model, node=node, since=since or 0.0, limit=limit or 0)
     if as_json:
         print_json({"events": recent})
     else:

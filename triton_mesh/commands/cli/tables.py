@@ -48,7 +48,7 @@ def revisions(found: Iterable[RevisionStatus]) -> list[Row]:
 
 
 def events(found: Iterable[Event]) -> list[Row]:
-    rows = ((humanize.moment(e.at), e.model, e.act, e.reason) for e in found)
+    rows = ((humanize.moment(e.at), e.model or "-", e.act, e.reason) for e in found)
     return [("TIME", "MODEL", "ACT", "REASON"), *rows]
 
 

@@ -43,5 +43,5 @@ export function drawDecision({ at, model, act, reason }, actions) {
   const key = `${at} ${model} ${reason.slice(0, 80)}`;
   return keyed(key, el("li", `act-${act}`,
     el("time", "", moment(new Date(at * 1000))),
-    el("p", "", link(model, actions), " ", long(reason, model, key, actions))));
+    el("p", "", model && link(model, actions), " ", long(reason, model, key, actions))));
 }

@@ -1,0 +1,48 @@
+"""Describes a user's change of a spec as an event, which names fields and gives only the source."""
+
+from dataclasses import replace
+
+from mesh import humanize, spec_diff
+from mesh.events.acts import UserAct
+from mesh.events.retention import storable
+from mesh.fleet import Fleet
+from mesh.sources import without_credentials
+from mesh.spec import Spec
+from mesh.state import Event
+
+_SOURCE_LENGTH = 200
+
+
+def event_of(model: str, before: Spec | None, after: Spec | None, at: float) -> Event:
+    return Event(at, model, *_told(before, after))
+
+
+def last_of(fleet: Fleet, model: str) -> list[Event]:
+    """Lists what a model's own records say of it, which outlasts a flood of other events."""
+    status, deletion = fleet.statuses.get(model), fleet.deletions.get(model)
+    deleted = [event_of(model, None, None, deletion.at)] if deletion else []
+    return [*deleted, *map(storable, status.events if status else ())]
+
+
+def _told(before: Spec | None, after: Spec | None) -> tuple[UserAct, str]:
+    if after is None:
+        return UserAct.DELETE, "deleted"
+    source = humanize.shortened(without_credentials(after.recipe.source), _SOURCE_LENGTH)
+    if before is None:
+        return UserAct.CREATE, f"created from {source}"
+    if after.rollback_to:
+        return UserAct.ROLLBACK, f"rolled back to revision {after.rollback_to} from {source}"
+    as_before = replace(after, recipe=replace(after.recipe, reload=before.recipe.reload))
+    _, fields = spec_diff.diff(before, as_before)
+    changed = f"changed {', '.join(fields)}" if fields else ""
+    if after.recipe.source != before.recipe.source:
+        changed += f"; the source is {source}"
+    if after.recipe.reload != before.recipe.reload:
+        return UserAct.RELOAD, "; ".join(filter(None, ("asked to read its source again", changed)))
+    if after.last_retry == after.generation or not fields:
+        return UserAct.RETRY, "; ".join(filter(None, ("given a fresh budget of tries", changed)))
+    was_held = before.canary_percent or before.shadow_percent
+    if was_held and after.recipe == before.recipe:
+        if not (after.canary_percent or after.shadow_percent):
+            return UserAct.PROMOTE, f"promoted to take all requests; {changed}"
+    return UserAct.CHANGE, changed
