@@ -136,8 +136,13 @@ class Book:
 class Statement(Protocol):
     """What a book held at one moment."""
 
-    origin: str  # The `boot` of the sidecar that counted the calls.
-    taken_at: float  # By that sidecar's own clock.
+    @property
+    def origin(self) -> str:
+        """The `boot` of the sidecar that counted the calls."""
+
+    @property
+    def taken_at(self) -> float:
+        """The moment, by that sidecar's own clock."""
 
 
 S = TypeVar("S", bound=Statement)

@@ -97,7 +97,8 @@ class PortsLayer:
         registry, machine = metrics.registry, node.runner.machine
         registry.register(entry.counter)
         registry.register(Gauges(view, records.membership, machine, entry.in_flight))
-        routes = page.routes(view, front.specs, fan_out, rights, browsers)
+        survey = page.Survey(view.fleet, fan_out)
+        routes = page.routes(view, front.specs, survey, rights, browsers)
         scrape = Scrape(registry, view.fleet, machine, node.runtime)
         probes = endpoints.create(
             node.why_not_ready, scrape, node.runner, node.watchdog, routes, browsers
@@ -107,6 +108,7 @@ class PortsLayer:
         self.parts = [
             AppPart(self._grpc.run),
             AppPart(self.bequest.run),
+            AppPart(survey.run),
             closing(partial(self._grpc.stop, 0), Shutdown.GRPC_PORT),
             closing(self._http.close, Shutdown.HTTP_PORTS),
         ]

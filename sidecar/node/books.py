@@ -81,10 +81,11 @@ class Books:
                 self._inherited[statement.origin] = _Inherited(statement.taken_at, book)
 
 
-def portion_in(tally: pb.Tally) -> Portion:
+def portion_in(tally: pb.Tally, passed: int = 0) -> Portion:
+    """`passed` is the number of slices since the tally was stated."""
     counts = tally.counts
     figures = Figures({p: counts[p] for p in counts}, tally.errors, tally.mistakes, tally.total_s)
-    return Portion(Series(tally.revision, tally.shadow), tally.ago, figures)
+    return Portion(Series(tally.revision, tally.shadow), tally.ago + passed, figures)
 
 
 async def _book_of(statement: pb.TalliesResponse) -> Book:

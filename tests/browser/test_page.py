@@ -1,165 +1,45 @@
 """The status page in Chromium, over made-up records. Screenshots land in the test's folder."""
 
-import asyncio
 import re
-from contextlib import ExitStack
 from dataclasses import replace
-from threading import Thread
+from functools import partial
+from types import SimpleNamespace
 
-import pytest
 from playwright.sync_api import expect
 
-from mesh.fleet import Key, Kind
-from mesh.spec import Recipe, Spec
-from mesh.state import (
-    Assignment,
-    Copy,
-    CopyState,
-    Event,
-    Intent,
-    Memory,
-    ModelState,
-    Phase,
-    Revision,
-    Status,
-)
-from mesh.tally import Tally
-from sidecar.protocols.calls.rights import Rights
-from sidecar.protocols.pb.admin_pb2 import DownloadReport
+from mesh.state import Copy, CopyState, Event, Intent, Phase
 from tests.support import browser
-from tests.support.page_site import GIB, Site
+from tests.support.page_site import GIB, NEW, OLD
 
-OLD, NEW = (Revision(id_, Recipe(id_), "", ()) for id_ in ("0ld0ld00", "ca7a2100"))
 CAUSE = "RuntimeError: " + "the weights are corrupt, " * 120 + "at the very end"
 AS_ADMIN = {"admin_token": "admin", "inference_token": "reader", "token": "admin"}
 
 
-@pytest.fixture
-def visit():
-    """`visit(arrange)` gives a site and a tab. `site.do` runs a change on the site's own loop."""
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, daemon=True).start()
-
-    def run(coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
-
-    async def called(change, *arguments, **fields):
-        return change(*arguments, **fields)
-
-    with ExitStack() as stack:
-        stack.callback(loop.call_soon_threadsafe, loop.stop)
-
-        def visit(arrange, viewport=browser.WIDE, token="", **tokens):
-            site = run(called(Site, Rights(**tokens)))
-            site.do = lambda *arguments, **fields: run(called(*arguments, **fields))
-            site.node("a")
-            arrange(site)
-            run(site.server.start_server())
-            stack.callback(lambda: run(site.server.close()))
-            tab = stack.enter_context(browser.opened(site.server.port, viewport))
-            if token:
-                browser.give_token(tab, token)
-            return site, tab
-
-        yield visit
-
-
-def canary(site, name, state="updating", reason="", loaded=True):
-    revisions = {"a": OLD.id, "b": NEW.id} if loaded else {"a": OLD.id}
-    orders = tuple(Assignment(node, id_, 1, ready_at=1) for node, id_ in revisions.items())
-    status = Status(name, "", 1, ModelState(state), reason, serving=OLD, target=NEW, wanted=2)
-    site.node("b")
-    site.put(
-        Spec(name, Recipe(name), canary_percent=10),
-        replace(status, assignments=orders, target_percent=10 * loaded),
-        *(
-            Copy(name, id_, node, CopyState.READY, 1, served=True)
-            for node, id_ in revisions.items()
-        ),
-    )
-    for revision, elapsed_s, errors in ((OLD, 0.004, 0), (NEW, 0.054, 30))[: 1 + loaded]:
-        site.figures[name, revision.id] = tally = Tally()
-        for number in range(100):
-            tally.note(elapsed_s, number < errors)
-
-
-def a_large_fleet(site):
-    for number in range(50):
-        site.node(f"gpu-{number:02}", gpus=(80 * GIB,) * 4)
-    for number in range(200):
-        size = Memory(
-            (number % 7 + 1) * 4 * GIB, (*[0] * (number // 50), (number % 5 + 1) * 12 * GIB)
-        )
-        site.model(
-            f"tenant-{number:03}",
-            on={f"gpu-{number % 50:02}": Intent.KEEP},
-            size=size,
-            target=replace(NEW, id="r1"),
-            proven=True,
-        )
-    site.node("gpu-07", gpus=(80 * GIB,) * 4, phase=Phase.HANDING_OFF)
-    site.model("fraud", "failed", reason=CAUSE, events=(Event(1.8e9, "fraud", "fail", CAUSE),))
-    canary(site, "ranker")
-
-
-def test_the_header_and_the_title_say_what_is_wrong(visit):
-    site, tab = visit(lambda site: site.node("b"))
-    expect(tab.locator("#pulse")).to_have_text("live")
-    expect(tab).to_have_title("triton-mesh")
-
-    def says(words):
-        expect(tab.locator("header")).to_contain_text(words)
-        expect(tab).to_have_title(re.compile(words))
-        expect(tab.locator("#pulse")).to_have_text("trouble")
-
-    for name in "ab":
-        site.do(site.node, name, triton_up=False)
-    says("Triton is down on a and b")
-    site.do(site.node, "a")
-    site.do(site.view.apply, [(Key(Kind.NODE, node="b"), None)], 0)
-    says("No word from b")
-    site.do(site.node, "b", phase=Phase.DRAINED)
-    site.do(site.model, "m", on={"b": Intent.KEEP})
-    says("A drain has stranded m")
-
-
-def test_a_row_says_which_revision_serves_which_copy_is_the_canary_and_how_each_does(visit):
-    _, tab = visit(lambda site: canary(site, "m"))
-    row = tab.locator("[data-model=m]")
-    expect(row.locator(".revision")).to_have_text(
+def test_a_rollout_says_which_revision_serves_which_copy_is_the_canary_and_how_each_does(visit):
+    _, tab = visit(lambda site: site.canary("m"))
+    expect(tab.locator("#work .revision")).to_have_text(
         [
             re.compile(rf"{OLD.id} serving100 calls · 0% errors · p95 3\.\d+ ms"),
             re.compile(rf"{NEW.id} canary100 calls · 30% errors · p95 5\d\.\d ms"),
         ]
     )
+    row = tab.locator("[data-model=m]")
+    expect(row.locator(".revision")).to_have_text([f"{OLD.id} serving", f"{NEW.id} canary"])
     expect(row.locator(".copy")).to_have_text(["b ready, canary", "a ready"])
+    expect(row.locator(".errors")).to_have_text("30 errors15%")
 
 
 def test_a_held_canary_says_how_to_finish_and_a_broken_one_that_the_old_revision_serves(visit):
     def arrange(site):
-        canary(site, "held")
-        canary(site, "broken", "failed", "the weights are corrupt", loaded=False)
+        site.canary("held")
+        site.canary("broken", "failed", "the weights are corrupt", loaded=False)
 
     _, tab = visit(arrange)
-    broken, held = (tab.locator(f"#rollouts [data-key={name}]") for name in ("broken", "held"))
+    broken, held = (tab.locator(f"#work [data-key={name}]") for name in ("broken", "held"))
     expect(held).to_contain_text("waits for you. To finish, apply the model without rollout.canary")
     expect(held).not_to_contain_text("copies ready")
     expect(broken).to_contain_text(f"The old revision, {OLD.id}, still serves.")
     expect(tab.locator("#models .badge")).to_have_text(["stalled", "held"])
-
-
-def test_on_a_phone_trouble_comes_first_and_is_readable(visit, tmp_path):
-    _, tab = visit(a_large_fleet, browser.PHONE)
-    cause = tab.locator("[data-model=fraud] .text")
-    expect(cause).to_be_visible()
-    tab.screenshot(path=tmp_path / "phone.png", full_page=True)
-    assert cause.bounding_box()["width"] > 250
-    assert tab.locator("#drains article").bounding_box()["y"] < 300
-    assert cause.bounding_box()["y"] < tab.locator("#nodes").bounding_box()["y"]
-    assert tab.locator("html").evaluate("page => page.scrollWidth") <= browser.PHONE["width"]
-    tab.set_viewport_size(browser.WIDE)
-    expect(tab.locator("#node-pages")).to_contain_text("of 52")
-    tab.screenshot(path=tmp_path / "wide.png", full_page=True)
 
 
 def test_a_double_click_retries_one_model_though_the_rows_move(visit):
@@ -195,7 +75,7 @@ def test_the_focus_stays_through_a_filter_next_and_retry(visit):
     tab.locator(".filter.failed[aria-pressed=true]").press("Enter")
     expect(tab.locator("#models tr")).to_have_count(50)
     tab.locator(".retry").press("Enter")
-    expect(tab.locator("[data-model=zed] .badge")).to_have_text("loading")
+    expect(tab.locator("[data-model=zed] .badge")).to_have_text(["loading"])
     expect(tab.locator("[data-model=zed]")).to_be_focused()
 
 
@@ -206,7 +86,7 @@ def test_search_puts_the_exact_name_first_finds_nodes_and_revisions_and_survives
         site.model("bert")
         site.node("node-9")
         site.model("placed", on={"node-9": Intent.KEEP})
-        canary(site, "rolling")
+        site.canary("rolling")
 
     _, tab = visit(arrange)
     for words, first in (("bert", "bert"), ("node-9", "placed"), (NEW.id, "rolling")):
@@ -225,7 +105,7 @@ def test_a_drain_does_not_count_the_copies_that_its_node_was_loading(visit):
         site.put(Copy("coming", "r1", "a", CopyState.UNLOADING, still_loading=True))
 
     _, tab = visit(arrange)
-    expect(tab.locator("#drains")).to_contain_text("0 of 1 copy handed off")
+    expect(tab.locator("#work")).to_contain_text("0 of 1 copy handed off")
 
 
 def test_states_are_in_words_a_long_error_is_whole_on_request_and_times_have_a_date(visit):
@@ -235,8 +115,8 @@ def test_states_are_in_words_a_long_error_is_whole_on_request_and_times_have_a_d
 
     _, tab = visit(arrange)
     expect(tab.locator(".copy")).to_have_text("a loading")
-    expect(tab.locator("#decisions time")).to_have_text("2027-01-15 08:00:00 UTC")
-    for place in (tab.locator("#models"), tab.locator("#decisions")):
+    expect(tab.locator("#events time")).to_have_text("2027-01-15 08:00:00 UTC")
+    for place in (tab.locator("#models"), tab.locator("#events")):
         expect(place).to_contain_text("… Show all")
         place.get_by_role("button", name="Show all").click()
         expect(place).to_contain_text(CAUSE)
@@ -258,7 +138,7 @@ def test_it_asks_for_tokens_keeps_none_and_shows_markup_as_text(visit):
 
     answer("inference or admin token", "reader")
     expect(tab.locator("#models")).to_contain_text(markup)
-    expect(tab.locator("#decisions")).to_contain_text(markup)
+    expect(tab.locator("#events")).to_contain_text(markup)
     tab.locator(".retry").click()
     answer("Retry needs the admin token", "wrong")
     answer("That token was refused", "admin")
@@ -276,10 +156,9 @@ def test_a_download_shows_its_bytes_until_the_copy_has_its_files(visit, tmp_path
         site.node("b")
         site.model("llama", "loading", reason="loading on a, b")
         site.put(slow, replace(slow, node="b"))
-        site.under_way["llama"] = [
-            DownloadReport(node="a", done_bytes=84 * GIB, total_bytes=93 * GIB, trouble=busy),
-            DownloadReport(node="b", peer="c", done_bytes=9 * GIB, total_bytes=93 * GIB),
-        ]
+        download = partial(SimpleNamespace, model="llama", revision="r1", total_bytes=93 * GIB)
+        site.peers["a"].under_way = [download(done_bytes=84 * GIB, peer="", trouble=busy)]
+        site.peers["b"].under_way = [download(done_bytes=9 * GIB, peer="c", trouble="")]
 
     site, tab = visit(arrange)
     from_peer = "b has 9.0 GiB of 93.0 GiB from c"

@@ -74,7 +74,7 @@ def test_a_bad_canary_shows_in_describe_the_metrics_and_the_page(mesh):
 
     with browser.opened(mesh.nodes[1].http_port) as tab:
         figures = rf"{new.id} canary{new.requests} calls · 3[\d.]+% errors · p95 \d\d"
-        expect(tab.locator("[data-model=seen]")).to_contain_text(re.compile(figures))
+        expect(tab.locator("#work [data-key=seen]")).to_contain_text(re.compile(figures))
 
 
 @pytest.mark.side_by_side

@@ -30,7 +30,7 @@ def give_token(tab, token):
 
 
 @contextmanager
-def opened(port, viewport=WIDE):
+def tab_on(browser, port, viewport=WIDE, query=""):
     """A tab on the status page. An uncaught error or a breach of its policy fails the test."""
     complaints = []
 
@@ -38,10 +38,15 @@ def opened(port, viewport=WIDE):
         if "Content Security Policy" in message.text or "TrustedHTML" in message.text:
             complaints.append(message.text)
 
-    with launched() as browser:
-        tab = browser.new_page(viewport=viewport)
+    with browser.new_page(viewport=viewport, has_touch=viewport is PHONE) as tab:
         tab.on("pageerror", lambda error: complaints.append(error))
         tab.on("console", note)
-        tab.goto(f"http://{HOST}:{port}/")
+        tab.goto(f"http://{HOST}:{port}/{query}")
         yield tab
     assert complaints == []
+
+
+@contextmanager
+def opened(port):
+    with launched() as browser, tab_on(browser, port) as tab:
+        yield tab

@@ -1,8 +1,7 @@
 """Puts a question to the nodes that can answer it, and adds up what they say."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -37,17 +36,29 @@ class Tallies(NamedTuple):
     unanswered: list[str]
 
 
-async def added_up(statements: Iterable[tuple[TalliesResponse, int]]) -> dict[str, Sums]:
-    """Sums the statements by model. Each comes with the slices that have passed since it did."""
-    sums: defaultdict[str, Sums] = defaultdict(Sums)
+async def add_up(
+    statements: Sequence[tuple[TalliesResponse, int]], take: Callable[[str, Sums], None]
+) -> None:
+    """Gives `take` each model's sums. A statement comes with the slices that have since passed.
 
-    def add(found: tuple[Any, int]) -> None:
-        tally, passed = found
-        series, ago, counted = portion_in(tally)
-        sums[tally.model].add(figures.Portion(series, ago + passed, counted))
+    One model is summed at a time, as the collector would stall the loop to search a fleet's sums.
+    """
+    places: dict[str, tuple[tuple[int, int], ...]] = {}
 
-    await in_slices(((t, passed) for each, passed in statements for t in each.tallies), add)
-    return sums
+    def note(place: tuple[int, int]) -> None:
+        model = statements[place[0]][0].tallies[place[1]].model
+        places[model] = (*places.get(model, ()), place)
+
+    def add(model: str) -> None:
+        sums = Sums()
+        for which, place in places.pop(model):
+            statement, passed = statements[which]
+            sums.add(portion_in(statement.tallies[place], passed))
+        take(model, sums)
+
+    sizes = enumerate(len(statement.tallies) for statement, _ in statements)
+    await in_slices(((which, place) for which, size in sizes for place in range(size)), note)
+    await in_slices(list(places), add)
 
 
 class FanOut:
@@ -67,20 +78,19 @@ class FanOut:
         )
         answers = of_holders | of_others
         statements = figures.newest(s for each in answers.values() for s in (each, *each.inherited))
-        sums, by_revision = await added_up((each, 0) for each in statements), {}
+        by_revision: dict[Slot, Tally] = {}
 
-        def add(model: str) -> None:
-            if found := sums.pop(model, None):
-                by_revision.update({(model, r): found.of([r]).tally() for r in found.revisions})
+        def take(model: str, sums: Sums) -> None:
+            by_revision.update({(model, r): sums.of([r]).tally() for r in sums.revisions})
 
-        await in_slices(models, add)
+        await add_up([(each, 0) for each in statements], take)
         heard = {each.origin for each in statements}
         silent = (node for node in nodes.values() if node.id not in answers)
         unanswered = (n.id for n in silent if n.phase is not Phase.DRAINED or n.boot not in heard)
         return Tallies(by_revision, sorted(unanswered))
 
     async def statements(
-        self, nodes: Iterable[str], models: Sequence[str], timeout_s: float
+        self, nodes: Collection[str], models: Sequence[str], timeout_s: float
     ) -> dict[str, TalliesResponse]:
         request = pb.StatusRequest(models=models)
         answers = await self.ask_all(nodes, "GetTallies", request, timeout_s)
@@ -123,7 +133,7 @@ class FanOut:
         return explanation
 
     async def ask_all(
-        self, nodes: Iterable[str], method: str, request: Any, timeout_s: float
+        self, nodes: Collection[str], method: str, request: Any, timeout_s: float
     ) -> dict[str, Any]:
         answers, waiting = {}, iter(nodes)
 
@@ -135,7 +145,7 @@ class FanOut:
 
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                await asyncio.gather(*(ask_some() for _ in range(_AT_ONCE)))
+                await asyncio.gather(*(ask_some() for _ in range(min(len(nodes), _AT_ONCE))))
         return answers
 
     async def _ask(self, node_id: str, method: str, request: Any, timeout_s: float) -> Any:

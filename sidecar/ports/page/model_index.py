@@ -1,85 +1,140 @@
-"""A search index of all models, which every open page shares."""
+"""Finds and sorts the models for every open page. Only a model that has changed is read again."""
 
 import asyncio
 import time
-from bisect import insort
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from mesh.changes import state_of
-from mesh.fleet import Fleet
-from mesh.state import ModelState
+from mesh.notices import MODEL_NOTICES, ModelNotice, NodeChanged
 from sidecar.base.concurrency import in_slices
+from sidecar.ports.page import standing
+from sidecar.ports.page.standing import Standing
+from sidecar.ports.page.traffic import Calls, FleetTraffic
+from sidecar.records.view import View
 
-WORST_FIRST = (
-    ModelState.FAILED,
-    ModelState.BLOCKED,
-    ModelState.RETRYING,
-    ModelState.UPDATING,
-    ModelState.LOADING,
-    ModelState.READY,
-    ModelState.IDLE,
-)
-_REST_PER_WALK = 30  # Resting this many times as long as a walk took keeps it to 3% of the loop.
-_LONGEST_REST_S = 5.0
-_NAMES_PER_STEP = 200
+SORTS = ("name", "calls", "errors", "latency", "changed")
+_SIFTED_AT_ONCE = 1000
+_SORTED_PER_S = 5000  # This paces how often a long listing is made anew.
+_LISTINGS_KEPT = 16
+_NO_CALLS = Calls()
+
+
+class Search(NamedTuple):
+    words: tuple[str, ...] = ()
+    label: str = ""
+    sort: str = ""  # One of `SORTS`. If empty, exact names come first, and then the worst.
+    descending: bool = False
+
+
+class _Listing(NamedTuple):
+    names: list[str]
+    version: int
+    good_until: float  # Even if something changes.
 
 
 class ModelIndex:
-    """Holds sorted names and their search text. A model's row is built from the current fleet."""
+    def __init__(self, view: View) -> None:
+        self._view, self._fleet = view, view.fleet
+        self.standings: dict[str, Standing] = {}
+        self.by_label: defaultdict[str, set[str]] = defaultdict(set)
+        self._names: list[str] = []  # Sorted.
+        self._traffic, self._version = FleetTraffic(), 0
+        self._changed: set[str] | None = None  # None until a page first asks.
+        self._listings: dict[Search, _Listing] = {}
+        self._refreshing, self._listing = asyncio.Lock(), asyncio.Lock()
+        for kind in MODEL_NOTICES:
+            view.subscribe(kind, self._note_model)
+        view.subscribe(NodeChanged, self._note_node)
 
-    def __init__(self) -> None:
-        self.by_state: dict[ModelState, list[str]] = {state: [] for state in WORST_FIRST}
-        self.rolling_out: list[str] = []
-        self.hung: list[str] = []
-        self._texts: dict[str, str] = {}
+    async def refresh(self, traffic: FleetTraffic) -> None:
+        async with self._refreshing:
+            if self._changed is None:
+                self._changed = set(self._fleet.specs)
+            changed = self._changed
+            if traffic is not self._traffic:
+                changed.update(self._traffic.failing, traffic.failing)
+                self._traffic, self._version = traffic, self._version + 1
+            # One at a time, so that a poll which is cancelled leaves the rest to the next.
+            await in_slices((changed.pop() for _ in range(len(changed)) if changed), self._read)
 
-    def count(self, fleet: Fleet, model: str) -> None:
-        if model not in fleet.specs:  # Deleted during the walk.
-            return
-        state, reason = state_of(fleet, model)
-        insort(self.by_state[state], model)  # One sort at the end could not be sliced.
-        spec, status, copies = fleet.specs[model], fleet.status(model), fleet.copies(model)
-        words = [model, reason, spec.owner, *spec.labels, *(copy.node for copy in copies)]
-        if status:
-            words += [revision.id for revision in (status.serving, status.target) if revision]
-        self._texts[model] = " ".join(words).lower()
-        if status and status.serving:
-            insort(self.rolling_out, model)
-        if any(copy.hung for copy in copies):
-            self.hung.append(model)
+    async def find(self, search: Search) -> list[str]:
+        if (listing := self._still_good(search)) is None:
+            async with self._listing:
+                if (listing := self._still_good(search)) is None:
+                    listing = await self._list(search)
+        return listing.names
 
-    async def find(self, words: list[str], only: ModelState | None) -> list[str]:
-        """Returns the models that have all the words: exact names first, then the worst states."""
-        exact: list[str] = []
-        found: list[str] = []
+    def _still_good(self, search: Search) -> _Listing | None:
+        found = self._listings.get(search)
+        good = found and (found.version == self._version or time.monotonic() < found.good_until)
+        return found if good else None
 
-        def sift(names: list[str]) -> None:
-            for word in words:
-                names = [name for name in names if word in self._texts[name]]
-            for name in names:
-                (exact if words and name.lower() in words else found).append(name)
+    async def _list(self, search: Search) -> _Listing:
+        version, key = self._version, self._key(search)
+        labelled = self.by_label[search.label] if search.label else None
+        is_few = labelled is not None and len(labelled) <= _SIFTED_AT_ONCE
+        among = sorted(labelled or ()) if is_few else self._names.copy()
+        keys: dict[str, float] = {}
 
-        steps = (
-            names[start : start + _NAMES_PER_STEP]
-            for state, names in self.by_state.items()
-            if only in (None, state)
-            for start in range(0, len(names), _NAMES_PER_STEP)
-        )
-        await in_slices(steps, sift)
-        return exact + found
+        def sift(start: int) -> None:
+            some = map(self.standings.get, among[start : start + _SIFTED_AT_ONCE])
+            found = [m for m in some if m and (labelled is None or m.name in labelled)]
+            for word in search.words:
+                found = [each for each in found if word in each.text]
+            keys.update({each.name: key(each) for each in found})
 
+        await in_slices(range(0, len(among), _SIFTED_AT_ONCE), sift)
+        names = sorted(keys, key=keys.__getitem__)
+        if search.sort == "name" and search.descending:
+            names.reverse()
+        rest_s = len(among) / _SORTED_PER_S if len(among) > _SIFTED_AT_ONCE else 0.0
+        self._listings.pop(search, None)
+        if len(self._listings) >= _LISTINGS_KEPT:
+            del self._listings[next(iter(self._listings))]
+        listing = self._listings[search] = _Listing(names, version, time.monotonic() + rest_s)
+        return listing
 
-class ModelIndexCache:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._last, self._due_at = ModelIndex(), 0.0
-        self._walking = asyncio.Lock()
+    def _key(self, search: Search) -> Callable[[Standing], float]:
+        """Models that tie go by name. Those that have no latency or time come last either way."""
+        calls, sign = self._traffic.models, -1 if search.descending else 1
+        last = float("inf")
+        keys: dict[str, Callable[[Standing], float]] = {
+            "": lambda m: -1 if m.name.lower() in search.words else m.rank,
+            "name": lambda m: 0,
+            "calls": lambda m: sign * calls.get(m.name, _NO_CALLS).requests,
+            "errors": lambda m: sign * calls.get(m.name, _NO_CALLS).errors,
+            "latency": lambda m: sign * calls.get(m.name, _NO_CALLS).p95_s or last,
+            "changed": lambda m: sign * m.changed_at or last,
+        }
+        return keys[search.sort]
 
-    async def recent(self) -> ModelIndex:
-        async with self._walking:
-            if (began := time.monotonic()) >= self._due_at:
-                index = ModelIndex()
-                await in_slices(list(self._fleet.specs), lambda m: index.count(self._fleet, m))
-                ended = time.monotonic()
-                rest_s = min((ended - began) * _REST_PER_WALK, _LONGEST_REST_S)
-                self._last, self._due_at = index, ended + rest_s
-            return self._last
+    def _read(self, model: str) -> None:
+        self._version += 1
+        if before := self.standings.pop(model, None):
+            for label in before.labels:
+                self.by_label[label].remove(model)
+        if model in self._fleet.specs:
+            after = self.standings[model] = standing.of(self._view, model, self._traffic)
+            for label in after.labels:
+                self.by_label[label].add(model)
+            if not before:
+                insort(self._names, model)
+        elif before:
+            del self._names[bisect_left(self._names, model)]
+
+    def _note_model(self, notice: ModelNotice) -> None:
+        self._note([notice.model])
+
+    def _note_node(self, notice: NodeChanged) -> None:
+        self._note(model for model, _ in self._fleet.ledger(notice.node).copies)
+
+    def _note(self, models: Iterable[str]) -> None:
+        """A model that comes and goes between two polls leaves nothing behind."""
+        if self._changed is not None:
+            for model in models:
+                if model in self._fleet.specs or model in self.standings:
+                    self._changed.add(model)
+                else:
+                    self._changed.discard(model)

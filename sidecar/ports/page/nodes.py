@@ -3,51 +3,87 @@
 import asyncio
 import heapq
 from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from mesh.fleet import Fleet
 from mesh.footprint import sizing_in
 from mesh.state import Copy, Node, Phase
 from sidecar.base.concurrency import in_slices
-from sidecar.ports.page.models import Json, look
+from sidecar.ports.page.models import Json
+from sidecar.ports.page.standing import look
 
 _SEGMENTS = 24  # In one bar. Smaller copies than these are drawn together.
 
 
-def troubled_first(fleet: Fleet) -> list[Node]:
+class Shown(NamedTuple):
+    node: Node
+    badges: list[tuple[str, str]]  # The tone and the words of each.
+    is_planner: bool
+
+    def matches(self, words: list[str]) -> bool:
+        node, badges = self.node, [word for badge in self.badges for word in badge]
+        known = (node.id, node.address, node.pool, *node.labels, *node.formats, *badges)
+        text = " ".join((*known, "planner" * self.is_planner)).lower()
+        return all(word in text for word in words)
+
+
+def troubled_first(fleet: Fleet, silent: Collection[str], planner: str) -> list[Shown]:
     lapsed = [lapse.node for lapse in fleet.lapsed.values() if lapse.node.phase is not Phase.GONE]
-    nodes = [*lapsed, *fleet.nodes.values()]
-    return sorted(nodes, key=lambda n: (n.id in fleet.nodes, n.triton_up, n.takes_copies, n.id))
+
+    def order(node: Node) -> tuple[object, ...]:
+        answers = node.id not in silent
+        return node.id in fleet.nodes, answers, node.triton_up, node.takes_copies, node.id
+
+    return [
+        Shown(node, list(_badges(fleet, node, node.id in silent)), node.id == planner)
+        for node in sorted([*lapsed, *fleet.nodes.values()], key=order)
+    ]
 
 
-def matches(node: Node, words: list[str]) -> bool:
-    text = " ".join((node.id, node.address, node.pool, *node.labels, *node.formats)).lower()
-    return all(word in text for word in words)
+def _badges(fleet: Fleet, node: Node, silent: bool) -> Iterator[tuple[str, str]]:
+    if node.id not in fleet.nodes:
+        yield "lapsed", "lapsed"
+        return
+    missing = silent and node.phase is not Phase.DRAINED
+    if missing:
+        yield "missing", "missing: no answer"
+    if not node.triton_up:
+        yield "failed", f"{node.server_name} is down"
+    if node.phase is not Phase.SERVING:
+        yield node.phase, node.phase.replace("-", " ")
+    elif node.triton_up and not missing:
+        yield "serving", "serving"
+    if node.needs_restart:
+        yield "failed", "needs a restart"
 
 
-async def row(fleet: Fleet, node: Node) -> Json:
+async def row(fleet: Fleet, shown: Shown) -> Json:
+    node = shown.node
     await asyncio.sleep(0)
     lapse = fleet.lapsed.get(node.id)
     copies = lapse.copies if lapse else tuple(fleet.ledger(node.id).copies.values())
     bars = [_Bar(None, node.capacity.host_bytes)]
     bars += [_Bar(gpu, size) for gpu, size in enumerate(node.capacity.gpu_bytes)]
 
-    def draw(copy: Copy) -> None:
+    def draw(copy: Copy) -> str:
         drawn_as = look(fleet, copy)
         sizes = (copy.reserved.host_bytes, *copy.reserved.gpu_bytes)
         for bar, size_bytes in zip(bars, sizes, strict=False):
             if size_bytes:
                 bar.add(size_bytes, copy, drawn_as)
+        return drawn_as
 
-    await in_slices(copies, draw)
+    looks = await in_slices(copies, draw)
     return {
         "id": node.id,
         "address": node.address,
         "labels": node.labels,
         "pool": node.pool,
         "formats": node.formats,
-        "phase": "lapsed" if lapse else node.phase,
-        "server": node.server_name,
-        "triton_up": node.triton_up,
+        "badges": shown.badges,
+        "planner": shown.is_planner,
+        "safe_to_stop": node.phase is Phase.DRAINED and not (lapse or "leaving" in looks),
         "needs_restart": node.needs_restart,
         "copy_count": len(copies),
         "bars": [bar.drawn(fleet, node) for bar in bars],

@@ -7,13 +7,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from mesh.ownership import Author
-from sidecar.ports.admin.fan_out import FanOut
 from sidecar.ports.admin.specs import Specs, unknown_model
 from sidecar.ports.page import guard
-from sidecar.ports.page.document import Query, document
-from sidecar.ports.page.figures import Figures
-from sidecar.ports.page.model_index import ModelIndexCache
+from sidecar.ports.page.document import Documents
+from sidecar.ports.page.models import retry_question
+from sidecar.ports.page.query import Query
+from sidecar.ports.page.survey import Survey
 from sidecar.ports.rest.browsers import Browsers
+from sidecar.ports.rest.errors import HttpError
 from sidecar.protocols.calls.rights import Rights
 from sidecar.records.view import View
 
@@ -26,20 +27,22 @@ _TYPES = {
 
 
 def routes(
-    view: View, specs: Specs, fan_out: FanOut, rights: Rights, browsers: Browsers
+    view: View, specs: Specs, survey: Survey, rights: Rights, browsers: Browsers
 ) -> list[web.RouteDef]:
-    indexes, figures = ModelIndexCache(view.fleet), Figures(fan_out)
+    documents = Documents(view, survey)
 
     async def state(request: web.Request) -> web.Response:
         guard.require_reader(request, rights, browsers)
-        query = Query.parse(request.query)
-        return web.json_response(await document(view, await indexes.recent(), figures, query))
+        return web.json_response(await documents.build(Query.parse(request.query)))
 
     async def retry(request: web.Request) -> web.Response:
         author = Author(owner=guard.require_owner(request, rights))
         model = request.query.get("model", "")
         if model not in view.fleet.specs:
             raise unknown_model(model)
+        # The rollback may have come after the page drew its button.
+        if retry_question(view.fleet, view.fleet.status(model)) and "sure" not in request.query:
+            raise HttpError("its new revision has just been rolled back. Press Retry again.")
         return web.json_response({"message": await specs.retry(model, author)})
 
     return [

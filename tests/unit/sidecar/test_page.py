@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import pytest
 from mesh.fleet import Key, Kind
 from mesh.spec import Recipe
 from mesh.state import (
+    Failure,
     Intent,
     Memory,
     Phase,
@@ -48,14 +50,14 @@ async def test_troubled_models_come_first_and_are_found_by_name_reason_or_state(
     assert [r["can_retry"] for r in (await site.state())["models"]["rows"]] == [True] + [False] * 3
 
 
-async def test_a_page_past_either_end_gives_the_nearest_and_nonsense_is_refused(site):
+async def test_a_page_past_either_end_gives_the_nearest_and_nonsense_is_ignored(site):
     for number in range(120):
         site.model(f"m{number:03}")
     assert (await site.names(model_page=1))[0] == "m050"
     assert await site.names(model_page=99) == [f"m{number}" for number in range(100, 120)]
     assert (await site.names(model_page=-1))[0] == "m000"
-    for nonsense in ({"model_page": "x"}, {"state": "happy"}):
-        assert (await site.ask("GET", "/page/state", **nonsense)).status == 400
+    for nonsense in ({"model_page": "x"}, {"state": "happy"}, {"sort": "-size"}):
+        assert (await site.names(**nonsense))[0] == "m000"
 
 
 async def test_a_bar_adds_up_to_its_copies_however_many_are_drawn_together(site):
@@ -67,7 +69,8 @@ async def test_a_bar_adds_up_to_its_copies_however_many_are_drawn_together(site)
     assert host["reserved_bytes"] == sum(s["bytes"] for s in host["segments"]) == 105 * GIB
     assert host["segments"][-1] == {"count": 77, "bytes": 77 * GIB, "look": "ready"}
     assert first["segments"] == []
-    assert second["segments"] == [{"model": "big", "bytes": 3 * GIB, "look": "loading"}]
+    [segment] = second["segments"]
+    assert segment == {"model": "big", "bytes": 3 * GIB, "look": "loading", "basis": "guessed"}
 
 
 async def test_troubled_nodes_come_first_and_are_found_by_label(site):
@@ -77,11 +80,12 @@ async def test_troubled_nodes_come_first_and_are_found_by_label(site):
     site.node("stuck", needs_restart="Triton is stuck")
     site.node("d")
     site.node("e", phase=Phase.GONE)
-    site.view.fleet.apply([(Key(Kind.NODE, node=name), None) for name in "de"], 0)
+    for name in "de":
+        site.lose(name)
     rows = (await site.state())["nodes"]["rows"]
     assert [row["id"] for row in rows] == ["d", "c", "b", "stuck", "a"]
     assert rows[3]["needs_restart"] == "Triton is stuck"
-    assert rows[0]["phase"] == "lapsed"
+    assert rows[0]["badges"] == [["lapsed", "lapsed"]]
     assert [row["id"] for row in (await site.state(nodes="A100"))["nodes"]["rows"]] == ["a"]
 
 
@@ -96,17 +100,46 @@ async def test_a_drain_says_what_it_waits_for_and_a_rollout_how_far_it_is(site):
     site.model("canary", "updating", on={"b": Intent.KEEP}, wanted=2, **revisions)
 
     state = await site.state()
-    [drain], [rollout] = state["drains"]["rows"], state["rollouts"]["rows"]
+    drain, rollout = state["work"]["rows"]
     assert (drain["node"], drain["released"], drain["waiting"]) == ("a", 1, 2)
     assert [entry["why"] for entry in drain["waiting_for"]] == ["loading on b", "no node has room"]
-    expected = {"from": "r0", "to": "r1", "percent": 10, "ready": 1, "wanted": 2}
-    assert expected.items() <= rollout.items()
+    assert (rollout["percent"], rollout["summary"]) == (10, "1 of 2 copies ready")
 
 
-async def test_a_stale_view_is_said_to_be_stale(site):
-    assert (await site.state())["warning"] == ""
-    site.view.current = False
-    assert "cut off from etcd" in (await site.state())["warning"]
+async def test_it_is_not_live_until_every_peer_has_answered_or_been_found_silent(site):
+    site.node("b")
+    site.peers["b"].frozen = True
+    while (pulse := (await site.state())["pulse"]) != "trouble":
+        assert pulse == "checking"
+        await asyncio.sleep(0.1)
+
+
+async def test_peers_are_asked_only_while_a_page_is_open_and_no_more_for_many_pages(site):
+    site.node("b")
+    await asyncio.sleep(0)
+    assert site.peers["b"].asked == []
+    site.peers["b"].frozen = True
+    started = time.monotonic()
+    await asyncio.gather(*(site.state(models=f"m{number}") for number in range(30)))
+    assert 1 <= len(site.peers["b"].asked) <= 1 + time.monotonic() - started
+
+
+async def test_a_model_that_is_deleted_or_changes_leaves_its_filter(site):
+    site.model("m", "failed")
+    site.model("n", "failed")
+    assert await site.names(state="failed") == ["m", "n"]
+    site.model("m")
+    site.view.apply([(Key(Kind.SPEC, "n"), None)], 0)
+    models = (await site.state(state="failed"))["models"]
+    assert (models["rows"], models["count"]) == ([], 1)
+    assert [(f["state"], f["count"]) for f in models["filters"]] == [("failed", 0), ("ready", 1)]
+
+
+async def test_retry_of_a_revision_that_was_rolled_back_is_refused_unless_it_is_meant(serve):
+    site, as_admin = await serve(admin_token="a"), {"Authorization": "Bearer a"}
+    site.canary("m", "failed", loaded=False, failure=Failure(1, "", "", 0, 0, rolled_back=True))
+    assert (await site.press_retry(as_admin), site.retried) == (400, [])
+    assert (await site.press_retry(as_admin, sure=""), site.retried) == (200, ["m"])
 
 
 async def test_a_large_fleet_gives_a_small_answer_while_models_come_and_go(site):
@@ -118,7 +151,7 @@ async def test_a_large_fleet_gives_a_small_answer_while_models_come_and_go(site)
 
     asking, deleted = asyncio.create_task(site.ask("GET", "/page/state")), 0
     while not asking.done():  # One deletion for each turn of the loop that the page leaves free.
-        site.view.fleet.apply([(Key(Kind.SPEC, f"m{19_999 - deleted:05}"), None)], 0)
+        site.view.apply([(Key(Kind.SPEC, f"m{19_999 - deleted:05}"), None)], 0)
         deleted += 1
         await asyncio.sleep(0)
     reply = asking.result()

@@ -76,7 +76,9 @@ export function wide(element, share) {
 }
 
 export const progress = (share) => el("div", "progress", wide(el("div", ""), share));
-export const badge = (state) => el("span", `badge ${state}`, state.replace("-", " "));
+export const spaced = (label) => label.replaceAll("-", " ");
+export const badge = (tone, words = spaced(tone)) => el("span", `badge ${tone}`, words);
+export const link = (words, onclick) => el("button", { className: "link", onclick }, words);
 export const number = (count) => count.toLocaleString("en");
 export const counted = (count, one, many = `${one}s`) =>
   `${number(count)} ${count === 1 ? one : many}`;
@@ -90,6 +92,13 @@ export function size(bytes) {
 
 export const latency = (seconds) =>
   seconds < 1 ? `${+(seconds * 1000).toPrecision(3)} ms` : `${+seconds.toPrecision(3)} s`;
+
+export function age(seconds) {
+  for (const [unit, length] of [["d", 86400], ["h", 3600], ["min", 60]]) {
+    if (seconds >= length) return `${Math.floor(seconds / length)} ${unit}`;
+  }
+  return `${Math.max(Math.floor(seconds), 0)} s`;
+}
 
 // In UTC, like the times within reasons.
 export const moment = (date) => `${date.toISOString().slice(0, 19).replace("T", " ")} UTC`;

@@ -1,18 +1,20 @@
 // Polls the sidecar for what the user has asked to see, and draws it.
 
-import { Refusal, call, callAsking } from "./api.js";
-import { drawDecision, drawDrain, drawRollout } from "./changes.js";
-import { byId, counted, el, fill, moment, number, say } from "./dom.js";
+import { call, callAsking } from "./api.js";
+import { drawEvent, drawWork } from "./changes.js";
+import { byId, counted, el, fill, number, say } from "./dom.js";
 import { drawFilter, drawModel } from "./models.js";
 import { drawNode } from "./nodes.js";
+import { drawAlarms, drawFailure, drawSilence } from "./pulse.js";
 
 const EVERY_MS = 1000;
 const OUTCOME_MS = 8000;
 const DOUBLE_CLICK_MS = 600;
-const AT_FIRST = { models: "", state: "", model_page: 0, nodes: "", node_page: 0, whole: "" };
+const AT_FIRST = { models: "", state: "", sort: "", model_page: 0, nodes: "", node_page: 0, whole: "" };
+const COLUMNS = document.querySelectorAll("th[data-sort]");
 
 const query = { ...AT_FIRST, ...Object.fromEntries(new URLSearchParams(location.search)) };
-let timer, outcomeTimer, lastSeen, openText;
+let timer, outcomeTimer, openText;
 let retrying = false, clickedAt = -Infinity;
 let polling = false, askedSince = false, offeredToUnlock = false;
 
@@ -29,18 +31,28 @@ const actions = {
     openText = text;
     actions.ask({ whole: model });
   },
-  find(model) {
+  find(model, state = "") {
     byId("model-search").value = model;
-    byId("model-search").scrollIntoView({ block: "nearest" });
-    actions.ask({ models: model, state: "", model_page: 0 });
+    byId("model-section").scrollIntoView();
+    actions.ask({ models: model, state, model_page: 0 });
   },
-  async retry(model, click) {
+  showNodes() {
+    byId("node-search").value = "";
+    byId("node-section").scrollIntoView();
+    actions.ask({ nodes: "", node_page: 0 });
+  },
+  async retry(model, question, click) {
     // A retried model leaves its place, so a second click may land on another's button.
     const again = click.detail > 1 || click.timeStamp < clickedAt + DOUBLE_CLICK_MS;
     if (retrying || again) return;
     [retrying, clickedAt] = [true, click.timeStamp];
     try {
-      tell((await callAsking("", "POST", "retry", { model })).message);
+      if (question && !(await confirmed(question))) {
+        clickedAt = -Infinity;
+      } else {
+        const asked = question ? { model, sure: "" } : { model };
+        tell((await callAsking("", "POST", "retry", asked)).message);
+      }
     } catch (error) {
       tell(`Cannot retry ${model}: ${error.message}`);
     }
@@ -48,6 +60,16 @@ const actions = {
     poll();
   },
 };
+
+function confirmed(question) {
+  const dialog = byId("retry-dialog");
+  byId("retry-question").textContent = question;
+  dialog.returnValue = "";
+  byId("retry-cancel").onclick = () => dialog.close();
+  byId("retry-sure").onclick = (click) => click.detail > 1 || dialog.close("sure");
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "sure")));
+}
 
 function tell(text) {
   say(byId("outcome"), text);
@@ -61,11 +83,14 @@ async function poll() {
   if (polling) return;
   polling = true;
   clearTimeout(timer);
+  const watchdog = setInterval(drawSilence, EVERY_MS / 4);
   try {
     draw(await call("GET", "state", query));
   } catch (error) {
     drawFailure(error);
+    if (error.wantsToken && !offeredToUnlock) unlock();
   }
+  clearInterval(watchdog);
   polling = false;
   if (askedSince || !document.hidden) timer = setTimeout(poll, askedSince ? 0 : EVERY_MS);
 }
@@ -76,48 +101,41 @@ async function unlock() {
 }
 
 function draw(state) {
-  const { models, nodes, drains, rollouts, decisions, planner, problems, warning } = state;
-  const counts = Object.entries(state.states);
-  const total = counts.reduce((sum, [, count]) => sum + count, 0);
-  lastSeen = new Date();
-  const wrong = problems.map((text) => `${text[0].toUpperCase()}${text.slice(1)}.`);
-  if (warning) wrong.unshift(warning);
-  drawPulse(problems.length ? "trouble" : warning ? "degraded" : "live", wrong.join(" "), false);
+  const { models, nodes, work, events, now } = state;
+  drawAlarms(state, actions);
   say(byId("summary"), [
-    counted(state.node_count, "node"),
-    counted(total, "model"),
-    drains.unfinished && `${number(drains.unfinished)} draining`,
-    rollouts.total && `${number(rollouts.total)} rolling out`,
+    counted(nodes.count, "node"),
+    counted(models.count, "model"),
+    work.drains && `${number(work.drains)} draining`,
+    work.rollouts && `${number(work.rollouts)} rolling out`,
   ].filter(Boolean).join(" · "));
 
-  list("nodes", nodes.rows.map((node) => ({ ...node, planner: node.id === planner })), drawNode);
+  list("nodes", nodes.rows, drawNode);
   drawPages("node", nodes);
-  const filters = counts.map(([name, count]) => ({ state: name, count, chosen: name === query.state }));
-  list("states", filters.filter(({ count, chosen }) => count || chosen), drawFilter);
-  list("models", models.rows, drawModel);
+  list("states", models.filters, drawFilter);
+  say(byId("ignored"), models.notes.join(" "));
+  for (const column of COLUMNS) {
+    const { sort } = column.dataset;
+    column.ariaSort = { [sort]: "ascending", [`-${sort}`]: "descending" }[models.sort] ?? null;
+  }
+  list("models", models.rows.map((row) => ({ ...row, now })), drawModel);
   drawPages("model", models);
-  list("drains", withRest(drains, "drain"), drawDrain);
-  list("rollouts", withRest(rollouts, "rollout"), drawRollout);
-  byId("calm").hidden = drains.total + rollouts.total > 0;
-  list("decisions", decisions.length ? decisions : ["None."], drawDecision);
+  fill(byId("work"), drawWork(work, actions));
+  if (events.length) list("events", events, drawEvent);
+  else fill(byId("events"), [el("li", "note", query.models || query.nodes ? "None match the search." : "None.")]);
 }
 
-// A string among the items is a note.
 function list(id, items, drawItem) {
-  fill(byId(id), items.map((item) =>
-    typeof item === "string" ? el("p", "note", item) : drawItem(item, actions)));
+  fill(byId(id), items.map((item) => drawItem(item, actions)));
 }
 
-function withRest({ total, rows }, noun) {
-  return total > rows.length ? [...rows, counted(total - rows.length, `more ${noun}`)] : rows;
-}
-
-function drawPages(noun, { total, page, size }) {
+function drawPages(noun, { count, total, page, size }) {
   const nav = byId(`${noun}-pages`);
   const [range, previous, next] = nav.children;
   const end = Math.min((page + 1) * size, total);
+  const none = count ? `No ${noun} matches.` : `No ${noun}s.`;
   nav.hidden = total > 0 && total <= size;
-  say(range, total ? `${number(page * size + 1)}–${number(end)} of ${number(total)}` : `No ${noun}s.`);
+  say(range, total ? `${number(page * size + 1)}–${number(end)} of ${number(total)}` : none);
   previous.hidden = next.hidden = !total;
   for (const [button, step, atEnd] of [[previous, -1, page === 0], [next, 1, end === total]]) {
     button.ariaDisabled = String(atEnd); // A disabled one would lose the focus.
@@ -125,27 +143,18 @@ function drawPages(noun, { total, page, size }) {
   }
 }
 
-function drawFailure(error) {
-  let cause = error instanceof Refusal ? `${error.message}.` : "This node does not answer.";
-  if (error.wantsToken) cause = "Reading this mesh needs a token.";
-  const age = lastSeen ? ` Below is how things stood at ${moment(lastSeen)}.` : "";
-  drawPulse(error.wantsToken ? "locked" : "offline", cause + age, error.wantsToken);
-  if (error.wantsToken && !offeredToUnlock) unlock();
-}
-
-function drawPulse(pulse, warning, locked) {
-  document.body.dataset.pulse = pulse;
-  document.title = warning ? `⚠ ${warning} · triton-mesh` : "triton-mesh";
-  say(byId("pulse"), pulse);
-  say(byId("warning"), warning);
-  byId("unlock").hidden = !locked;
-}
-
 for (const noun of ["model", "node"]) {
   byId(`${noun}-search`).value = query[`${noun}s`];
   byId(`${noun}-search`).oninput = ({ target }) =>
     actions.ask({ [`${noun}s`]: target.value.slice(0, 300), [`${noun}_page`]: 0 });
   byId(`${noun}-pages`).append(el("span", ""), el("button", "", "Previous"), el("button", "", "Next"));
+}
+// A column's button sorts by it, then reverses that, and then goes back to the worst first.
+for (const column of COLUMNS) {
+  const { sort } = column.dataset;
+  const turns = sort === "name" ? [sort, `-${sort}`, ""] : [`-${sort}`, sort, ""];
+  column.firstChild.onclick = () =>
+    actions.ask({ sort: turns[(turns.indexOf(query.sort) + 1) % turns.length], model_page: 0 });
 }
 byId("unlock").onclick = unlock;
 document.onvisibilitychange = () => document.hidden || poll();

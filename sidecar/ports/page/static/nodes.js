@@ -7,18 +7,15 @@ const NAMED_FROM = 0.1; // The share of a bar that has room for a name.
 
 export function drawNode(node, actions) {
   const title = [node.id, node.address, ...node.labels].join("\n");
-  const facts = [counted(node.copy_count, "copy", "copies"), node.planner && "planner",
-    node.pool && `pool ${node.pool}`];
+  const facts = [node.safe_to_stop ? "safe to stop" : counted(node.copy_count, "copy", "copies"),
+    node.planner && "planner", node.pool && `pool ${node.pool}`];
   return keyed(node.id, el("div", "node",
     el("div", "",
       el("strong", { title }, node.id),
       el("div", "facts",
-        node.triton_up || node.phase === "lapsed"
-          ? badge(node.phase)
-          : el("span", "badge failed", `${node.server} is down`),
-        node.needs_restart &&
-          el("span", { className: "badge failed", title: node.needs_restart }, "needs a restart"),
+        ...node.badges.map(([tone, words]) => badge(tone, words)),
         facts.filter(Boolean).join(" · ")),
+      node.needs_restart && el("div", "facts", node.needs_restart),
       node.formats.length > 0 && el("div", "facts formats", node.formats.join(", "))),
     el("div", "bars", ...node.bars.flatMap((bar) => drawBar(bar, actions)))));
 }

@@ -1,0 +1,50 @@
+"""Reads what a page asks to see. The address may be old or typed by hand, so a value that means
+nothing is ignored, with a note that says so."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from sidecar.ports.page.model_index import SORTS, Search
+from sidecar.ports.page.standing import LABELS
+
+_WORDS = 8
+_QUOTED = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    search: Search
+    model_page: int
+    node_words: list[str]
+    node_page: int
+    whole: str  # The model whose texts are not to be cut.
+    notes: list[str]
+
+    @classmethod
+    def parse(cls, given: Mapping[str, str]) -> Self:
+        notes = []
+
+        def one_of(name: str, value: str, known: Sequence[str]) -> str:
+            if not value or value in known:
+                return value
+            ignored = f'"{value[:_QUOTED]}" is not a {name}, and is ignored.'
+            notes.append(f"{ignored} Use one of: {', '.join(known)}.")
+            return ""
+
+        def page(name: str) -> int:
+            try:
+                return int(given.get(name, 0))
+            except ValueError:
+                return 0
+
+        state, sort = ("-".join(given.get(name, "").lower().split()) for name in ("state", "sort"))
+        search = Search(
+            tuple(given.get("models", "").lower().split()[:_WORDS]),
+            one_of("state", state, LABELS),
+            column := one_of("column", sort.removeprefix("-"), SORTS),
+            descending=bool(column) and sort.startswith("-"),
+        )
+        node_words = given.get("nodes", "").lower().split()[:_WORDS]
+        whole = given.get("whole", "")
+        return cls(search, page("model_page"), node_words, page("node_page"), whole, notes)

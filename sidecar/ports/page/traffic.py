@@ -1,0 +1,46 @@
+"""Boils each model's figures down to the few numbers that the page shows and sorts by."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from mesh import health
+from mesh.figures import UNSERVED, Figures, Sums
+from mesh.fleet import Fleet
+from mesh.health import Failing
+
+
+class Calls(NamedTuple):
+    """The calls of the last five minutes."""
+
+    requests: int = 0
+    errors: int = 0
+    mistakes: int = 0  # Of the errors, those that were the callers' own,
+    unserved: int = 0  # and those that no copy answered.
+    p95_s: float = 0.0  # Of the calls that a copy answered.
+
+    @classmethod
+    def of(cls, ran: Figures, unserved: int = 0) -> Self:
+        mistakes, p95_s = max(ran.mistakes, 0), ran.tally().quantile_s(0.95)
+        return cls(ran.requests + unserved, ran.errors + unserved, mistakes, unserved, p95_s)
+
+
+@dataclass(slots=True)
+class FleetTraffic:
+    models: dict[str, Calls] = field(default_factory=dict)
+    revisions: dict[tuple[str, str], Calls] = field(default_factory=dict)  # Only in rollouts.
+    failing: dict[str, Failing] = field(default_factory=dict)
+    # By node that has stopped answering, the models that count with its last figures.
+    out_of_date: dict[str, set[str]] = field(default_factory=dict)
+
+    def enter(self, fleet: Fleet, model: str, sums: Sums) -> None:
+        if (status := fleet.status(model)) is None:
+            return
+        # Other revisions may be those of a deleted model that had the same name.
+        own = {r.id for r in (status.serving, status.target, status.previous) if r}
+        calls = Calls.of(sums.of(own, with_shadows=False), sums.of([UNSERVED]).requests)
+        if calls.requests:
+            self.models[model] = calls
+        for revision in own if status.serving else ():
+            self.revisions[model, revision] = Calls.of(sums.of([revision]))
+        if calls.errors and (failing := health.failing(fleet, model, sums)):
+            self.failing[model] = failing

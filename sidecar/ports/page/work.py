@@ -1,0 +1,108 @@
+"""Describes the drains and rollouts that are under way, the worst first."""
+
+import asyncio
+from bisect import bisect_left
+
+from mesh import humanize
+from mesh.changes import state_of
+from mesh.fleet import Fleet
+from mesh.state import Intent, Node, Phase, Status
+from sidecar.base.concurrency import in_slices
+from sidecar.ports.page import models
+from sidecar.ports.page.model_index import ModelIndex, Search
+from sidecar.ports.page.models import Json, clipped
+from sidecar.ports.page.standing import FIRST_UNTROUBLED, ROLLING_OUT, Standing, look, ready
+from sidecar.ports.page.survey import Survey
+
+_OF_EACH_KIND = 4  # Drains, troubled rollouts and other rollouts, so that none crowds out another.
+_MODELS_NAMED = 5
+
+
+async def under_way(fleet: Fleet, index: ModelIndex, survey: Survey, whole: str) -> Json:
+    leaving = [node for node in fleet.nodes.values() if _is_draining(fleet, node)]
+    leaving.sort(key=lambda node: (node.phase is not Phase.DRAINED, node.id))
+    drains = [await _drain(fleet, node) for node in leaving[:_OF_EACH_KIND]]
+    names = await index.find(Search(label=ROLLING_OUT))
+
+    def rank(name: str) -> int:
+        return index.standings[name].rank if name in index.standings else FIRST_UNTROUBLED
+
+    def rollouts(shown: list[str]) -> list[Json]:
+        found = filter(None, map(index.standings.get, shown[:_OF_EACH_KIND]))
+        return [row for it in found if (row := _rollout(fleet, it, survey, it.name == whole))]
+
+    troubled = bisect_left(names, FIRST_UNTROUBLED, key=rank)
+    rows = [
+        *(drain for drain in drains if drain["stuck"]),
+        *rollouts(names[:troubled]),
+        *(drain for drain in drains if not drain["stuck"]),
+        *rollouts(names[troubled:]),
+    ]
+    return {"rows": rows, "drains": len(leaving), "rollouts": len(names)}
+
+
+def _is_draining(fleet: Fleet, node: Node) -> bool:
+    """A drain that has timed out with a copy still to replace is not over."""
+    if node.phase is Phase.DRAINED:
+        return any(look(fleet, copy) == "leaving" for copy in fleet.ledger(node.id).copies.values())
+    return node.phase not in (Phase.SERVING, Phase.GONE)
+
+
+async def _drain(fleet: Fleet, node: Node) -> Json:
+    await asyncio.sleep(0)
+    # A copy that was still loading has had no traffic to hand off.
+    copies = [copy for copy in fleet.ledger(node.id).copies.values() if copy.served]
+    looks = await in_slices(copies, lambda copy: look(fleet, copy))
+    waiting = [copy.model for copy, kind in zip(copies, looks, strict=True) if kind == "leaving"]
+    return {
+        "node": node.id,
+        "phase": node.phase,
+        "stuck": node.phase is Phase.DRAINED,
+        "released": looks.count("released"),
+        "waiting": len(waiting),
+        "waiting_for": [
+            {"model": model, "why": _why(fleet, model)} for model in sorted(waiting)[:_MODELS_NAMED]
+        ],
+    }
+
+
+def _why(fleet: Fleet, model: str) -> str:
+    status = fleet.status(model)
+    if status is None:
+        return "it was deleted"
+    if heirs := [a.node for a in status.assignments if a.intent is Intent.KEEP and not a.ready_at]:
+        return clipped(f"loading on {', '.join(heirs)}")
+    return clipped(state_of(fleet, model)[1]) or "waiting for the planner"
+
+
+def _rollout(fleet: Fleet, standing: Standing, survey: Survey, whole: bool) -> Json | None:
+    name = standing.name
+    status = fleet.status(name)
+    if status is None or status.serving is None:
+        return None
+    reason = state_of(fleet, name)[1]
+    return {
+        "model": name,
+        "badges": standing.badges,
+        "summary": _summary(fleet, status, standing.labels[0]),
+        "failing": models.failures(name, survey),
+        "reason": reason if whole else clipped(reason),
+        "percent": status.target_percent,
+        "revisions": models.revisions(fleet, name, survey),
+    }
+
+
+def _summary(fleet: Fleet, status: Status, shown_as: str) -> str:
+    name, old = status.model, status.serving.id if status.serving else ""
+    match shown_as:
+        case "held":
+            field = "shadow" if status.shadow_percent else "canary"
+            return (
+                f"The {field} is held at {status.shadow_percent or status.target_percent}%, and "
+                f"waits for you. To finish, apply the model without rollout.{field}. "
+                f"To give up, run: triton-mesh rollback {name}"
+            )
+        case "stalled" | "rolled-back":
+            return f"The old revision, {old}, still serves."
+    copies = ready(fleet, name, status.target.id if status.target else "")
+    return f"{copies} of {humanize.count(status.wanted, 'copy')} ready"
