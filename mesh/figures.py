@@ -24,7 +24,7 @@ _SLICES_HANDED_AS_ONE = 3
 
 
 @dataclass(slots=True)
-class Figures:
+class SparseTally:
     """A `Tally` that stores only the buckets in use, and knows the callers' mistakes."""
 
     counts: dict[int, int] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Figures:
     def requests(self) -> int:
         return sum(self.counts.values())
 
-    def add(self, other: "Figures", sign: int = 1) -> None:
+    def add(self, other: "SparseTally", sign: int = 1) -> None:
         for place, count in other.counts.items():
             if total := self.counts.pop(place, 0) + sign * count:
                 self.counts[place] = total
@@ -61,7 +61,7 @@ class Series(NamedTuple):
 class Portion(NamedTuple):
     series: Series
     ago: int  # In slices. If it spans several, this is the latest of them.
-    figures: Figures
+    figures: SparseTally
 
 
 class _Window:
@@ -70,8 +70,8 @@ class _Window:
     __slots__ = ("slices", "total")
 
     def __init__(self) -> None:
-        self.slices: dict[int, Figures] = {}
-        self.total = Figures()
+        self.slices: dict[int, SparseTally] = {}
+        self.total = SparseTally()
 
 
 class Book:
@@ -84,7 +84,7 @@ class Book:
     def enter(self, model: str, portion: Portion, now: float) -> None:
         windows, number = self.models.setdefault(model, {}), _slice_at(now) - portion.ago
         window = windows[portion.series] = windows.get(portion.series) or _Window()
-        window.slices.setdefault(number, Figures()).add(portion.figures)
+        window.slices.setdefault(number, SparseTally()).add(portion.figures)
         window.total.add(portion.figures)
 
     def read(self, model: str, series: Series, history: History, now: float) -> None:
@@ -95,7 +95,7 @@ class Book:
             self._read[history] = Tally(total.errors, total.total_s, total.counts[:]), excused
             new = total - before
             counts = {place: count for place, count in enumerate(new.counts) if count}
-            figures = Figures(counts, new.errors, excused - excused_before, new.total_s)
+            figures = SparseTally(counts, new.errors, excused - excused_before, new.total_s)
             self.enter(model, Portion(series, 0, figures), now)
 
     def expire(self, model: str, now: float) -> None:
@@ -115,7 +115,7 @@ class Book:
         self.expire(model, now)
         present = _slice_at(now)
         for series, window in self.models.get(model, {}).items():
-            rest, calls = Figures(), 0
+            rest, calls = SparseTally(), 0
             rest.add(window.total)
             numbers = sorted(window.slices)
             while numbers and (calls < LATEST_CALLS or present - numbers[-1] <= 1):
@@ -124,7 +124,7 @@ class Book:
                 rest.add(figures, -1)
                 calls += figures.requests - figures.mistakes
             if for_heir:
-                groups: defaultdict[int, Figures] = defaultdict(Figures)
+                groups: defaultdict[int, SparseTally] = defaultdict(SparseTally)
                 for number in numbers:
                     latest = number - number % -_SLICES_HANDED_AS_ONE
                     groups[min(latest, numbers[-1])].add(window.slices[number])
@@ -166,7 +166,7 @@ class Sums:
     __slots__ = ("_by_age", "_by_series")
 
     def __init__(self) -> None:
-        self._by_series: defaultdict[Series, Figures] = defaultdict(Figures)
+        self._by_series: defaultdict[Series, SparseTally] = defaultdict(SparseTally)
         self._by_age: list[tuple[int, Series, int, int]] = []
 
     def add(self, portion: Portion) -> None:
@@ -179,8 +179,8 @@ class Sums:
     def revisions(self) -> set[str]:
         return {series.revision for series in self._by_series}
 
-    def of(self, revisions: Collection[str], with_shadows: bool = True) -> Figures:
-        total = Figures()
+    def of(self, revisions: Collection[str], with_shadows: bool = True) -> SparseTally:
+        total = SparseTally()
         for series, figures in self._by_series.items():
             if series.revision in revisions and (with_shadows or not series.shadow):
                 total.add(figures)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
-from mesh.figures import SLICE_S, UNSERVED, Book, Figures, Portion, Series
+from mesh.figures import SLICE_S, UNSERVED, Book, Portion, Series, SparseTally
 from mesh.node.context import Context
 from mesh.node.local_copy import LocalCopy
 from mesh.tally import BOUNDS_S
@@ -41,7 +41,7 @@ class Books:
         self._own.read(model, Series(revision, bool(shadow)), local.requests.history, time.time())
 
     def note_unserved(self, model: str, elapsed_s: float) -> None:
-        figures = Figures({bisect_left(BOUNDS_S, elapsed_s): 1}, errors=1, total_s=elapsed_s)
+        figures = SparseTally({bisect_left(BOUNDS_S, elapsed_s): 1}, errors=1, total_s=elapsed_s)
         self._own.enter(model, Portion(Series(UNSERVED), 0, figures), time.time())
 
     async def statement(
@@ -84,7 +84,9 @@ class Books:
 def portion_in(tally: pb.Tally, passed: int = 0) -> Portion:
     """`passed` is the number of slices since the tally was stated."""
     counts = tally.counts
-    figures = Figures({p: counts[p] for p in counts}, tally.errors, tally.mistakes, tally.total_s)
+    figures = SparseTally(
+        {p: counts[p] for p in counts}, tally.errors, tally.mistakes, tally.total_s
+    )
     return Portion(Series(tally.revision, tally.shadow), tally.ago + passed, figures)
 
 

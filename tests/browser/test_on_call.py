@@ -6,6 +6,7 @@ import time
 import pytest
 from playwright.sync_api import expect
 
+from mesh.events.acts import NodeAct
 from mesh.state import Event, Failure, Intent, Memory, Phase
 from tests.support import browser
 from tests.support.page_site import GIB, NEW
@@ -297,3 +298,17 @@ def test_any_state_in_the_address_filters_or_is_ignored_with_a_note(visit):
     expect(tab.locator("#ignored")).to_contain_text('"happy" is not a state, and is ignored')
     expect(tab.locator("#ignored")).to_contain_text('"size" is not a column, and is ignored')
     says(tab, "live")
+
+
+def test_events_of_nodes_and_of_etcd_are_listed_and_follow_the_search_for_a_node(visit):
+    def arrange(site):
+        site.model("m", events=(Event(1, "m", "load", "load r1 on a", "a"),))
+        site.view.events.tell(
+            Event(2, "", NodeAct.LOST, "b was lost with 2 copies", "b"),
+            Event(3, "", NodeAct.ETCD_LOST, "far-off lost etcd", "far-off"),
+        )
+
+    _, tab = visit(arrange)
+    expect(tab.locator("#events .badge")).to_have_text(["etcd lost", "node lost", "load"])
+    tab.locator("#node-search").fill("far-off")
+    expect(tab.locator("#events p")).to_have_text(["far-off lost etcd"])

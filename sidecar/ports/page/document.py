@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Sequence
-from itertools import islice
 from typing import TypeVar
 
 from mesh import health
 from mesh.health import Ailment, Outlook
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.page import models, nodes, work
+from sidecar.ports.page.events import LatestEvents
 from sidecar.ports.page.model_index import ModelIndex
 from sidecar.ports.page.models import Json
 from sidecar.ports.page.query import Query
@@ -19,14 +19,13 @@ from sidecar.records.view import View, WritesRefused
 T = TypeVar("T")
 _MODELS_PER_PAGE = 50
 _NODES_PER_PAGE = 8
-_EVENTS = 40
-_EVENTS_SEARCHED = 1000
 
 
 class Documents:
     def __init__(self, view: View, survey: Survey) -> None:
         self._view, self._fleet, self._survey = view, view.fleet, survey
         self._index, self._writes_refused = ModelIndex(view), ""
+        self._events = LatestEvents(view.events)
         view.subscribe(WritesRefused, self._note_refusal)
 
     async def build(self, query: Query) -> Json:
@@ -38,7 +37,7 @@ class Documents:
             "models": await self._models(query),
             "nodes": await self._nodes(query),
             "work": await work.under_way(fleet, index, survey, query.whole),
-            "events": await self._events(query),
+            "events": await self._events.matching(query),
             **self._health(checked),
             "now": time.time(),
         }
@@ -85,22 +84,6 @@ class Documents:
         found = [each for each in everyone if each.matches(query.node_words)]
         shown, place = _page(found, query.node_page, _NODES_PER_PAGE)
         return place | {"count": len(everyone), "rows": [await nodes.row(fleet, n) for n in shown]}
-
-    async def _events(self, query: Query) -> list[Json]:
-        """Both searches apply, so that a model's or a node's story can be read by itself."""
-        words = (*query.search.words, *query.node_words)
-        recent = self._view.events.select(limit=_EVENTS_SEARCHED if words else _EVENTS)[::-1]
-        texts = await in_slices(recent, lambda e: f"{e.model} {e.node} {e.act} {e.reason}".lower())
-        found = (e for e, text in zip(recent, texts, strict=True) if all(w in text for w in words))
-        return [
-            {
-                "at": e.at,
-                "model": e.model,
-                "act": e.act,
-                "reason": e.reason if e.model == query.whole else models.clipped(e.reason),
-            }
-            for e in islice(found, _EVENTS)
-        ]
 
     def _note_refusal(self, notice: WritesRefused) -> None:
         self._writes_refused = notice.cause

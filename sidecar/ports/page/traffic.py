@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from mesh import health
-from mesh.figures import UNSERVED, Figures, Sums
+from mesh.figures import UNSERVED, SparseTally, Sums
 from mesh.fleet import Fleet
 from mesh.health import Failing
 
@@ -19,7 +19,7 @@ class Calls(NamedTuple):
     p95_s: float = 0.0  # Of the calls that a copy answered.
 
     @classmethod
-    def of(cls, ran: Figures, unserved: int = 0) -> Self:
+    def of(cls, ran: SparseTally, unserved: int = 0) -> Self:
         mistakes, p95_s = max(ran.mistakes, 0), ran.tally().quantile_s(0.95)
         return cls(ran.requests + unserved, ran.errors + unserved, mistakes, unserved, p95_s)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from mesh import figures
-from mesh.figures import SLICE_S, Book, Figures, Latest, Portion, Series, Sums
+from mesh.figures import SLICE_S, Book, Latest, Portion, Series, SparseTally, Sums
 from mesh.tally import RECENT_S, History
 
 START = 1_700_000_000.0
@@ -13,7 +13,7 @@ R1 = Series("r1")
 
 
 def called(book, at, ok=0, failed=0, mistaken=0, series=R1):
-    calls = Figures({40: ok + failed + mistaken}, failed + mistaken, mistaken, 0.01)
+    calls = SparseTally({40: ok + failed + mistaken}, failed + mistaken, mistaken, 0.01)
     book.enter("m", Portion(series, 0, calls), START + at)
     return book
 

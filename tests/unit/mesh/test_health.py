@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 
 from mesh import health
-from mesh.figures import UNSERVED, Figures, Portion, Series, Sums
+from mesh.figures import UNSERVED, Portion, Series, SparseTally, Sums
 from mesh.freshness import Freshness
 from mesh.health import Ailment, Outlook
 from mesh.spec import RetryPolicy
@@ -26,7 +26,7 @@ def verdict(stage, *counted):
     """Each item is a revision, and its calls, errors and callers' mistakes."""
     sums = Sums()
     for revision, calls, errors, mistakes in counted:
-        sums.add(Portion(Series(revision), 0, Figures({0: calls}, errors, mistakes)))
+        sums.add(Portion(Series(revision), 0, SparseTally({0: calls}, errors, mistakes)))
     failing = health.failing(stage.fleet, "m", sums)
     return failing and failing.ailment
 

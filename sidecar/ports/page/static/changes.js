@@ -1,6 +1,6 @@
 // Drains, rollouts and events.
 
-import { badge, counted, el, keyed, link, long, moment, number, progress } from "./dom.js";
+import { badge, counted, el, keyed, link, long, moment, number, progress, spaced } from "./dom.js";
 import { drawRevision } from "./models.js";
 
 const AFTER_HANDING_OFF = {
@@ -56,5 +56,6 @@ export function drawEvent({ at, model, act, reason }, actions) {
   const key = `${at} ${model} ${reason.slice(0, 80)}`;
   return keyed(key, el("li", `act-${act}`,
     el("time", "", moment(new Date(at * 1000))),
+    badge("act", spaced(act)),
     el("p", "", model && modelLink(model, actions), " ", long(reason, model, key, actions))));
 }

@@ -66,7 +66,7 @@ export function long(text, model, key, actions) {
   const open = actions.isOpen(model, key);
   const properties = { className: "link toggle", ariaExpanded: String(open) };
   const toggle = el("button", properties, open ? "Show less" : "Show all");
-  toggle.onclick = () => actions.open(open ? "" : model, key);
+  toggle.onclick = () => (open ? actions.open("", "") : actions.open(model, key));
   return el("span", "text", open ? `${text} ` : `${text.slice(0, SHORT)}… `, toggle);
 }
 
