@@ -102,8 +102,12 @@ def applied(stored: Spec | None, status: Status | None, asked: Spec, uid: str) -
 
 def overlooked(fleet: Fleet, spec: Spec) -> str:
     """Says why a spec must wait for an upgrade, or returns "". A node of an earlier release would
-    plan it without its `engine` or `response_template`, and so serve something else."""
+    plan it without its `engine` or `response_template`, and so serve something else. It would
+    also let a copy grow past `max_memory`."""
     stored = fleet.specs.get(spec.name)
+    if spec.max_memory_bytes not in (0, stored and stored.max_memory_bytes):
+        if earlier := next((n.id for n in fleet.nodes.values() if not n.watches_growth), ""):
+            return f"{spec.name}: {earlier} runs a release without max_memory. Upgrade it first."
 
     def is_new(field: str) -> bool:
         return getattr(spec.recipe, field) not in ("", stored and getattr(stored.recipe, field))

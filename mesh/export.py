@@ -63,7 +63,7 @@ def exported(spec: Spec, status: Status | None) -> Exported:
 
 
 def needs_of(spec: Spec) -> Needs:
-    return Needs(spec.memory_bytes, spec.gpu_memory_bytes, spec.node_labels)
+    return Needs(spec.memory_bytes, spec.gpu_memory_bytes, spec.node_labels, spec.max_memory_bytes)
 
 
 def with_needs(spec: Spec, needs: Needs) -> Spec:

@@ -55,6 +55,7 @@ class Sizing(NamedTuple):
     chosen: tuple[int, ...] = ()
     extra: Memory = NO_MEMORY
     processes: int = 0  # See `Node.processes`.
+    grown_bytes: int = 0  # The least that this copy reserves on the host, as it has grown.
 
     @classmethod
     def of(cls, spec: Spec, revision: Revision, node: Node, chosen: tuple[int, ...] = ()) -> Sizing:
@@ -70,8 +71,9 @@ class Sizing(NamedTuple):
     @classmethod
     def of_copy(cls, spec: Spec, revision: Revision, node: Node, copy: Copy) -> Sizing:
         extra = Memory(copy.extra.host_bytes, copy.extra.gpu_bytes[: len(node.capacity.gpu_bytes)])
+        grown_bytes = copy.growth.reserved_bytes if copy.growth else 0
         return cls.of(spec, revision, node, copy.gpus)._replace(
-            parts=parts_of(copy, revision), extra=extra
+            parts=parts_of(copy, revision), extra=extra, grown_bytes=grown_bytes
         )
 
     def on(self, chosen: Iterable[int]) -> Sizing:
@@ -113,13 +115,20 @@ class Sizing(NamedTuple):
         return Figure(measured, Basis.MEASURED) if measured >= figure.size_bytes else figure
 
     def memory(self) -> Memory:
-        return self._sum(lambda part, gpu: self.each(part, gpu).size_bytes) + self.extra
+        usual = self._sum(lambda part, gpu: self.each(part, gpu).size_bytes) + self.extra
+        return self._with_growth(usual)
 
     def measured(self) -> Memory:
         """Returns what the copy has been seen to use, which may be less than it reserves."""
-        return self.extra + self._sum(
+        usual = self.extra + self._sum(
             lambda part, gpu: part.measured_bytes if gpu is None else part.measured_gpu_bytes
         )
+        return self._with_growth(usual)
+
+    def limit_bytes(self) -> int:
+        """Returns what `max_memory` allows the whole copy on the host, or 0 for no limit."""
+        each_bytes = self.spec.max_memory_bytes
+        return each_bytes and each_bytes * sum(number for _, number in self.counts())
 
     def counts(self, gpu: int | None = None) -> list[tuple[Part, int]]:
         """Lists each part that has instances on the host or a GPU, with their number."""
@@ -129,7 +138,7 @@ class Sizing(NamedTuple):
 
     def basis(self, gpu: int | None = None) -> Basis:
         """Returns the least certain basis among the copy's parts."""
-        if self.extra.on(gpu):
+        if self.extra.on(gpu) or (gpu is None and 0 < self.grown_bytes == self.memory().host_bytes):
             return Basis.MEASURED
         found = {self.each(part, gpu).basis for part, _ in self.counts(gpu)}
         return next((basis for basis in Basis if basis in found), Basis.GUESSED)
@@ -150,6 +159,9 @@ class Sizing(NamedTuple):
             total += number * size_bytes
         if extra_bytes := self.extra.on(gpu):
             terms.append(f"{humanize.size(extra_bytes)} that appeared as it loaded")
+        if gpu is None and self.grown_bytes > total:
+            terms.append(f"{humanize.size(self.grown_bytes - total)} that it has grown by")
+            total = self.grown_bytes
         resource = "of memory" if gpu is None else f"of GPU {gpu}'s memory"
         resource = f"on {called}" if called else resource
         return f"{' + '.join(terms) or '0 instances'} = {humanize.size(total)} {resource}"
@@ -171,6 +183,9 @@ class Sizing(NamedTuple):
         reserved_bytes = min(self._on_gpu(part, gpu).size_bytes for gpu in used)
         total_bytes = gpu_total_bytes or round(offered_bytes / gpus.CAPACITY_SHARE)
         return checkpoints.gpu_arguments(reserved_bytes, max(total_bytes, 1))
+
+    def _with_growth(self, usual: Memory) -> Memory:
+        return usual.at_least(Memory(self.grown_bytes)) if self.grown_bytes else usual
 
     def _sum(self, size_of: Callable[[Part, int | None], int]) -> Memory:
         total = NO_MEMORY

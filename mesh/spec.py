@@ -94,6 +94,7 @@ class Spec:
     # An export writes these two. See `mesh.export`.
     under_way: str = ""  # The source that was being rolled out. It is never stored.
     rejected: tuple[str, ...] = ()  # Fingerprints of revisions that a new model must not load.
+    max_memory_bytes: int = 0  # Per instance; 0 is no limit. See `mesh.plan.leaks`.
 
 
 @dataclass(frozen=True, slots=True)

@@ -256,6 +256,7 @@ class Node:
     loads_packages: bool = False  # It gives a model its own packages, unlike 0.1.0.
     installs_packages: bool = False  # It has --package-index.
     python: str = ""  # The tag of its server's `mesh.packages.Python`, once a model has needed it.
+    watches_growth: bool = False  # It applies `max_memory`, unlike earlier releases.
 
     @property
     def server_name(self) -> str:
@@ -311,6 +312,25 @@ class CopyState(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Growth:
+    """The host memory of a copy that takes more than its revision reserves, or than `max_memory`.
+    See `mesh.node.growth_watch`."""
+
+    since: float  # When its node began to watch it. A renewal begins anew.
+    fresh_bytes: int
+    size_bytes: int
+    reserved_bytes: int
+    growing: bool = False  # It is named as a leak.
+    bytes_a_second: int = 0
+    renewable: bool = False  # Its node can start its processes anew beside the old ones,
+    renewing: bool = False  # and is doing so.
+
+    @property
+    def added_bytes(self) -> int:
+        return self.reserved_bytes - self.fresh_bytes
+
+
+@dataclass(frozen=True, slots=True)
 class Copy:
     model: str
     revision: str
@@ -335,6 +355,11 @@ class Copy:
     has_files: bool = False  # Peers can fetch them from its node.
     overdue: bool = False  # It has been hung for so long that no slow request explains it.
     limping: bool = False  # Only a part of it is hung, and it answers other requests.
+    growth: Growth | None = None
+
+    @property
+    def is_growing(self) -> bool:
+        return self.growth is not None and self.growth.growing and self.state is CopyState.READY
 
     @property
     def shown(self) -> str:
@@ -406,6 +431,25 @@ class Intent(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Leak:
+    """What the planner has done about a copy that is growing. See `mesh.plan.leaks`."""
+
+    since: float  # That of the copy's `Growth`.
+    replaced_at_bytes: int = 0  # Its size when a try was spent on replacing it.
+    renew: bool = False  # Its node is to start its processes anew.
+
+
+@dataclass(frozen=True, slots=True)
+class Replacements:
+    """The tries that a revision has spent on copies that grew."""
+
+    revision: str
+    count: int
+    at: float  # When the last was spent.
+    repaid_at: float  # When all will have come back.
+
+
+@dataclass(frozen=True, slots=True)
 class Assignment:
     node: str
     revision: str
@@ -419,6 +463,12 @@ class Assignment:
     ready_at: float = 0.0  # 0 until the planner has seen it ready.
     alone: bool = False
     gpus: tuple[int, ...] = ()  # The GPUs that the planner chose. See `mesh.gpus`.
+    leak: Leak | None = None
+
+    @property
+    def is_outgrown(self) -> bool:
+        """Whether its copy is being replaced for growing."""
+        return self.leak is not None and self.leak.replaced_at_bytes > 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -498,11 +548,12 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class Needs:
-    """The fields of a spec that decide which nodes can load it. See `mesh.export`."""
+    """The fields of a spec that decide which nodes can hold it. See `mesh.export`."""
 
     memory_bytes: int = 0
     gpu_memory_bytes: int = 0
     node_labels: tuple[str, ...] = ()
+    max_memory_bytes: int = 0
 
 
 class ModelState(StrEnum):
@@ -549,6 +600,7 @@ class Status:
     last_retry: int = 0  # The spec's `last_retry`, once the planner has acted on it.
     served_with: Needs | None = None  # The spec's needs when no rollout was last under way.
     lacks: tuple[Lack, ...] = ()
+    replacements: tuple[Replacements, ...] = ()
 
     @property
     def rolled_back(self) -> bool:
@@ -564,6 +616,9 @@ class Status:
             if revision and revision.id == wanted_id:
                 return revision
         return None
+
+    def replacements_of(self, revision: str) -> Replacements | None:
+        return next((each for each in self.replacements if each.revision == revision), None)
 
     def assignment(self, node: str, revision: str) -> Assignment | None:
         for assignment in self.assignments:

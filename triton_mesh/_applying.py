@@ -98,13 +98,17 @@ class Applying:
 
 
 async def send(connection: Connection, request: pb.ApplyRequest) -> list[Change]:
-    """A sidecar of an earlier release would drop `engine`, `response_template` and `format` in
-    silence. The last only gets a warning, as every KServe object has one."""
+    """A sidecar of an earlier release would drop `engine`, `response_template`, `max_memory` and
+    `format` in silence. The last only gets a warning, as every KServe object has one."""
     for field in ("engine", "response_template"):
         if names := [spec.name for spec in request.specs if getattr(spec.recipe, field)]:
             if not (await connection.call("Apply", pb.ApplyRequest(dry_run=True))).knows_formats:
                 message = f"{_listed(names)}: {_EARLIER} {field}. Upgrade it first."
                 raise MeshError(ErrorCode.CONFLICT, message)
+    if names := [spec.name for spec in request.specs if spec.max_memory_bytes]:
+        if not (await connection.call("Apply", pb.ApplyRequest(dry_run=True))).knows_max_memory:
+            message = f"{_listed(names)}: {_EARLIER} max_memory. Upgrade it first."
+            raise MeshError(ErrorCode.CONFLICT, message)
     reply = await connection.call("Apply", request)
     dropped = {
         spec.name for spec in request.specs if spec.recipe.format and not reply.knows_formats

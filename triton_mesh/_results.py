@@ -29,6 +29,8 @@ class CopyStatus:
     leaving: bool
     memory_basis: str  # declared, guessed or measured
     gpu_memory_basis: str
+    grown_bytes: int  # Its host memory, if that is past its revision's size or `max_memory`.
+    growing: bool  # It is named as a leak.
 
 
 @dataclass(frozen=True, slots=True)

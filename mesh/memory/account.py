@@ -65,7 +65,7 @@ class Share(NamedTuple):
         return cls(slot, reserved, sizing.measured(), in_triton, on_gpus)
 
 
-class Growth(NamedTuple):
+class Added(NamedTuple):
     parts: tuple[Part, ...]
     extra: Memory
 
@@ -145,7 +145,7 @@ class Account:
         before = replace(self.reading, gpus=self._gauges)
         self._loads[slot] = _Load(before, self.unaccounted, self.unaccounted, by_itself)
 
-    def load_ends(self, slot: Slot, sizing: Sizing) -> Growth:
+    def load_ends(self, slot: Slot, sizing: Sizing) -> Added:
         """Returns what a load has added. Call it once the gauges have caught up with the load, and
         give the next `note` the copy's new size."""
         load, now = self._loads.pop(slot), self.reading
@@ -164,7 +164,7 @@ class Account:
         used = {part.backend for part, _ in measure.in_triton(sizing)}
         is_first, self._started = not used <= self._started, self._started | used
         if not load.by_itself:
-            return Growth(sizing.parts, _tidy(extra))
+            return Added(sizing.parts, _tidy(extra))
         is_noisy = load.beside_requests and backends.of(sizing.parts[0]).in_workers
         if (is_first or is_noisy) and host_bytes < ESTIMATE_BASE_BYTES:
             host_bytes = 0  # Much of it may be the backend's own start, or a neighbour's requests.
@@ -173,7 +173,7 @@ class Account:
         parts = measure.with_growth(sizing, host_bytes, gpu_bytes, not load.unaccounted.host_bytes)
         # An engine with a fixed share is never sized by its growth, so any excess is its `extra`.
         sized = its_gpus and not any(backends.of(part).fixed_share for part in sizing.parts)
-        return Growth(parts, NO_MEMORY if sized else _tidy(_only(extra, gpus=True)))
+        return Added(parts, NO_MEMORY if sized else _tidy(_only(extra, gpus=True)))
 
     def grown_to(self, busy: Sequence[Slot], reading: Reading) -> int:
         """`busy` have had requests since the last reading. If that is one copy, and Triton's own

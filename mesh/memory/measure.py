@@ -18,6 +18,10 @@ def rounded(size_bytes: int, smallest_step_bytes: int = _SMALLEST_STEP_BYTES) ->
     return max(-(-size_bytes // step) * step, 0)
 
 
+def finely_rounded(size_bytes: int) -> int:
+    return rounded(size_bytes, _SMALLEST_STEP_IN_TRITON_BYTES)
+
+
 def in_triton(sizing: Sizing) -> list[tuple[Part, int]]:
     """Lists the parts that run inside Triton's own process, each with its number of instances."""
     return [(part, n) for part, n in sizing.counts() if not backends.of(part).own_process]
@@ -32,16 +36,17 @@ def is_unmeasured(sizing: Sizing) -> bool:
 def with_processes(
     sizing: Sizing, sizes: Mapping[str, Sequence[int]], host_bytes: int, settled: bool
 ) -> tuple[Part, ...]:
-    """`sizes` are those of each part's processes. The copy is never sized past the node's
-    `host_bytes`, or one instance that ran away would leave its revision no node to load on."""
+    """`sizes` are those of each part's processes. Rounding alone never sizes a copy past the
+    node's `host_bytes`."""
     parts = []
     for part in sizing.parts:
         if backends.of(part).own_process and (seen := sizes.get(part.name)):
-            size_bytes = rounded(sum(seen) // len(seen))
-            if size_bytes > part.measured_bytes:
+            mean_bytes = sum(seen) // len(seen)
+            if (size_bytes := rounded(mean_bytes)) > part.measured_bytes:
                 room = (host_bytes - sizing.memory().host_bytes) // len(seen)
                 most = sizing.each(part).size_bytes + max(room, 0)
-                part = replace(part, measured_bytes=min(size_bytes, most))
+                fits = mean_bytes <= most
+                part = replace(part, measured_bytes=min(size_bytes, most) if fits else size_bytes)
             part = replace(part, settled=True) if settled and not part.settled else part
         parts.append(part)
     return tuple(parts)
@@ -58,7 +63,7 @@ def with_growth(
     settles = may_settle and host_bytes >= max(weights_bytes, 1)
     if all(part.settled for part, _ in inside) and host_bytes <= _reserved_in_triton(sizing):
         host_bytes = 0  # Otherwise the noise of each further load would add up.
-    host_bytes = rounded(host_bytes, _SMALLEST_STEP_IN_TRITON_BYTES)
+    host_bytes = finely_rounded(host_bytes)
     on_host = _shared_out(sizing, None, host_bytes, lambda b: not b.own_process)
     on_gpu: dict[str, int] = {}
     if reserved := sizing.memory().gpu_bytes:
@@ -79,8 +84,8 @@ def with_growth(
 
 
 def with_requests(sizing: Sizing, taken_bytes: int, host_bytes: int) -> tuple[Part, ...]:
-    """The parts of a copy that has come to take `taken_bytes` of Triton's own process. As in
-    `with_processes`, it is never sized past the node's `host_bytes`."""
+    """The parts of a copy that has come to take `taken_bytes` of Triton's own process. That figure
+    is uncertain, so the copy is never sized past the node's `host_bytes`."""
     reserved_bytes = _reserved_in_triton(sizing)
     most = reserved_bytes + host_bytes - sizing.memory().host_bytes
     # Rounding and the margin of a settled size add up to a fifth.

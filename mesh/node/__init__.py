@@ -21,6 +21,8 @@ The rules, and the module that has each:
   the later steps of its open sequences.
 - `memory_watch`, `capacity`: Memory that is stuck, or that no copy accounts for, comes off the
   node's capacity. If it is too much, the node asks for a new Triton.
+- `growth_watch`: A copy that keeps growing is named, with its true size. On the planner's order it
+  is *renewed*: it stays ready while Triton starts its processes anew.
 - `stall_watch`, `examiner`: A copy that stops answering is reported, and its requests are failed.
 - `orphans`: So are the requests that a decoupled model's process leaves behind when it dies.
 - `engines`: Language models load and unload one at a time on a GPU. One whose processes have shrunk

@@ -14,13 +14,13 @@ from mesh.node.local_copy import Job, LocalCopy, Stage
 from mesh.node.memory_watch import MemoryWatch
 from mesh.node.orders import SLOW_DOWNLOAD_S, moved
 from mesh.node.requests import DEATH_NOTICED_S
-from mesh.state import NO_MEMORY, CopyState, Fault, Part, Problem
+from mesh.state import NO_MEMORY, Copy, CopyState, Fault, Part, Problem
 
 _LAST_REQUESTS_S = 300.0  # Then the unload goes ahead, and Triton finishes what it has.
 _UNLOAD_S = 60.0  # Or the load timeout, if that is shorter.
 _HUNG_UNLOAD_S = 3.0
 _FREED_EVERY_S = 0.25
-_OF_A_LOAD = frozenset((Job.CHECK_FILES, Job.LOAD, Job.AWAIT_LOAD))
+_OF_A_LOAD = frozenset((Job.CHECK_FILES, Job.LOAD, Job.AWAIT_LOAD, Job.RENEW))
 _DAMAGED = "a file was damaged in this node's cache, and will be fetched again"
 
 
@@ -45,6 +45,15 @@ class Lifecycle:
             local.load_due_at = context.now + context.settings.load_timeout_s
             local.has_gpu_turn = True
             self._start(Job.AWAIT_LOAD, local)
+
+    def renew(self, local: LocalCopy, copy: Copy) -> None:
+        """Have a ready copy's processes started anew. `GrowthWatch` sees that through."""
+        context = self._context
+        context.report(local, copy)
+        context.log("info", "renewing a copy", model=copy.model, revision=copy.revision)
+        local.load_due_at = context.now + context.settings.load_timeout_s
+        self._memory.growth.moving.add(local)
+        self._start(Job.RENEW, local)
 
     def forget(self, local: LocalCopy) -> None:
         context, (model, revision) = self._context, local.slot
@@ -86,6 +95,13 @@ class Lifecycle:
     def load_broke(self, local: LocalCopy, cause: str) -> None:
         cause = f"{self._context.node.server_name} died during the load ({cause})"
         self.load_failed(local, Problem(Fault.CRASHED, cause))
+
+    def renewal_failed(self, local: LocalCopy, cause: str) -> None:
+        """The old processes serve on, and the planner finds another way to replace them."""
+        context, growth = self._context, local.copy.growth
+        context.log("warning", "cannot renew a copy", model=local.copy.model, cause=cause)
+        context.emit(effects.NoteError(local, "load", cause))
+        context.amend(local, growth=growth and replace(growth, renewable=False, renewing=False))
 
     def helpers_released(self, local: LocalCopy) -> None:
         """Report the copy gone, though Triton cannot unload it, and withhold its memory."""
@@ -173,7 +189,7 @@ class Lifecycle:
                 return None
             context.withdraw(local, *failure)
             return Stage.CHECKS
-        parts = self._memory.with_processes(local, local.loaded_parts, settled=False)
+        parts = self._memory.with_processes(local, local.loaded_parts)
         corrected = parts if parts != local.revision.parts else ()
         local.has_gpu_turn = False
         local.requests.opened(context.now)

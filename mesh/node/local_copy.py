@@ -1,8 +1,9 @@
 """What the node knows of one of its copies. `lifecycle` moves the copy through its stages."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, IntEnum, auto
 
+from mesh.memory.account import Reading
 from mesh.node.capacity import Stuck
 from mesh.node.requests import Requests
 from mesh.state import Copy, CopyState, Part, Problem, Revision
@@ -16,6 +17,7 @@ class Job(Enum):
     CHECK_FILES = auto()  # Compare its files with their hashes. `files_damaged`.
     LOAD = auto()  # Have Triton load it. `loaded`, `load_failed`, `load_broke`.
     AWAIT_LOAD = auto()  # Wait for the end of a load that an earlier sidecar began.
+    RENEW = auto()  # Have Triton start its processes anew beside the old ones. `renewal_failed`.
     KEEP_FILES = auto()  # Fetch again whatever leaves the cache, until cancelled.
     UNLOAD = auto()  # Have Triton unload it, however many tries that takes.
     RELEASE_HELPERS = auto()  # Unload only its helpers. `helpers_released`.
@@ -54,6 +56,7 @@ class LocalCopy:
         self.loaded_parts: tuple[Part, ...] = ()
         self.load_failure: tuple[Problem, str] | None = None  # With Triton's whole message.
         self.stuck: Stuck | None = None
+        self.size_bytes = 0  # On the host, as last measured. It is 0 if that is not known.
         self.has_gpu_turn = False  # See `mesh.node.engines`.
 
     @property
@@ -63,3 +66,8 @@ class LocalCopy:
     @property
     def is_ready(self) -> bool:
         return self.copy.state is CopyState.READY
+
+    def sizes_in(self, reading: Reading) -> dict[str, Sequence[int]]:
+        """Returns the sizes of the copy's processes, by part."""
+        instances = reading.instances
+        return {part: instances[name] for part, name in self.names.items() if name in instances}

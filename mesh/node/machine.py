@@ -102,6 +102,8 @@ class NodeMachine:
                 local = LocalCopy(copy, action.revision, context.now)
                 context.emit(Prepare(local))
                 self.lifecycle.begin(local)
+            elif isinstance(action, orders.Renew):
+                self.lifecycle.renew(self.copies[copy.model, copy.revision], copy)
             elif isinstance(action, orders.DropFailed):
                 self.lifecycle.forget(self.copies[copy.model, copy.revision])
             else:

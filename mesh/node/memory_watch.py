@@ -12,10 +12,14 @@ from mesh.memory.devices import Gauge, Pairing
 from mesh.node import capacity, effects, load_turns
 from mesh.node.context import Context
 from mesh.node.gpu_watch import GpuWatch
+from mesh.node.growth_watch import GrowthWatch
 from mesh.node.local_copy import LocalCopy, Stage
 from mesh.state import Copy, CopyState, Memory, Part
 
 EVERY_S = 5.0
+# Further readings come so far apart, and later for each copy, as each makes them cost more.
+_WHILE_GROWING_S, _WHILE_GROWING_S_A_COPY = 0.5, 0.005
+_WHILE_SERVING_S, _WHILE_SERVING_S_A_COPY = 1.0, 0.04
 UNLOADS_A_READING = 2  # Each is set against every other copy, and requests wait meanwhile.
 _QUIET_S_A_COPY = 0.25  # While nothing happens, a node with many copies reads less often.
 
@@ -32,6 +36,7 @@ class Sample(NamedTuple):
 class MemoryWatch:
     def __init__(self, context: Context) -> None:
         self._context, self.gpus = context, GpuWatch(context)
+        self.growth = GrowthWatch(context)
         self.host_bytes = context.settings.memory_bytes
         self._pairing = Pairing()
         self.account = Account(self._pairing)
@@ -42,7 +47,7 @@ class MemoryWatch:
         self._progress: dict[LocalCopy, int] = {}  # As of the last reading.
         self._known_shares: dict[LocalCopy, tuple[tuple[object, ...], Share]] = {}
         self._activity: list[tuple[Copy, int]] = []
-        self._next_look_at = self._quiet_s = 0.0
+        self._next_look_at = self._quiet_s = self._read_at = 0.0
 
     @property
     def whole(self) -> Memory:
@@ -66,13 +71,13 @@ class MemoryWatch:
         self._reading_for = [local for local in due if local.stage is not Stage.FREE_MEMORY]
         self._reading_for += unloaded[:UNLOADS_A_READING]
         routine = now >= self._next_look_at and self._is_routine_due()
-        if self._reading_for or routine:
+        if self._reading_for or routine or self._may_have_grown(now - self._read_at):
             for local in self._reading_for:
                 del self._wanted_at[local]
-            self._reading_into = self.account
+            self._reading_into, self._read_at = self.account, now
             # A load or an unload does not wait while the node looks for GPUs.
-            with_gpus = bool(self.gpus.capacity) or not (self._reading_for or self.gpus.ruled_out)
-            context.emit(effects.ReadMemory(with_gpus))
+            looks = routine and not (self._reading_for or self.gpus.ruled_out)
+            context.emit(effects.ReadMemory(with_gpus=bool(self.gpus.capacity) or looks))
 
     def sampled(self, sample: Sample) -> None:
         """The answer to `ReadMemory`."""
@@ -86,10 +91,14 @@ class MemoryWatch:
         now, before = self._context.now, self._first_answered_at
         ready = [local for local in self._context.resident if local.is_ready]
         self._first_answered_at = {c: before.get(c, now) for c in ready if c.requests.progress}
-        for local in ready if sample.instances else ():
-            settled = now - self._first_answered_at.get(local, now) >= measure.SETTLES_AFTER_S
-            self._correct(local, self.with_processes(local, local.parts, settled, reading))
-        self._measure_requests(reading)
+        taken = self._taken_by_requests(reading)
+        for local in ready if sample.triton_bytes else ():
+            if local.stage is Stage.READING_AFTER:
+                continue  # `measure_load` has yet to find its fresh size.
+            has_processes = sample.instances and local.sizes_in(reading)
+            if has_processes or local in taken or self.growth.is_unsettled(local):
+                settled = now - self._first_answered_at.get(local, now) >= measure.SETTLES_AFTER_S
+                self.growth.note(local, reading, self.host_bytes, taken.get(local, 0), settled)
         self.settle(reading=reading)
 
     def want_reading(self, local: LocalCopy, after_s: float = 0.0) -> None:
@@ -99,27 +108,24 @@ class MemoryWatch:
         """Whether a reading that began after `want_reading` has come."""
         return local not in self._wanted_at and local not in self._reading_for
 
-    def with_processes(
-        self,
-        local: LocalCopy,
-        parts: tuple[Part, ...],
-        settled: bool,
-        reading: Reading | None = None,
-    ) -> tuple[Part, ...]:
-        """Returns `parts` with the sizes of their processes, by default as last read."""
-        instances = (reading or self.account.reading).instances
-        sizes = {part: instances[name] for part, name in local.names.items() if name in instances}
-        if not sizes:
+    def with_processes(self, local: LocalCopy, parts: tuple[Part, ...]) -> tuple[Part, ...]:
+        """Returns `parts` with the sizes of their processes as last read."""
+        if not (sizes := local.sizes_in(self.account.reading)):
             return parts
         sizing = self._context.sizing(local, replace(local.copy, corrected=parts))
-        return measure.with_processes(sizing._replace(parts=parts), sizes, self.host_bytes, settled)
+        return measure.with_processes(sizing._replace(parts=parts), sizes, self.host_bytes, False)
 
     def measure_load(self, local: LocalCopy) -> None:
-        self._correct(local, *self.account.load_ends(local.slot, self._context.sizing(local)))
+        parts, extra = self.account.load_ends(local.slot, self._context.sizing(local))
+        parts = learnt(local.parts, parts)
+        if (parts, extra) != (local.parts, local.copy.extra):
+            self._context.amend(local, corrected=parts, extra=extra)
+        self.growth.note(local, self.account.reading, self.host_bytes)
         self.settle()
 
     def unload_begins(self, local: LocalCopy) -> None:
         self._wanted_at.pop(local, None)
+        self.growth.forget(local)
         self.account.unload_begins(local.slot)
 
     def is_freed(self, local: LocalCopy) -> bool:
@@ -128,6 +134,7 @@ class MemoryWatch:
     def is_gone(self, local: LocalCopy) -> None:
         self._wanted_at.pop(local, None)
         self._known_shares.pop(local, None)
+        self.growth.forget(local)
         self.account.unload_ends(local.slot)
 
     def settle(self, without: LocalCopy | None = None, reading: Reading | None = None) -> None:
@@ -155,14 +162,22 @@ class MemoryWatch:
             burden = burden._replace(stuck=context.node.stuck)  # Until its room is there again.
         context.describe(**burden._asdict(), reused_bytes=account.reused_bytes)
 
-    def _measure_requests(self, reading: Reading) -> None:
+    def _taken_by_requests(self, reading: Reading) -> dict[LocalCopy, int]:
         before = self._progress
         self._progress = now = {c: c.requests.progress for c in self._context.resident}
         busy = [c for c in now if c.requests.in_flight or now[c] != before.get(c, 0)]
         taken_bytes = self.account.grown_to([local.slot for local in busy], reading)
-        if taken_bytes and busy[0].is_ready:
-            sizing = self._context.sizing(busy[0])
-            self._correct(busy[0], measure.with_requests(sizing, taken_bytes, self.host_bytes))
+        return {busy[0]: taken_bytes} if taken_bytes else {}
+
+    def _may_have_grown(self, unread_s: float) -> bool:
+        """Whether a copy is growing, or has processes that have had requests since it was read."""
+        resident, reading = self._context.resident, self.account.reading
+        if self.growth.moving:
+            return unread_s >= _WHILE_GROWING_S + len(resident) * _WHILE_GROWING_S_A_COPY
+        if not _WHILE_SERVING_S + len(resident) * _WHILE_SERVING_S_A_COPY <= unread_s < EVERY_S:
+            return False
+        called = (c for c, progress in self._progress.items() if c.requests.progress != progress)
+        return any(local.sizes_in(reading) for local in called)
 
     def _is_routine_due(self) -> bool:
         self._next_look_at = self._context.now + EVERY_S
@@ -195,10 +210,3 @@ class MemoryWatch:
             share = Share.of(local.slot, self._context.sizing(local))
             known = self._known_shares[local] = records, share
         return known[1]
-
-    def _correct(
-        self, local: LocalCopy, parts: tuple[Part, ...], extra: Memory | None = None
-    ) -> None:
-        parts, extra = learnt(local.parts, parts), extra or local.copy.extra
-        if (parts, extra) != (local.parts, local.copy.extra):
-            self._context.amend(local, corrected=parts, extra=extra)

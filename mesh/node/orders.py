@@ -16,6 +16,7 @@ from mesh.state import (
     Copy,
     CopyState,
     Intent,
+    Memory,
     Node,
     Revision,
     clashing_helper,
@@ -53,13 +54,20 @@ class Amend:
 
 
 @dataclass(frozen=True, slots=True)
+class Renew:
+    """Start a ready copy's processes anew, beside the old ones. It reserves room for both."""
+
+    copy: Copy
+
+
+@dataclass(frozen=True, slots=True)
 class DropFailed:
     """Drop a failed copy, as the planner has seen its failure."""
 
     copy: Copy
 
 
-Action = Load | Unload | Amend | DropFailed
+Action = Load | Unload | Amend | Renew | DropFailed
 
 
 def moved(copy: Copy, state: CopyState) -> Copy:
@@ -98,7 +106,8 @@ def step(
             pending.append((slot[0], order))
 
     fetched = [c for c in tended.values() if c.fetched and c.state is CopyState.STAGING]
-    if not (fetched or pending) or not node.triton_up:
+    to_renew = [copy for slot, copy in tended.items() if _awaits_renewal(copy, orders.get(slot))]
+    if not (fetched or pending or to_renew) or not node.triton_up:
         return actions
     present = [c for c in {**held, **tended}.values() if c.state is not CopyState.FAILED]
     slots = _LoadSlots(present, max_loads)
@@ -106,14 +115,40 @@ def step(
         held_back = copy.alone and _endangers(fleet, copy.model, copy.revision, node, present)
         if not held_back and slots.take(copy.alone):
             actions.append(Amend(replace(copy, slow=False, fetched=False)))
-    if node.takes_copies:
-        actions += _loads(fleet, node, pending, present, slots)
+    if not node.takes_copies:
+        return actions
+    for copy in to_renew:
+        free = node.capacity - sum((each.reserved for each in present), NO_MEMORY)
+        if (renewing := _renewing(fleet, node, copy, free)) and slots.take(alone=False):
+            present[present.index(copy)] = renewing
+            actions.append(Renew(renewing))
+    actions += _loads(fleet, node, pending, present, slots)
     return actions
 
 
 def unsettled(copy: Copy | None, order: Assignment | None) -> bool:
     """Whether the slot waits for room or a load slot, which another model's change may free."""
-    return copy.state is CopyState.STAGING if copy else order is not None
+    if copy is None:
+        return order is not None
+    return copy.state is CopyState.STAGING or _awaits_renewal(copy, order)
+
+
+def _awaits_renewal(copy: Copy, order: Assignment | None) -> bool:
+    growth, leak = copy.growth, order.leak if order else None
+    if not (growth and leak and leak.renew and leak.since == growth.since):
+        return False
+    return copy.state is CopyState.READY and growth.renewable and not growth.renewing
+
+
+def _renewing(fleet: Fleet, node: Node, copy: Copy, free: Memory) -> Copy | None:
+    """Returns the copy with room reserved for a fresh one beside it, if that much is `free`."""
+    spec, revision = fleet.specs.get(copy.model), fleet.statuses[copy.model].revision(copy.revision)
+    if not (spec and revision and copy.growth):
+        return None
+    fresh = Sizing.of_copy(spec, revision, node, replace(copy, growth=None)).memory()
+    reserved = copy.reserved + fresh
+    growth = replace(copy.growth, reserved_bytes=reserved.host_bytes, renewing=True)
+    return replace(copy, reserved=reserved, growth=growth) if fresh.fits(free) else None
 
 
 class _LoadSlots:
@@ -125,6 +160,7 @@ class _LoadSlots:
         slow = sum(copy.slow and not copy.fetched for copy in staging)
         taken = [copy for copy in staging if not copy.slow]
         taken += [c for c in present if c.state is CopyState.LOADING or c.still_loading]
+        taken += [copy for copy in present if copy.growth and copy.growth.renewing]
         under_way = [copy for copy in taken if not copy.stuck]
         self._busy = bool(under_way)
         self._free = 0 if any(copy.alone for copy in under_way) else max_loads - len(taken)
@@ -198,7 +234,7 @@ def _tend(fleet: Fleet, node: Node, copy: Copy, order: Assignment | None) -> Act
     if order.intent is Intent.UNLOAD:
         return Unload(moved(copy, CopyState.UNLOADING))
     reserved = order.footprint
-    if copy.corrected or copy.gpus != order.gpus or copy.extra != NO_MEMORY:
+    if copy.corrected or copy.growth or copy.gpus != order.gpus or copy.extra != NO_MEMORY:
         # The planner may not yet have seen what the node has.
         revision = revision_of(copy, fleet.statuses[copy.model])
         if revision and (spec := fleet.specs.get(copy.model)):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mesh import export, humanize, killers, rejections
 from mesh.changes import TROUBLE
-from mesh.plan import placement, retry, rollout, wording
+from mesh.plan import leaks, placement, retry, rollout, wording
 from mesh.plan.draft import Draft, Remark
 from mesh.plan.filters import Obstacle, Unfit
 from mesh.plan.supply import Shortage
@@ -14,7 +14,7 @@ from mesh.state import CopyState, Intent, ModelState, Revision, Status
 def describe(draft: Draft, shortage: Shortage | None) -> None:
     state, reason = _trouble(draft, shortage) or _progress(draft, shortage)
     status = draft.status
-    reason = "; ".join(filter(None, (*killers.notes(status), reason)))
+    reason = "; ".join(filter(None, (*killers.notes(status), *leaks.notes(draft), reason)))
     if status.target and status.target.note and state is not ModelState.FAILED:
         reason = f"{reason}; {status.target.note}" if reason else status.target.note
     # An idle model whose new revision is in trouble can still load its old one.

@@ -64,6 +64,8 @@ class Act(StrEnum):
     BLAME = "blame"
     SCALE = "scale"
     ROLLOUT = "rollout"
+    GROW = "grow"
+    REPLACE = "replace"
 
 
 class Remark(StrEnum):
@@ -240,6 +242,8 @@ class Draft:
         if self.hung and self.hung_for_good(assignment):
             return f"its copy on {node.id} is hung"
         if assignment.intent is _MOVE:
+            if assignment.is_outgrown:
+                return f"its copy on {node.id} has outgrown its memory"
             if node.id in self.fleet.overfull_nodes:
                 return f"{node.id} is over capacity"
             return f"{node.id} has more than its share"

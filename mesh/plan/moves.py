@@ -11,7 +11,7 @@ from mesh.plan import placement
 from mesh.plan.draft import Act, Draft, Plan, Policy
 from mesh.plan.eviction import Entitlement
 from mesh.plan.placement import Placement
-from mesh.state import NO_MEMORY, Assignment, Intent, ModelState, Node
+from mesh.state import NO_MEMORY, Assignment, Intent, Memory, ModelState, Node
 
 _UNDERUSED = 0.75  # A node is underused below this fraction of the fleet's mean use.
 _COPIES_CONSIDERED = 32
@@ -26,7 +26,7 @@ def mark(draft: Draft) -> None:
         if copy and copy.served and assignment.intent is _KEEP and assignment.node not in overfull:
             continue
         node = draft.fleet.nodes.get(assignment.node)
-        if node is None or assignment.intent is Intent.RELEASED:
+        if node is None or assignment.intent is Intent.RELEASED or assignment.is_outgrown:
             continue
         ledger = draft.fleet.ledger(node.id)
         if not draft.report(assignment) and (
@@ -149,7 +149,7 @@ def _move(draft: Draft, order: Assignment, source: Node, target: Node) -> bool:
 def _displaced(fleet: Fleet, node: Node) -> set[Slot]:
     ledger = fleet.ledger(node.id)
 
-    def sooner(item: tuple[Slot, Assignment]) -> tuple[bool, bool, int, bool, bool, float, Slot]:
+    def sooner(item: tuple[Slot, Assignment]) -> tuple[object, ...]:
         slot, order = item
         copy, spec = ledger.copies.get(slot), fleet.specs.get(slot[0])
         return (
@@ -158,11 +158,17 @@ def _displaced(fleet: Fleet, node: Node) -> set[Slot]:
             spec.priority if spec else 0,
             copy is not None and copy.served,
             order.footprint.fits(node.capacity),
+            bool(copy and copy.growth),  # Its revision has yet to learn the room that it needs.
             -order.assigned_at,
             slot,
         )
 
     displaced, left = set(), node.capacity - ledger.kept
+    for slot, order in ledger.orders.items():
+        growth = ledger.copies[slot].growth if slot in ledger.copies else None
+        if growth and growth.growing and order.intent is not Intent.UNLOAD:
+            # `mesh.plan.leaks` wins this back, so no other copy makes way for it.
+            left += Memory(max(order.footprint.host_bytes - growth.fresh_bytes, 0))
     for slot, order in sorted(ledger.orders.items(), key=sooner):
         if order.intent is not Intent.UNLOAD and order.footprint.eases(left):
             displaced.add(slot)

@@ -58,7 +58,7 @@ class _FootprintCache:
         self._known: dict[object, tuple[object, Assignment]] = {}
 
     def agree(self, assignment: Assignment, node: Node, copy: Copy) -> bool:
-        if (revision := self._draft.status.revision(copy.revision)) is None:
+        if copy.growth or (revision := self._draft.status.revision(copy.revision)) is None:
             return False
         parts = parts_of(copy, revision)
         gpus = node.capacity.gpu_bytes, node.withheld.gpu_bytes, copy.gpus, copy.extra.gpu_bytes

@@ -11,6 +11,7 @@ from mesh.plan import (
     condition,
     fleet_size,
     hangs,
+    leaks,
     moves,
     revisions,
     rollout,
@@ -35,6 +36,7 @@ def plan(fleet: Fleet, model: str, now: float, policy: Policy, jitter: float = 0
     moves.mark(draft)
     scaling.scale(draft)
     canary.judge(draft)
+    leaks.tend(draft)
     shortage = rollout.tend(draft)
     condition.describe(draft, shortage)
     draft.unplaced = fleet_size.unplaced(draft, shortage)

@@ -32,7 +32,7 @@ def failed(
     if problem.fault in _FORGIVEN_ONCE and problem.fault not in before.forgiven:
         return replace(after, next_try_at=now, forgiven=(*before.forgiven, problem.fault))
     attempts = min(before.attempts + 1, policy.attempts)
-    wait_s = _backoff_s(attempts, policy) * (1 - jitter / 2)
+    wait_s = backoff_s(attempts, policy) * (1 - jitter / 2)
     return replace(after, attempts=attempts, next_try_at=now + wait_s)
 
 
@@ -46,7 +46,7 @@ def reads_again_at(entry: Unreadable, policy: RetryPolicy) -> float:
     """Returns when to retry a node that could not read the source. Each node has its own budget."""
     if entry.attempts >= policy.attempts:
         return math.inf
-    return entry.at + max(_backoff_s(entry.attempts, policy), _MOUNTS_CHANGE_S)
+    return entry.at + max(backoff_s(entry.attempts, policy), _MOUNTS_CHANGE_S)
 
 
 def spent(failure: Failure | None, policy: RetryPolicy) -> bool:
@@ -78,5 +78,5 @@ def describe(failure: Failure, policy: RetryPolicy) -> str:
     return f"{failure.cause} ({tries}{when}{next_try})"
 
 
-def _backoff_s(attempts: int, policy: RetryPolicy) -> float:
+def backoff_s(attempts: int, policy: RetryPolicy) -> float:
     return min(policy.backoff_s * 2.0 ** min(attempts - 1, 40), policy.max_backoff_s)

@@ -63,6 +63,7 @@ def follow_spec(draft: Draft) -> None:
         lacks=(),
         inspection=None,
         deaths=0,
+        replacements=(),
     )
     known = (status.target, status.serving, status.previous)
     if back := next((r for r in known if r and r.id == spec.rollback_to), None):

@@ -34,6 +34,7 @@ class RecordsLayer:
             sets_up_engines=True,
             loads_packages=True,
             installs_packages=bool(settings.package_index),
+            watches_growth=True,
             pool=settings.pool,
             transfer_key=secrets.token_hex(16),
         )

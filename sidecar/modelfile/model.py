@@ -29,6 +29,7 @@ _ELSEWHERE = {
         "engine": "vllm engineargs modeljson",
         "response_template": "toolcallparser toolparser reasoningparser",
         "memory": "mem ram size resources",
+        "max_memory": "memorylimit memlimit maxmem",
         "gpu_memory": "vram",
         "gpus": "gpu numgpus gpucount",
         "copies": "replicas instances count",

@@ -43,6 +43,7 @@ def flaws(spec: Spec) -> Iterator[Flaw]:
     yield from _helpers(spec.recipe.helpers)
     yield from _within(("memory",), spec.memory_bytes, 0, units.MAX_SIZE_BYTES)
     yield from _within(("gpu_memory",), spec.gpu_memory_bytes, 0, units.MAX_SIZE_BYTES)
+    yield from _max_memory(spec)
     yield from _gpus(spec)
     yield from _copies(spec)
     yield from _within(("priority",), spec.priority, -_MAX_PRIORITY, _MAX_PRIORITY)
@@ -134,6 +135,17 @@ def _helpers(helpers: tuple[str, ...]) -> Iterator[Flaw]:
         else:
             yield from _name(("helpers", index), helper)
         seen.add(helper)
+
+
+def _max_memory(spec: Spec) -> Iterator[Flaw]:
+    yield from _within(("max_memory",), spec.max_memory_bytes, 0, units.MAX_SIZE_BYTES)
+    if 0 < spec.max_memory_bytes < spec.memory_bytes:
+        most, usual = map(units.format_size, (spec.max_memory_bytes, spec.memory_bytes))
+        yield Flaw(
+            ("max_memory",),
+            f"{most} is below memory, which is {usual}. Both are for one instance. "
+            "Raise it, or lower memory.",
+        )
 
 
 def _gpus(spec: Spec) -> Iterator[Flaw]:

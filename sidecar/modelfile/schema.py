@@ -176,6 +176,7 @@ class Model(Section):
     storage_key: Text = ""
     owner: Text = ""
     memory: Size = DEFAULT.memory_bytes
+    max_memory: Size = DEFAULT.max_memory_bytes
     gpu_memory: Size = DEFAULT.gpu_memory_bytes
     copies: Annotated[Copies, BeforeValidator(_copies)] = Copies()
     node_labels: Annotated[tuple[str, ...], PlainValidator(_labels)] = ()
@@ -207,6 +208,7 @@ class Model(Section):
                 engine=self.engine,
             ),
             memory_bytes=self.memory,
+            max_memory_bytes=self.max_memory,
             gpu_memory_bytes=self.gpu_memory,
             min_copies=self.copies.min,
             max_copies=self.copies.max,

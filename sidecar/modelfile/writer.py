@@ -52,6 +52,7 @@ def _fields(spec: Spec) -> dict[str, object]:
         "owner": spec.owner,
         "labels": dict(label.split("=", 1) for label in spec.labels),
         "memory": _size(spec.memory_bytes),
+        "max_memory": _size(spec.max_memory_bytes),
         "gpu_memory": _size(spec.gpu_memory_bytes),
         "gpus": spec.recipe.gpus,
         "copies": {"min": spec.min_copies, "max": spec.max_copies, "concurrency": concurrency},

@@ -65,6 +65,12 @@ class CopyWorker:
                 await self._tools.membership.flushed(_ANNOUNCE_S)
             case Job.AWAIT_LOAD:
                 await self._loader.outlast_load(hold)
+            case Job.RENEW:
+                try:
+                    await self._loader.renew(hold)
+                    await self.checks.disregard_history()
+                except (ServerError, OSError) as error:
+                    self._events.renewal_failed(local, str(error))
             case Job.KEEP_FILES:
                 await self.files.keep_whole(local.copy)
             case Job.UNLOAD:

@@ -42,6 +42,10 @@ class Loader(Protocol):
     async def load(self, hold: Hold) -> None:
         """Raises `LoadFailed`, or `ServerAway` if the server has died meanwhile."""
 
+    async def renew(self, hold: Hold) -> None:
+        """Starts a loaded copy's processes anew. The old ones serve until the new ones do, and on
+        if this raises `ServerError`."""
+
     async def outlast_load(self, hold: Hold) -> None:
         """Waits for the end of a load that an earlier run of the sidecar began."""
 

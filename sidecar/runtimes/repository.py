@@ -190,6 +190,11 @@ class Repository:
             await self.cache.rewrite_manifest(slot)
             return bool(await self.cache.absent(sizes))
 
+    def mark_changed(self, model: ServedModel) -> None:
+        """Makes each version of a part look changed to Triton, and leaves its files as they are."""
+        for version in (self.models / model.name).glob("[0-9]*/"):
+            os.utime(version)
+
     async def stand_ins(self, hold: Hold) -> str:
         """Returns a sentence about any file of the copy that is a git-lfs pointer or a web page."""
         if manifest := self.cache.manifest((hold.model, hold.revision.id)):

@@ -47,4 +47,6 @@ def test_a_new_entry_node_gives_one_start_token_and_an_old_one_chats_as_before(l
         with pytest.raises(MeshError, match="a release without response_template"):
             old.apply(checkpoint | {"response_template": "hermes"})
         assert "m" not in old.specs()
+        with pytest.raises(MeshError, match="a release without max_memory"):
+            old.apply(checkpoint | {"max_memory": "8Gi"})
         assert "a release without format" in old.apply(checkpoint | {"format": "onnx"})[0].warning

@@ -16,6 +16,7 @@ generations  long answers, which move when their copies fail
 world        all of these, and the clock
 events       what users do, and what goes wrong
 invariants   what must hold at every step
+leaks        models that grow with each request, and what must hold for them
 isolation    what must hold however a model misbehaves
 convergence  what must hold once the faults have stopped
 run          one seed from start to finish

@@ -60,6 +60,7 @@ def check(world):
         raise Violation(5, f"deleted models remain: {sorted(left)}")
     for host in world.hosts.values():
         _check_node(fleet, host)
+        world.leaks.check(host)
     for model, spec in fleet.specs.items():
         status = fleet.status(model)
         if wrong := _what_is_wrong(world, spec, status):

@@ -115,6 +115,8 @@ class Driver:
         before, self.held[slot] = self.held.get(slot), copy
         if before and before.fetched and not (copy.fetched or copy.slow):
             self.world.isolation.takes_slot(self.host, copy)
+        if copy.is_growing and not (before and before.is_growing):
+            self.world.leaks.named(self.host, copy)
         if copy.reserved.host_bytes:
             local = next(local for local in reversed(self.reserving) if local.slot == slot)
             self.reserving[local] = copy.reserved
@@ -174,6 +176,8 @@ class Driver:
                 events.files_damaged(local, again=False)
             case Job.LOAD:
                 yield from self._load(local)
+            case Job.RENEW:
+                yield from self._renew(local)
             case Job.AWAIT_LOAD:
                 yield from self._while(self.triton.index.get(local.slot), Is.LOADING)
             case Job.UNLOAD:
@@ -243,6 +247,16 @@ class Driver:
         lasting = staged.broken and staged.load_s < 1
         problem = Problem(Fault.ERROR, "the model did not start", lasting=lasting)
         return events.load_failed(local, problem)
+
+    def _renew(self, local):
+        world, events, model = self.world, self.machine.lifecycle, self.triton.ready(local.slot)
+        world.leaks.renewal_starts(self.host, local)
+        if model is None or world.chance("failed renewal", 0.15):
+            return events.renewal_failed(local, "the model did not start")
+        model.beside_bytes = model.fresh.host_bytes
+        model.old_until = world.now + model.files.load_s + 1  # Also if this sidecar dies.
+        yield from self._until(world.now + model.files.load_s)
+        return self.triton.swap(model)
 
     def _finding(self, model, asked):
         question = model, self.host.id, asked.ticket, asked.recipe

@@ -99,7 +99,10 @@ def create(world, name, hostility=None):
         Recipe(path, gpus=rng.choice([None, None, None, None, 0, 1, 1, 2])),
         memory_bytes=rng.choice([1, 1, 2, 2, 3]) * UNIT * (name != UNSIZED),
         gpu_memory_bytes=rng.choice([1, 2]) * UNIT,
-        retry=RetryPolicy(rng.choice([1, 2, 3, 5]), backoff_s=1, max_backoff_s=8),
+        retry=RetryPolicy(
+            rng.choice([1, 2, 3, 5]), backoff_s=1, max_backoff_s=world.leaks.refill_s()
+        ),
+        max_memory_bytes=world.leaks.max_memory_bytes(),
         **_copies(rng),
     )
     return _apply(world, spec)

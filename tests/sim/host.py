@@ -188,6 +188,7 @@ class Host:
             pool=self.pool,
             sets_up_engines=True,
             loads_packages=True,
+            watches_growth=True,
         )
         if self.view is None or self.view.follows(self.world.store):
             self.view = View(self.world.store, self.world.now)

@@ -20,6 +20,7 @@ from mesh.spec import Strategy
 from mesh.state import NO_MEMORY, CopyState, Fault, Intent
 from tests.sim.host import LINGER_S
 from tests.sim.isolation import is_shadow
+from tests.sim.leaks import has_outgrown_its_node
 from tests.sim.offers import Met
 from tests.sim.traffic import Outcome
 from tests.sim.triton import NO_BACKEND
@@ -165,6 +166,7 @@ class Watch:
                 self._check_sizes(seen, plan, old, new)
                 self._check_revision(seen, old, new)
                 self.world.isolation.commit(seen, old, new)
+                self.world.leaks.commit(seen, plan, old, new)
             else:
                 self._tries.pop(model, None)
             left = serving(fleet, model)
@@ -241,6 +243,8 @@ class Watch:
         spec, status = seen.specs[model], plan.writes[model]
         if all(c.overdue or killers.is_blamed(status, c.revision) for c in served):
             return True  # The model's own fault takes it.
+        if all(has_outgrown_its_node(seen, copy) for copy in served):
+            return True
         if spec.strategy is Strategy.REPLACE and status.target:
             if all(copy.revision != status.target.id for copy in served):
                 return True

@@ -30,6 +30,7 @@ class Files:
     real_bytes: int = 0  # What an instance is seen to take. Most map their weights, and show none.
     hostility: Hostility | None = None
     real_gpu_bytes: int = 0
+    leak_bytes: int = 0  # What each request adds.
 
     @property
     def has_processes(self):
@@ -37,9 +38,9 @@ class Files:
 
 
 class Sources:
-    def __init__(self, rng, engine_share):
+    def __init__(self, rng, engine_share, with_leak):
         self.rng, self._engine_share = rng, engine_share
-        self.files = {}
+        self.files, self._with_leak = {}, with_leak
         self.missing = set()
         self.mounted_on = {}  # For the paths that only one node has.
         self._uploads = 0
@@ -76,6 +77,7 @@ class Sources:
             hostility=hostility,
             real_gpu_bytes=rng.choice([2, 3]) * UNIT if rng.random() < 0.1 else 0,
         )
+        self.files[path] = self._with_leak(self.files[path])
 
     def problem(self, path, node):
         if path in self.missing:

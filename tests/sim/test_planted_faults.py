@@ -18,7 +18,7 @@ from mesh.node.lifecycle import Lifecycle
 from mesh.node.machine import NodeMachine
 from mesh.node.memory_watch import MemoryWatch
 from mesh.node.stall_watch import StallWatch
-from mesh.plan import planner
+from mesh.plan import leaks, planner
 from mesh.state import CopyState, Intent, Phase
 from mesh.traffic import routing
 from mesh.traffic.moves import Moves
@@ -58,6 +58,9 @@ BUGS = {
     "does not withhold a leak": Bug(
         MemoryWatch.describe, "account.unaccounted, account.leaked", "Memory(), Memory()", 2, 30
     ),
+    "renews a copy without room for both": Bug(orders._renewing, " + fresh", "", 2, 38),
+    "has a leak replaced without a budget": Bug(leaks._tries_left, " - owed", "", 4, 10),
+    "is left overfull by a leak": Bug(leaks._is_overdrawn, "_TOLERATED_SHARE", "100", 7, 86),
     "admits requests to a copy that is leaving": Bug(
         NodeMachine.admits, "local.copy.state is CopyState.READY", "local.copy.served", 3, 1
     ),
@@ -82,7 +85,7 @@ BUGS = {
     ),
     "lets one model take all of its limit": Bug(Shares.claim, " or held >= free", "", 7, 3),
     "repairs etcd without the newer spec": Bug(
-        recovery._ours_wins, "our_time > their_time", "False", 10, 95
+        recovery._ours_wins, "our_time > their_time", "False", 10, 119
     ),
     "is sent a model whose backend it does not list": Bug(
         formats.lacking, "_is_without(node, part.needs_format)", "False", 4, 0
@@ -91,7 +94,7 @@ BUGS = {
         formats.lacking, "(lack.node, lack.boot) == (node.id, node.boot) or ", "", 4, 0
     ),
     "ignores a request's key": Bug(
-        Request._choices, "if self._affinity and ", "if False and ", "of affinity", 6
+        Request._choices, "if self._affinity and ", "if False and ", "of affinity", 10
     ),
     "moves an answer to any revision": Bug(
         Moves.interrupted, "holder.revision if goes_on", '"serving" if goes_on', OF_MOVES, 0

@@ -43,6 +43,9 @@ class Model:
     moved_by: str = ""
     finished: int = 0
     finished_at: float = -math.inf
+    fresh: Memory = NO_MEMORY  # Its size as it loaded.
+    beside_bytes: int = 0  # During a renewal: its new processes, and then its old ones.
+    old_until: float = math.inf
 
     @property
     def slot(self):
@@ -61,7 +64,7 @@ class Triton:
 
     @property
     def at_work(self):
-        return not self.up or any(model.changes_at < math.inf for model in self.models)
+        return not self.up or any(min(m.changes_at, m.old_until) < math.inf for m in self.models)
 
     def ready(self, slot):
         model = self.index.get(slot)
@@ -71,6 +74,8 @@ class Triton:
         now = self.world.now
         if now >= self.returns_at:
             self.up, self.returns_at = True, math.inf
+        for model in [model for model in self.models if model.old_until <= now]:
+            model.beside_bytes, model.old_until, self.resized_at = 0, math.inf, now
         for model in [model for model in self.models if model.changes_at <= now]:
             model.changes_at = math.inf
             if model.state is Is.LOADING:
@@ -90,7 +95,7 @@ class Triton:
         instances = sizing.instances(files.parts[0])
         on_gpus = tuple(count * files.real_gpu_bytes for count in instances.per_gpu)
         size = Memory(instances.total * files.real_bytes, on_gpus).at_most(self.host.capacity)
-        model = Model(name, revision, gpus, files, instances.total, size)
+        model = Model(name, revision, gpus, files, instances.total, size, fresh=size)
         if files.hostility is Hostility.HANGS_IN_INITIALIZE:
             world.seen[files.hostility] += 1
         else:
@@ -138,7 +143,14 @@ class Triton:
     def finish(self, model):
         if model.name == UNSIZED and not model.files.has_processes and not model.finished:
             self.grow(model, Memory(UNIT // 4))  # It keeps what a request has needed.
+        if model.files.leak_bytes and model.state is Is.READY:
+            self.grow(model, Memory(model.files.leak_bytes))
         model.finished, model.finished_at = model.finished + 1, self.world.now
+
+    def swap(self, model):
+        """The new processes of a renewal take over, and Triton's counts begin again."""
+        model.beside_bytes, model.old_until = model.size.host_bytes, self.world.now + 1
+        model.size, model.finished = model.fresh, 0
 
     def grow(self, model, by):
         model.size += by
@@ -154,7 +166,7 @@ class Triton:
             self.remove(model)
 
     def in_use(self):
-        taken = (model.size for model in self.models if model.state is not Is.LOADING)
+        taken = (m.size + Memory(m.beside_bytes) for m in self.models if m.state is not Is.LOADING)
         return sum(taken, self.leaked)
 
     def sample(self, with_gpus):
@@ -166,6 +178,7 @@ class Triton:
             if model.files.has_processes and model.size.host_bytes and model.state is Is.READY:
                 each_bytes = model.size.host_bytes // model.instances
                 processes["/".join(model.slot)] = [each_bytes] * model.instances
+                processes["/".join(model.slot)] += filter(None, [model.beside_bytes])
         own_bytes = OWN_BYTES + in_use.host_bytes - sum(map(sum, processes.values()))
         gauges = {
             f"GPU-{9 - gpu}": Gauge(int(size / CAPACITY_SHARE), in_use.on(gpu))

@@ -16,6 +16,7 @@ from tests.sim.generations import Generations
 from tests.sim.host import Host
 from tests.sim.invariants import Watch
 from tests.sim.isolation import Isolation
+from tests.sim.leaks import Leaks
 from tests.sim.sources import RARE_BACKEND, UNIT, Sources
 from tests.sim.store import Store
 
@@ -54,7 +55,8 @@ class World:
         self.policy = POLICY
         self.store = Store(lineage.new_id(b"first", b"", None, START), {})
         self.of_engines = seed % 10 == 9  # Most models are language models, which share GPUs.
-        self.sources = Sources(self.rng, 0.9 if self.of_engines else 0.1)
+        self.leaks = Leaks(self, seed)
+        self.sources = Sources(self.rng, 0.9 if self.of_engines else 0.1, self.leaks.with_leak)
         self.watch = Watch(self)
         self.isolation = Isolation(self)
         self.hosts = {}
@@ -93,6 +95,7 @@ class World:
     def forget_history(self):
         self.watch.forget_history()
         self.isolation.forget_history()
+        self.leaks.forget_history()
 
     def running(self):
         return [host for host in self.hosts.values() if host.running]
@@ -129,4 +132,5 @@ class World:
             sequence.tick()
         self.sequences = [sequence for sequence in self.sequences if sequence.open]
         self.generations.tick()
+        self.leaks.tick()
         self.watch.step()

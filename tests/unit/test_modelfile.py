@@ -66,6 +66,7 @@ def test_every_field_reaches_the_spec() -> None:
         storage_key: minio
         owner: search
         memory: 512Mi
+        max_memory: 1Gi
         gpu_memory: 2G
         gpus: 2
         copies: {min: 0, max: 4, concurrency: 2.5}
@@ -79,6 +80,7 @@ def test_every_field_reaches_the_spec() -> None:
             "sentiment",
             Recipe("nlp/sentiment", "minio", ("tokenizer", "no"), gpus=2),
             memory_bytes=512 * 2**20,
+            max_memory_bytes=2**30,
             gpu_memory_bytes=2 * 10**9,
             min_copies=0,
             max_copies=4,
@@ -184,6 +186,8 @@ def test_piped_sources_start_from_the_working_folder(
         ("retry: {max_backoff: 0}", "retry.max_backoff", "above 0s"),
         ("retry: {backoff: 2m, max_backoff: 1m}", "retry.max_backoff", "Raise it"),
         ("memory: 512m", "memory", "Write 512Mi or 512M"),
+        ("max_memory: 1Gi\nmemory: 2Gi", "max_memory", "1Gi is below memory, which is 2Gi"),
+        ("memory_limit: 1Gi", "memory_limit", "Did you mean max_memory?"),
         ("memory: [1Gi]", "memory", "like 512Mi"),
         ("copies: 0", "copies", "copies: {min: 0}"),
         ("copies: two", "copies", "like 2"),
@@ -426,7 +430,8 @@ def specs(draw: st.DrawFn) -> Spec:
     return Spec(
         draw(NAMES),
         Recipe(source, storage_key, helpers, gpus=gpus),
-        memory_bytes=draw(st.integers(0, 2**63 - 1)),
+        memory_bytes=(memory_bytes := draw(st.integers(0, 2**63 - 1))),
+        max_memory_bytes=draw(st.just(0) | st.integers(memory_bytes, 2**63 - 1)),
         gpu_memory_bytes=draw(st.integers(0, 2**20)) * 2**20 * (gpus != 0),
         min_copies=least,
         max_copies=draw(st.just(0) | st.integers(least, 4)),

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 
 from mesh import humanize
+from mesh.plan import leaks
 from mesh.sources import is_in_mlflow
 from mesh.spec import Recipe, Spec
 from mesh.state import NO_MEMORY, Node
@@ -22,6 +23,7 @@ from sidecar.storage import SourceError, Storage
 _TIMEOUT_S = 10.0
 _HASHING_S = 5.0
 _STORES_TRIED = 8
+_LEAKS_NAMED = 8
 _LOW_DISK_BYTES = 2**30
 
 
@@ -54,6 +56,7 @@ class Doctor:
             _check("backends", self._runtime.examine_formats(self._membership.node)),
             _check("GPUs", self._own_gpus()),
             _check("memory", self._memory()),
+            *(_check(f"model {name}", self._leak(name)) for name in self._leaking()),
             _check("disk", self._disk()),
             *(_check(f"peer {node.id}", self._peer(node)) for node in peers),
             *(
@@ -133,6 +136,27 @@ class Doctor:
             if node.triton_up
             else f"{node.server_name} is not up"
         )
+
+    def _leaking(self) -> list[str]:
+        """Lists models that have a growing copy on any node, or have lately had one replaced."""
+        fleet = self._view.fleet
+        copies = (copy for node in fleet.nodes for copy in fleet.ledger(node).copies.values())
+        names = [copy.model for copy in copies if copy.is_growing]
+        names += [name for name, status in fleet.statuses.items() if status.replacements]
+        return list(filter(fleet.status, dict.fromkeys(names)))[:_LEAKS_NAMED]
+
+    async def _leak(self, model: str) -> str:
+        fleet = self._view.fleet
+        status, copies = fleet.status(model), fleet.copies(model)
+        growing = [leaks.grown(c, c.growth) for c in copies if c.growth and c.is_growing]
+        remedy = (
+            "Fix the model's leak, or declare its full size as memory. The mesh replaces a copy "
+            "that passes max_memory or fills its node, so no node needs a drain or a restart."
+        )
+        if growing:
+            raise _CheckFailed("; ".join(growing[:_LEAKS_NAMED]), remedy)
+        trouble = _CheckFailed if status and status.failure else _CheckWarns
+        raise trouble(status.reason if status else "it was deleted", remedy)
 
     async def _disk(self) -> str:
         free_bytes = shutil.disk_usage(self._repository.root).free

@@ -88,6 +88,8 @@ def _copy(fleet: Fleet, copy: Copy) -> pb.CopyReport:
         reserved_gpu_bytes=copy.reserved.gpu_bytes,
         memory_basis=sizing.basis() if sizing else None,
         gpu_memory_basis=sizing.gpu_basis() if sizing else None,
+        grown_bytes=copy.growth.size_bytes if copy.growth else 0,
+        growing=copy.is_growing,
         leaving=fleet.nodes[copy.node].phase is not Phase.SERVING
         or (order is not None and order.intent is not Intent.KEEP),
     )

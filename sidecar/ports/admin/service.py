@@ -91,7 +91,7 @@ class Admin:
         )
         if request.check_files:
             await self._sources.check(specs, changes, request.dry_run)
-        return pb.ApplyResponse(changes=changes, knows_formats=True)
+        return pb.ApplyResponse(changes=changes, knows_formats=True, knows_max_memory=True)
 
     async def Delete(self, request: pb.ModelRequest, context: Context) -> pb.ChangeResponse:
         author = self._author(context, request.manager, request.force)

@@ -1,4 +1,4 @@
-"""The requests of each copy on this node, as metrics."""
+"""The requests and the memory of each copy on this node, as metrics."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,11 +13,12 @@ _BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 25, 10
 
 
 def by_importance(fleet: Fleet, copies: Sequence[LocalCopy]) -> list[LocalCopy]:
-    """Sorts the copies: those in a rollout first, and then the busiest."""
+    """Sorts the copies: those that grow first, then those in a rollout, and then the busiest."""
 
-    def order(local: LocalCopy) -> tuple[bool, float]:
+    def order(local: LocalCopy) -> tuple[bool, bool, float]:
         status = fleet.statuses.get(local.copy.model)
-        return not (status and status.serving), -local.requests.history.total.total_s
+        busy_s = local.requests.history.total.total_s
+        return not local.copy.is_growing, not (status and status.serving), -busy_s
 
     return sorted((local for local in copies if local.copy.served), key=order)
 
@@ -30,6 +31,12 @@ def families(copies: Sequence[LocalCopy]) -> Iterator[Metric]:
     latency = HistogramMetricFamily(
         "triton_mesh_revision_request_seconds", "Their time in Triton.", labels=labels
     )
+    memory = GaugeMetricFamily(
+        "triton_mesh_copy_memory_bytes", "A copy's host memory as measured.", labels=labels
+    )
+    growing = GaugeMetricFamily(
+        "triton_mesh_copy_growing", "1 for a copy that is named as a leak.", labels=labels
+    )
     bounds = [*(str(float(bound_s)) for bound_s in _BOUNDS_S), "+Inf"]
     for local in copies[:_COPIES_LABELLED]:
         names, tally = [local.copy.model, local.copy.revision], local.requests.history.total
@@ -37,6 +44,9 @@ def families(copies: Sequence[LocalCopy]) -> Iterator[Metric]:
         requests.add_metric([*names, "error"], tally.errors)
         counts = [*tally.within(_BOUNDS_S), tally.requests]
         latency.add_metric(names, list(zip(bounds, counts, strict=True)), tally.total_s)
-    yield from (requests, latency)
+        growing.add_metric(names, local.copy.is_growing)
+        if local.size_bytes:
+            memory.add_metric(names, local.size_bytes)
+    yield from (requests, latency, memory, growing)
     about, left_out = "Copies that have no series of their own.", len(copies[_COPIES_LABELLED:])
     yield GaugeMetricFamily("triton_mesh_unlabelled_copies", about, left_out)

@@ -36,7 +36,7 @@ class ApplyRequest(_message.Message):
     def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ..., force: _Optional[bool] = ...) -> None: ...
 
 class ApplyResponse(_message.Message):
-    __slots__ = ("changes", "knows_formats", "freshness")
+    __slots__ = ("changes", "knows_formats", "knows_max_memory", "freshness")
     class Change(_message.Message):
         __slots__ = ("model", "outcome", "fields", "warning", "error", "files_differ")
         MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -54,11 +54,13 @@ class ApplyResponse(_message.Message):
         def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., warning: _Optional[str] = ..., error: _Optional[str] = ..., files_differ: _Optional[bool] = ...) -> None: ...
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     KNOWS_FORMATS_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_MAX_MEMORY_FIELD_NUMBER: _ClassVar[int]
     FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     changes: _containers.RepeatedCompositeFieldContainer[ApplyResponse.Change]
     knows_formats: bool
+    knows_max_memory: bool
     freshness: Freshness
-    def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ..., knows_formats: _Optional[bool] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
+    def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ..., knows_formats: _Optional[bool] = ..., knows_max_memory: _Optional[bool] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class ModelRequest(_message.Message):
     __slots__ = ("model", "manager", "force")
@@ -297,7 +299,7 @@ class RevisionReport(_message.Message):
     def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., source: _Optional[str] = ..., ready_copies: _Optional[int] = ..., requests: _Optional[int] = ..., errors: _Optional[int] = ..., mean_s: _Optional[float] = ..., p50_s: _Optional[float] = ..., p95_s: _Optional[float] = ..., p99_s: _Optional[float] = ..., commit: _Optional[str] = ..., packages: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CopyReport(_message.Message):
-    __slots__ = ("node", "revision", "state", "reserved_bytes", "reserved_gpu_bytes", "leaving", "memory_basis", "gpu_memory_basis")
+    __slots__ = ("node", "revision", "state", "reserved_bytes", "reserved_gpu_bytes", "leaving", "memory_basis", "gpu_memory_basis", "grown_bytes", "growing")
     NODE_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -306,6 +308,8 @@ class CopyReport(_message.Message):
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BASIS_FIELD_NUMBER: _ClassVar[int]
     GPU_MEMORY_BASIS_FIELD_NUMBER: _ClassVar[int]
+    GROWN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GROWING_FIELD_NUMBER: _ClassVar[int]
     node: str
     revision: str
     state: str
@@ -314,7 +318,9 @@ class CopyReport(_message.Message):
     leaving: bool
     memory_basis: str
     gpu_memory_basis: str
-    def __init__(self, node: _Optional[str] = ..., revision: _Optional[str] = ..., state: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., leaving: _Optional[bool] = ..., memory_basis: _Optional[str] = ..., gpu_memory_basis: _Optional[str] = ...) -> None: ...
+    grown_bytes: int
+    growing: bool
+    def __init__(self, node: _Optional[str] = ..., revision: _Optional[str] = ..., state: _Optional[str] = ..., reserved_bytes: _Optional[int] = ..., reserved_gpu_bytes: _Optional[_Iterable[int]] = ..., leaving: _Optional[bool] = ..., memory_basis: _Optional[str] = ..., gpu_memory_basis: _Optional[str] = ..., grown_bytes: _Optional[int] = ..., growing: _Optional[bool] = ...) -> None: ...
 
 class FailureReport(_message.Message):
     __slots__ = ("cause", "node", "at", "attempts", "max_attempts", "next_try_at", "lasting", "rolled_back")

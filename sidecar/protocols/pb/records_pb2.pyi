@@ -73,7 +73,7 @@ class Manager(_message.Message):
     def __init__(self, name: _Optional[str] = ..., retry: _Optional[str] = ...) -> None: ...
 
 class Spec(_message.Message):
-    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to", "unloaded", "priority", "manager", "labels", "shadow_percent", "limits", "last_retry", "under_way", "rejected")
+    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to", "unloaded", "priority", "manager", "labels", "shadow_percent", "limits", "last_retry", "under_way", "rejected", "max_memory_bytes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +97,7 @@ class Spec(_message.Message):
     LAST_RETRY_FIELD_NUMBER: _ClassVar[int]
     UNDER_WAY_FIELD_NUMBER: _ClassVar[int]
     REJECTED_FIELD_NUMBER: _ClassVar[int]
+    MAX_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     recipe: Recipe
     memory_bytes: int
@@ -120,7 +121,8 @@ class Spec(_message.Message):
     last_retry: int
     under_way: str
     rejected: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ..., manager: _Optional[_Union[Manager, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ..., last_retry: _Optional[int] = ..., under_way: _Optional[str] = ..., rejected: _Optional[_Iterable[str]] = ...) -> None: ...
+    max_memory_bytes: int
+    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ..., manager: _Optional[_Union[Manager, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ..., last_retry: _Optional[int] = ..., under_way: _Optional[str] = ..., rejected: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Deletion(_message.Message):
     __slots__ = ("model", "at")
@@ -279,7 +281,7 @@ class FleetSize(_message.Message):
     def __init__(self, wanted: _Optional[int] = ..., reasons: _Optional[_Iterable[str]] = ..., spare_node: _Optional[str] = ..., pools: _Optional[_Iterable[_Union[PoolSize, _Mapping]]] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size", "skips_history", "formats", "pool", "sets_up_engines", "reused_bytes", "server", "processes", "loads_packages", "installs_packages", "python")
+    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size", "skips_history", "formats", "pool", "sets_up_engines", "reused_bytes", "server", "processes", "loads_packages", "installs_packages", "python", "watches_growth")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -307,6 +309,7 @@ class Node(_message.Message):
     LOADS_PACKAGES_FIELD_NUMBER: _ClassVar[int]
     INSTALLS_PACKAGES_FIELD_NUMBER: _ClassVar[int]
     PYTHON_FIELD_NUMBER: _ClassVar[int]
+    WATCHES_GROWTH_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     capacity: Memory
@@ -334,7 +337,8 @@ class Node(_message.Message):
     loads_packages: bool
     installs_packages: bool
     python: str
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ..., skips_history: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., sets_up_engines: _Optional[bool] = ..., reused_bytes: _Optional[int] = ..., server: _Optional[str] = ..., processes: _Optional[int] = ..., loads_packages: _Optional[bool] = ..., installs_packages: _Optional[bool] = ..., python: _Optional[str] = ...) -> None: ...
+    watches_growth: bool
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ..., skips_history: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., sets_up_engines: _Optional[bool] = ..., reused_bytes: _Optional[int] = ..., server: _Optional[str] = ..., processes: _Optional[int] = ..., loads_packages: _Optional[bool] = ..., installs_packages: _Optional[bool] = ..., python: _Optional[str] = ..., watches_growth: _Optional[bool] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("fault", "cause", "its_own", "with_triton", "lasting", "testimony", "resumable")
@@ -362,8 +366,28 @@ class Testimony(_message.Message):
     chance: float
     def __init__(self, inside: _Optional[bool] = ..., chance: _Optional[float] = ...) -> None: ...
 
+class Growth(_message.Message):
+    __slots__ = ("since", "fresh_bytes", "size_bytes", "reserved_bytes", "growing", "bytes_a_second", "renewable", "renewing")
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    FRESH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GROWING_FIELD_NUMBER: _ClassVar[int]
+    BYTES_A_SECOND_FIELD_NUMBER: _ClassVar[int]
+    RENEWABLE_FIELD_NUMBER: _ClassVar[int]
+    RENEWING_FIELD_NUMBER: _ClassVar[int]
+    since: float
+    fresh_bytes: int
+    size_bytes: int
+    reserved_bytes: int
+    growing: bool
+    bytes_a_second: int
+    renewable: bool
+    renewing: bool
+    def __init__(self, since: _Optional[float] = ..., fresh_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., growing: _Optional[bool] = ..., bytes_a_second: _Optional[int] = ..., renewable: _Optional[bool] = ..., renewing: _Optional[bool] = ...) -> None: ...
+
 class Copy(_message.Message):
-    __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected", "still_loading", "stuck", "alone", "slow", "fetched", "stalled_at", "hung", "gpus", "extra", "downloading", "has_files", "overdue", "limping")
+    __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected", "still_loading", "stuck", "alone", "slow", "fetched", "stalled_at", "hung", "gpus", "extra", "downloading", "has_files", "overdue", "limping", "growth")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -387,6 +411,7 @@ class Copy(_message.Message):
     HAS_FILES_FIELD_NUMBER: _ClassVar[int]
     OVERDUE_FIELD_NUMBER: _ClassVar[int]
     LIMPING_FIELD_NUMBER: _ClassVar[int]
+    GROWTH_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     node: str
@@ -410,7 +435,8 @@ class Copy(_message.Message):
     has_files: bool
     overdue: bool
     limping: bool
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., still_loading: _Optional[bool] = ..., stuck: _Optional[bool] = ..., alone: _Optional[bool] = ..., slow: _Optional[bool] = ..., fetched: _Optional[bool] = ..., stalled_at: _Optional[float] = ..., hung: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., extra: _Optional[_Union[Memory, _Mapping]] = ..., downloading: _Optional[bool] = ..., has_files: _Optional[bool] = ..., overdue: _Optional[bool] = ..., limping: _Optional[bool] = ...) -> None: ...
+    growth: Growth
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., still_loading: _Optional[bool] = ..., stuck: _Optional[bool] = ..., alone: _Optional[bool] = ..., slow: _Optional[bool] = ..., fetched: _Optional[bool] = ..., stalled_at: _Optional[float] = ..., hung: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., extra: _Optional[_Union[Memory, _Mapping]] = ..., downloading: _Optional[bool] = ..., has_files: _Optional[bool] = ..., overdue: _Optional[bool] = ..., limping: _Optional[bool] = ..., growth: _Optional[_Union[Growth, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("model", "node", "concurrency", "busy", "waiting", "last_used_at", "answered_at", "timed_out_at", "usual_s", "outcomes")
@@ -482,8 +508,30 @@ class Finding(_message.Message):
     has_files: bool
     def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., ticket: _Optional[int] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., has_files: _Optional[bool] = ...) -> None: ...
 
+class Leak(_message.Message):
+    __slots__ = ("since", "replaced_at_bytes", "renew")
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_AT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RENEW_FIELD_NUMBER: _ClassVar[int]
+    since: float
+    replaced_at_bytes: int
+    renew: bool
+    def __init__(self, since: _Optional[float] = ..., replaced_at_bytes: _Optional[int] = ..., renew: _Optional[bool] = ...) -> None: ...
+
+class Replacements(_message.Message):
+    __slots__ = ("revision", "count", "at", "repaid_at")
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    REPAID_AT_FIELD_NUMBER: _ClassVar[int]
+    revision: str
+    count: int
+    at: float
+    repaid_at: float
+    def __init__(self, revision: _Optional[str] = ..., count: _Optional[int] = ..., at: _Optional[float] = ..., repaid_at: _Optional[float] = ...) -> None: ...
+
 class Assignment(_message.Message):
-    __slots__ = ("ticket", "node", "revision", "boot", "intent", "footprint", "helpers", "priority", "assigned_at", "ready_at", "alone", "gpus")
+    __slots__ = ("ticket", "node", "revision", "boot", "intent", "footprint", "helpers", "priority", "assigned_at", "ready_at", "alone", "gpus", "leak")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -496,6 +544,7 @@ class Assignment(_message.Message):
     READY_AT_FIELD_NUMBER: _ClassVar[int]
     ALONE_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
+    LEAK_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     node: str
     revision: str
@@ -508,7 +557,8 @@ class Assignment(_message.Message):
     ready_at: float
     alone: bool
     gpus: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, ticket: _Optional[int] = ..., node: _Optional[str] = ..., revision: _Optional[str] = ..., boot: _Optional[str] = ..., intent: _Optional[str] = ..., footprint: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., priority: _Optional[float] = ..., assigned_at: _Optional[float] = ..., ready_at: _Optional[float] = ..., alone: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ...) -> None: ...
+    leak: Leak
+    def __init__(self, ticket: _Optional[int] = ..., node: _Optional[str] = ..., revision: _Optional[str] = ..., boot: _Optional[str] = ..., intent: _Optional[str] = ..., footprint: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., priority: _Optional[float] = ..., assigned_at: _Optional[float] = ..., ready_at: _Optional[float] = ..., alone: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., leak: _Optional[_Union[Leak, _Mapping]] = ...) -> None: ...
 
 class Inspection(_message.Message):
     __slots__ = ("node", "ticket", "recipe", "known_digest")
@@ -619,17 +669,19 @@ class EventPage(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class Needs(_message.Message):
-    __slots__ = ("memory_bytes", "gpu_memory_bytes", "node_labels")
+    __slots__ = ("memory_bytes", "gpu_memory_bytes", "node_labels", "max_memory_bytes")
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     GPU_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     NODE_LABELS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     memory_bytes: int
     gpu_memory_bytes: int
     node_labels: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., node_labels: _Optional[_Iterable[str]] = ...) -> None: ...
+    max_memory_bytes: int
+    def __init__(self, memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., node_labels: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks")
+    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks", "replacements")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -659,6 +711,7 @@ class Status(_message.Message):
     LAST_RETRY_FIELD_NUMBER: _ClassVar[int]
     SERVED_WITH_FIELD_NUMBER: _ClassVar[int]
     LACKS_FIELD_NUMBER: _ClassVar[int]
+    REPLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     uid: str
     generation: int
@@ -688,4 +741,5 @@ class Status(_message.Message):
     last_retry: int
     served_with: Needs
     lacks: _containers.RepeatedCompositeFieldContainer[Lack]
-    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ...) -> None: ...
+    replacements: _containers.RepeatedCompositeFieldContainer[Replacements]
+    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ..., replacements: _Optional[_Iterable[_Union[Replacements, _Mapping]]] = ...) -> None: ...

@@ -51,6 +51,9 @@ class Loader:
             if answer.get("state") != "READY":
                 raise ServerError("MLServer has unloaded the model, though the mesh did not ask")
 
+    async def renew(self, hold: Hold) -> None:
+        raise ServerError("MLServer's models have no processes of their own")
+
     async def outlast_load(self, hold: Hold) -> None:
         while True:
             with suppress(ServerError):

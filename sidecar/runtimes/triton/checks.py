@@ -112,7 +112,8 @@ class TritonChecks(Checks):
         async with self._counting:
             with suppress(ServerError):
                 for name in self._unexplained:
-                    self._unexplained[name] = await self._unexecuted(name)
+                    unexecuted = await self._unexecuted(name)
+                    self._unexplained[name] = unexecuted - self._local.requests.left_queue
 
     async def _unexecuted(self, name: str) -> int:
         await asyncio.sleep(_COUNTED_S)

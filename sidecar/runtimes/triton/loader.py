@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from mesh import gpus, humanize
+from mesh import backends, gpus, humanize
 from mesh.footprint import Sizing
 from mesh.state import Fault, Part, Problem, Revision, Role
 from sidecar.protocols import pbtxt
@@ -78,6 +78,15 @@ class Loader:
                 hint = f"it may not know {suspects}" if suspects else "its log has the reason"
                 cause = in_full = f"Triton refused config.pbtxt; {hint}"
             raise LoadFailed(Problem(Fault.ERROR, cause, lasting=is_lasting), in_full) from None
+
+    async def renew(self, hold: Hold) -> None:
+        """Triton loads a version that has changed in the background, and then swaps it in."""
+        for part in hold.revision.parts:
+            if backends.of(part).own_process:
+                model = hold.parts[part.name]
+                async with model.lock:
+                    self._repository.mark_changed(model)
+                    await self._triton.load(model.name)
 
     async def outlast_load(self, hold: Hold) -> None:
         while True:

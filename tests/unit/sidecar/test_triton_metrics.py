@@ -10,7 +10,8 @@ from sidecar.ports.probes import revisions, triton_metrics
 def local(model, *steps):
     names = {model: f"{model}__0123abcd"} | {step: f"{model}__0123abcd__{step}" for step in steps}
     copy = Copy(model, "0123abcd", "a", CopyState.READY)
-    return SimpleNamespace(copy=copy, names=names, requests=SimpleNamespace(history=History()))
+    requests = SimpleNamespace(history=History())
+    return SimpleNamespace(copy=copy, names=names, requests=requests, size_bytes=1)
 
 
 async def test_models_and_steps_get_their_own_names_and_the_rest_is_kept_or_left_out():
@@ -39,5 +40,5 @@ async def test_a_thousand_copies_give_a_bounded_number_of_series():
     lines += [f'custom{{key="{number}"}} 1' for number in range(5000)]
     tritons = (await triton_metrics.renamed("\n".join(lines), copies)).splitlines()
     own = [sample for family in revisions.families(copies) for sample in family.samples]
-    assert (len(tritons), len(own)) == (3000, 3001)
+    assert (len(tritons), len(own)) == (3000, 3301)
     assert sum('model="m0"' in line for line in tritons) == 20

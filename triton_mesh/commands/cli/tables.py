@@ -68,6 +68,8 @@ def _figures(revision: RevisionStatus) -> Row:
 def _copy(copy: CopyStatus) -> tuple[str, ...]:
     state = f"{copy.state}, leaving" if copy.leaving and copy.state == "ready" else copy.state
     memory = f"{humanize.size(copy.reserved_bytes)} {copy.memory_basis}"
+    if copy.growing:
+        memory = f"{humanize.size(copy.grown_bytes)} and growing"
     gpus = f"{_on_gpus(copy.reserved_gpu_bytes)} {copy.gpu_memory_basis}"
     return copy.node, copy.revision, state, memory.strip(), gpus.strip() or "-"
 
