@@ -17,6 +17,8 @@ from mesh.spec import RetryPolicy
 from tests.support.harness import metric
 from triton_mesh.commands.local.process import HOST, wait_until
 
+CALLER = bytes(range(1, 9))
+
 
 class Collector(BaseHTTPRequestHandler):
     def do_POST(self):
@@ -60,29 +62,46 @@ def request_lines(node, model):
     return [line for line in lines if (line["event"], line.get("model")) == ("request", model)]
 
 
+def traced(trace):
+    return {"traceparent": f"00-{trace.hex()}-{CALLER.hex()}-01"}
+
+
+def spans_of(mesh, trace):
+    return {span.name: span for span in mesh.spans if span.trace_id == trace}
+
+
 def test_a_request_that_waits_and_is_forwarded_is_one_trace_with_the_callers_and_tritons(mesh):
-    model, trace, caller = mesh.controlled("traced"), secrets.token_bytes(16), bytes(range(1, 9))
+    model, traces = mesh.controlled("traced"), [secrets.token_bytes(16)]
     mesh.deploy(model.spec(copies=0, node_labels=("holds=yes",)))
     mesh.deploy(mesh.controlled("untraced").spec(node_labels=("holds=yes",)))
     mesh.ask("untraced", mesh.entry)  # With no trace of its own, and a ratio of 0.
     model.switch_on("hold-loads")
-    headers = {"traceparent": f"00-{trace.hex()}-{caller.hex()}-01"}
     with ThreadPoolExecutor() as pool:
-        asking = pool.submit(mesh.ask, "traced", mesh.entry, headers=headers)
+        asking = pool.submit(mesh.ask, "traced", mesh.entry, headers=traced(traces[0]))
         model.await_event("loads", 1)
         assert metric(mesh.entry, "triton_mesh_waiting_requests") == 1
         model.switch_off("hold-loads")
         asking.result()
 
-    parents = {"wait": "ModelInfer", "offer": "ModelInfer", "hop": "offer", "InferRequest": "hop"}
-    wait_until(lambda: {"ModelInfer", *parents} <= {span.name for span in mesh.spans})
-    assert {span.trace_id for span in mesh.spans} == {trace}
-    spans = {span.name: span for span in mesh.spans}
-    assert spans["ModelInfer"].parent_span_id == caller
+    parents = {"wait": "ModelInfer", "offer": "ModelInfer", "hop": "offer"}
+    wait_until(lambda: {"ModelInfer", *parents} <= spans_of(mesh, traces[0]).keys())
+    spans = spans_of(mesh, traces[0])
+    assert spans["ModelInfer"].parent_span_id == CALLER
     for name, parent in parents.items():
         assert spans[name].parent_span_id == spans[parent].span_id
     offer = {each.key: each.value.string_value for each in spans["offer"].attributes}
     assert (offer["triton_mesh.node"], offer["triton_mesh.model"]) == (mesh.holder.name, "traced")
+
+    # On a busy machine, Triton 2.51 sends no spans for a few requests in a hundred, mesh or none.
+    def traced_by_triton():
+        traces.append(secrets.token_bytes(16))
+        mesh.ask("traced", mesh.entry, headers=traced(traces[-1]))
+        found = (spans_of(mesh, trace) for trace in traces)
+        return [spans for spans in found if {"hop", "InferRequest"} <= spans.keys()]
+
+    for spans in wait_until(traced_by_triton, every_s=0.1):
+        assert spans["InferRequest"].parent_span_id == spans["hop"].span_id
+    assert {span.trace_id for span in mesh.spans} <= {*traces}
 
 
 def test_slow_and_failed_requests_are_logged_at_their_entry_node(mesh):
