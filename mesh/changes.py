@@ -46,13 +46,13 @@ def is_wanted(fleet: Fleet, model: str) -> bool:
 
 
 def answering(fleet: Fleet, model: str) -> Revision | None:
-    """Returns the revision that the next call gets. For an idle model, that is the one which the
-    call would load, although it takes over only then."""
+    """Returns the revision that has the callers. If an idle model has been given a new one, the
+    next call loads and gets that, although it takes over only then."""
     spec, status = fleet.specs.get(model), fleet.status(model)
     if not (spec and status):
         return None
-    if status.state is ModelState.IDLE and status.target:
-        if not (status.serving and export.old_one_answers(spec, status)):
+    if status.state is ModelState.IDLE and status.serving and status.target:
+        if not export.old_one_answers(spec, status):
             return status.target
     return status.current
 

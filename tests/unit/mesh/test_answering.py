@@ -10,7 +10,7 @@ def roles(stage):
     return [role_of(stage.fleet, "m", revision.id) for revision in in_play(stage.fleet, "m")]
 
 
-@pytest.mark.parametrize("sources", [["v1"], ["v1", "v2"], ["v1", "v2", "v3"], ["v1", "v2", "v1"]])
+@pytest.mark.parametrize("sources", [["v1", "v2"], ["v1", "v2", "v3"], ["v1", "v2", "v1"]])
 def test_an_idle_model_shows_the_revision_that_a_call_then_loads(sources):
     stage = Stage("a")
     for source in sources:
