@@ -7,6 +7,7 @@ from typing import NamedTuple
 from mesh import export, rejections
 from mesh import spec as specs
 from mesh.fleet import Fleet
+from mesh.packages import source_digest
 from mesh.spec import Recipe, Spec, reloaded, revised
 from mesh.state import Intent, ModelState, Revision, Status
 
@@ -36,7 +37,11 @@ def canary_held(fleet: Fleet, model: str) -> bool:
         target = status.target.id
         orders = [a for a in status.assignments if a.revision == target and a.intent is Intent.KEEP]
         return bool(orders) and all(order.ready_at for order in orders)
-    return 0 < spec.canary_percent == status.target_percent
+    return 0 < spec.canary_percent == status.target_percent and not _is_promoted(spec, status)
+
+
+def _is_promoted(spec: Spec, status: Status) -> bool:
+    return status.target is not None and status.target.id == spec.promoted
 
 
 def is_wanted(fleet: Fleet, model: str) -> bool:
@@ -71,11 +76,13 @@ def role_of(fleet: Fleet, model: str, revision: str) -> str:
         return "serving"
     if not (status and status.target and status.target.id == revision):
         return "replaced"
-    if status.rolled_back:
+    if status.rolled_back or status.is_falling_back:
         return "rolled back"
     if status.shadow_percent:
         return "shadow"
-    return "canary" if status.serving and fleet.specs[model].canary_percent else "target"
+    spec = fleet.specs[model]
+    is_canary = status.serving and spec.canary_percent and not _is_promoted(spec, status)
+    return "canary" if is_canary else "target"
 
 
 def settled(state: ModelState, held: bool, patient: bool, lasting: bool = False) -> bool:
@@ -98,6 +105,23 @@ def applied(stored: Spec | None, status: Status | None, asked: Spec, uid: str) -
         asked = export.with_needs(replace(asked, recipe=stored.recipe), export.needs_of(stored))
     after = specs.applied(stored, asked, uid)
     return after if after.recipe == stored.recipe else replace(after, recipe=serving)
+
+
+def refreshed(spec: Spec, status: Status | None, digest: str) -> Spec:
+    """Returns the spec that rolls out files which were edited in place, and have this digest.
+    If they are the serving revision's again, that ends the rollout and loads nothing."""
+    serving = status.serving if status else None
+    if serving and source_digest(serving.digest) == digest and serving.recipe != spec.recipe:
+        if serving.recipe.is_written_as(spec.recipe):
+            return specs.with_recipe(spec, serving.recipe)
+    return reloaded(spec)
+
+
+def outdated_node(fleet: Fleet, feature: str) -> str:
+    """Says which node must be upgraded before `feature` can be relied on, or returns "". Any node
+    may become the planner."""
+    found = next((node.id for node in fleet.nodes.values() if node.is_outdated), "")
+    return found and f"{found} runs a release without {feature}. Upgrade it first."
 
 
 def overlooked(fleet: Fleet, spec: Spec) -> str:
@@ -141,6 +165,8 @@ def rejection(fleet: Fleet, model: str) -> str:
         return ""
     if is_inspected(fleet, model):
         cause = status.failure.cause if status.failure and status.failure.rolled_back else ""
+        if status.is_falling_back and (rejected := rejections.of(status, status.target)):
+            cause = rejected.cause
     else:  # The source's name is all that there is to go by.
         earlier = (r for r in rejections.known(status).rejected if r.source == spec.recipe.source)
         doubt = "its source has yet to be inspected, and the last time"
@@ -162,9 +188,9 @@ def unloaded(spec: Spec) -> Spec:
 
 def rollback(fleet: Fleet, model: str, to: str = "") -> Rollback | None:
     """Finds the revision to roll back to: the serving one during a rollout, else the previous one.
-    `to` may name either of the two."""
+    `to` may name either of the two, or an earlier one."""
     status = fleet.status(model)
-    known = (status.serving, status.previous) if status else ()
+    known = (status.serving, *status.past) if status else ()
     back = next((revision for revision in known if revision and to in ("", revision.id)), None)
     if not (status and back):
         return None

@@ -71,10 +71,10 @@ def with_needs(spec: Spec, needs: Needs) -> Spec:
 
 
 def is_failing(status: Status) -> bool:
-    return status.failure is not None and status.failure.attempts > 0
+    return status.is_falling_back or (status.failure is not None and status.failure.attempts > 0)
 
 
 def old_one_answers(spec: Spec, status: Status) -> bool:
     """Whether the next request gets the serving revision. An idle model would load the new one."""
-    held = spec.canary_percent or spec.shadow_percent
+    held = (spec.canary_percent or spec.shadow_percent) and not spec.promoted
     return bool(status.wanted or held or status.failure or status.state is ModelState.BLOCKED)

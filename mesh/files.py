@@ -89,9 +89,11 @@ def awaits(fleet: Fleet, slot: Slot) -> bool:
     (model, revision), status = slot, fleet.status(slot[0])
     if not (status and status.wanted and (spec := fleet.specs.get(model))):
         return False
+    if (status.watched or status.stand_in) and status.rival and status.rival.id == revision:
+        return True  # A rollback would need them, and their source may have changed.
     if revision != UNFINISHED and not (status.target and status.target.id == revision):
         # An inspection may have brought files that the status has yet to name.
-        older = (status.serving, status.previous)
+        older = (status.serving, *status.past)
         return bool(status.inspection) and not any(r and r.id == revision for r in older)
     kept = [order for order in status.assignments if order.intent is Intent.KEEP]
     if any(not order.ready_at for order in kept):

@@ -6,18 +6,23 @@ revision that renames an input is therefore blamed for refusing ordinary request
 
 A model in a server's workers has no config that binds it: whatever tensors it declares, its code is
 handed any request. If the serving revision is such a model, only trying the request there can tell.
+
+After a takeover no copy of the old revision is left to ask for its config. Each revision therefore
+stores the tensors that it was loaded with, as its `signature`.
 """
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
 from mesh import backends
 from mesh.spec import RolloutLimits
-from mesh.state import Revision
+from mesh.state import Part, Revision, Role
 
 ANY_SIZE = -1
+_LONGEST_SIGNATURE = 16_384
 
 
 class Ruling(Enum):
@@ -93,6 +98,34 @@ class Interface:
         return all(
             size in (ANY_SIZE, found) for size, found in zip(wanted.shape, shape, strict=True)
         )
+
+
+def signature_of(found: Interface) -> str:
+    """Returns the tensors as JSON, or "" if they are too many for every node to hold."""
+    names = map(sorted, (found.outputs, found.optional, found.unbatched))
+    text = json.dumps([list(found.inputs.values()), *names, found.max_batch], separators=(",", ":"))
+    return text if len(text) <= _LONGEST_SIGNATURE else ""
+
+
+def stored_in(parts: Sequence[Part]) -> Interface | None:
+    """Returns what a revision took when it was last loaded, if that is known."""
+    if not (parts and parts[0].signature):
+        return None
+    inputs, outputs, optional, unbatched, max_batch = json.loads(parts[0].signature)
+    return Interface(
+        {name: Tensor(name, datatype, tuple(shape)) for name, datatype, shape in inputs},
+        frozenset(outputs),
+        frozenset(optional),
+        frozenset(unbatched),
+        max_batch,
+        parts[0].version_numbers,
+        needs_sequence(parts),
+        parts[0].decoupled,
+    )
+
+
+def needs_sequence(parts: Sequence[Part]) -> bool:
+    return any(part.sequence_idle_s for part in parts if part.role is not Role.HELPER)
 
 
 def ruling(

@@ -74,4 +74,4 @@ def _namespace(spec: Spec | None) -> str:
 def _settings(spec: Spec) -> Spec:
     """Strips what a retry or a reload changes, since neither contradicts a Kubernetes object."""
     recipe = replace(spec.recipe, reload=0)
-    return replace(spec, recipe=recipe, generation=0, rollback_to="", last_retry=0)
+    return replace(spec, recipe=recipe, generation=0, rollback_to="", last_retry=0, undone=None)

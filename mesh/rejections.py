@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from mesh.packages import source_digest
 from mesh.spec import Recipe
-from mesh.state import Rejected, Revision, Status
+from mesh.state import Figures, Rejected, Revision, Status
 
 REMEMBERED = 16  # Rejections for each model. The oldest is forgotten first.
 
@@ -45,12 +45,16 @@ def of(status: Status, revision: Revision | None) -> Rejected | None:
     return matching(status, fingerprint_of(revision), revision.id)
 
 
-def with_target(status: Status, cause: str, at: float) -> Status:
+def with_target(
+    status: Status, cause: str, at: float, new: Figures | None = None, old: Figures | None = None
+) -> Status:
     """Returns the status with its target added to the rejected revisions."""
     target = status.target
     assert target
     files = fingerprint_of(target)
-    added = Rejected(files, target.id, target.recipe.source, cause, at, _serves(status, files))
+    added = Rejected(
+        files, target.id, target.recipe.source, cause, at, _serves(status, files), new, old
+    )
     others = without_target(status).rejected
     return replace(status, rejected=(*others, added)[-REMEMBERED:])
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 from mesh import changes, rejections
 from mesh.changes import Rollback
 from mesh.fleet import Fleet
+from mesh.packages import source_digest
+from mesh.spec import Spec, Undone
 from mesh.state import Revision, Status
 
 
@@ -24,11 +26,38 @@ def decide(fleet: Fleet, model: str, to: str) -> Rollback | Refusal | None:
     if status is None or status.generation != fleet.specs[model].generation:
         return Refusal(f"the planner has yet to see the latest spec of {model}. Try again.", True)
     if rollback := changes.rollback(fleet, model, to):
+        if rollback.revision in status.earlier:
+            if why := changes.outdated_node(fleet, "rollbacks beyond the previous revision"):
+                return Refusal(why)
         return _if_rejected(status, rollback.revision) or rollback
     reason = f"{model} has no earlier revision"
-    if to and (earlier := [r.id for r in (status.serving, status.previous) if r]):
+    if to and (earlier := [r.id for r in (status.serving, *status.past) if r]):
         reason += f" {to[:40]}. It can go back to {' or '.join(earlier)}."
     return Refusal(reason)
+
+
+def undone_by(fleet: Fleet, model: str) -> Undone | None:
+    """Returns what a rollback would leave now, unless a rejection keeps that out anyway."""
+    status = fleet.status(model)
+    if status is None or rejections.of(rejections.known(status), status.target):
+        return None
+    target, recipe = status.target, fleet.specs[model].recipe
+    return (
+        Undone(target.id, recipe, source_digest(target.digest))
+        if target
+        else Undone("", recipe, "")
+    )
+
+
+def undoing(before: Spec | None, after: Spec | None, digest: str = "") -> str:
+    """Returns the warning for an `apply` that brings back what a rollback has left, or "".
+    `digest` is that of the files, if the `apply` reloads them."""
+    if not (before and after and (undone := before.undone)) or after.recipe == before.recipe:
+        return ""
+    if not after.recipe.is_written_as(undone.recipe) or digest not in ("", undone.digest):
+        return ""
+    what = f"revision {undone.revision} from" if undone.revision else "the source"
+    return f"this undoes a rollback, which took it off {what} {undone.recipe.source}"
 
 
 def _if_rejected(status: Status, revision: Revision) -> Refusal | None:

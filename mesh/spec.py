@@ -59,6 +59,19 @@ class RolloutLimits:
     latency_s: float = 0.0  # The limit for the 95th percentile. 0 is no limit.
     min_requests: int = 50
 
+    @property
+    def can_fail(self) -> bool:
+        return self.error_percent < 100 or self.latency_s > 0
+
+
+@dataclass(frozen=True, slots=True)
+class Undone:
+    """The revision that a user's rollback has left."""
+
+    revision: str
+    recipe: Recipe
+    digest: str
+
 
 @dataclass(frozen=True, slots=True)
 class Manager:
@@ -91,6 +104,8 @@ class Spec:
     shadow_percent: int = 0
     limits: RolloutLimits | None = None
     last_retry: int = 0  # The generation that the latest `retry` of this recipe made.
+    promoted: str = ""  # The one revision that `canary_percent` and `shadow_percent` do not hold.
+    undone: Undone | None = None  # It is kept from a rollback until the recipe changes again.
     # An export writes these two. See `mesh.export`.
     under_way: str = ""  # The source that was being rolled out. It is never stored.
     rejected: tuple[str, ...] = ()  # Fingerprints of revisions that a new model must not load.
@@ -107,7 +122,7 @@ class Deletion:
 
 def applied(stored: Spec | None, asked: Spec, uid: str) -> Spec:
     """Returns the spec to store when `asked` is applied, or `stored` if nothing changes."""
-    asked = replace(asked, under_way="", last_retry=0)
+    asked = replace(asked, under_way="", last_retry=0, promoted="", undone=None)
     if stored is None:
         return replace(asked, recipe=replace(asked.recipe, uid=uid, reload=0), generation=1)
     recipe = replace(asked.recipe, uid=stored.recipe.uid, reload=stored.recipe.reload)
@@ -119,13 +134,21 @@ def applied(stored: Spec | None, asked: Spec, uid: str) -> Spec:
         generation=stored.generation,
         rollback_to=stored.rollback_to,
         last_retry=stored.last_retry if recipe == stored.recipe else 0,
+        undone=stored.undone if recipe == stored.recipe else None,
         rejected=stored.rejected,
     )
+    if _trial_of(merged) == _trial_of(stored):
+        merged = replace(merged, promoted=stored.promoted)
     if merged == stored:
         return stored
     if stored.manager and merged.manager and merged.manager.retry not in ("", stored.manager.retry):
         return retried(merged)
     return revised(merged)
+
+
+def _trial_of(spec: Spec) -> object:
+    """A promotion stands for as long as these fields are applied unchanged."""
+    return spec.recipe, spec.canary_percent, spec.shadow_percent, spec.manager
 
 
 def revised(spec: Spec) -> Spec:
@@ -135,14 +158,23 @@ def revised(spec: Spec) -> Spec:
 
 def retried(spec: Spec) -> Spec:
     """Unlike any other change, this also gives a revision that was rolled back another trial."""
-    return replace(revised(spec), last_retry=spec.generation + 1)
+    return replace(revised(spec), last_retry=spec.generation + 1, promoted="")
 
 
 def reloaded(spec: Spec) -> Spec:
     # The generation never repeats, even after a rollback has restored an older counter.
-    return revised(replace(spec, recipe=replace(spec.recipe, reload=spec.generation)))
+    return with_recipe(spec, replace(spec.recipe, reload=spec.generation))
 
 
-def rolled_back(spec: Spec, recipe: Recipe, revision: str) -> Spec:
-    back = replace(revised(spec), recipe=recipe, rollback_to=revision, last_retry=0)
+def with_recipe(spec: Spec, recipe: Recipe) -> Spec:
+    return replace(revised(spec), recipe=recipe, promoted="", undone=None)
+
+
+def promoted(spec: Spec, revision: str) -> Spec:
+    """The canary or the shadow stays in the spec, where it holds the next revision."""
+    return replace(revised(spec), promoted=revision)
+
+
+def rolled_back(spec: Spec, recipe: Recipe, revision: str, undone: Undone | None = None) -> Spec:
+    back = replace(with_recipe(spec, recipe), rollback_to=revision, last_retry=0, undone=undone)
     return replace(back, canary_percent=0, shadow_percent=0)

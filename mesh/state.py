@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import zip_longest
 
-from mesh.spec import Recipe, Spec
+from mesh.spec import Recipe, RolloutLimits, Spec
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +152,7 @@ class Part:
     adapters: tuple[str, ...] = ()  # The names of its LoRA adapters.
     needs_format: str = ""  # What a node must serve. Empty if unknown, or it brings its backend.
     packages: tuple[str, ...] = ()  # What was installed, as name==version. See `mesh.packages`.
+    signature: str = ""  # The tensors of a main part that has loaded. See `mesh.interface`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +165,7 @@ class Revision:
     note: str = ""
     kept_on: tuple[str, ...] = ()  # Nodes that had its files lately, and may still.
     never_loaded: bool = False  # It is current, but loads on demand and was never called.
+    took_over_at: float = 0.0  # When it last began to get all requests. 0 if that is not known.
 
     @property
     def helpers(self) -> tuple[str, ...]:
@@ -261,6 +263,11 @@ class Node:
     @property
     def server_name(self) -> str:
         return self.server or "Triton"  # Nodes of 0.1.0 have no other, and do not say so.
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it runs release 0.1.0, which gives no verdicts and knows no promotions."""
+        return not self.sets_up_engines
 
     @property
     def whole(self) -> Memory:
@@ -388,6 +395,9 @@ class Outcomes:
     slow: int = 0  # Requests that took longer than `rollout.max_latency`.
     usual_s: float = 0.0  # The 95th percentile of latency, without timeouts.
     timeouts: tuple[Timeouts, ...] = ()  # They are among the `errors`.
+    slow_after_s: float = 0.0  # The `rollout.max_latency` that `slow` was counted by.
+    undecided: int = 0  # Failures that are left out, and may yet prove to be the revision's own.
+    overdue: int = 0  # Requests that have not ended, and are already slow.
 
 
 @dataclass(frozen=True, slots=True)
@@ -403,7 +413,7 @@ class Usage:
     answered_at: float = 0.0
     timed_out_at: float = 0.0  # When a caller last gave up on a request inside the copy.
     usual_s: float = 0.0  # The mean time that the copy takes to answer.
-    outcomes: tuple[Outcomes, ...] = ()  # Only during a rollout that has limits.
+    outcomes: tuple[Outcomes, ...] = ()  # Only while limits are judging a revision.
 
 
 @dataclass(frozen=True, slots=True)
@@ -494,6 +504,56 @@ class Failure:
 
 
 @dataclass(frozen=True, slots=True)
+class Figures:
+    """The requests that a revision is judged on, which leave out its callers' mistakes."""
+
+    revision: str
+    requests: int = 0
+    errors: int = 0
+    slow: int = 0  # Requests that took longer than `rollout.max_latency`.
+    p95_s: float = 0.0  # Of its slowest copy.
+
+    @property
+    def error_percent(self) -> float:
+        return 100 * self.errors / max(self.requests, 1)
+
+    @property
+    def slow_percent(self) -> float:
+        return 100 * self.slow / max(self.requests, 1)
+
+
+class TrialResult(StrEnum):
+    PENDING = "pending"
+    PASSED = "passed"
+    FAILED = "failed"
+    EXPIRED = "expired"  # The watch after its takeover ended before it had passed or failed.
+    UNJUDGED = "unjudged"  # There is nothing to judge. This is reported, and never stored.
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """The planner's verdict on the target, for one generation of the spec. See `mesh.verdict`."""
+
+    generation: int
+    limits: RolloutLimits
+    result: TrialResult
+    new: Figures
+    old: Figures  # They stay when the old revision's copies have gone.
+    at: float  # When the figures were taken.
+    sound_since: float = 0.0  # Since when it has had enough requests, all within the limits.
+
+
+@dataclass(frozen=True, slots=True)
+class TakeoverWatch:
+    """The time after a takeover in which the limits still hold. See `mesh.plan.watch`."""
+
+    revision: str
+    previous: str
+    until: float
+    keeps_copy: bool = False  # A copy of the previous revision stays, and gets no callers.
+
+
+@dataclass(frozen=True, slots=True)
 class Rejected:
     """A revision that the planner has rolled back. See `mesh.rejections`."""
 
@@ -503,6 +563,8 @@ class Rejected:
     cause: str
     at: float
     files_served: bool = False  # It was a reload of the files that were serving.
+    new: Figures | None = None  # What it was judged on,
+    old: Figures | None = None  # and compared with.
 
 
 @dataclass(frozen=True, slots=True)
@@ -601,6 +663,10 @@ class Status:
     served_with: Needs | None = None  # The spec's needs when no rollout was last under way.
     lacks: tuple[Lack, ...] = ()
     replacements: tuple[Replacements, ...] = ()
+    trial: Trial | None = None
+    watch: TakeoverWatch | None = None
+    stand_in: str = ""  # A rejected revision that answers until `serving` has a ready copy.
+    earlier: tuple[Revision, ...] = ()  # Those before `previous`, the latest first.
 
     @property
     def rolled_back(self) -> bool:
@@ -610,6 +676,33 @@ class Status:
     def current(self) -> Revision | None:
         """The revision that gets requests by default."""
         return self.target if self.proven else self.serving
+
+    @property
+    def watched(self) -> bool:
+        """Whether the target has taken over, and its limits still keep watch."""
+        if not (self.watch and self.proven and self.target and self.previous):
+            return False
+        return (self.watch.revision, self.watch.previous) == (self.target.id, self.previous.id)
+
+    @property
+    def rival(self) -> Revision | None:
+        """The revision that the target is compared with, and would be rolled back to."""
+        return self.previous if self.watched else self.serving
+
+    @property
+    def referee_copy_of(self) -> str:
+        """The previous revision's id if a copy of it is kept to try failed requests on, or ""."""
+        return self.watch.previous if self.watch and self.watch.keeps_copy and self.watched else ""
+
+    @property
+    def is_falling_back(self) -> bool:
+        """Whether the target is rejected, and answers only until the old revision can."""
+        return self.target is not None and self.target.id == self.stand_in
+
+    @property
+    def past(self) -> list[Revision]:
+        """The revisions that have served and been replaced, the latest first."""
+        return [revision for revision in (self.previous, *self.earlier) if revision]
 
     def revision(self, wanted_id: str) -> Revision | None:
         for revision in (self.target, self.serving):

@@ -73,10 +73,14 @@ class _Counts(NamedTuple):
     tally: Tally
     excused: Counter[int]
     timeouts: Counter[int]
+    undecided: Counter[int]  # They are among the `excused`.
 
     def since(self, mark: "_Counts") -> "_Counts":
         return _Counts(
-            self.tally - mark.tally, self.excused - mark.excused, self.timeouts - mark.timeouts
+            self.tally - mark.tally,
+            self.excused - mark.excused,
+            self.timeouts - mark.timeouts,
+            self.undecided - mark.undecided,
         )
 
 
@@ -86,8 +90,8 @@ class History:
 
     def __init__(self) -> None:
         self.total = Tally()
-        self._counts = _Counts(self.total, Counter(), Counter())
-        first = _Counts(Tally(), Counter(), Counter())
+        self._counts = _Counts(self.total, Counter(), Counter(), Counter())
+        first = _Counts(Tally(), Counter(), Counter(), Counter())
         self._marks = deque([first], maxlen=round(RECENT_S / MARK_EVERY_S) + 1)
 
     @property
@@ -102,15 +106,20 @@ class History:
         self.total.note(elapsed_s, failed=True)
         self._counts.excused[bisect_left(BOUNDS_S, elapsed_s)] += 1
 
-    def blame(self, elapsed_s: float) -> None:
-        """Takes back the excuse for an error that has turned out to be the revision's own."""
-        self._counts.excused[bisect_left(BOUNDS_S, elapsed_s)] -= 1
+    def note_undecided(self, elapsed_s: float) -> None:
+        """Counts an error that is excused until `decide` is called for it."""
+        self.note_excused(elapsed_s)
+        self._counts.undecided[bisect_left(BOUNDS_S, elapsed_s)] += 1
+
+    def decide(self, elapsed_s: float, its_own: bool) -> None:
+        self._counts.undecided[place := bisect_left(BOUNDS_S, elapsed_s)] -= 1
+        self._counts.excused[place] -= its_own
 
     def mark(self) -> None:
         """Notes the present counts. The owner calls it every `MARK_EVERY_S`."""
-        last, (total, excused, timeouts) = self._marks[-1], self._counts
+        last, (total, excused, timeouts, undecided) = self._marks[-1], self._counts
         if last.tally.total_s != total.total_s:
-            last = _Counts(total + Tally(), excused.copy(), timeouts.copy())
+            last = _Counts(total + Tally(), excused.copy(), timeouts.copy(), undecided.copy())
         self._marks.append(last)
 
     def recent(self) -> Tally:
@@ -133,6 +142,8 @@ class History:
                 Timeouts(BOUNDS_S[min(place, len(BOUNDS_S) - 1)], count)
                 for place, count in sorted(counts.timeouts.items())
             ),
+            slow_after_s=limits.latency_s,
+            undecided=counts.undecided.total(),
         )
 
 

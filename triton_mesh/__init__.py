@@ -16,6 +16,7 @@ from triton_mesh._results import DrainProgress as DrainProgress
 from triton_mesh._results import Event as Event
 from triton_mesh._results import Explanation as Explanation
 from triton_mesh._results import Failure as Failure
+from triton_mesh._results import Figures as Figures
 from triton_mesh._results import FleetSize as FleetSize
 from triton_mesh._results import Logs as Logs
 from triton_mesh._results import ModelError as ModelError
@@ -24,7 +25,10 @@ from triton_mesh._results import NodeOutput as NodeOutput
 from triton_mesh._results import Nodes as Nodes
 from triton_mesh._results import NodeStatus as NodeStatus
 from triton_mesh._results import NodeVerdict as NodeVerdict
+from triton_mesh._results import PastRevision as PastRevision
 from triton_mesh._results import PoolSize as PoolSize
+from triton_mesh._results import Promotion as Promotion
 from triton_mesh._results import Repository as Repository
 from triton_mesh._results import RevisionStatus as RevisionStatus
 from triton_mesh._results import Statuses as Statuses
+from triton_mesh._results import Verdict as Verdict

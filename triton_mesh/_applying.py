@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from mesh.spec_diff import Effect
@@ -13,7 +14,7 @@ from sidecar.protocols.pb import records_pb2
 from sidecar.records.codec import fill, read
 from triton_mesh._connection import Connection
 from triton_mesh._errors import ErrorCode, MeshError
-from triton_mesh._results import Change
+from triton_mesh._results import Change, Verdict
 
 Model: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]  # Its fields, or a model file.
 _NAMES_SHOWN = 10
@@ -38,7 +39,12 @@ class Applying:
         self.names = [spec.name for spec in specs]
         self.made: list[Change] = []
         self._connection, self._request, self._on_stored = connection, request, on_stored
+        self._reload, self._verify = request.reload, request.verify
         self._doomed: list[str] = []  # The models that pruning will delete.
+
+    def add_verdicts(self, verdicts: Iterable[Verdict]) -> None:
+        by_model = {verdict.model: verdict for verdict in verdicts}
+        self.made = [replace(each, verdict=by_model.get(each.model)) for each in self.made]
 
     async def plan_pruning(self) -> None:
         """Refuses to prune if a model file in a given folder has been passed over."""
@@ -88,6 +94,8 @@ class Applying:
     async def _send(self, prune: bool, dry_run: bool, check_files: bool = False) -> list[Change]:
         request = self._request
         request.prune, request.dry_run, request.check_files = prune, dry_run, check_files
+        # Only the request that looks at the files reloads them, and not those of pruning.
+        request.reload, request.verify = self._reload and check_files, self._verify and check_files
         return await send(self._connection, request)
 
     def _note(self, changes: list[Change]) -> None:
@@ -109,6 +117,10 @@ async def send(connection: Connection, request: pb.ApplyRequest) -> list[Change]
         if not (await connection.call("Apply", pb.ApplyRequest(dry_run=True))).knows_max_memory:
             message = f"{_listed(names)}: {_EARLIER} max_memory. Upgrade it first."
             raise MeshError(ErrorCode.CONFLICT, message)
+    if request.reload or request.verify:
+        if not (await connection.call("Apply", pb.ApplyRequest(dry_run=True))).knows_formats:
+            option = "verify" if request.verify else "reload"
+            raise MeshError(ErrorCode.UNSUPPORTED, f"{_EARLIER} --{option}. Upgrade it first.")
     reply = await connection.call("Apply", request)
     dropped = {
         spec.name for spec in request.specs if spec.recipe.format and not reply.knows_formats

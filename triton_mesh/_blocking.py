@@ -86,6 +86,8 @@ class Mesh:
     retry = _blocking(AsyncMesh.retry)
     reload = _blocking(AsyncMesh.reload)
     rollback = _blocking(AsyncMesh.rollback)
+    promote = _blocking(AsyncMesh.promote)
+    verify = _blocking(AsyncMesh.verify)
     warm = _blocking(AsyncMesh.warm)
     wait = _blocking(AsyncMesh.wait)
     drain = _blocking(AsyncMesh.drain)

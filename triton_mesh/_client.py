@@ -4,7 +4,7 @@ This file has the calls that change models. The base classes have the others.
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,13 @@ from mesh.spec import Recipe, Spec
 from sidecar.modelfile.writer import fields_of
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.protocols.pb import records_pb2
-from sidecar.records.codec import fill
+from sidecar.records.codec import fill, read
 from triton_mesh import _results as results
+from triton_mesh import _verifying
 from triton_mesh._applying import Applying, Model, send
 from triton_mesh._draining import Draining
 from triton_mesh._errors import ErrorCode, MeshError
-from triton_mesh._results import Change
+from triton_mesh._results import Change, Verdict
 from triton_mesh._waiting import Progress
 
 
@@ -38,6 +39,8 @@ class AsyncMesh(Draining):
         dry_run: bool = False,
         force: bool = False,
         warm: bool = False,
+        reload: bool = False,
+        verify: bool = False,
         wait: bool = False,
         timeout: float | None = None,
         on_stored: Callable[[Change], object] | None = None,
@@ -49,9 +52,14 @@ class AsyncMesh(Draining):
         on-demand models, and waits for the first try of each. `prune` deletes the owner's other
         models, last and only if all else has succeeded. With `prune`, a `timeout` implies `wait`.
 
+        `reload` also rolls out files that were edited in place. `verify` waits as the method of
+        that name does, for the very specs that were stored, and puts a `verdict` in each change.
+
         `on_stored` is called with each change as it is made. `on_change` is passed to `wait`.
         """
-        request = pb.ApplyRequest(owner=owner, force=force, prune=prune)
+        request = pb.ApplyRequest(
+            owner=owner, force=force, prune=prune, reload=reload, verify=verify
+        )
         applying = Applying(self._connection, models, request, on_stored)
         if prune:
             await applying.plan_pruning()
@@ -62,7 +70,10 @@ class AsyncMesh(Draining):
             names = applying.names
             if warm:
                 await self.warm(*names)
-            if wait or warm or (prune and timeout is not None):
+            if verify:
+                stored = {c.model: c.verdict.generation for c in applying.made if c.verdict}
+                applying.add_verdicts(await self._verify(stored, timeout, not warm, on_change))
+            elif wait or warm or (prune and timeout is not None):
                 await self.wait(*names, timeout=timeout, retries=not warm, on_change=on_change)
             if errors := {each.model: each.error for each in applying.made if each.error}:
                 lines = (f"{model} cannot work: {error}" for model, error in errors.items())
@@ -111,11 +122,39 @@ class AsyncMesh(Draining):
     async def rollback(
         self, model: str, *, to: str | None = None, wait: bool = False, timeout: float | None = None
     ) -> str:
-        """Return to the previous revision. Only with `to` is it safe to repeat."""
+        """Return to the previous revision, or `to` an earlier one. Only that is safe to repeat."""
         if to is None:
             return await self._change("Rollback", pb.ModelRequest(model=model), wait, timeout)
         request = pb.RollbackRequest(model=model, revision=to)
         return await self._change("RollbackTo", request, wait, timeout)
+
+    async def verify(
+        self, *models: str, timeout: float | None = None, on_change: Progress | None = None
+    ) -> list[Verdict]:
+        """Wait until each model's latest revision has passed its limits, or has nothing to be
+        judged by and serves. Otherwise it raises, and each of the error's `models` has a `verdict`.
+
+        It loads an idle model whose revision is on trial. `timeout` is 30 minutes by default.
+        """
+        await send(self._connection, pb.ApplyRequest(dry_run=True, verify=True))
+        return await self._verify(dict.fromkeys(models, 0), timeout, True, on_change)
+
+    async def promote(
+        self,
+        model: str,
+        *,
+        revision: str | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+    ) -> results.Promotion:
+        """Let a canary or a shadow take over, unless it has failed or is not the given `revision`.
+        It is safe to repeat."""
+        if revision == "":
+            raise MeshError(ErrorCode.INVALID, "the revision to promote is empty")
+        reply = await self._call("Promote", pb.PromoteRequest(model=model, revision=revision))
+        if wait:
+            await self.wait(model, timeout=timeout)
+        return read(results.Promotion, reply)
 
     async def warm(self, *models: str, wait: bool = False, timeout: float | None = None) -> None:
         """Load these models now, as a request would. They can still be evicted. A model that is
@@ -132,6 +171,19 @@ class AsyncMesh(Draining):
         """
         messages = [fill(records_pb2.Spec(), spec) for spec in specs]
         return await send(self._connection, pb.ApplyRequest(specs=messages, dry_run=dry_run))
+
+    async def _verify(
+        self,
+        generations: Mapping[str, int],
+        timeout: float | None,
+        retries: bool,
+        on_change: Progress | None,
+    ) -> list[Verdict]:
+        verifier = _verifying.Verifier(generations, retries, on_change, self.warm)
+        statuses = await self._follow(
+            verifier, _verifying.TIMEOUT_S if timeout is None else timeout
+        )
+        return list(map(_verifying.verdict_in, statuses))
 
     async def _change(
         self, method: str, request: Any, wait: bool = False, timeout: float | None = None

@@ -61,23 +61,7 @@ class Queries:
         Without `retries`, the first load that fails ends the wait for its model. A stale view
         settles nothing, as it may be from before the change that is waited for.
         """
-        wait = Waiter(models, retries, on_change)
-        if not models:
-            return []
-        try:
-            async with aclosing(self._watch_fresh(models, timeout)) as updates:
-                async for update in updates:
-                    wait.note(update)
-                    if not wait.pending:
-                        break
-        except MeshError as error:
-            if error.code is ErrorCode.TIMEOUT and timeout is not None:
-                raise wait.timed_out(timeout) from None
-            raise wait.error(error.code, error.message) from None
-        if wait.pending:
-            stopped = f"{self.server} has stopped. The change stands; ask another node."
-            raise wait.error(ErrorCode.UNAVAILABLE, stopped)
-        return wait.outcome()
+        return await self._follow(Waiter(models, retries, on_change), timeout)
 
     async def select(self, *patterns: str, selector: str = "") -> list[str]:
         """List the models that match any of these names or globs, and a selector such as a=b."""
@@ -106,8 +90,8 @@ class Queries:
         return self._watch(models, None)
 
     async def describe(self, model: str) -> results.Description:
-        found, spec = await self._statuses([model]), (await self.specs(model)).get(model)
-        if spec is None:
+        found = await self._statuses([model], with_history=True)
+        if (spec := (await self.specs(model)).get(model)) is None:
             raise MeshError(ErrorCode.NOT_FOUND, f"{model} has just been deleted")
         events = tuple(await self.events(model))
         return results.Description(found.models[0], fields_of(spec), events, found.unanswered)
@@ -175,8 +159,27 @@ class Queries:
             async for reply in replies:
                 yield read(Statuses, reply), [read(Spec, spec) for spec in reply.specs]
 
-    async def _statuses(self, models: Iterable[str]) -> Statuses:
-        request = pb.StatusRequest(models=models, with_revisions=True)
+    async def _follow(self, wait: Waiter, timeout: float | None) -> list[ModelStatus]:
+        if not (models := list(wait.pending)):
+            return []
+        try:
+            async with aclosing(self._watch_fresh(models, timeout)) as updates:
+                async for update in updates:
+                    wait.note(update)
+                    if not wait.pending:
+                        break
+                    await wait.act()
+        except MeshError as error:
+            if error.code is ErrorCode.TIMEOUT and timeout is not None:
+                raise wait.timed_out(timeout) from None
+            raise wait.error(error.code, error.message) from None
+        if wait.pending:
+            stopped = f"{self.server} has stopped. The change stands; ask another node."
+            raise wait.error(ErrorCode.UNAVAILABLE, stopped)
+        return wait.outcome()
+
+    async def _statuses(self, models: Iterable[str], with_history: bool = False) -> Statuses:
+        request = pb.StatusRequest(models=models, with_revisions=True, with_history=with_history)
         return read(Statuses, await self._call("GetStatus", request))
 
     async def _watch_fresh(

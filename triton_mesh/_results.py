@@ -5,8 +5,43 @@ from typing import Any
 
 from mesh import humanize
 from mesh.state import Event as Event
+from mesh.state import Figures as Figures
 from mesh.state import FleetSize as FleetSize
 from mesh.state import PoolSize as PoolSize
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """Where the revision of a model's latest spec stands with its limits."""
+
+    model: str
+    generation: int  # Of the spec. Every change adds to it.
+    revision: str  # Empty until the source has been inspected.
+    result: str  # pending, passed, failed, expired or unjudged
+    reason: str
+    min_requests: int  # 0 if it has no limits.
+    new: Figures | None
+    old: Figures | None  # Those of the revision that it is compared with.
+    watched_until: str  # Set while the limits keep watch after its takeover.
+
+    @property
+    def summary(self) -> str:
+        return f"{self.model}: {self.reason}"
+
+
+@dataclass(frozen=True, slots=True)
+class Promotion:
+    message: str
+    verdict: Verdict  # As it stood when the revision was promoted.
+
+
+@dataclass(frozen=True, slots=True)
+class PastRevision:
+    id: str
+    source: str
+    commit: str
+    at: str  # When it took over, or was rolled back. Empty if that is not known.
+    rolled_back: str  # Why, if it was. A rollback can return to the others.
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +52,8 @@ class Change:
     warning: str
     error: str  # Set if the revision was rolled back, or if a dry run has found bad files.
     files_differ: bool  # The source holds other files than the model's latest revision.
+    undoes_rollback: bool = False
+    verdict: Verdict | None = None  # Only from an `apply` that verifies.
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +106,8 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class RevisionStatus:
-    """A revision, with figures for the requests of the last five minutes."""
+    """A revision, with figures for the requests of the last five minutes. One that was rolled back
+    has the requests, errors and p95 that it was judged on."""
 
     id: str
     role: str  # serving, target, canary, shadow or rolled back
@@ -111,6 +149,8 @@ class ModelStatus:
     downloads: tuple[Download, ...] = ()
     unserved_format: str = ""  # A format that it needs now, and that no node serves.
     unserved_requests: int = 0  # Recent calls that failed before any copy answered them.
+    verdict: Verdict | None = None  # A sidecar of release 0.1.0 gives none.
+    history: tuple[PastRevision, ...] = ()  # Only from `describe`. The latest is first.
 
     @property
     def details(self) -> str:

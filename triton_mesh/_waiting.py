@@ -17,6 +17,10 @@ class Waiter:
         self._last: dict[str, ModelStatus] = {}
         self._failures: list[str] = []
 
+    @property
+    def _code(self) -> ErrorCode:
+        return ErrorCode.MODEL_FAILED
+
     def note(self, update: Statuses) -> None:
         for name in self.pending.keys() & update.deleted:
             self._failures.append(f"{name} was deleted meanwhile")
@@ -27,32 +31,44 @@ class Waiter:
 
     def outcome(self) -> list[ModelStatus]:
         if self._failures:
-            raise self.error(ErrorCode.MODEL_FAILED)
+            raise self.error(self._code)
         return [status for _, status in sorted(self._last.items())]
 
     def timed_out(self, timeout_s: float) -> MeshError:
         waited = f"still waiting after {humanize.duration(timeout_s)}. The change stands."
-        lines = [self._last[name].summary for name in self.pending if name in self._last]
+        lines = [self._summary(self._last[name]) for name in self.pending if name in self._last]
         return self.error(ErrorCode.TIMEOUT, waited, *lines)
 
     def error(self, code: ErrorCode, *lines: str) -> MeshError:
         statuses = [status for _, status in sorted(self._last.items())]
         return MeshError(code, "\n".join((*self._failures, *lines)), statuses)
 
+    async def act(self) -> None:
+        """Does whatever the latest statuses call for. A plain wait has nothing to do."""
+
     def _note(self, status: ModelStatus) -> None:
         before, self._last[status.name] = self._last.get(status.name), status
-        state, lasting = ModelState(status.state), bool(status.failure and status.failure.lasting)
-        if state in changes.TROUBLE and changes.settled(state, False, self._retries, lasting):
-            self._failures.append(status.summary)
+        if failure := self._failure(status):
+            self._failures.append(failure)
             del self.pending[status.name]
             return
-        if self._on_change and (before is None or _news(before) != _news(status)):
+        if self._on_change and (before is None or self._news(before) != self._news(status)):
             self._on_change(status)
-        if changes.settled(state, status.canary_held, self._retries):
+        if self._is_over(status):
             del self.pending[status.name]
 
+    def _failure(self, status: ModelStatus) -> str:
+        state, lasting = ModelState(status.state), bool(status.failure and status.failure.lasting)
+        failed = state in changes.TROUBLE and changes.settled(state, False, self._retries, lasting)
+        return status.summary if failed else ""
 
-def _news(status: ModelStatus) -> object:
-    """A download is news once for each percent, however long it takes."""
-    behind = min(((each.percent, bool(each.trouble)) for each in status.downloads), default=None)
-    return status.state, status.reason, behind
+    def _is_over(self, status: ModelStatus) -> bool:
+        return changes.settled(ModelState(status.state), status.canary_held, self._retries)
+
+    def _news(self, status: ModelStatus) -> object:
+        """A download is news once for each percent, however long it takes."""
+        behind = min(((d.percent, bool(d.trouble)) for d in status.downloads), default=None)
+        return status.state, status.reason, behind
+
+    def _summary(self, status: ModelStatus) -> str:
+        return status.summary

@@ -78,6 +78,8 @@ class NodeMachine:
         revisions += sorted(self.lifecycle.revisions.get(model, ()))
         if revisions or context.fleet.ledger(me).loading_alone:
             context.recheck(*((model, revision) for revision in revisions))
+        if revisions:
+            self.meter.model_changed(model)
         asked = isinstance(notice, StatusChanged) and self.inspections.status_changed(model)
         return asked or context.orders_due
 
@@ -221,6 +223,6 @@ class NodeMachine:
         are, as the inspection may have brought files that the status has yet to name."""
         if (status := self.context.fleet.status(slot[0])) is None:
             return False
-        known = (status.target, status.serving, status.previous)
+        known = (status.target, status.serving, *status.past)
         is_known = slot[1] == UNFINISHED or any(r and r.id == slot[1] for r in known)
         return is_known or bool(status.inspection)

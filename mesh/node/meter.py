@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
+from mesh import verdict
 from mesh.fleet import key_of
 from mesh.node import effects
 from mesh.node.context import Context
+from mesh.node.local_copy import LocalCopy
 from mesh.node.usage import Budget, UsageCounter, worth_writing
+from mesh.spec import RolloutLimits
 from mesh.state import Intent, Outcomes, Usage
 from mesh.tally import Unsent
 
@@ -47,6 +51,11 @@ class Meter:
     def asked_for(self, model: str, now: float) -> None:
         """A request that no copy could take is demand too."""
         self.counter(model).last_used_at = now
+
+    def model_changed(self, model: str) -> None:
+        """The planner needs a judged model's figures even if no more requests come."""
+        if model in self._counters and self._limits(model):
+            self.counter(model)
 
     def note_message(self, model: str, revision: str, built: bool, now: float) -> None:
         """This node has built a request's message for a revision that is being judged, or has
@@ -90,6 +99,8 @@ class Meter:
         counter.sample(self._elapsed_s, self._context.now)
         usage = self._usage(model, counter)
         at_rest = not (usage.busy or usage.waiting or usage.concurrency)
+        # A shadow request is no usage, but its outcome has yet to be reported.
+        at_rest = at_rest and not any(local.requests.inside for local in self._judged(model))
         if at_rest and not worth_writing([usage], self._written):
             del self._moving[model]
         return usage
@@ -119,15 +130,27 @@ class Meter:
         )
 
     def _outcomes(self, model: str) -> Iterator[Outcomes]:
-        """What the planner needs to judge a rollout that has limits."""
-        context = self._context
-        spec, status = context.fleet.specs.get(model), context.fleet.statuses.get(model)
-        if spec and spec.limits and status and status.serving and status.target:
-            for revision in (status.serving.id, status.target.id):
-                if local := context.copies.get((model, revision)):
-                    yield local.requests.history.outcomes(revision, local.copy.ticket, spec.limits)
+        """What the planner needs to judge a revision by its limits."""
+        now, limits = self._context.now, self._limits(model)
+        if limits is None:
+            return
+        for local in self._judged(model):
+            requests, copy = local.requests, local.copy
+            found = requests.history.outcomes(copy.revision, copy.ticket, limits)
+            inside = requests.inside if limits.latency_s else ()
+            yield replace(found, overdue=sum(now - u.entered_at > limits.latency_s for u in inside))
         if unsent := self._unsent_of(model):
-            yield unsent.outcomes(context.now)
+            yield replace(unsent.outcomes(now), slow_after_s=limits.latency_s)
+
+    def _limits(self, model: str) -> RolloutLimits | None:
+        fleet = self._context.fleet
+        status = fleet.status(model)
+        return verdict.limits_in_force(fleet.specs[model], status) if status else None
+
+    def _judged(self, model: str) -> list[LocalCopy]:
+        status, copies = self._context.fleet.status(model), self._context.copies
+        revisions = (status.rival, status.target) if status and self._limits(model) else ()
+        return [local for r in revisions if r and (local := copies.get((model, r.id)))]
 
     def _unsent_of(self, model: str) -> Unsent | None:
         """Unsent requests are forgotten once the trial that they belong to is over."""
@@ -138,7 +161,7 @@ class Meter:
 
     def _tickets(self, model: str, revision: str) -> list[int]:
         status = self._context.fleet.status(model)
-        orders = status.assignments if status and status.serving else ()
+        orders = status.assignments if status and status.rival else ()
         return [
             a.ticket for a in orders if a.revision == revision and a.intent is not Intent.UNLOAD
         ]

@@ -14,6 +14,8 @@ from mesh.state import CopyState, Intent, ModelState, Revision, Status
 def describe(draft: Draft, shortage: Shortage | None) -> None:
     state, reason = _trouble(draft, shortage) or _progress(draft, shortage)
     status = draft.status
+    if status.is_falling_back:
+        reason = _falling_back(draft, reason if state in TROUBLE else "")
     reason = "; ".join(filter(None, (*killers.notes(status), *leaks.notes(draft), reason)))
     if status.target and status.target.note and state is not ModelState.FAILED:
         reason = f"{reason}; {status.target.note}" if reason else status.target.note
@@ -54,7 +56,7 @@ def _trouble(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str] 
     failure = status.failure
     if failure and failure.rolled_back:
         return _rolled_back(draft, failure.cause)
-    if shortage and target and shortage.revision.id != target.id:  # It has only its shadow left.
+    if shortage and target and shortage.revision.id != target.id:  # It has a shadow or a stand-in.
         target, failure = shortage.revision, status.serving_failure
     loading = target is not None and any(not a.ready_at for a in draft.live(target.id))
     if failure and failure.next_try_at and not (loading and not failure.attempts):
@@ -86,6 +88,16 @@ def _rolled_back(draft: Draft, cause: str) -> tuple[ModelState, str]:
     if old and not any(a.ready_at for a in old) and not status.serving_failure:
         return under_way, f"{cause}. Revision {status.serving.id} is loading"
     return ModelState.FAILED, f"{cause}. Revision {status.serving.id} serves. {way_out}"
+
+
+def _falling_back(draft: Draft, trouble: str) -> str:
+    status = draft.status
+    rejected = rejections.of(status, status.target)
+    assert rejected and status.serving
+    old = f"{rejected.cause}. Revision {status.serving.id}"
+    answers = any(map(draft.serves, draft.live(status.stand_in)))
+    meanwhile = f", so {status.stand_in} still answers" if answers else ""
+    return f"{old} cannot load{meanwhile}: {trouble}" if trouble else f"{old} is loading{meanwhile}"
 
 
 def _inspecting(status: Status) -> str:

@@ -49,6 +49,7 @@ class Policy:
     start_within_s: float = 60.0  # A load that has not begun by then may move elsewhere.
     hung_alone_s: float = 600.0  # A copy hung so long is replaced even if no sibling does better.
     blamed_for_s: float = 1800.0  # How long a killer of Triton is kept apart: `mesh.killers`.
+    watch_s: float = 300.0  # How long the limits keep watch after a takeover.
 
 
 class Act(StrEnum):
@@ -204,8 +205,16 @@ class Draft:
     def is_shadow(self, assignment: Assignment) -> bool:
         """Whether the copy takes only shadow requests, and so cannot stand in for another."""
         status = self.status
-        shadowed = self.spec.shadow_percent and status.serving and status.target
-        return bool(shadowed and shadowed.id == assignment.revision)
+        if self.spec.shadow_percent and self.may_be_held and status.target:
+            return status.target.id == assignment.revision
+        return status.referee_copy_of == assignment.revision
+
+    @property
+    def may_be_held(self) -> bool:
+        """Whether the spec's canary or shadow applies to the target."""
+        status = self.status
+        is_free = status.target and status.target.id in (self.spec.promoted, status.stand_in)
+        return status.serving is not None and not is_free
 
     def assignment(self, node: str, revision: str) -> Assignment | None:
         if self._indexed is not self.status.assignments:

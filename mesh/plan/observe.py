@@ -161,6 +161,8 @@ def _remember(draft: Draft, copy: Copy) -> None:
     """Stores one copy's measurements in its revision, where they size every other copy."""
     if revision := draft.status.revision(copy.revision):
         parts = learnt(revision.parts, copy.corrected)
+        if (signature := copy.corrected[0].signature) and signature != parts[0].signature:
+            parts = (replace(parts[0], signature=signature), *parts[1:])
         if parts != revision.parts:
             _revise(draft, replace(revision, parts=parts))
 

@@ -65,7 +65,7 @@ def follow_spec(draft: Draft) -> None:
         deaths=0,
         replacements=(),
     )
-    known = (status.target, status.serving, status.previous)
+    known = (status.target, status.serving, *status.past)
     if back := next((r for r in known if r and r.id == spec.rollback_to), None):
         draft.say(Act.ROLLOUT, f"roll back to {back.id}")
         _aim_at(draft, back)

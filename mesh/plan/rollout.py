@@ -7,13 +7,14 @@ A rollout has no stored state of its own. It follows from the status, as docs/de
 - With no canary, the target takes over once it has all its copies, or as many as the old revision
   still has on a full fleet. It is then `proven`, and the old copies go.
 - A shadow has copies for its share, and no callers. The serving revision keeps all of its own.
-- A target that `mesh.plan.canary` has rolled back loses its copies.
+- A target that `mesh.plan.canary` has rolled back loses its copies, unless it is a stand-in. That
+  keeps those that it has, and gets another only if it has none left and the old one cannot load.
 """
 
 import math
 from dataclasses import replace
 
-from mesh.plan import retry, supply
+from mesh.plan import retry, supply, watch
 from mesh.plan.draft import Act, Draft
 from mesh.plan.supply import Shortage
 from mesh.spec import Strategy
@@ -24,7 +25,9 @@ def tend(draft: Draft) -> Shortage | None:
     """Brings each revision's copies towards their number. Returns what holds up the target."""
     target = draft.status.target
     shortage = None
-    if target and draft.status.rolled_back:
+    if draft.status.is_falling_back:
+        shortage = _fall_back(draft)
+    elif target and draft.status.rolled_back:
         if any(map(draft.ready, _staying_old(draft))):
             for assignment in draft.live(target.id):
                 draft.unload(assignment, "it was rolled back")
@@ -38,8 +41,9 @@ def tend(draft: Draft) -> Shortage | None:
         supply.let_go(draft, draft.live(target.id), size, shortage)
     if draft.status.proven or draft.status.serving is None:
         _retire_old(draft)
-    elif (of_old := _tend_old(draft, shortage)) and shadow(draft) and not _old(draft):
-        shortage = of_old  # Callers have no copy, whatever becomes of the shadow.
+    elif not draft.status.is_falling_back:
+        if (of_old := _tend_old(draft, shortage)) and shadow(draft) and not _old(draft):
+            shortage = of_old  # Callers have no copy, whatever becomes of the shadow.
     percent, shadowed = _target_percent(draft), shadow(draft)
     if (percent, shadowed) != (draft.status.target_percent, draft.status.shadow_percent):
         draft.status = replace(draft.status, target_percent=percent, shadow_percent=shadowed)
@@ -47,12 +51,23 @@ def tend(draft: Draft) -> Shortage | None:
 
 
 def canary(draft: Draft) -> int:
-    status = draft.status
-    return draft.spec.canary_percent if status.serving and not status.rolled_back else 0
+    return draft.spec.canary_percent if draft.may_be_held and not draft.status.rolled_back else 0
 
 
 def shadow(draft: Draft) -> int:
-    return draft.spec.shadow_percent if draft.status.serving else 0
+    return draft.spec.shadow_percent if draft.may_be_held else 0
+
+
+def _fall_back(draft: Draft) -> Shortage | None:
+    """Loads the serving revision beside the rejected target. Returns what holds that up."""
+    target = draft.status.target
+    assert target
+    shortage = _tend_old(draft, None)
+    is_stuck = shortage is not None and not _staying_old(draft)
+    missing = is_stuck - len(draft.staying(target.id))
+    own = supply.grow(draft, target, missing, draft.status.failure)
+    supply.let_go(draft, draft.live(target.id), 1, own)
+    return shortage
 
 
 def _target_size(draft: Draft) -> int:
@@ -79,8 +94,12 @@ def _expendable(draft: Draft) -> list[Assignment]:
     old = [] if shadow(draft) else _staying_old(draft)
     if draft.spec.strategy is Strategy.REPLACE and not canary(draft) and not _ready_new(draft):
         return old
-    holders = {a.node for a in old if draft.ready(a)}
-    return [a for a in old if holders - {a.node} or not draft.serves(a)]
+    return _all_but_the_last(draft, old)
+
+
+def _all_but_the_last(draft: Draft, copies: list[Assignment]) -> list[Assignment]:
+    holders = {a.node for a in copies if draft.ready(a)}
+    return [a for a in copies if holders - {a.node} or not draft.serves(a)]
 
 
 def _takes_over(draft: Draft, shortage: Shortage | None) -> bool:
@@ -103,17 +122,12 @@ def _promote(draft: Draft) -> None:
     assert status.target
     if status.serving:
         draft.say(Act.ROLLOUT, f"{status.target.id} takes all traffic from {status.serving.id}")
-    draft.status = replace(
-        status,
-        proven=True,
-        serving=None,
-        serving_failure=None,
-        previous=status.serving or status.previous,
-    )
+    draft.status = replace(watch.taken_over(draft), stand_in="")
 
 
 def _retire_old(draft: Draft) -> None:
-    if not (old := _old(draft)):
+    kept = _kept_for_the_referee(draft)
+    if not (old := [a for a in _old(draft) if a is not kept]):
         return
     covered = _ready_new(draft) > 0 or not draft.status.wanted
     for assignment in old:
@@ -123,11 +137,23 @@ def _retire_old(draft: Draft) -> None:
             draft.put(replace(assignment, intent=Intent.KEEP))
 
 
+def _kept_for_the_referee(draft: Draft) -> Assignment | None:
+    """Chooses the old copy that `mesh.plan.watch` keeps. There is none if the target is short."""
+    status = draft.status
+    if not (status.watch and status.referee_copy_of):
+        return None
+    kept = next(filter(draft.ready, draft.staying(status.referee_copy_of)), None)
+    if kept and _ready_new(draft) >= status.wanted > 0:
+        return kept
+    draft.status = replace(status, watch=replace(status.watch, keeps_copy=False))
+    return None
+
+
 def _tend_old(draft: Draft, held_up: Shortage | None) -> Shortage | None:
     status = draft.status
     assert status.serving
     new = len(draft.staying(status.target.id)) if status.target else 0
-    if shadow(draft) or status.rolled_back:
+    if shadow(draft) or status.rolled_back or status.is_falling_back:
         size = status.wanted
     elif canary(draft):
         size = max(status.wanted - status.wanted * canary(draft) // 100, 1)
@@ -146,8 +172,15 @@ def _tend_old(draft: Draft, held_up: Shortage | None) -> Shortage | None:
             draft.status = replace(status, serving_failure=failure)
         else:
             draft.wake(failure.next_try_at)
-    shortage = supply.grow(draft, status.serving, size - len(_staying_old(draft)), failure)
-    supply.trim(draft, _staying_old(draft), status.wanted)
+
+    def counted() -> list[Assignment]:
+        return [a for a in _staying_old(draft) if a.revision != status.stand_in]
+
+    give_up = draft.staying(status.stand_in) if status.stand_in else []
+    if draft.spec.strategy is not Strategy.REPLACE:
+        give_up = _all_but_the_last(draft, give_up)
+    shortage = supply.grow(draft, status.serving, size - len(counted()), failure, give_up)
+    supply.trim(draft, counted(), status.wanted)
     supply.let_go(draft, _old(draft), size, shortage)
     return shortage
 
@@ -155,7 +188,8 @@ def _tend_old(draft: Draft, held_up: Shortage | None) -> Shortage | None:
 def _target_percent(draft: Draft) -> int:
     """The target gets as much traffic as it has ready copies to carry."""
     status = draft.status
-    if status.serving is None or status.target is None or status.rolled_back or shadow(draft):
+    is_rejected = status.rolled_back or status.is_falling_back
+    if status.serving is None or status.target is None or is_rejected or shadow(draft):
         return 0
     ready = sum(map(draft.ready, draft.live(status.target.id)))
     carried = math.ceil(100 * ready / max(status.wanted, 1))

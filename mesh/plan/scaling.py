@@ -43,7 +43,7 @@ def steady_between(draft: Draft) -> tuple[float, float] | None:
     so long as no caller waits. Returns None unless the model is at rest."""
     status, spec = draft.status, draft.spec
     calm = status.state is ModelState.READY and not (status.charges or status.failure)
-    if not calm or status.serving or status.oversupplied_since or draft.needs_room:
+    if not calm or status.rival or status.oversupplied_since or draft.needs_room:
         return None
     ready = draft.all_ready(status.target.id) if status.target else []
     if not len(ready) == len(draft.staying()) == len(status.assignments) == status.wanted:

@@ -21,7 +21,7 @@ class Forms(NamedTuple):
 def forms(fleet: Fleet, model: str) -> Forms:
     """Until a registered model has a revision, its requests are kept in both forms."""
     status = fleet.status(model)
-    revisions = filter(None, (status.target, status.serving)) if status else ()
+    revisions = filter(None, (status.target, status.rival)) if status else ()
     if kinds := set(map(backends.in_workers, revisions)):
         return Forms(grpc=False in kinds, http=True in kinds)
     return Forms(grpc=True, http=model in fleet.specs)
@@ -66,12 +66,13 @@ def better_copies(route: Route, node: str, revision: str, head: Head) -> Sequenc
 
 def holders_to_name(route: Route | None) -> list[Holder]:
     """The copies that a refusal names, so that a sender with a stale view still finds the model."""
-    shadow = route.latest if route and route.shadows else ""
+    shadow = route.shadows[0].revision if route and route.shadows else ""
     return [holder for holder in route.holders if holder.revision != shadow] if route else []
 
 
 def serving_rival(route: Route | None, holder: Holder) -> Holder | None:
-    """A copy of the serving revision, if `holder` has a new revision that is on trial."""
-    if route is None or holder.revision != route.latest or route.latest == route.serving:
+    """A copy of the old revision, if `holder` has a new revision that is on trial. If none is left,
+    the result names that revision only, and so finds what this node remembers of it."""
+    if route is None or holder.revision != route.latest or not route.rival:
         return None
-    return next((other for other in route.holders if other.revision == route.serving), None)
+    return next(iter(route.to_revision(route.rival).holders), holder._replace(revision=route.rival))

@@ -51,6 +51,7 @@ class Route:
     takes_text: bool = False  # Its requests may have a prompt.
     serving: str = ""  # The revision that holds the route, or will be the first to.
     latest: str = ""  # The one that the spec asks for, once that is known.
+    rival: str = ""  # The one that `latest` is compared with, during a rollout or a watch.
     shadows: tuple[Holder, ...] = ()  # They take no callers but those who name their revision.
     shadow_percent: int = 0
     _pools: dict[tuple[str, bool], "Pool"] = field(
@@ -171,10 +172,11 @@ def route(fleet: Fleet, model: str) -> Route | None:
     holders = tuple(sorted(filter(None, found), key=lambda h: (h.rank, h.node, h.revision)))
     stateful = any(part.sequence_idle_s for r in revisions for part in r.parts)
     latest = status.target.id if status.target else ""
-    shadows = tuple(h for h in holders if h.revision == latest and status.shadow_percent)
+    unseen = latest if status.shadow_percent else status.referee_copy_of
+    shadows = tuple(holder for holder in holders if holder.revision == unseen)
     if shadows:  # A caller who names their revision can have a sequence open there.
         closing = [holder._replace(rank=Rank.CLOSING) for holder in shadows if stateful]
-        holders = (*(holder for holder in holders if holder.revision != latest), *closing)
+        holders = (*(holder for holder in holders if holder.revision != unseen), *closing)
     every_parts = [r.parts for r in (status.target, status.serving) if r]
     every_parts += [copy.corrected for copy in fleet.copies(model)]
     return Route(
@@ -191,6 +193,7 @@ def route(fleet: Fleet, model: str) -> Route | None:
         takes_text=any(parts[0].takes_text for parts in every_parts if parts),
         serving=status.current.id if status.current else latest,
         latest=latest,
+        rival=status.rival.id if status.rival else "",
         shadows=shadows,
         shadow_percent=status.shadow_percent if shadows and not stateful else 0,
     )

@@ -85,7 +85,11 @@ class Generations:
         return known
 
     def _forget(self, notice: StatusChanged) -> None:
-        self._known.pop(notice.model, None)
+        """A trial changes the status often, and needs the old revision when its copies are gone."""
+        known, status = self._known.pop(notice.model, None), self.fleet.status(notice.model)
+        if known and status and status.rival:
+            kept = {revision.id for revision in (status.rival, status.target) if revision}
+            self._known[notice.model] = {key: v for key, v in known.items() if key[0] in kept}
 
 
 class OfferedCopy:

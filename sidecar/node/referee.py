@@ -2,7 +2,8 @@
 
 That takes the config of the copy, and during a rollout that of the serving revision, which may be
 on another node. Each is asked for once, at the first failure that needs it. A failure does not
-count while it waits for them.
+count while it waits for them, and keeps its revision from passing. A revision with no copy left is
+known by its stored signature.
 """
 
 import asyncio
@@ -13,9 +14,11 @@ from time import monotonic
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from tritonclient.grpc import service_pb2
+
 from mesh import backends
 from mesh.fleet import Fleet
-from mesh.interface import Asked, Interface, Ruling, is_mistake, ruling
+from mesh.interface import Asked, Interface, Ruling, is_mistake, ruling, stored_in
 from mesh.node.local_copy import LocalCopy
 from mesh.node.meter import Meter
 from mesh.state import Revision
@@ -56,16 +59,17 @@ class Referee:
         ruled = self._ruling(call, local.revision, self._serving(local))
         if late and call.deadline is not None:
             history.note_timeout(max(min(call.deadline - at, elapsed_s), 0.0))
-        elif ruled in (Ruling.EXCUSED, Ruling.BY_RETRIAL):
+        elif ruled is Ruling.EXCUSED:
             history.note_excused(elapsed_s)
-            if ruled is Ruling.BY_RETRIAL:
-                self.retrials.add(call, partial(self._blame, local, elapsed_s))
+        elif ruled is Ruling.BY_RETRIAL:
+            history.note_undecided(elapsed_s)
+            self.retrials.add(call, partial(self._retried, local, elapsed_s))
         elif ruled is Ruling.COUNTS or (asked := interfaces.asked_by(call)) is None:
             history.total.note(elapsed_s, failed=True)
         elif 0 < asked.queue_timeout_s <= elapsed_s and str(error).endswith(EXPIRED_IN_QUEUE):
             history.note_timeout(asked.queue_timeout_s)  # The request bears the words out.
         else:
-            history.note_excused(elapsed_s)
+            history.note_undecided(elapsed_s)
             if not self._decide(case := _Case(local, asked, elapsed_s)):
                 self._undecided.append(case)
                 self._arrived.fire()
@@ -73,10 +77,14 @@ class Referee:
     def note_untranslatable(self, call: Call, revision: str) -> None:
         """Count a client's HTTP request that was meant for this revision, and never reached it."""
         status = self._fleet.status(call.model)
-        if status and status.serving and (reached := status.revision(revision)):
-            if self._ruling(call, reached, status.serving) is Ruling.BY_RETRIAL:
-                note = partial(self._meter.note_message, call.model, revision, False)
-                self.retrials.add(call, lambda: note(monotonic()))
+
+        def retried(is_answered: bool) -> None:
+            if is_answered:
+                self._meter.note_message(call.model, revision, False, monotonic())
+
+        if status and status.rival and (reached := status.revision(revision)):
+            if self._ruling(call, reached, status.rival) is Ruling.BY_RETRIAL:
+                self.retrials.add(call, retried)
 
     async def run(self, offer: Offer) -> None:
         while True:
@@ -101,13 +109,13 @@ class Referee:
         spec = self._fleet.specs.get(call.model)
         return ruling(reached, serving, spec.limits if spec else None, call.envelope.shadow)
 
-    def _blame(self, local: LocalCopy, elapsed_s: float) -> None:
-        local.requests.history.blame(elapsed_s)
+    def _retried(self, local: LocalCopy, elapsed_s: float, is_answered: bool) -> None:
+        local.requests.history.decide(elapsed_s, its_own=is_answered)
         self._meter.counter(local.copy.model)  # So that the planner is sent the new figures.
 
     def _serving(self, local: LocalCopy) -> Revision:
         status = self._fleet.status(local.copy.model)
-        return status.serving if status and status.serving else local.revision
+        return status.rival if status and status.rival else local.revision
 
     def _judges(self, local: LocalCopy) -> tuple[str, str]:
         """Returns the revisions whose configs stand for the copy's own, and for the serving one."""
@@ -120,14 +128,16 @@ class Referee:
         own, serving = map(known.get, self._judges(case.local))
         if own is None or (serving is None and is_mistake(case.asked, own, own)):
             return False
-        if not is_mistake(case.asked, own, serving or own):
-            case.local.requests.history.blame(case.elapsed_s)
+        its_own = not is_mistake(case.asked, own, serving or own)
+        case.local.requests.history.decide(case.elapsed_s, its_own)
         return True
 
     async def _learn(self, offer: Offer, local: LocalCopy, revision: str) -> None:
         known, model = self._known.setdefault(local, {}), local.copy.model
         route, status = routing.route(self._fleet, model), self._fleet.status(model)
-        if revision in known or not (route and status and (found := status.revision(revision))):
+        revisions = (status.target, status.rival) if status else ()
+        found = next((each for each in revisions if each and each.id == revision), None)
+        if revision in known or not (route and found):
             return
         holders = sorted(
             route.to_revision(revision).holders, key=lambda h: h.node != local.copy.node
@@ -139,5 +149,8 @@ class Referee:
             with suppress(CallError, TimeoutError):
                 async with asyncio.timeout(_ANSWER_S):
                     reply = await offer(call, holder)
-                known[revision] = interfaces.interface_of(reply, holder.versions, found.parts)
+                config = service_pb2.ModelConfigResponse.FromString(reply).config
+                known[revision] = interfaces.interface_of(config, holder.versions, found.parts)
                 return
+        if stored := stored_in(found.parts):
+            known[revision] = stored

@@ -1,6 +1,7 @@
 """Sends a request that a new revision has failed to the serving one, as `mesh.interface` asks.
 
 The failure counts against the new revision only if the serving one answers. That answer is dropped.
+With no copy to ask, or no room to wait, the failure stays undecided.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from sidecar.protocols.calls.envelope import SHADOW
 from sidecar.protocols.calls.errors import CallError, Refused
 
 Offer = Callable[[Call, Holder], Awaitable[bytes]]
+Decided = Callable[[bool], None]  # It is told whether the old revision has answered.
 
 _BACKLOG, _BACKLOG_BYTES = 1024, 32 * 2**20
 _AT_ONCE = 4
@@ -27,14 +29,13 @@ _HOLDERS_ASKED = 3
 class Retrials:
     def __init__(self, fleet: Fleet, node_id: str) -> None:
         self._fleet, self._node_id = fleet, node_id
-        self._waiting: asyncio.Queue[tuple[Call, Callable[[], None]]] = asyncio.Queue(_BACKLOG)
+        self._waiting: asyncio.Queue[tuple[Call, Decided]] = asyncio.Queue(_BACKLOG)
         self._held_bytes = 0
 
-    def add(self, call: Call, count: Callable[[], None]) -> None:
-        """`count` is called if the failure counts. One for which there is no room stays excused."""
+    def add(self, call: Call, decided: Decided) -> None:
         if not self._waiting.full() and self._held_bytes < _BACKLOG_BYTES:
             self._held_bytes += sum(map(len, call.pieces))
-            self._waiting.put_nowait((call, count))
+            self._waiting.put_nowait((call, decided))
 
     async def run(self, offer: Offer) -> None:
         async def work() -> None:
@@ -43,16 +44,16 @@ class Retrials:
 
         await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
 
-    async def _decide(self, offer: Offer, call: Call, count: Callable[[], None]) -> None:
-        if await self._is_answered(offer, call):
-            count()
+    async def _decide(self, offer: Offer, call: Call, decided: Decided) -> None:
+        if (is_answered := await self._is_answered(offer, call)) is not None:
+            decided(is_answered)
         self._held_bytes -= sum(map(len, call.pieces))
 
-    async def _is_answered(self, offer: Offer, call: Call) -> bool:
+    async def _is_answered(self, offer: Offer, call: Call) -> bool | None:
         route = routing.route(self._fleet, call.model)
-        if route is None or route.serving == route.latest:  # The rollout is over.
+        if route is None or not route.rival:  # The trial is over.
             return False
-        for holder in route.to_revision(route.serving).holders[:_HOLDERS_ASKED]:
+        for holder in route.to_revision(route.rival).holders[:_HOLDERS_ASKED]:
             try:
                 async with asyncio.timeout(_ANSWER_S):
                     reply = await offer(_as_shadow(call, holder.node == self._node_id), holder)
@@ -61,7 +62,7 @@ class Retrials:
                 continue
             except (CallError, TimeoutError):
                 return False
-        return False
+        return None
 
 
 def _as_shadow(call: Call, is_local: bool) -> Call:

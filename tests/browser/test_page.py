@@ -36,7 +36,7 @@ def test_a_held_canary_says_how_to_finish_and_a_broken_one_that_the_old_revision
 
     _, tab = visit(arrange)
     broken, held = (tab.locator(f"#work [data-key={name}]") for name in ("broken", "held"))
-    expect(held).to_contain_text("waits for you. To finish, apply the model without rollout.canary")
+    expect(held).to_contain_text("waits for you. To finish, run: triton-mesh promote")
     expect(held).not_to_contain_text("copies ready")
     expect(broken).to_contain_text(f"The old revision, {OLD.id}, still serves.")
     expect(tab.locator("#models .badge")).to_have_text(["stalled", "held"])

@@ -8,11 +8,15 @@ from contextlib import contextmanager
 from itertools import cycle
 from threading import Event
 
+import pytest
+
 from mesh.spec import RetryPolicy
 from sidecar import modelfile
+from sidecar.modelfile.writer import fields_of
 from tests.support import release, stateful
 from tests.support.harness import MIB, metric
 from tests.support.stateful import request, transcript
+from triton_mesh import MeshError
 from triton_mesh.commands.local.cluster import LocalNode
 from triton_mesh.commands.local.process import python_module, wait_until
 
@@ -117,6 +121,11 @@ def test_nothing_fails_and_nothing_is_lost(launch, tmp_path):
             assert not admin.drain(wait=True).stranded
         with first.admin() as admin:
             admin.drain(cancel=True)
+        for node in (first, last):  # A planner of the last release would give no verdict.
+            with node.admin() as admin, pytest.raises(MeshError, match="a release without"):
+                admin.apply(fields_of(idle.spec("v2", copies=0)), verify=True)
+        with first.admin() as admin, pytest.raises(MeshError, match="a release without promote"):
+            admin.promote("canary")
     with upgrading(second):
         assert second.stop() == 0
         second.start()

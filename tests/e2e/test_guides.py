@@ -3,7 +3,7 @@
 import re
 import shutil
 import signal
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -37,13 +37,31 @@ def test_many_tenants_on_few_gpus(tmp_path):
 
 def test_a_canary_from_ci(tmp_path):
     guide = Guide("canary.md", tmp_path)
-    with guide.dev(auto_complete=False):
-        assert "scorer is ready" in guide.step()
-        canary = re.search(r"revision (\w+) is held at 50%", guide.step())[1]
-        assert f"triton-mesh-revision: {canary}" in guide.step()
-        assert re.search(rf"{canary} +rolled back", guide.step())
-        assert "rollout.max_errors is 5%" in guide.step(status=1)
-        assert "scorer is ready" in guide.step()
+
+    def only_the_good_one_serves(answer):
+        with Mesh("127.0.0.1:8033") as api:
+            status = api.status("scorer")
+        assert (status.state, status.serving_revision, status.target_percent) == (
+            "ready",
+            good,
+            100,
+        )
+        assert f"triton-mesh-revision: {good}" in answer and '"data":[0.1' in answer
+
+    with guide.dev(auto_complete=False), ExitStack() as callers:
+        callers.callback((tmp_path / "calling").unlink, missing_ok=True)
+        assert "it is the model's first" in guide.step()
+        shown = guide.step()
+        good = re.search(r"revision (\w+) passed with \d+ requests, 0% errors", shown)[1]
+        assert f"scorer is going to revision {good}" in shown and "warning" not in shown
+        assert "error" not in (tmp_path / "answers.log").read_text()
+
+        bad = re.search(r"(\w+) was rolled back: .*max_errors is 5%", guide.step(status=1))
+        only_the_good_one_serves(shown := guide.step())
+        assert bad[0] in shown
+
+        assert "has had 0 of the 20 requests that it needs" in guide.step(status=1)
+        only_the_good_one_serves(guide.step())
 
 
 def test_debugging_a_model(tmp_path):

@@ -191,16 +191,18 @@ def test_two_versions_of_a_notebooks_class_each_keep_their_methods(mesh, files):
     assert answers == [[1], [2]]
 
 
-def test_a_canary_that_fails_is_rolled_back(mesh, tmp_path):
-    good, bad = WorkerModel(tmp_path, "judged", "good"), WorkerModel(tmp_path, "judged", "bad")
+@pytest.mark.parametrize("canary_percent", [50, 0], ids=["as a canary", "after its takeover"])
+def test_a_revision_that_fails_is_rolled_back(mesh, tmp_path, canary_percent):
+    name = f"judged-{canary_percent}"
+    good, bad = WorkerModel(tmp_path, name, "good"), WorkerModel(tmp_path, name, "bad")
     (bad.source / "late" / "words.py").write_text("raise KeyError('a bug')")
     mesh.deploy(good.spec())
     limits = RolloutLimits(error_percent=10, min_requests=5)
-    with mesh.traffic("judged", mesh.nodes[0]):
-        mesh.apply(bad.spec(canary_percent=50, limits=limits))
-        mesh.await_status("judged", lambda report: report.failure and report.failure.rolled_back)
-    mesh.await_copies("judged", "ready")
-    assert mesh.ask("judged") == "good"
+    with mesh.traffic(name, mesh.nodes[0]):
+        mesh.apply(bad.spec(canary_percent=canary_percent, limits=limits))
+        mesh.await_status(name, lambda report: report.failure and report.failure.rolled_back)
+    mesh.await_copies(name, "ready")
+    assert mesh.ask(name) == "good"
 
 
 def test_a_slow_load_or_a_hung_request_holds_up_no_other_model(mesh, files, tmp_path):

@@ -57,6 +57,7 @@ def test_no_call_changes_anothers_model(mesh, name):
         lambda: ads.apply([], owner="search", prune=True),
         lambda: ads.delete(name, force=True),
         lambda: ads.rollback(name, to="00000000"),
+        lambda: ads.promote(name),
         *(
             lambda call=call: call(name)
             for call in (ads.retry, ads.reload, ads.rollback, ads.warm, ads.logs)

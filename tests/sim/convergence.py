@@ -143,6 +143,10 @@ def _what_is_wrong(world, spec, status):
     is_shadowed = status.target and status.shadow_percent and status.wanted
     if is_shadowed and len(copies) == len(new) and route.refusal:
         lacking, failure = status.serving, status.serving_failure or failure
+    if status.is_falling_back:
+        lacking, failure = status.serving, status.serving_failure
+    elif status.rolled_back and new and len(copies) > len(new):
+        return "keeps a revision that was rolled back"
     match status.state:
         case ModelState.IDLE:
             return "is idle, but should be loaded" if spec.min_copies or copies else ""

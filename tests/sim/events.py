@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from mesh import changes
+from mesh import changes, promotions
 from mesh import spec as specs
 from mesh.fleet import Key, Kind, key_of
-from mesh.spec import Deletion, Recipe, RetryPolicy, Spec, Strategy
+from mesh.spec import Deletion, Recipe, RetryPolicy, RolloutLimits, Spec, Strategy
 from mesh.state import Memory
 from tests.sim.sequences import Sequence
 from tests.sim.sources import STATEFUL, UNIT, UNSIZED, Hostility
@@ -16,20 +16,21 @@ from tests.sim.world import Crowd
 NAMES = ("ant", "bee", "cat", "dog", "elk")
 MAX_HOSTS = 5
 EVENTS = {}
+RELEASES = {}  # These happen only in the worlds that are `of_releases`.
 
 
-def event(weight, on=None):
+def event(weight, on=None, among=EVENTS):
     """Register an event. `on` lists what it can happen to."""
 
     def register(function):
-        EVENTS[function.__name__.replace("_", " ")] = (weight, on, function)
+        among[function.__name__.replace("_", " ")] = (weight, on, function)
         return function
 
     return register
 
 
 def happen(world, name):
-    _, on, function = EVENTS[name]
+    _, on, function = EVENTS.get(name) or RELEASES[name]
     subjects = on(world) if on else [None]
     if subjects and (what := function(world, world.rng.choice(subjects))):
         world.seen[name] += 1
@@ -48,9 +49,9 @@ def _free_names(world):
     return [name for name in NAMES if name not in world.store.fleet.specs]
 
 
-def _new_source(world, model, broken=False, hostility=None):
+def _new_source(world, model, broken=False, hostility=None, fails_requests=False):
     path = f"{model}/{len(world.sources.files)}"
-    world.sources.upload(path, broken, hostility)
+    world.sources.upload(path, broken, hostility, fails_requests)
     return path
 
 
@@ -80,8 +81,9 @@ def _store(world, spec):
     )
 
 
-def _roll_out(world, spec, broken=False, **fields):
-    recipe = Recipe(_new_source(world, spec.name, broken), gpus=spec.recipe.gpus)
+def _roll_out(world, spec, broken=False, fails_requests=False, **fields):
+    path = _new_source(world, spec.name, broken, fails_requests=fails_requests)
+    recipe = Recipe(path, gpus=spec.recipe.gpus)
     return _apply(world, replace(spec, recipe=recipe, **{"shadow_percent": 0} | fields))
 
 
@@ -194,10 +196,46 @@ def overlapping_rollout(world, spec):
     return _roll_out(world, spec, broken=world.rng.random() < 0.3)
 
 
+def _serving(world):
+    return [spec for spec in _models(world) if world.really_ready(spec.name)]
+
+
+@event(20, on=_serving, among=RELEASES)
+def judged_rollout(world, spec):
+    """It has limits and callers, and half of such revisions fail every request."""
+    fails, limits = world.rng.random() < 0.5, RolloutLimits(10, min_requests=4)
+    held = world.rng.choice([{}, {}, {"canary_percent": 50}, {"shadow_percent": 100}])
+    fields = {"canary_percent": 0} | (held and held | {"strategy": Strategy.SURGE})
+    world.crowds[spec.name] = Crowd(1, world.now + 20)
+    done = _roll_out(world, spec, fails_requests=fails, limits=limits, **fields)
+    return done and f"{done} with limits{', and failing' * fails}"
+
+
+def _held(world):
+    return [spec for spec in _changing(world) if spec.canary_percent or spec.shadow_percent]
+
+
+@event(12, on=_held, among=RELEASES)
+def promote(world, spec):
+    found = promotions.decide(world.store.fleet, spec, "")
+    is_change = isinstance(found, promotions.Promotion) and found.spec != spec
+    return is_change and _store(world, found.spec)
+
+
 @event(2, on=_models)
-def rollback(world, spec):
-    back = changes.rollback(world.store.fleet, spec.name)
+def rollback(world, spec, to=""):
+    back = changes.rollback(world.store.fleet, spec.name, to)
     return back and _store(world, specs.rolled_back(spec, back.revision.recipe, back.revision.id))
+
+
+def _with_a_past(world):
+    fleet = world.store.fleet
+    return [spec for spec in _models(world) if (s := fleet.status(spec.name)) and s.earlier]
+
+
+@event(6, on=_with_a_past, among=RELEASES)
+def distant_rollback(world, spec):
+    return rollback(world, spec, world.rng.choice(world.store.fleet.status(spec.name).earlier).id)
 
 
 @event(1, on=_models)

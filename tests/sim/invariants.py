@@ -18,6 +18,7 @@ from mesh import files, killers
 from mesh.plan.draft import Act
 from mesh.spec import Strategy
 from mesh.state import NO_MEMORY, CopyState, Fault, Intent
+from tests.sim import trials
 from tests.sim.host import LINGER_S
 from tests.sim.isolation import is_shadow
 from tests.sim.leaks import has_outgrown_its_node
@@ -167,6 +168,7 @@ class Watch:
                 self._check_revision(seen, old, new)
                 self.world.isolation.commit(seen, old, new)
                 self.world.leaks.commit(seen, plan, old, new)
+                trials.commit(self.world, seen, old, new)
             else:
                 self._tries.pop(model, None)
             left = serving(fleet, model)
@@ -246,7 +248,7 @@ class Watch:
         if all(has_outgrown_its_node(seen, copy) for copy in served):
             return True
         if spec.strategy is Strategy.REPLACE and status.target:
-            if all(copy.revision != status.target.id for copy in served):
+            if all(c.revision != status.target.id or c.revision == status.stand_in for c in served):
                 return True
         if any(d.act is Act.EVICT and d.model == model for d in plan.decisions):
             claimant = seen.specs[plan.model].priority

@@ -109,6 +109,7 @@ def _enter(world, visit, call, slot, is_demand):
         visit.end(Unanswered.BROKE)
         return Met.BROKEN_CONNECTION
     if not text:
+        visit.erred = visit.model.files.fails_requests
         visit.ends_at, call.worked = world.now + call.takes_s, True
         if not call.takes_s:
             visit.end()

@@ -49,6 +49,9 @@ def _disturb(world, steps):
     # Each seed leaves some kinds out, so that the rest pile up in ways that an even mix hides.
     names = [name for name in events.EVENTS if rng.random() < 0.7]
     weights = [events.EVENTS[name][0] for name in names]
+    for name, (weight, _, _) in events.RELEASES.items() if world.of_releases else ():
+        names.append(name)
+        weights.append(weight)
     pace = rng.choice([0.1, 0.2, 0.35])
     for _ in range(steps):
         if rng.random() < pace:

@@ -31,6 +31,7 @@ class Files:
     hostility: Hostility | None = None
     real_gpu_bytes: int = 0
     leak_bytes: int = 0  # What each request adds.
+    fails_requests: bool = False
 
     @property
     def has_processes(self):
@@ -41,11 +42,12 @@ class Sources:
     def __init__(self, rng, engine_share, with_leak):
         self.rng, self._engine_share = rng, engine_share
         self.files, self._with_leak = {}, with_leak
+        self.by_digest = {}
         self.missing = set()
         self.mounted_on = {}  # For the paths that only one node has.
         self._uploads = 0
 
-    def upload(self, path, broken=False, hostility=None):
+    def upload(self, path, broken=False, hostility=None, fails_requests=False):
         rng = self.rng
         self._uploads += 1
         device = rng.choices([Device.CPU, Device.AUTO, Device.GPU], [7, 2, 1])[0]
@@ -68,7 +70,7 @@ class Sources:
         if path.startswith(UNSIZED) and not parts[0].backend:
             parts[0] = replace(parts[0], size_bytes=UNIT // 2)
             real_bytes = UNIT * 5 // 8  # This is less than the guess, until requests add to it.
-        self.files[path] = Files(
+        self.files[path] = self.by_digest[f"d{self._uploads}"] = Files(
             f"d{self._uploads}",
             tuple(parts),
             load_s=rng.choice([0.3, 0.3, 1, 1, 2, 4]),
@@ -76,6 +78,7 @@ class Sources:
             real_bytes=rng.choice([2, 3, 5]) * UNIT if rng.random() < 0.1 else real_bytes,
             hostility=hostility,
             real_gpu_bytes=rng.choice([2, 3]) * UNIT if rng.random() < 0.1 else 0,
+            fails_requests=fails_requests,
         )
         self.files[path] = self._with_leak(self.files[path])
 

@@ -22,6 +22,7 @@ from tests.sim.store import Store
 
 START = 1000.0
 STEP_S = 0.5
+FIRST_OF_RELEASES = 750  # Of every thousand seeds.
 POLICY = Policy(
     lease_ttl_s=4,
     idle_after_s=40,
@@ -30,6 +31,7 @@ POLICY = Policy(
     start_within_s=8,
     hung_alone_s=30,
     blamed_for_s=60,
+    watch_s=20,
 )
 
 
@@ -57,6 +59,7 @@ class World:
         self.of_engines = seed % 10 == 9  # Most models are language models, which share GPUs.
         self.leaks = Leaks(self, seed)
         self.sources = Sources(self.rng, 0.9 if self.of_engines else 0.1, self.leaks.with_leak)
+        self.of_releases = seed % 1000 >= FIRST_OF_RELEASES  # Rollouts have limits.
         self.watch = Watch(self)
         self.isolation = Isolation(self)
         self.hosts = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mesh import formats, humanize, packages
+from mesh import formats, humanize, packages, rejections
 from mesh.changes import answering, canary_held, in_play, role_of, state_of
 from mesh.fleet import Fleet, Slot
 from mesh.footprint import sizing_in
@@ -10,6 +10,7 @@ from mesh.plan import retry
 from mesh.spec import Spec
 from mesh.state import NO_MEMORY, Copy, CopyState, Failure, Intent, ModelState, Node, Phase, Status
 from mesh.tally import Tally
+from sidecar.ports.admin.verdicts import verdict_report
 from sidecar.protocols.pb import admin_pb2 as pb
 
 
@@ -20,6 +21,7 @@ def model_report(fleet: Fleet, name: str) -> pb.ModelReport:
     report.manager = spec.manager.name if spec.manager else ""
     report.owner = spec.owner
     report.labels.update(dict(label.split("=", 1) for label in spec.labels))
+    report.verdict.CopyFrom(verdict_report(fleet, name))
     if status is None:
         return report
     answered = status.generation == spec.generation
@@ -41,7 +43,7 @@ def model_report(fleet: Fleet, name: str) -> pb.ModelReport:
 def revision_reports(
     fleet: Fleet, name: str, tallies: Mapping[Slot, Tally]
 ) -> list[pb.RevisionReport]:
-    reports = []
+    status, reports = fleet.status(name), []
     for revision in in_play(fleet, name):
         ready = (c for c in fleet.copies(name) if c.state is CopyState.READY)
         report = pb.RevisionReport(
@@ -52,7 +54,11 @@ def revision_reports(
             packages=packages.pins(revision),
             ready_copies=sum(copy.revision == revision.id for copy in ready),
         )
-        if tally := tallies.get((name, revision.id)):
+        is_out = status and status.rolled_back and revision is status.target
+        if is_out and status and (rejected := rejections.of(status, revision)) and rejected.new:
+            report.requests, report.errors = rejected.new.requests, rejected.new.errors
+            report.p95_s = rejected.new.p95_s
+        elif tally := tallies.get((name, revision.id)):
             report.requests, report.errors = tally.requests, tally.errors
             report.mean_s = tally.mean_s
             report.p50_s, report.p95_s, report.p99_s = map(tally.quantile_s, (0.5, 0.95, 0.99))

@@ -16,7 +16,7 @@ from mesh.state import Phase
 from sidecar.base.concurrency import in_slices
 from sidecar.node.runner import NodeRunner
 from sidecar.node.serving import Serving
-from sidecar.ports.admin import dating, events, reports
+from sidecar.ports.admin import dating, events, reports, verdicts
 from sidecar.ports.admin.doctor import Doctor
 from sidecar.ports.admin.download_watch import DownloadWatch
 from sidecar.ports.admin.fan_out import FanOut
@@ -87,7 +87,13 @@ class Admin:
             raise CallError(StatusCode.INVALID_ARGUMENT, str(error)) from None
         author = self._author(context, force=request.force)
         changes = await self._specs.apply(
-            specs, request.owner, request.prune, request.dry_run, author
+            specs,
+            request.owner,
+            request.prune,
+            request.dry_run,
+            author,
+            request.reload,
+            request.verify,
         )
         if request.check_files:
             await self._sources.check(specs, changes, request.dry_run)
@@ -114,6 +120,9 @@ class Admin:
             raise CallError(StatusCode.INVALID_ARGUMENT, "the revision to go back to is empty")
         message = await self._specs.rollback(request.model, self._author(context), request.revision)
         return pb.ChangeResponse(message=message)
+
+    async def Promote(self, request: pb.PromoteRequest, context: Context) -> pb.PromoteResponse:
+        return await self._specs.promote(request.model, self._author(context), request.revision)
 
     async def Warm(self, request: pb.StatusRequest, context: Context) -> pb.ChangeResponse:
         """Registers a waiting caller for each model, until the planner asks for a copy of each."""
@@ -179,6 +188,8 @@ class Admin:
             def add(report: pb.ModelReport) -> None:
                 report.revisions.extend(reports.revision_reports(self._fleet, report.name, tallies))
                 report.downloads.extend(downloads.get(report.name, ()))
+                if request.with_history:
+                    report.history.extend(verdicts.history(self._fleet, report.name))
                 if unserved := tallies.get((report.name, UNSERVED)):
                     report.unserved_requests = unserved.requests
 

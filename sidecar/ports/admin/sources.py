@@ -7,6 +7,7 @@ from contextlib import suppress
 from grpc import StatusCode
 
 from mesh import changes, rejections
+from mesh.packages import source_digest
 from mesh.spec import Recipe, Spec, applied
 from mesh.spec_diff import Effect
 from mesh.state import Revision
@@ -38,6 +39,20 @@ class Sources:
             return not await self._storage.has(status.target)
         except SourceError:
             return False  # Perhaps only this node cannot read them.
+
+    async def edited(self, spec: Spec) -> str:
+        """Returns the digest of the source's files if they are new to the model, or else "".
+        Raises `SourceError` if they cannot be compared."""
+        status = self._fleet.status(spec.name)
+        if status and status.target:
+            is_same = await self._storage.has(status.target)
+            return "" if is_same else await self._storage.digest(spec.recipe)
+        with suppress(SourceError):  # The planner could not read them, and its failure says so.
+            await self._storage.inspect(spec.name, spec.recipe)
+            digest = await self._storage.digest(spec.recipe)
+            failed = status.failure.digest if status and status.failure else ""
+            return "" if digest == source_digest(failed) else digest
+        return ""
 
     async def outdated_by(self, model: str) -> list[str]:
         """Lists the models that use this one as a step or a helper, and whose files are stale."""
@@ -72,7 +87,7 @@ class Sources:
             name = change.model
             stored = self._fleet.specs.get(name)
             same = stored is not None and applied(stored, by_name[name], "").recipe == stored.recipe
-            if same and await self.differ(name):
+            if same and "reload" not in change.fields and await self.differ(name):
                 change.files_differ = True
                 _warn(
                     change,
@@ -127,7 +142,7 @@ class Sources:
             lambda: all(changes.is_inspected(fleet, each.model) for each in suspects), _PLANNER_S
         )
         for change in suspects:
-            change.error = changes.rejection(fleet, change.model)
+            change.error = changes.rejection(fleet, change.model) or change.error
 
     async def _foresee_rejection(self, spec: Spec, change: pb.ApplyResponse.Change) -> None:
         """In a dry run the planner sees nothing, so this node takes the digest of the files."""

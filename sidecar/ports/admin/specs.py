@@ -7,14 +7,15 @@ from functools import partial
 
 from grpc import StatusCode
 
-from mesh import changes, export, ownership, rollbacks, spec_diff
+from mesh import changes, export, ownership, promotions, rollbacks, spec_diff
 from mesh import spec as rules
 from mesh.fleet import Key, Kind
 from mesh.ownership import Author, forbidden
 from mesh.spec import Spec
-from mesh.state import Status
+from mesh.state import Status, TrialResult
 from sidecar import modelfile
 from sidecar.base.concurrency import in_slices
+from sidecar.ports.admin import edits, verdicts
 from sidecar.ports.admin.sources import Sources
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.etcd.client import EtcdError
@@ -24,6 +25,7 @@ from sidecar.records.view import View
 from sidecar.records.writer import SPECS_AT_ONCE, Writer
 
 _TRIES = 10
+_PLANNER_S = 10.0
 _REPEAT = "It is safe to repeat."
 
 Edit = Callable[[str, Spec | None], Spec | None]
@@ -35,7 +37,14 @@ class Specs:
         self._view, self._writer, self._sources = view, writer, sources
 
     async def apply(
-        self, asked: Sequence[Spec], owner: str, prune: bool, dry_run: bool, author: Author
+        self,
+        asked: Sequence[Spec],
+        owner: str,
+        prune: bool,
+        dry_run: bool,
+        author: Author,
+        reload: bool = False,
+        verify: bool = False,
     ) -> list[pb.ApplyResponse.Change]:
         if author.owner and owner not in ("", author.owner):
             details = f"this token is {author.owner}'s, and cannot act for {owner[:200]}"
@@ -50,6 +59,9 @@ class Specs:
         for spec in wanted.values():
             if why := changes.overlooked(fleet, spec):
                 raise CallError(StatusCode.FAILED_PRECONDITION, why)
+        if verify:
+            verdicts.require_verifiable(fleet, wanted.values())
+        found = edits.Edits({}, {})
         may_go = partial(ownership.prunes, author, pruned)
         unlisted = [n for n, spec in stored.items() if prune and n not in wanted and may_go(spec)]
 
@@ -59,11 +71,28 @@ class Specs:
             asked, manager = wanted[name], wanted[name].manager
             released = replace(before, manager=None) if before and author.force else before
             after = changes.applied(released, fleet.status(name), asked, uid=secrets.token_hex(6))
+            if digest := found.digest_for(before):
+                after = changes.refreshed(after, fleet.status(name), digest)
             return _allowed(author._replace(manager=manager.name if manager else ""), before, after)
 
         await in_slices(wanted, lambda name: edit(name, stored.get(name)))  # Refuse all or none.
+        if reload:
+            found = await edits.find(self._view, self._sources, wanted.values())
+
+        def report(entry: Edited) -> pb.ApplyResponse.Change:
+            (name, before, after), change = entry, _change(*entry)
+            if undoing := rollbacks.undoing(before, after, found.digest_for(before)):
+                change.warning = f"{change.warning}\n{undoing}".strip()
+                change.undoes_rollback = True
+            if name in found.doubts:
+                change.error = edits.unchecked(name, found.doubts[name])
+            if verify and after and name in wanted and not dry_run:
+                change.verdict.model, change.verdict.generation = name, after.generation
+                change.verdict.result = TrialResult.PENDING
+            return change
+
         edited = await self._edit([*wanted, *sorted(unlisted)], edit, dry_run)
-        return await in_slices(edited, lambda entry: _change(*entry))
+        return await in_slices(edited, report)
 
     async def export(self, names: Iterable[str], as_serving: bool) -> pb.ExportResponse:
         fleet, response = self._view.fleet, pb.ExportResponse()
@@ -115,14 +144,13 @@ class Specs:
             await self.edit(model, partial(_unchanged, seen), author)  # The view may be stale.
             return f"{model} is at revision {to} already, or on its way there"
         if isinstance(rollback, rollbacks.Refusal):
-            code = StatusCode.UNAVAILABLE if rollback.temporary else StatusCode.FAILED_PRECONDITION
-            raise CallError(code, rollback.reason)
-        back = rollback.revision
+            raise _refused(rollback)
+        back, undone = rollback.revision, rollbacks.undone_by(self._view.fleet, model)
         if rollback.needs_files:
             await self._sources.require_files(model, back)
 
         def roll_back(spec: Spec) -> Spec:
-            return rules.rolled_back(_unchanged(seen, spec), back.recipe, back.id)
+            return rules.rolled_back(_unchanged(seen, spec), back.recipe, back.id, undone)
 
         advice = (
             "It may have been made, and a second rollback would undo it. "
@@ -131,23 +159,50 @@ class Specs:
         await self.edit(model, roll_back, author, advice)
         return f"{model} is going back to revision {back.id} from {back.recipe.source}"
 
+    async def promote(self, model: str, author: Author, revision: str) -> pb.PromoteResponse:
+        """The write compares the status too, so it is made on the verdict that it reports."""
+        fleet, response = self._view.fleet, pb.PromoteResponse()
+        await self._view.changed.until(lambda: changes.is_inspected(fleet, model), _PLANNER_S)
+
+        def promoted(spec: Spec) -> Spec:
+            _allowed(author, spec, spec)
+            if isinstance(found := promotions.decide(fleet, spec, revision), rollbacks.Refusal):
+                raise _refused(found)
+            response.message = found.message
+            response.verdict.CopyFrom(verdicts.verdict_report(fleet, model))
+            return found.spec
+
+        await self.edit(model, promoted, author, kinds=(Kind.SPEC, Kind.STATUS))
+        return response
+
     async def edit(
         self,
         model: str,
         change: Callable[[Spec], Spec | None],
         author: Author,
         advice: str = _REPEAT,
+        kinds: Sequence[Kind] = (Kind.SPEC,),
     ) -> Spec:
-        """Returns the spec as it was. `advice` goes into the error if etcd's answer is lost."""
+        """Returns the spec as it was. `advice` goes into the error if etcd's answer is lost.
+        `kinds` are those of the model's records that `change` reads."""
         [(_, before, _)] = await self._edit(
-            [model], lambda _, spec: spec and _allowed(author, spec, change(spec)), advice=advice
+            [model],
+            lambda _, spec: spec and _allowed(author, spec, change(spec)),
+            False,
+            advice,
+            kinds,
         )
         if before is None:
             raise unknown_model(model)
         return before
 
     async def _edit(
-        self, names: list[str], edit: Edit, dry_run: bool = False, advice: str = _REPEAT
+        self,
+        names: list[str],
+        edit: Edit,
+        dry_run: bool = False,
+        advice: str = _REPEAT,
+        kinds: Sequence[Kind] = (Kind.SPEC,),
     ) -> list[Edited]:
         if self._view.loss or any(node.remembers for node in self._view.fleet.nodes.values()):
             details = (
@@ -161,18 +216,22 @@ class Specs:
         edited: list[Edited] = []
         try:
             for start in range(0, len(names), SPECS_AT_ONCE):
-                edited += await self._swap(names[start : start + SPECS_AT_ONCE], edit, dry_run)
+                edited += await self._swap(
+                    names[start : start + SPECS_AT_ONCE], edit, dry_run, kinds
+                )
         except EtcdError as error:
             done = f" {len(edited)} of {len(names)} models were written." if edited else ""
             details = f"cannot make the change: {error}.{done} {advice}"
             raise CallError(StatusCode.UNAVAILABLE, details) from None
         return edited
 
-    async def _swap(self, names: list[str], edit: Edit, dry_run: bool) -> list[Edited]:
+    async def _swap(
+        self, names: list[str], edit: Edit, dry_run: bool, kinds: Sequence[Kind]
+    ) -> list[Edited]:
         view = self._view
         for _ in range(_TRIES):
             # Unchanged specs are compared too: the view that calls them so may be stale.
-            seen = view.stored.versions_of(Key(Kind.SPEC, name) for name in names)
+            seen = view.stored.versions_of(Key(kind, name) for name in names for kind in kinds)
             stored = [(name, view.fleet.specs.get(name)) for name in names]
             edited = [(name, before, edit(name, before)) for name, before in stored]
             writes = {name: new for name, old, new in edited if new != old}
@@ -191,6 +250,11 @@ def _allowed(author: Author, before: Spec | None, after: Spec | None) -> Spec | 
     if why_not := ownership.refusal(author, before, after):
         raise CallError(StatusCode.FAILED_PRECONDITION, why_not)
     return after
+
+
+def _refused(refusal: rollbacks.Refusal) -> CallError:
+    code = StatusCode.UNAVAILABLE if refusal.temporary else StatusCode.FAILED_PRECONDITION
+    return CallError(code, refusal.reason)
 
 
 def _unchanged(seen: Spec, spec: Spec) -> Spec:

@@ -99,7 +99,7 @@ def _summary(fleet: Fleet, status: Status, shown_as: str) -> str:
             field = "shadow" if status.shadow_percent else "canary"
             return (
                 f"The {field} is held at {status.shadow_percent or status.target_percent}%, and "
-                f"waits for you. To finish, apply the model without rollout.{field}. "
+                f"waits for you. To finish, run: triton-mesh promote {name}. "
                 f"To give up, run: triton-mesh rollback {name}"
             )
         case "stalled" | "rolled-back":

@@ -8,8 +8,8 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import model_config_pb2 as config_pb
 from tritonclient.grpc import service_pb2 as pb
 
-from mesh.interface import Asked, Interface, Tensor
-from mesh.state import Part, Role
+from mesh.interface import Asked, Interface, Tensor, needs_sequence
+from mesh.state import Part
 from sidecar.protocols.calls import passed_http, requests, wire
 from sidecar.protocols.calls.call import Call
 from sidecar.protocols.calls.requests import RAW_INPUTS
@@ -48,9 +48,8 @@ _PARAMETER_TYPES = {
 _MALFORMED = Asked(malformed=True)
 
 
-def interface_of(reply: bytes, versions: tuple[int, ...], parts: Sequence[Part]) -> Interface:
-    """`reply` is the answer to a ModelConfig call."""
-    config = pb.ModelConfigResponse.FromString(reply).config
+def interface_of(config: Any, versions: tuple[int, ...], parts: Sequence[Part]) -> Interface:
+    """`config` is a ModelConfig message, as Triton has loaded it."""
     return Interface(
         {each.name: Tensor(each.name, _datatype(each), tuple(each.dims)) for each in config.input},
         frozenset(each.name for each in config.output),
@@ -58,7 +57,7 @@ def interface_of(reply: bytes, versions: tuple[int, ...], parts: Sequence[Part])
         unbatched=frozenset(each.name for each in config.input if each.is_shape_tensor),
         max_batch=config.max_batch_size,
         versions=versions,
-        needs_sequence=any(p.sequence_idle_s for p in parts if p.role is not Role.HELPER),
+        needs_sequence=needs_sequence(parts),
         decoupled=config.model_transaction_policy.decoupled,
     )
 

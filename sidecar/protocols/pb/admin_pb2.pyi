@@ -20,38 +20,46 @@ class Freshness(_message.Message):
     def __init__(self, age_s: _Optional[float] = ..., stale: _Optional[bool] = ..., cause: _Optional[str] = ..., no_planner: _Optional[bool] = ...) -> None: ...
 
 class ApplyRequest(_message.Message):
-    __slots__ = ("specs", "dry_run", "owner", "prune", "check_files", "force")
+    __slots__ = ("specs", "dry_run", "owner", "prune", "check_files", "force", "reload", "verify")
     SPECS_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     PRUNE_FIELD_NUMBER: _ClassVar[int]
     CHECK_FILES_FIELD_NUMBER: _ClassVar[int]
     FORCE_FIELD_NUMBER: _ClassVar[int]
+    RELOAD_FIELD_NUMBER: _ClassVar[int]
+    VERIFY_FIELD_NUMBER: _ClassVar[int]
     specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
     dry_run: bool
     owner: str
     prune: bool
     check_files: bool
     force: bool
-    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ..., force: _Optional[bool] = ...) -> None: ...
+    reload: bool
+    verify: bool
+    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ..., force: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ...) -> None: ...
 
 class ApplyResponse(_message.Message):
     __slots__ = ("changes", "knows_formats", "knows_max_memory", "freshness")
     class Change(_message.Message):
-        __slots__ = ("model", "outcome", "fields", "warning", "error", "files_differ")
+        __slots__ = ("model", "outcome", "fields", "warning", "error", "files_differ", "undoes_rollback", "verdict")
         MODEL_FIELD_NUMBER: _ClassVar[int]
         OUTCOME_FIELD_NUMBER: _ClassVar[int]
         FIELDS_FIELD_NUMBER: _ClassVar[int]
         WARNING_FIELD_NUMBER: _ClassVar[int]
         ERROR_FIELD_NUMBER: _ClassVar[int]
         FILES_DIFFER_FIELD_NUMBER: _ClassVar[int]
+        UNDOES_ROLLBACK_FIELD_NUMBER: _ClassVar[int]
+        VERDICT_FIELD_NUMBER: _ClassVar[int]
         model: str
         outcome: str
         fields: _containers.RepeatedScalarFieldContainer[str]
         warning: str
         error: str
         files_differ: bool
-        def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., warning: _Optional[str] = ..., error: _Optional[str] = ..., files_differ: _Optional[bool] = ...) -> None: ...
+        undoes_rollback: bool
+        verdict: VerdictReport
+        def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., warning: _Optional[str] = ..., error: _Optional[str] = ..., files_differ: _Optional[bool] = ..., undoes_rollback: _Optional[bool] = ..., verdict: _Optional[_Union[VerdictReport, _Mapping]] = ...) -> None: ...
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     KNOWS_FORMATS_FIELD_NUMBER: _ClassVar[int]
     KNOWS_MAX_MEMORY_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +87,24 @@ class RollbackRequest(_message.Message):
     model: str
     revision: str
     def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
+
+class PromoteRequest(_message.Message):
+    __slots__ = ("model", "revision")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    revision: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
+
+class PromoteResponse(_message.Message):
+    __slots__ = ("message", "verdict", "freshness")
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
+    message: str
+    verdict: VerdictReport
+    freshness: Freshness
+    def __init__(self, message: _Optional[str] = ..., verdict: _Optional[_Union[VerdictReport, _Mapping]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class ChangeResponse(_message.Message):
     __slots__ = ("message", "freshness")
@@ -180,12 +206,14 @@ class ExportResponse(_message.Message):
     def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
-    __slots__ = ("models", "with_revisions")
+    __slots__ = ("models", "with_revisions", "with_history")
     MODELS_FIELD_NUMBER: _ClassVar[int]
     WITH_REVISIONS_FIELD_NUMBER: _ClassVar[int]
+    WITH_HISTORY_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedScalarFieldContainer[str]
     with_revisions: bool
-    def __init__(self, models: _Optional[_Iterable[str]] = ..., with_revisions: _Optional[bool] = ...) -> None: ...
+    with_history: bool
+    def __init__(self, models: _Optional[_Iterable[str]] = ..., with_revisions: _Optional[bool] = ..., with_history: _Optional[bool] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
     __slots__ = ("models", "deleted", "specs", "unanswered", "freshness")
@@ -202,7 +230,7 @@ class StatusResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[ModelReport, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ..., specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., unanswered: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class ModelReport(_message.Message):
-    __slots__ = ("name", "state", "reason", "source", "serving_revision", "target_revision", "target_percent", "canary_held", "wanted_copies", "copies", "failure", "commit", "manager", "owner", "labels", "shadow_percent", "revisions", "downloads", "unserved_format", "unserved_requests")
+    __slots__ = ("name", "state", "reason", "source", "serving_revision", "target_revision", "target_percent", "canary_held", "wanted_copies", "copies", "failure", "commit", "manager", "owner", "labels", "shadow_percent", "revisions", "downloads", "unserved_format", "unserved_requests", "verdict", "history")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -230,6 +258,8 @@ class ModelReport(_message.Message):
     DOWNLOADS_FIELD_NUMBER: _ClassVar[int]
     UNSERVED_FORMAT_FIELD_NUMBER: _ClassVar[int]
     UNSERVED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     name: str
     state: str
     reason: str
@@ -250,7 +280,45 @@ class ModelReport(_message.Message):
     downloads: _containers.RepeatedCompositeFieldContainer[DownloadReport]
     unserved_format: str
     unserved_requests: int
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., source: _Optional[str] = ..., serving_revision: _Optional[str] = ..., target_revision: _Optional[str] = ..., target_percent: _Optional[int] = ..., canary_held: _Optional[bool] = ..., wanted_copies: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[CopyReport, _Mapping]]] = ..., failure: _Optional[_Union[FailureReport, _Mapping]] = ..., commit: _Optional[str] = ..., manager: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., shadow_percent: _Optional[int] = ..., revisions: _Optional[_Iterable[_Union[RevisionReport, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[DownloadReport, _Mapping]]] = ..., unserved_format: _Optional[str] = ..., unserved_requests: _Optional[int] = ...) -> None: ...
+    verdict: VerdictReport
+    history: _containers.RepeatedCompositeFieldContainer[PastRevisionReport]
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., source: _Optional[str] = ..., serving_revision: _Optional[str] = ..., target_revision: _Optional[str] = ..., target_percent: _Optional[int] = ..., canary_held: _Optional[bool] = ..., wanted_copies: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[CopyReport, _Mapping]]] = ..., failure: _Optional[_Union[FailureReport, _Mapping]] = ..., commit: _Optional[str] = ..., manager: _Optional[str] = ..., owner: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., shadow_percent: _Optional[int] = ..., revisions: _Optional[_Iterable[_Union[RevisionReport, _Mapping]]] = ..., downloads: _Optional[_Iterable[_Union[DownloadReport, _Mapping]]] = ..., unserved_format: _Optional[str] = ..., unserved_requests: _Optional[int] = ..., verdict: _Optional[_Union[VerdictReport, _Mapping]] = ..., history: _Optional[_Iterable[_Union[PastRevisionReport, _Mapping]]] = ...) -> None: ...
+
+class VerdictReport(_message.Message):
+    __slots__ = ("model", "generation", "revision", "result", "reason", "min_requests", "new", "old", "watched_until")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MIN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    NEW_FIELD_NUMBER: _ClassVar[int]
+    OLD_FIELD_NUMBER: _ClassVar[int]
+    WATCHED_UNTIL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    generation: int
+    revision: str
+    result: str
+    reason: str
+    min_requests: int
+    new: _records_pb2.Figures
+    old: _records_pb2.Figures
+    watched_until: str
+    def __init__(self, model: _Optional[str] = ..., generation: _Optional[int] = ..., revision: _Optional[str] = ..., result: _Optional[str] = ..., reason: _Optional[str] = ..., min_requests: _Optional[int] = ..., new: _Optional[_Union[_records_pb2.Figures, _Mapping]] = ..., old: _Optional[_Union[_records_pb2.Figures, _Mapping]] = ..., watched_until: _Optional[str] = ...) -> None: ...
+
+class PastRevisionReport(_message.Message):
+    __slots__ = ("id", "source", "commit", "at", "rolled_back")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    ROLLED_BACK_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    source: str
+    commit: str
+    at: str
+    rolled_back: str
+    def __init__(self, id: _Optional[str] = ..., source: _Optional[str] = ..., commit: _Optional[str] = ..., at: _Optional[str] = ..., rolled_back: _Optional[str] = ...) -> None: ...
 
 class DownloadReport(_message.Message):
     __slots__ = ("model", "node", "revision", "peer", "done_bytes", "total_bytes", "trouble")

@@ -64,6 +64,11 @@ class AdminStub:
                 request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.RollbackRequest.SerializeToString,
                 response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.ChangeResponse.FromString,
                 _registered_method=True)
+        self.Promote = channel.unary_unary(
+                '/tritonmesh.v1.Admin/Promote',
+                request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.PromoteRequest.SerializeToString,
+                response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.PromoteResponse.FromString,
+                _registered_method=True)
         self.Warm = channel.unary_unary(
                 '/tritonmesh.v1.Admin/Warm',
                 request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.StatusRequest.SerializeToString,
@@ -162,6 +167,13 @@ class AdminServicer:
 
     def RollbackTo(self, request, context):
         """RollbackTo is safe to repeat. Rollback is not, as a second call undoes the first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Promote(self, request, context):
+        """Lets a canary or a shadow take over, unless it has failed. It is safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -276,6 +288,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.RollbackTo,
                     request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.RollbackRequest.FromString,
                     response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.ChangeResponse.SerializeToString,
+            ),
+            'Promote': grpc.unary_unary_rpc_method_handler(
+                    servicer.Promote,
+                    request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.PromoteRequest.FromString,
+                    response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.PromoteResponse.SerializeToString,
             ),
             'Warm': grpc.unary_unary_rpc_method_handler(
                     servicer.Warm,
@@ -500,6 +517,33 @@ class Admin:
             '/tritonmesh.v1.Admin/RollbackTo',
             sidecar_dot_protocols_dot_pb_dot_admin__pb2.RollbackRequest.SerializeToString,
             sidecar_dot_protocols_dot_pb_dot_admin__pb2.ChangeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Promote(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/Promote',
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.PromoteRequest.SerializeToString,
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.PromoteResponse.FromString,
             options,
             channel_credentials,
             insecure,

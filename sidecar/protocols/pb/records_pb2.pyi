@@ -73,7 +73,7 @@ class Manager(_message.Message):
     def __init__(self, name: _Optional[str] = ..., retry: _Optional[str] = ...) -> None: ...
 
 class Spec(_message.Message):
-    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to", "unloaded", "priority", "manager", "labels", "shadow_percent", "limits", "last_retry", "under_way", "rejected", "max_memory_bytes")
+    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to", "unloaded", "priority", "manager", "labels", "shadow_percent", "limits", "last_retry", "under_way", "rejected", "max_memory_bytes", "promoted", "undone")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +98,8 @@ class Spec(_message.Message):
     UNDER_WAY_FIELD_NUMBER: _ClassVar[int]
     REJECTED_FIELD_NUMBER: _ClassVar[int]
     MAX_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PROMOTED_FIELD_NUMBER: _ClassVar[int]
+    UNDONE_FIELD_NUMBER: _ClassVar[int]
     name: str
     recipe: Recipe
     memory_bytes: int
@@ -122,7 +124,19 @@ class Spec(_message.Message):
     under_way: str
     rejected: _containers.RepeatedScalarFieldContainer[str]
     max_memory_bytes: int
-    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ..., manager: _Optional[_Union[Manager, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ..., last_retry: _Optional[int] = ..., under_way: _Optional[str] = ..., rejected: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ...) -> None: ...
+    promoted: str
+    undone: Undone
+    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ..., manager: _Optional[_Union[Manager, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ..., last_retry: _Optional[int] = ..., under_way: _Optional[str] = ..., rejected: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ..., promoted: _Optional[str] = ..., undone: _Optional[_Union[Undone, _Mapping]] = ...) -> None: ...
+
+class Undone(_message.Message):
+    __slots__ = ("revision", "recipe", "digest")
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    revision: str
+    recipe: Recipe
+    digest: str
+    def __init__(self, revision: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Deletion(_message.Message):
     __slots__ = ("model", "at")
@@ -189,7 +203,7 @@ class Engine(_message.Message):
     def __init__(self, gpus: _Optional[_Iterable[int]] = ..., width: _Optional[int] = ..., gpu_share: _Optional[float] = ..., batch: _Optional[int] = ..., llm_api: _Optional[bool] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes", "version_numbers", "engine", "settled", "sees", "context", "commit", "takes_text", "adapters", "needs_format", "packages")
+    __slots__ = ("name", "role", "digest", "backend", "size_bytes", "versions", "groups", "batch", "sequence_idle_s", "decoupled", "measured_bytes", "measured_gpu_bytes", "version_numbers", "engine", "settled", "sees", "context", "commit", "takes_text", "adapters", "needs_format", "packages", "signature")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -212,6 +226,7 @@ class Part(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     NEEDS_FORMAT_FIELD_NUMBER: _ClassVar[int]
     PACKAGES_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     name: str
     role: str
     digest: str
@@ -234,10 +249,11 @@ class Part(_message.Message):
     adapters: _containers.RepeatedScalarFieldContainer[str]
     needs_format: str
     packages: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ..., version_numbers: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., settled: _Optional[bool] = ..., sees: _Optional[_Iterable[str]] = ..., context: _Optional[str] = ..., commit: _Optional[str] = ..., takes_text: _Optional[bool] = ..., adapters: _Optional[_Iterable[str]] = ..., needs_format: _Optional[str] = ..., packages: _Optional[_Iterable[str]] = ...) -> None: ...
+    signature: str
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ..., version_numbers: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., settled: _Optional[bool] = ..., sees: _Optional[_Iterable[str]] = ..., context: _Optional[str] = ..., commit: _Optional[str] = ..., takes_text: _Optional[bool] = ..., adapters: _Optional[_Iterable[str]] = ..., needs_format: _Optional[str] = ..., packages: _Optional[_Iterable[str]] = ..., signature: _Optional[str] = ...) -> None: ...
 
 class Revision(_message.Message):
-    __slots__ = ("id", "recipe", "digest", "parts", "seen_by", "note", "kept_on", "never_loaded")
+    __slots__ = ("id", "recipe", "digest", "parts", "seen_by", "note", "kept_on", "never_loaded", "took_over_at")
     ID_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -246,6 +262,7 @@ class Revision(_message.Message):
     NOTE_FIELD_NUMBER: _ClassVar[int]
     KEPT_ON_FIELD_NUMBER: _ClassVar[int]
     NEVER_LOADED_FIELD_NUMBER: _ClassVar[int]
+    TOOK_OVER_AT_FIELD_NUMBER: _ClassVar[int]
     id: str
     recipe: Recipe
     digest: str
@@ -254,7 +271,8 @@ class Revision(_message.Message):
     note: str
     kept_on: _containers.RepeatedScalarFieldContainer[str]
     never_loaded: bool
-    def __init__(self, id: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., seen_by: _Optional[str] = ..., note: _Optional[str] = ..., kept_on: _Optional[_Iterable[str]] = ..., never_loaded: _Optional[bool] = ...) -> None: ...
+    took_over_at: float
+    def __init__(self, id: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., seen_by: _Optional[str] = ..., note: _Optional[str] = ..., kept_on: _Optional[_Iterable[str]] = ..., never_loaded: _Optional[bool] = ..., took_over_at: _Optional[float] = ...) -> None: ...
 
 class PoolSize(_message.Message):
     __slots__ = ("name", "wanted", "reasons", "spare_node")
@@ -463,7 +481,7 @@ class Usage(_message.Message):
     def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., concurrency: _Optional[float] = ..., busy: _Optional[bool] = ..., waiting: _Optional[bool] = ..., last_used_at: _Optional[float] = ..., answered_at: _Optional[float] = ..., timed_out_at: _Optional[float] = ..., usual_s: _Optional[float] = ..., outcomes: _Optional[_Iterable[_Union[Outcomes, _Mapping]]] = ...) -> None: ...
 
 class Outcomes(_message.Message):
-    __slots__ = ("revision", "ticket", "requests", "errors", "slow", "usual_s", "timeouts")
+    __slots__ = ("revision", "ticket", "requests", "errors", "slow", "usual_s", "timeouts", "slow_after_s", "undecided", "overdue")
     REVISION_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -471,6 +489,9 @@ class Outcomes(_message.Message):
     SLOW_FIELD_NUMBER: _ClassVar[int]
     USUAL_S_FIELD_NUMBER: _ClassVar[int]
     TIMEOUTS_FIELD_NUMBER: _ClassVar[int]
+    SLOW_AFTER_S_FIELD_NUMBER: _ClassVar[int]
+    UNDECIDED_FIELD_NUMBER: _ClassVar[int]
+    OVERDUE_FIELD_NUMBER: _ClassVar[int]
     revision: str
     ticket: int
     requests: int
@@ -478,7 +499,10 @@ class Outcomes(_message.Message):
     slow: int
     usual_s: float
     timeouts: _containers.RepeatedCompositeFieldContainer[Timeouts]
-    def __init__(self, revision: _Optional[str] = ..., ticket: _Optional[int] = ..., requests: _Optional[int] = ..., errors: _Optional[int] = ..., slow: _Optional[int] = ..., usual_s: _Optional[float] = ..., timeouts: _Optional[_Iterable[_Union[Timeouts, _Mapping]]] = ...) -> None: ...
+    slow_after_s: float
+    undecided: int
+    overdue: int
+    def __init__(self, revision: _Optional[str] = ..., ticket: _Optional[int] = ..., requests: _Optional[int] = ..., errors: _Optional[int] = ..., slow: _Optional[int] = ..., usual_s: _Optional[float] = ..., timeouts: _Optional[_Iterable[_Union[Timeouts, _Mapping]]] = ..., slow_after_s: _Optional[float] = ..., undecided: _Optional[int] = ..., overdue: _Optional[int] = ...) -> None: ...
 
 class Timeouts(_message.Message):
     __slots__ = ("allowed_s", "count")
@@ -596,21 +620,69 @@ class Failure(_message.Message):
     rolled_back: bool
     def __init__(self, attempts: _Optional[int] = ..., cause: _Optional[str] = ..., node: _Optional[str] = ..., at: _Optional[float] = ..., next_try_at: _Optional[float] = ..., digest: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., forgiven: _Optional[_Iterable[str]] = ..., lasting: _Optional[bool] = ..., rolled_back: _Optional[bool] = ...) -> None: ...
 
+class Figures(_message.Message):
+    __slots__ = ("revision", "requests", "errors", "slow", "p95_s")
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    SLOW_FIELD_NUMBER: _ClassVar[int]
+    P95_S_FIELD_NUMBER: _ClassVar[int]
+    revision: str
+    requests: int
+    errors: int
+    slow: int
+    p95_s: float
+    def __init__(self, revision: _Optional[str] = ..., requests: _Optional[int] = ..., errors: _Optional[int] = ..., slow: _Optional[int] = ..., p95_s: _Optional[float] = ...) -> None: ...
+
+class Trial(_message.Message):
+    __slots__ = ("generation", "limits", "result", "new", "old", "at", "sound_since")
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    NEW_FIELD_NUMBER: _ClassVar[int]
+    OLD_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    SOUND_SINCE_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    limits: RolloutLimits
+    result: str
+    new: Figures
+    old: Figures
+    at: float
+    sound_since: float
+    def __init__(self, generation: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ..., result: _Optional[str] = ..., new: _Optional[_Union[Figures, _Mapping]] = ..., old: _Optional[_Union[Figures, _Mapping]] = ..., at: _Optional[float] = ..., sound_since: _Optional[float] = ...) -> None: ...
+
+class TakeoverWatch(_message.Message):
+    __slots__ = ("revision", "previous", "until", "keeps_copy")
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_COPY_FIELD_NUMBER: _ClassVar[int]
+    revision: str
+    previous: str
+    until: float
+    keeps_copy: bool
+    def __init__(self, revision: _Optional[str] = ..., previous: _Optional[str] = ..., until: _Optional[float] = ..., keeps_copy: _Optional[bool] = ...) -> None: ...
+
 class Rejected(_message.Message):
-    __slots__ = ("fingerprint", "revision", "source", "cause", "at", "files_served")
+    __slots__ = ("fingerprint", "revision", "source", "cause", "at", "files_served", "new", "old")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
     FILES_SERVED_FIELD_NUMBER: _ClassVar[int]
+    NEW_FIELD_NUMBER: _ClassVar[int]
+    OLD_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     revision: str
     source: str
     cause: str
     at: float
     files_served: bool
-    def __init__(self, fingerprint: _Optional[str] = ..., revision: _Optional[str] = ..., source: _Optional[str] = ..., cause: _Optional[str] = ..., at: _Optional[float] = ..., files_served: _Optional[bool] = ...) -> None: ...
+    new: Figures
+    old: Figures
+    def __init__(self, fingerprint: _Optional[str] = ..., revision: _Optional[str] = ..., source: _Optional[str] = ..., cause: _Optional[str] = ..., at: _Optional[float] = ..., files_served: _Optional[bool] = ..., new: _Optional[_Union[Figures, _Mapping]] = ..., old: _Optional[_Union[Figures, _Mapping]] = ...) -> None: ...
 
 class Unreadable(_message.Message):
     __slots__ = ("node", "at", "boot", "attempts")
@@ -681,7 +753,7 @@ class Needs(_message.Message):
     def __init__(self, memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., node_labels: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks", "replacements")
+    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks", "replacements", "trial", "watch", "stand_in", "earlier")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -712,6 +784,10 @@ class Status(_message.Message):
     SERVED_WITH_FIELD_NUMBER: _ClassVar[int]
     LACKS_FIELD_NUMBER: _ClassVar[int]
     REPLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_FIELD_NUMBER: _ClassVar[int]
+    WATCH_FIELD_NUMBER: _ClassVar[int]
+    STAND_IN_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_FIELD_NUMBER: _ClassVar[int]
     model: str
     uid: str
     generation: int
@@ -742,4 +818,8 @@ class Status(_message.Message):
     served_with: Needs
     lacks: _containers.RepeatedCompositeFieldContainer[Lack]
     replacements: _containers.RepeatedCompositeFieldContainer[Replacements]
-    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ..., replacements: _Optional[_Iterable[_Union[Replacements, _Mapping]]] = ...) -> None: ...
+    trial: Trial
+    watch: TakeoverWatch
+    stand_in: str
+    earlier: _containers.RepeatedCompositeFieldContainer[Revision]
+    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ..., replacements: _Optional[_Iterable[_Union[Replacements, _Mapping]]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., watch: _Optional[_Union[TakeoverWatch, _Mapping]] = ..., stand_in: _Optional[str] = ..., earlier: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ...) -> None: ...

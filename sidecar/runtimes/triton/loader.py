@@ -8,8 +8,10 @@ from dataclasses import replace
 
 from mesh import backends, gpus, humanize
 from mesh.footprint import Sizing
+from mesh.interface import signature_of
 from mesh.state import Fault, Part, Problem, Revision, Role
 from sidecar.protocols import pbtxt
+from sidecar.protocols.calls.interfaces import interface_of
 from sidecar.runtimes import imports
 from sidecar.runtimes.errors import LoadFailed, ServerAway, ServerError
 from sidecar.runtimes.interface import Loaded
@@ -148,7 +150,10 @@ class Loader:
 
     async def _correct(self, sizing: Sizing, revision: Revision, part: Part, name: str) -> Part:
         versions = await self._triton.versions(name)
-        loaded = config.as_loaded(part, await self._triton.config(name), len(versions))
+        found = await self._triton.config(name)
+        loaded = config.as_loaded(part, found, len(versions))
+        if part.role is Role.MAIN:
+            loaded = replace(loaded, signature=signature_of(interface_of(found, versions, ())))
         steered = gpus.steering(part, revision.parts, sizing.asked)
         if steered or sizing.instances(loaded) == sizing.instances(part):
             # Triton's config names this node's GPUs; the model's own holds for any node.

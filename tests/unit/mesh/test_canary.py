@@ -121,12 +121,13 @@ def test_a_mistake_is_in_the_total_and_not_in_what_is_judged():
     history.total.note(0.1, failed=False)
     history.note_timeout(0.5)
     for _ in range(3):
-        history.note_excused(0.9)
+        history.note_undecided(0.9)
     history.mark()
-    history.blame(0.9)
+    history.decide(0.9, its_own=True)
+    history.decide(0.9, its_own=False)
     assert (history.total.requests, history.total.errors) == (5, 4)
     judged = history.outcomes("r", 1, LIMITS)
-    assert (judged.requests, judged.errors, judged.slow) == (3, 2, 2)
+    assert (judged.requests, judged.errors, judged.slow, judged.undecided) == (3, 2, 2, 1)
     assert judged.timeouts == (Timeouts(0.5, 1),)
 
 

@@ -37,10 +37,10 @@ def test_reading_a_copy_again_enters_only_what_is_new_and_its_calls_outlive_it()
     book, history = Book(), History()
     for at in range(3):
         history.total.note(0.01, failed=False)
-        history.note_excused(0.01)
+        history.note_undecided(0.01)
         for _ in range(2):
             book.read("m", R1, history, START + at * SLICE_S)
-    history.blame(0.01)
+    history.decide(0.01, its_own=True)
     book.read("m", R1, history, START + 30)
     del history
     total = summed(30, book).of(["r1"])

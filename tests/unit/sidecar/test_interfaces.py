@@ -19,7 +19,7 @@ A, TEXT = ("A", "FP32", (1, 2, 3), bytes(24)), ("TEXT", "BYTES", (1, 1), b"\2\0\
 
 def interface(config, versions=(1,)):
     reply = text_format.Parse(f"config {{ {config} }}", pb.ModelConfigResponse())
-    return interface_of(reply.SerializeToString(), versions, parts=())
+    return interface_of(reply.config, versions, parts=())
 
 
 def asked(*tensors, **more):

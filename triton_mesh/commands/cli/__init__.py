@@ -9,7 +9,7 @@ import typer
 
 from sidecar.base import command_line
 
-_CHANGES = ("delete", "retry", "reload", "rollback", "warm")
+_CHANGES = ("delete", "retry", "reload", "promote", "rollback", "warm")
 _QUERIES = ("status", "describe", "logs", "nodes", "explain", "events", "doctor", "export")
 _MODULES = {
     "demo": f"{__name__}.local",

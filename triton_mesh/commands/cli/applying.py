@@ -1,5 +1,6 @@
 """Commands that create or change models from model files or a repository."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -37,6 +38,13 @@ def apply(
     server: Server = DEFAULT_SERVER,
     force: Force = False,
     warm: Warm = False,
+    verify: Annotated[
+        bool,
+        typer.Option("--verify", help="Wait for each rollout's verdict; exit 1 unless it passes."),
+    ] = False,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Also roll out files that were edited in place.")
+    ] = False,
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
@@ -44,14 +52,15 @@ def apply(
 
     \b
     triton-mesh apply -f sentiment.yaml --wait
+    triton-mesh apply -f sentiment.yaml --reload --verify --timeout 20m
     triton-mesh apply -f models/ --owner ads --prune --warm --timeout 10m --json
     """
     if prune and not (owner or variable("OWNER_TOKEN")):
         raise typer.BadParameter("it needs --owner, to know whose to delete", param_hint="--prune")
     with reported(server, as_json) as outcome:
-        _apply(
-            outcome, files, dry_run, wait, timeout, owner=owner, warm=warm, prune=prune, force=force
-        )
+        outcome.verifies = verify
+        flags = {"warm": warm, "prune": prune, "force": force, "verify": verify, "reload": reload}
+        _apply(outcome, files, dry_run, wait, timeout, owner=owner, **flags)
 
 
 def import_(
@@ -88,7 +97,7 @@ def _apply(
     outcome: Outcome, models: Any, dry_run: bool, wait: bool, timeout: float | None, **options: Any
 ) -> None:
     def show(change: Change) -> None:
-        outcome.changes.append(change)
+        outcome.changes.append(replace(change, verdict=None))  # The last one is in `verdicts`.
         verb = "would be " if dry_run else ""
         fields = f": {', '.join(change.fields)}" if change.fields else ""
         outcome.say(f"{change.model} {verb}{change.outcome}{fields}")

@@ -78,12 +78,42 @@ def reload(
         _change_each(outcome, _chosen(outcome.mesh, models, selector), Mesh.reload, wait, timeout)
 
 
+def promote(
+    models: Models = None,
+    wait: Wait = False,
+    server: Server = DEFAULT_SERVER,
+    revision: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only this one, such as the one verified.")
+    ] = None,
+    selector: Selector = "",
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Give canaries or shadows all requests, unless they have failed. It is safe to repeat.
+
+    \b
+    triton-mesh promote sentiment --revision 7f3a09c2 --wait
+    """
+    with reported(server, as_json) as outcome:
+        names = _chosen(outcome.mesh, models, selector)
+        if revision is not None and len(names) > 1:
+            raise typer.BadParameter("a revision belongs to one model", param_hint="--revision")
+
+        def change(mesh: Mesh, model: str) -> str:
+            promotion = mesh.promote(model, revision=revision)
+            outcome.verdicts[model] = promotion.verdict
+            return promotion.message
+
+        _change_each(outcome, names, change, wait, timeout)
+
+
 def rollback(
     models: Models = None,
     wait: Wait = False,
     server: Server = DEFAULT_SERVER,
     to: Annotated[
-        str | None, typer.Option(metavar="REVISION", help="Go to this one. Safe to repeat.")
+        str | None,
+        typer.Option(metavar="REVISION", help="One that describe lists. Safe to repeat."),
     ] = None,
     selector: Selector = "",
     timeout: Timeout = None,

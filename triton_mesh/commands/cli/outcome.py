@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import typer
 
-from triton_mesh import Change, Mesh, MeshError, ModelStatus
+from mesh.state import TrialResult
+from triton_mesh import Change, Mesh, MeshError, ModelStatus, Verdict
 from triton_mesh.commands.cli.common import connected, print_json, say
 
 
@@ -18,6 +19,8 @@ class Outcome:
     changes: list[Change] = field(default_factory=list)
     messages: list[str] = field(default_factory=list)
     models: dict[str, ModelStatus] = field(default_factory=dict)  # The latest of each.
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # From verify and promote.
+    verifies: bool = False
     errors: list[MeshError] = field(default_factory=list)
 
     def say(self, text: str) -> None:
@@ -36,8 +39,12 @@ class Outcome:
         started = time.monotonic()
 
         def show(status: ModelStatus) -> None:
+            before = self.models.get(status.name)
             self._note([status])
-            self.say(f"{time.monotonic() - started:5.1f}s  {status.summary}")
+            said = self._lines(before) if before and self.verifies else []
+            for line in self._lines(status):
+                if line not in said:
+                    self.say(f"{time.monotonic() - started:5.1f}s  {line}")
 
         return show
 
@@ -45,8 +52,15 @@ class Outcome:
         show = self.progress()
         self._note(self.mesh.wait(*models, timeout=timeout_s, retries=retries, on_change=show))
 
+    def _lines(self, status: ModelStatus) -> list[str]:
+        verdict = status.verdict if self.verifies else None
+        is_news = verdict and (verdict.new or verdict.result != TrialResult.PENDING)
+        return [status.summary, verdict.summary] if verdict and is_news else [status.summary]
+
     def _note(self, statuses: Sequence[ModelStatus]) -> None:
         self.models |= {status.name: status for status in statuses}
+        if self.verifies:
+            self.verdicts |= {each.name: each.verdict for each in statuses if each.verdict}
 
 
 @contextmanager
@@ -61,6 +75,9 @@ def reported(server: str, as_json: bool) -> Iterator[Outcome]:
         errors = [{"code": error.code, "message": error.message} for error in outcome.errors]
         document = {"changes": outcome.changes, "messages": outcome.messages}
         models = [status for _, status in sorted(outcome.models.items())]
-        print_json({"ok": not errors, **document, "models": models, "errors": errors})
+        verdicts = [verdict for _, verdict in sorted(outcome.verdicts.items())]
+        print_json(
+            {"ok": not errors, **document, "models": models, "verdicts": verdicts, "errors": errors}
+        )
     if outcome.errors:
         raise typer.Exit(1)

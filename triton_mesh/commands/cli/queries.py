@@ -91,6 +91,7 @@ def describe(model: Model, as_json: Json = False, server: Server = DEFAULT_SERVE
         if each.packages:
             say(f"  # Revision {each.id} has the packages {' '.join(each.packages)}")
     _show_copies(found.status, found.unanswered, always=True)
+    _show_history(found.status)
     if found.events:
         say("")
         table(tables.events(found.events[-_EVENTS_DESCRIBED:]))
@@ -199,7 +200,8 @@ def export(server: Server = DEFAULT_SERVER) -> None:
 
 def _show_copies(status: ModelStatus, unanswered: Sequence[str], always: bool = False) -> None:
     if status.revisions and (always or any(revision.requests for revision in status.revisions)):
-        say("\nIn the last five minutes:")
+        is_out = status.failure and status.failure.rolled_back
+        say("\nIn the last five minutes" + (", or when it was rolled back:" if is_out else ":"))
         table(tables.revisions(status.revisions))
         _say_missing(unanswered)
     if status.unserved_requests:
@@ -211,6 +213,19 @@ def _show_copies(status: ModelStatus, unanswered: Sequence[str], always: bool = 
     if status.downloads:
         say("")
         table(tables.downloads(status.downloads))
+
+
+def _show_history(status: ModelStatus) -> None:
+    verdict = status.verdict
+    if verdict and verdict.new and not (status.failure and status.failure.rolled_back):
+        watch = f". Its limits keep watch until {verdict.watched_until}"
+        say(f"\nVerdict: {verdict.reason}{watch if verdict.watched_until else ''}.")
+    if past := [each for each in status.history if not each.rolled_back]:
+        say(f"\nEarlier revisions, for: triton-mesh rollback {status.name} --to REVISION")
+        table(tables.past_revisions(past))
+    if rejected := [each for each in status.history if each.rolled_back]:
+        say("\nRolled back:")
+        table(((each.at, each.source, each.rolled_back) for each in rejected), indent="  ")
 
 
 def _say_missing(unanswered: Sequence[str]) -> None:

@@ -3,7 +3,16 @@
 from collections.abc import Iterable, Sequence
 
 from mesh import humanize
-from triton_mesh import CopyStatus, Download, Event, ModelStatus, NodeStatus, RevisionStatus
+from mesh.sources import pin_named
+from triton_mesh import (
+    CopyStatus,
+    Download,
+    Event,
+    ModelStatus,
+    NodeStatus,
+    PastRevision,
+    RevisionStatus,
+)
 
 Row = tuple[str, ...]
 MODEL_COLUMNS = ("MODEL", "STATE", "COPIES", "REVISION", "NODES", "REASON")
@@ -47,6 +56,13 @@ def revisions(found: Iterable[RevisionStatus]) -> list[Row]:
     return [(*header, "SOURCE"), *rows]
 
 
+def past_revisions(found: Iterable[PastRevision]) -> list[Row]:
+    rows = [
+        (r.id, r.at or "-", r.source, r.commit and pin_named(r.source, r.commit)) for r in found
+    ]
+    return [("REVISION", "TOOK OVER", "SOURCE", "PIN"), *rows]
+
+
 def events(found: Iterable[Event]) -> list[Row]:
     rows = ((humanize.moment(e.at), e.model or "-", e.act, e.reason) for e in found)
     return [("TIME", "MODEL", "ACT", "REASON"), *rows]
@@ -61,7 +77,7 @@ def _figures(revision: RevisionStatus) -> Row:
     if not revision.requests:
         return "0", *("-",) * 5
     times_s = revision.mean_s, revision.p50_s, revision.p95_s, revision.p99_s
-    times = (humanize.latency(time_s).replace(" ", "") for time_s in times_s)
+    times = (humanize.latency(time_s).replace(" ", "") if time_s else "-" for time_s in times_s)
     return str(revision.requests), f"{revision.error_percent:.3g}%", *times
 
 
