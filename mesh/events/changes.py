@@ -32,6 +32,8 @@ def _told(before: Spec | None, after: Spec | None) -> tuple[UserAct, str]:
         return UserAct.CREATE, f"created from {source}"
     if after.rollback_to:
         return UserAct.ROLLBACK, f"rolled back to revision {after.rollback_to} from {source}"
+    if after.promoted not in ("", before.promoted):
+        return UserAct.PROMOTE, f"promoted revision {after.promoted} to take all requests"
     as_before = replace(after, recipe=replace(after.recipe, reload=before.recipe.reload))
     _, fields = spec_diff.diff(before, as_before)
     changed = f"changed {', '.join(fields)}" if fields else ""
@@ -41,7 +43,7 @@ def _told(before: Spec | None, after: Spec | None) -> tuple[UserAct, str]:
         return UserAct.RELOAD, "; ".join(filter(None, ("asked to read its source again", changed)))
     if after.last_retry == after.generation or not fields:
         return UserAct.RETRY, "; ".join(filter(None, ("given a fresh budget of tries", changed)))
-    was_held = before.canary_percent or before.shadow_percent
+    was_held = (before.canary_percent or before.shadow_percent) and not before.promoted
     if was_held and after.recipe == before.recipe:
         if not (after.canary_percent or after.shadow_percent):
             return UserAct.PROMOTE, f"promoted to take all requests; {changed}"

@@ -63,13 +63,15 @@ def tend(draft: Draft) -> None:
         growth, leak = copy.growth, order.leak
         if not (growth and growth.growing):
             if leak and not leak.replaced_at_bytes:
-                draft.say(Act.GROW, f"its copy on {order.node} has stopped growing")
+                draft.say(
+                    Act.GROW, f"its copy on {order.node} has stopped growing", node=order.node
+                )
             draft.put(replace(order, leak=None))
             continue
         if leak is None or leak.since != growth.since:
             leak = Leak(growth.since)
             draft.put(order := replace(order, leak=leak))
-            draft.say(Act.GROW, grown(copy, growth))
+            draft.say(Act.GROW, grown(copy, growth), node=order.node)
         _answer(draft, order, leak, copy, growth)
 
 
@@ -149,7 +151,7 @@ def _decide(
         return
     _spend(draft, revision.id)
     left = humanize.count(_tries_left(draft, revision.id), "try")
-    draft.say(Act.REPLACE, f"{why}; load a fresh one {way} ({left} left)")
+    draft.say(Act.REPLACE, f"{why}; load a fresh one {way} ({left} left)", node=order.node)
     _carry_out(draft, order, Leak(growth.since, growth.size_bytes), way)
 
 

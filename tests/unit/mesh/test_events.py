@@ -15,6 +15,7 @@ from tests.unit.mesh.stage import GiB, Stage
 
 SPEC = Spec("m", Recipe("s3://models/m"))
 CANARY = replace(SPEC, canary_percent=10)
+PROMOTED = specs.promoted(CANARY, "r2")
 NODE = Node("a", "a:8033", Memory(GiB))
 
 
@@ -32,6 +33,9 @@ def applied(stored, **fields):
         (SPEC, specs.retried(SPEC), "retry", "fresh budget of tries"),
         (SPEC, specs.reloaded(SPEC), "reload", "read its source again"),
         (CANARY, specs.rolled_back(CANARY, Recipe("/old"), "r1"), "rollback", "r1 from /old"),
+        (CANARY, PROMOTED, "promote", "revision r2 to take all requests"),
+        (PROMOTED, applied(PROMOTED, priority=1), "change", "changed priority"),
+        (PROMOTED, applied(PROMOTED, canary_percent=0), "change", "changed rollout.canary"),
         (CANARY, applied(CANARY, canary_percent=0), "promote", "changed rollout.canary"),
         (CANARY, applied(CANARY, canary_percent=50), "change", "changed rollout.canary"),
     ],
