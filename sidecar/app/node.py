@@ -20,6 +20,7 @@ from sidecar.node.watchdog import Watchdog
 from sidecar.protocols.grpc.endpoint import Flusher
 from sidecar.runtimes.repository import Repository
 from sidecar.storage import Secrets, Storage
+from sidecar.storage.cache.limit import DiskLimit
 from sidecar.storage.packages.index import Index
 from sidecar.storage.packages.installer import Installer
 
@@ -37,6 +38,7 @@ class NodeLayer:
         self.repository = repository = runtime.repository
         self.storage = storage = _storage(settings, repository)
         cache = repository.cache
+        cache.limit = DiskLimit(repository.root, settings.disk_limit_bytes)
         self._packages = packages = Packages(
             _installer(settings), runtime.interpreter, self._publish_python
         )

@@ -224,8 +224,13 @@ class Settings:
     load_timeout_s: float = flag(
         "load-timeout", TIME, "A longer load, or a download that crawls, fails.", "15m"
     )
-    disk_cache_bytes: int = flag(
+    _disk_cache_bytes: int = flag(
         "disk-cache", SIZE_OR_ZERO, "Disk for files that no loaded copy has.", "10Gi"
+    )
+    disk_limit_bytes: int = flag(
+        "disk-limit",
+        SIZE.if_empty(0),
+        "The most that --model-dir may hold. Default: what its disk has room for.",
     )
     storage_config: Path | None = flag(
         "storage-config", _OPTIONAL_FOLDER, "JSON files that storage_key names."
@@ -337,6 +342,11 @@ class Settings:
             raise SettingError("tls-client-auth", "it needs --tls-ca")
         if self.etcd_access.tls and any(url.startswith("http:") for url in self.etcd):
             raise SettingError("etcd", "certificates need https:// endpoints")
+
+    @property
+    def disk_cache_bytes(self) -> int:
+        """Files that nobody needs must leave room for loads, so they get half the limit at most."""
+        return min(self._disk_cache_bytes, self.disk_limit_bytes // 2 or self._disk_cache_bytes)
 
     @property
     def triton_metrics(self) -> Address:

@@ -247,7 +247,10 @@ class Repository:
             made, place = work / "tree", tree / part.name if part.sees else folder
             staging = self._staging(hold, part, manifest, self.cache.blobs, self.root, made, place)
             model.unchecked_since = time.monotonic()
-            await writing(staging.run)
+            size_bytes = await reading(lambda _: manifest.bytes_under((part.name, *part.sees)))
+            coming_bytes = sum(each.total_bytes - each.done_bytes for each in self.cache.under_way)
+            async with self.cache.limit.copying(hold.model, size_bytes, coming_bytes):
+                await writing(staging.run)
             if self.root.stat().st_mode & stat.S_IWGRP:
                 await writing(lambda _: _share_with_group(made))
             self._remove(model.name, work)

@@ -160,9 +160,14 @@ class Doctor:
 
     async def _disk(self) -> str:
         free_bytes = shutil.disk_usage(self._repository.root).free
+        low_bytes, remedy = _LOW_DISK_BYTES, "Give it a larger volume, or lower --disk-cache."
+        if (limit := self._repository.cache.limit).limit_bytes:
+            low_bytes = min(low_bytes, limit.limit_bytes // 10)
+            remedy = "Give it a larger volume and --disk-limit, or lower --disk-cache."
+            free_bytes = min(free_bytes, max(await limit.free_bytes(), 0))
         finding = f"{humanize.size(free_bytes)} free in {self._repository.root}"
-        if free_bytes < _LOW_DISK_BYTES:
-            raise _CheckFailed(finding, "Give it a larger volume, or lower --disk-cache.")
+        if free_bytes < low_bytes:
+            raise _CheckFailed(finding, remedy)
         if cause := self._saver.trouble.cause:
             remedy = "Until that is fixed, this node could not restore an etcd that is wiped."
             raise _CheckFailed(f"the specs cannot be saved: {cause}", remedy)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sidecar.storage.cache.blobs import hash_of
 from sidecar.storage.cache.holdings import Holdings, by_origin
+from sidecar.storage.cache.limit import DiskLimit
 from sidecar.storage.cache.manifest import Manifest, StoredFile
 from sidecar.storage.cache.room import require_room
 from sidecar.storage.cache.unfinished import Unfinished, stored_bytes
@@ -24,8 +25,9 @@ class Intake:
         unfinished: Unfinished | None,
         progress: Progress,
         under_way: Sequence[Progress],
+        limit: DiskLimit,
     ) -> None:
-        self._holdings, self._unfinished = holdings, unfinished
+        self._holdings, self._unfinished, self._limit = holdings, unfinished, limit
         self.progress, self._under_way = progress, under_way
         self.folder = folder  # It is removed at the end, with whatever it holds.
         self.is_for_load = True  # Whether a copy's folder will be made from the files.
@@ -78,6 +80,7 @@ class Intake:
         copy_bytes = total_bytes if self.is_for_load and not is_archive else 0
         self.progress.begin(peer, total_bytes, total_bytes - lacking_bytes, found)
         await writing(lambda _: require_room(self.folder, source, needs, copy_bytes))
+        await self._limit.require(source, {**needs, "for the copy that is loaded": copy_bytes})
 
     def place(self, key: str) -> Path:
         """Returns where an expected file arrives. It may hold what an earlier try has brought."""

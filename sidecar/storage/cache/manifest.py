@@ -45,6 +45,10 @@ class Manifest:
         links = (f"{name}\0{target}" for name, target in self.links.items() if inside(name))
         return digest_of(sorted((*files, *links)))
 
+    def bytes_under(self, tops: Collection[str]) -> int:
+        prefixes, files = tuple(f"{top}/" for top in tops), self.files.items()
+        return sum(entry.size_bytes for name, entry in files if f"{name}/".startswith(prefixes))
+
     def encoded(self) -> bytes:
         """Encodes in pieces, as one call for 100,000 files would hold up the event loop."""
         names = list(self.files)

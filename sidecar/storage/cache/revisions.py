@@ -23,6 +23,7 @@ from sidecar.storage import progress
 from sidecar.storage.cache.blobs import Blobs
 from sidecar.storage.cache.holdings import Holdings, by_origin
 from sidecar.storage.cache.intake import Intake
+from sidecar.storage.cache.limit import DiskLimit
 from sidecar.storage.cache.manifest import Manifest, StoredFile
 from sidecar.storage.cache.unfinished import Unfinished
 from sidecar.storage.errors import Interrupted, SourceError
@@ -48,6 +49,7 @@ class Cache:
         self._holdings = Holdings(self.blobs, scratch)
         self._tidied: object = None
         self.under_way: list[Progress] = []  # That of each open intake.
+        self.limit = DiskLimit()
         self.refetched = 0  # How many files were lost and have been fetched again.
 
     def open(self) -> None:
@@ -143,11 +145,12 @@ class Cache:
             self.blobs.root.mkdir(parents=True, exist_ok=True)  # It may have been removed.
             shown, is_over = Progress(model, revision), False
             unfinished = self._unfinished_of(model) if model and resumable else None
-            intake = Intake(self._holdings, folder, unfinished, shown, self.under_way)
+            intake = Intake(self._holdings, folder, unfinished, shown, self.under_way, self.limit)
             self.under_way.append(shown)
             token = progress.current.set(shown)
             try:
-                yield intake
+                async with self.limit.watched(model):
+                    yield intake
                 is_over = True
             except SourceError as error:
                 is_over = error.problem.lasting
