@@ -98,6 +98,11 @@ class History:
     def excused(self) -> int:
         return self._counts.excused.total()
 
+    @property
+    def faults(self) -> int:
+        """The errors that were neither timeouts nor callers' mistakes. It never falls."""
+        return self.total.errors - self._counts.excused.total() - self._counts.timeouts.total()
+
     def note_timeout(self, allowed_s: float) -> None:
         self.total.note(allowed_s, failed=True)
         self._counts.timeouts[bisect_left(BOUNDS_S, allowed_s)] += 1

@@ -31,6 +31,7 @@ from sidecar.ports.grpc.port import Port
 from sidecar.ports.probes import endpoints
 from sidecar.ports.probes.gauges import Gauges
 from sidecar.ports.probes.scrape import Scrape
+from sidecar.ports.probes.troubles import Troubles
 from sidecar.ports.relay.listener import Listener
 from sidecar.ports.rest.browsers import Browsers
 from sidecar.protocols.grpc.endpoint import Flusher
@@ -97,6 +98,7 @@ class PortsLayer:
         registry, machine = metrics.registry, node.runner.machine
         registry.register(entry.counter)
         registry.register(Gauges(view, records.membership, machine, entry.in_flight))
+        registry.register(Troubles(view, machine.departure, settings.drain_timeout_s))
         survey = page.Survey(view.fleet, fan_out)
         routes = page.routes(view, front.specs, survey, rights, browsers)
         scrape = Scrape(registry, view.fleet, machine, node.runtime)

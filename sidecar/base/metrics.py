@@ -17,6 +17,8 @@ from prometheus_client import (
 
 from mesh.plan.draft import Act
 
+OTHERS = "(other)"  # The label of whatever has no series of its own.
+
 _SHORT_S = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.5, 2.0)
 _LOAD_S = (0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 600)
 

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
+from time import monotonic
 from typing import NamedTuple
 
 from prometheus_client import Metric
@@ -15,12 +16,13 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from mesh.notices import SpecChanged
+from mesh.traffic.causes import Cause
+from sidecar.base.metrics import OTHERS
 from sidecar.front.access_log import AccessLog
 from sidecar.protocols.calls.requests import INFERENCE
 from sidecar.records.view import View
 
 _MODELS_LABELLED = 500
-_OTHER_MODELS = "(other)"
 _BOUNDS_S = (
     *(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0),
     *(60.0, 120.0, 300.0, 600.0, 1800.0),
@@ -28,6 +30,8 @@ _BOUNDS_S = (
 _FIRST_TOKEN_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
 _BETWEEN_TOKENS_S = (0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 1.0, 5.0)
 _MODELS_TIMED = 50
+_FAILURE_SERIES = 200
+_FAILURES_KEPT_S = 900.0
 # A series that starts at its first event hides that event.
 _EXPECTED = ("OK", "UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "INTERNAL")
 
@@ -52,9 +56,37 @@ class TokenTimes(NamedTuple):
     between: Histogram
 
 
+class Failures:
+    """Counts failed inference by model and cause. A series that has stood still for a while is
+    dropped, so that the models that fail now are named in a fleet of any size."""
+
+    def __init__(self) -> None:
+        self._series: dict[tuple[str, Cause], tuple[int, float]] = {}  # With the latest's time.
+        self._others = dict.fromkeys(Cause, 0)
+
+    def count(self, model: str, cause: Cause, now: float) -> None:
+        count, _ = self._series.get((model, cause), (0, now))
+        # Callers' mistakes may take only half of the series, as no alert needs them.
+        room = _FAILURE_SERIES // 2 if cause in (Cause.CALLER, Cause.COPY) else _FAILURE_SERIES
+        if count or (model and len(self._series) < room):
+            self._series[model, cause] = count + 1, now
+        else:
+            self._others[cause] += 1
+
+    def family(self, now: float) -> Metric:
+        kept = self._series.items()
+        self._series = {key: each for key, each in kept if now - each[1] < _FAILURES_KEPT_S}
+        family = _counter("model_errors", "Failed inference, by its cause.", "model", "cause")
+        for labels, (count, _) in self._series.items():
+            family.add_metric(labels, count)
+        for cause, count in self._others.items():
+            family.add_metric((OTHERS, cause), count)
+        return family
+
+
 class RequestCounter(Collector):
     def __init__(self, view: View, access_log: AccessLog | None = None) -> None:
-        self.forwards, self.access_log = 0, access_log
+        self.forwards, self.access_log, self.failures = 0, access_log, Failures()
         self._specs = view.fleet.specs
         self._requests = defaultdict(int, {("ModelInfer", code): 0 for code in _EXPECTED})
         self._models: dict[str, list[int]] = {}  # Answers and errors.
@@ -73,10 +105,10 @@ class RequestCounter(Collector):
     def token_times(self, model: str) -> TokenTimes:
         if model not in self._tokens and len(self._tokens) >= _MODELS_TIMED:
             gone = (name for name in self._tokens if name not in self._specs)
-            if name := next((name for name in gone if name != _OTHER_MODELS), ""):
+            if name := next((name for name in gone if name != OTHERS), ""):
                 del self._tokens[name]
             else:
-                model = _OTHER_MODELS
+                model = OTHERS
         if model not in self._tokens:
             self._tokens[model] = TokenTimes(
                 Histogram(_FIRST_TOKEN_S), Histogram(_BETWEEN_TOKENS_S)
@@ -91,7 +123,7 @@ class RequestCounter(Collector):
         for model, (answers, errors) in list(self._models.items()):
             models.add_metric((model, "ok"), answers)
             models.add_metric((model, "error"), errors)
-        yield from (requests, models)
+        yield from (requests, models, self.failures.family(monotonic()))
         yield CounterMetricFamily(
             "triton_mesh_forwards", "Requests offered to a peer.", self.forwards
         )
@@ -111,10 +143,10 @@ class RequestCounter(Collector):
     def _label(self, model: str) -> list[int]:
         """Returns a model's counts. Past the limit on labels, a deleted model's label is reused, or
         else the model is counted with the others."""
-        labelled = len(self._models) - (_OTHER_MODELS in self._models)
+        labelled = len(self._models) - (OTHERS in self._models)
         if labelled >= _MODELS_LABELLED:
             if not self._deleted:
-                return self._models.setdefault(_OTHER_MODELS, [0, 0])
+                return self._models.setdefault(OTHERS, [0, 0])
             oldest = next(iter(self._deleted))
             del self._deleted[oldest], self._models[oldest]
         if model not in self._specs:  # It was deleted while the request ran.

@@ -21,6 +21,7 @@ from typing import Self
 from grpc import StatusCode
 
 from mesh import humanize
+from mesh.traffic.causes import Cause, cause_of
 from mesh.traffic.limits import SMALL_BYTES, Bounds, StreamLimit, Uploads
 from mesh.traffic.routing import Holder
 from sidecar.base.concurrency import InFlight
@@ -42,7 +43,6 @@ STALL_S = 60.0  # An upload that stands still for so long is ended.
 EXITING = "this node is exiting; open the stream again"
 
 _NEED_NO_VIEW = (*OPEN_TO_ALL, "ServerMetadata", "ModelReady")
-_NOT_THE_CALLERS = ("UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "INTERNAL")
 
 
 class Entry:
@@ -227,17 +227,22 @@ class Admission:
         if not envelope.hop:  # A request is counted only at the node that it entered by.
             elapsed_s, access_log = time.monotonic() - self.started_at, counter.access_log
             counter.count(envelope.method, self._model, code, elapsed_s)
-            if error and self._was_left_unserved(error, code):
-                self._entry.note_unserved(self._model, elapsed_s)
+            if error and envelope.method in INFERENCE:
+                self._count_failure(error, code, elapsed_s)
             if access_log and (error or elapsed_s >= access_log.from_s):
                 access_log.note(envelope, self._model, self.holder, code, elapsed_s, error)
 
-    def _was_left_unserved(self, error: BaseException, code: str) -> bool:
-        """Whether the mesh has failed a sound inference request, which no copy has counted."""
-        if not self._model or self.envelope.method not in INFERENCE or isinstance(error, TooLarge):
-            return False
-        counted = isinstance(self.work, Delivery) and (self.work.holder or self.work.queue_was_full)
-        return code in _NOT_THE_CALLERS and not counted
+    def _count_failure(self, error: BaseException, code: str, elapsed_s: float) -> None:
+        entry, model, has_copy = self._entry, self._model, self.holder is not None
+        queue_was_full = isinstance(self.work, Delivery) and self.work.queue_was_full
+        known = Cause.CALLER if isinstance(error, ConnectionError) else None
+        if isinstance(error, CallError):
+            known = Cause.OVERLOAD if queue_was_full and not has_copy else error.cause
+        cause = cause_of(code, known, not has_copy, entry.fleet.status(model))
+        entry.counter.failures.count(model, cause, self.started_at + elapsed_s)
+        # A copy that has had the request counts it among its own.
+        if model and cause is not Cause.CALLER and not (has_copy or queue_was_full):
+            entry.note_unserved(model, elapsed_s)
 
     def close(self, error: BaseException | None = None) -> None:
         if not self.is_open:

@@ -59,7 +59,7 @@ class Interrupted(CallError):
     """The copy has failed under a request that may move. See `mesh.traffic.moves`."""
 
     def __init__(self, holder: Holder, cause: CallError) -> None:
-        super().__init__(cause.code, cause.details)
+        super().__init__(cause.code, cause.details, cause.cause)
         self.holder, self.broke = holder, isinstance(cause, Lost)
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
+from mesh.traffic.causes import Cause
 from mesh.traffic.diagnosis import Verdict
 from mesh.traffic.resends import RESENT
 from sidecar.front.lanes import LaneRequest
@@ -103,7 +104,7 @@ class LocalCall:
             return
         may_be_refusal = type(error) is CallError and error.code in _OF_REFUSALS
         suspicion = self._copy.report(error.details, may_be_refusal)
-        error.details = self._error_for_client(error.details)
+        error.details, error.cause = self._error_for_client(error.details), Cause.COPY
         if suspicion:
             examining = self._copy.examine(suspicion)
             self._work = InTask(examining, partial(self._conclude, error), self._fail)

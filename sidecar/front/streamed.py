@@ -6,6 +6,7 @@ from time import monotonic
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
+from mesh.traffic.causes import Cause
 from mesh.traffic.limits import Claim
 from mesh.traffic.routing import Holder, Route
 from sidecar.front.counting import TokenTimes
@@ -32,7 +33,7 @@ class ModelError(CallError):
     code."""
 
     def __init__(self, reply: Reply) -> None:
-        super().__init__(StatusCode.UNKNOWN, reply.error)
+        super().__init__(StatusCode.UNKNOWN, reply.error, Cause.COPY)
         self.reply = reply
 
 
@@ -140,7 +141,7 @@ class StreamedRequest(Delivery):
                 self._time()
         self._replies += 1
         if reply.error:
-            self._admission.count(CallError(StatusCode.UNKNOWN, reply.error))
+            self._admission.count(ModelError(reply))
         self.write(reply.encoded())
 
     def _note_load(self, reply: Reply) -> None:

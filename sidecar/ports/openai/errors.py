@@ -3,6 +3,7 @@
 from aiohttp import web
 from grpc import StatusCode
 
+from mesh.traffic.causes import Cause
 from sidecar.front.streamed import ModelError
 from sidecar.ports.rest import errors
 from sidecar.ports.rest.documents import Document
@@ -31,7 +32,7 @@ def unsupported(model: str, field: str, why: str) -> BadRequest:
 
 
 def bad_output(model: str, what: str) -> CallError:
-    return CallError(StatusCode.INTERNAL, f"{model} has returned {what}")
+    return CallError(StatusCode.INTERNAL, f"{model} has returned {what}", Cause.MODEL)
 
 
 def response_to(error: Exception) -> web.Response:

@@ -46,7 +46,7 @@ class Mover:
     def explained(self, error: CallError) -> CallError:
         """Returns the error to end the choice with. If it ends a move, it says so."""
         if self.is_under_way and not isinstance(error, ModelError):
-            error = CallError(error.code, self._moves.failure(error.details))
+            error = CallError(error.code, self._moves.failure(error.details), error.cause)
         self.end("failed")
         return error
 

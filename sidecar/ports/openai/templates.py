@@ -23,6 +23,7 @@ from weakref import WeakValueDictionary
 
 from grpc import StatusCode
 
+from mesh.traffic.causes import Cause
 from mesh.traffic.chats import TOOLS, Message, Tools
 from mesh.traffic.replies.reader import Job, Parsed
 from sidecar.ports.openai.errors import BadRequest
@@ -88,7 +89,7 @@ class Templates:
             raise BadRequest(f"{text} must be the JSON of an object.", text)
         if outcome == "refused":
             raise BadRequest(f"The chat template of {model} refuses these: {text}", "messages")
-        raise CallError(StatusCode.INTERNAL, f"the chat template of {model} {text}")
+        raise CallError(StatusCode.INTERNAL, f"the chat template of {model} {text}", Cause.MODEL)
 
     async def parse(self, model: str, job: Job) -> Parsed:
         """Raises `CallError`."""
@@ -102,7 +103,9 @@ class Templates:
         outcome, result = await self._run(model, task, job)
         if outcome != "done":
             why = result.decode(errors="replace")
-            raise CallError(StatusCode.INTERNAL, f"the response template of {model} {why}")
+            raise CallError(
+                StatusCode.INTERNAL, f"the response template of {model} {why}", Cause.MODEL
+            )
         return json.loads(result)
 
     async def _run(self, model: str, task: str, job: object) -> tuple[str, bytes]:

@@ -37,6 +37,7 @@ class Gauges(Collector):
             ("view_age_seconds", "Since etcd last confirmed the view.", view.freshness.age_s),
             ("triton_up", "1 while the local model server answers.", node.triton_up),
             ("triton_needs_restart", "1 while it is stuck or leaks.", bool(node.needs_restart)),
+            ("nodes", "Nodes in the whole mesh.", len(view.fleet.nodes)),
             ("planner", "1 on the elected node.", leads),
             ("illegible_records", "Stored records that cannot be read.", len(view.stored.corrupt)),
             ("drain_pending_models", "Not yet replaced.", len(self._departure.drain.waiting_for)),

@@ -1,6 +1,7 @@
 """The requests and the memory of each copy on this node, as metrics."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -9,6 +10,7 @@ from mesh.fleet import Fleet
 from mesh.node.local_copy import LocalCopy
 
 _COPIES_LABELLED = 150
+_MORE_WITH_FAULTS = 50
 _BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 25, 100, 250, 1000)
 
 
@@ -47,6 +49,13 @@ def families(copies: Sequence[LocalCopy]) -> Iterator[Metric]:
         growing.add_metric(names, local.copy.is_growing)
         if local.size_bytes:
             memory.add_metric(names, local.size_bytes)
-    yield from (requests, latency, memory, growing)
+    faults = CounterMetricFamily(
+        "triton_mesh_revision_faults", "Their errors, less callers' mistakes.", labels=labels
+    )
+    others = (local for local in copies[_COPIES_LABELLED:] if local.requests.history.total.errors)
+    faulty = (local for local in others if local.requests.history.faults)
+    for local in (*copies[:_COPIES_LABELLED], *islice(faulty, _MORE_WITH_FAULTS)):
+        faults.add_metric([local.copy.model, local.copy.revision], local.requests.history.faults)
+    yield from (requests, latency, faults, memory, growing)
     about, left_out = "Copies that have no series of their own.", len(copies[_COPIES_LABELLED:])
     yield GaugeMetricFamily("triton_mesh_unlabelled_copies", about, left_out)

@@ -13,6 +13,7 @@ from aiohttp.http import HttpProcessingError
 from grpc import StatusCode
 
 from mesh import humanize
+from mesh.traffic.causes import Cause
 from mesh.traffic.limits import SMALL_BYTES
 from sidecar.front.entry import STALL_S, Admission
 from sidecar.ports.rest.errors import HttpError, Unsupported
@@ -64,7 +65,7 @@ class Bodies:
             raise HttpError("the request's body is cut short or badly chunked") from None
         except TimeoutError:
             details = f"no more of the request's body came for {humanize.duration(STALL_S)}"
-            raise CallError(StatusCode.DEADLINE_EXCEEDED, details) from None
+            raise CallError(StatusCode.DEADLINE_EXCEEDED, details, Cause.CALLER) from None
         finally:
             received.close()  # An error's traceback may keep this frame until a collection.
         return body if encoding == "identity" else await admission.inflate(body)

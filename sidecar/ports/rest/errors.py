@@ -6,6 +6,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
+from mesh.traffic.causes import Cause
 from sidecar.protocols.calls.errors import CallError, TooLarge
 from sidecar.protocols.calls.passed_http import HttpFailure
 from sidecar.protocols.pb.peer_pb2 import HttpResponse
@@ -81,7 +82,7 @@ def as_counted(error: Exception) -> CallError:
     if isinstance(error, CallError):
         return error
     code = error.code if isinstance(error, HttpError) else StatusCode.INVALID_ARGUMENT
-    return CallError(code, str(error))
+    return CallError(code, str(error), Cause.CALLER)
 
 
 @web.middleware

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from grpc import StatusCode
 
 from mesh import humanize
+from mesh.traffic.causes import Cause
 from mesh.traffic.routing import Holder
 from sidecar.protocols.calls.envelope import HOLDERS, OUTCOME, Metadata
 
@@ -20,10 +21,11 @@ class CallError(Exception):
     """An error that is the call's answer, and goes to the caller."""
 
     outcome = "answer"
+    cause: Cause | None = None  # It is set where the code alone would give the wrong one.
 
-    def __init__(self, code: StatusCode, details: str) -> None:
+    def __init__(self, code: StatusCode, details: str, cause: Cause | None = None) -> None:
         super().__init__()
-        self.code, self.details = code, details
+        self.code, self.details, self.cause = code, details, cause or self.cause
 
     def __str__(self) -> str:
         return self.details
@@ -42,6 +44,8 @@ class CallError(Exception):
 
 class TooLarge(CallError):
     """The message is past `--max-message-size`."""
+
+    cause = Cause.CALLER
 
     def __init__(self, details: str) -> None:
         super().__init__(StatusCode.RESOURCE_EXHAUSTED, f"{details} (--max-message-size)")
@@ -99,7 +103,7 @@ class Lost(CallError):
 class Broken(CallError):
     """The copy failed under the request, which may have run. Only its caller may send it again."""
 
-    outcome = "broken"
+    outcome, cause = "broken", Cause.COPY
 
     def __init__(self, details: str) -> None:
         super().__init__(StatusCode.UNAVAILABLE, details)
@@ -107,6 +111,17 @@ class Broken(CallError):
 
 class StreamEnded(CallError):
     """Triton ended the stream with this status, as the header `triton_grpc_error` asks."""
+
+    cause = Cause.COPY
+
+
+class SidecarFailed(CallError):
+    """A fault in the sidecar's own code."""
+
+    outcome = "failed"
+
+    def __init__(self, details: str) -> None:
+        super().__init__(StatusCode.INTERNAL, details)
 
 
 def code_of(error: BaseException | None, deadline: float | None) -> str:
@@ -137,4 +152,6 @@ def from_peer(code: StatusCode, details: str, outcome: str, holders: str) -> Cal
             return Lost(details)
         case Broken.outcome:
             return Broken(details)
-    return CallError(code, details)
+        case SidecarFailed.outcome:
+            return SidecarFailed(details)
+    return CallError(code, details, Cause.COPY)

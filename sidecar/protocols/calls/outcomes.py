@@ -8,10 +8,8 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-from grpc import StatusCode
-
 from sidecar.base.log import log
-from sidecar.protocols.calls.errors import CallError
+from sidecar.protocols.calls.errors import CallError, SidecarFailed
 
 T = TypeVar("T")
 Pieces = Sequence[bytes | memoryview]
@@ -71,7 +69,7 @@ def as_call_error(error: BaseException) -> CallError:
     if isinstance(error, CallError):
         return error.with_traceback(None)  # Its frames hold the payload.
     log.error("a request has failed in the sidecar", exc_info=error)
-    return CallError(StatusCode.INTERNAL, "the sidecar has failed; its log says why")
+    return SidecarFailed("the sidecar has failed; its log says why")
 
 
 async def awaited(start: Callable[[Receiver], Work]) -> bytes:

@@ -9,6 +9,7 @@ from typing import Final
 
 from grpc import StatusCode
 
+from mesh.traffic.causes import Cause
 from sidecar.protocols.calls import wire
 from sidecar.protocols.calls.call import Call
 from sidecar.protocols.calls.errors import CallError
@@ -44,6 +45,8 @@ class NeedsTranslation(CallError):
 class HttpFailure(CallError):
     """The server has answered with an error. Between nodes it travels as a reply, because a gRPC
     status has no room for a body."""
+
+    cause = Cause.COPY
 
     def __init__(self, response: HttpResponse) -> None:
         super().__init__(_CODES.get(response.status, StatusCode.UNKNOWN), response.error)

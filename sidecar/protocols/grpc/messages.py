@@ -15,6 +15,7 @@ from urllib.parse import unquote
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2
 
+from mesh.traffic.causes import Cause
 from mesh.traffic.resends import RESENT
 from sidecar.protocols.calls.compression import ENCODINGS
 from sidecar.protocols.calls.envelope import (
@@ -273,12 +274,14 @@ def _from_base64(value: bytes) -> bytes:
 
 
 def _bad_headers(why: str) -> CallError:
-    return CallError(StatusCode.INTERNAL, f"malformed gRPC headers: {why}")
+    return CallError(StatusCode.INTERNAL, f"malformed gRPC headers: {why}", Cause.CALLER)
 
 
 def _headers_too_large() -> CallError:
-    return CallError(StatusCode.RESOURCE_EXHAUSTED, "the request's headers are too large")
+    return CallError(
+        StatusCode.RESOURCE_EXHAUSTED, "the request's headers are too large", Cause.CALLER
+    )
 
 
 def malformed(why: str) -> CallError:
-    return CallError(StatusCode.INTERNAL, f"malformed gRPC message: {why}")
+    return CallError(StatusCode.INTERNAL, f"malformed gRPC message: {why}", Cause.CALLER)

@@ -1,6 +1,7 @@
 from mesh.fleet import Key, Kind
 from mesh.spec import Recipe, Spec
-from sidecar.front.counting import RequestCounter
+from mesh.traffic.causes import Cause
+from sidecar.front.counting import Failures, RequestCounter
 from sidecar.records.view import View
 
 NAMES = [f"m{number}" for number in range(500)]
@@ -21,7 +22,7 @@ class Counted:
 
     def labels(self):
         samples = (sample for family in self.counter.collect() for sample in family.samples)
-        return {sample.labels["model"] for sample in samples if "model" in sample.labels}
+        return {sample.labels["model"] for sample in samples if "outcome" in sample.labels}
 
 
 def test_past_500_models_the_rest_share_a_label():
@@ -38,3 +39,21 @@ def test_deleted_models_keep_their_labels_only_until_a_new_one_needs_one():
     assert counted.labels() == {*NAMES, "(other)"}
     counted.call("new")
     assert counted.labels() == {*NAMES, "(other)", "new"} - {NAMES[1]}
+
+
+def test_the_models_that_fail_now_are_named_however_many_have_failed_before():
+    failures = Failures()
+
+    def named(cause, now):
+        samples = failures.family(now).samples
+        return {s.labels["model"]: s.value for s in samples if s.labels["cause"] == cause}
+
+    for model in NAMES:
+        failures.count(model, Cause.CALLER, 0)
+    for model in NAMES:
+        failures.count(model, Cause.PLATFORM, 0)
+    assert named(Cause.PLATFORM, 0) == dict.fromkeys(NAMES[:100], 1) | {"(other)": 400}
+    failures.count(NAMES[0], Cause.PLATFORM, 1000)
+    assert named(Cause.PLATFORM, 1000) == {NAMES[0]: 2, "(other)": 400}
+    failures.count("new", Cause.PLATFORM, 1000)
+    assert "new" in named(Cause.PLATFORM, 1000)
