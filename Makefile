@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 RUNNABLE := $(VENV)/.runnable
 END_TO_END := tests/e2e tests/compatibility tests/deploy
-# These start etcd or Kubernetes' API server, but no node.
-SERVERS := tests/etcd $(patsubst %,tests/deploy/test_%.py,chart compose mlserver_pod pools)
+# These start etcd, Kubernetes' API server or Helm, but no node.
+SERVERS := tests/etcd $(patsubst %,tests/deploy/test_%.py,alerts backup chart compose \
+	extensions mlserver_pod models_value pools server_output)
 
 # Writes the stubs under the folder given.
 protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=sidecar/protocols/pb=proto \
@@ -80,6 +81,7 @@ stubs: $(READY)
 
 reference: $(READY)
 	$(BIN)/python docs/update_reference.py
+	$(BIN)/python deploy/update_schema.py
 
 format: $(READY)
 	$(BIN)/ruff format .

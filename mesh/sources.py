@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 BUCKET_SCHEMES = ("s3", "gs", "az")
 WEB_SCHEMES = ("https", "http")
 PINNED_SCHEMES = ("hf", "oci", "models")  # A branch, a tag or an alias there can move.
+SCHEMES = ("file", "pvc", "hf", "oci", *BUCKET_SCHEMES, *WEB_SCHEMES)  # Those before "://".
 DOCKER_HUB = "docker.io"
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.DOTALL)
@@ -135,7 +136,7 @@ def escaped(address: str) -> str:
 
 
 def _url(scheme: str, host: str, rest: str) -> Location:
-    if scheme not in ("file", "pvc", "hf", "oci", *BUCKET_SCHEMES, *WEB_SCHEMES):
+    if scheme not in SCHEMES:
         raise ValueError(
             f"the source's scheme {scheme}:// is not known. "
             "Use a path, file://, s3://, gs://, az://, https://, hf://, oci://, models:/ or pvc://."

@@ -14,7 +14,7 @@ from sidecar.modelfile.mistakes import Flaw, closest, shown
 
 _EXAMPLE = "takes vLLM's arguments. Write it like {max_model_len: 8192}."
 _TOO_LONG = f"has over {MAX_CHARACTERS} characters. Keep the arguments that differ from vLLM's."
-_REFUSED = {
+REFUSED = {
     "model": "the weights come from source. Remove it.",
     "hf_token": "a model file is no place for a secret. Use a storage key, or HF_TOKEN.",
 }
@@ -63,8 +63,8 @@ def flaws(recipe: Recipe) -> Iterator[Flaw]:
 
 
 def _flaw(key: str, value: object) -> str:
-    if key in _REFUSED:
-        return _REFUSED[key]
+    if key in REFUSED:
+        return REFUSED[key]
     if kind := KINDS.get(key):
         written = value if isinstance(value, str) else json.dumps(value)
         return "" if kind.takes(value) else f"{shown(written)} is not {kind.described}. Correct it."

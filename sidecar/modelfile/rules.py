@@ -21,7 +21,7 @@ _MAX_GPUS = 64
 _MAX_LABELS, _MAX_LABEL_LENGTH = 64, 320
 MAX_BACKOFF_S = 365 * 86400.0
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _COPY_ENDING = re.compile(r"__[0-9a-f]{8}\Z")
 _FINGERPRINT = re.compile(r"[0-9a-f]{16}")
 _LABEL = re.compile(r"[^\s=]+=.*")
@@ -65,7 +65,7 @@ def _name(field: Field, name: str) -> Iterator[Flaw]:
         yield Flaw(field, "is empty. Give a name such as sentiment.")
     elif len(name) > MAX_NAME_LENGTH:
         yield Flaw(field, f"has {len(name)} characters. Keep it to {MAX_NAME_LENGTH}.")
-    elif not _NAME.fullmatch(name):
+    elif not NAME.fullmatch(name):
         fixed = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("_.-")
         example = f", as in {fixed}" if fixed and "://" not in name else ""
         yield Flaw(

@@ -4,6 +4,8 @@ There is a scikit-learn model too."""
 from tests.support import stateful
 
 _IN_A_POD = """
+import os
+
 
 class TritonPythonModel(TritonPythonModel):
     def initialize(self, args):
@@ -13,7 +15,8 @@ class TritonPythonModel(TritonPythonModel):
         self.weights = b"x" * {weights_bytes}
 
     def snoop(self, request):
-        \"\"\"Says which of the sidecar's files in /proc it could read.\"\"\"
+        \"\"\"Says which of the sidecar's files in /proc it could read, and prints a variable.\"\"\"
+        print("printed with", os.environ.get("GREETING"), flush=True)
         lines = Path("/proc").glob("[0-9]*/cmdline")
         [sidecar] = [each.parent for each in lines if b"--node-id" in read(each)]
         names = "cmdline", "environ", "root/etc/passwd"

@@ -110,10 +110,10 @@ class Release:
         listed = {"apiVersion": "v1", "kind": "List", "items": resources}
         self.kubectl("apply", "--server-side", "--filename=-", stdin=json.dumps(listed))
 
-    def claim(self, name, folder):
+    def claim(self, name, folder, mode="ReadOnlyMany"):
         """A PersistentVolumeClaim, bound to this folder."""
         volume, size = f"{self.namespace}-{name}", {"storage": "1Gi"}
-        access = {"accessModes": ["ReadOnlyMany"]}
+        access = {"accessModes": [mode]}
         specs = {
             ("PersistentVolume", volume): {"capacity": size, "hostPath": {"path": str(folder)}},
             ("PersistentVolumeClaim", name): {
@@ -203,7 +203,9 @@ class Release:
 
     def remove(self):
         """At once: an uninstall would leave the pods waiting for somewhere to drain to."""
-        self.kubectl("delete", "deployments,statefulsets,jobs", "--all", "--cascade=orphan")
+        self.kubectl(
+            "delete", "deployments,statefulsets,cronjobs,jobs", "--all", "--cascade=orphan"
+        )
         self.kubectl("delete", "replicasets", "--all", "--cascade=orphan")
         self.kubectl("delete", "pods", "--all", "--grace-period=1")
 

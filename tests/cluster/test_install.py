@@ -1,23 +1,46 @@
-"""The chart's Job and its Services."""
+"""The chart's Jobs and its Services."""
 
 import base64
+import re
+import shlex
 
 import trustme
 
 from tests.cluster import models
 from tests.cluster.release import NAME, eventually, name_of
 from tests.support.certificates import issue
+from tests.support.release import ROOT
 
 
-def test_the_job_applies_and_prunes_over_mutual_tls_and_leaves_nothing(release, tmp_path):
+def back_up_and_restore(release, backups):
+    """Follows the manual's steps for a restore, with this release's namespace."""
+    release.kubectl("create", "job", "backup", f"--from=cronjob/{NAME}-backup")
+    release.kubectl("wait", "--for=condition=complete", "--timeout=2m", "job/backup")
+    release.kubectl("delete", "job", "backup")
+    [written] = backups.glob("*/models-*.yaml")
+    assert "name: echo" in written.read_text()
+
+    release.kubectl("exec", f"deployment/{NAME}", "--", "triton-mesh", "delete", "echo")
+    section = (ROOT / "docs" / "kubernetes.md").read_text().partition("## Backups\n")[2]
+    steps = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1].splitlines()
+    said = [release.kubectl(*shlex.split(s.removeprefix("kubectl -n serving "))) for s in steps]
+    assert f"Restoring {written.relative_to(backups)}." in "".join(said)
+
+
+def test_the_jobs_apply_back_up_restore_and_prune_over_mutual_tls_and_leaves_nothing(
+    release, tmp_path
+):
     files = issue(trustme.CA(), tmp_path, f"{NAME}.{release.namespace}.svc")
     paths = {"ca.crt": files.ca, "tls.crt": files.cert, "tls.key": files.key}
     data = {key: base64.b64encode(path.read_bytes()).decode() for key, path in paths.items()}
     release.create(
         {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "tls"}, "data": data}
     )
+    (backups := release.folder / "backups").mkdir()
+    claim = release.claim("backups", backups, "ReadWriteOnce")
     release.install(
         {
+            "backup": {"enabled": True, "existingClaim": claim, "schedule": "0 0 29 2 *"},
             "replicas": 1,
             "tls": {"secret": "tls", "clientAuth": True},
             "tokens": {"requireForInference": True},
@@ -26,6 +49,8 @@ def test_the_job_applies_and_prunes_over_mutual_tls_and_leaves_nothing(release, 
         }
     )
     status = "exec", f"deployment/{NAME}", "--", "triton-mesh", "status"
+    assert "echo" in release.kubectl(*status)
+    back_up_and_restore(release, backups)
     assert "echo" in release.kubectl(*status)
 
     release.install({"models": []})

@@ -44,6 +44,9 @@ def test_a_drain_a_rolling_restart_and_a_new_revision_fail_nothing(release):
     assert holder in pool()
     assert release.await_models("echo").isdisjoint(pool())
     assert not any(node.unmeasured for node in release.admin("nodes").nodes)
+    kept = release.kubectl("exec", holder, "--", "cat", "/var/log/triton-mesh/server.log")
+    assert "[mlserver" in kept
+    assert "[mlserver" in release.kubectl("logs", holder, "--container=mlserver")
 
     with release.callers("sklearn=line", "sklearn_rest=line", "unary=echo") as callers:
         release.kubectl("delete", "pod", holder)

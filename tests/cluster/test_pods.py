@@ -58,9 +58,28 @@ def test_a_stuck_triton_is_recycled_with_no_failure(release):
     assert {name_of(pod) for pod in release.pods()} == pods
 
 
-def test_a_model_is_measured_and_cannot_read_the_sidecars_token(release):
+def additions(release):
+    """Returns values for an init container, an extra one, `envFrom` and a disk limit."""
+    about = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "variables"}}
+    release.create(about | {"data": {"GREETING": "hello"}})
+    mounts = [{"name": "tmp", "mountPath": "/tmp"}]
+    both = {"image": provision.SIDECAR, "volumeMounts": mounts}
+    waits = "trap exit TERM; test -e /tmp/prepared && while sleep 1; do :; done"
+    return {
+        "triton": {"envFrom": [{"configMapRef": {"name": "variables"}}]},
+        # This kubelet offers no ephemeral storage, so storage.diskLimit could not be scheduled.
+        "storage": {"modelFolder": {"emptyDir": {"sizeLimit": "2Gi"}}},
+        "pod": {
+            "initContainers": [both | {"name": "first", "command": ["touch", "/tmp/prepared"]}],
+            "extraContainers": [both | {"name": "beside", "command": ["sh", "-c", waits]}],
+        },
+    }
+
+
+def test_a_model_is_measured_is_heard_and_cannot_read_the_sidecars_token(release):
     snoop = models.write(release, "snoop", "snoop", weights_bytes=300 * MIB)
-    release.install({"replicas": 1, "models": [snoop], "apply": {"wait": True}})
+    values = {"replicas": 1, "models": [snoop], "apply": {"wait": True}}
+    release.install(values | additions(release))
     [pod] = release.await_pods(1)
 
     def measured():
@@ -69,3 +88,7 @@ def test_a_model_is_measured_and_cannot_read_the_sidecars_token(release):
     assert 300 * MIB < eventually(measured)[0].reserved_bytes < 600 * MIB
     with traffic.client(f"{pod['status']['podIP']}:8033") as client:
         assert traffic.ask(client, "snoop") == "cmdline"
+
+    in_the_sidecar = "exec", name_of(pod), "--", "triton-mesh", "logs", "snoop"
+    for command in (in_the_sidecar, ("logs", name_of(pod), "--container=triton")):
+        eventually(lambda command=command: "printed with hello" in release.kubectl(*command), 30)

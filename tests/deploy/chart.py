@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -13,6 +14,7 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 CHART = DEPLOY / "chart"
 NAME, NAMESPACE = "triton-mesh", "serving"
 POOLS = yaml.safe_load((CHART / "pools.example.yaml").read_text())
+EXTENDED = yaml.safe_load(Path(__file__).with_name("extended_values.yaml").read_text())
 
 
 def helm(*arguments, values=None, kubeconfig=os.devnull):
@@ -36,7 +38,7 @@ def template(values=None):
 def render(values=None):
     result = template(values)
     assert result.returncode == 0, result.stderr
-    return [manifest for manifest in yaml.load_all(result.stdout, yaml.SafeLoader) if manifest]
+    return [manifest for manifest in yaml.load_all(result.stdout, yaml.CSafeLoader) if manifest]
 
 
 def find(manifests, kind, name=None):
@@ -46,3 +48,22 @@ def find(manifests, kind, name=None):
 
 def containers(workload):
     return {c["name"]: c for c in workload["spec"]["template"]["spec"]["containers"]}
+
+
+def start_script(server, folder):
+    """Returns the command that starts a server's container, with `folder` for each of its own
+    folders. Triton's takes the server's command line after it."""
+    shell, flag, script = (server.get("command") or server["args"])[:3]
+    own = "/usr/lib|/models|/var/log/triton-mesh|/tmp(?=/mlserver)"
+    return [shell, flag, re.sub(own, str(folder), script), shell]
+
+
+def run_cron_job(manifests, task, volume, **variables):
+    """Runs the container of the backup or the restore, with this folder as its volume."""
+    job = find(manifests, "CronJob", f"{NAME}-{task}")["spec"]["jobTemplate"]
+    container = containers(job)[task]
+    given = {each["name"]: each["value"] for each in container["env"] if "value" in each}
+    options = {"capture_output": True, "text": True, "timeout": 120}
+    return subprocess.run(
+        container["command"], cwd=volume, env=os.environ | given | variables, **options
+    )

@@ -12,6 +12,7 @@ import yaml
 from tests.deploy.apiserver import ApiServer
 from tests.deploy.chart import (
     CHART,
+    EXTENDED,
     NAME,
     NAMESPACE,
     POOLS,
@@ -19,6 +20,7 @@ from tests.deploy.chart import (
     find,
     helm,
     render,
+    start_script,
     template,
 )
 from tests.support import release
@@ -73,6 +75,7 @@ CONFIGURATIONS = {
         "etcd": {"bundled": {"podLabels": {"team": "ml"}, "podAnnotations": {"note": "any"}}},
     },
     "four pools": POOLS,
+    "every extension": EXTENDED,
     "only MLServer": {
         "runtime": "mlserver",
         "mlserver": {"env": [{"name": "HOME", "value": "/tmp/home"}], "parallelWorkers": 0},
@@ -311,15 +314,14 @@ def test_processes_are_shared_only_between_different_users(values, shared):
     [(True, None, "libtcmalloc.so.4"), (False, None, ""), (True, "", "")],
 )
 def test_tcmalloc_is_preloaded_where_the_image_has_it(tmp_path, in_image, given, preloaded):
-    shell, flag, script, *_ = containers(find(render(), "Deployment"))["triton"]["args"]
+    command = start_script(containers(find(render(), "Deployment"))["triton"], tmp_path)
     (tmp_path / "x86_64-linux-gnu").mkdir()
     if in_image:
         (tmp_path / "x86_64-linux-gnu" / "libtcmalloc.so.4").touch()
-    command = [shell, flag, re.sub("/usr/lib|/models", str(tmp_path), script), shell]
     environment = {} if given is None else {"LD_PRELOAD": given}
-    command += ["printenv", "LD_PRELOAD"]
+    command += ["sh", "-c", 'echo "$LD_PRELOAD"']
     shown = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
-    assert shown.strip().rpartition("/")[2] == preloaded
+    assert shown.splitlines()[-1].rpartition("/")[2] == preloaded
 
 
 def test_no_pod_gets_variables_from_services():

@@ -24,7 +24,7 @@ def test_a_fleet_may_have_no_triton(deployment):
     assert list(containers(deployment)) == ["mlserver", "sidecar"]
     flags = containers(deployment)["sidecar"]["args"]
     assert "--mlserver=127.0.0.1:8081" in flags
-    assert not [flag for flag in flags if flag.startswith("--triton")]
+    assert not [flag for flag in flags if flag.startswith(("--triton=", "--triton-metrics"))]
 
 
 def test_each_of_mlservers_processes_comes_off_the_memory_for_models(deployment):
@@ -36,9 +36,9 @@ def test_a_variable_that_the_user_gives_replaces_the_charts(deployment):
     assert [each["value"] for each in variables if each["name"] == "MLSERVER_DEBUG"] == ["true"]
 
 
-def test_a_models_code_shares_only_the_model_folder_with_the_sidecar(deployment):
+def test_a_models_code_shares_only_the_model_folder_and_its_output_with_the_sidecar(deployment):
     one, other = ({m["name"] for m in c["volumeMounts"]} for c in containers(deployment).values())
-    assert one & other == {"models"}
+    assert one & other == {"models", "server-output"}
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import pytest
 import typer
 
 from sidecar.runtimes.triton import installed
-from tests.deploy.chart import NAME, POOLS, containers, find, render
+from tests.deploy.chart import NAME, POOLS, containers, find, render, start_script
 from triton_mesh.commands.cli import build
 
 NAMES = [NAME, f"{NAME}-classical", f"{NAME}-trtllm", f"{NAME}-vllm"]
@@ -102,8 +102,7 @@ def test_the_sidecar_reads_what_tritons_container_notes(tmp_path, gpus, environm
         "extraArgs": ["--backend-directory", str(tmp_path / "backends"), "--log-verbose=1"],
     }
     deployment = find(render({"triton": triton}), "Deployment")
-    shell, flag, script, *_ = containers(deployment)["triton"]["args"]
-    command = [shell, flag, script.replace("/models/", f"{tmp_path}/"), shell]
+    command = start_script(containers(deployment)["triton"], tmp_path)
     command += ["printenv", "TRTLLM_ORCHESTRATOR"]
     shown = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
 

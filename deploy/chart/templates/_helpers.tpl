@@ -1,10 +1,15 @@
 {{/* Short enough to leave room for a StatefulSet's suffixes. */}}
 {{- define "mesh.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-triton-mesh" .Release.Name) (contains "triton-mesh" .Release.Name) -}}
-{{- $name | trunc 46 | trimSuffix "-" -}}
+{{- .Values.fullnameOverride | default $name | trunc 46 | trimSuffix "-" -}}
 {{- end }}
 
-{{/* These two take (list $ COMPONENT). The nodes of each pool have a name of their own, so that no
+{{/* The mesh's name in etcd. */}}
+{{- define "mesh.id" -}}
+{{ .Values.mesh | default (printf "%s.%s" .Release.Namespace .Release.Name) }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT). The nodes of each pool have a name of their own, so that no
 selector of one pool matches the pods of another. */}}
 {{- define "mesh.selector" -}}
 app.kubernetes.io/name: triton-mesh{{ if eq (last .) "node" }}{{ with (first .).Pool }}-{{ . }}{{ end }}{{ end }}
@@ -12,14 +17,8 @@ app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
-{{- define "mesh.labels" -}}
-{{ include "mesh.selector" . }}
-app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
-{{- end }}
-
 {{- define "mesh.image" -}}
-{{ .Values.sidecar.image | default (printf "triton-mesh:%s" .Chart.AppVersion) | quote }}
+{{ include "mesh.pulled" (list (.Values.sidecar.image | default (printf "triton-mesh:%s" .Chart.AppVersion)) .Values.sidecar) }}
 {{- end }}
 
 {{- define "mesh.tokenSecret" -}}
@@ -48,28 +47,14 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 
 {{- define "mesh.ipFamilies" -}}
-{{- range $field, $value := pick .Values.service "ipFamilyPolicy" "ipFamilies" }}
-{{- if $value }}
-{{ $field }}: {{ toJson $value }}
-{{- end }}
-{{- end }}
+{{- include "mesh.passedOn" (list .Values.service "ipFamilyPolicy" "ipFamilies") }}
 {{- end }}
 
-{{/* For the pods beside the nodes. Takes (list $ COMPONENT VALUES). They get no proxy from Istio,
-which would keep the Job from ending and stand between etcd and a draining pod. */}}
-{{- define "mesh.podMetadata" -}}
-{{- $own := include "mesh.selector" (initial .) | fromYaml -}}
-{{- $istio := ternary (dict "sidecar.istio.io/inject" "false") dict (((first .).Values.istio).enabled | default false) -}}
-labels: {{- merge $own ((last .).podLabels | default dict) $istio | toYaml | nindent 2 }}
-{{- with (last .).podAnnotations }}
-annotations: {{- toYaml . | nindent 2 }}
-{{- end }}
-{{- end }}
-
-{{/* Takes a size that the schema has passed. */}}
+{{/* Takes a quantity of bytes, as Kubernetes writes it. */}}
 {{- define "mesh.bytes" -}}
-{{- $scales := dict "M" 1e6 "G" 1e9 "T" 1e12 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
-{{ mulf (regexFind "^[0-9.]+" .) (get $scales (regexFind "[A-Za-z]+$" .)) | int64 }}
+{{- $scales := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{- $unit := regexFind "[A-Za-z]+$" (toString .) -}}
+{{ mulf (toString . | trimSuffix $unit) (get $scales $unit | default 0) | int64 }}
 {{- end }}
 
 {{/* The sidecar would otherwise read its own container's limit. Pages in /dev/shm count as Triton's,
@@ -117,17 +102,27 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
+{{/* Shell lines that also write the server's output to a file, for `triton-mesh logs`. The server
+must stay the container's own process, which gets its signals, so the copying runs beside it. The
+file's last megabyte moves to server.log.1. If the file cannot be written, the output still flows. */}}
+{{- define "mesh.keepsOutput" -}}
+(cd /var/log/triton-mesh && rm -f .output .copy && mkfifo .output .copy) && {
+  (
+    cd /var/log/triton-mesh && trap '' HUP INT TERM PIPE && unset LD_PRELOAD
+    tee .copy < .output &
+    SHELL=/bin/sh split --bytes=1M < .copy \
+      --filter='mv -f server.log server.log.1 2> /dev/null; cat > server.log || cat > /dev/null' &
+  )
+  exec > /var/log/triton-mesh/.output 2>&1
+}
+{{- end }}
+
 {{- define "mesh.awaitsDrain" -}}
 lifecycle:
   # Holds back the server's SIGTERM until the sidecar has drained. The port is the sidecar's, and is
   # a number because a name would be looked up in this container.
   preStop:
     httpGet: {path: /prestop, port: 8090}
-{{- end }}
-
-{{- define "mesh.unprivileged" -}}
-allowPrivilegeEscalation: false
-capabilities: {drop: [ALL]}
 {{- end }}
 
 {{/* Read by `run` and by every other command, so `kubectl exec` needs no settings. */}}
@@ -157,5 +152,9 @@ capabilities: {drop: [ALL]}
 {{- fail "etcd.clientCertificate needs etcd.tlsSecret." -}}
 {{- else if and $etcd.tlsSecret (contains "http://" (join "," $etcd.endpoints)) -}}
 {{- fail "etcd.tlsSecret needs https:// in etcd.endpoints." -}}
+{{- else if and .Values.packageIndex .Values.packageIndexSecret -}}
+{{- fail "packageIndex and packageIndexSecret both name an index. Keep one." -}}
+{{- else if regexMatch "^[a-z]+://[^/]*@" (.Values.packageIndex | default "") -}}
+{{- fail "packageIndex holds credentials, which the Deployment would show. Put the address in a Secret under the key url, and name that in packageIndexSecret." -}}
 {{- end -}}
 {{- end }}

@@ -1,12 +1,13 @@
 {{- define "mesh.mlserver" -}}
 name: mlserver
-image: {{ .Server.image | quote }}
+{{ include "mesh.pulled" (list .Server.image .Server) }}
 command:
   - sh
   - -c
   - |
     umask 002  # The sidecar must be able to delete what a model writes to its folder.
     rm -rf /tmp/mlserver  # After a restart, it may hold an environment that is half unpacked.
+    {{- include "mesh.keepsOutput" . | nindent 4 }}
     exec mlserver start /models
 workingDir: /tmp
 env:
@@ -25,6 +26,7 @@ env:
   {{- end }}
   {{- end }}
   {{- with .Server.env }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- include "mesh.passedOn" (list .Server "envFrom") }}
 {{ include "mesh.awaitsDrain" . }}
 # An httpGet probe would go to the pod's address, where MLServer does not listen.
 startupProbe:
@@ -41,11 +43,10 @@ livenessProbe:
   failureThreshold: 3
   terminationGracePeriodSeconds: 10  # A hung MLServer has nothing to drain.
 resources: {{- toYaml .Server.resources | nindent 2 }}
-securityContext:
-  {{- include "mesh.unprivileged" . | nindent 2 }}
-  readOnlyRootFilesystem: true
+{{ include "mesh.confined" (list .Server.securityContext (dict "readOnlyRootFilesystem" true)) }}
 volumeMounts:
   - {name: models, mountPath: /models}
+  - {name: server-output, mountPath: /var/log/triton-mesh}
   - {name: scratch, mountPath: /tmp}
   {{- with .Server.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}

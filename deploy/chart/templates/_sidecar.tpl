@@ -2,11 +2,11 @@
 {{- $etcd := .Values.etcd -}}
 {{- $any := ternary "[::]" "0.0.0.0" (.Values.ipv6 | default false) -}}
 name: sidecar
-image: {{ include "mesh.image" . }}
+{{ include "mesh.image" . }}
 args:
   - run
   - --node-id=$(POD_NAME)
-  - --mesh={{ .Values.mesh | default (printf "%s.%s" .Release.Namespace .Release.Name) }}
+  - --mesh={{ include "mesh.id" . }}
   {{- with .Pool }}
   - --pool={{ . }}
   {{- end }}
@@ -22,7 +22,9 @@ args:
   - --triton=127.0.0.1:8001
   - --triton-metrics=127.0.0.1:8002
   {{- end }}
+  - --triton-log=/var/log/triton-mesh/server.log
   - --model-dir=/models
+  {{- include "mesh.diskFlags" . | indent 2 }}
   - --memory={{ include "mesh.modelMemory" . }}
   {{- if or (eq .Runtime "mlserver") (not (include "mesh.hasGpu" .)) }}
   - --gpu-memory=0
@@ -83,11 +85,19 @@ env:
     valueFrom:
       secretKeyRef: {name: {{ quote . }}, key: password}
   {{- end }}
+  {{- /* It is no argument, because a model's code can read the sidecar's command line. */}}
+  {{- with .Values.packageIndex }}
+  - {name: TRITON_MESH_PACKAGE_INDEX, value: {{ quote . }}}
+  {{- end }}
+  {{- with .Values.packageIndexSecret }}
+  - name: TRITON_MESH_PACKAGE_INDEX
+    valueFrom:
+      secretKeyRef: {name: {{ quote . }}, key: url}
+  {{- end }}
   {{- with .Values.sidecar.env }}{{ toYaml . | nindent 2 }}{{ end }}
-{{- with .Values.storage.envSecret }}
-envFrom:
-  - secretRef: {name: {{ quote . }}}
-{{- end }}
+{{- $sources := .Values.sidecar.envFrom | default list }}
+{{- with .Values.storage.envSecret }}{{ $sources = prepend $sources (dict "secretRef" (dict "name" .)) }}{{ end }}
+{{- include "mesh.passedOn" (list (dict "envFrom" $sources) "envFrom") }}
 ports:
   - {name: grpc, containerPort: 8033}
   - {name: http, containerPort: 8090}
@@ -109,15 +119,13 @@ readinessProbe:
   periodSeconds: 2
   timeoutSeconds: 2
   failureThreshold: 2
-resources: {{- toYaml .Values.sidecar.resources | nindent 2 }}
-securityContext:
-  {{- include "mesh.unprivileged" . | nindent 2 }}
-  readOnlyRootFilesystem: true
-  {{- if include "mesh.sharesProcesses" . }}
-  runAsUser: {{ add1 .Values.pod.securityContext.runAsUser }}
-  {{- end }}
+resources: {{- include "mesh.sidecarResources" . | nindent 2 }}
+{{- $context := dict "readOnlyRootFilesystem" true }}
+{{- if include "mesh.sharesProcesses" . }}{{ $_ := set $context "runAsUser" (add1 .Values.pod.securityContext.runAsUser) }}{{ end }}
+{{ include "mesh.confined" (list .Values.sidecar.securityContext $context) }}
 volumeMounts:
   - {name: models, mountPath: /models}
+  - {name: server-output, mountPath: /var/log/triton-mesh, readOnly: true}
   - {name: tmp, mountPath: /tmp}
   {{- range $name, $_ := include "mesh.secretFolders" . | fromYaml }}
   - {name: {{ $name }}, mountPath: /etc/triton-mesh/{{ $name }}, readOnly: true}

@@ -1,11 +1,13 @@
 {{- define "mesh.triton" -}}
 name: triton
-image: {{ .Values.triton.image | quote }}
+{{ include "mesh.pulled" (list .Server.image .Server) }}
 args:
   - sh
   - -c
   - |
     umask 002  # The sidecar must be able to delete what a model writes to its folder.
+    {{- include "mesh.keepsOutput" . | nindent 4 }}
+    export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"  # Or what a model prints would be held back.
     {{- if .Values.triton.tcmalloc }}
     for library in /usr/lib/*/libtcmalloc.so.4; do
       if [ -e "$library" ]; then export LD_PRELOAD="${LD_PRELOAD-$library}"; fi
@@ -41,6 +43,7 @@ env:
   - {name: NVIDIA_VISIBLE_DEVICES, value: void}
   {{- end }}
   {{- with .Values.triton.env }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- include "mesh.passedOn" (list .Server "envFrom") }}
 {{ include "mesh.awaitsDrain" . }}
 # An httpGet probe would go to the pod's address, where Triton does not listen.
 startupProbe:
@@ -64,9 +67,10 @@ livenessProbe:
   failureThreshold: 3
   terminationGracePeriodSeconds: 10  # A hung Triton has nothing to drain.
 resources: {{- toYaml .Values.triton.resources | nindent 2 }}
-securityContext: {{- include "mesh.unprivileged" . | nindent 2 }}
+{{ include "mesh.confined" (list .Server.securityContext) }}
 volumeMounts:
   - {name: models, mountPath: /models}
+  - {name: server-output, mountPath: /var/log/triton-mesh}
   - {name: shm, mountPath: /dev/shm}
   {{- with .Values.triton.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}

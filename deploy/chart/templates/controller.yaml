@@ -10,13 +10,13 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ $name }}
-  labels: {{- include "mesh.labels" $controller | nindent 4 }}
+  {{- include "mesh.marks" $controller | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: {{ $name }}
-  labels: {{- include "mesh.labels" $controller | nindent 4 }}
+  {{- include "mesh.marks" $controller | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   {{- if .Values.controller.enabled }}
@@ -40,7 +40,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: {{ $name }}
-  labels: {{- include "mesh.labels" $controller | nindent 4 }}
+  {{- include "mesh.marks" $controller | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
@@ -49,7 +49,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ $name }}
-  labels: {{- include "mesh.labels" $controller | nindent 4 }}
+  {{- include "mesh.marks" $controller | nindent 2 }}
 spec:
   replicas: 1
   strategy: {type: Recreate}  # Two with different settings would undo each other's work.
@@ -60,12 +60,10 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       {{- include "mesh.podBasics" . | nindent 6 }}
-      {{- with .Values.pod.tolerations }}
-      tolerations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+      {{- include "mesh.placement" (list (.Values.controller | default dict) .Values.pod.tolerations) | indent 6 }}
       containers:
         - name: controller
-          image: {{ include "mesh.image" . }}
+          {{- include "mesh.image" . | nindent 10 }}
           args:
             - controller
             - --server={{ $mesh }}:8033
@@ -97,9 +95,7 @@ spec:
             tcpSocket: {port: http}
             periodSeconds: 2
           resources: {{- toYaml .Values.controller.resources | nindent 12 }}
-          securityContext:
-            {{- include "mesh.unprivileged" . | nindent 12 }}
-            readOnlyRootFilesystem: true
+          {{- include "mesh.confined" (list (dict "readOnlyRootFilesystem" true)) | nindent 10 }}
           {{- with .Values.tls.secret }}
           volumeMounts:
             - {name: tls, mountPath: /etc/triton-mesh/tls, readOnly: true}

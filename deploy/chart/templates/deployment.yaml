@@ -26,10 +26,8 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ include "mesh.poolName" . }}
-  labels: {{- include "mesh.labels" $node | nindent 4 }}
-  {{- if $unset }}
-  annotations: {triton-mesh/replicas-unset: "true"}
-  {{- end }}
+  {{- $own := ternary (dict "triton-mesh/replicas-unset" "true") dict (not (not $unset)) }}
+  {{- include "mesh.marks" (append $node (dict "annotations" $own)) | nindent 2 }}
 spec:
   {{- if not $unset }}
   replicas: {{ int $replicas }}
@@ -46,9 +44,8 @@ spec:
   selector:
     matchLabels: {{- include "mesh.selector" $node | nindent 6 }}
   template:
-    metadata:
-      labels: {{- merge (include "mesh.selector" $node | fromYaml) .Values.pod.labels | toYaml | nindent 8 }}
-      annotations: {{- merge (dict) .Values.pod.annotations $annotations | toYaml | nindent 8 }}
+    {{- $annotations = merge dict .Values.pod.annotations $annotations }}
+    metadata: {{- include "mesh.podMarks" (append $node (dict "labels" .Values.pod.labels "annotations" $annotations)) | nindent 6 }}
     spec:
       terminationGracePeriodSeconds: {{ $grace }}
       serviceAccountName: {{ include "mesh.serviceAccount" . }}
@@ -57,25 +54,21 @@ spec:
       {{- if include "mesh.sharesProcesses" . }}
       shareProcessNamespace: true
       {{- end }}
-      {{- range $field, $value := pick .Values.pod "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
-      {{- if $value }}
-      {{- dict $field $value | toYaml | nindent 6 }}
+      {{- include "mesh.placement" (list .Values.pod list) | indent 6 }}
+      {{- include "mesh.passedOn" (list .Values.pod "runtimeClassName" "schedulerName" "resourceClaims" "hostAliases" "dnsPolicy" "dnsConfig") | indent 6 }}
+      topologySpreadConstraints: {{- include "mesh.spread" . | indent 8 }}
+      {{- with .Values.pod.initContainers }}
+      initContainers: {{- include "mesh.addedContainers" . | indent 8 }}
       {{- end }}
-      {{- end }}
-      topologySpreadConstraints:
-        - topologyKey: kubernetes.io/hostname
-          maxSkew: 1
-          whenUnsatisfiable: {{ .Values.pod.spread }}
-          nodeTaintsPolicy: Honor
-          matchLabelKeys: [pod-template-hash]  # Pods on their way out do not count.
-          labelSelector:
-            matchLabels: {{- include "mesh.selector" $node | nindent 14 }}
       containers:
         - {{ include (print "mesh." .Runtime) . | indent 10 | trim }}
         - {{ include "mesh.sidecar" . | indent 10 | trim }}
+        {{- include "mesh.addedContainers" .Values.pod.extraContainers | indent 8 }}
       volumes:
         - name: models
-          {{- .Values.storage.modelFolder | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+          {{- include "mesh.modelVolume" . | nindent 10 }}
+        - name: server-output
+          emptyDir: {}
         {{- if eq .Runtime "mlserver" }}
         - name: scratch  # Not the sidecar's /tmp, which a model's code must not reach.
           emptyDir: {}

@@ -8,7 +8,7 @@ apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   name: {{ include "mesh.poolName" . }}
-  labels: {{- include "mesh.labels" $node | nindent 4 }}
+  {{- include "mesh.marks" $node | nindent 2 }}
 spec:
   maxUnavailable: {{ .Values.disruptionBudget.maxUnavailable }}
   unhealthyPodEvictionPolicy: AlwaysAllow

@@ -15,7 +15,7 @@ apiVersion: v1
 kind: Service
 metadata:
   name: {{ $name }}
-  labels: {{- include "mesh.labels" $etcd | nindent 4 }}
+  {{- include "mesh.marks" $etcd | nindent 2 }}
 spec:
   {{- include "mesh.ipFamilies" . | indent 2 }}
   selector: {{- include "mesh.selector" $etcd | nindent 4 }}
@@ -26,7 +26,7 @@ apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: {{ $name }}
-  labels: {{- include "mesh.labels" $etcd | nindent 4 }}
+  {{- include "mesh.marks" $etcd | nindent 2 }}
 spec:
   serviceName: {{ $name }}
   replicas: 1
@@ -37,9 +37,10 @@ spec:
     spec:
       automountServiceAccountToken: false
       {{- include "mesh.podBasics" . | nindent 6 }}
+      {{- include "mesh.placement" (list $bundled list) | indent 6 }}
       containers:
         - name: etcd
-          image: {{ $bundled.image | quote }}
+          {{- include "mesh.pulled" (list $bundled.image $bundled) | nindent 10 }}
           command:
             - etcd
             - --data-dir=/data/etcd
@@ -56,9 +57,7 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
           resources: {{- toYaml $bundled.resources | nindent 12 }}
-          securityContext:
-            {{- include "mesh.unprivileged" . | nindent 12 }}
-            readOnlyRootFilesystem: true
+          {{- include "mesh.confined" (list (dict "readOnlyRootFilesystem" true)) | nindent 10 }}
           volumeMounts:
             - {name: data, mountPath: /data}
   {{- if not $persistent }}
@@ -78,7 +77,7 @@ apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: {{ $name }}
-  labels: {{- include "mesh.labels" $etcd | nindent 4 }}
+  {{- include "mesh.marks" $etcd | nindent 2 }}
 spec: {{- include "mesh.etcdClaim" $bundled | nindent 2 }}
   {{- end }}
 {{- end }}

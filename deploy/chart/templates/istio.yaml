@@ -10,7 +10,7 @@ apiVersion: security.istio.io/v1
 kind: PeerAuthentication
 metadata:
   name: {{ include "mesh.poolName" . }}
-  labels: {{- include "mesh.labels" $node | nindent 4 }}
+  {{- include "mesh.marks" $node | nindent 2 }}
 spec:
   selector:
     matchLabels: {{- include "mesh.selector" $node | nindent 6 }}

@@ -1,10 +1,11 @@
+{{- include "mesh.checkModels" . }}
 {{- $name := include "mesh.name" . }}
 {{- $apply := list . "apply" }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ $name }}-models
-  labels: {{- include "mesh.labels" $apply | nindent 4 }}
+  {{- include "mesh.marks" $apply | nindent 2 }}
 data:
   models.yaml: | {{- .Values.models | default list | toYaml | nindent 4 }}
 ---
@@ -12,13 +13,7 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   name: {{ $name }}-apply
-  labels: {{- include "mesh.labels" $apply | nindent 4 }}
-  annotations:
-    # An upgrade that lists no model may still have some to prune. An install has none.
-    helm.sh/hook: {{ if .Values.models }}post-install,{{ end }}post-upgrade,post-rollback
-    # An uninstall leaves hooks behind, so it goes as it ends. Helm first prints why it has failed.
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
-    helm.sh/hook-output-log-policy: hook-failed
+  {{- include "mesh.marks" (append $apply (dict "annotations" (include "mesh.applyHook" . | fromYaml))) | nindent 2 }}
 spec:
   activeDeadlineSeconds: {{ int .Values.apply.timeoutSeconds }}
   backoffLimit: 3
@@ -29,12 +24,10 @@ spec:
       automountServiceAccountToken: false
       restartPolicy: Never
       {{- include "mesh.podBasics" . | nindent 6 }}
-      {{- with .Values.pod.tolerations }}
-      tolerations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+      {{- include "mesh.placement" (list .Values.apply .Values.pod.tolerations) | indent 6 }}
       containers:
         - name: apply
-          image: {{ include "mesh.image" . }}
+          {{- include "mesh.image" . | nindent 10 }}
           # Helm starts this as soon as the Deployment exists, long before a sidecar answers.
           command:
             - sh
@@ -61,12 +54,8 @@ spec:
           env:
             - {name: TRITON_MESH_SERVER, value: "{{ $name }}:8033"}
             {{- include "mesh.credentials" . | nindent 12 }}
-          resources:
-            requests: {cpu: 100m, memory: 128Mi}
-            limits: {memory: 512Mi}
-          securityContext:
-            {{- include "mesh.unprivileged" . | nindent 12 }}
-            readOnlyRootFilesystem: true
+          resources: {{- .Values.apply.resources | default (dict "requests" (dict "cpu" "100m" "memory" "128Mi") "limits" (dict "memory" "512Mi")) | toYaml | nindent 12 }}
+          {{- include "mesh.confined" (list (dict "readOnlyRootFilesystem" true)) | nindent 10 }}
           volumeMounts:
             - {name: list, mountPath: /etc/triton-mesh/models, readOnly: true}
             {{- if .Values.tls.secret }}
@@ -79,3 +68,37 @@ spec:
         - name: tls
           secret: {secretName: {{ quote . }}}
         {{- end }}
+
+{{- define "mesh.applyHook" -}}
+# An upgrade that lists no model may still have some to prune. An install has none.
+helm.sh/hook: {{ if .Values.models }}post-install,{{ end }}post-upgrade,post-rollback
+# An uninstall leaves hooks behind, so it goes as it ends. Helm first prints why it has failed.
+helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
+helm.sh/hook-output-log-policy: hook-failed
+{{- end }}
+
+{{/* values.schema.json checks each field. These rules relate one field to another, which it cannot. */}}
+{{- define "mesh.checkModels" -}}
+{{- $names := dict -}}
+{{- range $index, $model := .Values.models -}}
+{{- $copies := ternary .copies dict (kindIs "map" .copies) -}}
+{{- $share := dict -}}
+{{- range list "canary" "shadow" }}{{ $_ := dig . 0 ($model.rollout | default dict) | toString | trimSuffix "%" | trim | float64 | set $share . }}{{ end -}}
+{{- $why := "" -}}
+{{- if hasKey $names .name -}}
+{{- $why = printf "name: models[%d] has it too. Rename or remove one." (get $names .name) -}}
+{{- else if and $copies.max (lt (float64 $copies.max) (float64 $copies.min)) -}}
+{{- $why = "copies.max: it is below copies.min. Raise it, or leave it out for no limit." -}}
+{{- else if and $share.canary $share.shadow -}}
+{{- $why = "rollout.shadow: a shadow takes no callers, and a canary does. Keep one." -}}
+{{- else if and (eq (toString .gpus) "0") (regexMatch "^[0.]*[1-9]" (toString .gpu_memory)) -}}
+{{- $why = "gpus: 0 says that it needs no GPU, but gpu_memory is set. Remove one." -}}
+{{- else if and .engine (not (has (.format | default "" | lower | trim) (list "" "vllm"))) -}}
+{{- $why = printf "engine: only vLLM takes it, and format is %s. Remove one." .format -}}
+{{- else if not (or .storage_key (regexMatch "^/|^[A-Za-z][A-Za-z0-9+.-]*:/" .source)) -}}
+{{- $why = "source: a relative path leads nowhere in a pod. Give a URL, an absolute path or a storage_key." -}}
+{{- end -}}
+{{- if $why }}{{ fail (printf "models[%d] (%s): %s" $index .name $why) }}{{ end -}}
+{{- $_ := set $names .name $index -}}
+{{- end -}}
+{{- end }}

@@ -5,7 +5,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: {{ include "mesh.poolName" . }}
-  labels: {{- include "mesh.labels" $node | nindent 4 }}
+  {{- include "mesh.marks" $node | nindent 2 }}
 spec:
   podSelector:
     matchLabels: {{- include "mesh.selector" $node | nindent 6 }}
@@ -19,6 +19,10 @@ spec:
         - podSelector:
             matchLabels: {{- include "mesh.selector" (list . "controller") | nindent 14 }}
         {{- end }}
+        {{- if (.Values.backup).enabled }}
+        - podSelector:
+            matchLabels: {{- include "mesh.selector" (list . "backup") | nindent 14 }}
+        {{- end }}
       ports: [{port: 8033}]
     {{- /* A rule with an empty `from` would admit everyone. */}}
     {{- with .Values.networkPolicy.clients }}
@@ -29,6 +33,7 @@ spec:
     - from: {{- toYaml . | nindent 8 }}
       ports: [{port: 8090}]
     {{- end }}
+    {{- with .Values.networkPolicy.extraIngress }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
 
 {{- if .Values.networkPolicy.enabled }}
@@ -40,7 +45,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: {{ include "mesh.name" . }}-etcd
-  labels: {{- include "mesh.labels" (list . "etcd") | nindent 4 }}
+  {{- include "mesh.marks" (list . "etcd") | nindent 2 }}
 spec:
   podSelector:
     matchLabels: {{- include "mesh.selector" (list . "etcd") | nindent 6 }}

@@ -12,13 +12,11 @@ apiVersion: v1
 kind: Service
 metadata:
   name: {{ . }}
-  labels: {{- include "mesh.labels" (list $ "node") | nindent 4 }}
-  {{- if and (eq . $name) $.Values.service.annotations }}
-  annotations: {{- toYaml $.Values.service.annotations | nindent 4 }}
-  {{- end }}
+  {{- include "mesh.marks" (list $ "node" (ternary $.Values.service dict (eq . $name))) | nindent 2 }}
 spec:
   {{- if eq . $name }}
   type: {{ $.Values.service.type }}
+  {{- include "mesh.passedOn" (list $.Values.service "loadBalancerClass" "loadBalancerSourceRanges" "externalTrafficPolicy" "trafficDistribution") | indent 2 }}
   {{- else }}
   clusterIP: None
   {{- end }}

@@ -3,8 +3,5 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ include "mesh.serviceAccount" . }}
-  labels: {{- include "mesh.labels" (list . "node") | nindent 4 }}
-  {{- with .Values.serviceAccount.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
-  {{- end }}
+  {{- include "mesh.marks" (list . "node" .Values.serviceAccount) | nindent 2 }}
 {{- end }}

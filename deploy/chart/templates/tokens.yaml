@@ -5,7 +5,7 @@ apiVersion: v1
 kind: Secret
 metadata:
   name: {{ $name }}
-  labels: {{- include "mesh.labels" (list . "node") | nindent 4 }}
+  {{- include "mesh.marks" (list . "node") | nindent 2 }}
 data:
   {{- range list "admin-token" "inference-token" }}
   {{ . }}: {{ get $kept . | default (randAlphaNum 40 | b64enc) | quote }}
