@@ -29,6 +29,7 @@ class Ailment(StrEnum):
     STRANDED = "stranded"  # A drain has timed out before its copy was replaced.
     HUNG = "hung"  # One of its copies does not answer.
     CANARY_FAILING = "canary-failing"
+    GROWING = "growing"  # One of its copies keeps taking more memory.
     TROUBLED = "troubled"  # It serves, but a further copy or a new revision does not.
     STARTING = "starting"  # It is new, and callers wait for its first load.
 
@@ -37,13 +38,14 @@ class Ailment(StrEnum):
 _ALARMS = {
     Ailment.FAILING: (True, "{} fails most of its calls", "{} fail most of their calls"),
     Ailment.NO_COPY: (True, "{} has no copy that answers", "{} have no copy that answers"),
-    Ailment.STRANDED: (True, "a drain has stranded {}", "a drain has stranded {}"),
-    Ailment.HUNG: (True, "a copy of {} is hung", "copies of {} are hung"),
+    Ailment.STRANDED: (True, "{} is stranded by a drain", "{} are stranded by a drain"),
+    Ailment.HUNG: (True, "{} has a hung copy", "{} have hung copies"),
     Ailment.CANARY_FAILING: (
         True,
-        "the new revision of {} fails most of its calls",
-        "the new revisions of {} fail most of their calls",
+        "{} has a canary that fails most of its calls",
+        "{} have canaries that fail most of their calls",
     ),
+    Ailment.GROWING: (False, "{} has a growing copy", "{} have growing copies"),
     Ailment.TROUBLED: (
         False,
         "{} serves, but not as its spec asks",
@@ -105,6 +107,8 @@ def ailments(fleet: Fleet, model: str) -> Iterator[Ailment]:
         yield Ailment.STRANDED
     if any(copy.hung for copy in copies):
         yield Ailment.HUNG
+    if any(copy.is_growing for copy in copies):
+        yield Ailment.GROWING
 
 
 def alarms(

@@ -2,12 +2,13 @@
 
 import re
 import time
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
 
 from mesh.events.acts import NodeAct
-from mesh.state import Event, Failure, Intent, Memory, Phase
+from mesh.state import Event, Failure, Growth, Intent, Memory, Phase
 from tests.support import browser
 from tests.support.page_site import GIB, NEW
 from tests.unit.mesh.stage import Stage
@@ -312,3 +313,16 @@ def test_events_of_nodes_and_of_etcd_are_listed_and_follow_the_search_for_a_node
     expect(tab.locator("#events .badge")).to_have_text(["etcd lost", "node lost", "load"])
     tab.locator("#node-search").fill("far-off")
     expect(tab.locator("#events p")).to_have_text(["far-off lost etcd"])
+
+
+def test_a_copy_that_keeps_growing_is_named_with_its_true_size(visit):
+    def arrange(site):
+        site.model("leaky", size=Memory(200 * GIB))
+        growth = Growth(1, GIB, 230 * GIB, 200 * GIB, growing=True)
+        site.put(replace(site.view.fleet.copies("leaky")[0], growth=growth))
+
+    _, tab = visit(arrange)
+    says(tab, "degraded", "leaky has a growing copy.")
+    expect(tab.locator("#models .badge")).to_have_text(["ready", "growing"])
+    expect(tab.locator(".copy")).to_contain_text("growing, at 230.0 GiB")
+    expect(tab.locator(".segment.growing")).to_have_text("leaky (growing, at 230.0 GiB)")

@@ -90,9 +90,14 @@ def _downloads(fleet: Fleet, name: str, survey: Survey) -> list[Json]:
     return [{field: getattr(each, field) for field in fields} for each in under_way[:_COPIES_NAMED]]
 
 
-def _copy(fleet: Fleet, copy: Copy) -> dict[str, str]:
-    kind, role = look(fleet, copy), role_of(fleet, copy.model, copy.revision)
-    return {"node": copy.node, "look": kind, "role": role}
+def _copy(fleet: Fleet, copy: Copy) -> Json:
+    role = role_of(fleet, copy.model, copy.revision)
+    return {"node": copy.node, "look": look(fleet, copy), "role": role, **growth(copy)}
+
+
+def growth(copy: Copy) -> Json:
+    """Gives the true size of a copy that keeps growing, which its reservation may not show."""
+    return {"grown_bytes": copy.growth.size_bytes} if copy.growth and copy.is_growing else {}
 
 
 def clipped(text: str) -> str:

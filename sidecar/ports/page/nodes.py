@@ -10,7 +10,7 @@ from mesh.fleet import Fleet
 from mesh.footprint import sizing_in
 from mesh.state import Copy, Node, Phase
 from sidecar.base.concurrency import in_slices
-from sidecar.ports.page.models import Json
+from sidecar.ports.page.models import Json, growth
 from sidecar.ports.page.standing import look
 
 _SEGMENTS = 24  # In one bar. Smaller copies than these are drawn together.
@@ -108,6 +108,7 @@ class _Bar:
         largest = sorted(self._largest, key=lambda entry: (entry[2] == "loading", -entry[0], entry))
         segments = [
             {"model": name, "bytes": size, "look": kind, **self._basis(fleet, copy)}
+            | (growth(copy) if gpu is None else {})
             for size, name, kind, _, copy in largest
         ]
         segments += [

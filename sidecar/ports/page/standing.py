@@ -16,6 +16,7 @@ ROLLING_OUT = "rolling-out"
 BADGES: tuple[str, ...] = (
     *(Ailment.FAILING, Ailment.NO_COPY, Ailment.STRANDED, Ailment.HUNG, Ailment.CANARY_FAILING),
     *(ModelState.FAILED, ModelState.BLOCKED, ModelState.RETRYING, "stalled", "rolled-back"),
+    Ailment.GROWING,
     *("held", ModelState.UPDATING, ModelState.LOADING, ModelState.READY, ModelState.IDLE),
 )
 LABELS = tuple(dict.fromkeys((*BADGES, *Ailment, ROLLING_OUT)))

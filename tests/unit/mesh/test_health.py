@@ -73,7 +73,7 @@ def test_a_mesh_whose_nodes_all_drain_says_so_and_then_what_is_stranded(stage):
     assert alarms(stage) == ["every node is draining or drained!"]
     for _ in range(2):
         stage.elapse(120)
-    assert "a drain has stranded m!" in alarms(stage)
+    assert "m is stranded by a drain!" in alarms(stage)
 
 
 def test_a_mesh_with_no_node_cannot_serve_unless_it_is_only_the_view_that_is_empty():

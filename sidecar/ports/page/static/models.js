@@ -72,9 +72,10 @@ export function drawRevision(revision) {
       ` · p95 ${latency(p95_s)}`));
 }
 
-function drawCopy({ node, look, role }, inRollout) {
+function drawCopy({ node, look, role, grown_bytes }, inRollout) {
   return el("div", `copy ${look}`, `${node} `,
-    el("span", "more", LOOKS[look] ?? look, inRollout && role !== "serving" && `, ${role}`));
+    el("span", "more", LOOKS[look] ?? look, inRollout && role !== "serving" && `, ${role}`),
+    grown_bytes && el("div", "caveat", `growing, at ${size(grown_bytes)}`));
 }
 
 function drawDownload({ node, peer, done_bytes, total_bytes, trouble }) {

@@ -32,14 +32,16 @@ function drawBar(bar, actions) {
   ];
 }
 
-function drawSegment({ model, count, bytes, look, basis }, whole, actions) {
+function drawSegment({ model, count, bytes, look, basis, grown_bytes }, whole, actions) {
   const name = model ?? `${number(count)} more`;
+  const growing = grown_bytes && `growing, at ${size(grown_bytes)}`;
+  const sizes = growing || [size(bytes), basis].filter(Boolean).join(" ");
   const properties = {
-    className: `segment ${look}`,
-    title: `${name}: ${[size(bytes), basis].filter(Boolean).join(" ")}, ${LOOKS[look] ?? look}`,
+    className: `segment ${growing ? "growing" : look}`,
+    title: `${name}: ${sizes}, ${LOOKS[look] ?? look}`,
     onclick: model ? () => actions.find(model) : null,
   };
-  const notes = [look !== "ready" && (LOOKS[look] ?? look), basis === "guessed" && "guess"];
+  const notes = [growing, look !== "ready" && (LOOKS[look] ?? look), basis === "guessed" && "guess"];
   const label = notes.some(Boolean) ? `${name} (${notes.filter(Boolean).join(", ")})` : name;
   return wide(el("div", properties, bytes / whole >= NAMED_FROM && label), bytes / whole);
 }
