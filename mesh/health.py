@@ -78,9 +78,9 @@ class Outlook(NamedTuple):
 def failing(fleet: Fleet, model: str, sums: Sums) -> Failing | None:
     """Judges a model by the latest calls of the revisions that take calls, and by the calls that
     no copy answered. A revision that has been replaced or rolled back no longer counts."""
-    revisions = [
-        r.id for r in in_play(fleet, model) if role_of(fleet, model, r.id) != "rolled back"
-    ]
+    status, revisions = fleet.status(model), [each.id for each in in_play(fleet, model)]
+    if status and status.rolled_back and not status.is_falling_back:
+        revisions = revisions[:1]
     for ailment, judged in (
         (Ailment.FAILING, [UNSERVED, *revisions]),
         (Ailment.CANARY_FAILING, revisions[1:]),
@@ -144,9 +144,10 @@ def _of_nodes(fleet: Fleet, outlook: Outlook) -> Iterator[str]:
 def _answers(fleet: Fleet, copy: Copy) -> bool:
     if copy.state is not CopyState.READY or copy.problem or (copy.hung and not copy.limping):
         return False
-    return (
-        fleet.nodes[copy.node].triton_up and role_of(fleet, copy.model, copy.revision) != "shadow"
-    )
+    status = fleet.status(copy.model)
+    gets_no_callers = status is not None and copy.revision == status.referee_copy_of
+    is_shadow = role_of(fleet, copy.model, copy.revision) == "shadow"
+    return fleet.nodes[copy.node].triton_up and not (gets_no_callers or is_shadow)
 
 
 def _is_stranded(fleet: Fleet, copy: Copy) -> bool:

@@ -127,9 +127,6 @@ class History:
             last = _Counts(total + Tally(), excused.copy(), timeouts.copy(), undecided.copy())
         self._marks.append(last)
 
-    def recent(self) -> Tally:
-        return self.total - self._marks[0].tally
-
     def outcomes(self, revision: str, ticket: int, limits: RolloutLimits) -> Outcomes:
         """Returns the recent outcomes, or all of them if the recent ones are too few to judge."""
         counts = self._counts.since(self._marks[0])

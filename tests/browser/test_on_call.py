@@ -8,9 +8,21 @@ import pytest
 from playwright.sync_api import expect
 
 from mesh.events.acts import NodeAct
-from mesh.state import Event, Failure, Growth, Intent, Memory, Phase
+from mesh.spec import RolloutLimits
+from mesh.state import (
+    Event,
+    Failure,
+    Figures,
+    Growth,
+    Intent,
+    Memory,
+    Phase,
+    TakeoverWatch,
+    Trial,
+    TrialResult,
+)
 from tests.support import browser
-from tests.support.page_site import GIB, NEW
+from tests.support.page_site import GIB, NEW, OLD
 from tests.unit.mesh.stage import Stage
 
 AS_ADMIN = {"admin_token": "admin", "inference_token": "reader", "token": "admin"}
@@ -326,3 +338,22 @@ def test_a_copy_that_keeps_growing_is_named_with_its_true_size(visit):
     expect(tab.locator("#models .badge")).to_have_text(["ready", "growing"])
     expect(tab.locator(".copy")).to_contain_text("growing, at 230.0 GiB")
     expect(tab.locator(".segment.growing")).to_have_text("leaky (growing, at 230.0 GiB)")
+
+
+def test_a_rollout_shows_its_verdict_and_stays_in_progress_while_its_limits_keep_watch(visit):
+    limits, old = RolloutLimits(error_percent=5), Figures(OLD.id, 900)
+
+    def judged(site, result, requests, **fields):
+        trial = Trial(1, limits, result, Figures(NEW.id, requests), old, at=1)
+        site.canary("m", errors=0, trial=trial)
+        fleet = site.view.fleet
+        site.put(replace(fleet.specs["m"], limits=limits), replace(fleet.status("m"), **fields))
+
+    site, tab = visit(lambda site: judged(site, TrialResult.PENDING, 12))
+    verdict = tab.locator("#work .verdict")
+    expect(verdict).to_contain_text(f"verdict: pending revision {NEW.id} has had 12 of the 50")
+    watch = TakeoverWatch(NEW.id, OLD.id, until=1.8e9)
+    taken_over = {"proven": True, "serving": None, "previous": OLD, "target_percent": 0}
+    site.do(judged, site, TrialResult.PASSED, 100, watch=watch, **taken_over)
+    expect(verdict).to_contain_text(f"verdict: passed revision {NEW.id} passed with 100 requests")
+    expect(tab.locator("#work")).to_contain_text("Its limits keep watch until 2027-01-15T08:00:00Z")

@@ -9,10 +9,10 @@ from mesh.health import Ailment, Outlook
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.page import models, nodes, work
 from sidecar.ports.page.events import LatestEvents
+from sidecar.ports.page.labels import BADGES, LABELS
 from sidecar.ports.page.model_index import ModelIndex
 from sidecar.ports.page.models import Json
 from sidecar.ports.page.query import Query
-from sidecar.ports.page.standing import BADGES, LABELS
 from sidecar.ports.page.survey import Survey
 from sidecar.records.view import View, WritesRefused
 
@@ -59,7 +59,7 @@ class Documents:
         index, search = self._index, query.search
         names, place = _page(await index.find(search), query.model_page, _MODELS_PER_PAGE)
         rows = await in_slices(
-            filter(None, map(index.standings.get, names)),
+            filter(None, map(index.models.get, names)),
             lambda it: models.row(self._fleet, it, self._survey, it.name == query.whole),
         )
         counts = {label: len(index.by_label[label]) for label in LABELS}
@@ -69,7 +69,7 @@ class Documents:
             if label == search.label or (count and label in BADGES)
         ]
         return place | {
-            "count": len(index.standings),
+            "count": len(index.models),
             "rows": list(filter(None, rows)),
             "filters": filters,
             "sort": "-" * search.descending + search.sort,

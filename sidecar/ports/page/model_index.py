@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from mesh.notices import MODEL_NOTICES, ModelNotice, NodeChanged
 from sidecar.base.concurrency import in_slices
-from sidecar.ports.page import standing
-from sidecar.ports.page.standing import Standing
+from sidecar.ports.page import labels
+from sidecar.ports.page.labels import Labelled
 from sidecar.ports.page.traffic import Calls, FleetTraffic
 from sidecar.records.view import View
 
@@ -37,7 +37,7 @@ class _Listing(NamedTuple):
 class ModelIndex:
     def __init__(self, view: View) -> None:
         self._view, self._fleet = view, view.fleet
-        self.standings: dict[str, Standing] = {}
+        self.models: dict[str, Labelled] = {}
         self.by_label: defaultdict[str, set[str]] = defaultdict(set)
         self._names: list[str] = []  # Sorted.
         self._traffic, self._version = FleetTraffic(), 0
@@ -79,7 +79,7 @@ class ModelIndex:
         keys: dict[str, float] = {}
 
         def sift(start: int) -> None:
-            some = map(self.standings.get, among[start : start + _SIFTED_AT_ONCE])
+            some = map(self.models.get, among[start : start + _SIFTED_AT_ONCE])
             found = [m for m in some if m and (labelled is None or m.name in labelled)]
             for word in search.words:
                 found = [each for each in found if word in each.text]
@@ -96,11 +96,11 @@ class ModelIndex:
         listing = self._listings[search] = _Listing(names, version, time.monotonic() + rest_s)
         return listing
 
-    def _key(self, search: Search) -> Callable[[Standing], float]:
+    def _key(self, search: Search) -> Callable[[Labelled], float]:
         """Models that tie go by name. Those that have no latency or time come last either way."""
         calls, sign = self._traffic.models, -1 if search.descending else 1
         last = float("inf")
-        keys: dict[str, Callable[[Standing], float]] = {
+        keys: dict[str, Callable[[Labelled], float]] = {
             "": lambda m: -1 if m.name.lower() in search.words else m.rank,
             "name": lambda m: 0,
             "calls": lambda m: sign * calls.get(m.name, _NO_CALLS).requests,
@@ -112,11 +112,11 @@ class ModelIndex:
 
     def _read(self, model: str) -> None:
         self._version += 1
-        if before := self.standings.pop(model, None):
+        if before := self.models.pop(model, None):
             for label in before.labels:
                 self.by_label[label].remove(model)
         if model in self._fleet.specs:
-            after = self.standings[model] = standing.of(self._view, model, self._traffic)
+            after = self.models[model] = labels.of(self._view, model, self._traffic)
             for label in after.labels:
                 self.by_label[label].add(model)
             if not before:
@@ -134,7 +134,7 @@ class ModelIndex:
         """A model that comes and goes between two polls leaves nothing behind."""
         if self._changed is not None:
             for model in models:
-                if model in self._fleet.specs or model in self.standings:
+                if model in self._fleet.specs or model in self.models:
                     self._changed.add(model)
                 else:
                     self._changed.discard(model)

@@ -1,13 +1,13 @@
 """Describes a model as a row of the list."""
 
-from mesh import humanize
+from mesh import humanize, rejections
 from mesh.changes import in_play, role_of, state_of
 from mesh.files import fetching_on
 from mesh.fleet import Fleet
 from mesh.health import Ailment
 from mesh.plan import retry
 from mesh.state import Copy, ModelState, Status
-from sidecar.ports.page.standing import Standing, look
+from sidecar.ports.page.labels import Labelled, look
 from sidecar.ports.page.survey import Survey
 from sidecar.ports.page.traffic import Calls
 
@@ -17,8 +17,8 @@ _COPIES_NAMED = 4
 _TEXT_CHARACTERS = 2000
 
 
-def row(fleet: Fleet, standing: Standing, survey: Survey, whole: bool) -> Json | None:
-    name, traffic = standing.name, survey.traffic
+def row(fleet: Fleet, model: Labelled, survey: Survey, whole: bool) -> Json | None:
+    name, traffic = model.name, survey.traffic
     if name not in fleet.specs:
         return None
     state, reason = state_of(fleet, name)
@@ -32,13 +32,13 @@ def row(fleet: Fleet, standing: Standing, survey: Survey, whole: bool) -> Json |
     return {
         "name": name,
         "state": state,
-        "badges": standing.badges,
+        "badges": model.badges,
         "reason": reason if whole else clipped(reason),
         "failing": failures(name, survey),
         "revisions": revisions(fleet, name, survey),
         "calls": traffic.models.get(name, Calls())._asdict(),
         "missing": sorted(missing)[:_COPIES_NAMED],
-        "changed_at": standing.changed_at,
+        "changed_at": model.changed_at,
         "copy_count": len(copies),
         "copies": copies[:_COPIES_NAMED],
         "downloads": _downloads(fleet, name, survey),
@@ -49,13 +49,16 @@ def row(fleet: Fleet, standing: Standing, survey: Survey, whole: bool) -> Json |
 
 def retry_question(fleet: Fleet, status: Status | None) -> str:
     """Says what a retry would do to callers if it brings back a revision that was rolled back."""
-    if not (status and status.target and status.failure and status.failure.rolled_back):
+    if not (status and status.target):
+        return ""
+    failure, rejected = status.failure, rejections.of(status, status.target)
+    if not (found := failure if failure and failure.rolled_back else rejected):
         return ""
     spec = fleet.specs[status.model]
     share = f"{spec.canary_percent}%" if spec.canary_percent and status.serving else "all"
     if spec.shadow_percent and status.serving:
         share = f"a copy of {spec.shadow_percent}%"
-    cause = clipped(status.failure.cause)
+    cause = clipped(found.cause)
     return (
         f"{cause[:1].upper()}{cause[1:]}.\n\n"
         f"Retry loads revision {status.target.id} again, and gives it {share} of the calls to "

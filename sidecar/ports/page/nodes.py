@@ -10,8 +10,8 @@ from mesh.fleet import Fleet
 from mesh.footprint import sizing_in
 from mesh.state import Copy, Node, Phase
 from sidecar.base.concurrency import in_slices
+from sidecar.ports.page.labels import look
 from sidecar.ports.page.models import Json, growth
-from sidecar.ports.page.standing import look
 
 _SEGMENTS = 24  # In one bar. Smaller copies than these are drawn together.
 

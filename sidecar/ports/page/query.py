@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from sidecar.ports.page.labels import LABELS
 from sidecar.ports.page.model_index import SORTS, Search
-from sidecar.ports.page.standing import LABELS
 
 _WORDS = 8
 _QUOTED = 40

@@ -36,11 +36,11 @@ class FleetTraffic:
         if (status := fleet.status(model)) is None:
             return
         # Other revisions may be those of a deleted model that had the same name.
-        own = {r.id for r in (status.serving, status.target, status.previous) if r}
+        own = {r.id for r in (status.serving, status.target, *status.past) if r}
         calls = Calls.of(sums.of(own, with_shadows=False), sums.of([UNSERVED]).requests)
         if calls.requests:
             self.models[model] = calls
-        for revision in own if status.serving else ():
-            self.revisions[model, revision] = Calls.of(sums.of([revision]))
+        for revision in filter(None, (status.rival, status.target) if status.rival else ()):
+            self.revisions[model, revision.id] = Calls.of(sums.of([revision.id]))
         if calls.errors and (failing := health.failing(fleet, model, sums)):
             self.failing[model] = failing

@@ -3,19 +3,20 @@
 import asyncio
 from bisect import bisect_left
 
-from mesh import humanize
+from mesh import humanize, promotions
 from mesh.changes import state_of
 from mesh.fleet import Fleet
-from mesh.state import Intent, Node, Phase, Status
+from mesh.state import Intent, Node, Phase, Status, TrialResult
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.page import models
+from sidecar.ports.page.labels import FIRST_UNTROUBLED, ROLLING_OUT, Labelled, look, ready
 from sidecar.ports.page.model_index import ModelIndex, Search
 from sidecar.ports.page.models import Json, clipped
-from sidecar.ports.page.standing import FIRST_UNTROUBLED, ROLLING_OUT, Standing, look, ready
 from sidecar.ports.page.survey import Survey
 
 _OF_EACH_KIND = 4  # Drains, troubled rollouts and other rollouts, so that none crowds out another.
 _MODELS_NAMED = 5
+_NOT_SHOWN = (TrialResult.FAILED, TrialResult.UNJUDGED)
 
 
 async def under_way(fleet: Fleet, index: ModelIndex, survey: Survey, whole: str) -> Json:
@@ -25,10 +26,10 @@ async def under_way(fleet: Fleet, index: ModelIndex, survey: Survey, whole: str)
     names = await index.find(Search(label=ROLLING_OUT))
 
     def rank(name: str) -> int:
-        return index.standings[name].rank if name in index.standings else FIRST_UNTROUBLED
+        return index.models[name].rank if name in index.models else FIRST_UNTROUBLED
 
     def rollouts(shown: list[str]) -> list[Json]:
-        found = filter(None, map(index.standings.get, shown[:_OF_EACH_KIND]))
+        found = filter(None, map(index.models.get, shown[:_OF_EACH_KIND]))
         return [row for it in found if (row := _rollout(fleet, it, survey, it.name == whole))]
 
     troubled = bisect_left(names, FIRST_UNTROUBLED, key=rank)
@@ -75,25 +76,39 @@ def _why(fleet: Fleet, model: str) -> str:
     return clipped(state_of(fleet, model)[1]) or "waiting for the planner"
 
 
-def _rollout(fleet: Fleet, standing: Standing, survey: Survey, whole: bool) -> Json | None:
-    name = standing.name
+def _rollout(fleet: Fleet, model: Labelled, survey: Survey, whole: bool) -> Json | None:
+    name = model.name
     status = fleet.status(name)
-    if status is None or status.serving is None:
+    if status is None or status.rival is None:
         return None
     reason = state_of(fleet, name)[1]
     return {
         "model": name,
-        "badges": standing.badges,
-        "summary": _summary(fleet, status, standing.labels[0]),
+        "badges": model.badges,
+        "summary": _summary(fleet, status, model.labels[0]),
         "failing": models.failures(name, survey),
         "reason": reason if whole else clipped(reason),
-        "percent": status.target_percent,
+        "percent": 100 if status.proven else status.target_percent,
+        "verdict": _verdict(fleet, name),
         "revisions": models.revisions(fleet, name, survey),
     }
 
 
+def _verdict(fleet: Fleet, model: str) -> Json | None:
+    """Gives the verdict of the model's limits. That of a rollback is the model's reason already."""
+    found, limits = promotions.standing(fleet, model), fleet.specs[model].limits
+    if not (limits and limits.can_fail) or found.result in _NOT_SHOWN:
+        return None
+    return {"result": found.result, "reason": found.reason}
+
+
 def _summary(fleet: Fleet, status: Status, shown_as: str) -> str:
     name, old = status.model, status.serving.id if status.serving else ""
+    if status.watch and status.watched:
+        until = humanize.moment(status.watch.until)
+        return (
+            f"It has taken over from {status.watch.previous}. Its limits keep watch until {until}."
+        )
     match shown_as:
         case "held":
             field = "shadow" if status.shadow_percent else "canary"

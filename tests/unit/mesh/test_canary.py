@@ -102,7 +102,8 @@ def test_old_requests_leave_the_recent_figures_but_are_judged_by_if_those_are_to
     for _ in range(round(tally.RECENT_S / tally.MARK_EVERY_S) + 1):
         history.mark()
     history.total.note(0.01, failed=False)
-    assert (history.recent().requests, history.recent().errors) == (1, 0)
+    recent = history.outcomes("r", 1, RolloutLimits(min_requests=1))
+    assert (recent.requests, recent.errors) == (1, 0)
     judged = history.outcomes("r", 1, LIMITS)
     assert (judged.requests, judged.errors, judged.slow) == (61, 60, 60)
 

@@ -40,7 +40,7 @@ function drawDrain(drain, actions) {
 }
 
 function drawRollout(rollout, actions) {
-  const { model, badges, percent, summary, failing, reason, revisions } = rollout;
+  const { model, badges, percent, summary, failing, verdict, reason, revisions } = rollout;
   return keyed(model, el("article", "rollout",
     el("h3", "",
       el("span", "", "Rollout of ", modelLink(model, actions)),
@@ -48,6 +48,7 @@ function drawRollout(rollout, actions) {
     progress(percent / 100),
     failing && el("p", "over", failing),
     el("p", "summary", summary),
+    verdict && el("p", "verdict", badge(verdict.result, `verdict: ${verdict.result}`), ` ${verdict.reason}`),
     el("div", "sides", ...revisions.map(drawRevision)),
     !badges.includes("held") && el("p", "", long(reason, model, "rollout", actions))));
 }

@@ -25,7 +25,7 @@ _LEAVING = "to be replaced"  # The words that the page has for that look.
 _RANKS = {label: rank for rank, label in enumerate(BADGES)}
 
 
-class Standing(NamedTuple):
+class Labelled(NamedTuple):
     name: str
     labels: tuple[str, ...]  # The first is its state as the page shows it.
     rank: int  # That of its worst label.
@@ -37,7 +37,7 @@ class Standing(NamedTuple):
         return [label for label in self.labels if label in _RANKS]
 
 
-def of(view: View, name: str, traffic: FleetTraffic) -> Standing:
+def of(view: View, name: str, traffic: FleetTraffic) -> Labelled:
     fleet = view.fleet
     spec, status, (state, reason) = fleet.specs[name], fleet.status(name), state_of(fleet, name)
     labels = [shown_as(fleet, name), *health.ailments(fleet, name)]
@@ -45,7 +45,7 @@ def of(view: View, name: str, traffic: FleetTraffic) -> Standing:
         labels.insert(1, failing.ailment)
     badges = [label for label in labels if label in _RANKS]
     # An idle model's new revision waits for a call, so nothing is under way.
-    if status and status.serving and state is not ModelState.IDLE:
+    if status and status.rival and state is not ModelState.IDLE:
         labels.append(ROLLING_OUT)
     words = [name, state, *badges, reason, spec.owner, *spec.labels]
     for revision in in_play(fleet, name):
@@ -55,7 +55,7 @@ def of(view: View, name: str, traffic: FleetTraffic) -> Standing:
     steps = [event.at for event in status.events if event.act == Act.ROLLOUT] if status else []
     changed_at = max([view.stored.written_at.get(name, 0.0), *steps])
     rank = min(_RANKS[badge] for badge in badges)
-    return Standing(name, tuple(labels), rank, changed_at, " ".join(words).lower())
+    return Labelled(name, tuple(labels), rank, changed_at, " ".join(words).lower())
 
 
 def shown_as(fleet: Fleet, name: str) -> str:
