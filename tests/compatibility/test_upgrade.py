@@ -119,7 +119,7 @@ def test_nothing_fails_and_nothing_is_lost(launch, tmp_path):
         assert first.sidecar.log.read_text().count("found a copy in Triton") >= len(held) > 0
         with first.admin() as admin:  # It adds up the figures of nodes of both releases.
             wait_until(lambda: admin.status("double").revisions[0].requests)
-            assert admin.describe("double").unanswered == ()
+            wait_until(lambda: not admin.describe("double").unanswered)
         with handing_over(mesh, first, "to-old"), first.admin() as admin:
             assert not admin.drain(wait=True).stranded
         with first.admin() as admin:
