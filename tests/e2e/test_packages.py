@@ -111,6 +111,7 @@ def test_the_last_release_plans_such_a_revision_and_refuses_to_load_it(launch, t
         give_index(mesh.prepare("--label=release=this"), index).start()
         mesh.deploy(spec(model, node_labels=("release=this",)))
     mesh.apply(Spec("m", Recipe(str(model)), min_copies=2, retry=ONCE))
-    mesh.await_status("m", lambda report: f"on {old.name}" in report.reason)
+    failure = mesh.await_status("m", lambda report: report.failure).failure
+    assert failure.node == old.name and "changed since they were inspected" in failure.cause
     assert old not in mesh.holders("m")
     assert mesh.ask("m", via=old) == "True"
