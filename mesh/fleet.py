@@ -6,7 +6,8 @@ Only `Fleet.apply` and the two `forget` methods change it. Decisions take it as 
 from bisect import insort
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from copy import copy as shallow_copy
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -83,6 +84,7 @@ class NodeLedger:
     orders: dict[Slot, Assignment] = field(default_factory=dict)
     spare: dict[Slot, Assignment] = field(default_factory=dict)  # Their models exceed copies.min.
     with_helpers: dict[Slot, Assignment] = field(default_factory=dict)
+    priorities: dict[Slot, int] = field(default_factory=dict)  # Of their models, unless 0.
     inspections: dict[str, Inspection] = field(default_factory=dict)
     copies: dict[Slot, Copy] = field(default_factory=dict)
     kept: Memory = NO_MEMORY
@@ -91,11 +93,22 @@ class NodeLedger:
     loading: int = 0
     loading_alone: int = 0
 
+    def detached(self) -> "NodeLedger":
+        return NodeLedger(*(shallow_copy(getattr(self, each.name)) for each in fields(self)))
+
     def models(self) -> set[str]:
         return {model for model, _ in (*self.orders, *self.copies)} | self.inspections.keys()
 
-    def enter(self, model: str, order: Assignment, spare: bool) -> None:
+    def holds_below(self, priority: int) -> bool:
+        """Whether a model of lower priority has an order here."""
+        if priority > 0 and len(self.orders) > len(self.priorities):
+            return True
+        return min(self.priorities.values(), default=priority) < priority
+
+    def enter(self, model: str, order: Assignment, spare: bool, priority: int) -> None:
         self.orders[model, order.revision] = order
+        if priority:
+            self.priorities[model, order.revision] = priority
         if order.intent is Intent.UNLOAD:
             self.unloading += order.footprint
             return
@@ -111,6 +124,7 @@ class NodeLedger:
 
     def strike(self, model: str, order: Assignment) -> None:
         del self.orders[model, order.revision]
+        self.priorities.pop((model, order.revision), None)
         if order.intent is Intent.UNLOAD:
             self.unloading -= order.footprint
             return
@@ -186,6 +200,13 @@ class Fleet:
         self._usage: dict[str, dict[Key, Usage]] = {}
         self._demand: dict[str, Demand] = {}
         self._findings: dict[str, dict[Key, Finding]] = {}
+
+    def detached(self) -> "Fleet":
+        """Returns a fleet with the same records. A change of one does not show in the other."""
+        other = Fleet()
+        vars(other).update((name, shallow_copy(value)) for name, value in vars(self).items())
+        other._ledgers = {node: ledger.detached() for node, ledger in self._ledgers.items()}
+        return other
 
     def ledger(self, node: str) -> NodeLedger:
         return self._ledgers.get(node, _EMPTY_LEDGER)
@@ -321,6 +342,8 @@ class Fleet:
             self._priorities -= Counter([old.priority])
             touched.room_freed |= spec is not None and spec.priority != old.priority
         self.lowest_priority = min(self._priorities, default=0)
+        if spec and spec.priority != (old.priority if old else 0):
+            self._set_status(model, self.statuses.get(model), touched)  # The ledgers note it.
 
     def _set_status(self, model: str, status: Status | None, touched: Touched) -> None:
         before: dict[str, tuple[Memory, int, int]] = {}
@@ -339,7 +362,7 @@ class Fleet:
             spare = spec is not None and status.wanted > spec.min_copies
             for order in status.assignments:
                 ledger = self._open_ledger(order.node)
-                ledger.enter(model, order, spare)
+                ledger.enter(model, order, spare, spec.priority if spec else 0)
                 if not order.ready_at:
                     touched.models.update(ledger.clashes_with(order))
                 if self._check_room(order.node):
@@ -422,8 +445,11 @@ def _store(records: dict[K, T], key: K, record: T | None) -> None:
 
 
 def _index(index: dict[str, dict[Key, T]], key: Key, record: T | None) -> None:
-    """Stores or removes a record under its model. A model with no records has no entry."""
-    records = index.setdefault(key.model, {})
+    """Stores or removes a record under its model. A model with no records has no entry.
+
+    The model's entry is replaced and never changed, as a detached fleet may share it.
+    """
+    records = index[key.model] = index.get(key.model, {}).copy()
     _store(records, key, record)
     if not records:
         del index[key.model]

@@ -26,6 +26,12 @@ def lacking(status: Status, revision: Revision, node: Node) -> str:
     return ""
 
 
+def in_doubt(revision: Revision, node: Node) -> str:
+    """Returns a format that the node lacks, and that the revision needs unless it brings it."""
+    names = (backends.format_of(part.backend) for part in revision.parts if not part.needs_format)
+    return next((name for name in names if _is_without(node, name)), "")
+
+
 def unserved(status: Status, nodes: Iterable[Node]) -> str:
     """Returns a format that the target needs if each of the nodes lacks one, or else ""."""
     missing = ""

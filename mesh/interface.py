@@ -12,7 +12,7 @@ stores the tensors that it was loaded with, as its `signature`.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -126,6 +126,27 @@ def stored_in(parts: Sequence[Part]) -> Interface | None:
 
 def needs_sequence(parts: Sequence[Part]) -> bool:
     return any(part.sequence_idle_s for part in parts if part.role is not Role.HELPER)
+
+
+class Listing(NamedTuple):
+    """The tensors that a config lists, by name, each with its type and shape in words."""
+
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+
+
+def differences(old: Listing, new: Listing) -> Iterator[tuple[str, str]]:
+    """Yields "inputs" or "outputs" with how they differ. If a config lists none, its server works
+    them out as it loads, so nothing can be said."""
+    for kind, before, after in zip(Listing._fields, old, new, strict=True):
+        if before and after and before != after:
+            said = [f"{name} is gone" for name in before if name not in after]
+            said += [
+                f"{name} was {before[name]}, and is {now}" if name in before else f"{name} is new"
+                for name, now in after.items()
+                if before.get(name) != now
+            ]
+            yield kind, "; ".join(said)
 
 
 def ruling(

@@ -231,6 +231,15 @@ class FleetSize:
 
 
 @dataclass(frozen=True, slots=True)
+class Pace:
+    """The flags of a node that decide how long its loads and its drain take."""
+
+    max_loads: int
+    drain_timeout_s: float
+    drain_linger_s: float
+
+
+@dataclass(frozen=True, slots=True)
 class Node:
     id: str
     address: str
@@ -258,6 +267,7 @@ class Node:
     loads_packages: bool = False  # It gives a model its own packages, unlike 0.1.0.
     installs_packages: bool = False  # It has --package-index.
     python: str = ""  # The tag of its server's `mesh.packages.Python`, once a model has needed it.
+    pace: Pace | None = None  # A node of 0.1.0 does not say.
     watches_growth: bool = False  # It applies `max_memory`, unlike earlier releases.
 
     @property
@@ -362,6 +372,7 @@ class Copy:
     has_files: bool = False  # Peers can fetch them from its node.
     overdue: bool = False  # It has been hung for so long that no slow request explains it.
     limping: bool = False  # Only a part of it is hung, and it answers other requests.
+    load_s: float = 0.0  # How long it took to fetch and load. It is 0 if that is not known.
     growth: Growth | None = None
 
     @property
@@ -473,6 +484,7 @@ class Assignment:
     ready_at: float = 0.0  # 0 until the planner has seen it ready.
     alone: bool = False
     gpus: tuple[int, ...] = ()  # The GPUs that the planner chose. See `mesh.gpus`.
+    replaces: int = 0  # The ticket of the leaving copy that it was assigned for, if any.
     leak: Leak | None = None
 
     @property
@@ -662,6 +674,7 @@ class Status:
     last_retry: int = 0  # The spec's `last_retry`, once the planner has acted on it.
     served_with: Needs | None = None  # The spec's needs when no rollout was last under way.
     lacks: tuple[Lack, ...] = ()
+    held_up: str = ""  # Why a copy that a drain waits for has no place on another node.
     replacements: tuple[Replacements, ...] = ()
     trial: Trial | None = None
     watch: TakeoverWatch | None = None

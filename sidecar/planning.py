@@ -75,6 +75,10 @@ class Planning:
             if view.election == election:
                 await view.changed.wait(0.25 if election is None or not lease else 1.0)
 
+    def knows_usage(self) -> bool:
+        """Whether the view has every node's usage, which is so only on the planner's node."""
+        return self._usage.current
+
     def _leads(self, fence: int) -> bool:
         election, node = self._view.election, self._membership.node
         elected = election is not None and election.revision == fence

@@ -55,8 +55,22 @@ class Applying:
             with _refusing_mistakes(outcome):
                 modelfile.check_for_pruning(self._paths, self.names, doomed)
 
-    async def store(self, prune: bool, dry_run: bool) -> None:
-        self._note(await self._send(prune, dry_run, check_files=True))
+    async def store(self) -> None:
+        self._note(await self._send(prune=False, dry_run=False, check_files=True))
+
+    async def rehearse(self, prune: bool, waits: bool) -> None:
+        """Makes the dry run. An `apply` that `waits` prunes only once its models serve."""
+
+        def judged(change: Change) -> Change:
+            if waits and change.forecast and change.forecast.needs_pruning:
+                error = (
+                    "it needs the room of models that are pruned only after the wait. If a gap is "
+                    f"acceptable, first run: triton-mesh delete {' '.join(self._doomed)}"
+                )
+                return replace(change, error=error)
+            return change
+
+        self._note(list(map(judged, await self._send(prune, dry_run=True, check_files=True))))
 
     @contextmanager
     def before_pruning(self) -> Iterator[None]:
@@ -129,6 +143,10 @@ async def send(connection: Connection, request: pb.ApplyRequest) -> list[Change]
         if change.model in dropped:
             warning = f"{_EARLIER} format, and goes by the files. Apply again after its upgrade."
             change.warning = " ".join(filter(None, (change.warning, warning)))
+        is_unchecked = request.dry_run and request.check_files and not reply.forecasts
+        if is_unchecked and change.outcome in (Effect.CREATED, Effect.CHANGED):
+            warning = f"{_EARLIER} forecasts, so its room, syntax and inputs were not checked"
+            change.warning = f"{change.warning}\n{warning}".strip()
     return [read(Change, change) for change in reply.changes]
 
 

@@ -91,6 +91,7 @@ class Mesh:
     warm = _blocking(AsyncMesh.warm)
     wait = _blocking(AsyncMesh.wait)
     drain = _blocking(AsyncMesh.drain)
+    drain_dry_run = _blocking(AsyncMesh.drain_dry_run)
     select = _blocking(AsyncMesh.select)
     status = _blocking(AsyncMesh.status)
     statuses = _blocking(AsyncMesh.statuses)

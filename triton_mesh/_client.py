@@ -58,14 +58,16 @@ class AsyncMesh(Draining):
         `on_stored` is called with each change as it is made. `on_change` is passed to `wait`.
         """
         request = pb.ApplyRequest(
-            owner=owner, force=force, prune=prune, reload=reload, verify=verify
+            owner=owner, force=force, prune=prune, reload=reload, verify=verify, warm=warm
         )
         applying = Applying(self._connection, models, request, on_stored)
         if prune:
             await applying.plan_pruning()
-        await applying.store(prune=prune and dry_run, dry_run=dry_run)
+        waits = wait or verify or warm or (prune and timeout is not None)
         if dry_run:
+            await applying.rehearse(prune, waits)
             return applying.made
+        await applying.store()
         with applying.before_pruning():
             names = applying.names
             if warm:
@@ -73,7 +75,7 @@ class AsyncMesh(Draining):
             if verify:
                 stored = {c.model: c.verdict.generation for c in applying.made if c.verdict}
                 applying.add_verdicts(await self._verify(stored, timeout, not warm, on_change))
-            elif wait or warm or (prune and timeout is not None):
+            elif waits:
                 await self.wait(*names, timeout=timeout, retries=not warm, on_change=on_change)
             if errors := {each.model: each.error for each in applying.made if each.error}:
                 lines = (f"{model} cannot work: {error}" for model, error in errors.items())

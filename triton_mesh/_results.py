@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from mesh import humanize
+from mesh.dry_run.forecast import CopyForecast as CopyForecast
+from mesh.dry_run.forecast import DrainForecast as DrainForecast
+from mesh.dry_run.forecast import ModelForecast as ModelForecast
 from mesh.state import Event as Event
 from mesh.state import Figures as Figures
 from mesh.state import FleetSize as FleetSize
@@ -45,15 +48,24 @@ class PastRevision:
 
 
 @dataclass(frozen=True, slots=True)
+class FieldChange:
+    field: str  # As in a model file, such as "copies.min".
+    old: str  # Empty if it is not set.
+    new: str
+
+
+@dataclass(frozen=True, slots=True)
 class Change:
     model: str
     outcome: str  # created, changed, unchanged or deleted
     fields: tuple[str, ...]
     warning: str
-    error: str  # Set if the revision was rolled back, or if a dry run has found bad files.
+    error: str  # Its revision was rolled back, or a dry run has found bad files or no room.
     files_differ: bool  # The source holds other files than the model's latest revision.
     undoes_rollback: bool = False
     verdict: Verdict | None = None  # Only from an `apply` that verifies.
+    values: tuple[FieldChange, ...] = ()  # Only a dry run has these two.
+    forecast: ModelForecast | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -266,3 +278,4 @@ class DrainProgress:
     waiting_for: tuple[str, ...]
     stranded: tuple[str, ...]  # Models that no other node serves, after a timeout.
     unfinished: tuple[str, ...]  # Models whose work has outlasted the drain.
+    reasons: dict[str, str]  # Why a model in `waiting_for` gets no new copy.

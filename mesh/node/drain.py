@@ -64,6 +64,18 @@ def advance(
     )
 
 
+def hindrance(fleet: Fleet, model: str) -> str:
+    """Says why a model that a drain waits for gets no replacement, or "" if one is on its way."""
+    if (status := fleet.status(model)) is None:
+        return ""
+    if status.held_up:
+        return status.held_up
+    failure = status.failure if status.proven else status.serving_failure or status.failure
+    if failure is None or failure.rolled_back:
+        return ""
+    return f"its load has failed on {failure.node}: {failure.cause}"
+
+
 def _needed(fleet: Fleet, copy: Copy) -> bool:
     if copy.state is not CopyState.READY:
         return False

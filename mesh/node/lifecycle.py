@@ -193,8 +193,9 @@ class Lifecycle:
         corrected = parts if parts != local.revision.parts else ()
         local.has_gpu_turn = False
         local.requests.opened(context.now)
-        context.emit(effects.CountLoad(context.now - local.began_at))
-        context.report(local, replace(moved(local.copy, CopyState.READY), corrected=corrected))
+        ready, load_s = moved(local.copy, CopyState.READY), context.now - local.began_at
+        context.emit(effects.CountLoad(load_s))
+        context.report(local, replace(ready, corrected=corrected, load_s=load_s))
         self._start(Job.KEEP_FILES, local)
         if self._memory.gpus.capacity and self._memory.gpus.gauge_count:
             self._memory.want_reading(local, after_s=GAUGE_LAG_S)

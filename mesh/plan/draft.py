@@ -60,6 +60,7 @@ class Act(StrEnum):
     EVICT = "evict"
     RELEASE = "release"
     MOVE = "move"
+    STRAND = "strand"
     LOSE = "lose"
     FAIL = "fail"
     BLAME = "blame"
@@ -100,6 +101,7 @@ class Plan:
     watched_node: str = ""  # Plan again when this node changes.
     unplaced: Unplaced | None = None
     steady_between: tuple[float, float] | None = None  # See `mesh.plan.scaling`.
+    held_up_on: str = ""  # A draining node that waits for the model to find room.
 
 
 class Draft:
@@ -109,6 +111,7 @@ class Draft:
         self.status = fleet.statuses.get(spec.name) or Status(spec.name)
         self.others: dict[str, Status] = {}  # Models that this one evicts.
         self.needs_room = False
+        self.held_up = self.held_up_on = ""  # See `Status.held_up` and `Plan.held_up_on`.
         self.watched_node = ""
         self.unplaced: Unplaced | None = None
         self.steady_between: tuple[float, float] | None = None
@@ -140,6 +143,7 @@ class Draft:
             self.watched_node,
             self.unplaced,
             self.steady_between,
+            self.held_up_on,
         )
 
     def _with_events(self, status: Status) -> Status:
@@ -361,6 +365,7 @@ class Draft:
                 assigned_at=self.now,
                 alone=blame.loads_alone(self.status, revision.id),
                 gpus=sizing.chosen,
+                replaces=next((each.ticket for each in self.leaving()), 0),
             )
         )
         self._reserves = True

@@ -69,13 +69,18 @@ def clashes(draft: Draft, revision: Revision, node: Node) -> list[Clash]:
 
 def candidates_on(draft: Draft, node: Node) -> Mapping[Slot, Assignment]:
     ledger = draft.fleet.ledger(node.id)
-    return ledger.orders if draft.spec.priority > draft.fleet.lowest_priority else ledger.spare
+    return ledger.orders if _outranks_one_on(draft, node) else ledger.spare
+
+
+def _outranks_one_on(draft: Draft, node: Node) -> bool:
+    fleet, priority = draft.fleet, draft.spec.priority
+    return priority > fleet.lowest_priority and fleet.ledger(node.id).holds_below(priority)
 
 
 def worth_searching(draft: Draft, revision: Revision, node: Node, need: Memory) -> bool:
     """Whether there would be room if every copy that might give way did."""
     ledger = draft.fleet.ledger(node.id)
-    if draft.spec.priority > draft.fleet.lowest_priority:
+    if _outranks_one_on(draft, node):
         return True
     if not ledger.spare:
         return False

@@ -4,10 +4,13 @@ If none of those has room, the choice is the node where an eviction costs least.
 """
 
 import zlib
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from mesh import killers
+from mesh.fleet import Fleet
 from mesh.plan import eviction, filters, scores
 from mesh.plan.draft import Draft
 from mesh.plan.eviction import Entitlement, Victim
@@ -18,6 +21,7 @@ from mesh.state import Assignment, Memory, Node, Revision
 _NODES_SCORED = 12
 _NODES_SEARCHED_FOR_VICTIMS = 4
 _COPIES_SEARCHED_FOR_VICTIMS = 200
+RECHECK_S = {Entitlement.REQUIRED: 0.25, Entitlement.EXTRA: 5.0}  # While room is expected.
 
 _CAUSED_BY_COPIES = (
     Obstacle.HOLDS_IT,
@@ -101,8 +105,7 @@ def _by_eviction(
     """Returns some nodes on which room can be made, and adds the others it tried to `unfit`."""
     placements: list[Placement] = []
     searched = 0
-    # A search that is cut short starts elsewhere in the next second.
-    start = zlib.crc32(b"%d" % draft.now) % max(len(full), 1)
+    start = _first_to_search(draft, entitlement, [node for node, _ in full])
     holders = {assignment.node for assignment in own}
     for node, need in sorted(full[start:] + full[:start], key=lambda n: n[0].id not in holders):
         if len(placements) == _NODES_SEARCHED_FOR_VICTIMS:
@@ -122,6 +125,22 @@ def _by_eviction(
         clashes = eviction.clashes(draft, revision, node)
         unfit.append(Unfit(Obstacle.HELPER if clashes else Obstacle.FULL, node))
     return placements
+
+
+def _first_to_search(draft: Draft, entitlement: Entitlement, nodes: list[Node]) -> int:
+    """A search that is cut short goes on at the next recheck, so it misses no node by chance."""
+    counts = (len(eviction.candidates_on(draft, node)) for node in nodes)
+    *starts, total = accumulate(counts, initial=0)
+    if total <= _COPIES_SEARCHED_FOR_VICTIMS:
+        return 0
+    turn = zlib.crc32(draft.name.encode()) + int(draft.now / RECHECK_S[entitlement])
+    return bisect_left(starts, turn * _COPIES_SEARCHED_FOR_VICTIMS % total)
+
+
+def sweep_s(fleet: Fleet) -> float:
+    """Returns the longest that a required copy's rechecks can take to search every node."""
+    copies = sum(len(fleet.ledger(node).orders) for node in fleet.nodes)
+    return (copies // _COPIES_SEARCHED_FOR_VICTIMS + 1) * RECHECK_S[Entitlement.REQUIRED]
 
 
 def _closest(draft: Draft, revision: Revision, unfit: list[Unfit]) -> Unfit:

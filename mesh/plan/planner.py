@@ -16,6 +16,7 @@ from mesh.plan import (
     revisions,
     rollout,
     scaling,
+    supply,
 )
 from mesh.plan.draft import Draft, Plan, Policy
 from mesh.plan.observe import observe
@@ -38,6 +39,7 @@ def plan(fleet: Fleet, model: str, now: float, policy: Policy, jitter: float = 0
     canary.judge(draft)
     leaks.tend(draft)
     shortage = rollout.tend(draft)
+    supply.note_held_up(draft)
     condition.describe(draft, shortage)
     draft.unplaced = fleet_size.unplaced(draft, shortage)
     draft.steady_between = scaling.steady_between(draft)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mesh import killers
+from mesh.fleet import Fleet
 from mesh.plan.draft import Draft
 from mesh.state import Memory, Node, Revision
 
@@ -13,13 +14,24 @@ def score(
     """Scores a node that has room. Each criterion only breaks a tie in those before it."""
     ledger = draft.fleet.ledger(node.id)
     left = draft.free(node) - need
+    leavers = {order.node for order in draft.leaving() if draft.draining(order)}
     return (
         killers.is_shunned(draft.fleet, draft.status, node.id),  # A model there kills Triton.
         last_failure(node, failed_on),
-        not ledger.unloading.fits(left),  # The load would wait for an unload.
-        ledger.loading,
+        # Whether a drain finds room must not depend on how fast its loads and unloads end.
+        not leavers and not ledger.unloading.fits(left),  # The load would wait for an unload.
+        ledger.loading + sum(_taken_over(draft.fleet, leaver, node.id) for leaver in leavers),
         node.id not in revision.kept_on,  # The node would have to fetch the files.
         (node.capacity - left).share_of(node.capacity),
+    )
+
+
+def _taken_over(fleet: Fleet, leaver: str, heir: str) -> int:
+    """Counts the copies of a draining node whose replacements have loaded on `heir`."""
+    old, new = fleet.ledger(leaver).orders, fleet.ledger(heir).orders
+    return sum(
+        new[slot].replaces == old[slot].ticket and new[slot].ready_at > 0
+        for slot in old.keys() & new.keys()
     )
 
 

@@ -7,7 +7,7 @@ those that stay are ready.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mesh.plan import eviction, placement, retry, scaling
+from mesh.plan import eviction, placement, retry, scaling, wording
 from mesh.plan.draft import Act, Draft
 from mesh.plan.eviction import Entitlement
 from mesh.plan.filters import Obstacle, Unfit
@@ -16,7 +16,6 @@ from mesh.state import Assignment, Failure, Intent, Phase, Revision
 CALLER_WAITS = 2e6
 HAND_OFF = 1e6
 _WORTH_WAITING_S = 30.0  # A drain waits out a backoff this long for a model that is safe anyway.
-_RECHECK_S = {Entitlement.REQUIRED: 0.25, Entitlement.EXTRA: 5.0}
 _ADDED_AT_ONCE = 16
 
 
@@ -55,7 +54,7 @@ def grow(
         if isinstance(found, Unfit):
             draft.wait_for_room()
             if found.obstacle is Obstacle.SOON:
-                draft.wake(draft.now + _RECHECK_S[entitlement])
+                draft.wake(draft.now + placement.RECHECK_S[entitlement])
             return Shortage(revision, unfit=found, copies=missing - placed)
         why = _why(draft, revision, failure)
         # The model's own old copies go last, together with the order that takes their room.
@@ -113,16 +112,32 @@ def let_go(draft: Draft, pool: list[Assignment], size: int, shortage: Shortage |
                 draft.put(replace(assignment, intent=Intent.KEEP))  # Cancelled too, but misplaced.
         elif not (replaced or (stuck and safe)):
             draft.put(replace(assignment, intent=Intent.KEEP))
+            if settled and shortage and shortage.unfit:
+                draft.held_up = wording.no_place(draft, shortage.revision, shortage.unfit)
+                draft.held_up_on = assignment.node
         elif phase not in (Phase.HANDING_OFF, Phase.LINGERING):
             draft.unload(assignment, why)
         elif assignment.intent is not Intent.RELEASED:
             draft.put(replace(assignment, intent=Intent.RELEASED))
             cover = "the copies that stay are ready" if size else "it is not needed"
+            if not replaced and shortage and shortage.unfit:
+                cause = wording.summary(draft, shortage.revision, shortage.unfit).cause
+                cover += f", and it is not replaced: {cause}"
             draft.say(
                 Act.RELEASE,
                 f"release {assignment.revision} on {assignment.node}: {cover}",
                 node=assignment.node,
             )
+
+
+def note_held_up(draft: Draft) -> None:
+    """Stores why a drain cannot place a copy, and records an event when that begins."""
+    if draft.held_up == draft.status.held_up:
+        return
+    if not draft.status.held_up:
+        node = draft.held_up_on
+        draft.say(Act.STRAND, f"cannot move off {node}: {draft.held_up}", node=node)
+    draft.status = replace(draft.status, held_up=draft.held_up)
 
 
 def _soon_over(draft: Draft, shortage: Shortage) -> bool:

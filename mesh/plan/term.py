@@ -38,7 +38,7 @@ class Term:
             if batch.add(plan, alone=self.queue.has_failed(plan.model)):
                 self.queue.planned(plan)  # Before the write, so that room freed meanwhile wakes it.
             else:
-                self.queue.add([plan.model])
+                self.queue.put_back(plan.model)
 
     def finish(self, batch: Batch, written: bool, now: float) -> None:
         """A batch is not written if a record that it relies on has changed."""
@@ -46,7 +46,7 @@ class Term:
             if written:
                 self._in_effect(plan, now)
             else:
-                self.queue.add([plan.model])
+                self.queue.put_back(plan.model)
 
     def _in_effect(self, plan: Plan, now: float) -> None:
         self.queue.succeeded(plan.model)

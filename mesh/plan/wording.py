@@ -102,6 +102,15 @@ def summary(draft: Draft, revision: Revision, closest: Unfit) -> Blockage:
     return Blockage(cause, way_out)
 
 
+def no_place(draft: Draft, revision: Revision, closest: Unfit) -> str:
+    """Says why a copy has no place and what would help, also if the obstacle may pass."""
+    if closest.obstacle is Obstacle.SOON:
+        cause = summary(draft, revision, closest._replace(obstacle=Obstacle.FULL)).cause
+        return f"{cause} yet. It waits for a copy that can be evicted. Add a node, or wait."
+    cause, way_out = summary(draft, revision, closest)
+    return f"{cause}. {way_out or 'Add a node, or wait.'}"
+
+
 def of_node(draft: Draft, revision: Revision, node: Node, search: bool) -> str:
     """Says whether one node would take one more copy, with the numbers.
 

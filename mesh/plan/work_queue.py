@@ -1,6 +1,8 @@
 """Which model the planner looks at next: those with waiting callers, then drains, then the rest.
 Each of the lower classes gets a share of the turns, so that none starves.
 
+The order of a drain's models decides which of them find room, so nothing but `_rank` sets it.
+
 No call costs by the size of the fleet, beyond copying a list of names: the models of a node
 that has changed are looked up one node at a time, as the planner gets to them.
 """
@@ -9,22 +11,37 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from mesh.fleet import Fleet, Touched
 from mesh.plan.draft import Plan
+from mesh.state import NO_MEMORY
 
 _TIMERS_AT_ONCE = 256
 _FAIR_SHARE = 8  # One turn in so many goes to ordinary changes, and one to the backlog.
+_HAND_OFFS_IN_A_ROW = 128  # Before those shares begin, as other models could take a drain's room.
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.25, 10.0
 
 
+class _HandOff(NamedTuple):
+    rank: tuple[float, ...]
+    model: str
+
+
 class WorkQueue:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, backlog: Iterable[str] | None = None) -> None:
+        """`backlog` has the models to look at even if they do not change. The default is all."""
         self._fleet = fleet
         self._queued: dict[str, float] = {}  # Each model's urgency.
         self._urgent: list[tuple[float, str]] = []
         self._changed: deque[str] = deque()
-        self._backlog = deque(dict.fromkeys(fleet.models()))
+        self._backlog = deque(dict.fromkeys(fleet.models() if backlog is None else backlog))
+        self._hand_offs: list[_HandOff] = []
+        self._held_up: dict[str, _HandOff] = {}  # They get freed room before other models.
+        self._held_up_due = False
+        self._turns_owed = 0  # To other models, so that a stuck drain takes at most half of all.
+        self._handing_off: set[str] = set()  # The models in `_hand_offs`.
+        self._last_hand_off: _HandOff | None = None
         self._leaving: dict[str, None] = {}
         self._other_nodes: dict[str, None] = {}
         self._timers: list[tuple[float, str]] = []
@@ -38,7 +55,7 @@ class WorkQueue:
         self._may_have_room: deque[str] = deque()
         self._room_freed = False
         self._backlogs_turn = False
-        self._turn = 0
+        self._turn = self._in_a_row = 0
         self._popped_at = -math.inf
         self.notice(Touched(nodes=set(fleet.nodes)))
         self._other_nodes.clear()  # The backlog has their models.
@@ -49,17 +66,23 @@ class WorkQueue:
             node = self._fleet.nodes.get(node_id)
             (self._other_nodes if node and node.takes_copies else self._leaving)[node_id] = None
         self._room_freed |= touched.room_freed and bool(self._need_room)
+        self._held_up_due |= touched.room_freed and bool(self._held_up)
 
-    def add(self, models: Iterable[str], leaving: bool = False) -> None:
+    def add(self, models: Iterable[str]) -> None:
         for model in models:
-            concurrency, waiting = self._fleet.demand(model)
-            urgency = 1e6 * waiting + leaving * (1 + concurrency)
+            urgency = self._fleet.demand(model).waiting
             if urgency > self._queued.get(model, -1.0):
                 self._queued[model] = urgency
                 if urgency:
                     heapq.heappush(self._urgent, (-urgency, model))
                 else:
                     self._changed.append(model)
+
+    def put_back(self, model: str) -> None:
+        """Queues a model whose plan was not written. A drain's model keeps its place."""
+        if self._last_hand_off and self._last_hand_off.model == model:
+            self._hand_off(self._last_hand_off)
+        self.add([model])
 
     def resync(self) -> None:
         """Queues every model again, in case a change has failed to wake one."""
@@ -96,6 +119,10 @@ class WorkQueue:
             self._need_room[plan.model] = None
         else:
             self._need_room.pop(plan.model, None)
+        if plan.held_up_on:
+            self._held_up[plan.model] = self._rank(plan.model, plan.held_up_on)
+        else:
+            self._held_up.pop(plan.model, None)
         if plan.steady_between and not plan.writes:
             self._steady_between[plan.model] = plan.steady_between
         else:
@@ -114,18 +141,63 @@ class WorkQueue:
 
     def _pop_next(self) -> str | None:
         while self._leaving:
+            node_id = next(iter(self._leaving))
             if models := self._take_models(self._leaving):
-                self.add(models, leaving=True)
+                for leaver in models:
+                    self._hand_off(self._rank(leaver, node_id))
+                self.add(each for each in models if self._fleet.demand(each).waiting)
                 break
+        self._turns_owed -= 1
+        if self._held_up_due and (self._turns_owed <= 0 or not (self._changed or self._hand_offs)):
+            self._held_up_due, self._turns_owed = False, 2 * len(self._held_up)
+            for entry in self._held_up.values():
+                self._hand_off(entry)
+        self._in_a_row = self._in_a_row + 1 if self._hand_offs else 0
+        if 0 < self._in_a_row <= _HAND_OFFS_IN_A_ROW and not self._urgent:
+            return self._pop_hand_off()
         self._turn = (self._turn + 1) % _FAIR_SHARE
-        if self._turn == 0 and (model := self._pop_background()):
+        if self._turn == 0 and (model := self._pop_background()) and model not in self._handing_off:
             return model
-        while self._urgent or self._changed:
-            ordinary = self._changed and (not self._urgent or self._turn == _FAIR_SHARE // 2)
-            model = self._changed.popleft() if ordinary else heapq.heappop(self._urgent)[1]
+        while self._urgent or self._hand_offs or self._changed:
+            pressed = self._urgent or self._hand_offs
+            if self._changed and (not pressed or self._turn == _FAIR_SHARE // 2):
+                if (model := self._changed.popleft()) in self._handing_off:
+                    continue
+            elif self._urgent:
+                model = heapq.heappop(self._urgent)[1]
+            else:
+                return self._pop_hand_off()
             if self._queued.pop(model, None) is not None:
                 return model
         return self._pop_background()
+
+    def _pop_hand_off(self) -> str:
+        self._last_hand_off = heapq.heappop(self._hand_offs)
+        self._handing_off.remove(model := self._last_hand_off.model)
+        self._queued.pop(model, None)
+        return model
+
+    def _hand_off(self, entry: _HandOff) -> None:
+        if entry.model not in self._handing_off:
+            self._handing_off.add(entry.model)
+            heapq.heappush(self._hand_offs, entry)
+
+    def _rank(self, model: str, node_id: str) -> _HandOff:
+        """Higher priority comes first, then a model with no other copy, the busier, the larger."""
+        fleet = self._fleet
+        spec, status = fleet.specs.get(model), fleet.statuses.get(model)
+        orders = status.assignments if status else ()
+        holders = (fleet.nodes.get(order.node) for order in orders if order.ready_at)
+        sizes = (order.footprint for order in orders if order.node == node_id)
+        size = next(sizes, NO_MEMORY)
+        rank = (
+            -spec.priority if spec else 0,
+            any(node and node.takes_copies for node in holders),
+            -fleet.demand(model).concurrency,
+            -sum(size.gpu_bytes),
+            -size.host_bytes,
+        )
+        return _HandOff(rank, model)
 
     def _wake(self, model: str, at: float) -> None:
         if at < self._wake_at.get(model, math.inf):
@@ -145,6 +217,7 @@ class WorkQueue:
             if self._wake_at.get(model) == at:
                 del self._wake_at[model]
                 self.add([model])
+                self._held_up_due = bool(self._held_up)  # A copy may have become evictable.
                 rung += 1
 
     def _pop_background(self) -> str | None:

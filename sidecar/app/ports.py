@@ -20,10 +20,13 @@ from sidecar.base.metrics import Metrics
 from sidecar.front.streams import Session
 from sidecar.node import file_server
 from sidecar.ports import page
-from sidecar.ports.admin import node_reports
+from sidecar.ports.admin import delegation, node_reports
 from sidecar.ports.admin.bequest import Bequest
 from sidecar.ports.admin.doctor import Doctor
+from sidecar.ports.admin.drains import Drains
+from sidecar.ports.admin.dry_runs import DryRuns
 from sidecar.ports.admin.fan_out import FanOut
+from sidecar.ports.admin.previews import Previews
 from sidecar.ports.admin.service import Admin
 from sidecar.ports.grpc import handlers
 from sidecar.ports.grpc.health import HealthService
@@ -71,12 +74,19 @@ class PortsLayer:
         fan_out = FanOut(view.fleet, front.peers, reports)
         self.bequest = Bequest(settings.node_id, view.fleet, node.runner, fan_out)
         doctor = Doctor(records.follower, records.saver, front.peers, node.storage, node.runner)
+        drains = Drains(settings.node_id, view, node.runner, front.peers)
+        knows_usage = records.planning.knows_usage
+        dry_runs = DryRuns(
+            settings.node_id, view, front.peers, settings.policy, records.pace, knows_usage
+        )
         self._admin = Admin(
             settings.node_id,
             view,
             front.specs,
             front.sources,
-            node.runner,
+            drains,
+            dry_runs,
+            Previews(view.fleet, node.storage, front.router.ask, dry_runs),
             doctor,
             fan_out,
             node.serving,
@@ -93,6 +103,7 @@ class PortsLayer:
             handlers.of_service(service, servicer, from_peer)
             for service, servicer in ((file_server.SERVICE, files), (node_reports.SERVICE, reports))
         ]
+        to_peers.append(delegation.handlers(drains, dry_runs, from_peer))
         self._grpc = Port([admin, *to_peers], self._health, relay, limits.message_bytes)
 
         registry, machine = metrics.registry, node.runner.machine

@@ -3,7 +3,7 @@
 import secrets
 from importlib.metadata import version
 
-from mesh.state import Memory, Node
+from mesh.state import Memory, Node, Pace
 from sidecar.app.parts import AppPart, Shutdown, closing
 from sidecar.app.settings import Settings
 from sidecar.base.metrics import Metrics
@@ -22,6 +22,7 @@ from sidecar.records.writer import Writer
 
 class RecordsLayer:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self.pace = Pace(settings.max_loads, settings.drain_timeout_s, settings.drain_linger_s)
         node = Node(
             settings.node_id,
             "",  # The address is filled in when the node joins.
@@ -36,6 +37,7 @@ class RecordsLayer:
             installs_packages=bool(settings.package_index),
             watches_growth=True,
             pool=settings.pool,
+            pace=self.pace,
             transfer_key=secrets.token_hex(16),
         )
         keys, policy = Keys(settings.mesh), settings.policy
@@ -46,12 +48,13 @@ class RecordsLayer:
         self.writer = Writer(etcd, keys, view, self.saver.specs_saved)
         self.membership = Membership(etcd, keys, self.follower, node, policy.lease_ttl_s)
         self.recorder = Recorder(view, self.membership, self.writer)
+        self.planning = Planning(etcd, keys, view, self.membership, policy, metrics)
         self.parts = [
             AppPart(self.follower.run),
             AppPart(self.follower.expire_lapsed),
             AppPart(self.follower.watch_age),
             AppPart(self.saver.run),
             AppPart(self.recorder.run),
-            AppPart(Planning(etcd, keys, view, self.membership, policy, metrics).run),
+            AppPart(self.planning.run),
             closing(etcd.close, Shutdown.CLIENTS),
         ]

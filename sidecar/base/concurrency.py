@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -80,3 +80,16 @@ async def in_slices(items: Iterable[T], convert: Callable[[T], R]) -> list[R]:
             await asyncio.sleep(0)
             pause_at = time.monotonic() + _SLICE_S
     return results
+
+
+async def in_steps(steps: Generator[None, None, R]) -> R:
+    """Runs a generator to its end in the same way, and returns its result."""
+    try:
+        while True:
+            pause_at = time.monotonic() + _SLICE_S
+            while time.monotonic() < pause_at:
+                next(steps)
+            await asyncio.sleep(0)
+    except StopIteration as end:
+        result: R = end.value
+        return result

@@ -1,6 +1,7 @@
 """Writes specs as the model files that would make them."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
 
 import yaml
 
@@ -35,6 +36,28 @@ def fields_of(spec: Spec) -> dict[str, object]:
     if spec.min_copies == spec.max_copies > 0 and not spec.concurrency:
         document["copies"] = spec.min_copies
     return document
+
+
+def changed_values(before: Spec, after: Spec) -> Iterator[tuple[str, str, str]]:
+    """Yields each field that differs, with both of its values. One that is not set is empty."""
+    usual, old, new = (dict(_flat(_fields(spec))) for spec in (DEFAULT, before, after))
+
+    def text(name: str, value: object) -> str:
+        if value is None or (not value and value == usual.get(name)):
+            return ""
+        return value if isinstance(value, str) else json.dumps(value)
+
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            yield name, text(name, old.get(name)), text(name, new.get(name))
+
+
+def _flat(fields: dict[str, object]) -> Iterator[tuple[str, object]]:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", each) for key, each in value.items())
+        else:
+            yield name, value
 
 
 def _fields(spec: Spec) -> dict[str, object]:

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
 from mesh import engine_arguments, packages
 from mesh.sources import PINNED_SCHEMES, Location, azure_account, is_allowed, is_in_mlflow, located
 from mesh.spec import WORKER_FORMATS, Recipe
@@ -31,7 +33,7 @@ from sidecar.storage.errors import (
     too_large,
 )
 from sidecar.storage.files import BLOCK_BYTES, MAX_DEPTH, too_deep
-from sidecar.storage.layouts import archives, formats, repositories, weights
+from sidecar.storage.layouts import archives, formats, repositories, syntax, weights
 from sidecar.storage.layouts.folder import Folder, check_templates
 from sidecar.storage.layouts.parts import parts_of, with_schema
 from sidecar.storage.layouts.survey import Survey, survey
@@ -53,6 +55,8 @@ class Inspected:
     parts: tuple[Part, ...]  # The main part is first. A step or helper follows its own steps.
     manifest: Manifest | None = None  # It is set if the files were put into the cache.
     requirements: Mapping[str, Requirements] = field(default_factory=dict)  # By part.
+    config: ModelConfig | None = None  # The main part's, if it has one.
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +153,7 @@ class Storage:
         intake: Intake | None = None,
         as_before: bool = False,
         commit: str = "",
+        check_syntax: bool = False,
     ) -> Inspected:
         """Describes a source, at `commit` if given. It has no parts if its digest is the known one.
 
@@ -176,7 +181,8 @@ class Storage:
                     asked = await requirements.of_parts(model, parts, folders, store)
                 if intake and not hollow:
                     manifest = await collected(model, found.digest, folders, store, intake)
-                return Inspected(found.digest, parts, manifest, asked)
+                warnings = await syntax.check(folders, store) if check_syntax else []
+                return Inspected(found.digest, parts, manifest, asked, folders[0].config, warnings)
 
     async def collect(
         self, model: str, revision: Revision, intake: Intake, borrow: Borrow | None = None

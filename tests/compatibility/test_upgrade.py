@@ -68,6 +68,23 @@ def handing_over(mesh, node, name):
     mesh.admin("delete", name)
 
 
+def old_nodes_refuse_what_they_do_not_know(mesh, new, old):
+    """The planner is old too. No node may take a dry run or another's drain for its own drain."""
+    model = {"name": "asked", "source": mesh.controlled("asked").write()}
+    with new.admin() as via_new, old.admin() as via_old:
+        for call, node, words in (
+            (via_new.drain, old, "runs an earlier release"),
+            (via_new.drain_dry_run, new, "runs a release without dry runs"),
+            (via_old.drain, new, "too old"),
+            (via_old.drain_dry_run, old, "too old"),
+        ):
+            with pytest.raises(MeshError, match=words):
+                call(node.name)
+        for admin in (via_new, via_old):
+            assert "not checked" in admin.apply(model, dry_run=True)[0].warning
+    assert {report.phase for report in mesh.node_reports()} == {"serving"}
+
+
 def test_nothing_fails_and_nothing_is_lost(launch, tmp_path):
     mesh, old = launch(0, "--drain-linger=1s"), release.installed(release.LAST)
     nodes = [mesh.prepare() for _ in range(3)]
@@ -120,6 +137,7 @@ def test_nothing_fails_and_nothing_is_lost(launch, tmp_path):
         with first.admin() as admin:  # It adds up the figures of nodes of both releases.
             wait_until(lambda: admin.status("double").revisions[0].requests)
             wait_until(lambda: not admin.describe("double").unanswered)
+        old_nodes_refuse_what_they_do_not_know(mesh, first, second)
         with handing_over(mesh, first, "to-old"), first.admin() as admin:
             assert not admin.drain(wait=True).stranded
         with first.admin() as admin:

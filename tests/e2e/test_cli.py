@@ -64,7 +64,10 @@ def test_import_export_dry_run_and_prune(mesh, tmp_path):
     only_x = f"name: x\nsource: {tmp_path / 'x'}\ncopies: {{min: 0, max: 3}}\n"
     prune = ("apply", "-f", "-", "--owner=team", "--prune")
     shown = mesh.cli(*prune, "--dry-run", stdin=only_x).stdout
-    assert shown == "x would be changed: copies.max\ny would be deleted\n"
+    changed, value, placed, deleted = shown.splitlines()
+    assert (changed, deleted) == ("x would be changed: copies.max", "y would be deleted")
+    assert value == "  copies.max: (not set) -> 3"
+    assert placed.startswith("  load x on its first request")
     assert {"x", "y", "z"} <= set(names(mesh))
     assert mesh.cli(*prune, stdin=only_x).returncode == 0
     assert {"x", "y", "z"} & set(names(mesh)) == {"x", "z"}

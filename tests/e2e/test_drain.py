@@ -124,7 +124,9 @@ def test_when_every_node_drains_all_serve_until_the_timeout_and_name_the_strande
         hooks = [background(cli, "drain", "--wait", "--server", n.address) for n in mesh.nodes]
         for hook, node in zip(hooks, mesh.nodes, strict=True):
             assert hook.result().returncode == 1
-            assert hook.result().stderr.endswith("no other node does: m\n")
+            assert (
+                "no other node does: m\n  m cannot move: no node is taking" in hook.result().stderr
+            )
             assert node.get("/prestop") == (200, "stranded: m\n")
         traffic.await_more()
     assert traffic.failures == []

@@ -208,8 +208,9 @@ def test_a_dry_run_refuses_what_cannot_work_and_warns_of_what_is_absent(sides):
         models = [{"name": name, "source": str(folder / name)} for name in names]
         return sides.mesh.cli("apply", "-f", "-", "--dry-run", stdin=json.dumps(models))
 
-    passed, refused = dry_run("saved", "mnist", "absent"), dry_run("keras")
+    passed, unserved, refused = dry_run("absent"), dry_run("saved", "mnist"), dry_run("keras")
     assert (passed.returncode, passed.stdout.count("warning")) == (0, 1)
+    assert (unserved.returncode, unserved.stderr.count("backend, which no node has")) == (1, 2)
     assert (refused.returncode, "model.h5 is a Keras model" in refused.stderr) == (1, True)
 
 

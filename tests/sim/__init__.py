@@ -19,6 +19,7 @@ invariants   what must hold at every step
 leaks        models that grow with each request, and what must hold for them
 isolation    what must hold however a model misbehaves
 convergence  what must hold once the faults have stopped
+dry_runs     a dry run of a drain, and then that drain
 run          one seed from start to finish
 
 python -m tests.sim --seeds 5000 --jobs 2    many seeds

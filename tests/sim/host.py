@@ -9,7 +9,7 @@ from mesh.node.context import NodeSettings, StoreLink
 from mesh.node.restart import Restart
 from mesh.notices import CopyChanged, NodeChanged
 from mesh.plan.term import stands
-from mesh.state import Node, Phase
+from mesh.state import Node, Pace, Phase
 from tests.sim.driver import Driver
 from tests.sim.leader import Leader
 from tests.sim.store import View
@@ -186,6 +186,7 @@ class Host:
             transfer_key="key",
             formats=self.backends if self.lists_backends else (),
             pool=self.pool,
+            pace=Pace(MAX_LOADS, DRAIN_TIMEOUT_S, LINGER_S),
             sets_up_engines=True,
             loads_packages=True,
             watches_growth=True,

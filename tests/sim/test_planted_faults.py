@@ -78,7 +78,7 @@ BUGS = {
         NodeMachine.conclude, "evidence)", "Evidence(process_died=True))", 6, 1
     ),
     "frees the slot of a load that it has given up on": Bug(
-        orders._LoadSlots.__init__, " or c.still_loading", "", 7, 233
+        orders._LoadSlots.__init__, " or c.still_loading", "", 7, 242
     ),
     "moves two engines at once on a GPU": Bug(
         engines.must_wait, "local.has_gpu_turn or (", "True or (", 7, 9

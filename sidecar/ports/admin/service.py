@@ -1,7 +1,7 @@
 """The admin API's gRPC service. Its calls never hold up a drain."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import ExitStack
 from functools import partial, partialmethod
 
@@ -12,14 +12,15 @@ from mesh.figures import UNSERVED
 from mesh.notices import MODEL_NOTICES, ModelNotice
 from mesh.ownership import Author
 from mesh.spec import Spec
-from mesh.state import Phase
 from sidecar.base.concurrency import in_slices
-from sidecar.node.runner import NodeRunner
 from sidecar.node.serving import Serving
 from sidecar.ports.admin import dating, events, reports, verdicts
 from sidecar.ports.admin.doctor import Doctor
 from sidecar.ports.admin.download_watch import DownloadWatch
+from sidecar.ports.admin.drains import Drains
+from sidecar.ports.admin.dry_runs import DryRuns
 from sidecar.ports.admin.fan_out import FanOut
+from sidecar.ports.admin.previews import Previews
 from sidecar.ports.admin.sources import Sources
 from sidecar.ports.admin.specs import Specs, unknown_model
 from sidecar.ports.grpc.handlers import Context, of_service
@@ -38,7 +39,8 @@ _READ_ONLY = (
     "ListEvents",
     "Explain",
 )
-_OF_THE_NODE = ("Drain", "Diagnose")  # Only for admins. They work while etcd is away.
+_OF_THE_NODE = ("Drain", "DrainNode", "Diagnose")  # They work while etcd is away.
+_FOR_ADMINS = (*_OF_THE_NODE, "DryRunDrain")
 _PLANNER_S = 30.0
 
 
@@ -49,7 +51,9 @@ class Admin:
         view: View,
         specs: Specs,
         sources: Sources,
-        node: NodeRunner,
+        drains: Drains,
+        dry_runs: DryRuns,
+        previews: Previews,
         doctor: Doctor,
         fan_out: FanOut,
         serving: Serving,
@@ -58,14 +62,15 @@ class Admin:
         self._doctor, self._fan_out = doctor, fan_out
         self._serving, self._rights = serving, rights
         self._node_id, self._view, self._fleet = node_id, view, view.fleet
-        self._specs, self._sources, self._node = specs, sources, node
+        self._specs, self._sources = specs, sources
+        self._drains, self._dry_runs, self._previews = drains, dry_runs, previews
         self._closed = False
 
     def handlers(self) -> GenericRpcHandler:
         def screen(method: str, context: Context) -> None:
             if method in _READ_ONLY:
                 self._rights.require_inference(self._authorization(context))
-            elif method in _OF_THE_NODE:
+            elif method in _FOR_ADMINS:
                 self._rights.require_admin(self._authorization(context))
             else:
                 self._author(context)
@@ -86,7 +91,7 @@ class Admin:
         except codec.CorruptRecord as error:
             raise CallError(StatusCode.INVALID_ARGUMENT, str(error)) from None
         author = self._author(context, force=request.force)
-        changes = await self._specs.apply(
+        edited, changes = await self._specs.apply(
             specs,
             request.owner,
             request.prune,
@@ -96,8 +101,12 @@ class Admin:
             request.verify,
         )
         if request.check_files:
-            await self._sources.check(specs, changes, request.dry_run)
-        return pb.ApplyResponse(changes=changes, knows_formats=True, knows_max_memory=True)
+            inspected = await self._sources.check(specs, changes, request.dry_run)
+            if request.dry_run:
+                await self._previews.add(edited, changes, inspected, request.warm)
+        return pb.ApplyResponse(
+            changes=changes, forecasts=True, knows_formats=True, knows_max_memory=True
+        )
 
     async def Delete(self, request: pb.ModelRequest, context: Context) -> pb.ChangeResponse:
         author = self._author(context, request.manager, request.force)
@@ -143,28 +152,18 @@ class Admin:
                 raise CallError(StatusCode.UNAVAILABLE, details)
         return pb.ChangeResponse()
 
-    async def Drain(
-        self, request: pb.DrainRequest, context: Context
-    ) -> AsyncIterator[pb.DrainProgress]:
-        node = self._node
-        if not request.cancel:
-            node.begin_drain()
-        elif not node.cancel_drain():
-            details = "this node has been told to exit, so its drain cannot be cancelled"
-            raise CallError(StatusCode.FAILED_PRECONDITION, details)
-        while True:
-            drain = node.departure.drain
-            yield pb.DrainProgress(
-                node=self._node_id,
-                phase=drain.phase,
-                waiting_for=drain.waiting_for,
-                stranded=drain.stranded,
-                unfinished=drain.unfinished,
-            )
-            if not request.wait or drain.phase in (Phase.SERVING, Phase.DRAINED):
-                return
-            while node.departure.drain == drain:
-                await node.changed.wait()
+    def Drain(self, request: pb.DrainRequest, _: Context) -> AsyncGenerator[pb.DrainProgress]:
+        return self._drains.follow(self._node_id, request, lambda: self._closed)
+
+    def DrainNode(
+        self, request: pb.DrainNodeRequest, _: Context
+    ) -> AsyncGenerator[pb.DrainProgress]:
+        return self._drains.follow(request.node, request.drain, lambda: self._closed)
+
+    async def DryRunDrain(self, request: pb.NodeRequest, _: Context) -> pb.DrainForecast:
+        request.node = request.node or self._node_id
+        forecast: pb.DrainForecast = await self._dry_runs.ask_planner("DryRunDrain", request)
+        return forecast
 
     async def ListRepository(
         self, request: pb.ListRepositoryRequest, context: Context

@@ -16,7 +16,7 @@ from sidecar.modelfile.mistakes import dotted
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.records.view import View
-from sidecar.storage import SourceError, Storage
+from sidecar.storage import Inspected, SourceError, Storage
 from sidecar.storage.threads import in_parallel
 
 _COMPARING_S = 10.0  # The change has been made, so its answer should not wait for long.
@@ -76,8 +76,10 @@ class Sources:
 
     async def check(
         self, specs: Sequence[Spec], made: Sequence[pb.ApplyResponse.Change], dry_run: bool
-    ) -> None:
-        """Adds to each change what its files show, and whether they have been rolled back."""
+    ) -> dict[str, Inspected]:
+        """Adds to each change what its files show, and whether they have been rolled back. A dry
+        run inspects the sources, and this returns what the sound ones hold."""
+        inspected = {}
         if not dry_run:
             await self._note_rejected(made)
         by_name = {spec.name: spec for spec in specs}
@@ -89,13 +91,13 @@ class Sources:
             same = stored is not None and applied(stored, by_name[name], "").recipe == stored.recipe
             if same and "reload" not in change.fields and await self.differ(name):
                 change.files_differ = True
-                _warn(
+                warn(
                     change,
                     f"the files at {by_name[name].recipe.source} differ from those that it has. "
                     f"To roll them out, run: triton-mesh reload {name}",
                 )
-            if dry_run:
-                await self._inspect(by_name[name], change)
+            if dry_run and (found := await self._inspect(by_name[name], change)):
+                inspected[name] = found
             del pending[name]
 
         with suppress(TimeoutError):
@@ -103,11 +105,12 @@ class Sources:
                 await in_parallel(list(pending.values()), look)
         for change in pending.values():
             if dry_run or change.outcome != Effect.CREATED:
-                _warn(change, "there was no time to look at its files")
+                warn(change, "there was no time to look at its files")
         if dry_run:
             sound = [change for change in made if change.model in by_name and not change.error]
             suspects = [each for each in sound if changes.may_be_rejected(self._fleet, each.model)]
             await in_parallel(suspects, lambda c: self._foresee_rejection(by_name[c.model], c))
+        return inspected
 
     async def listing(self, repository: str, storage_key: str) -> pb.ListRepositoryResponse:
         try:
@@ -125,14 +128,20 @@ class Sources:
                 response.helpers[name].names.extend(helpers)
         return response
 
-    async def _inspect(self, spec: Spec, change: pb.ApplyResponse.Change) -> None:
+    async def _inspect(self, spec: Spec, change: pb.ApplyResponse.Change) -> Inspected | None:
         try:
-            await self._storage.inspect(spec.name, spec.recipe)
+            found = await self._storage.inspect(spec.name, spec.recipe, check_syntax=True)
         except SourceError as error:
             if error.problem.lasting:
                 change.error = str(error)
             else:  # It may yet be uploaded, or be mounted on other nodes.
-                _warn(change, str(error))
+                warn(change, str(error))
+            return None
+        for warning in found.warnings:
+            warn(change, warning)
+        if found.requirements:
+            warn(change, "a dry run does not ask the index for its packages")
+        return found
 
     async def _note_rejected(self, made: Sequence[pb.ApplyResponse.Change]) -> None:
         """Waits for the planner to inspect each model that has ever had a revision rolled back."""
@@ -157,5 +166,5 @@ class Sources:
                     change.error = f"{found.cause}. {rejections.way_out(spec.name)}"
 
 
-def _warn(change: pb.ApplyResponse.Change, warning: str) -> None:
+def warn(change: pb.ApplyResponse.Change, warning: str) -> None:
     change.warning = f"{change.warning}\n{warning}".strip()

@@ -45,7 +45,7 @@ class Specs:
         author: Author,
         reload: bool = False,
         verify: bool = False,
-    ) -> list[pb.ApplyResponse.Change]:
+    ) -> tuple[list[Edited], list[pb.ApplyResponse.Change]]:
         if author.owner and owner not in ("", author.owner):
             details = f"this token is {author.owner}'s, and cannot act for {owner[:200]}"
             raise CallError(StatusCode.PERMISSION_DENIED, details)
@@ -92,7 +92,7 @@ class Specs:
             return change
 
         edited = await self._edit([*wanted, *sorted(unlisted)], edit, dry_run)
-        return await in_slices(edited, report)
+        return edited, await in_slices(edited, report)
 
     async def export(self, names: Iterable[str], as_serving: bool) -> pb.ExportResponse:
         fleet, response = self._view.fleet, pb.ExportResponse()

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from mesh import humanize, promotions
 from mesh.changes import state_of
 from mesh.fleet import Fleet
+from mesh.node.drain import hindrance
 from mesh.state import Intent, Node, Phase, Status, TrialResult
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.page import models
@@ -73,7 +74,9 @@ def _why(fleet: Fleet, model: str) -> str:
         return "it was deleted"
     if heirs := [a.node for a in status.assignments if a.intent is Intent.KEEP and not a.ready_at]:
         return clipped(f"loading on {', '.join(heirs)}")
-    return clipped(state_of(fleet, model)[1]) or "waiting for the planner"
+    return (
+        clipped(hindrance(fleet, model) or state_of(fleet, model)[1]) or "waiting for the planner"
+    )
 
 
 def _rollout(fleet: Fleet, model: Labelled, survey: Survey, whole: bool) -> Json | None:

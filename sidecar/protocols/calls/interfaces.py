@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import model_config_pb2 as config_pb
 from tritonclient.grpc import service_pb2 as pb
 
-from mesh.interface import Asked, Interface, Tensor, needs_sequence
+from mesh.interface import ANY_SIZE, Asked, Interface, Listing, Tensor, needs_sequence
 from mesh.state import Part
 from sidecar.protocols.calls import passed_http, requests, wire
 from sidecar.protocols.calls.call import Call
@@ -59,6 +59,18 @@ def interface_of(config: Any, versions: tuple[int, ...], parts: Sequence[Part]) 
         versions=versions,
         needs_sequence=needs_sequence(parts),
         decoupled=config.model_transaction_policy.decoupled,
+    )
+
+
+def listing_of(config: config_pb.ModelConfig) -> Listing:
+    batch = [ANY_SIZE] if config.max_batch_size else []
+
+    def described(tensor: Any) -> str:
+        optional = ", optional" if getattr(tensor, "optional", False) else ""
+        return f"{_datatype(tensor)} {[*batch, *tensor.dims]}{optional}"
+
+    return Listing(
+        *({t.name: described(t) for t in each} for each in (config.input, config.output))
     )
 
 

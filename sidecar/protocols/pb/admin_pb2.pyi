@@ -20,9 +20,10 @@ class Freshness(_message.Message):
     def __init__(self, age_s: _Optional[float] = ..., stale: _Optional[bool] = ..., cause: _Optional[str] = ..., no_planner: _Optional[bool] = ...) -> None: ...
 
 class ApplyRequest(_message.Message):
-    __slots__ = ("specs", "dry_run", "owner", "prune", "check_files", "force", "reload", "verify")
+    __slots__ = ("specs", "dry_run", "warm", "owner", "prune", "check_files", "force", "reload", "verify")
     SPECS_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    WARM_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     PRUNE_FIELD_NUMBER: _ClassVar[int]
     CHECK_FILES_FIELD_NUMBER: _ClassVar[int]
@@ -31,21 +32,24 @@ class ApplyRequest(_message.Message):
     VERIFY_FIELD_NUMBER: _ClassVar[int]
     specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
     dry_run: bool
+    warm: bool
     owner: str
     prune: bool
     check_files: bool
     force: bool
     reload: bool
     verify: bool
-    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ..., force: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ...) -> None: ...
+    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., warm: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ..., force: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ...) -> None: ...
 
 class ApplyResponse(_message.Message):
-    __slots__ = ("changes", "knows_formats", "knows_max_memory", "freshness")
+    __slots__ = ("changes", "forecasts", "knows_formats", "knows_max_memory", "freshness")
     class Change(_message.Message):
-        __slots__ = ("model", "outcome", "fields", "warning", "error", "files_differ", "undoes_rollback", "verdict")
+        __slots__ = ("model", "outcome", "fields", "values", "forecast", "warning", "error", "files_differ", "undoes_rollback", "verdict")
         MODEL_FIELD_NUMBER: _ClassVar[int]
         OUTCOME_FIELD_NUMBER: _ClassVar[int]
         FIELDS_FIELD_NUMBER: _ClassVar[int]
+        VALUES_FIELD_NUMBER: _ClassVar[int]
+        FORECAST_FIELD_NUMBER: _ClassVar[int]
         WARNING_FIELD_NUMBER: _ClassVar[int]
         ERROR_FIELD_NUMBER: _ClassVar[int]
         FILES_DIFFER_FIELD_NUMBER: _ClassVar[int]
@@ -54,21 +58,35 @@ class ApplyResponse(_message.Message):
         model: str
         outcome: str
         fields: _containers.RepeatedScalarFieldContainer[str]
+        values: _containers.RepeatedCompositeFieldContainer[FieldChange]
+        forecast: ModelForecast
         warning: str
         error: str
         files_differ: bool
         undoes_rollback: bool
         verdict: VerdictReport
-        def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., warning: _Optional[str] = ..., error: _Optional[str] = ..., files_differ: _Optional[bool] = ..., undoes_rollback: _Optional[bool] = ..., verdict: _Optional[_Union[VerdictReport, _Mapping]] = ...) -> None: ...
+        def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[_Union[FieldChange, _Mapping]]] = ..., forecast: _Optional[_Union[ModelForecast, _Mapping]] = ..., warning: _Optional[str] = ..., error: _Optional[str] = ..., files_differ: _Optional[bool] = ..., undoes_rollback: _Optional[bool] = ..., verdict: _Optional[_Union[VerdictReport, _Mapping]] = ...) -> None: ...
     CHANGES_FIELD_NUMBER: _ClassVar[int]
+    FORECASTS_FIELD_NUMBER: _ClassVar[int]
     KNOWS_FORMATS_FIELD_NUMBER: _ClassVar[int]
     KNOWS_MAX_MEMORY_FIELD_NUMBER: _ClassVar[int]
     FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     changes: _containers.RepeatedCompositeFieldContainer[ApplyResponse.Change]
+    forecasts: bool
     knows_formats: bool
     knows_max_memory: bool
     freshness: Freshness
-    def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ..., knows_formats: _Optional[bool] = ..., knows_max_memory: _Optional[bool] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
+    def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ..., forecasts: _Optional[bool] = ..., knows_formats: _Optional[bool] = ..., knows_max_memory: _Optional[bool] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
+
+class FieldChange(_message.Message):
+    __slots__ = ("field", "old", "new")
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    OLD_FIELD_NUMBER: _ClassVar[int]
+    NEW_FIELD_NUMBER: _ClassVar[int]
+    field: str
+    old: str
+    new: str
+    def __init__(self, field: _Optional[str] = ..., old: _Optional[str] = ..., new: _Optional[str] = ...) -> None: ...
 
 class ModelRequest(_message.Message):
     __slots__ = ("model", "manager", "force")
@@ -122,21 +140,100 @@ class DrainRequest(_message.Message):
     cancel: bool
     def __init__(self, wait: _Optional[bool] = ..., cancel: _Optional[bool] = ...) -> None: ...
 
+class DrainNodeRequest(_message.Message):
+    __slots__ = ("node", "drain")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    drain: DrainRequest
+    def __init__(self, node: _Optional[str] = ..., drain: _Optional[_Union[DrainRequest, _Mapping]] = ...) -> None: ...
+
+class NodeRequest(_message.Message):
+    __slots__ = ("node",)
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    def __init__(self, node: _Optional[str] = ...) -> None: ...
+
+class CopyForecast(_message.Message):
+    __slots__ = ("model", "revision", "fate", "node", "to", "reason", "nodes")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    FATE_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    revision: str
+    fate: str
+    node: str
+    to: str
+    reason: str
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., fate: _Optional[str] = ..., node: _Optional[str] = ..., to: _Optional[str] = ..., reason: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DrainForecast(_message.Message):
+    __slots__ = ("node", "ok", "copies", "duration_s", "is_guess", "timeout_s", "times_out", "warnings", "freshness")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    OK_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    DURATION_S_FIELD_NUMBER: _ClassVar[int]
+    IS_GUESS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    TIMES_OUT_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    ok: bool
+    copies: _containers.RepeatedCompositeFieldContainer[CopyForecast]
+    duration_s: float
+    is_guess: bool
+    timeout_s: float
+    times_out: bool
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    freshness: Freshness
+    def __init__(self, node: _Optional[str] = ..., ok: _Optional[bool] = ..., copies: _Optional[_Iterable[_Union[CopyForecast, _Mapping]]] = ..., duration_s: _Optional[float] = ..., is_guess: _Optional[bool] = ..., timeout_s: _Optional[float] = ..., times_out: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
+
+class ModelForecast(_message.Message):
+    __slots__ = ("model", "copies", "duration_s", "is_guess", "needs_pruning", "warnings")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    DURATION_S_FIELD_NUMBER: _ClassVar[int]
+    IS_GUESS_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_PRUNING_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    copies: _containers.RepeatedCompositeFieldContainer[CopyForecast]
+    duration_s: float
+    is_guess: bool
+    needs_pruning: bool
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., copies: _Optional[_Iterable[_Union[CopyForecast, _Mapping]]] = ..., duration_s: _Optional[float] = ..., is_guess: _Optional[bool] = ..., needs_pruning: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class DrainProgress(_message.Message):
-    __slots__ = ("node", "phase", "waiting_for", "stranded", "unfinished", "freshness")
+    __slots__ = ("node", "phase", "waiting_for", "stranded", "unfinished", "reasons", "freshness")
+    class ReasonsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NODE_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     STRANDED_FIELD_NUMBER: _ClassVar[int]
     UNFINISHED_FIELD_NUMBER: _ClassVar[int]
+    REASONS_FIELD_NUMBER: _ClassVar[int]
     FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     node: str
     phase: str
     waiting_for: _containers.RepeatedScalarFieldContainer[str]
     stranded: _containers.RepeatedScalarFieldContainer[str]
     unfinished: _containers.RepeatedScalarFieldContainer[str]
+    reasons: _containers.ScalarMap[str, str]
     freshness: Freshness
-    def __init__(self, node: _Optional[str] = ..., phase: _Optional[str] = ..., waiting_for: _Optional[_Iterable[str]] = ..., stranded: _Optional[_Iterable[str]] = ..., unfinished: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
+    def __init__(self, node: _Optional[str] = ..., phase: _Optional[str] = ..., waiting_for: _Optional[_Iterable[str]] = ..., stranded: _Optional[_Iterable[str]] = ..., unfinished: _Optional[_Iterable[str]] = ..., reasons: _Optional[_Mapping[str, str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class ListRepositoryRequest(_message.Message):
     __slots__ = ("repository", "storage_key")

@@ -79,6 +79,16 @@ class AdminStub:
                 request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainRequest.SerializeToString,
                 response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainProgress.FromString,
                 _registered_method=True)
+        self.DrainNode = channel.unary_stream(
+                '/tritonmesh.v1.Admin/DrainNode',
+                request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainNodeRequest.SerializeToString,
+                response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainProgress.FromString,
+                _registered_method=True)
+        self.DryRunDrain = channel.unary_unary(
+                '/tritonmesh.v1.Admin/DryRunDrain',
+                request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.NodeRequest.SerializeToString,
+                response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainForecast.FromString,
+                _registered_method=True)
         self.Diagnose = channel.unary_unary(
                 '/tritonmesh.v1.Admin/Diagnose',
                 request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.DiagnoseRequest.SerializeToString,
@@ -188,6 +198,20 @@ class AdminServicer:
 
     def Drain(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainNode(self, request, context):
+        """Like Drain, of any node. It is a call of its own, so that an earlier release refuses it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DryRunDrain(self, request, context):
+        """Changes nothing. It needs admin rights, as it takes the planner's time.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -303,6 +327,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainRequest.FromString,
                     response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainProgress.SerializeToString,
+            ),
+            'DrainNode': grpc.unary_stream_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainNodeRequest.FromString,
+                    response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainProgress.SerializeToString,
+            ),
+            'DryRunDrain': grpc.unary_unary_rpc_method_handler(
+                    servicer.DryRunDrain,
+                    request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.NodeRequest.FromString,
+                    response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainForecast.SerializeToString,
             ),
             'Diagnose': grpc.unary_unary_rpc_method_handler(
                     servicer.Diagnose,
@@ -598,6 +632,60 @@ class Admin:
             '/tritonmesh.v1.Admin/Drain',
             sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainRequest.SerializeToString,
             sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/DrainNode',
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainNodeRequest.SerializeToString,
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DryRunDrain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/DryRunDrain',
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.NodeRequest.SerializeToString,
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.DrainForecast.FromString,
             options,
             channel_credentials,
             insecure,

@@ -298,8 +298,18 @@ class FleetSize(_message.Message):
     pools: _containers.RepeatedCompositeFieldContainer[PoolSize]
     def __init__(self, wanted: _Optional[int] = ..., reasons: _Optional[_Iterable[str]] = ..., spare_node: _Optional[str] = ..., pools: _Optional[_Iterable[_Union[PoolSize, _Mapping]]] = ...) -> None: ...
 
+class Pace(_message.Message):
+    __slots__ = ("max_loads", "drain_timeout_s", "drain_linger_s")
+    MAX_LOADS_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_LINGER_S_FIELD_NUMBER: _ClassVar[int]
+    max_loads: int
+    drain_timeout_s: float
+    drain_linger_s: float
+    def __init__(self, max_loads: _Optional[int] = ..., drain_timeout_s: _Optional[float] = ..., drain_linger_s: _Optional[float] = ...) -> None: ...
+
 class Node(_message.Message):
-    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size", "skips_history", "formats", "pool", "sets_up_engines", "reused_bytes", "server", "processes", "loads_packages", "installs_packages", "python", "watches_growth")
+    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size", "skips_history", "formats", "pool", "sets_up_engines", "reused_bytes", "server", "processes", "loads_packages", "installs_packages", "python", "watches_growth", "pace")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -328,6 +338,7 @@ class Node(_message.Message):
     INSTALLS_PACKAGES_FIELD_NUMBER: _ClassVar[int]
     PYTHON_FIELD_NUMBER: _ClassVar[int]
     WATCHES_GROWTH_FIELD_NUMBER: _ClassVar[int]
+    PACE_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     capacity: Memory
@@ -356,7 +367,8 @@ class Node(_message.Message):
     installs_packages: bool
     python: str
     watches_growth: bool
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ..., skips_history: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., sets_up_engines: _Optional[bool] = ..., reused_bytes: _Optional[int] = ..., server: _Optional[str] = ..., processes: _Optional[int] = ..., loads_packages: _Optional[bool] = ..., installs_packages: _Optional[bool] = ..., python: _Optional[str] = ..., watches_growth: _Optional[bool] = ...) -> None: ...
+    pace: Pace
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ..., skips_history: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., sets_up_engines: _Optional[bool] = ..., reused_bytes: _Optional[int] = ..., server: _Optional[str] = ..., processes: _Optional[int] = ..., loads_packages: _Optional[bool] = ..., installs_packages: _Optional[bool] = ..., python: _Optional[str] = ..., watches_growth: _Optional[bool] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("fault", "cause", "its_own", "with_triton", "lasting", "testimony", "resumable")
@@ -405,7 +417,7 @@ class Growth(_message.Message):
     def __init__(self, since: _Optional[float] = ..., fresh_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., growing: _Optional[bool] = ..., bytes_a_second: _Optional[int] = ..., renewable: _Optional[bool] = ..., renewing: _Optional[bool] = ...) -> None: ...
 
 class Copy(_message.Message):
-    __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected", "still_loading", "stuck", "alone", "slow", "fetched", "stalled_at", "hung", "gpus", "extra", "downloading", "has_files", "overdue", "limping", "growth")
+    __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected", "still_loading", "stuck", "alone", "slow", "fetched", "stalled_at", "hung", "gpus", "extra", "downloading", "has_files", "overdue", "limping", "growth", "load_s")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -430,6 +442,7 @@ class Copy(_message.Message):
     OVERDUE_FIELD_NUMBER: _ClassVar[int]
     LIMPING_FIELD_NUMBER: _ClassVar[int]
     GROWTH_FIELD_NUMBER: _ClassVar[int]
+    LOAD_S_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     node: str
@@ -454,7 +467,8 @@ class Copy(_message.Message):
     overdue: bool
     limping: bool
     growth: Growth
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., still_loading: _Optional[bool] = ..., stuck: _Optional[bool] = ..., alone: _Optional[bool] = ..., slow: _Optional[bool] = ..., fetched: _Optional[bool] = ..., stalled_at: _Optional[float] = ..., hung: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., extra: _Optional[_Union[Memory, _Mapping]] = ..., downloading: _Optional[bool] = ..., has_files: _Optional[bool] = ..., overdue: _Optional[bool] = ..., limping: _Optional[bool] = ..., growth: _Optional[_Union[Growth, _Mapping]] = ...) -> None: ...
+    load_s: float
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., still_loading: _Optional[bool] = ..., stuck: _Optional[bool] = ..., alone: _Optional[bool] = ..., slow: _Optional[bool] = ..., fetched: _Optional[bool] = ..., stalled_at: _Optional[float] = ..., hung: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., extra: _Optional[_Union[Memory, _Mapping]] = ..., downloading: _Optional[bool] = ..., has_files: _Optional[bool] = ..., overdue: _Optional[bool] = ..., limping: _Optional[bool] = ..., growth: _Optional[_Union[Growth, _Mapping]] = ..., load_s: _Optional[float] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("model", "node", "concurrency", "busy", "waiting", "last_used_at", "answered_at", "timed_out_at", "usual_s", "outcomes")
@@ -555,7 +569,7 @@ class Replacements(_message.Message):
     def __init__(self, revision: _Optional[str] = ..., count: _Optional[int] = ..., at: _Optional[float] = ..., repaid_at: _Optional[float] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("ticket", "node", "revision", "boot", "intent", "footprint", "helpers", "priority", "assigned_at", "ready_at", "alone", "gpus", "leak")
+    __slots__ = ("ticket", "node", "revision", "boot", "intent", "footprint", "helpers", "priority", "assigned_at", "ready_at", "alone", "gpus", "leak", "replaces")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -569,6 +583,7 @@ class Assignment(_message.Message):
     ALONE_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
     LEAK_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     node: str
     revision: str
@@ -582,7 +597,8 @@ class Assignment(_message.Message):
     alone: bool
     gpus: _containers.RepeatedScalarFieldContainer[int]
     leak: Leak
-    def __init__(self, ticket: _Optional[int] = ..., node: _Optional[str] = ..., revision: _Optional[str] = ..., boot: _Optional[str] = ..., intent: _Optional[str] = ..., footprint: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., priority: _Optional[float] = ..., assigned_at: _Optional[float] = ..., ready_at: _Optional[float] = ..., alone: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., leak: _Optional[_Union[Leak, _Mapping]] = ...) -> None: ...
+    replaces: int
+    def __init__(self, ticket: _Optional[int] = ..., node: _Optional[str] = ..., revision: _Optional[str] = ..., boot: _Optional[str] = ..., intent: _Optional[str] = ..., footprint: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., priority: _Optional[float] = ..., assigned_at: _Optional[float] = ..., ready_at: _Optional[float] = ..., alone: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., leak: _Optional[_Union[Leak, _Mapping]] = ..., replaces: _Optional[int] = ...) -> None: ...
 
 class Inspection(_message.Message):
     __slots__ = ("node", "ticket", "recipe", "known_digest")
@@ -753,7 +769,7 @@ class Needs(_message.Message):
     def __init__(self, memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., node_labels: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks", "replacements", "trial", "watch", "stand_in", "earlier")
+    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks", "replacements", "trial", "watch", "stand_in", "earlier", "held_up")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -788,6 +804,7 @@ class Status(_message.Message):
     WATCH_FIELD_NUMBER: _ClassVar[int]
     STAND_IN_FIELD_NUMBER: _ClassVar[int]
     EARLIER_FIELD_NUMBER: _ClassVar[int]
+    HELD_UP_FIELD_NUMBER: _ClassVar[int]
     model: str
     uid: str
     generation: int
@@ -822,4 +839,5 @@ class Status(_message.Message):
     watch: TakeoverWatch
     stand_in: str
     earlier: _containers.RepeatedCompositeFieldContainer[Revision]
-    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ..., replacements: _Optional[_Iterable[_Union[Replacements, _Mapping]]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., watch: _Optional[_Union[TakeoverWatch, _Mapping]] = ..., stand_in: _Optional[str] = ..., earlier: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ...) -> None: ...
+    held_up: str
+    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ..., replacements: _Optional[_Iterable[_Union[Replacements, _Mapping]]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., watch: _Optional[_Union[TakeoverWatch, _Mapping]] = ..., stand_in: _Optional[str] = ..., earlier: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., held_up: _Optional[str] = ...) -> None: ...

@@ -79,7 +79,10 @@ def test_a_node_that_joins_meanwhile_is_used():
     mesh.elapse(30)
     mesh.join("b")
 
-    assert mesh.said() == ["m: load r1 on b: a is draining"]
+    assert mesh.said() == [
+        "m: cannot move off a: no node is taking copies. Add a node, or wait.",
+        "m: load r1 on b: a is draining",
+    ]
 
 
 def test_a_replacement_whose_node_dies_mid_load_is_placed_again():
@@ -126,7 +129,7 @@ def test_the_busiest_model_gets_the_last_room():
     mesh.join("b", memory=400 * MiB)
     mesh.drain("a")
 
-    assert mesh.said() == ["hot: load r1 on b: a is draining"]
+    assert mesh.loads[3:] == [("hot", "b")]
 
 
 def test_a_drain_evicts_to_make_room():
@@ -185,3 +188,51 @@ def test_a_draining_node_plans_only_as_a_last_resort():
     mesh.put(replace(mesh.fleet.nodes["b"], phase=Phase.HANDING_OFF))
     assert stands(mesh.fleet, replace(mesh.fleet.nodes["a"], phase=Phase.HANDING_OFF))
     assert not stands(mesh.fleet, replace(mesh.fleet.nodes["a"], phase=Phase.GONE))
+
+
+def test_a_copy_that_has_no_place_gets_one_event_and_a_reason_until_it_has_one():
+    mesh = Stage("a")
+    mesh.serve("m")
+    mesh.join("b", memory=100 * MiB)
+    mesh.drain("a")
+    mesh.elapse(30)
+    mesh.new_planner()
+    mesh.join("c", memory=200 * MiB)
+
+    [event] = mesh.said()
+    assert event.startswith("m: cannot move off a: revision r1 needs 1 instance × 400 MiB")
+    assert "the largest node has 200 MiB" in drain.hindrance(mesh.fleet, "m")
+    mesh.join("d")
+    assert drain.hindrance(mesh.fleet, "m") == ""
+
+
+def test_a_copy_that_is_released_without_a_replacement_says_why():
+    mesh = Stage("a", "b")
+    mesh.serve("m", copies=2)
+    mesh.drain("a")
+
+    assert mesh.said()[0].endswith("replaced: every node that takes copies already has one")
+
+
+def test_a_models_only_copy_gets_room_before_a_busier_models_second():
+    mesh = Stage("a")
+    mesh.serve("sole")
+    mesh.join("b", memory=400 * MiB)
+    mesh.serve("twice", copies=2)
+    mesh.use("twice", concurrency=1)
+    mesh.join("c", memory=400 * MiB)
+    mesh.drain("a")
+
+    assert mesh.loading("sole") == ["c"]
+
+
+def test_room_that_is_freed_goes_to_a_drain_before_a_model_that_was_blocked_earlier():
+    mesh = Stage("a", memory=400 * MiB)
+    mesh.serve("m")
+    mesh.join("b", memory=400 * MiB)
+    mesh.serve("deleted")
+    mesh.apply("blocked")
+    mesh.drain("a")
+    mesh.delete("deleted")
+
+    assert mesh.loading("m") == ["b"]

@@ -7,6 +7,7 @@ import typer
 
 from triton_mesh import Change, ErrorCode, MeshError
 from triton_mesh._connection import variable
+from triton_mesh.commands.cli import forecasts
 from triton_mesh.commands.cli.common import (
     DEFAULT_SERVER,
     Force,
@@ -20,7 +21,9 @@ from triton_mesh.commands.cli.outcome import Outcome, reported
 Warm = Annotated[
     bool, typer.Option("--warm", help="Load on-demand models too; exit 1 at a failed load.")
 ]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Inspect the sources, and change nothing.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Only say what would happen; exit 1 if it cannot work.")
+]
 Owner = Annotated[str, typer.Option(metavar="NAME", help="Mark the models as this owner's.")]
 
 
@@ -101,6 +104,8 @@ def _apply(
         verb = "would be " if dry_run else ""
         fields = f": {', '.join(change.fields)}" if change.fields else ""
         outcome.say(f"{change.model} {verb}{change.outcome}{fields}")
+        for line in forecasts.of_change(change):
+            outcome.say(line)
         for warning in change.warning.splitlines():
             outcome.say(f"  warning: {warning}")
 
