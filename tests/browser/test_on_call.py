@@ -90,10 +90,8 @@ def test_a_frozen_node_shows_as_stale_long_before_its_poll_times_out(visit):
     site, tab = visit(lambda site: site.model("m"))
     says(tab, "live")
     site.do(site.awake.clear)
-    with tab.expect_request(re.compile("page/state")) as frozen:
-        pass
+    # Once the poll had timed out, the page would say "offline".
     says(tab, "stale", re.compile("This node is not answering. Below is how things stood at 2"))
-    assert frozen.value.failure is None
     site.do(site.awake.set)
     says(tab, "live")
 
@@ -357,3 +355,15 @@ def test_a_rollout_shows_its_verdict_and_stays_in_progress_while_its_limits_keep
     site.do(judged, site, TrialResult.PASSED, 100, watch=watch, **taken_over)
     expect(verdict).to_contain_text(f"verdict: passed revision {NEW.id} passed with 100 requests")
     expect(tab.locator("#work")).to_contain_text("Its limits keep watch until 2027-01-15T08:00:00Z")
+
+
+def test_a_drain_that_cannot_place_a_copy_is_stuck_and_names_that_copy_first(visit):
+    def arrange(site):
+        site.node("b", phase=Phase.HANDING_OFF)
+        for number in range(6):
+            site.model(f"m{number}", on={"b": Intent.KEEP})
+        site.model("zed", on={"b": Intent.KEEP}, held_up="no node has room for 1.0 GiB")
+
+    _, tab = visit(arrange)
+    expect(tab.locator("#work .badge")).to_have_text(["stuck"])
+    expect(tab.locator("#work li").first).to_have_text("zed no node has room for 1.0 GiB")

@@ -17,12 +17,13 @@ from sidecar.ports.page.survey import Survey
 
 _OF_EACH_KIND = 4  # Drains, troubled rollouts and other rollouts, so that none crowds out another.
 _MODELS_NAMED = 5
+_WORST_PHASES_FIRST = (Phase.DRAINED, Phase.HANDING_OFF, Phase.LINGERING, Phase.UNLOADING)
 _NOT_SHOWN = (TrialResult.FAILED, TrialResult.UNJUDGED)
 
 
 async def under_way(fleet: Fleet, index: ModelIndex, survey: Survey, whole: str) -> Json:
     leaving = [node for node in fleet.nodes.values() if _is_draining(fleet, node)]
-    leaving.sort(key=lambda node: (node.phase is not Phase.DRAINED, node.id))
+    leaving.sort(key=lambda node: (_WORST_PHASES_FIRST.index(node.phase), node.id))
     drains = [await _drain(fleet, node) for node in leaving[:_OF_EACH_KIND]]
     names = await index.find(Search(label=ROLLING_OUT))
 
@@ -56,14 +57,17 @@ async def _drain(fleet: Fleet, node: Node) -> Json:
     copies = [copy for copy in fleet.ledger(node.id).copies.values() if copy.served]
     looks = await in_slices(copies, lambda copy: look(fleet, copy))
     waiting = [copy.model for copy, kind in zip(copies, looks, strict=True) if kind == "leaving"]
+    hindered = {model for model in waiting if hindrance(fleet, model)}
+    named = sorted(waiting, key=lambda model: (model not in hindered, model))[:_MODELS_NAMED]
     return {
         "node": node.id,
         "phase": node.phase,
-        "stuck": node.phase is Phase.DRAINED,
+        "stuck": node.phase is Phase.DRAINED or bool(hindered),
         "released": looks.count("released"),
         "waiting": len(waiting),
         "waiting_for": [
-            {"model": model, "why": _why(fleet, model)} for model in sorted(waiting)[:_MODELS_NAMED]
+            {"model": model, "why": _why(fleet, model), "hindered": model in hindered}
+            for model in named
         ],
     }
 

@@ -23,7 +23,7 @@ export function drawWork({ rows, drains, rollouts }, actions) {
 }
 
 function drawDrain(drain, actions) {
-  const { node, phase, released, waiting } = drain;
+  const { node, phase, stuck, released, waiting } = drain;
   const total = released + waiting;
   const unnamed = waiting - drain.waiting_for.length;
   const stranded = phase === "drained";
@@ -31,11 +31,12 @@ function drawDrain(drain, actions) {
   if (stranded) summary = `Timed out, with ${counted(waiting, "copy", "copies")} not replaced`;
   else if (!waiting) summary = AFTER_HANDING_OFF[phase] ?? summary;
   return keyed(`drain ${node}`, el("article", "drain",
-    el("h3", "", el("span", "", `Drain of ${node}`), badge(stranded ? "stranded" : phase)),
+    el("h3", "", el("span", "", `Drain of ${node}`), badge(stranded ? "stranded" : stuck ? "stuck" : phase)),
     progress(total ? released / total : 1),
     el("p", "", summary),
     el("ul", "",
-      ...drain.waiting_for.map(({ model, why }) => el("li", "", modelLink(model, actions), ` ${why}`)),
+      ...drain.waiting_for.map(({ model, why, hindered }) =>
+        el("li", hindered ? "over" : "", modelLink(model, actions), ` ${why}`)),
       unnamed > 0 && el("li", "", `and ${number(unnamed)} more`))));
 }
 
