@@ -1,8 +1,8 @@
 """Rewrites the schema of the chart's `models` from the model file's own reader.
 
 The reader's fields are functions of text, which no JSON Schema can be read off. So each field is
-given sample values, and gets the first of `_KINDS` whose sample it takes. The range of a
-number is found by bisection.
+given sample values, and gets the first of `_KINDS` whose sample it takes. The range of a number
+is found by bisection.
 """
 
 import json

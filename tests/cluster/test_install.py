@@ -27,9 +27,7 @@ def back_up_and_restore(release, backups):
     assert f"Restoring {written.relative_to(backups)}." in "".join(said)
 
 
-def test_the_jobs_apply_back_up_restore_and_prune_over_mutual_tls_and_leaves_nothing(
-    release, tmp_path
-):
+def test_the_jobs_apply_back_up_and_prune_over_mutual_tls_and_leave_nothing(release, tmp_path):
     files = issue(trustme.CA(), tmp_path, f"{NAME}.{release.namespace}.svc")
     paths = {"ca.crt": files.ca, "tls.crt": files.cert, "tls.key": files.key}
     data = {key: base64.b64encode(path.read_bytes()).decode() for key, path in paths.items()}

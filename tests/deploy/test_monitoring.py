@@ -5,11 +5,15 @@ Their Tritons are started by the chart's own lines.
 
 import json
 import re
+from contextlib import suppress
 from functools import partial
 
+import numpy as np
 import pytest
+import tritonclient.grpc as triton
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
+from tritonclient.utils import InferenceServerException
 
 from mesh.spec import RetryPolicy
 from tests.deploy.chart import containers, find, render, start_script
@@ -17,6 +21,7 @@ from tests.deploy.prometheus import CASES, DASHBOARD, dashboard_queries, parsed,
 from tests.support.controlled_models import DECOUPLED
 from tests.support.harness import Mesh, samples
 from tests.support.stateful import Connection, request
+from triton_mesh.commands.local import traffic
 from triton_mesh.commands.local.process import wait_until
 
 FROM_THE_SCRAPE = {"namespace", "job", "instance"}
@@ -102,6 +107,35 @@ def test_a_sidecar_exports_every_series_that_the_alerts_are_tested_with(exported
 def counted(node, name, *labels):
     found = samples(node, f"triton_mesh_{name}")
     return {tuple(each.labels[key] for key in labels): each.value for each in found if each.value}
+
+
+def test_errors_are_counted_by_whose_fault_they_are_whatever_their_code(mesh):
+    holder, other = mesh.nodes
+    mistyped = triton.InferInput("IN", [2], "FP32")
+    mistyped.set_data_from_numpy(np.zeros(2, dtype=np.float32))
+    for node in (holder, other):
+        with traffic.client(node.address) as client:
+            with pytest.raises(InferenceServerException):
+                client.infer("m", [mistyped])
+            for model, asked in (
+                ("m", {"raise": "it has a bug"}),
+                ("m", {"fail": "m has no ready copy", "code": "UNAVAILABLE"}),
+                ("m", {"fail": "the input is wrong", "code": "INVALID_ARG"}),
+                ("broken", {}),
+                ("huge", {}),
+                ("unknown", {}),
+            ):
+                with pytest.raises(InferenceServerException):
+                    traffic.ask(client, model, parameters=asked)
+        assert counted(node, "model_errors_total", "model", "cause") == {
+            ("m", "copy"): 4,
+            ("broken", "model"): 1,
+            ("huge", "platform"): 1,
+            ("(other)", "caller"): 1,
+        }
+    with suppress(TimeoutError):
+        wait_until(lambda: counted(holder, "revision_faults_total", "model").get(("m",), 0) >= 6)
+    assert counted(holder, "revision_faults_total", "model") == {("m",): 6}
 
 
 def test_every_node_names_the_models_that_wait_for_a_person(mesh):

@@ -26,7 +26,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ include "mesh.poolName" . }}
-  {{- $own := ternary (dict "triton-mesh/replicas-unset" "true") dict (not (not $unset)) }}
+  {{- $own := ternary (dict "triton-mesh/replicas-unset" "true") dict $unset }}
   {{- include "mesh.marks" (append $node (dict "annotations" $own)) | nindent 2 }}
 spec:
   {{- if not $unset }}
