@@ -45,12 +45,18 @@ def deployed(mesh, *names):
     return controlled_models
 
 
+def watch_until_stale(node):
+    with node.admin() as admin:
+        return any(admin.freshness.stale for _ in admin.watch("a"))
+
+
 def test_etcd_frozen_until_every_lease_has_expired(launch):
     mesh = launch(2, "--lease-ttl=2s")
     mesh.deploy(mesh.controlled("idle").spec(copies=0))
     with undisturbed(mesh, *deployed(mesh, "a", "b")) as traffic, ThreadPoolExecutor() as pool:
         mesh.etcd.process.signal(signal.SIGSTOP)
         waiting = pool.submit(mesh.ask, "idle")
+        assert watch_until_stale(mesh.nodes[0])
         refused = mesh.cli("delete", "nothing-much")
         assert refused.returncode == 1
         assert "cannot make the change: etcd at" in refused.stderr
