@@ -31,11 +31,11 @@ class Draining(Queries):
             stream = self._connection.stream("Drain", request, timeout)
         async with aclosing(stream) as replies:
             async for reply in replies:
-                progress = read(DrainProgress, reply)
+                before, progress = progress, read(DrainProgress, reply)
                 if wait and not cancel and progress.phase == Phase.SERVING:
                     message = f"the drain of {progress.node} was cancelled"
                     raise MeshError(ErrorCode.CONFLICT, message)
-                if on_change:
+                if on_change and progress != before:  # Or else only its freshness is news.
                     on_change(progress)
         assert progress
         return progress

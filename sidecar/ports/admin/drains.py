@@ -10,7 +10,7 @@ from mesh.node.drain import hindrance
 from mesh.state import Phase
 from sidecar.front.peers import Peers
 from sidecar.node.runner import NodeRunner
-from sidecar.ports.admin import delegation
+from sidecar.ports.admin import dating, delegation
 from sidecar.protocols.calls.errors import CallError, Lost, Refused
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.records.view import View
@@ -31,13 +31,15 @@ class Drains:
         while True:
             seen = pb.DrainProgress()
             seen.CopyFrom(progress)  # Whoever takes the reply adds to it.
-            yield progress
+            yield (sent := progress)
             if not request.wait or seen.phase in (Phase.SERVING, Phase.DRAINED):
                 return
             while (progress := await self._ask(name, "AwaitDrain", seen)) == seen:
                 if is_closed():
                     details = f"{self._node_id} is exiting. To follow the drain, ask another node."
                     raise CallError(StatusCode.UNAVAILABLE, details)
+                if dating.is_outdated(sent, self._view):
+                    break
 
     async def Drain(self, request: pb.DrainRequest) -> pb.DrainProgress:
         if not request.cancel:

@@ -1,14 +1,17 @@
 """What becomes an event: users' changes, a model's trouble, and the life of a node."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from mesh import spec as specs
 from mesh.events import changes, nodes, retention
+from mesh.events.acts import NodeAct, UserAct
 from mesh.events.log import EventLog
 from mesh.freshness import Contact
 from mesh.node.drain import Drain
+from mesh.plan.draft import Act, Remark
 from mesh.spec import Recipe, Spec
 from mesh.state import Event, Memory, Node, Phase
 from tests.unit.mesh.stage import GiB, Stage
@@ -44,6 +47,12 @@ def test_a_change_is_named_for_what_it_does(before, after, act, words):
     event = changes.event_of("m", before, after, 7.0)
     assert (event.at, event.model, event.act) == (7.0, "m", act)
     assert event.reason.endswith(words)
+
+
+def test_the_manual_lists_every_act():
+    page = (Path(__file__).parents[3] / "docs" / "troubleshooting.md").read_text()
+    acts = {*UserAct, *NodeAct, *Act, *Remark} - {Act.INSPECT}  # An inspection is only logged.
+    assert [act for act in acts if f"`{act}`" not in page] == []
 
 
 def heard(mesh):

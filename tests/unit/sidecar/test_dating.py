@@ -5,11 +5,16 @@ import json
 import math
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
+from mesh.node.drain import Drain
+from mesh.state import Phase
+from sidecar.base.concurrency import Pulse
 from sidecar.ports.admin import dating
+from sidecar.ports.admin.drains import Drains
 from sidecar.ports.admin.specs import unknown_model
 from sidecar.ports.grpc.handlers import of_service
 from sidecar.protocols.pb import admin_pb2 as pb
@@ -54,6 +59,20 @@ async def address():
     await server.start()
     yield f"127.0.0.1:{port}"
     await server.stop(0)
+
+
+def test_every_reply_has_room_for_its_freshness():
+    lacking = [m.name for m in SERVICE.methods if "freshness" not in m.output_type.fields_by_name]
+    assert lacking == []
+
+
+async def test_a_drain_that_stands_still_says_when_the_view_goes_stale():
+    view, departure = Node().view, SimpleNamespace(drain=Drain(Phase.HANDING_OFF))
+    runner = SimpleNamespace(departure=departure, changed=Pulse(), begin_drain=lambda: None)
+    replies = Drains("a", view, runner, None).follow("a", pb.DrainRequest(wait=True), lambda: False)
+    (await anext(replies)).freshness.stale = False  # As it was when this one was sent.
+    assert (await anext(replies)).phase == Phase.HANDING_OFF
+    await replies.aclose()
 
 
 async def test_the_python_api_warns_of_a_stale_answer_and_so_does_an_error(address):
