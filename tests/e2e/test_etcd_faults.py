@@ -5,6 +5,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -24,7 +25,10 @@ def undisturbed(mesh, *controlled_models):
         wait_until(lambda: mesh.cli("retry", controlled_models[0].name).returncode == 0)
         mesh.deploy(mesh.controlled("afterwards").spec())
         for name, report in before.items():
-            mesh.await_status(name, report.__eq__)
+            # The retry has made a new generation, which only the verdict shows.
+            mesh.await_status(
+                name, lambda now, was=report: replace(now, verdict=was.verdict) == was
+            )
         traffic.await_more()
     assert traffic.failures == []
     for controlled in controlled_models:
