@@ -1,8 +1,15 @@
 """A copy that keeps growing is named and replaced, and its neighbours notice nothing."""
 
-from mesh.spec import RetryPolicy
+from mesh.spec import Recipe, RetryPolicy, Spec
 from tests.support.harness import MIB, metric
+from triton_mesh.commands.local import echo
 from triton_mesh.commands.local.process import wait_until
+
+STEP = """ensemble_scheduling { step [{
+  model_name: "seeps", model_version: -1, input_map { key: "IN", value: "IN" }
+  output_map [{ key: "OUT", value: "OUT" }, { key: "WHO", value: "WHO" }]
+}]}
+"""
 
 
 def acts(mesh, model, act):
@@ -79,3 +86,21 @@ def test_a_copy_whose_renewal_fails_serves_on(take):
     wait_until(lambda: "the weights are corrupt" in mesh.cli("logs", "brittle").stdout, every_s=0.5)
     assert mesh.ask("brittle")
     assert [(c.state, c.growing) for c in mesh.status("brittle").copies] == [("ready", True)]
+
+
+def test_a_step_of_two_instances_is_renewed_under_its_ensembles_traffic(take):
+    mesh = take(1, "--memory=512Mi")
+    step = mesh.controlled("seeps")
+    ensemble = step.write(instances=2).with_name("wraps")
+    (ensemble / "1").mkdir(parents=True)
+    tensors = echo.CONFIG.replace('backend: "python"', 'platform: "ensemble"')
+    (ensemble / "config.pbtxt").write_text(tensors + STEP)
+    limits = {"memory_bytes": 40 * MIB, "max_memory_bytes": 40 * MIB}
+    mesh.deploy(Spec("wraps", Recipe(str(ensemble)), **limits))
+
+    with mesh.traffic("wraps", pause_s=0.05) as traffic:
+        grow(mesh, "wraps", 60 * MIB)
+        step.await_event("unloads", 2)
+        mesh.await_status("wraps", lambda r: r.copies[0].reserved_bytes == 80 * MIB)
+        traffic.await_more(2)
+    assert (traffic.failures, len(step.journal("loads"))) == ([], 4)
