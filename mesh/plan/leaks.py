@@ -110,13 +110,14 @@ def _of_copies(draft: Draft) -> Iterator[str]:
 def _answer(draft: Draft, order: Assignment, leak: Leak, copy: Copy, growth: Growth) -> None:
     node, revision = draft.fleet.nodes[order.node], draft.status.revision(order.revision)
     room_bytes, paid = _room_bytes(draft, node, growth), leak.replaced_at_bytes > 0
-    leaves_anyway = revision is None or draft.draining(order)
+    is_draining = draft.draining(order) is not None
     is_shared = any(model != draft.name for model, _ in draft.fleet.ledger(node.id).orders)
     overdraft_bytes = node.whole.host_bytes * (_RUNAWAY_SHARE if is_shared else 1)
     has_run_away = min(-room_bytes, growth.size_bytes - leak.replaced_at_bytes) > overdraft_bytes
-    if has_run_away and (paid or leaves_anyway):
+    has_no_successor = revision is None and _is_overdrawn(node, room_bytes)  # It is superseded.
+    if has_no_successor or (has_run_away and (paid or is_draining)):
         draft.unload(order, f"{grown(copy, growth)}, and the node cannot wait for a fresh one")
-    elif revision and not leaves_anyway and not (paid and _is_coming(draft, order, growth)):
+    elif revision and not is_draining and not (paid and _is_coming(draft, order, growth)):
         if paid:
             _carry_out(draft, order, leak, _way(draft, order, revision, growth, room_bytes))
         else:

@@ -245,8 +245,8 @@ class Watch:
         spec, status = seen.specs[model], plan.writes[model]
         if all(c.overdue or killers.is_blamed(status, c.revision) for c in served):
             return True  # The model's own fault takes it.
-        if all(has_outgrown_its_node(seen, copy) for copy in served):
-            return True
+        if any(has_outgrown_its_node(seen, copy) for copy in served):
+            return True  # Other copies may have gone in this plan while that one still served.
         if spec.strategy is Strategy.REPLACE and status.target:
             if all(c.revision != status.target.id or c.revision == status.stand_in for c in served):
                 return True
