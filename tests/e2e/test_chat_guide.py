@@ -36,11 +36,17 @@ def text_from_triton(address, prompt, **sampling):
     return reply.infer_response.raw_output_contents[0][4:].decode()
 
 
+def prepare(folder):
+    guide = Guide("chat.md", folder)
+    guide.set_up()  # It downloads the weights.
+    return guide
+
+
 @pytest.mark.timeout(600)
-def test_an_agent_outlives_its_node_and_its_model_answers_as_in_triton(tmp_path, monkeypatch):
+def test_an_agent_outlives_its_node_and_its_model_answers_as_in_triton(prepared, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # Threads that spin crawl on a busy machine.
-    guide = Guide("chat.md", tmp_path)
+    guide = prepared
     with guide.dev(auto_complete=False) as dev:
         assert "http://127.0.0.1:8008/v1" in dev.log.read_text()
         guide.step()
@@ -53,7 +59,7 @@ def test_an_agent_outlives_its_node_and_its_model_answers_as_in_triton(tmp_path,
         [logs] = [logs for port, logs in holders if listening(int(port))]
         started = Path(logs, "triton.log").read_text()
         triton = re.search(r"Started GRPCInferenceService at ([\d.:]+)", started)[1]
-        tokenizer = load(tmp_path / "examples/chat/granite/1/weights")
+        tokenizer = load(guide.folder / "examples/chat/granite/1/weights")
         greedy = {"temperature": 0, "max_tokens": 4}
         with openai.OpenAI(base_url="http://127.0.0.1:8008/v1", api_key="-", max_retries=0) as ai:
             for chat in (MESSAGES, MESSAGES[-1:]):

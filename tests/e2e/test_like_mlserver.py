@@ -226,37 +226,31 @@ def message_of(model, document, raw=True):
     return message
 
 
-@pytest.fixture(scope="module")
-def mesh(launch_shared, tmp_path_factory):
-    """It has `entry` on a Triton node, `holder` on the other, and `plain` beside them."""
-    saved, folder = tmp_path_factory.mktemp("saved"), tmp_path_factory.mktemp("plain")
+def prepare(saved):
     for name, settings in SETTINGS.items():
         (saved / name).mkdir()
         (saved / name / "model-settings.json").write_text(json.dumps({"name": name, **settings}))
     shutil.copy(Path(classical.__file__).with_name("mirror_runtime.py"), saved / "mirror")
-    shutil.copytree(saved / "mirror", folder / "models" / "mirror")
+    return classical.train(saved, TRAINING)
 
-    def start_plain():
-        server = stack.enter_context(classical.plain(folder, folder / "models"))
-        trained.result()
-        with traffic.client(server.address) as client:
-            for name in SETTINGS.keys() - {"mirror"}:
-                shutil.copytree(saved / name, folder / "models" / name)
-                client.load_model(name)
-        return Server(server.address, server.http_port)
+
+@pytest.fixture(scope="module")
+def mesh(launch_shared, prepared, tmp_path_factory):
+    """It has `entry` on a Triton node, `holder` on the other, and `plain` beside them."""
+    folder = tmp_path_factory.mktemp("plain")
+    for name in SETTINGS:
+        shutil.copytree(prepared / name, folder / "models" / name)
 
     program, ports = classical.program(), (free_port(), free_port())
     with ExitStack() as stack, ThreadPoolExecutor() as threads:
-        trained = threads.submit(classical.train, saved, TRAINING)
-        plain = threads.submit(start_plain)
+        plain = threads.submit(stack.enter_context, classical.plain(folder, folder / "models"))
         mesh = launch_shared(0, "--memory=1Gi", "--lease-ttl=30s")
         flags = [f"--rest-listen=127.0.0.1:{port}" for port in ports]
         nodes = mesh.start_nodes(mesh.prepare(flags[0]), mesh.prepare(flags[1], mlserver=program))
         mesh.entry, mesh.holder = map(Server, (node.address for node in nodes), ports)
-        mesh.saved = trained.result()
-        specs = (Spec(name, Recipe(str(saved / name))) for name in SETTINGS)
+        specs = (Spec(name, Recipe(str(prepared / name))) for name in SETTINGS)
         mesh.deploy(mesh.controlled("echo").spec(), *specs)
-        mesh.plain = plain.result()
+        mesh.saved, mesh.plain = prepared, Server(plain.result().address, plain.result().http_port)
         yield mesh
 
 

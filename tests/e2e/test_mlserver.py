@@ -1,6 +1,5 @@
 """Real MLServers beside a Triton: what the mesh does for every model, it does there too."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -53,10 +52,13 @@ open("older.pkl", "wb").write(aged(model))
 """
 
 
+def prepare(folder):
+    return classical.train(folder, TRAINING)
+
+
 @pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    with ThreadPoolExecutor(1) as thread:
-        yield thread.submit(classical.train, tmp_path_factory.mktemp("saved"), TRAINING).result
+def files(prepared):
+    return prepared
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +68,7 @@ def index():
 
 
 @pytest.fixture(scope="module")
-def mesh(launch_shared, files, index):
+def mesh(launch_shared, index):
     """Its first node has Triton, and all callers enter there."""
     mesh = launch_shared(1, "--memory=1Gi", "--hung-after=1s", "--lease-ttl=30s")
     mesh.one = mesh.prepare(f"--label={ONE[0]}", mlserver=classical.program(workers=1))
@@ -85,7 +87,7 @@ def _models_deleted(mesh):
 
 
 def saved(files, name, file, **fields):
-    return Spec(name, Recipe(str(files() / file)), **fields)
+    return Spec(name, Recipe(str(files / file)), **fields)
 
 
 def predicted(connection, model):

@@ -37,14 +37,17 @@ def code_of(call, *arguments, **options):
 
 
 @pytest.mark.side_by_side
-def test_the_manuals_example_runs_from_a_wheel(mesh, tmp_path):
-    site = wheel.unpack(tmp_path)
+def prepare(folder):
+    return wheel.unpack(folder)
+
+
+def test_the_manuals_example_runs_from_a_wheel(mesh, prepared):
     example = wheel.manuals_example().replace("127.0.0.1:8033", mesh.nodes[0].address)
     example = example.replace("/models/m", str(mesh.controlled("m").write()))
     done = wheel.run_python(
-        tmp_path, "-c", f"{example}import triton_mesh\nprint(triton_mesh.__file__)"
+        prepared.parent, "-c", f"{example}import triton_mesh\nprint(triton_mesh.__file__)"
     )
-    assert done.stdout.startswith(str(site)), done.stderr
+    assert done.stdout.startswith(str(prepared)), done.stderr
 
 
 async def test_the_async_api_has_the_same_methods(mesh):

@@ -144,10 +144,14 @@ def posted(url, body, option="--data"):
     return json.loads(subprocess.check_output(command))["outputs"]
 
 
+def prepare(folder):
+    return classical.train(folder, TRAINING, mlflow=True)
+
+
 def test_modelmeshs_samples_and_every_other_way_of_saving_answer_as_in_mlserver(
-    launch, s3, tmp_path
+    launch, s3, prepared, tmp_path
 ):
-    saved, keys, models = (tmp_path / name for name in ("saved", "keys", "plain-models"))
+    saved, keys, models = prepared, tmp_path / "keys", tmp_path / "plain-models"
     keys.mkdir()
     (keys / "localMinIO").write_text(json.dumps(s3.storage_config(BUCKET)))
     for (implementation, path), (name, *_) in ALIKE.items():
@@ -156,14 +160,13 @@ def test_modelmeshs_samples_and_every_other_way_of_saving_answer_as_in_mlserver(
         (models / name / "model-settings.json").write_text(json.dumps(settings))
 
     with ExitStack() as stack, ThreadPoolExecutor() as threads:
-        training = threads.submit(classical.train, saved, TRAINING, mlflow=True)
+        judge = classical.plain(tmp_path, models, workers=0, mlflow=True)
+        plain = threads.submit(stack.enter_context, judge)
         mesh, rest = launch(0, f"--storage-config={keys}", "--memory=8Gi"), f"{HOST}:{free_port()}"
         mesh.add(f"--rest-listen={rest}")
         starting = threads.submit(mesh.add, mlserver=classical.program(workers=0, mlflow=True))
         s3.make_bucket(BUCKET)
-        s3.upload(BUCKET, "", training.result())
-        judge = classical.plain(tmp_path, models, workers=0, mlflow=True)
-        plain = threads.submit(stack.enter_context, judge)
+        s3.upload(BUCKET, "", saved)
         starting.result()
 
         packed = (

@@ -2,6 +2,7 @@
 
 Importing takes over a second of CPU, and the tests run hundreds of sidecars and commands.
 `forking.py` is the client. Requests arrive on standard input, which is a socket.
+The arguments are the modules to import, and the last of them is the command line.
 """
 
 import gc
@@ -12,13 +13,10 @@ import runpy
 import socket
 import sys
 
-PRELOADED = ("sidecar.app.sidecar", "sidecar.app.rest")
-
 
 def main():
-    importlib.import_module("triton_mesh.commands.cli").build()
-    for name in PRELOADED:
-        importlib.import_module(name)
+    *_, command_line = map(importlib.import_module, sys.argv[1:])
+    command_line.build()
     assert len(os.listdir("/proc/self/task")) == 1, "an import has started a thread"  # noqa: PTH208
     gc.freeze()
     with socket.socket(fileno=os.dup(0)) as requests:

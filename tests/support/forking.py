@@ -19,16 +19,20 @@ from pathlib import Path
 from triton_mesh.commands.local.process import Process, python_module, wait_until
 
 _PROGRAMS = [python_module(name) for name in ("sidecar", "triton_mesh")]
+_PRELOADED = "sidecar.app.sidecar", "sidecar.app.rest", "triton_mesh.commands.cli"
 # Two servers take turns, so that the nodes of a mesh do not all share one seed for `hash`.
 _turns = itertools.cycle(range(2))
 _starting = threading.Lock()
 
 
 @functools.cache
-def _server(_turn):
+def _server(_turn, release):
+    """`release` is the folder of an earlier release, or "" for this one."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    command = [sys.executable, "-P", Path(__file__).with_name("fork_server.py")]
+    preloaded = ["sidecar.app", "sidecar.cli"] if release else _PRELOADED
+    command = [sys.executable, "-P", Path(__file__).with_name("fork_server.py"), *preloaded]
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    environment |= {"PYTHONPATH": release} if release else {}
     with theirs, tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
             command, stdin=theirs, stdout=output, stderr=output, env=environment, process_group=0
@@ -42,12 +46,12 @@ def _server(_turn):
 class _Fork:
     """The part of `subprocess.Popen` that `Process` uses. `arguments` follow `python -m`."""
 
-    def __init__(self, arguments, streams, cwd, env, process_group=0):
+    def __init__(self, arguments, streams, cwd, env, process_group=0, release=""):
         self._status, self._reading = None, threading.Lock()
         self._replies, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         request = json.dumps([process_group, arguments, str(cwd), env]).encode()
         with _starting, theirs:
-            server, _ = _server(next(_turns))
+            server, _ = _server(0 if release else next(_turns), release)
             socket.send_fds(server, [request], [each.fileno() for each in (theirs, *streams)])
         self.pid = int(self._replies.recv(16))
 
@@ -69,16 +73,20 @@ class _Fork:
 
 
 class ForkedProcess(Process):
-    """Any other program, such as an earlier release, starts from scratch."""
+    """Any other program than this release or an earlier one starts from scratch."""
 
     def _spawn(self, command, **options):
+        release = ""
+        if command[0] == "env":  # As `release.installed` gives it.
+            _, setting, *command = command
+            release = options["env"]["PYTHONPATH"] = setting.removeprefix("PYTHONPATH=")
         program = list(command[: len(_PROGRAMS[0])])
         if program not in _PROGRAMS:
             return subprocess.Popen(command, **options)
         with Path(os.devnull).open("rb") as nothing:
             streams = nothing, options["stdout"], options["stderr"]
             place = options["cwd"], options["env"], options["process_group"]
-            return _Fork(command[len(program) - 1 :], streams, *place)
+            return _Fork(command[len(program) - 1 :], streams, *place, release)
 
 
 def cli(*arguments, stdin=None, env=None):

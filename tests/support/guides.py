@@ -23,15 +23,20 @@ class Guide:
         text = (ROOT / "docs" / "guides" / page).read_text().replace("make install\n", "")
         self._blocks = iter(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
 
+    def set_up(self):
+        """Runs the next block but for its last line, which is then the next block."""
+        *before, last = next(self._blocks).splitlines()
+        self._run("\n".join(before))
+        self._blocks = iter([last, *self._blocks])
+
     @contextmanager
     def dev(self, auto_complete=True):
         """The next block, whose last line starts a cluster. The rest must run while it is up.
 
         To complete a config, Triton adds over a second to each load.
         """
-        *before, start = next(self._blocks).splitlines()
-        self._run("\n".join(before))
-        start = start.removesuffix(" | tee -i dev.log")  # Its output goes to that file anyway.
+        self.set_up()
+        start = next(self._blocks).removesuffix(" | tee -i dev.log")  # It logs there anyway.
         start += "" if auto_complete else " --triton-arg=--disable-auto-complete-config"
         environment = {"TMPDIR": str(self.folder)}
         dev = Process("dev", shlex.split(start), self.folder / "dev.log", environment)
