@@ -24,7 +24,8 @@ _MODELS = re.compile(r"/([^/]+?)(?:(@[^/@]+)|/([^/]+))(/.*)?")
 _LOGGED_MODEL = re.compile(r"/(m-[0-9a-f]{32})/?")
 _SIGNED = re.compile(r"sig($|n)|token|key|secret|credential|passw|pwd|auth|jwt", re.IGNORECASE)
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(://[^\s?]*)\?[^\s)]*[^\s).,:;]")
+# It also matches a URL with no query. Otherwise a run of those would be read once for each.
+_QUERY = re.compile(r"(://[^\s?]*)(?:\?[^\s)]*[^\s).,:;])?")
 _CREDENTIALS = (
     "the source carries credentials, which would be stored in etcd. "
     "Put them in a file under --storage-config and name it with storage_key."
