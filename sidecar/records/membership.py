@@ -116,7 +116,6 @@ class Membership:
                     await self._etcd.revoke(lease)
                     raise LeaseGone
                 await (self._flush(lease) if self.lease else self._register(lease))
-                self._note(None)
             except LeaseGone:
                 raise
             except (EtcdError, _IdTaken) as error:
@@ -163,6 +162,8 @@ class Membership:
             except EtcdError:
                 self._dirty = dict.fromkeys((*batch, *self._dirty))
                 raise
+            if self.lease:
+                self._note(None)  # A busy node may never get to the end of this loop.
             if last:
                 self._written = marked
                 self.changed.fire()

@@ -24,7 +24,7 @@ from sidecar.records.follower import Follower
 from sidecar.records.keys import Keys
 from sidecar.records.membership import Membership
 from sidecar.records.recorder import Recorder
-from sidecar.records.view import View
+from sidecar.records.view import View, WritesRefused
 from sidecar.records.writer import SPECS_AT_ONCE, Writer
 from tests.support.certificates import issue
 from tests.support.grpc_proxy import grpc_proxy
@@ -318,3 +318,23 @@ async def test_a_watch_on_a_quiet_etcd_stands_where_one_that_starts_ahead_gets_n
             await etcd.commit({b"/mesh/new": b"2"})
             assert [event.kv.key for event in await batch] == [b"/mesh/new"]
         await etcd.close()
+
+
+async def test_a_node_that_always_has_more_to_write_notices_that_etcd_is_back(etcd, monkeypatch):
+    monkeypatch.setattr("sidecar.records.membership.GIVE_UP_AFTER_S", 0)
+    follower, node = Follower(etcd, KEYS, view := View()), Node("a", "127.0.0.1:1", Memory(1))
+    membership, causes, commit = Membership(etcd, KEYS, follower, node, ttl_s=60), [], etcd.commit
+    view.subscribe(WritesRefused, lambda notice: causes.append(notice.cause))
+
+    async def busily(*arguments, **options):
+        membership.describe(replace(node, reused_bytes=membership.node.reused_bytes + 1))
+        if not causes:
+            raise EtcdError("Deadline Exceeded")
+        return await commit(*arguments, **options)
+
+    async with running(follower, membership):
+        assert await membership.changed.until(lambda: membership.lease, timeout_s=30)
+        monkeypatch.setattr(etcd, "commit", busily)
+        membership.describe(replace(node, reused_bytes=1))
+        await until(view, lambda: len(causes) == 2)
+    assert causes == ["etcd takes no writes (Deadline Exceeded)", ""]
