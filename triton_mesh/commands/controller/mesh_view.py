@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import NamedTuple
 
+from mesh.freshness import STALE_AFTER_S
 from mesh.spec import Spec
 from sidecar.base.log import ThrottledLog
 from triton_mesh import AsyncMesh, Freshness, MeshError, ModelStatus, Statuses
@@ -33,14 +34,23 @@ class MeshView:
         connection closes when its last call ends."""
         while True:
             try:
-                async for update, specs in self.api.watch_specs():
-                    self._take(update, specs, changed)
+                await self._watch(changed)
             except MeshError as error:
                 self._trouble.report(error)
             self.current = False
             await asyncio.sleep(_RETRY_S)
             with suppress(MeshError):  # A certificate is being renewed, so keep the old one.
                 self.api = AsyncMesh(self.api.server, on_freshness=self._note_freshness)
+
+    async def _watch(self, changed: Changed) -> None:
+        """Returns when the sidecar's view is stale, as another pod may still reach etcd."""
+        async with aclosing(self.api.watch_specs()) as updates:
+            async for update, specs in updates:
+                if self.api.freshness and self.api.freshness.stale:
+                    self.current = False
+                    await asyncio.sleep(STALE_AFTER_S)  # Each new watch sends every model.
+                    return
+                self._take(update, specs, changed)
 
     def _note_freshness(self, freshness: Freshness) -> None:
         if freshness.sound:
