@@ -29,3 +29,21 @@ def test_triton_gains_a_folders_backends_and_keeps_its_own_python_backend(tmp_pa
 def test_a_folder_that_is_no_python_environment_is_refused(tmp_path):
     with pytest.raises(ToolMissing, match="has no bin/python3"):
         tools.triton(python_env=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("variables", "has_pip", "index"),
+    [
+        ({"PIP_INDEX_URL": "http://127.0.0.1:1/own"}, True, "http://127.0.0.1:1/own"),
+        ({"PIP_INDEX_URL": "http://127.0.0.1:1/own"}, False, "http://127.0.0.1:1/own"),
+        ({"PIP_NO_INDEX": "1"}, True, ""),
+        ({}, False, ""),
+    ],
+)
+def test_dev_never_guesses_at_the_public_index(monkeypatch, variables, has_pip, index):
+    monkeypatch.delenv("PIP_INDEX_URL", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    if not has_pip:
+        monkeypatch.setattr("sys.executable", "false")
+    assert tools.package_index() == index

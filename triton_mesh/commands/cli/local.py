@@ -107,8 +107,8 @@ def dev(
         pips = thread.submit(tools.package_index)
         from triton_mesh.commands.local import servers, workbench
     if package_index is None:
-        package_index = "" if python_env else pips.result()
-    package_index = parsed(PACKAGE_INDEX, package_index, "--package-index or pip's index-url")
+        package_index = "" if python_env else _if_usable(pips.result())
+    package_index = parsed(PACKAGE_INDEX, package_index, "--package-index")
     repository = repository and repository.resolve()
     packages = [*(pip or ()), *_requirements(repository)]
     share_bytes = (host_memory.for_models() or 0) // nodes
@@ -154,6 +154,14 @@ def _show_nodes(nodes: list[LocalNode]) -> None:
         return node.name, node.address, server.process.name, http, pid, str(server.folder)
 
     table([("NODE", "GRPC", "SERVER", "STATUS PAGE", "SIDECAR PID", "LOGS"), *map(row, nodes)])
+
+
+def _if_usable(pips_index: str) -> str:
+    try:
+        return PACKAGE_INDEX.parse(pips_index)
+    except ValueError as error:
+        say(f"warning: pip's index-url is not used. For --package-index, {error}", err=True)
+        return ""
 
 
 def _requirements(repository: Path | None) -> list[str]:

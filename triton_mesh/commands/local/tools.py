@@ -156,8 +156,16 @@ def python_environment(name: str, packages: Sequence[str], advice: str) -> Path:
 
 
 def package_index() -> str:
-    """Returns the index that pip would use on this machine."""
-    listed = _run([sys.executable, "-P", "-m", "pip", "config", "list"], check=False)
+    """Returns the index that pip would use on this machine, or "" if that is none or not known.
+
+    The public index is never a guess, as a private package's name may be taken there.
+    """
+    try:
+        listed = _run([sys.executable, "-P", "-m", "pip", "config", "list"])
+    except ToolMissing:
+        return os.environ.get("PIP_INDEX_URL", "")
+    if re.search(r"(?mi)^(:env:|install|global)\.no-index='(1|on|true|yes)'$", listed):
+        return ""
     urls = dict(re.findall(r"(?m)^(\S+)\.index-url='(.+)'$", listed))
     return urls.get(":env:") or urls.get("install") or urls.get("global") or _PIPS_OWN_INDEX
 
