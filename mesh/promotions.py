@@ -10,7 +10,7 @@ from mesh.spec import Spec
 from mesh.state import Figures, Status, TrialResult
 
 
-class Standing(NamedTuple):
+class Judgement(NamedTuple):
     """The planner's verdict as it bears on the latest spec."""
 
     result: TrialResult
@@ -20,30 +20,32 @@ class Standing(NamedTuple):
     old: Figures | None = None
 
 
-class Promotion(NamedTuple):
+class Consent(NamedTuple):
     spec: Spec  # The one to store. It is the stored one if there is nothing to do.
     message: str
 
 
-def standing(fleet: Fleet, model: str) -> Standing:
+def standing(fleet: Fleet, model: str) -> Judgement:
     spec, status = fleet.specs[model], fleet.status(model)
     if not (status and status.target and status.generation == spec.generation):
-        return Standing(TrialResult.PENDING, "its revision is not known yet")
+        return Judgement(TrialResult.PENDING, "its revision is not known yet")
     target, trial = status.target.id, status.trial
     if not status.proven and (found := rejections.of(rejections.known(status), status.target)):
         if status.inspection:  # The files may have been fixed, or a retry may lift the rejection.
-            return Standing(TrialResult.PENDING, "its source is being inspected again")
-        return Standing(TrialResult.FAILED, found.cause, target, found.new, found.old)
+            return Judgement(TrialResult.PENDING, "its source is being inspected again")
+        return Judgement(TrialResult.FAILED, found.cause, target, found.new, found.old)
     if spec.unloaded:
-        return Standing(TrialResult.UNJUDGED, "it is marked unloaded, so nothing is judged", target)
+        return Judgement(
+            TrialResult.UNJUDGED, "it is marked unloaded, so nothing is judged", target
+        )
     if trial and (trial.generation, trial.new.revision) == (spec.generation, target):
-        return Standing(trial.result, verdict.explained(trial), target, trial.new, trial.old)
+        return Judgement(trial.result, verdict.explained(trial), target, trial.new, trial.old)
     if verdict.limits_in_force(spec, status):
-        return Standing(TrialResult.PENDING, f"the planner has not judged {target}", target)
+        return Judgement(TrialResult.PENDING, f"the planner has not judged {target}", target)
     if not (status.proven or changes.canary_held(fleet, model)):
-        return Standing(TrialResult.PENDING, f"revision {target} has yet to serve", target)
+        return Judgement(TrialResult.PENDING, f"revision {target} has yet to serve", target)
     why = f"revision {target} is not being judged, as {_why_unjudged(spec, status)}"
-    return Standing(TrialResult.UNJUDGED, why, target)
+    return Judgement(TrialResult.UNJUDGED, why, target)
 
 
 def unverifiable(spec: Spec) -> str:
@@ -56,7 +58,7 @@ def unverifiable(spec: Spec) -> str:
     return ""
 
 
-def decide(fleet: Fleet, spec: Spec, revision: str) -> Promotion | Refusal:
+def decide(fleet: Fleet, spec: Spec, revision: str) -> Consent | Refusal:
     """`revision` names the only one that may be promoted, or is empty."""
     model, status, found = spec.name, fleet.status(spec.name), standing(fleet, spec.name)
     cannot = f"cannot promote {model}"
@@ -73,14 +75,14 @@ def decide(fleet: Fleet, spec: Spec, revision: str) -> Promotion | Refusal:
         return Refusal(f"{cannot}: a rollback has returned it to revision {spec.rollback_to}")
     is_held = status.serving and (spec.canary_percent or spec.shadow_percent)
     if spec.promoted == found.revision or not is_held:
-        return Promotion(
+        return Consent(
             spec, f"{model} is at revision {found.revision} already, or on its way there"
         )
     if why := changes.outdated_node(fleet, "promote"):
         return Refusal(f"{cannot}: {why} Or apply the model without its canary or shadow.")
     note = "" if found.result is TrialResult.PASSED else "warning: it has not been verified: "
     going = f"{model} is going to revision {found.revision} from {spec.recipe.source}"
-    return Promotion(specs.promoted(spec, found.revision), f"{going}\n  {note}{found.reason}")
+    return Consent(specs.promoted(spec, found.revision), f"{going}\n  {note}{found.reason}")
 
 
 def _why_unjudged(spec: Spec, status: Status) -> str:

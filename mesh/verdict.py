@@ -25,11 +25,8 @@ def limits_in_force(spec: Spec, status: Status) -> RolloutLimits | None:
     """Returns the limits if they are judging the target. They never judge one that a user's
     rollback has chosen."""
     is_chosen = status.target is not None and status.target.id == spec.rollback_to
-    return (
-        spec.limits
-        if spec.limits and spec.limits.can_fail and status.rival and not is_chosen
-        else None
-    )
+    limits = spec.limits if status.rival and not is_chosen else None
+    return limits if limits and limits.can_fail else None
 
 
 def fair_deadline_s(limits: RolloutLimits, new: Sequence[Outcomes], old_p95_s: float) -> float:

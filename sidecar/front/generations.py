@@ -43,6 +43,7 @@ T = TypeVar("T")
 _COMPARING_S = 5.0
 _MODELS_KEPT = 256
 _TOKENIZING_S = 30.0
+_OF_THE_FILES = ("config", "chat")  # Topics that are the same for every copy of a revision.
 _OF_THE_REVISION = (StatusCode.FAILED_PRECONDITION, StatusCode.INVALID_ARGUMENT)
 
 
@@ -85,11 +86,16 @@ class Generations:
         return known
 
     def _forget(self, notice: StatusChanged) -> None:
-        """A trial changes the status often, and needs the old revision when its copies are gone."""
+        """What a revision's files say is kept, as its successor is judged by that when its copies
+        have gone. What a backend said is kept only during a trial, whose status changes often."""
         known, status = self._known.pop(notice.model, None), self.fleet.status(notice.model)
-        if known and status and status.rival:
-            kept = {revision.id for revision in (status.rival, status.target) if revision}
-            self._known[notice.model] = {key: v for key, v in known.items() if key[0] in kept}
+        if known and status:
+            ids = {revision.id for revision in (status.rival, status.target) if revision}
+            self._known[notice.model] = {
+                (revision, version, topic): found
+                for (revision, version, topic), found in known.items()
+                if revision in ids and (status.rival or topic in _OF_THE_FILES)
+            }
 
 
 class OfferedCopy:

@@ -169,23 +169,31 @@ def test_a_canary_that_renames_its_input_is_rolled_back(mesh, stub, route):
 
 
 @pytest.mark.side_by_side
-def test_a_canary_whose_chat_template_fails_is_rolled_back(mesh, tmp_path):
+@pytest.mark.parametrize("canary_percent", [50, 0], ids=["as a canary", "after its takeover"])
+def test_a_revision_whose_chat_template_fails_is_rolled_back(mesh, tmp_path, canary_percent):
+    name = f"chat-{canary_percent}"
+
     def spec(label, template, **fields):
         source = language_models.write(tmp_path / label, label=label, template=template)
-        return Spec("chat", Recipe(str(source)), **fields)
+        return Spec(name, Recipe(str(source)), **fields)
 
     def chat(role):
         messages = [{"role": role, "content": "hi"}]
-        return post(mesh, "/v1/chat/completions", {"model": "chat", "messages": messages})
+        return post(mesh, "/v1/chat/completions", {"model": name, "messages": messages})
 
     only_users = "{% if messages[0].role != 'user' %}{{ raise_exception('no') }}{% endif %}"
     only_users += "{{ messages[0].content }}"
     mesh.deploy(spec("v1", only_users))
     limits = RolloutLimits(error_percent=5, min_requests=3)
-    mesh.apply(spec("v2", "{{ raise_exception('no') }}", canary_percent=50, limits=limits))
-    mesh.await_status("chat", lambda report: report.canary_held)
+    assert chat("user") == 200
+    mesh.apply(
+        spec("v2", "{{ raise_exception('no') }}", canary_percent=canary_percent, limits=limits)
+    )
+    mesh.await_status(
+        name, lambda r: r.canary_held or (r.verdict.watched_until and len(r.copies) == 1)
+    )
     assert 200 not in [chat(role) for role in ("system",) * 5 + ("user",) * 3]
-    assert "100% of its 3 requests failed" in verdict(mesh, "chat")
+    assert "100% of its 3 requests failed" in verdict(mesh, name)
 
 
 def test_a_canary_that_misses_deadlines_which_the_old_revision_meets_is_rolled_back(mesh, stub):

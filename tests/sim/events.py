@@ -218,7 +218,7 @@ def _held(world):
 @event(12, on=_held, among=RELEASES)
 def promote(world, spec):
     found = promotions.decide(world.store.fleet, spec, "")
-    is_change = isinstance(found, promotions.Promotion) and found.spec != spec
+    is_change = isinstance(found, promotions.Consent) and found.spec != spec
     return is_change and _store(world, found.spec)
 
 

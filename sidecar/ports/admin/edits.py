@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mesh import changes
 from mesh.spec import Recipe, Spec
+from sidecar.base.concurrency import in_slices
 from sidecar.ports.admin.sources import Sources
 from sidecar.records.view import View
 from sidecar.storage import SourceError
@@ -29,8 +30,12 @@ class Edits(NamedTuple):
 
 async def find(view: View, sources: Sources, asked: Iterable[Spec]) -> Edits:
     fleet = view.fleet
-    known = ((spec, fleet.specs.get(spec.name)) for spec in asked)
-    same = [old for new, old in known if old and old.recipe.is_written_as(new.recipe)]
+
+    def stored_alike(spec: Spec) -> Spec | None:
+        stored = fleet.specs.get(spec.name)
+        return stored if stored and stored.recipe.is_written_as(spec.recipe) else None
+
+    same = list(filter(None, await in_slices(asked, stored_alike)))
     edits = Edits({}, {spec.name: "there was no time to look at them" for spec in same})
 
     async def compare(spec: Spec) -> None:

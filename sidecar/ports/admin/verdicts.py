@@ -20,7 +20,11 @@ def require_verifiable(fleet: Fleet, specs: Iterable[Spec]) -> None:
 
 
 def verdict_report(fleet: Fleet, model: str) -> pb.VerdictReport:
-    spec, status, found = fleet.specs[model], fleet.status(model), promotions.standing(fleet, model)
+    spec, status, found = (
+        fleet.specs[model],
+        fleet.status(model),
+        promotions.standing(fleet, model),
+    )
     report = pb.VerdictReport(model=model, generation=spec.generation, revision=found.revision)
     report.result, report.reason = found.result, found.reason
     if found.new and found.old:
