@@ -72,6 +72,7 @@ class Rehearsal:
         self._due: defaultdict[str, dict[Slot, None]] = defaultdict(dict)  # Slots, by node.
         self._waiting: dict[str, list[Slot]] = {}  # The slots that wait for room or a turn.
         self._ends: list[tuple[float, int, Copy]] = []  # Of the loads and unloads under way.
+        self._put_off: dict[str, Plan] = {}  # Each stands until its time, or the next change.
         self._searching: set[str] = set()
         self._in_use: list[Usage] = []
         self._numbers, self._changed_at = count(), self.now
@@ -123,6 +124,7 @@ class Rehearsal:
     def write(self, changes: list[Change]) -> None:
         self._queue.notice(self.fleet.apply(changes, self.now))
         self._changed_at = self.now
+        self._put_off.clear()
 
     def plan(self, model: str) -> None:
         plan = planner.plan(self.fleet, model, self.now, self.setting.policy)
@@ -166,12 +168,15 @@ class Rehearsal:
     def _settle(self) -> Iterator[None]:
         """Does all that happens at this moment."""
         while True:
-            if model := self._queue.pop(self.now):
-                self.plan(model)
+            if self._ends and self._ends[0][0] <= self.now:
+                self._end(heapq.heappop(self._ends)[2])
+            elif model := self._queue.pop(self.now):
+                if (last := self._put_off.get(model)) and self.now < last.wake_at:
+                    self._queue.planned(last)
+                else:
+                    self.plan(model)
             elif self._due:
                 yield from self._follow_orders(*self._due.popitem())
-            elif self._ends and self._ends[0][0] <= self.now:
-                self._end(heapq.heappop(self._ends)[2])
             elif not (yield from self._advance_drains()):
                 return
             yield
@@ -184,8 +189,11 @@ class Rehearsal:
             self._searching.add(plan.model)
             return plan
         self._searching.discard(plan.model)
+        if not waits:
+            return plan
         later = self.now + max(self.elapsed_s / 2, _SHORTEST_STEP_S)
-        return replace(plan, wake_at=later) if waits else plan
+        self._put_off[plan.model] = replace(plan, wake_at=later)
+        return self._put_off[plan.model]
 
     def _take_up(self, model: str) -> None:
         self._queue.add([model])

@@ -2,8 +2,8 @@
 
 python -m tests.sim.dry_runs 3000    that many fleets
 
-About one fleet in a thousand disagrees, as a rollout frees room just before or after the drain asks
-for it. Its transcript shows that.
+A rare fleet disagrees, as work that is under way can free room just before or after the drain asks
+for it.
 """
 
 import math
