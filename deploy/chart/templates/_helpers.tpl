@@ -102,19 +102,33 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
-{{/* Shell lines that also write the server's output to a file, for `triton-mesh logs`. The server
-must stay the container's own process, which gets its signals, so the copying runs beside it. The
-file's last megabyte moves to server.log.1. If the file cannot be written, the output still flows. */}}
+{{/* Shell lines that also write the server's output to a file, for `triton-mesh logs`. The file's
+last megabyte moves to server.log.1. If the file cannot be written, the output still flows. */}}
 {{- define "mesh.keepsOutput" -}}
 (cd /var/log/triton-mesh && rm -f .output .copy && mkfifo .output .copy) && {
   (
     cd /var/log/triton-mesh && trap '' HUP INT TERM PIPE && unset LD_PRELOAD
     tee .copy < .output &
     SHELL=/bin/sh split --bytes=1M < .copy \
-      --filter='mv -f server.log server.log.1 2> /dev/null; cat > server.log || cat > /dev/null' &
-  )
+      --filter='mv -f server.log server.log.1 2> /dev/null; cat > server.log || cat > /dev/null'
+    wait
+  ) &
+  copier=$!
   exec > /var/log/triton-mesh/.output 2>&1
 }
+{{- end }}
+
+{{/* Shell lines that run the given command as the server, and exit with its status. The shell stays
+as its parent, because the end of a container's first process kills the copying, and the server's
+last lines with it. The wait for those is bounded, as a model's process may hold the output open. */}}
+{{- define "mesh.runsServer" -}}
+trap 'signalled=yes; kill -TERM $! 2> /dev/null' INT TERM
+{{ . }} &
+while signalled=; wait $!; status=$?; [ -n "$signalled" ]; do :; done
+exec > /dev/null 2>&1
+unset LD_PRELOAD
+for _ in 1 2 3 4 5 6 7 8 9 10; do kill -0 "$copier" && sleep 0.1; done
+exit "$status"
 {{- end }}
 
 {{- define "mesh.awaitsDrain" -}}

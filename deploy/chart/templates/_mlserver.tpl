@@ -8,7 +8,7 @@ command:
     umask 002  # The sidecar must be able to delete what a model writes to its folder.
     rm -rf /tmp/mlserver  # After a restart, it may hold an environment that is half unpacked.
     {{- include "mesh.keepsOutput" . | nindent 4 }}
-    exec mlserver start /models
+    {{- include "mesh.runsServer" "mlserver start /models" | nindent 4 }}
 workingDir: /tmp
 env:
   # MLServer's ports check nothing, so only this pod may reach them.

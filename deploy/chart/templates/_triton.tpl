@@ -20,7 +20,7 @@ args:
     {{- end }}
     # The sidecar can see neither this image's backends nor this environment.
     { ls {{ include "mesh.backendFolder" . | squote }}; echo "TRTLLM_ORCHESTRATOR=${TRTLLM_ORCHESTRATOR-}"; } > /models/.backends
-    exec "$@"
+    {{- include "mesh.runsServer" `"$@"` | nindent 4 }}
   - sh
   - tritonserver
   - --model-repository=/models
