@@ -167,6 +167,15 @@ alerts:
       planner: 1x10 0x60
       planner{instance="b"}: 0x11 1x59
 
+  TritonMeshNoServer:
+    fires:
+      triton_up: 1x65 0x4
+      triton_up{instance="b"}: 1x64 0x5
+    summary: The model server is down on every node of mesh.
+    quiet:  # A new mesh's servers take five minutes to start, and later restart in turn.
+      triton_up: 0x5 1x10 0x3 1x49
+      triton_up{instance="b"}: 0x5 1x14 0x3 1x45
+
   TritonMeshEtcdUnreachable:
     fires:
       etcd_up: 0x70
@@ -187,6 +196,7 @@ alerts:
   TritonMeshTritonDown:
     fires:
       triton_up: 0x70
+      triton_up{instance="b"}: 1x70
     labels: {instance: a}
     summary: The model server beside a is down.
     quiet:
@@ -272,10 +282,3 @@ planned:
     nodes: 2x11 1x59
     nodes_wanted: 1x70
     node_missing{node_id="(other)"}: 0x70
-
-  a scale-down to nothing:  # One pod left earlier, between two scrapes.
-    planner: 1x12 stale
-    etcd_up: 1x12 stale
-    node_phase{phase="serving"}: 1x10 0x1 stale
-    node_phase{phase="serving", instance="b"}: 1x5 stale
-    drain_late{model="m"}: _x12 1 stale

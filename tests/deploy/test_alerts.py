@@ -75,6 +75,46 @@ def test_a_rolling_upgrade_and_a_scale_down_fire_nothing(tmp_path):
     run(tmp_path, meshes, promql_expr_test=giving(FIRED))
 
 
+def test_a_mesh_that_has_drained_away_pages_unless_its_deployment_wants_no_pods(tmp_path):
+    pod = 'pod="mesh-5d9c7b6f4-x2x7k"'
+    drained = {
+        "planner": "_x70",
+        f"planner{{{pod}}}": "1x12 stale",
+        "etcd_up": "1x12 stale",
+    }
+    seen = {
+        'node_phase{phase="serving"}': "1x10 0x1 stale",
+        'drain_late{model="m"}': "_x12 1 stale",
+    }
+    unseen = {'node_phase{phase="serving"}': "1x12 stale"}  # It drains between two scrapes.
+
+    def pages(replicas, elsewhere="1x70"):
+        meshes = [
+            scraped(drained | drain, f"{name}-{number}")
+            for name in replicas
+            for number, drain in enumerate((seen, unseen))
+        ]
+        series = 'kube_deployment_spec_replicas{{namespace="{}-{}",deployment="{}"}}'
+        meshes += [
+            [{"series": series.format(name, number, deployment), "values": values}]
+            for name, own in replicas.items()
+            for number in (0, 1)
+            for deployment, values in (("mesh", own), ("unrelated", elsewhere))
+        ]
+        paged = (f"{name}-{number}" for name in replicas if "pages" in name for number in (0, 1))
+        alerts = (f'{{alertname="TritonMeshNoPlanner", namespace="{name}"}}' for name in paged)
+        run(tmp_path, meshes, promql_expr_test=giving(FIRED, *alerts))
+
+    pages({"pending-pages": "2x70", "uninstalled": "2x10 stale", "scaled-to-nothing": "2x10 0x59"})
+    pages({"unknown-pages": "_x70", "exporter-gone-pages": "2x10 stale"}, elsewhere="1x10 stale")
+
+
+def test_servers_that_never_start_page_too(tmp_path):
+    fired = (f'{{alertname="TritonMesh{name}"}}' for name in ("NoServer", "TritonDown"))
+    checks = giving("count by (alertname) (ALERTS)", *fired)
+    run(tmp_path, [scraped({"triton_up": "0x70"}, "new")], promql_expr_test=checks)
+
+
 def test_each_alert_says_whose_fault_it_is_and_names_the_model_if_that_is_at_fault():
     for name, rule in RULES.items():
         assert rule["labels"]["fault"] in ("platform", "model")

@@ -174,17 +174,37 @@ groups:
           runbook_url: troubleshooting.md#a-node-is-missing
 
       - alert: TritonMeshNoPlanner
-        # The left side remembers the mesh, so that this fires when every node has vanished too. It
-        # does not if all were draining when they were last seen, as after an uninstall.
+        # The range remembers the mesh, so that this fires when every node has vanished too, even
+        # after a drain. Only kube-state-metrics can tell that from an uninstall. While it reports,
+        # pods are forgotten if their Deployment has been deleted or scaled to nothing.
         expr: |
-          last_over_time(sum by (namespace, job) (triton_mesh_node_phase{phase="serving"})[1h:1m]) > 0
+          count by (namespace, job) (
+            label_replace(last_over_time(triton_mesh_planner[1h]), "deployment", "$1", "pod", "(.+)-[^-]+-[^-]+")
+              unless on (namespace, deployment) (
+                last_over_time(kube_deployment_spec_replicas[2h])
+                  unless on (namespace, deployment) kube_deployment_spec_replicas > 0
+                  and on () count(kube_deployment_spec_replicas)
+              )
+          )
             unless max by (namespace, job) (triton_mesh_planner) == 1
         for: 2m
         labels: {severity: critical, fault: platform}
         annotations:
           summary: "{{ $labels.job }} has no planner, so nothing is loaded or replaced."
-          description: etcd is away, or every node is down.
+          description: etcd is away, or every node is down or has left.
           runbook_url: troubleshooting.md#a-node-is-missing
+
+      - alert: TritonMeshNoServer
+        # Unready pods get no requests, so no errors are counted. A new mesh gets 5 minutes to start.
+        expr: |
+          max by (namespace, job) (triton_mesh_triton_up) == 0
+            and on (namespace, job) (max_over_time(triton_mesh_triton_up[10m]) == 1 or triton_mesh_triton_up offset 5m)
+        for: 2m
+        labels: {severity: critical, fault: platform}
+        annotations:
+          summary: "The model server is down on every node of {{ $labels.job }}."
+          description: Nothing is served. Read a server's log, with `--previous` if it has restarted.
+          runbook_url: troubleshooting.md#a-node-is-not-ready
 
       - alert: TritonMeshEtcdUnreachable
         expr: triton_mesh_etcd_up == 0
