@@ -139,6 +139,7 @@ _PLANNER = Policy()
 _TEXT = ValueType("NAME", str)
 _NODE_ID = ValueType("NAME", lambda text: _name(text or socket.gethostname()))
 _TOKEN = ValueType("TOKEN", str.strip)
+_DISK_CACHE_BYTES = 10 * 2**30
 _OPTIONAL_ADDRESS = ADDRESS.if_empty(None)
 _OPTIONAL_FOLDER = FOLDER.if_empty(None)
 _ABSOLUTE_FOLDER = FOLDER.then(Path.absolute)
@@ -224,8 +225,10 @@ class Settings:
     load_timeout_s: float = flag(
         "load-timeout", TIME, "A longer load, or a download that crawls, fails.", "15m"
     )
-    _disk_cache_bytes: int = flag(
-        "disk-cache", SIZE_OR_ZERO, "Disk for files that no loaded copy has.", "10Gi"
+    _disk_cache_bytes: int | None = flag(
+        "disk-cache",
+        SIZE_OR_ZERO.if_empty(None),
+        "Disk for files that no loaded copy has. Default: 10Gi, up to a fifth of --disk-limit.",
     )
     disk_limit_bytes: int = flag(
         "disk-limit",
@@ -345,8 +348,10 @@ class Settings:
 
     @property
     def disk_cache_bytes(self) -> int:
-        """Files that nobody needs must leave room for loads, so they get half the limit at most."""
-        return min(self._disk_cache_bytes, self.disk_limit_bytes // 2 or self._disk_cache_bytes)
+        """By default, files that nobody needs leave most of `--disk-limit` for loads."""
+        if self._disk_cache_bytes is not None:
+            return self._disk_cache_bytes
+        return min(_DISK_CACHE_BYTES, self.disk_limit_bytes // 5 or _DISK_CACHE_BYTES)
 
     @property
     def triton_metrics(self) -> Address:

@@ -106,26 +106,26 @@ def ephemeral(kind, size):
 def test_the_volume_the_request_and_the_sidecars_limits_agree_in_each_pool():
     claim = {"volumeClaimTemplate": {"spec": {"resources": {"requests": {"storage": "10Gi"}}}}}
     limit, some = {"diskLimit": "20Gi"}, {"ephemeral-storage": "11Gi"}
-    cases = {  # Values; and then the volume's limit, the request, --disk-limit and --disk-cache.
-        "none": ({}, (None, None, None, None)),
-        "given": ({"storage": limit}, ("20Gi", "21504Mi", "18432Mi", "4096Mi")),
+    claimed = {"modelFolder": {"ephemeral": claim}}
+    cases = {  # Values; and then the volume's limit, the request and --disk-limit.
+        "none": ({}, (None, None, None)),
+        "given": ({"storage": limit}, ("20Gi", "21504Mi", "18432Mi")),
         "mlserver": (
             {"storage": {"diskLimit": "100Gi"}, "runtime": "mlserver"},
-            ("100Gi", "103424Mi", "92160Mi", "10240Mi"),
+            ("100Gi", "103424Mi", "92160Mi"),
         ),
         "requested": (
             {"storage": limit, "triton": ephemeral("requests", some)},
-            ("20Gi", "10240Mi", "18432Mi", "4096Mi"),
+            ("20Gi", "10240Mi", "18432Mi"),
         ),
+        # With no storage.diskLimit, models may have all that the kubelet allows.
         "sized": (
             {"storage": {"modelFolder": {"emptyDir": {"sizeLimit": "10Gi"}}}},
-            ("10Gi", None, "9216Mi", "2048Mi"),
+            ("10Gi", None, "10240Mi"),
         ),
-        "limited": ({"triton": ephemeral("limits", some)}, (None, None, "9216Mi", "2048Mi")),
-        "claimed": (
-            {"storage": {"modelFolder": {"ephemeral": claim}}},
-            (None, None, "9216Mi", "2048Mi"),
-        ),
+        "limited": ({"triton": ephemeral("limits", some)}, (None, None, "11264Mi")),
+        "claimed": ({"storage": claimed, "triton": ephemeral("limits", some)}, (None, None, None)),
+        "both": ({"storage": claimed | {"diskLimit": "10Gi"}}, (None, None, "9216Mi")),
     }
     manifests = render({"pools": {name: values for name, (values, _) in cases.items()}})
     for name, (_, expected) in cases.items():
@@ -136,8 +136,8 @@ def test_the_volume_the_request_and_the_sidecars_limits_agree_in_each_pool():
             pod_of(deployment)["spec"]["volumes"][0].get("emptyDir", {}).get("sizeLimit"),
             sidecar["resources"]["requests"].get("ephemeral-storage"),
             flags.get("--disk-limit"),
-            flags.get("--disk-cache"),
         ), name
+        assert "--disk-cache" not in flags  # It would override the user's variable.
 
 
 @pytest.mark.parametrize(

@@ -33,33 +33,41 @@ Kubernetes takes a limit with no request for a request. */}}
 {{ $bytes }}
 {{- end }}
 
-{{/* The least of the bounds on the model folder, or 0 if it has none. */}}
-{{- define "mesh.diskBytes" -}}
-{{- $given := .Values.storage.diskLimit | default 0 | include "mesh.bytes" | int64 -}}
+{{/* Refuses a storage.diskLimit that the volume or the pod's limits do not allow. */}}
+{{- define "mesh.checkDiskLimit" -}}
+{{- $given := include "mesh.bytes" .Values.storage.diskLimit | int64 -}}
 {{- $folder := .Values.storage.modelFolder | default dict -}}
-{{- $bounds := dict "storage.diskLimit" $given -}}
 {{- $size := ($folder.emptyDir).sizeLimit | default (dig "ephemeral" "volumeClaimTemplate" "spec" "resources" "requests" "storage" 0 $folder) -}}
-{{- $_ := set $bounds "the size of storage.modelFolder" (include "mesh.bytes" $size | int64) -}}
+{{- $bounds := dict "the size of storage.modelFolder" (include "mesh.bytes" $size | int64) -}}
 {{- $pod := include "mesh.ephemeralBytes" (list . "limits") | int64 -}}
-{{- if and $pod (include "mesh.isOnTheHostsDisk" .) -}}
+{{- if include "mesh.isOnTheHostsDisk" . -}}
 {{- $left := sub $pod (min (include "mesh.otherDiskBytes" .) (div $pod 2)) -}}
-{{- $_ = set $bounds "the containers' limits on ephemeral-storage, less 1Gi for logs and /tmp" $left -}}
+{{- $_ := set $bounds "the containers' limits on ephemeral-storage, less 1Gi for logs and /tmp" $left -}}
 {{- end -}}
-{{- $least := 0 -}}
 {{- range $what, $bytes := $bounds -}}
 {{- if and $bytes (lt $bytes $given) -}}
 {{- fail (printf "%sstorage.diskLimit is more than %s. Lower it, or raise or remove the other." $.Where $what) -}}
 {{- end -}}
-{{- if $bytes }}{{ $least = min $bytes ($least | default $bytes) }}{{ end -}}
 {{- end -}}
-{{ $least }}
 {{- end }}
 
-{{/* A tenth is left for what models write, and a fifth goes to files that no loaded copy has. */}}
+{{/* The size of the model folder past which the kubelet evicts the pod, or 0 if there is none. */}}
+{{- define "mesh.evictionBytes" -}}
+{{- $volume := ((.Values.storage.modelFolder).emptyDir).sizeLimit | default 0 | include "mesh.bytes" | int64 -}}
+{{- $pod := ternary (include "mesh.ephemeralBytes" (list . "limits") | int64) 0 (eq (include "mesh.isOnTheHostsDisk" .) "yes") -}}
+{{ min ($volume | default $pod) ($pod | default $volume) }}
+{{- end }}
+
+{{/* A tenth of storage.diskLimit is left for what models write. Without that value, the sidecar
+refuses only the loads that would certainly get the pod evicted. */}}
 {{- define "mesh.diskFlags" -}}
-{{- with div (include "mesh.diskBytes" .) 1048576 }}
-- --disk-limit={{ div (mul . 9) 10 }}Mi
-- --disk-cache={{ min 10240 (div . 5) }}Mi
+{{- $bytes := include "mesh.evictionBytes" . -}}
+{{- if .Values.storage.diskLimit -}}
+{{- include "mesh.checkDiskLimit" . -}}
+{{- $bytes = div (mul (include "mesh.bytes" .Values.storage.diskLimit) 9) 10 -}}
+{{- end -}}
+{{- with div $bytes 1048576 }}
+- --disk-limit={{ . }}Mi
 {{- end }}
 {{- end }}
 

@@ -19,6 +19,15 @@ def test_defaults_follow_from_other_settings():
     assert (settings.gpu_memory_bytes, settings.tls, settings.rest_listen) == (None, None, None)
 
 
+@pytest.mark.parametrize(
+    ("limit", "cache", "gibibytes"),
+    [("", "", 10), ("100Gi", "", 10), ("10Gi", "", 2), ("10Gi", "8Gi", 8), ("10Gi", "0", 0)],
+)
+def test_a_disk_limit_lowers_only_the_default_of_the_cache(limit, cache, gibibytes):
+    settings = flags.read(Settings, GIVEN | {"disk-limit": limit, "disk-cache": cache})
+    assert settings.disk_cache_bytes == gibibytes * 2**30
+
+
 def test_the_command_line_and_the_environment_reach_the_settings(monkeypatch):
     served = []
     monkeypatch.setattr(sidecar, "serve", lambda settings: served.append(settings) or 7)
