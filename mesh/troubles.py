@@ -4,6 +4,7 @@ Both are kept up to date by notices, so that a scrape costs the same in a fleet 
 """
 
 from enum import StrEnum
+from itertools import takewhile
 
 from mesh.fleet import Fleet
 from mesh.state import ModelState, Phase, Status
@@ -44,26 +45,38 @@ class StuckModels:
 
 class MissingNodes:
     """A node is missing if its lease has ended when it was not told to drain. It stays so until it
-    returns, a new node joins its pool, or `MISSING_FOR_S` have passed."""
+    returns, a new node joins its pool, or `MISSING_FOR_S` have passed. The new node may also have
+    joined between the death and the end of the lease."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._present: set[str] = set()
+    def __init__(self, fleet: Fleet, lease_ttl_s: float) -> None:
+        self._fleet, self._unnoticed_s = fleet, 2 * lease_ttl_s  # etcd can be late to end a lease.
+        self._present: dict[str, float] = {}  # When each was first seen.
+        self._spare: dict[str, str] = {}  # The pool of each present node that has replaced none.
         self._missing: dict[str, tuple[str, float]] = {}  # Each one's pool, and when it went.
 
-    def note(self, node_id: str) -> None:
+    def note(self, node_id: str, now: float) -> None:
         if node := self._fleet.nodes.get(node_id):
             if node_id not in self._present and self._missing.pop(node_id, None) is None:
                 in_pool = (name for name, (pool, _) in self._missing.items() if pool == node.pool)
-                self._missing.pop(next(in_pool, ""), None)
-            self._present.add(node_id)
+                if self._missing.pop(next(in_pool, ""), None) is None:
+                    self._spare[node_id] = node.pool
+            self._present.setdefault(node_id, now)
         elif node_id in self._present:
-            self._present.remove(node_id)
+            seen_at = self._present.pop(node_id)
+            self._spare.pop(node_id, None)
             if lapse := self._fleet.lapsed.get(node_id):
                 last = lapse.node
                 was_to_stay = last.phase is Phase.SERVING or last.restarting
-                if was_to_stay and last.phase is not Phase.GONE:
+                is_lost = was_to_stay and last.phase is not Phase.GONE
+                if is_lost and not self._take_spare(last.pool, seen_at, now):
                     self._missing[node_id] = last.pool, lapse.at
+
+    def _take_spare(self, pool: str, seen_at: float, now: float) -> bool:
+        """Nodes that were first seen together, as at a sidecar's start, replace no one."""
+        since = max(now - self._unnoticed_s, seen_at + self._unnoticed_s)
+        recent = takewhile(lambda name: self._present[name] > since, reversed(self._spare))
+        found = next((name for name in recent if self._spare[name] == pool), "")
+        return self._spare.pop(found, None) is not None
 
     def names(self, now: float) -> list[str]:
         recent = self._missing.items()

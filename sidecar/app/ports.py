@@ -109,7 +109,8 @@ class PortsLayer:
         registry, machine = metrics.registry, node.runner.machine
         registry.register(entry.counter)
         registry.register(Gauges(view, records.membership, machine, entry.in_flight))
-        registry.register(Troubles(view, machine.departure, settings.drain_timeout_s))
+        lease_ttl_s = settings.policy.lease_ttl_s
+        registry.register(Troubles(view, machine.departure, settings.drain_timeout_s, lease_ttl_s))
         survey = page.Survey(view.fleet, fan_out)
         routes = page.routes(view, front.specs, survey, rights, browsers)
         scrape = Scrape(registry, view.fleet, machine, node.runtime)

@@ -21,7 +21,7 @@ from typing import Self
 from grpc import StatusCode
 
 from mesh import humanize
-from mesh.traffic.causes import Cause, cause_of
+from mesh.traffic.causes import Cause, awaits_a_usual_load, cause_of
 from mesh.traffic.limits import SMALL_BYTES, Bounds, StreamLimit, Uploads
 from mesh.traffic.routing import Holder
 from sidecar.base.concurrency import InFlight
@@ -238,7 +238,8 @@ class Admission:
         known = Cause.CALLER if isinstance(error, ConnectionError) else None
         if isinstance(error, CallError):
             known = Cause.OVERLOAD if queue_was_full and not has_copy else error.cause
-        cause = cause_of(code, known, not has_copy, entry.fleet.status(model))
+        is_usual_load = not has_copy and awaits_a_usual_load(entry.fleet, model)
+        cause = cause_of(code, known, not has_copy, entry.fleet.status(model), is_usual_load)
         entry.counter.failures.count(model, cause, self.started_at + elapsed_s)
         # A copy that has had the request counts it among its own.
         if model and cause is not Cause.CALLER and not (has_copy or queue_was_full):

@@ -18,12 +18,14 @@ _LATE_SHARE = 0.75  # Of a drain's timeout. The rest is for a scrape to see it b
 
 
 class Troubles(Collector):
-    def __init__(self, view: View, departure: Departure, drain_timeout_s: float) -> None:
-        self._models, self._nodes = StuckModels(view.fleet), MissingNodes(view.fleet)
+    def __init__(
+        self, view: View, departure: Departure, drain_timeout_s: float, lease_ttl_s: float
+    ) -> None:
+        self._models, self._nodes = StuckModels(view.fleet), MissingNodes(view.fleet, lease_ttl_s)
         self._departure, self._late_s = departure, drain_timeout_s * _LATE_SHARE
         view.subscribe(StatusChanged, lambda notice: self._models.note(notice.model))
         view.subscribe(SpecChanged, lambda notice: self._models.note(notice.model))
-        view.subscribe(NodeChanged, lambda notice: self._nodes.note(notice.node))
+        view.subscribe(NodeChanged, lambda notice: self._nodes.note(notice.node, time.time()))
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         stuck = _family("model_stuck", "1 for a model that waits for a person.", "model", "state")

@@ -6,8 +6,8 @@ import pytest
 
 from mesh.fleet import Fleet, Key, Kind, key_of
 from mesh.spec import Recipe, Spec
-from mesh.state import Failure, Memory, ModelState, Node, Phase, Revision, Status
-from mesh.traffic.causes import Cause, cause_of
+from mesh.state import Copy, CopyState, Failure, Memory, ModelState, Node, Phase, Revision, Status
+from mesh.traffic.causes import Cause, awaits_a_usual_load, cause_of
 from mesh.troubles import MISSING_FOR_S, MissingNodes, StuckModels, Trouble
 
 OLD = Revision("old", Recipe("/old"), "", ())
@@ -36,7 +36,32 @@ BLOCKED = Status("m", "uid", state=ModelState.BLOCKED)
     ],
 )
 def test_the_cause_of_a_failed_request(code, known, is_waiting, status, cause):
-    assert cause_of(code, known, is_waiting, status) is cause
+    assert cause_of(code, known, is_waiting, status, False) is cause
+
+
+@pytest.mark.parametrize(
+    ("min_copies", "state", "proven", "copy", "cause"),
+    [
+        (1, "loading", False, None, Cause.DEADLINE),  # It is new.
+        (0, "idle", True, None, Cause.DEADLINE),
+        (0, "loading", True, None, Cause.DEADLINE),  # It loads on demand.
+        (1, "loading", True, None, Cause.PLATFORM),  # It has served, and must always have a copy.
+        (0, "loading", True, "lapsed", Cause.PLATFORM),
+        (0, "updating", True, "unreachable", Cause.PLATFORM),
+        (1, "blocked", False, None, Cause.PLATFORM),
+    ],
+)
+def test_a_deadline_that_passes_during_a_load(min_copies, state, proven, copy, cause):
+    fleet, node = Fleet(), Node("a", "", Memory())
+    status = Status("m", "uid", state=ModelState(state), target=OLD, proven=proven)
+    records = [Spec("m", Recipe("/m", uid="uid"), min_copies=min_copies), status, node]
+    records += [Copy("m", OLD.id, "a", CopyState.READY, served=True)] if copy else []
+    fleet.apply([(key_of(record), record) for record in records], 0)
+    if copy == "lapsed":
+        fleet.apply([(key_of(record), None) for record in records[2:]], 0)
+    is_usual = awaits_a_usual_load(fleet, "m")
+    assert cause_of("DEADLINE_EXCEEDED", None, True, status, is_usual) is cause
+    assert cause_of("UNAVAILABLE", None, True, status, is_usual) is Cause.PLATFORM
 
 
 def test_a_model_is_named_for_its_present_trouble_until_it_is_deleted():
@@ -57,20 +82,20 @@ def test_a_model_is_named_for_its_present_trouble_until_it_is_deleted():
 class Nodes:
     def __init__(self, *names):
         self.fleet = Fleet()
-        self.missing = MissingNodes(self.fleet)
+        self.missing, self.now = MissingNodes(self.fleet, lease_ttl_s=10), 0
         for name in names:
             self.write(name)
 
     def write(self, name, **fields):
         node = Node(name, "", Memory(), **fields)
         self.fleet.apply([(key_of(node), node)], 0)
-        self.missing.note(name)
-        return self.missing.names(0)
+        self.missing.note(name, self.now)
+        return self.missing.names(self.now)
 
     def lapse(self, name):
-        self.fleet.apply([(key_of(self.fleet.nodes[name]), None)], 0)
-        self.missing.note(name)
-        return self.missing.names(0)
+        self.fleet.apply([(key_of(self.fleet.nodes[name]), None)], self.now)
+        self.missing.note(name, self.now)
+        return self.missing.names(self.now)
 
 
 @pytest.mark.parametrize("phase", [each for each in Phase if each is not Phase.SERVING])
@@ -88,6 +113,19 @@ def test_a_node_is_missing_until_it_returns_or_one_joins_its_pool():
     assert nodes.write("c", triton_up=False) == nodes.write("gpu", pool="gpu") == ["a", "b"]
     assert nodes.write("b") == ["a"]
     assert nodes.write("d") == []
+
+
+@pytest.mark.parametrize(
+    ("joined_at", "pool", "missing"),
+    [(95, "", ["b"]), (50, "", ["a", "b"]), (95, "gpu", ["a", "b"])],
+)
+def test_a_node_that_joins_before_a_dead_ones_lease_ends_replaces_it(joined_at, pool, missing):
+    nodes = Nodes("a", "b")
+    nodes.now = joined_at
+    nodes.write("new", pool=pool)
+    nodes.now = 100
+    nodes.lapse("a")
+    assert nodes.lapse("b") == missing
 
 
 def test_a_missing_node_is_forgotten_in_the_end():

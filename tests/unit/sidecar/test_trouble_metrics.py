@@ -17,7 +17,7 @@ def named(troubles, name):
 
 def test_a_node_whose_lease_ends_is_named():
     view, node = View(), Node("a", "", Memory())
-    troubles = Troubles(view, SimpleNamespace(drain=Drain()), 100)
+    troubles = Troubles(view, SimpleNamespace(drain=Drain()), 100, 10)
     for record in (node, None):
         view.apply([(key_of(node), record)], time.time())
     assert named(troubles, "node_missing") == {"a": 1, "(other)": 0}
@@ -26,7 +26,7 @@ def test_a_node_whose_lease_ends_is_named():
 def test_a_drain_names_its_models_only_near_its_timeout_and_counts_those_past_30():
     models = tuple(f"m{number}" for number in range(40))
     departure = SimpleNamespace()
-    troubles = Troubles(View(), departure, 10_000)
+    troubles = Troubles(View(), departure, 10_000, 10)
     departure.drain = Drain(Phase.HANDING_OFF, time.monotonic() - 5000, waiting_for=models)
     assert named(troubles, "drain_late") == {"(other)": 0}
     departure.drain = Drain(Phase.HANDING_OFF, time.monotonic() - 8000, waiting_for=models)
