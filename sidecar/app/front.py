@@ -58,7 +58,8 @@ class FrontLayer:
         )
         self.parts = [
             AppPart(
-                partial(peers.run, lambda: {each.address for each in view.fleet.nodes.values()})
+                partial(peers.run, lambda: {each.address for each in view.fleet.nodes.values()}),
+                Shutdown.CLIENTS,  # A node that leaves still hands its figures to a peer.
             ),
             AppPart(starts.run),
             AppPart(partial(node.serving.referee.run, router.ask)),

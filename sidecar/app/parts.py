@@ -17,7 +17,7 @@ class Shutdown(Enum):
     DRAIN = auto()  # Triton's pre-stop hook gets its answer, while the HTTP port is still open.
     GRPC_PORT = auto()
     HTTP_PORTS = auto()
-    CLIENTS = auto()  # Connections to Triton and etcd, and the templates' processes.
+    CLIENTS = auto()  # Connections to Triton, peers and etcd, and the templates' processes.
     TRACES = auto()
 
 

@@ -64,12 +64,18 @@ class Sidecar:
             log.info("listening", grpc=str(settings.listen), http=str(settings.http_listen))
             async with running(part for part in self._parts if part.stage is Shutdown.DUTIES):
                 await node.changed.until(lambda: node.departure.exited or self._impatient)
-                await self._ports.bequest.at_exit()
                 # A write that is cancelled can still reach etcd, even after the one that leaves.
                 await self._membership.flushed(timeout_s=1)
+            await self._leave()
+        return 130 if self._impatient else 0
+
+    async def _leave(self) -> None:
+        """The steps overlap, as in a row they could outlast a pod's grace period."""
+        async with asyncio.TaskGroup() as tasks:
+            if not self._impatient:
+                tasks.create_task(self._ports.bequest.at_exit())
             await self._recorder.leave()
             await self._membership.leave()
-        return 130 if self._impatient else 0
 
     async def _finish_when_drained(self) -> None:
         """After SIGTERM and the drain, gives requests in flight the rest of the drain's time."""
