@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from mesh.fleet import Fleet
 from mesh.node.local_copy import LocalCopy
 
-_COPIES_LABELLED = 150
+_COPIES_LABELLED = 125
 _MORE_WITH_FAULTS = 50
 _BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 25, 100, 250, 1000)
 

@@ -1,0 +1,54 @@
+"""The bounds on each kind of series add up to less than the manual promises for a scrape."""
+
+import time
+from itertools import product
+from types import SimpleNamespace
+
+from grpc import StatusCode
+
+from mesh.fleet import key_of
+from mesh.node.drain import Drain
+from mesh.spec import Recipe, Spec
+from mesh.tally import History
+from mesh.traffic.causes import Cause
+from sidecar.base.metrics import Metrics
+from sidecar.front.counting import RequestCounter
+from sidecar.ports.probes import revisions, triton_metrics, troubles
+from sidecar.records.view import View
+
+MODELS = [f"m{number}" for number in range(1000)]
+METHODS = 40  # There are fewer on all ports together.
+GAUGES = 200  # They need fewer on a node with 16 GPUs, in a mesh of 100 pools.
+
+
+def series_in(families):
+    return sum(len(family.samples) for family in families)
+
+
+def failing_copy(model):
+    (history := History()).total.note(1, failed=True)
+    copy = SimpleNamespace(model=model, revision="r", is_growing=True)
+    return SimpleNamespace(copy=copy, size_bytes=1, requests=SimpleNamespace(history=history))
+
+
+def test_a_scrape_stays_under_10_000_series_with_every_bound_reached():
+    view = View()
+    counter = RequestCounter(view)
+    view.apply([(key_of(spec), spec) for spec in (Spec(m, Recipe(m)) for m in MODELS)], 0)
+    for model in MODELS:
+        counter.count("ModelInfer", model, "OK", 0)
+        counter.token_times(model)
+        counter.failures.count(model, Cause.PLATFORM, time.monotonic())
+    for method, code in product(range(METHODS), StatusCode):
+        counter.count(str(method), "", code.name, 0)
+    untroubled = troubles.Troubles(view, SimpleNamespace(drain=Drain()), 100, 10)
+    total = (
+        series_in(counter.collect())
+        + series_in(revisions.families([failing_copy(model) for model in MODELS]))
+        + series_in(Metrics().registry.collect())
+        + series_in(untroubled.collect()) * (1 + troubles._NAMED)
+        + triton_metrics._SERIES_OF_MODELS
+        + triton_metrics._OTHER_SERIES
+        + GAUGES
+    )
+    assert total < 10_000
