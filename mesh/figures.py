@@ -175,6 +175,13 @@ class Sums:
         calls, failures = figures.requests - figures.mistakes, figures.errors - figures.mistakes
         self._by_age.append((max(ago, 1), series, calls, failures))  # Slice 0 has only just begun.
 
+    def add_undated(self, portion: Portion) -> None:
+        """Adds figures of 0.1.0, which tell neither when an error was nor whose. `latest` leaves
+        their errors out, and takes their successes for the oldest calls."""
+        series, _, figures = portion
+        self._by_series[series].add(figures)
+        self._by_age.append((_SLICES + 1, series, figures.requests - figures.errors, 0))
+
     @property
     def revisions(self) -> set[str]:
         return {series.revision for series in self._by_series}

@@ -78,12 +78,18 @@ class Queries:
     async def status(self, model: str) -> ModelStatus:
         return (await self._statuses([model])).models[0]
 
-    async def statuses(self, *patterns: str, selector: str = "") -> Statuses:
-        """Get the statuses of all models, or of those that `select` would list."""
-        if not (selector or any(map(selection.is_glob, patterns))):
-            return await self._statuses(patterns)
-        names = await self.select(*patterns, selector=selector)
-        return await self._statuses(names) if names else Statuses((), (), ())
+    async def statuses(
+        self, *patterns: str, selector: str = "", holders_only: bool = False
+    ) -> Statuses:
+        """Get the statuses of all models, or of those that `select` would list.
+
+        With `holders_only`, figures come only from the nodes that hold a copy, and not from all.
+        """
+        if selector or any(map(selection.is_glob, patterns)):
+            patterns = tuple(await self.select(*patterns, selector=selector))
+            if not patterns:
+                return Statuses((), (), ())
+        return await self._statuses(patterns, holders_only=holders_only)
 
     def watch(self, *models: str) -> AsyncGenerator[Statuses, None]:
         """Yield the statuses of these models or all, then each change until the sidecar exits."""
@@ -178,8 +184,12 @@ class Queries:
             raise wait.error(ErrorCode.UNAVAILABLE, stopped)
         return wait.outcome()
 
-    async def _statuses(self, models: Iterable[str], with_history: bool = False) -> Statuses:
-        request = pb.StatusRequest(models=models, with_revisions=True, with_history=with_history)
+    async def _statuses(
+        self, models: Iterable[str], with_history: bool = False, holders_only: bool = False
+    ) -> Statuses:
+        request = pb.StatusRequest(
+            models=models, with_revisions=True, with_history=with_history, holders_only=holders_only
+        )
         return read(Statuses, await self._call("GetStatus", request))
 
     async def _watch_fresh(

@@ -1,5 +1,6 @@
 """A mesh of the last release is upgraded one node at a time, under traffic."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -137,6 +138,7 @@ def test_nothing_fails_and_nothing_is_lost(launch, tmp_path):
         with first.admin() as admin:  # It adds up the figures of nodes of both releases.
             wait_until(lambda: admin.status("double").revisions[0].requests)
             wait_until(lambda: not admin.describe("double").unanswered)
+        wait_until(lambda: json.loads(first.get("/page/state")[1])["pulse"] == "live")
         old_nodes_refuse_what_they_do_not_know(mesh, first, second)
         with handing_over(mesh, first, "to-old"), first.admin() as admin:
             assert not admin.drain(wait=True).stranded

@@ -53,7 +53,8 @@ async def add_up(
         sums = Sums()
         for which, place in places.pop(model):
             statement, passed = statements[which]
-            sums.add(portion_in(statement.tallies[place], passed))
+            enter = sums.add if statement.taken_at else sums.add_undated
+            enter(portion_in(statement.tallies[place], passed))
         take(model, sums)
 
     sizes = enumerate(len(statement.tallies) for statement, _ in statements)
@@ -65,12 +66,14 @@ class FanOut:
     def __init__(self, fleet: Fleet, peers: Peers, local: NodeReports) -> None:
         self._fleet, self._peers, self._local = fleet, peers, local
 
-    async def tallies(self, models: Sequence[str], timeout_s: float = _TIMEOUT_S) -> Tallies:
-        """Asks every node, as any may have had a copy or have failed a call. Only those that
-        hold a copy are waited for long."""
+    async def tallies(
+        self, models: Sequence[str], timeout_s: float = _TIMEOUT_S, holders_only: bool = False
+    ) -> Tallies:
+        """By default it asks every node, as any may have had a copy or have failed a call. Only
+        those that hold a copy are waited for long."""
         holders: set[str] = set()
         await in_slices(models, lambda m: holders.update(c.node for c in self._fleet.copies(m)))
-        nodes = dict(self._fleet.nodes)
+        nodes = {n.id: n for n in self._fleet.nodes.values() if n.id in holders or not holders_only}
         named = models if len(models) <= _MODELS_NAMED else ()
         of_holders, of_others = await asyncio.gather(
             self.statements(holders, named, timeout_s),

@@ -180,7 +180,8 @@ class Admin:
         if request.with_revisions:
             names = [report.name for report in response.models]
             (tallies, unanswered), downloads = await asyncio.gather(
-                self._fan_out.tallies(names), self._fan_out.downloads(names)
+                self._fan_out.tallies(names, holders_only=request.holders_only),
+                self._fan_out.downloads(names),
             )
             response.unanswered.extend(unanswered)
 
@@ -189,7 +190,7 @@ class Admin:
                 report.downloads.extend(downloads.get(report.name, ()))
                 if request.with_history:
                     report.history.extend(verdicts.history(self._fleet, report.name))
-                if unserved := tallies.get((report.name, UNSERVED)):
+                if not request.holders_only and (unserved := tallies.get((report.name, UNSERVED))):
                     report.unserved_requests = unserved.requests
 
             await in_slices(response.models, add)

@@ -103,15 +103,17 @@ class Survey:
         self._changed.fire()
 
     async def _ask(self, node: str) -> bool:
-        """Asks for the downloads, which is cheap, and for the figures if those are due."""
-        fan_out = self._fan_out
+        """Asks for the downloads, which is cheap, and for the figures if those are due. A node
+        that refuses the first question, as one of 0.1.0 does, is judged by the second."""
+        fan_out, silent_at = self._fan_out, time.monotonic() + _SILENT_AFTER_S
         answers = await fan_out.ask_all([node], "GetDownloads", pb.StatusRequest(), _SILENT_AFTER_S)
-        if node not in answers:
+        heard, now = self._heard.get(node), time.monotonic()
+        if answer := answers.get(node):
+            self.downloads[node], silent_at = list(answer.downloads), now + _SILENT_AFTER_S
+        elif now >= silent_at:
             return False
-        self.downloads[node] = list(answers[node].downloads)
-        heard = self._heard.get(node)
-        if heard is None or heard.at < self._figures_due_at <= time.monotonic():
-            statements = await fan_out.statements([node], (), _SILENT_AFTER_S)
+        if not answer or heard is None or heard.at < self._figures_due_at <= now:
+            statements = await fan_out.statements([node], (), silent_at - now)
             if node not in statements:
                 return False
             self._heard[node] = _Heard(time.monotonic(), statements[node])

@@ -303,14 +303,16 @@ class ExportResponse(_message.Message):
     def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
-    __slots__ = ("models", "with_revisions", "with_history")
+    __slots__ = ("models", "with_revisions", "with_history", "holders_only")
     MODELS_FIELD_NUMBER: _ClassVar[int]
     WITH_REVISIONS_FIELD_NUMBER: _ClassVar[int]
     WITH_HISTORY_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_ONLY_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedScalarFieldContainer[str]
     with_revisions: bool
     with_history: bool
-    def __init__(self, models: _Optional[_Iterable[str]] = ..., with_revisions: _Optional[bool] = ..., with_history: _Optional[bool] = ...) -> None: ...
+    holders_only: bool
+    def __init__(self, models: _Optional[_Iterable[str]] = ..., with_revisions: _Optional[bool] = ..., with_history: _Optional[bool] = ..., holders_only: _Optional[bool] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
     __slots__ = ("models", "deleted", "specs", "unanswered", "freshness")

@@ -3,8 +3,8 @@
 import pytest
 
 from mesh.figures import UNSERVED
-from mesh.fleet import Key, Kind
-from mesh.state import Memory, Node, Phase
+from mesh.fleet import Key, Kind, key_of
+from mesh.state import Copy, CopyState, Memory, Node, Phase
 from sidecar.records.view import View
 from tests.support.made_up_peers import MadeUpPeers
 
@@ -56,3 +56,13 @@ async def test_a_node_that_serves_on_after_its_drain_is_believed_before_its_heir
     assert await fleet.requests() == 105
     await fleet.exit("b")  # It hands the older statement to the heir of the newer one.
     assert await fleet.requests() == 105
+
+
+async def test_a_node_with_no_copy_can_be_left_unasked(fleet):
+    copy = Copy("m", "r1", "a", CopyState.READY)
+    fleet.view.apply([(key_of(copy), copy)], 0)
+    fleet.peers["a"].ran("m", "r1", 100)
+    fleet.peers["b"].frozen = True
+    tallies, unanswered = await fleet.peers["d"].fan_out.tallies(["m"], 60, holders_only=True)
+    assert (tallies["m", "r1"].requests, unanswered) == (100, [])
+    assert [name for name, peer in fleet.peers.items() if peer.asked] == ["a"]

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 
 import pytest
+from grpc import StatusCode
 
 from mesh.fleet import Key, Kind
 from mesh.spec import Recipe
@@ -17,7 +18,9 @@ from mesh.state import (
     Phase,
     Revision,
 )
+from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.calls.rights import Rights
+from sidecar.protocols.pb.reports_pb2 import TalliesResponse
 from tests.support.page_site import GIB, Site
 
 
@@ -112,6 +115,25 @@ async def test_it_is_not_live_until_every_peer_has_answered_or_been_found_silent
     while (pulse := (await site.state())["pulse"]) != "trouble":
         assert pulse == "checking"
         await asyncio.sleep(0.1)
+
+
+async def test_a_node_of_the_last_release_answers_and_its_undated_errors_fail_no_model(site):
+    site.node("b")
+    site.model("m", on={"b": Intent.KEEP})
+
+    async def as_the_last_release(path, *_):
+        if not path.endswith("/GetTallies"):
+            raise CallError(StatusCode.UNIMPLEMENTED, "")
+        tally = {"model": "m", "revision": "r1", "counts": {30: 100}, "errors": 90}
+        return TalliesResponse(tallies=[tally]).SerializeToString()
+
+    site.peers["b"].unary = as_the_last_release
+    for _ in range(3):
+        site.peers["a"].books.note_unserved("m", 0.1)
+    while (pulse := (await site.state())["pulse"]) != "live":
+        assert pulse == "checking"
+        await asyncio.sleep(0.1)
+    assert site.survey.traffic.models["m"].requests == 103
 
 
 async def test_peers_are_asked_only_while_a_page_is_open_and_no_more_for_many_pages(site):

@@ -56,7 +56,7 @@ def status(
             if not names and (patterns or selector):
                 fail("No model matches.")
             _watch(mesh, names, as_json)
-        found = mesh.statuses(*patterns, selector=selector)
+        found = mesh.statuses(*patterns, selector=selector, holders_only=not (wide or as_json))
     if as_json:
         print_json({"models": found.models, "unanswered": found.unanswered})
     elif not found.models:
@@ -201,7 +201,8 @@ def export(server: Server = DEFAULT_SERVER) -> None:
 def _show_copies(status: ModelStatus, unanswered: Sequence[str], always: bool = False) -> None:
     if status.revisions and (always or any(revision.requests for revision in status.revisions)):
         is_out = status.failure and status.failure.rolled_back
-        say("\nIn the last five minutes" + (", or when it was rolled back:" if is_out else ":"))
+        where = "" if always else " on the nodes that hold it"
+        say(f"\nIn the last five minutes{where}{', or when it was rolled back' if is_out else ''}:")
         table(tables.revisions(status.revisions))
         _say_missing(unanswered)
     if status.unserved_requests:
