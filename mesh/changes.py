@@ -76,7 +76,7 @@ def role_of(fleet: Fleet, model: str, revision: str) -> str:
         return "serving"
     if not (status and status.target and status.target.id == revision):
         return "replaced"
-    if status.rolled_back or status.is_falling_back:
+    if status.rolled_back:
         return "rolled back"
     if status.shadow_percent:
         return "shadow"
@@ -102,7 +102,7 @@ def applied(stored: Spec | None, status: Status | None, asked: Spec, uid: str) -
     if not (stored and status and serving and serving.is_written_as(asked.recipe)):
         return specs.applied(stored, asked, uid)
     if asked.under_way == stored.recipe.source and not export.is_failing(status):
-        asked = export.with_needs(replace(asked, recipe=stored.recipe), export.needs_of(stored))
+        asked = export.needs_of(stored).given_to(replace(asked, recipe=stored.recipe))
     after = specs.applied(stored, asked, uid)
     return after if after.recipe == stored.recipe else replace(after, recipe=serving)
 

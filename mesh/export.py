@@ -10,7 +10,7 @@ recipe of the revision that serves, the memory and labels that it served with, a
   model that is created from the export refuses them.
 """
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from mesh import packages, rejections
@@ -37,7 +37,7 @@ def exported(spec: Spec, status: Status | None) -> Exported:
         under_way = "" if is_failing(status) else spec.recipe.source
         spec = replace(spec, recipe=serving.recipe, under_way=under_way)
         if status.served_with:
-            spec = with_needs(spec, status.served_with)
+            spec = status.served_with.given_to(spec)
         elif serving.recipe.gpus == 0:  # No file may give such a revision GPU memory.
             spec = replace(spec, gpu_memory_bytes=0)
 
@@ -64,10 +64,6 @@ def exported(spec: Spec, status: Status | None) -> Exported:
 
 def needs_of(spec: Spec) -> Needs:
     return Needs(spec.memory_bytes, spec.gpu_memory_bytes, spec.node_labels, spec.max_memory_bytes)
-
-
-def with_needs(spec: Spec, needs: Needs) -> Spec:
-    return replace(spec, **asdict(needs))
 
 
 def is_failing(status: Status) -> bool:

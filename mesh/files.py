@@ -7,6 +7,7 @@ import zlib
 from dataclasses import replace
 
 from mesh.fleet import Fleet, Slot
+from mesh.spec import Spec
 from mesh.state import Copy, CopyState, Intent, ModelState, Node, Revision, Status
 
 UNFINISHED = ""  # In a slot, this stands for the files of a download that has not finished.
@@ -127,8 +128,12 @@ def commit_to_keep(fleet: Fleet, model: str, digest: str) -> str:
     spec, status = fleet.specs.get(model), fleet.statuses.get(model)
     if not (spec and status and status.target and status.target.digest == digest):
         return ""
-    is_chosen = status.proven or spec.rollback_to == status.target.id
-    return status.target.parts[0].commit if is_chosen else ""
+    return status.target.parts[0].commit if status.proven or is_chosen(spec, status) else ""
+
+
+def is_chosen(spec: Spec, status: Status) -> bool:
+    """Whether a rollback has named the target, even if the spec has been revised since."""
+    return status.target is not None and status.target.id in (spec.rollback_to, status.chosen)
 
 
 def kept_on(revision: Revision, node: str) -> Revision:

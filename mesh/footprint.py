@@ -238,7 +238,8 @@ def revision_of(copy: Copy, status: Status) -> Revision | None:
 def sizing_in(fleet: Fleet, copy: Copy) -> Sizing | None:
     status, node = fleet.status(copy.model), fleet.last_known(copy.node)
     if status and node and (revision := revision_of(copy, status)):
-        return Sizing.of_copy(fleet.specs[copy.model], revision, node, copy)
+        spec = status.spec_of(fleet.specs[copy.model], revision.id)
+        return Sizing.of_copy(spec, revision, node, copy)
     return None
 
 

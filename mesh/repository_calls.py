@@ -20,8 +20,7 @@ def load_state(fleet: Fleet, model: str) -> tuple[ModelState, str]:
     """A model that was rolled back counts as ready. Otherwise a client that loads its models at
     start-up would undo the rollback."""
     status = fleet.status(model)
-    is_rejected = status and (status.rolled_back or status.is_falling_back)
-    return (ModelState.READY, "") if is_rejected else state_of(fleet, model)
+    return (ModelState.READY, "") if status and status.rolled_back else state_of(fleet, model)
 
 
 def load_is_over(fleet: Fleet, model: str) -> bool:

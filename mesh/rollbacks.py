@@ -6,7 +6,7 @@ from mesh import changes, rejections
 from mesh.changes import Rollback
 from mesh.fleet import Fleet
 from mesh.packages import source_digest
-from mesh.spec import Spec, Undone
+from mesh.spec import Spec, Undone, rolled_back
 from mesh.state import Revision, Status
 
 
@@ -34,6 +34,13 @@ def decide(fleet: Fleet, model: str, to: str) -> Rollback | Refusal | None:
     if to and (earlier := [r.id for r in (status.serving, *status.past) if r]):
         reason += f" {to[:40]}. It can go back to {' or '.join(earlier)}."
     return Refusal(reason)
+
+
+def spec_after(fleet: Fleet, spec: Spec, back: Revision) -> Spec:
+    """Returns the spec that a rollback stores. Giving up a rejected revision also gives up the
+    memory and labels that came with it."""
+    own = fleet.statuses[spec.name].spec_of(spec, back.id)
+    return rolled_back(own, back.recipe, back.id, undone_by(fleet, spec.name))
 
 
 def undone_by(fleet: Fleet, model: str) -> Undone | None:

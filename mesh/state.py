@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from itertools import zip_longest
 
@@ -543,6 +543,17 @@ class TrialResult(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Counted:
+    """What a trial knows of one copy, also after it has gone. See `mesh.plan.counts`."""
+
+    ticket: int
+    revision: str
+    outcomes: tuple[Outcomes, ...] = ()
+    gone_at: float = 0.0
+    died: bool = False  # It died or hung by its own fault.
+
+
+@dataclass(frozen=True, slots=True)
 class Trial:
     """The planner's verdict on the target, for one generation of the spec. See `mesh.verdict`."""
 
@@ -553,6 +564,8 @@ class Trial:
     old: Figures  # They stay when the old revision's copies have gone.
     at: float  # When the figures were taken.
     sound_since: float = 0.0  # Since when it has had enough requests, all within the limits.
+    copies: tuple[Counted, ...] = ()  # Those of both revisions.
+    old_slow_unknown: bool = False  # The old requests were timed against another `max_latency`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -563,6 +576,7 @@ class TakeoverWatch:
     previous: str
     until: float
     keeps_copy: bool = False  # A copy of the previous revision stays, and gets no callers.
+    served_with: Needs | None = None  # Those of the previous revision.
 
 
 @dataclass(frozen=True, slots=True)
@@ -629,6 +643,9 @@ class Needs:
     node_labels: tuple[str, ...] = ()
     max_memory_bytes: int = 0
 
+    def given_to(self, spec: Spec) -> Spec:
+        return replace(spec, **asdict(self))
+
 
 class ModelState(StrEnum):
     IDLE = "idle"
@@ -678,8 +695,9 @@ class Status:
     replacements: tuple[Replacements, ...] = ()
     trial: Trial | None = None
     watch: TakeoverWatch | None = None
-    stand_in: str = ""  # A rejected revision that answers until `serving` has a ready copy.
+    stand_in: str = ""  # A rejected revision that answers until `serving` has its copies.
     earlier: tuple[Revision, ...] = ()  # Those before `previous`, the latest first.
+    chosen: str = ""  # The target, if a rollback named it. Other files never take its place.
 
     @property
     def rolled_back(self) -> bool:
@@ -722,6 +740,14 @@ class Status:
             if revision and revision.id == wanted_id:
                 return revision
         return None
+
+    def spec_of(self, spec: Spec, revision: str) -> Spec:
+        """Returns the spec that sizes and places a revision. The memory and labels that came with
+        a rejected revision are not forced on the one that serves in its place."""
+        if self.served_with and self.serving and self.serving.id == revision:
+            if self.rolled_back or self.stand_in:
+                return self.served_with.given_to(spec)
+        return spec
 
     def replacements_of(self, revision: str) -> Replacements | None:
         return next((each for each in self.replacements if each.revision == revision), None)

@@ -24,7 +24,7 @@ _BY_STATE = {ModelState.FAILED: Trouble.FAILED, ModelState.BLOCKED: Trouble.BLOC
 def trouble_of(status: Status | None) -> Trouble | None:
     if status is None:
         return None
-    if status.rolled_back and not status.serving_failure:
+    if status.rolled_back and not (status.serving_failure or status.is_falling_back):
         return Trouble.ROLLED_BACK
     return _BY_STATE.get(status.state)
 

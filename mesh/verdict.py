@@ -17,6 +17,7 @@ from mesh.state import Figures, Outcomes, Status, Trial, TrialResult
 
 _SLOW_PERCENT = 5.0  # The limit on latency is for the 95th percentile.
 _FEW_REQUESTS = 10
+MANY_DEATHS = 3
 _SHORTEST_FAIR_S = 0.005  # Any pause of a node can cost this much.
 _FAIR_IF_UNKNOWN_S = 1.0
 
@@ -50,13 +51,26 @@ def figures(
         revision,
         requests=sum(each.requests for each in copies) - unfair,
         errors=sum(each.errors for each in copies) - unfair,
-        # A node may have counted by an earlier spec's limit. One of release 0.1.0 does not say.
-        slow=sum(each.slow for each in copies if each.slow_after_s in (0, limits.latency_s)),
+        slow=sum(each.slow for each in copies if is_timed_by(limits, each)),
         p95_s=p95_s(copies),
     )
 
 
-def breach(limits: RolloutLimits, new: Figures, old: Figures) -> str:
+def is_timed_by(limits: RolloutLimits, copy: Outcomes) -> bool:
+    """A node may have counted by an earlier spec's limit. One of release 0.1.0 does not say."""
+    return copy.slow_after_s in (0, limits.latency_s)
+
+
+def crash_loop(deaths: int, old_deaths: int) -> str:
+    """Says why a revision must be rolled back for its copies' own deaths, or returns ""."""
+    if deaths < MANY_DEATHS or deaths <= 2 * old_deaths:
+        return ""
+    return f"its copies died or hung {deaths} times, against {old_deaths} for the old one"
+
+
+def breach(
+    limits: RolloutLimits, new: Figures, old: Figures, old_slow_unknown: bool = False
+) -> str:
     """Says why the new revision must be rolled back, or returns ""."""
     if new.requests < limits.min_requests:
         return ""
@@ -74,6 +88,12 @@ def breach(limits: RolloutLimits, new: Figures, old: Figures) -> str:
     if why := finding(new.error_percent, limits.error_percent, old.error_percent, "failed"):
         return f"{why} (rollout.max_errors is {limits.error_percent:g}%)"
     too_long = f"took more than {humanize.latency(limits.latency_s)} (rollout.max_latency)"
+    if comparable and old_slow_unknown:
+        # A p95 within the limit shows that at most 5% were slow. A higher one shows no bound.
+        if not (0 < old.p95_s <= limits.latency_s and new.slow_percent > 2 * _SLOW_PERCENT):
+            return ""
+        found = f"{new.slow_percent:.3g}% of its {new.requests} requests {too_long}"
+        return f"{found}, and the old one had a p95 of {humanize.latency(old.p95_s)}"
     return finding(new.slow_percent, _SLOW_PERCENT, old.slow_percent, too_long)
 
 
@@ -90,7 +110,8 @@ def is_sound(limits: RolloutLimits, new: Figures, copies: Sequence[Outcomes]) ->
 def explained(trial: Trial) -> str:
     """Puts a trial that has not failed into words, with its figures."""
     new, limits, whose = trial.new, trial.limits, f"revision {trial.new.revision}"
-    found = f"{_in_words(new, limits)}; the old one had {_in_words(trial.old, limits)}"
+    old = _in_words(trial.old, limits.latency_s > 0 and not trial.old_slow_unknown)
+    found = f"{_in_words(new, limits.latency_s > 0)}; the old one had {old}"
     if trial.result is TrialResult.PASSED:
         return f"{whose} passed with {found}"
     if new.requests < limits.min_requests:
@@ -105,11 +126,11 @@ def explained(trial: Trial) -> str:
     return f"{whose} {why}"
 
 
-def _in_words(found: Figures, limits: RolloutLimits) -> str:
+def _in_words(found: Figures, is_timed: bool) -> str:
     if not found.requests:
         return "no requests"
     text = f"{humanize.count(found.requests, 'request')}, {found.error_percent:.3g}% errors"
-    slow = f", {found.slow_percent:.3g}% too slow" if limits.latency_s else ""
+    slow = f", {found.slow_percent:.3g}% too slow" if is_timed else ""
     return f"{text}{slow} and a p95 of {humanize.latency(found.p95_s)}"
 
 

@@ -109,4 +109,5 @@ class Context:
         spec = self.fleet.specs.get(model) or Spec(model, revision.recipe)
         if status := self.fleet.status(model):
             revision = status.revision(revision.id) or revision
+            spec = status.spec_of(spec, revision.id)
         return Sizing.of_copy(spec, revision, self.node, copy or local.copy)

@@ -145,6 +145,7 @@ def _renewing(fleet: Fleet, node: Node, copy: Copy, free: Memory) -> Copy | None
     spec, revision = fleet.specs.get(copy.model), fleet.statuses[copy.model].revision(copy.revision)
     if not (spec and revision and copy.growth):
         return None
+    spec = fleet.statuses[copy.model].spec_of(spec, revision.id)
     fresh = Sizing.of_copy(spec, revision, node, replace(copy, growth=None)).memory()
     reserved = copy.reserved + fresh
     growth = replace(copy.growth, reserved_bytes=reserved.host_bytes, renewing=True)
@@ -238,6 +239,7 @@ def _tend(fleet: Fleet, node: Node, copy: Copy, order: Assignment | None) -> Act
         # The planner may not yet have seen what the node has.
         revision = revision_of(copy, fleet.statuses[copy.model])
         if revision and (spec := fleet.specs.get(copy.model)):
+            spec = fleet.statuses[copy.model].spec_of(spec, revision.id)
             reserved = Sizing.of_copy(spec, revision, node, copy).memory()
         else:
             reserved = reserved.at_least(copy.reserved)

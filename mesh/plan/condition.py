@@ -54,9 +54,11 @@ def _trouble(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str] 
     if target and status.proven and status.wanted and _has_its_minimum(draft, target):
         return None
     failure = status.failure
-    if failure and failure.rolled_back:
+    if status.is_falling_back:
+        target, failure = status.serving, status.serving_failure if shortage else None
+    elif failure and failure.rolled_back:
         return _rolled_back(draft, failure.cause)
-    if shortage and target and shortage.revision.id != target.id:  # It has a shadow or a stand-in.
+    elif shortage and target and shortage.revision.id != target.id:  # It has a shadow.
         target, failure = shortage.revision, status.serving_failure
     loading = target is not None and any(not a.ready_at for a in draft.live(target.id))
     if failure and failure.next_try_at and not (loading and not failure.attempts):

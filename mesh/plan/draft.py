@@ -111,6 +111,7 @@ class Draft:
         self.status = fleet.statuses.get(spec.name) or Status(spec.name)
         self.others: dict[str, Status] = {}  # Models that this one evicts.
         self.needs_room = False
+        self.died: list[Assignment] = []  # Copies that this plan has found dead by their own fault.
         self.held_up = self.held_up_on = ""  # See `Status.held_up` and `Plan.held_up_on`.
         self.watched_node = ""
         self.unplaced: Unplaced | None = None
@@ -151,6 +152,9 @@ class Draft:
         said = (*self._decisions, *self._remarks)
         own = [each for each in said if each.model == status.model and each.act != Act.INSPECT]
         return replace(status, events=tuple(own[-_EVENTS_STORED:])) if own else status
+
+    def spec_of(self, revision: str) -> Spec:
+        return self.status.spec_of(self.spec, revision)
 
     def status_of(self, model: str) -> Status:
         """Returns any model's status, with this draft's changes."""
@@ -250,7 +254,7 @@ class Draft:
             return ""  # It is given time to register.
         if node.phase is not _SERVING:
             return f"{node.id} is draining"
-        if not node.matches(self.spec):
+        if not node.matches(self.spec_of(assignment.revision)):
             return f"{node.id} lacks the labels asked for"
         if self.hung and self.hung_for_good(assignment):
             return f"its copy on {node.id} is hung"
@@ -331,7 +335,7 @@ class Draft:
     def sizing(self, revision: Revision, node: Node, room: Memory | None = None) -> Sizing:
         """Sizes one more copy on a node. If the planner chooses its GPUs, it takes the fullest ones
         that fit, which keeps others empty. `room` defaults to what the node has free."""
-        sizing = Sizing.of(self.spec, revision, node)
+        sizing = Sizing.of(self.spec_of(revision.id), revision, node)
         if not (sizing.gpu_sizes and gpus.to_choose(revision)):
             return sizing
         need = sizing.on(range(len(sizing.gpu_sizes))).memory()
@@ -350,7 +354,7 @@ class Draft:
         self, node: Node, revision: Revision, priority: float = 0.0, loaded: Copy | None = None
     ) -> None:
         if loaded:
-            sizing = Sizing.of_copy(self.spec, revision, node, loaded)
+            sizing = Sizing.of_copy(self.spec_of(revision.id), revision, node, loaded)
         else:
             sizing = self.sizing(revision, node)
         self.put(

@@ -112,7 +112,9 @@ def make_room(
     must = [clash.assignment for clash in clashes(draft, revision, node)]
     free = draft.free(node) - Memory(node.reused_bytes)
     if need.gpu_bytes and gpus.to_choose(revision):
-        need = _on_cheapest_gpus(Sizing.of(draft.spec, revision, node), revision, candidates, free)
+        need = _on_cheapest_gpus(
+            Sizing.of(draft.spec_of(revision.id), revision, node), revision, candidates, free
+        )
     if (victims := _fewest(due, must, need.left_of(free))) is not None:
         return Room(victims, free, later=False)
     reachable = sum((victim.assignment.footprint for victim in due), free)
@@ -181,7 +183,7 @@ def _consider(
         loading = loading or (not other.ready_at and other.intent is not Intent.UNLOAD)
         if other is not order and (other.revision, other.intent) == (order.revision, Intent.KEEP):
             node = draft.fleet.nodes.get(other.node)
-            if node and not node.matches(spec):
+            if node and not node.matches(draft.fleet.statuses[model].spec_of(spec, other.revision)):
                 continue  # It is on its way out, and its model would claim this room back.
             kept += 1
             ready += draft.ready(other, model) and draft.fleet.nodes[other.node].takes_copies

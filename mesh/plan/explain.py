@@ -109,9 +109,9 @@ def _holding(draft: Draft, assignment: Assignment, node: Node) -> str:
     if assignment.intent is Intent.UNLOAD:
         return f"{text}, ordered to unload"
     if revision := draft.status.revision(assignment.revision):
-        sizing = Sizing.of(draft.spec, revision, node, assignment.gpus)
+        sizing = Sizing.of(draft.spec_of(revision.id), revision, node, assignment.gpus)
         if copy:
-            sizing = Sizing.of_copy(draft.spec, revision, node, copy)
+            sizing = Sizing.of_copy(draft.spec_of(revision.id), revision, node, copy)
         used = [gpu for gpu, size in enumerate(sizing.memory().gpu_bytes) if size]
         text += ": " + ", ".join(map(sizing.arithmetic, (None, *used)))
     why = draft.why_leaving(assignment)

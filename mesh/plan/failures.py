@@ -87,6 +87,7 @@ def record_failure(
 
 
 def _died(draft: Draft, assignment: Assignment, problem: Problem) -> None:
+    draft.died.append(assignment)
     deaths = 1 if steady(draft, assignment) else draft.status.deaths + 1
     draft.status = replace(draft.status, deaths=deaths)
     if deaths == 1:  # It may be chance.

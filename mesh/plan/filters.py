@@ -121,7 +121,7 @@ def check(
 
 
 def wrong_kind(draft: Draft, revision: Revision, node: Node, kind: NodeKind) -> Obstacle | None:
-    if not node.matches(draft.spec):
+    if not node.matches(draft.spec_of(revision.id)):
         return Obstacle.LABELS
     if format_lacking(draft, revision, node, kind):
         return Obstacle.FORMAT
@@ -155,7 +155,7 @@ def kind_needed(draft: Draft, revision: Revision) -> NodeKind:
     if name := formats.hinted(revision):
         if _fleet_has(draft, revision, kind._replace(format=name)):
             kind = kind._replace(format=name)
-    preferred = gpus.preferred(draft.spec, revision)
+    preferred = gpus.preferred(draft.spec_of(revision.id), revision)
     if preferred > kind.gpu_count and _fleet_has(draft, revision, kind._replace(gpu_count=1)):
         return kind._replace(gpu_count=preferred)
     return kind

@@ -180,7 +180,8 @@ class FleetSizer:
 
     def _may_go(self, model: str, order: Assignment, node: Node) -> bool:
         ledger = self._fleet.ledger(node.id)
-        labelled, status = node.matches(self._fleet.specs[model]), self._fleet.statuses[model]
+        status = self._fleet.statuses[model]
+        labelled = node.matches(status.spec_of(self._fleet.specs[model], order.revision))
         if revision := status.revision(order.revision):
             hint = formats.hinted(revision)
             holder = self._fleet.nodes[order.node]

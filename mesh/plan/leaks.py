@@ -206,7 +206,9 @@ def _room_bytes(draft: Draft, node: Node, growth: Growth) -> int:
 
 
 def _limit_bytes(draft: Draft, revision: Revision, copy: Copy) -> int:
-    return Sizing.of_copy(draft.spec, revision, draft.fleet.nodes[copy.node], copy).limit_bytes()
+    return Sizing.of_copy(
+        draft.spec_of(revision.id), revision, draft.fleet.nodes[copy.node], copy
+    ).limit_bytes()
 
 
 # The budget.

@@ -145,9 +145,9 @@ def _resized(draft: Draft, assignment: Assignment, node: Node, copy: Copy | None
     if copy is None or copy.state in (CopyState.UNLOADING, CopyState.FAILED):
         if revision is None:
             return assignment
-        sizing = Sizing.of(draft.spec, revision, node, assignment.gpus)
+        sizing = Sizing.of(draft.spec_of(revision.id), revision, node, assignment.gpus)
     elif revision := revision_of(copy, draft.status):
-        sizing = Sizing.of_copy(draft.spec, revision, node, copy)
+        sizing = Sizing.of_copy(draft.spec_of(revision.id), revision, node, copy)
     else:
         footprint = assignment.footprint.at_least(copy.reserved)
         return replace(assignment, footprint=footprint, gpus=copy.gpus)

@@ -3,6 +3,7 @@
 Every try starts with an inspection. That is how a source that was fixed, or changed under a
 revision, is noticed without anything being downloaded. The exception is a revision that serves
 from a node which can hand on its files: no failure of another copy may change what it is.
+Nor is a revision that a rollback has chosen ever replaced by other files at its source.
 """
 
 from dataclasses import replace
@@ -22,6 +23,7 @@ from mesh.state import (
     Node,
     Part,
     Phase,
+    Problem,
     Rejected,
     Revision,
     Status,
@@ -69,6 +71,7 @@ def follow_spec(draft: Draft) -> None:
     if back := next((r for r in known if r and r.id == spec.rollback_to), None):
         draft.say(Act.ROLLOUT, f"roll back to {back.id}")
         _aim_at(draft, back)
+        draft.status = replace(draft.status, chosen=back.id)
     elif status.target and status.target.recipe != spec.recipe:
         _aim_at(draft, None)
     elif status.failure and not files.pinned_since(draft.fleet, status):
@@ -184,12 +187,14 @@ def _take(draft: Draft, finding: Finding) -> None:
         parts = _with_engines(learnt(status.target.parts, read or status.target.parts))
         draft.status = replace(draft.status, target=replace(status.target, parts=parts))
         return
+    if status.target and packages.python_in(status.target.digest) and not finding.problem:
+        if finding.digest == packages.source_digest(status.target.digest):
+            finding = replace(finding, digest=status.target.digest)  # 0.1.0 sees only the source.
+    if status.target and files.is_chosen(draft.spec, status):
+        finding = _held_to(draft, status.target, finding)
     if finding.problem:
         record_failure(draft, "", finding.node, finding.problem, digest=finding.digest)
         return
-    if status.target and packages.python_in(status.target.digest):
-        if finding.digest == packages.source_digest(status.target.digest):
-            finding = replace(finding, digest=status.target.digest)  # 0.1.0 sees only the source.
 
     spent = failure and retry.spent(failure, draft.spec.retry) and not failure.rolled_back
     if failure and spent and finding.digest == failure.digest:
@@ -212,6 +217,19 @@ def _take(draft: Draft, finding: Finding) -> None:
         draft.say(Act.ROLLOUT, f"roll out {found}" + (f": {note}" if note else ""))
 
 
+def _held_to(draft: Draft, chosen: Revision, finding: Finding) -> Finding:
+    """If the source no longer has the chosen files, the next try looks for them on the nodes."""
+    if finding.digest == chosen.digest and not finding.problem:
+        return finding
+    if files.holders(draft.fleet, draft.name, chosen):
+        return replace(finding, digest=chosen.digest, problem=None, node=chosen.seen_by)
+    cause = (
+        f"a rollback chose revision {chosen.id}, but no node has kept its files, and those at "
+        f"{chosen.recipe.source} have changed since. Restore them, or reload it to use these"
+    )
+    return replace(finding, problem=finding.problem or Problem(Fault.ERROR, cause))
+
+
 def _with_engines(parts: tuple[Part, ...]) -> tuple[Part, ...]:
     """Gives the backend's default engine to each part whose settings could not be read."""
     return tuple(replace(p, engine=Engine()) if backends.unread(p) else p for p in parts)
@@ -219,7 +237,7 @@ def _with_engines(parts: tuple[Part, ...]) -> tuple[Part, ...]:
 
 def _aim_at(draft: Draft, revision: Revision | None) -> None:
     """Makes `revision` the target. The revision that gets requests keeps them for now."""
-    status = draft.status
+    draft.status = status = replace(draft.status, chosen="")
     current = status.current
     if not current and status.target and any(map(draft.serves, draft.live(status.target.id))):
         current = status.target  # Its first copy has only just loaded.

@@ -8,13 +8,14 @@ A rollout has no stored state of its own. It follows from the status, as docs/de
   still has on a full fleet. It is then `proven`, and the old copies go.
 - A shadow has copies for its share, and no callers. The serving revision keeps all of its own.
 - A target that `mesh.plan.canary` has rolled back loses its copies, unless it is a stand-in. That
-  keeps those that it has, and gets another only if it has none left and the old one cannot load.
+  hands over copy by copy, and gets another only if it has none left and the old one cannot load.
 """
 
 import math
 from dataclasses import replace
 
 from mesh.plan import retry, supply, watch
+from mesh.plan.canary import relieve_stand_in
 from mesh.plan.draft import Act, Draft
 from mesh.plan.supply import Shortage
 from mesh.spec import Strategy
@@ -44,6 +45,10 @@ def tend(draft: Draft) -> Shortage | None:
     elif not draft.status.is_falling_back:
         if (of_old := _tend_old(draft, shortage)) and shadow(draft) and not _old(draft):
             shortage = of_old  # Callers have no copy, whatever becomes of the shadow.
+    if draft.status.stand_in and (serving := draft.status.serving):
+        is_loading = any(not a.ready_at for a in draft.staying(serving.id))
+        waits = shortage is not None and shortage.unfit is not None and shortage.unfit.temporary
+        relieve_stand_in(draft, more_are_coming=is_loading or waits)
     percent, shadowed = _target_percent(draft), shadow(draft)
     if (percent, shadowed) != (draft.status.target_percent, draft.status.shadow_percent):
         draft.status = replace(draft.status, target_percent=percent, shadow_percent=shadowed)
@@ -65,7 +70,8 @@ def _fall_back(draft: Draft) -> Shortage | None:
     shortage = _tend_old(draft, None)
     is_stuck = shortage is not None and not _staying_old(draft)
     missing = is_stuck - len(draft.staying(target.id))
-    own = supply.grow(draft, target, missing, draft.status.failure)
+    failure = draft.status.failure
+    own = supply.grow(draft, target, missing, failure if failure and failure.node else None)
     supply.let_go(draft, draft.live(target.id), 1, own)
     return shortage
 
@@ -153,7 +159,7 @@ def _tend_old(draft: Draft, held_up: Shortage | None) -> Shortage | None:
     status = draft.status
     assert status.serving
     new = len(draft.staying(status.target.id)) if status.target else 0
-    if shadow(draft) or status.rolled_back or status.is_falling_back:
+    if shadow(draft) or status.rolled_back:
         size = status.wanted
     elif canary(draft):
         size = max(status.wanted - status.wanted * canary(draft) // 100, 1)
@@ -177,7 +183,7 @@ def _tend_old(draft: Draft, held_up: Shortage | None) -> Shortage | None:
         return [a for a in _staying_old(draft) if a.revision != status.stand_in]
 
     give_up = draft.staying(status.stand_in) if status.stand_in else []
-    if draft.spec.strategy is not Strategy.REPLACE:
+    if draft.spec.strategy is not Strategy.REPLACE and not any(map(draft.ready, counted())):
         give_up = _all_but_the_last(draft, give_up)
     shortage = supply.grow(draft, status.serving, size - len(counted()), failure, give_up)
     supply.trim(draft, counted(), status.wanted)
@@ -188,8 +194,9 @@ def _tend_old(draft: Draft, held_up: Shortage | None) -> Shortage | None:
 def _target_percent(draft: Draft) -> int:
     """The target gets as much traffic as it has ready copies to carry."""
     status = draft.status
-    is_rejected = status.rolled_back or status.is_falling_back
-    if status.serving is None or status.target is None or is_rejected or shadow(draft):
+    if status.is_falling_back:
+        return 100 * len(draft.all_ready(status.stand_in)) // max(len(draft.all_ready()), 1)
+    if status.serving is None or status.target is None or status.rolled_back or shadow(draft):
         return 0
     ready = sum(map(draft.ready, draft.live(status.target.id)))
     carried = math.ceil(100 * ready / max(status.wanted, 1))

@@ -27,7 +27,8 @@ def taken_over(draft: Draft) -> Status:
     watch = None
     if old and (limits := verdict.limits_in_force(draft.spec, status)):
         keeps_copy = backends.in_workers(old) and limits.error_percent < 100
-        watch = TakeoverWatch(target.id, old.id, draft.now + draft.policy.watch_s, keeps_copy)
+        until = draft.now + draft.policy.watch_s
+        watch = TakeoverWatch(target.id, old.id, until, keeps_copy, status.served_with)
         draft.wake(watch.until)
     past = [r for r in status.past if r.id != target.id and not (old and r.id == old.id)]
     past = ([old, *past] if old else past)[:REVISIONS_KEPT]
@@ -46,6 +47,7 @@ def taken_over(draft: Draft) -> Status:
 
 def undone(status: Status) -> Status:
     """Returns the status in which the previous revision holds the route again."""
+    assert status.watch
     return replace(
         status,
         proven=False,
@@ -53,6 +55,7 @@ def undone(status: Status) -> Status:
         previous=next(iter(status.earlier), None),
         earlier=status.earlier[1:],
         watch=None,
+        served_with=status.watch.served_with,
     )
 
 
@@ -60,17 +63,21 @@ def expire(draft: Draft) -> None:
     status, watch, trial = draft.status, draft.status.watch, draft.status.trial
     if watch is None:
         return
-    if watch.keeps_copy and not status.watched:
-        _release_copy(draft, watch)
-        status, watch = draft.status, replace(watch, keeps_copy=False)
-        draft.status = replace(status, watch=watch)
+    if not (status.watched and verdict.limits_in_force(draft.spec, status)):
+        if watch.keeps_copy:
+            _release_copy(draft, watch)
+        draft.status = replace(draft.status, watch=None)  # For good, as its figures go too.
+        return
     if draft.in_the_future(watch.until - draft.policy.watch_s):
         watch = replace(watch, until=draft.now + draft.policy.watch_s)
         draft.status = replace(status, watch=watch)
     if draft.now < watch.until:
         draft.wake(watch.until)
         return
-    if status.watched and trial and trial.result is TrialResult.PENDING:
+    is_trying = status.failure or draft.live(watch.revision)
+    if is_trying and status.wanted and not draft.all_ready(watch.revision):
+        return  # Its tries decide: it loads again, or it is rolled back.
+    if trial and trial.result is TrialResult.PENDING:
         trial = replace(trial, result=TrialResult.EXPIRED)
     draft.status = replace(status, watch=None, trial=trial)
 

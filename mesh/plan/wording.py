@@ -46,7 +46,8 @@ def summary(draft: Draft, revision: Revision, closest: Unfit) -> Blockage:
         case Obstacle.FORMAT:
             cause, way_out = _no_backend(draft, revision, kind)
         case Obstacle.LABELS:
-            cause = f"no free node has the labels {', '.join(draft.spec.node_labels)}"
+            labels = draft.spec_of(revision.id).node_labels
+            cause = f"no free node has the labels {', '.join(labels)}"
             way_out = "Start a node with --label, or change node_labels."
         case Obstacle.RELEASE:
             cause = f"{it} needs a newer sidecar than the one on {node.id}"
@@ -140,7 +141,8 @@ def of_node(draft: Draft, revision: Revision, node: Node, search: bool) -> str:
         case Unfit(Obstacle.UNTRIED, _, model):
             return f"waits for the first load, to spare {model}"
         case Unfit(Obstacle.LABELS):
-            return "lacks " + ", ".join(sorted(set(draft.spec.node_labels) - set(node.labels)))
+            labels = draft.spec_of(revision.id).node_labels
+            return "lacks " + ", ".join(sorted(set(labels) - set(node.labels)))
         case Unfit(Obstacle.RELEASE):
             needed = (
                 "load packages" if packages.is_too_old(node, revision) else "set up this engine"
@@ -172,8 +174,8 @@ def of_node(draft: Draft, revision: Revision, node: Node, search: bool) -> str:
 
 
 def _no_backend(draft: Draft, revision: Revision, kind: NodeKind) -> Blockage:
-    it = f"revision {revision.id}"
-    nodes = [node for node in draft.fleet.nodes.values() if node.matches(draft.spec)]
+    it, spec = f"revision {revision.id}", draft.spec_of(revision.id)
+    nodes = [node for node in draft.fleet.nodes.values() if node.matches(spec)]
     away = any(not filters.format_lacking(draft, revision, each, kind) for each in nodes)
     lacking = {filters.format_lacking(draft, revision, each, kind) for each in nodes} - {""}
     unserved = lacking.difference(*(each.formats for each in nodes))
@@ -194,13 +196,14 @@ def _no_backend(draft: Draft, revision: Revision, kind: NodeKind) -> Blockage:
         )
     if draft.status.lacks:
         way_out += f" If a node has got it since, run: triton-mesh retry {draft.name}"
-    nobody = "no node" + " in service" * away + " with its labels" * bool(draft.spec.node_labels)
+    nobody = "no node" + " in service" * away + " with its labels" * bool(spec.node_labels)
     return Blockage(f"{it} needs {backends.named(names[0])}, which {nobody} has", way_out)
 
 
 def _scarce_backend(draft: Draft, revision: Revision, kind: NodeKind) -> str:
     """Names a backend that rules out some of the nodes, or returns ""."""
-    nodes = (node for node in draft.fleet.nodes.values() if node.matches(draft.spec))
+    spec = draft.spec_of(revision.id)
+    nodes = (node for node in draft.fleet.nodes.values() if node.matches(spec))
     lacking = (filters.format_lacking(draft, revision, node, kind) for node in nodes)
     return backends.named(name) if (name := max(lacking, default="")) else ""
 

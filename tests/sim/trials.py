@@ -1,7 +1,7 @@
 """What holds for the verdicts of a rollout's limits, for promotions, and for the watch after a
 takeover. They are parts of invariants 1, 3 and 8."""
 
-from mesh.state import TrialResult
+from mesh.state import CopyState, TrialResult
 from tests.sim.violation import Violation
 
 
@@ -27,7 +27,12 @@ def commit(world, seen, old, new):
                 raise Violation(8, f"{target.id} of {new.model} takes over, and was rolled back")
 
     if len(new.rejected) > len(old.rejected) and not (files.fails_requests or files.hostility):
-        raise Violation(1, f"{new.model} is rolled back for no fault: {new.rejected[-1]}")
+        is_up = any(
+            copy.revision == target.id and copy.state is CopyState.READY and not copy.hung
+            for copy in seen.copies(new.model)
+        )
+        if is_up or not old.watched or new.failure.attempts < spec.retry.attempts:
+            raise Violation(1, f"{new.model} is rolled back for no fault: {new.rejected[-1]}")
     if same_target and old.watched and not new.watched:
         if new.rejected and new.rejected[-1].revision == target.id:
             world.seen["rollback after a takeover"] += 1

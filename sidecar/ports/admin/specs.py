@@ -145,12 +145,14 @@ class Specs:
             return f"{model} is at revision {to} already, or on its way there"
         if isinstance(rollback, rollbacks.Refusal):
             raise _refused(rollback)
-        back, undone = rollback.revision, rollbacks.undone_by(self._view.fleet, model)
+        back = rollback.revision
+        after = rollbacks.spec_after(self._view.fleet, seen, back)
         if rollback.needs_files:
             await self._sources.require_files(model, back)
 
         def roll_back(spec: Spec) -> Spec:
-            return rules.rolled_back(_unchanged(seen, spec), back.recipe, back.id, undone)
+            _unchanged(seen, spec)
+            return after
 
         advice = (
             "It may have been made, and a second rollback would undo it. "

@@ -650,8 +650,22 @@ class Figures(_message.Message):
     p95_s: float
     def __init__(self, revision: _Optional[str] = ..., requests: _Optional[int] = ..., errors: _Optional[int] = ..., slow: _Optional[int] = ..., p95_s: _Optional[float] = ...) -> None: ...
 
+class Counted(_message.Message):
+    __slots__ = ("ticket", "revision", "outcomes", "gone_at", "died")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    GONE_AT_FIELD_NUMBER: _ClassVar[int]
+    DIED_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    revision: str
+    outcomes: _containers.RepeatedCompositeFieldContainer[Outcomes]
+    gone_at: float
+    died: bool
+    def __init__(self, ticket: _Optional[int] = ..., revision: _Optional[str] = ..., outcomes: _Optional[_Iterable[_Union[Outcomes, _Mapping]]] = ..., gone_at: _Optional[float] = ..., died: _Optional[bool] = ...) -> None: ...
+
 class Trial(_message.Message):
-    __slots__ = ("generation", "limits", "result", "new", "old", "at", "sound_since")
+    __slots__ = ("generation", "limits", "result", "new", "old", "at", "sound_since", "copies", "old_slow_unknown")
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
@@ -659,6 +673,8 @@ class Trial(_message.Message):
     OLD_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
     SOUND_SINCE_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    OLD_SLOW_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
     generation: int
     limits: RolloutLimits
     result: str
@@ -666,19 +682,23 @@ class Trial(_message.Message):
     old: Figures
     at: float
     sound_since: float
-    def __init__(self, generation: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ..., result: _Optional[str] = ..., new: _Optional[_Union[Figures, _Mapping]] = ..., old: _Optional[_Union[Figures, _Mapping]] = ..., at: _Optional[float] = ..., sound_since: _Optional[float] = ...) -> None: ...
+    copies: _containers.RepeatedCompositeFieldContainer[Counted]
+    old_slow_unknown: bool
+    def __init__(self, generation: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ..., result: _Optional[str] = ..., new: _Optional[_Union[Figures, _Mapping]] = ..., old: _Optional[_Union[Figures, _Mapping]] = ..., at: _Optional[float] = ..., sound_since: _Optional[float] = ..., copies: _Optional[_Iterable[_Union[Counted, _Mapping]]] = ..., old_slow_unknown: _Optional[bool] = ...) -> None: ...
 
 class TakeoverWatch(_message.Message):
-    __slots__ = ("revision", "previous", "until", "keeps_copy")
+    __slots__ = ("revision", "previous", "until", "keeps_copy", "served_with")
     REVISION_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_FIELD_NUMBER: _ClassVar[int]
     UNTIL_FIELD_NUMBER: _ClassVar[int]
     KEEPS_COPY_FIELD_NUMBER: _ClassVar[int]
+    SERVED_WITH_FIELD_NUMBER: _ClassVar[int]
     revision: str
     previous: str
     until: float
     keeps_copy: bool
-    def __init__(self, revision: _Optional[str] = ..., previous: _Optional[str] = ..., until: _Optional[float] = ..., keeps_copy: _Optional[bool] = ...) -> None: ...
+    served_with: Needs
+    def __init__(self, revision: _Optional[str] = ..., previous: _Optional[str] = ..., until: _Optional[float] = ..., keeps_copy: _Optional[bool] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ...) -> None: ...
 
 class Rejected(_message.Message):
     __slots__ = ("fingerprint", "revision", "source", "cause", "at", "files_served", "new", "old")
@@ -769,7 +789,7 @@ class Needs(_message.Message):
     def __init__(self, memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., node_labels: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks", "replacements", "trial", "watch", "stand_in", "earlier", "held_up")
+    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks", "replacements", "trial", "watch", "stand_in", "earlier", "chosen", "held_up")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -804,6 +824,7 @@ class Status(_message.Message):
     WATCH_FIELD_NUMBER: _ClassVar[int]
     STAND_IN_FIELD_NUMBER: _ClassVar[int]
     EARLIER_FIELD_NUMBER: _ClassVar[int]
+    CHOSEN_FIELD_NUMBER: _ClassVar[int]
     HELD_UP_FIELD_NUMBER: _ClassVar[int]
     model: str
     uid: str
@@ -839,5 +860,6 @@ class Status(_message.Message):
     watch: TakeoverWatch
     stand_in: str
     earlier: _containers.RepeatedCompositeFieldContainer[Revision]
+    chosen: str
     held_up: str
-    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ..., replacements: _Optional[_Iterable[_Union[Replacements, _Mapping]]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., watch: _Optional[_Union[TakeoverWatch, _Mapping]] = ..., stand_in: _Optional[str] = ..., earlier: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., held_up: _Optional[str] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ..., replacements: _Optional[_Iterable[_Union[Replacements, _Mapping]]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., watch: _Optional[_Union[TakeoverWatch, _Mapping]] = ..., stand_in: _Optional[str] = ..., earlier: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., chosen: _Optional[str] = ..., held_up: _Optional[str] = ...) -> None: ...

@@ -122,7 +122,7 @@ def test_a_pass_outlasts_a_move_of_the_canary_unless_the_new_copy_fails():
     stage.elapse(60)
     assert standing(stage).startswith("passed")
     report(stage, new=(5, 5))
-    assert standing(stage).startswith("pending")
+    assert standing(stage).startswith("failed: revision r2 was rolled back: 10.9% of its 55")
 
 
 def test_figures_that_decide_nothing_are_stored_once_a_second_and_then_not_at_all():
