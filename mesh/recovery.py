@@ -54,6 +54,11 @@ def may_lead(fleet: Fleet, node: Node) -> bool:
     return all(other.remembers <= node.remembers for other in present)
 
 
+def refuses_changes(fleet: Fleet, has_lost: bool) -> bool:
+    """Whether a node turns users' changes away, because it knows that a repair is to come."""
+    return has_lost or any(node.remembers for node in fleet.nodes.values())
+
+
 def waits_for_others(fleet: Fleet, has_lost: bool) -> bool:
     """Whether a planner waits one lease before it gives a store its id, so that the other nodes can
     register and say whether they remember more. Copies in a store with no id were there before it.

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mesh import changes, promotions
+from mesh import changes, promotions, recovery
 from mesh import spec as specs
 from mesh.fleet import Key, Kind, key_of
 from mesh.spec import Deletion, Recipe, RetryPolicy, RolloutLimits, Spec, Strategy
@@ -65,8 +65,13 @@ def _apply(world, asked):
     return _store(world, specs.applied(stored, asked, uid=f"u{len(world.transcript)}"))
 
 
+def _every_node_refuses(world):
+    views = [host.view for host in world.running()]
+    return views and all(recovery.refuses_changes(view.fleet, bool(view.loss)) for view in views)
+
+
 def _store(world, spec):
-    if not world.store.mesh_id:
+    if not world.store.mesh_id or _every_node_refuses(world):
         return None
     world.applied[spec.name] = spec
     world.store.change(spec.name, [(Key(Kind.SPEC, spec.name), spec)], world.now)
@@ -117,6 +122,8 @@ def hostile_model(world, name):
 
 @event(1, on=_models)
 def delete(world, spec):
+    if _every_node_refuses(world):
+        return None
     name, store = spec.name, world.store
     deletion = Deletion(name, store.lasting().next_time(name, world.now))
     store.change(name, [(Key(Kind.SPEC, name), None), (key_of(deletion), deletion)], world.now)

@@ -7,7 +7,7 @@ from functools import partial
 
 from grpc import StatusCode
 
-from mesh import changes, export, ownership, promotions, rollbacks, spec_diff
+from mesh import changes, export, ownership, promotions, recovery, rollbacks, spec_diff
 from mesh import spec as rules
 from mesh.fleet import Key, Kind
 from mesh.ownership import Author, forbidden
@@ -206,7 +206,7 @@ class Specs:
         advice: str = _REPEAT,
         kinds: Sequence[Kind] = (Kind.SPEC,),
     ) -> list[Edited]:
-        if self._view.loss or any(node.remembers for node in self._view.fleet.nodes.values()):
+        if recovery.refuses_changes(self._view.fleet, bool(self._view.loss)):
             details = (
                 "etcd has lost the mesh's records, and they are being written back. Try again."
             )
