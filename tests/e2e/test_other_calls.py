@@ -8,6 +8,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import provision
 from tests.support.stateful import Connection, request
+from triton_mesh.commands.local.process import wait_until
 from triton_mesh.commands.local.traffic import ask, client
 
 
@@ -71,6 +72,7 @@ def test_statistics_are_summed_over_copies(mesh, connection):
 
     before = counted("m")[0]
     assert len({mesh.ask("m", node) for node in mesh.nodes * 3}) == 2
+    wait_until(lambda: min(counted("m")) >= before + 6)  # Triton counts after it has answered.
     assert counted("m") == counted("") == (before + 6, before + 6)
 
 

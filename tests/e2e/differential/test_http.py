@@ -1,6 +1,7 @@
 """Plain HTTP requests get from the mesh what they get from Triton."""
 
 import json
+import operator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import pytest
 
 from tests.e2e.differential import exchanges
 from tests.e2e.differential.exchanges import ONE, ROW, Exchange, infer, scores, tensor
+from triton_mesh.commands.local.process import wait_until
 
 
 def answers(sides, exchange):
@@ -82,10 +84,20 @@ def test_a_sequence_id_may_take_all_64_bits(sides):
 
 def test_statistics_have_the_same_form_and_count_alike(sides):
     statistics = Exchange("/v2/models/scores/versions/1/stats")
-    answers(sides, scores([ROW], "1"))
-    before = answers(sides, statistics)
-    answers(sides, scores([ROW, ROW], "1"))
-    triton, mesh = after = answers(sides, statistics)
+
+    def counts():
+        found = answers(sides, statistics)
+        return [answer.document["model_stats"][0]["inference_count"] for answer in found]
+
+    def counted(rows):
+        """Triton counts a request after it has answered."""
+        earlier = counts()
+        answers(sides, scores(rows, "1"))
+        wait_until(lambda: all(map(operator.gt, counts(), earlier)))
+        return answers(sides, statistics)
+
+    before = counted([ROW])
+    triton, mesh = after = counted([ROW, ROW])
     assert outline(mesh.document) == outline(triton.document)
     for pair in zip(before, after, strict=True):
         [old], [new] = (answer.document["model_stats"] for answer in pair)
