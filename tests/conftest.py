@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -21,3 +22,7 @@ settings.register_profile("untimed", deadline=None, suppress_health_check=[Healt
 settings.load_profile("untimed")
 
 pytest_plugins = ["tests.support.fixtures", "tests.support.side_by_side"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collector need not walk the libraries and the tests again and again.

@@ -66,7 +66,14 @@ def run(streams, arguments, folder, environment):
     os.environ.clear()
     os.environ.update(environment)
     module, *sys.argv[1:] = arguments
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    except SystemExit as done:
+        if module != "triton_mesh" or not isinstance(done.code, int):
+            raise
+        # Taking down all the modules that were loaded ahead costs three times what a command does.
+        sys.stdout.flush()
+        os._exit(done.code)
 
 
 if __name__ == "__main__":

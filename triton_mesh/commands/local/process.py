@@ -83,11 +83,12 @@ def python_module(module: str, *arguments: str) -> list[str]:
 
 
 def wait_until(condition: Callable[[], T], timeout_s: float = 60, every_s: float = 0.02) -> T:
-    deadline = time.monotonic() + timeout_s
+    """A long wait asks less often, as the asking slows down the processes that it waits for."""
+    began_at = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited_s := time.monotonic() - began_at) > timeout_s:
             raise TimeoutError(f"still waiting after {timeout_s:g} s")
-        time.sleep(every_s)
+        time.sleep(max(every_s, min(waited_s / 20, 5 * every_s, 0.1)))
     return result
 
 
