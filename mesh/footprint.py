@@ -70,7 +70,8 @@ class Sizing(NamedTuple):
 
     @classmethod
     def of_copy(cls, spec: Spec, revision: Revision, node: Node, copy: Copy) -> Sizing:
-        extra = Memory(copy.extra.host_bytes, copy.extra.gpu_bytes[: len(node.capacity.gpu_bytes)])
+        extra_bytes = copy.extra.host_bytes - (copy.growth.in_extra_bytes if copy.growth else 0)
+        extra = Memory(extra_bytes, copy.extra.gpu_bytes[: len(node.capacity.gpu_bytes)])
         grown_bytes = copy.growth.reserved_bytes if copy.growth else 0
         return cls.of(spec, revision, node, copy.gpus)._replace(
             parts=parts_of(copy, revision), extra=extra, grown_bytes=grown_bytes

@@ -166,6 +166,7 @@ class Revision:
     kept_on: tuple[str, ...] = ()  # Nodes that had its files lately, and may still.
     never_loaded: bool = False  # It is current, but loads on demand and was never called.
     took_over_at: float = 0.0  # When it last began to get all requests. 0 if that is not known.
+    reached_bytes: int = 0  # The most that a copy took before it was replaced for growing.
 
     @property
     def helpers(self) -> tuple[str, ...]:
@@ -341,6 +342,8 @@ class Growth:
     bytes_a_second: int = 0
     renewable: bool = False  # Its node can start its processes anew beside the old ones,
     renewing: bool = False  # and is doing so.
+    jumped: bool = False  # It has passed its node in one step, and has not grown since.
+    in_extra_bytes: int = 0  # What `Copy.extra` repeats of it, for a planner of an earlier release.
 
     @property
     def added_bytes(self) -> int:

@@ -8,6 +8,7 @@ from mesh.footprint import Sizing
 from mesh.state import Part
 
 SETTLES_AFTER_S = 600.0  # Of serving. Then a size that is lower than the guess is believed too.
+CAPACITY_SHARE = 0.85  # Of a server's limit. The rest is for itself, requests and the sidecar.
 _SMALLEST_STEP_BYTES = 8 * 2**20
 _SMALLEST_STEP_IN_TRITON_BYTES = 2**18  # A whole model there can be smaller than the usual step.
 
@@ -36,17 +37,15 @@ def is_unmeasured(sizing: Sizing) -> bool:
 def with_processes(
     sizing: Sizing, sizes: Mapping[str, Sequence[int]], host_bytes: int, settled: bool
 ) -> tuple[Part, ...]:
-    """`sizes` are those of each part's processes. Rounding alone never sizes a copy past the
-    node's `host_bytes`."""
+    """`sizes` are those of each part's processes. The copy is never sized past the node's
+    `host_bytes`, or its revision would have no node to load on."""
     parts = []
     for part in sizing.parts:
         if backends.of(part).own_process and (seen := sizes.get(part.name)):
-            mean_bytes = sum(seen) // len(seen)
-            if (size_bytes := rounded(mean_bytes)) > part.measured_bytes:
+            if (size_bytes := rounded(sum(seen) // len(seen))) > part.measured_bytes:
                 room = (host_bytes - sizing.memory().host_bytes) // len(seen)
                 most = sizing.each(part).size_bytes + max(room, 0)
-                fits = mean_bytes <= most
-                part = replace(part, measured_bytes=min(size_bytes, most) if fits else size_bytes)
+                part = replace(part, measured_bytes=min(size_bytes, most))
             part = replace(part, settled=True) if settled and not part.settled else part
         parts.append(part)
     return tuple(parts)

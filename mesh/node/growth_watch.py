@@ -4,11 +4,13 @@ What a copy adds after its load raises only its own reservation. Its revision le
 the copy has levelled off, and never from a copy that has kept growing. See `mesh.memory.trend`.
 
 A copy is named as `growing` if it keeps growing beyond its reservation, or has passed `max_memory`
-or the whole node. Inside the server's own process, only growth under the copy's requests alone is
+or the whole node. One jump past the node may be weights that load late, so it must also pass the
+server's own limit. Inside the server's own process, only growth under the copy's requests alone is
 its own, and one jump is no proof. Shared workers can run any model's threads, so a copy there is
 named only for what it has added while it had the node to itself.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -20,7 +22,7 @@ from mesh.memory.trend import Trend
 from mesh.node.abandoned import Abandoned
 from mesh.node.context import Context
 from mesh.node.local_copy import Job, LocalCopy
-from mesh.state import Fault, Growth, Problem
+from mesh.state import Fault, Growth, Memory, Problem
 
 _SHOWN_WITHIN = 64  # A growing copy's record is at most one part in so many behind.
 _NEW_FOR_S = 10.0
@@ -33,6 +35,7 @@ class _Watched:
     since: float  # See `Growth`.
     loaded_inside_bytes: int  # What the copy took in the server's own process at first,
     inside_bytes: int  # and the most that it has taken there.
+    grew_unseen: bool  # It was already past its reservation when this sidecar adopted it.
     processes: int = 0  # As last read before any renewal.
     peak_bytes: int = 0
     peak_sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -69,7 +72,9 @@ class GrowthWatch:
             return
         usual = context.sizing(local)._replace(grown_bytes=0)
         taken_bytes = taken_bytes if measure.in_triton(usual) else 0
-        watched = self._watched.get(local) or self._begin(local, usual, sizes, taken_bytes)
+        watched = self._watched.get(local) or self._begin(
+            local, usual, sizes, taken_bytes, host_bytes
+        )
         if watched is None:
             return
         trend, watched.inside_bytes = watched.trend, max(watched.inside_bytes, taken_bytes)
@@ -82,8 +87,10 @@ class GrowthWatch:
 
         status = context.fleet.status(local.copy.model)
         known_to_leak = bool(status and status.replacements_of(local.copy.revision))
+        known_to_leak |= watched.grew_unseen
         most_bytes = min(host_bytes, usual.limit_bytes() or host_bytes)
-        if trend.is_typical and watched.peak_bytes <= most_bytes and not known_to_leak:
+        fits = watched.peak_bytes <= min(_ceiling(host_bytes), usual.limit_bytes() or math.inf)
+        if trend.is_typical(context.now) and fits and not known_to_leak:
             usual = self._teach(local, watched, usual, host_bytes, settled)
         growing = _is_growing(watched, usual, host_bytes, known_to_leak, context.now)
         if growing:  # If it gives the memory back, none of it stays reserved.
@@ -96,18 +103,26 @@ class GrowthWatch:
         (self.moving.add if moves else self.moving.discard)(local)
 
     def _begin(
-        self, local: LocalCopy, usual: Sizing, sizes: Mapping[str, Sequence[int]], taken_bytes: int
+        self,
+        local: LocalCopy,
+        usual: Sizing,
+        sizes: Mapping[str, Sequence[int]],
+        taken_bytes: int,
+        host_bytes: int,
     ) -> _Watched | None:
         inside_bytes = sum(n * part.measured_bytes for part, n in measure.in_triton(usual))
         inside_bytes = (inside_bytes + usual.extra.host_bytes) or taken_bytes
         if not (size_bytes := inside_bytes + _total(sizes)):
             return None
         # A copy that was adopted or renewed may have grown before its first reading.
-        fresh_bytes = min(size_bytes, usual.measured().host_bytes or size_bytes)
+        known_bytes = usual.measured().host_bytes
+        is_capped = measure.rounded(known_bytes) >= host_bytes
+        fresh_bytes = min(size_bytes, known_bytes) if known_bytes and not is_capped else size_bytes
+        unseen = not local.load_due_at and size_bytes > max(fresh_bytes, usual.memory().host_bytes)
         now, instances = self._context.now, sum(n for _, n in usual.counts())
         trend = Trend(fresh_bytes, instances, local.requests.answered, now)
         since = now + self._context.epoch_s
-        self._watched[local] = _Watched(trend, now, since, inside_bytes, inside_bytes)
+        self._watched[local] = _Watched(trend, now, since, inside_bytes, inside_bytes, unseen)
         return self._watched[local]
 
     def _teach(
@@ -129,13 +144,15 @@ class GrowthWatch:
         size_bytes, limit_bytes = trend.size_bytes, usual.limit_bytes()
         is_over = 0 < limit_bytes < size_bytes
         if not (growing or is_over or watched.peak_bytes > usual.memory().host_bytes):
-            context.amend(local, growth=None)
+            self._publish(local, None)
             return
         reserved_bytes = measure.finely_rounded(watched.peak_bytes)
         if not growing or size_bytes <= host_bytes:
             reserved_bytes = min(reserved_bytes, host_bytes)
         before = before if before and before.since == watched.since else None
-        if before and (before.growing, before.reserved_bytes) == (growing, reserved_bytes):
+        jumped = growing and not is_over and _has_jumped(trend, host_bytes, context.now)
+        state = growing, jumped, reserved_bytes
+        if before and (before.growing, before.jumped, before.reserved_bytes) == state:
             is_stale = growing and abs(size_bytes - before.size_bytes) * _SHOWN_WITHIN > size_bytes
             if is_over == (0 < limit_bytes < before.size_bytes) and not is_stale:
                 return
@@ -150,8 +167,15 @@ class GrowthWatch:
             growing,
             trend.bytes_a_second,
             renewable=before.renewable if before else _is_renewable(usual),
+            jumped=jumped,
+            in_extra_bytes=max(reserved_bytes - usual.memory().host_bytes, 0),
         )
-        context.amend(local, growth=growth)
+        self._publish(local, growth)
+
+    def _publish(self, local: LocalCopy, growth: Growth | None) -> None:
+        old, new = (each.in_extra_bytes if each else 0 for each in (local.copy.growth, growth))
+        extra = local.copy.extra + Memory(new - old) if new != old else local.copy.extra
+        self._context.amend(local, growth=growth, extra=extra)
 
     def _renewal_ends(
         self, local: LocalCopy, growth: Growth, sizes: Mapping[str, Sequence[int]]
@@ -164,7 +188,7 @@ class GrowthWatch:
             watched.is_renewed = False
             if _total(sizes) < watched.trend.size_bytes:
                 self.forget(local)
-                context.amend(local, growth=None)
+                self._publish(local, None)
             else:  # It has freed nothing, so the planner must find another way.
                 context.amend(local, growth=replace(growth, renewable=False, renewing=False))
             return True
@@ -184,12 +208,27 @@ def _total(sizes: Mapping[str, Sequence[int]]) -> int:
     return sum(map(sum, sizes.values()))
 
 
+def _ceiling(host_bytes: int) -> float:
+    """Returns the server's own limit, if the node's capacity has come from that."""
+    return host_bytes / measure.CAPACITY_SHARE
+
+
+def _has_jumped(trend: Trend, host_bytes: int, now: float) -> bool:
+    if trend.size_bytes <= host_bytes or trend.keeps_growing(False, now):
+        return False
+    if trend.stepped_from_bytes > _ceiling(host_bytes):
+        return False  # It runs away, if only within one request.
+    is_one_step = trend.rose_from_bytes <= host_bytes and trend.is_warming_up
+    return is_one_step or trend.lasting_bytes <= host_bytes
+
+
 def _is_growing(
     watched: _Watched, usual: Sizing, host_bytes: int, known_to_leak: bool, now: float
 ) -> bool:
     trend, limit_bytes = watched.trend, usual.limit_bytes()
     if watched.inside_bytes == watched.loaded_inside_bytes:  # Its processes show all its growth.
-        if trend.fresh_bytes <= host_bytes < trend.size_bytes:
+        most_bytes = _ceiling(host_bytes) if _has_jumped(trend, host_bytes, now) else host_bytes
+        if trend.fresh_bytes <= host_bytes and trend.size_bytes > most_bytes:
             return True
         if trend.fresh_bytes <= limit_bytes < trend.lasting_bytes:
             return True

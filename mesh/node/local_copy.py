@@ -67,6 +67,10 @@ class LocalCopy:
     def is_ready(self) -> bool:
         return self.copy.state is CopyState.READY
 
+    @property
+    def is_renewing(self) -> bool:
+        return self.copy.growth is not None and self.copy.growth.renewing
+
     def sizes_in(self, reading: Reading) -> dict[str, Sequence[int]]:
         """Returns the sizes of the copy's processes, by part."""
         instances = reading.instances

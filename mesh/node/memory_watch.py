@@ -92,7 +92,12 @@ class MemoryWatch:
         ready = [local for local in self._context.resident if local.is_ready]
         self._first_answered_at = {c: before.get(c, now) for c in ready if c.requests.progress}
         taken = self._taken_by_requests(reading)
+        renewed = {
+            name for c in self._context.resident if c.is_renewing for name in c.names.values()
+        }
         for local in ready if sample.triton_bytes else ():
+            if renewed and not (local.is_renewing or renewed.isdisjoint(local.names.values())):
+                continue  # A part that it shares has two sets of processes for now.
             if local.stage is Stage.READING_AFTER:
                 continue  # `measure_load` has yet to find its fresh size.
             has_processes = sample.instances and local.sizes_in(reading)

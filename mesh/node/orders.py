@@ -146,7 +146,7 @@ def _renewing(fleet: Fleet, node: Node, copy: Copy, free: Memory) -> Copy | None
     if not (spec and revision and copy.growth):
         return None
     spec = fleet.statuses[copy.model].spec_of(spec, revision.id)
-    fresh = Sizing.of_copy(spec, revision, node, replace(copy, growth=None)).memory()
+    fresh = Sizing.of_copy(spec, revision, node, copy)._replace(grown_bytes=0).memory()
     reserved = copy.reserved + fresh
     growth = replace(copy.growth, reserved_bytes=reserved.host_bytes, renewing=True)
     return replace(copy, reserved=reserved, growth=growth) if fresh.fits(free) else None

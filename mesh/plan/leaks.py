@@ -1,17 +1,19 @@
 """Replaces a copy that its node has named as growing. See `mesh.node.growth_watch`.
 
-It is replaced once it is past `max_memory`, or is about to overfill its node. The first of these
-ways that is open is taken:
+It may be a cache, so it is replaced only once it is past `max_memory`, or its node cannot hold it:
+the node is 5% too full even without the copies that can make way (`mesh.plan.moves`). Its revision
+remembers the size that it reached. On a node that cannot hold that much, a later copy is replaced
+ahead, while there is still room for both. The first of these ways that is open is taken:
 
     a move       to a node with room. The old copy goes once the new one is ready.
     a renewal    on its own node, which starts its processes anew beside the old ones. That needs
-                 room for both, so it begins before the node is full.
+                 room for both.
     a move       to a node on which another copy is evicted.
-    an unload    and then a load, if a sibling serves meanwhile or the node is 5% too full.
+    an unload    and then a load, if a sibling serves meanwhile or the node cannot hold it.
 
 Each replacement takes one of `retry.attempts`, and one comes back in every `retry.max_backoff`. It
-waits for the back-off, unless the node cannot. With none left the copy serves until its node is
-5% too full, and then the model has failed. A copy that grows far beyond its node while its
+waits for the back-off, unless the node cannot. With none left the copy serves while its node can
+hold it, and then the model has failed. A copy that grows far beyond its node while its
 replacement loads is unloaded at once.
 """
 
@@ -22,9 +24,10 @@ from enum import StrEnum
 
 from mesh import blame, humanize
 from mesh.footprint import Sizing
-from mesh.plan import failures, placement, retry
+from mesh.plan import failures, moves, placement, retry
 from mesh.plan.draft import Act, Draft
 from mesh.plan.eviction import Entitlement
+from mesh.plan.observe import revise
 from mesh.plan.placement import Placement
 from mesh.state import (
     Assignment,
@@ -44,6 +47,7 @@ _LONGEST_LOAD_S = 30.0  # That a replacement is begun ahead by.
 # Shares of a node's capacity, which is 85% of its server's limit.
 _TOLERATED_SHARE = 0.05  # So much too full costs no caller a wait, as a cache may yet level off.
 _RUNAWAY_SHARE = 0.1  # With other models on the node.
+_SLIGHT_SHARE = 0.25  # A copy that has added less does not pay for what its neighbours have taken.
 _COPIES_NOTED = 2
 _JUST_S = 1e-3  # More than the rounding of a time.
 
@@ -56,13 +60,17 @@ class _Way(StrEnum):
 
 def tend(draft: Draft) -> None:
     _refill(draft)
-    for order in draft.live():
-        copy = draft.report(order)
-        if copy is None or not (order.leak or copy.growth) or not draft.serves(order):
-            continue
+    grown_ones = [
+        (order, copy)
+        for order in draft.live()
+        if (copy := draft.report(order)) and (order.leak or copy.growth) and draft.serves(order)
+    ]
+    # The fullest node comes first, so that no copy goes counting on a sibling that cannot stay.
+    grown_ones.sort(key=lambda each: draft.free(draft.fleet.nodes[each[0].node]).host_bytes)
+    for order, copy in grown_ones:
         growth, leak = copy.growth, order.leak
         if not (growth and growth.growing):
-            if leak and not leak.replaced_at_bytes:
+            if leak and growth and leak.since == growth.since and not leak.replaced_at_bytes:
                 draft.say(
                     Act.GROW, f"its copy on {order.node} has stopped growing", node=order.node
                 )
@@ -109,13 +117,17 @@ def _of_copies(draft: Draft) -> Iterator[str]:
 
 def _answer(draft: Draft, order: Assignment, leak: Leak, copy: Copy, growth: Growth) -> None:
     node, revision = draft.fleet.nodes[order.node], draft.status.revision(order.revision)
-    room_bytes, paid = _room_bytes(draft, node, growth), leak.replaced_at_bytes > 0
+    room_bytes, paid = _room_bytes(draft, node, growth, 0), leak.replaced_at_bytes > 0
     is_draining = draft.draining(order) is not None
     is_shared = any(model != draft.name for model, _ in draft.fleet.ledger(node.id).orders)
     overdraft_bytes = node.whole.host_bytes * (_RUNAWAY_SHARE if is_shared else 1)
-    has_run_away = min(-room_bytes, growth.size_bytes - leak.replaced_at_bytes) > overdraft_bytes
-    has_no_successor = revision is None and _is_overdrawn(node, room_bytes)  # It is superseded.
-    if has_no_successor or (has_run_away and (paid or is_draining)):
+    added_bytes = growth.size_bytes - leak.replaced_at_bytes
+    has_run_away = min(-room_bytes, 2 * added_bytes) > overdraft_bytes
+    # A superseded revision gets no fresh copy to wait for.
+    is_too_late = revision is None or (has_run_away and (paid or is_draining))
+    if paid and not growth.renewing:
+        _note_reached(draft, order, growth)
+    if is_too_late and _must_go(draft, order, growth, room_bytes):
         draft.unload(order, f"{grown(copy, growth)}, and the node cannot wait for a fresh one")
     elif revision and not is_draining and not (paid and _is_coming(draft, order, growth)):
         if paid:
@@ -133,7 +145,15 @@ def _decide(
     # An eighth is more than a slow leak adds between two reports.
     last_chance = left_bytes < draft.footprint(revision, node).host_bytes + growth.size_bytes // 8
     is_over = growth.fresh_bytes <= limit_bytes < growth.size_bytes
-    if not (is_over or last_chance):
+    is_due = is_over or (last_chance and _is_known_not_to_fit(draft, node, revision, growth))
+    is_due |= _is_overdrawn(node, room_bytes) and not growth.jumped
+    # A move costs no gap only if it begins in time. A copy must get further than the last to earn
+    # one, so a cache that fits after all is not moved again and again.
+    is_further = _is_overdrawn(node, revision.reached_bytes - growth.reserved_bytes)
+    coming_bytes = int(room_bytes - left_bytes)
+    if not is_due and not (
+        is_further and _is_overdrawn(node, _room_bytes(draft, node, growth, coming_bytes))
+    ):
         return
     why = f"{grown(copy, growth)}, " + (
         f"past the {humanize.size(limit_bytes)} that max_memory allows"
@@ -141,16 +161,19 @@ def _decide(
         else "and the node is out of room"
     )
     if not _tries_left(draft, revision.id):
-        if _is_overdrawn(node, room_bytes):
+        if _must_go(draft, order, growth, room_bytes):
             draft.put(replace(order, intent=Intent.UNLOAD))
             problem, tries = Problem(Fault.ERROR, why), draft.spec.retry.attempts
             failures.record_failure(draft, revision.id, node.id, problem, earlier=tries)
         return
     way = _way(draft, order, revision, growth, room_bytes)
+    if not (is_due or way is _Way.MOVE):
+        return
     cannot_wait = left_bytes < 0 or (last_chance and way is _Way.RENEWAL)
     if way is None or not (cannot_wait or (is_over and _has_backed_off(draft, revision.id))):
         return
     _spend(draft, revision.id)
+    _note_reached(draft, order, growth)
     left = humanize.count(_tries_left(draft, revision.id), "try")
     draft.say(Act.REPLACE, f"{why}; load a fresh one {way} ({left} left)", node=order.node)
     _carry_out(draft, order, Leak(growth.since, growth.size_bytes), way)
@@ -176,7 +199,35 @@ def _way(
         if any(map(draft.ready, siblings)):
             return _Way.UNLOAD
     draft.wait_for_room()
-    return _Way.UNLOAD if _is_overdrawn(node, room_bytes) else None
+    return _Way.UNLOAD if _must_go(draft, order, growth, room_bytes) else None
+
+
+def _must_go(draft: Draft, order: Assignment, growth: Growth, room_bytes: int) -> bool:
+    """Whether the copy is to be unloaded even if that leaves its model without one."""
+    node, revision = draft.fleet.nodes[order.node], draft.status.revision(order.revision)
+    if growth.jumped or not _is_overdrawn(node, room_bytes):
+        return False
+    if revision is None or not _is_slight(node, growth):
+        return True
+    left_bytes = draft.free(node).host_bytes + order.footprint.host_bytes
+    return draft.footprint(revision, node).host_bytes <= left_bytes
+
+
+def _is_known_not_to_fit(draft: Draft, node: Node, revision: Revision, growth: Growth) -> bool:
+    coming_bytes = revision.reached_bytes - growth.reserved_bytes
+    if growth.jumped or coming_bytes < 0:
+        return False
+    return _is_overdrawn(node, _room_bytes(draft, node, growth, coming_bytes))
+
+
+def _note_reached(draft: Draft, order: Assignment, growth: Growth) -> None:
+    revision = draft.status.revision(order.revision)
+    if revision and growth.reserved_bytes > revision.reached_bytes:
+        revise(draft, replace(revision, reached_bytes=growth.reserved_bytes))
+
+
+def _is_slight(node: Node, growth: Growth) -> bool:
+    return growth.added_bytes < node.whole.host_bytes * _SLIGHT_SHARE
 
 
 def _is_overdrawn(node: Node, room_bytes: int) -> bool:
@@ -197,12 +248,19 @@ def _is_coming(draft: Draft, order: Assignment, growth: Growth) -> bool:
     return growth.renewing or any(a.ready_at in (0, draft.now) for a in others)
 
 
-def _room_bytes(draft: Draft, node: Node, growth: Growth) -> int:
-    """Returns the node's free host memory, as if the copies that have grown more were fresh again.
-    A slight leak so pays nothing for a worse one beside it."""
-    copies = draft.fleet.ledger(node.id).copies.values()
-    added = (copy.growth.added_bytes for copy in copies if copy.growth and copy.is_growing)
-    return draft.free(node).host_bytes + sum(n for n in added if n > growth.added_bytes)
+def _room_bytes(draft: Draft, node: Node, growth: Growth, coming_bytes: int) -> int:
+    """Returns the node's free host memory once the copy has added `coming_bytes`, and others have
+    made way. Copies that have grown more count as fresh, so that it pays nothing for those."""
+    room_bytes, is_slight = draft.free(node).host_bytes, _is_slight(node, growth)
+    for copy in draft.fleet.ledger(node.id).copies.values():
+        if (other := copy.growth) and other.added_bytes > growth.added_bytes:
+            if is_slight or (copy.is_growing and not other.jumped):
+                room_bytes += other.added_bytes
+    can_wait = -room_bytes <= node.whole.host_bytes * _RUNAWAY_SHARE
+    room_bytes -= coming_bytes
+    if room_bytes < 0 and can_wait:
+        room_bytes += sum(moves.making_way(draft, node, -room_bytes).values())
+    return room_bytes
 
 
 def _limit_bytes(draft: Draft, revision: Revision, copy: Copy) -> int:

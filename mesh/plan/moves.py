@@ -7,7 +7,7 @@ from dataclasses import replace
 from mesh import blame, humanize
 from mesh.fleet import Fleet, Slot
 from mesh.footprint import learnt
-from mesh.plan import placement
+from mesh.plan import placement, scaling
 from mesh.plan.draft import Act, Draft, Plan, Policy
 from mesh.plan.eviction import Entitlement
 from mesh.plan.placement import Placement
@@ -38,7 +38,7 @@ def mark(draft: Draft) -> None:
             continue
         elif node.id in overfull:
             displaced = (draft.name, assignment.revision) in _displaced(draft.fleet, node)
-            if displaced and assignment.intent is Intent.KEEP:
+            if assignment.intent is _KEEP and (displaced or _makes_way(draft, assignment, node)):
                 draft.put(replace(assignment, intent=Intent.MOVE))
                 draft.say(
                     Act.MOVE,
@@ -48,6 +48,50 @@ def mark(draft: Draft) -> None:
         elif assignment.intent is Intent.MOVE:
             if len(draft.staying(assignment.revision)) < draft.status.wanted:
                 draft.put(replace(assignment, intent=Intent.KEEP))  # No replacement is coming.
+
+
+def making_way(draft: Draft, node: Node, short_bytes: int) -> dict[Slot, int]:
+    """Picks the copies that free so much of a node for one that grows, each with its size."""
+
+    def sooner(item: tuple[Slot, Assignment]) -> tuple[bool, int, Slot]:
+        slot, order = item
+        return order.intent is _KEEP, -order.footprint.host_bytes, slot
+
+    fleet = draft.fleet
+    found: dict[Slot, int] = {}
+    for tried, (slot, order) in enumerate(sorted(fleet.ledger(node.id).orders.items(), key=sooner)):
+        if short_bytes <= 0:
+            break
+        if spec := fleet.specs.get(slot[0]):
+            other = Draft(fleet, spec, draft.now, draft.policy, jitter=0.0)
+            if _loses_nothing(other, order, may_search=tried - len(found) < _COPIES_CONSIDERED):
+                found[slot] = order.footprint.host_bytes
+                short_bytes -= found[slot]
+    return found
+
+
+def _loses_nothing(draft: Draft, order: Assignment, may_search: bool = True) -> bool:
+    """Whether the copy can leave at no cost: another node has room, or it is idle and on demand."""
+    copy, revision = draft.report(order), draft.status.revision(order.revision)
+    if revision is None or order.intent is Intent.UNLOAD or (copy and copy.growth):
+        return False
+    if order.intent is not _KEEP and len(draft.staying(revision.id)) >= draft.status.wanted:
+        return True
+    if not draft.spec.min_copies:
+        if draft.now - scaling.last_used_at(draft) >= draft.policy.idle_after_s:
+            return True
+    may_search = may_search and not blame.failure_of(draft.status, revision.id)
+    return may_search and placement.has_room(draft, revision)
+
+
+def _makes_way(draft: Draft, order: Assignment, node: Node) -> bool:
+    ledger = draft.fleet.ledger(node.id)
+    if not any(copy.is_growing for copy in ledger.copies.values()):
+        return False
+    if any(a.is_outgrown and a.intent is not Intent.UNLOAD for a in ledger.orders.values()):
+        return False  # The room is being won back.
+    slot, short_bytes = (draft.name, order.revision), -draft.free(node).host_bytes
+    return _loses_nothing(draft, order) and slot in making_way(draft, node, short_bytes)
 
 
 def rebalance(fleet: Fleet, now: float, policy: Policy) -> Plan | None:
@@ -167,7 +211,7 @@ def _displaced(fleet: Fleet, node: Node) -> set[Slot]:
     for slot, order in ledger.orders.items():
         growth = ledger.copies[slot].growth if slot in ledger.copies else None
         if growth and growth.growing and order.intent is not Intent.UNLOAD:
-            # `mesh.plan.leaks` wins this back, so no other copy makes way for it.
+            # Only the copies that lose nothing by it make way for this. See `making_way`.
             left += Memory(max(order.footprint.host_bytes - growth.fresh_bytes, 0))
     for slot, order in sorted(ledger.orders.items(), key=sooner):
         if order.intent is not Intent.UNLOAD and order.footprint.eases(left):

@@ -164,10 +164,10 @@ def _remember(draft: Draft, copy: Copy) -> None:
         if (signature := copy.corrected[0].signature) and signature != parts[0].signature:
             parts = (replace(parts[0], signature=signature), *parts[1:])
         if parts != revision.parts:
-            _revise(draft, replace(revision, parts=parts))
+            revise(draft, replace(revision, parts=parts))
 
 
-def _revise(draft: Draft, revision: Revision) -> None:
+def revise(draft: Draft, revision: Revision) -> None:
     if draft.status.target and draft.status.target.id == revision.id:
         draft.status = replace(draft.status, target=revision)
     else:
@@ -187,7 +187,7 @@ def _succeeded(draft: Draft, copy: Copy) -> None:
         unreadable = tuple(entry for entry in status.unreadable if entry.node != copy.node)
         draft.status = replace(status, failure=None, inspection=inspection, unreadable=unreadable)
     revision = replace(revision, parts=parts_of(copy, revision), never_loaded=False)
-    _revise(draft, files.kept_on(revision, copy.node) if copy.has_files else revision)
+    revise(draft, files.kept_on(revision, copy.node) if copy.has_files else revision)
 
 
 def _stray(draft: Draft, copy: Copy) -> None:

@@ -63,6 +63,8 @@ def find(
     if roomy:
         if draft.status.lacks:  # One guess was wrong already, so a node that is sure comes first.
             roomy = [each for each in roomy if each[0].formats] or roomy
+        if reached := revision.reached_bytes:
+            roomy = [each for each in roomy if draft.free(each[0]).host_bytes >= reached] or roomy
         best, _ = min(roomy, key=lambda n: scores.score(draft, revision, n[0], n[1], failed_on))
         return Placement(best)
     if found := _by_eviction(draft, revision, entitlement, own, full, unfit):
@@ -81,6 +83,14 @@ def unfit_even_if_empty(draft: Draft, revision: Revision) -> Unfit | None:
             return None
         unfit.append(filtered)
     return _closest(draft, revision, unfit)
+
+
+def has_room(draft: Draft, revision: Revision) -> bool:
+    """Whether some node can take a copy without an eviction."""
+    return any(
+        not filtered and draft.has_room(node, need) and not eviction.clashes(draft, revision, node)
+        for node, need, filtered in filters.survey(draft, revision, draft.name)
+    )
 
 
 def accepts(draft: Draft, revision: Revision, node: Node) -> bool:

@@ -57,12 +57,16 @@ def callers_wait(draft: Draft) -> bool:
     return draft.fleet.demand(draft.name).waiting > 0
 
 
+def last_used_at(draft: Draft) -> float:
+    usage = draft.fleet.usage(draft.name)
+    return max((draft.now if u.busy else u.last_used_at for u in usage), default=0.0)
+
+
 def _in_demand(draft: Draft) -> bool:
     """Whether an on-demand model should be loaded, or stay so."""
     if draft.staying() or callers_wait(draft):
         return True
-    usage = draft.fleet.usage(draft.name)
-    used_at = max((draft.now if u.busy else u.last_used_at for u in usage), default=0.0)
+    used_at = last_used_at(draft)
     if draft.now - used_at >= draft.policy.idle_after_s:
         return draft.status.wanted > 0 and draft.status.failure is not None
     if draft.status.wanted or draft.live():

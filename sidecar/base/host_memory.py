@@ -6,7 +6,8 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-_SHARE_FOR_MODELS = 0.85  # The rest is for Triton itself, requests and the sidecar.
+from mesh.memory.measure import CAPACITY_SHARE
+
 _LIMIT_FILES = {"cgroup": "memory.limit_in_bytes", "cgroup2": "memory.max"}
 
 
@@ -24,7 +25,7 @@ def for_models(pid: int | str = "self", proc: Path = Path("/proc")) -> int | Non
     for folder in folders:
         with suppress(FileNotFoundError, ValueError):  # No limit reads "max", or has no file.
             limits.append(int((folder / _LIMIT_FILES[kind]).read_text()))
-    return int(min(limits) * _SHARE_FOR_MODELS)
+    return int(min(limits) * CAPACITY_SHARE)
 
 
 def private_bytes(process: psutil.Process) -> int:

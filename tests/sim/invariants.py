@@ -243,10 +243,10 @@ class Watch:
     def _may_have_a_gap(self, plan, seen, model, served):
         world = self.world
         spec, status = seen.specs[model], plan.writes[model]
+        if outgrown := [copy for copy in served if has_outgrown_its_node(seen, copy)]:
+            served = [copy for copy in served if not (copy in outgrown or copy.hung)]
         if all(c.overdue or killers.is_blamed(status, c.revision) for c in served):
             return True  # The model's own fault takes it.
-        if any(has_outgrown_its_node(seen, copy) for copy in served):
-            return True  # Other copies may have gone in this plan while that one still served.
         if spec.strategy is Strategy.REPLACE and status.target:
             if all(c.revision != status.target.id or c.revision == status.stand_in for c in served):
                 return True

@@ -32,6 +32,7 @@ class Files:
     real_gpu_bytes: int = 0
     leak_bytes: int = 0  # What each request adds.
     fails_requests: bool = False
+    cache_bytes: int = 0  # If it is set, requests add no more than this in all.
 
     @property
     def has_processes(self):

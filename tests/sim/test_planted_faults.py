@@ -58,9 +58,9 @@ BUGS = {
     "does not withhold a leak": Bug(
         MemoryWatch.describe, "account.unaccounted, account.leaked", "Memory(), Memory()", 2, 30
     ),
-    "renews a copy without room for both": Bug(orders._renewing, " + fresh", "", 2, 38),
-    "has a leak replaced without a budget": Bug(leaks._tries_left, " - owed", "", 4, 10),
-    "is left overfull by a leak": Bug(leaks._is_overdrawn, "_TOLERATED_SHARE", "100", 7, 86),
+    "renews a copy without room for both": Bug(orders._renewing, " + fresh", "", 2, 26),
+    "has a leak replaced without a budget": Bug(leaks._tries_left, " - owed", "", 4, 58),
+    "is left overfull by a leak": Bug(leaks._is_overdrawn, "_TOLERATED_SHARE", "100", 7, 6),
     "admits requests to a copy that is leaving": Bug(
         NodeMachine.admits, "local.copy.state is CopyState.READY", "local.copy.served", 3, 1
     ),

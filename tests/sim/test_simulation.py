@@ -20,6 +20,7 @@ MISHAPS = (
     "generation that ends after a move",
     "late probe",
     "leak that has spent its budget",
+    "cache that is named",
     "leak that is moved",
     "leak that is renewed",
     "move that finds no copy",

@@ -143,7 +143,8 @@ class Triton:
     def finish(self, model):
         if model.name == UNSIZED and not model.files.has_processes and not model.finished:
             self.grow(model, Memory(UNIT // 4))  # It keeps what a request has needed.
-        if model.files.leak_bytes and model.state is Is.READY:
+        is_full = 0 < model.files.cache_bytes <= (model.size - model.fresh).host_bytes
+        if model.files.leak_bytes and model.state is Is.READY and not is_full:
             self.grow(model, Memory(model.files.leak_bytes))
         model.finished, model.finished_at = model.finished + 1, self.world.now
 

@@ -253,7 +253,7 @@ class Part(_message.Message):
     def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., digest: _Optional[str] = ..., backend: _Optional[str] = ..., size_bytes: _Optional[int] = ..., versions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., batch: _Optional[int] = ..., sequence_idle_s: _Optional[float] = ..., decoupled: _Optional[bool] = ..., measured_bytes: _Optional[int] = ..., measured_gpu_bytes: _Optional[int] = ..., version_numbers: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Engine, _Mapping]] = ..., settled: _Optional[bool] = ..., sees: _Optional[_Iterable[str]] = ..., context: _Optional[str] = ..., commit: _Optional[str] = ..., takes_text: _Optional[bool] = ..., adapters: _Optional[_Iterable[str]] = ..., needs_format: _Optional[str] = ..., packages: _Optional[_Iterable[str]] = ..., signature: _Optional[str] = ...) -> None: ...
 
 class Revision(_message.Message):
-    __slots__ = ("id", "recipe", "digest", "parts", "seen_by", "note", "kept_on", "never_loaded", "took_over_at")
+    __slots__ = ("id", "recipe", "digest", "parts", "seen_by", "note", "kept_on", "never_loaded", "took_over_at", "reached_bytes")
     ID_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -263,6 +263,7 @@ class Revision(_message.Message):
     KEPT_ON_FIELD_NUMBER: _ClassVar[int]
     NEVER_LOADED_FIELD_NUMBER: _ClassVar[int]
     TOOK_OVER_AT_FIELD_NUMBER: _ClassVar[int]
+    REACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: str
     recipe: Recipe
     digest: str
@@ -272,7 +273,8 @@ class Revision(_message.Message):
     kept_on: _containers.RepeatedScalarFieldContainer[str]
     never_loaded: bool
     took_over_at: float
-    def __init__(self, id: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., seen_by: _Optional[str] = ..., note: _Optional[str] = ..., kept_on: _Optional[_Iterable[str]] = ..., never_loaded: _Optional[bool] = ..., took_over_at: _Optional[float] = ...) -> None: ...
+    reached_bytes: int
+    def __init__(self, id: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., seen_by: _Optional[str] = ..., note: _Optional[str] = ..., kept_on: _Optional[_Iterable[str]] = ..., never_loaded: _Optional[bool] = ..., took_over_at: _Optional[float] = ..., reached_bytes: _Optional[int] = ...) -> None: ...
 
 class PoolSize(_message.Message):
     __slots__ = ("name", "wanted", "reasons", "spare_node")
@@ -397,7 +399,7 @@ class Testimony(_message.Message):
     def __init__(self, inside: _Optional[bool] = ..., chance: _Optional[float] = ...) -> None: ...
 
 class Growth(_message.Message):
-    __slots__ = ("since", "fresh_bytes", "size_bytes", "reserved_bytes", "growing", "bytes_a_second", "renewable", "renewing")
+    __slots__ = ("since", "fresh_bytes", "size_bytes", "reserved_bytes", "growing", "bytes_a_second", "renewable", "renewing", "jumped", "in_extra_bytes")
     SINCE_FIELD_NUMBER: _ClassVar[int]
     FRESH_BYTES_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -406,6 +408,8 @@ class Growth(_message.Message):
     BYTES_A_SECOND_FIELD_NUMBER: _ClassVar[int]
     RENEWABLE_FIELD_NUMBER: _ClassVar[int]
     RENEWING_FIELD_NUMBER: _ClassVar[int]
+    JUMPED_FIELD_NUMBER: _ClassVar[int]
+    IN_EXTRA_BYTES_FIELD_NUMBER: _ClassVar[int]
     since: float
     fresh_bytes: int
     size_bytes: int
@@ -414,7 +418,9 @@ class Growth(_message.Message):
     bytes_a_second: int
     renewable: bool
     renewing: bool
-    def __init__(self, since: _Optional[float] = ..., fresh_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., growing: _Optional[bool] = ..., bytes_a_second: _Optional[int] = ..., renewable: _Optional[bool] = ..., renewing: _Optional[bool] = ...) -> None: ...
+    jumped: bool
+    in_extra_bytes: int
+    def __init__(self, since: _Optional[float] = ..., fresh_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., growing: _Optional[bool] = ..., bytes_a_second: _Optional[int] = ..., renewable: _Optional[bool] = ..., renewing: _Optional[bool] = ..., jumped: _Optional[bool] = ..., in_extra_bytes: _Optional[int] = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("model", "revision", "node", "state", "ticket", "reserved", "helpers", "served", "problem", "corrected", "still_loading", "stuck", "alone", "slow", "fetched", "stalled_at", "hung", "gpus", "extra", "downloading", "has_files", "overdue", "limping", "growth", "load_s")

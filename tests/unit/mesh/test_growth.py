@@ -1,9 +1,11 @@
 """Which copies a node names as growing, and what their revisions learn from them."""
 
+import random
 from dataclasses import replace
 
 import pytest
 
+from mesh.memory.trend import Trend
 from mesh.node import effects
 from mesh.node.local_copy import Job
 from mesh.state import Leak, Replacements
@@ -97,6 +99,15 @@ def test_a_copy_that_is_past_its_node_is_named_at_once_with_its_true_size():
     assert node.learnt_bytes < DECLARED
 
 
+def test_a_request_that_grows_on_past_the_servers_limit_is_no_single_jump():
+    node = Python()
+    node.request(node.local)
+    for size_bytes, jumped in ((1600 * MiB, True), (2000 * MiB, False)):
+        node.weigh(size_bytes)
+        node.elapse(7)
+        assert (node.copy.is_growing, node.copy.growth.jumped) == (True, jumped)
+
+
 def test_a_model_that_is_larger_than_declared_is_not_named():
     node = Python(fresh=500 * MiB)
     node.serve(60)
@@ -144,6 +155,36 @@ def test_a_revision_that_has_leaked_is_named_sooner_and_learns_no_warm_up():
     assert node.copy.is_growing
 
 
+def test_a_high_water_mark_under_varying_batches_is_seldom_named():
+    def is_named(rng):
+        trend, most = Trend(FRESH, 1, 0, 0), 0
+        for second in range(1, 3600):
+            most = max(most, *(min(rng.lognormvariate(2.5, 1), 300) for _ in range(2)))
+            trend.note(FRESH + int(most * MiB), 2 * second, False, True, second)
+            if trend.lasting_bytes > DECLARED and trend.keeps_growing(False, second):
+                return True
+        return False
+
+    assert sum(is_named(random.Random(seed)) for seed in range(40)) <= 5
+
+
+def test_what_a_copy_had_leaked_before_it_was_adopted_is_not_learnt():
+    node = Python()
+    node.serve(6)
+    node.write(
+        replace(
+            node.fleet.statuses["m"], target=replace(node.local.revision, parts=node.local.parts)
+        )
+    )
+    node.machine.memory.growth.forget(node.local)
+    node.local.load_due_at = 0  # This sidecar has not loaded it.
+    node.weigh(556 * MiB)
+    node.serve(60, each=MiB // 2)
+    assert node.learnt_bytes < DECLARED < 556 * MiB < node.copy.reserved.host_bytes
+    node.serve(200, each=MiB // 2)
+    assert node.copy.is_growing
+
+
 def test_max_memory_applies_to_a_copy_that_is_loaded_and_not_to_one_that_began_above_it():
     grown, large = Python(), Python(fresh=300 * MiB)
     grown.serve(1, each=240 * MiB)
@@ -186,6 +227,21 @@ def test_after_a_vain_renewal_the_copy_serves_on_and_is_not_renewed_again(renewi
     renewing.serve(2, each=50 * MiB)
     assert (renewing.copy.is_growing, renewing.copy.growth.renewable) == (True, False)
     assert Job.RENEW not in renewing.local.jobs
+
+
+def test_the_renewal_of_a_shared_part_is_no_growth_of_the_other_copy():
+    node = Python()
+    node.sample = IDLE._replace(instances={"m": [FRESH], "o": [FRESH], "shared": [FRESH]})
+    other = node.serving("o", backend="python", size=DECLARED)
+    node.local.names, other.names = {"main": "m", "helper": "shared"}, {"main": "shared"}
+    for size in range(100, 600, 50):
+        node.local.requests.answered += 1
+        node.sample.instances["m"] = [size * MiB]
+        node.elapse(1)
+    node.order_renewal()
+    node.sample.instances["shared"] = [FRESH, FRESH]
+    node.elapse(6)
+    assert node.local.is_renewing and other.copy.growth is None
 
 
 def test_a_renewal_has_the_deadline_of_a_load(renewing):

@@ -29,6 +29,11 @@ class Leaky(Sized):
         growth = replace(growth, since=copy.growth.since) if copy.growth else growth
         self.report(model, node_id, growth=growth, reserved=Memory(size_bytes))
 
+    def overfill(self):
+        """The first copy shows that the node cannot hold it, and a fresh one is loaded."""
+        self.grow(900)
+        self.finish("m")
+
     @property
     def renewing(self):
         return any(copy.growth and copy.growth.renewing for copy in self.fleet.copies("m"))
@@ -81,8 +86,11 @@ def test_a_cache_that_fills_a_packed_node_and_levels_off_costs_no_gap():
     assert (mesh.loading("m"), mesh.loading("other")) == ([], ["b"])
 
 
-def test_on_one_node_it_is_renewed_while_there_is_still_room_for_both():
+def test_once_a_copy_has_overfilled_the_node_the_next_is_renewed_while_there_is_room_for_both():
     mesh = Leaky()
+    mesh.grow(700, bytes_a_second=50 * MiB)
+    assert not mesh.renewing
+    mesh.overfill()
     mesh.grow(500, bytes_a_second=50 * MiB)
     assert not mesh.renewing
     mesh.grow(600, bytes_a_second=50 * MiB)
@@ -121,6 +129,15 @@ def test_copies_on_every_node_take_turns_if_they_cannot_be_renewed():
     assert (mesh.loading("m"), mesh.ready("m")) == (["b"], ["a"])
 
 
+def test_a_copy_does_not_unload_counting_on_a_sibling_that_must_go_too():
+    mesh = Leaky("b", max_memory_bytes=200 * MiB)
+    mesh.serve("m", copies=2)
+    sizes = {"a": 300 * MiB, "b": 1100 * MiB}
+    growth = {node: Growth(1, 60 * MiB, size, size, growing=True) for node, size in sizes.items()}
+    mesh.put(*(replace(copy, growth=growth[copy.node]) for copy in mesh.fleet.copies("m")))
+    assert (mesh.ready("m"), mesh.loading("m")) == (["a"], ["b"])
+
+
 def test_a_fresh_copy_above_max_memory_is_not_replaced():
     mesh = Leaky("b", max_memory_bytes=200 * MiB)
     mesh.grow(300, fresh=300, growing=False)
@@ -151,7 +168,8 @@ def test_a_slow_leak_is_replaced_for_ever():
 
 def test_a_fast_leak_spends_its_budget_serves_while_it_fits_and_then_fails():
     mesh = Leaky(retry=RetryPolicy(attempts=3))
-    for _ in range(3):
+    mesh.overfill()
+    for _ in range(2):
         mesh.grow(700)
         mesh.renew()
     mesh.grow(850)
@@ -167,7 +185,7 @@ def test_a_fast_leak_spends_its_budget_serves_while_it_fits_and_then_fails():
 
 def test_a_copy_that_runs_away_while_its_replacement_loads_is_unloaded():
     mesh = Leaky("b")
-    mesh.grow(850)
+    mesh.grow(850, bytes_a_second=150 * MiB)
     mesh.grow(900)
     assert mesh.ready("m") == ["a"]
     mesh.grow(1000)
@@ -177,7 +195,7 @@ def test_a_copy_that_runs_away_while_its_replacement_loads_is_unloaded():
 def test_a_slight_leak_pays_nothing_for_a_worse_one_beside_it():
     mesh = Leaky("b")
     mesh.grow(220, model="other", fresh=150)
-    mesh.grow(850)
+    mesh.grow(900)
     assert (mesh.loading("m"), mesh.loading("other")) == (["b"], [])
     assert mesh.status("other").replacements == ()
 

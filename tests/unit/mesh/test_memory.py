@@ -140,10 +140,10 @@ def test_a_spike_is_forgotten_when_it_has_passed():
     assert (host.read(), host.needs_restart()) == ([0], "")
 
 
-def test_a_load_that_is_larger_than_its_node_gives_its_revision_the_true_size():
+def test_a_load_that_is_larger_than_its_node_never_sizes_its_revision_past_the_node():
     sizing = Sizing(Spec("m", Recipe("m")), files(Group(count=2), backend="python"), ())
     (part,) = measure.with_processes(sizing, {"main": [GiB, 9 * GiB]}, 4 * GiB, settled=False)
-    assert part.measured_bytes == 5 * GiB
+    assert part.measured_bytes == 2 * GiB
     sizes = {"main": [2001 * MiB] * 2}  # Rounding alone would make this too large.
     (part,) = measure.with_processes(sizing, sizes, 4004 * MiB, settled=False)
     assert part.measured_bytes == 2002 * MiB
