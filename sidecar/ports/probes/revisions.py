@@ -9,8 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from mesh.fleet import Fleet
 from mesh.node.local_copy import LocalCopy
 
-_COPIES_LABELLED = 125
-_MORE_WITH_FAULTS = 50
+_COPIES_LABELLED = 150
+_MORE_WITH_FAULTS, _NAMED_AS_GROWING = 20, 10
 _BOUNDS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 25, 100, 250, 1000)
 
 
@@ -46,9 +46,10 @@ def families(copies: Sequence[LocalCopy]) -> Iterator[Metric]:
         requests.add_metric([*names, "error"], tally.errors)
         counts = [*tally.within(_BOUNDS_S), tally.requests]
         latency.add_metric(names, list(zip(bounds, counts, strict=True)), tally.total_s)
-        growing.add_metric(names, local.copy.is_growing)
         if local.size_bytes:
             memory.add_metric(names, local.size_bytes)
+    for local in copies[:_NAMED_AS_GROWING]:
+        growing.add_metric([local.copy.model, local.copy.revision], local.copy.is_growing)
     faults = CounterMetricFamily(
         "triton_mesh_revision_faults", "Their errors, less callers' mistakes.", labels=labels
     )

@@ -13,7 +13,7 @@ from mesh.troubles import MissingNodes, StuckModels
 from sidecar.base.metrics import OTHERS
 from sidecar.records.view import View
 
-_NAMED = 30
+_NAMED = 20
 _LATE_SHARE = 0.75  # Of a drain's timeout. The rest is for a scrape to see it before the exit.
 
 

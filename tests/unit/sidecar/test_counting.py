@@ -52,8 +52,8 @@ def test_the_models_that_fail_now_are_named_however_many_have_failed_before():
         failures.count(model, Cause.CALLER, 0)
     for model in NAMES:
         failures.count(model, Cause.PLATFORM, 0)
-    assert named(Cause.PLATFORM, 0) == dict.fromkeys(NAMES[:100], 1) | {"(other)": 400}
+    assert named(Cause.PLATFORM, 0) == dict.fromkeys(NAMES[:50], 1) | {"(other)": 450}
     failures.count(NAMES[0], Cause.PLATFORM, 1000)
-    assert named(Cause.PLATFORM, 1000) == {NAMES[0]: 2, "(other)": 400}
+    assert named(Cause.PLATFORM, 1000) == {NAMES[0]: 2, "(other)": 450}
     failures.count("new", Cause.PLATFORM, 1000)
     assert "new" in named(Cause.PLATFORM, 1000)

@@ -40,5 +40,5 @@ async def test_a_thousand_copies_give_a_bounded_number_of_series():
     lines += [f'custom{{key="{number}"}} 1' for number in range(5000)]
     tritons = (await triton_metrics.renamed("\n".join(lines), copies)).splitlines()
     own = [sample for family in revisions.families(copies) for sample in family.samples]
-    assert (len(tritons), len(own)) == (3000, 2876)
+    assert (len(tritons), len(own)) == (3000, 3311)
     assert sum('model="m0"' in line for line in tritons) == 20

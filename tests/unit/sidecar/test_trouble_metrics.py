@@ -23,11 +23,11 @@ def test_a_node_whose_lease_ends_is_named():
     assert named(troubles, "node_missing") == {"a": 1, "(other)": 0}
 
 
-def test_a_drain_names_its_models_only_near_its_timeout_and_counts_those_past_30():
+def test_a_drain_names_its_models_only_near_its_timeout_and_counts_those_past_20():
     models = tuple(f"m{number}" for number in range(40))
     departure = SimpleNamespace()
     troubles = Troubles(View(), departure, 10_000, 10)
     departure.drain = Drain(Phase.HANDING_OFF, time.monotonic() - 5000, waiting_for=models)
     assert named(troubles, "drain_late") == {"(other)": 0}
     departure.drain = Drain(Phase.HANDING_OFF, time.monotonic() - 8000, waiting_for=models)
-    assert named(troubles, "drain_late") == dict.fromkeys(models[:30], 1) | {"(other)": 10}
+    assert named(troubles, "drain_late") == dict.fromkeys(models[:20], 1) | {"(other)": 20}
