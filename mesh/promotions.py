@@ -66,7 +66,8 @@ def decide(fleet: Fleet, spec: Spec, revision: str) -> Consent | Refusal:
         return Refusal(f"the planner has yet to see the latest spec of {model}. Try again.", True)
     if revision not in ("", found.revision):
         latest = f"{found.revision or 'the one'} from {spec.recipe.source}"
-        return Refusal(f"{cannot}: its latest revision is {latest}, and not {revision[:40]}")
+        whole = ". Give the whole id." if found.revision.startswith(revision) else ""
+        return Refusal(f"{cannot}: its latest revision is {latest}, and not {revision[:40]}{whole}")
     if found.result is TrialResult.FAILED:
         return Refusal(f"{cannot}: {found.reason}. {rejections.way_out(model)}")
     if not status.target or (export.is_failing(status) and not status.proven):

@@ -138,6 +138,8 @@ class AsyncMesh(Draining):
 
         It loads an idle model whose revision is on trial. `timeout` is 30 minutes by default.
         """
+        if not models:  # An empty selection must not pass for a success.
+            raise MeshError(ErrorCode.INVALID, "name at least one model to verify")
         await send(self._connection, pb.ApplyRequest(dry_run=True, verify=True))
         return await self._verify(dict.fromkeys(models, 0), timeout, True, on_change)
 

@@ -150,6 +150,9 @@ def test_doctor_says_what_is_wrong_and_how_to_mend_it(launch):
         "storage",
     ]
 
+    checks = json.loads(mesh.cli("doctor", "--json").stdout)["checks"]
+    assert [(check["name"], check["ok"]) for check in checks[:1]] == [("etcd", True)]
+
     mesh.add(f"--advertise=127.0.0.1:{free_port()}")
     shutil.rmtree(mesh.folder / "sources")
     mesh.nodes[0].triton.kill()

@@ -42,9 +42,7 @@ def test_a_drain_moves_the_same_revision_though_its_source_is_edited_or_gone(tak
     edited.write("v2", at=edited.source())
     shutil.rmtree(gone.source())
     applied = mesh.cli("apply", "-f", "-", stdin=modelfile.write([mesh.placed(edited.spec())]))
-    assert (
-        "differ from those that it has. To roll them out, run: triton-mesh reload" in applied.stdout
-    )
+    assert "differ from those that it has. To roll them out, apply with --reload" in applied.stdout
 
     second = mesh.add()
     edited.switch_on("broken")  # A failure must not send it back to its source either.

@@ -125,6 +125,11 @@ def test_a_canary_with_too_few_requests_times_out_and_a_newer_spec_ends_the_wait
     with pytest.raises(MeshError, match="was given another spec meanwhile") as raised:
         api.verify("quiet", on_change=lambda _: mesh.apply(model.spec()))
     assert raised.value.code is ErrorCode.CONFLICT
+    with pytest.raises(MeshError, match="at least one model"):
+        api.verify()
+
+    api.apply(canary, wait=True)
+    assert "rollout.canary is cleared" in api.rollback("quiet")
 
 
 def test_files_that_are_edited_in_place_are_reloaded_and_can_be_returned_to(mesh, api):

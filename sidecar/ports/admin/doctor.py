@@ -150,8 +150,9 @@ class Doctor:
         status, copies = fleet.status(model), fleet.copies(model)
         growing = [leaks.grown(c, c.growth) for c in copies if c.growth and c.is_growing]
         remedy = (
-            "Fix the model's leak, or declare its full size as memory. The mesh replaces a copy "
-            "that passes max_memory or fills its node, so no node needs a drain or a restart."
+            "Fix the model's leak, or raise its memory and any max_memory to its full size. "
+            "The mesh replaces a copy that passes max_memory or fills its node, so no node needs "
+            "a drain or a restart."
         )
         if growing:
             raise _CheckFailed("; ".join(growing[:_LEAKS_NAMED]), remedy)

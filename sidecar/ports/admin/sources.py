@@ -94,7 +94,7 @@ class Sources:
                 warn(
                     change,
                     f"the files at {by_name[name].recipe.source} differ from those that it has. "
-                    f"To roll them out, run: triton-mesh reload {name}",
+                    f"To roll them out, apply with --reload, or run: triton-mesh reload {name}",
                 )
             if dry_run and (found := await self._inspect(by_name[name], change)):
                 inspected[name] = found

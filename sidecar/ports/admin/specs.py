@@ -159,7 +159,11 @@ class Specs:
             f"Run: triton-mesh rollback {model} --to {back.id}"
         )
         await self.edit(model, roll_back, author, advice)
-        return f"{model} is going back to revision {back.id} from {back.recipe.source}"
+        going = f"{model} is going back to revision {back.id} from {back.recipe.source}"
+        if seen.canary_percent or seen.shadow_percent:
+            held = "canary" if seen.canary_percent else "shadow"
+            going += f"\n  rollout.{held} is cleared until you apply the model's file again"
+        return going
 
     async def promote(self, model: str, author: Author, revision: str) -> pb.PromoteResponse:
         """The write compares the status too, so it is made on the verdict that it reports."""

@@ -178,7 +178,7 @@ def events(
         table(tables.events(recent))
 
 
-def doctor(server: Server = DEFAULT_SERVER) -> None:
+def doctor(as_json: Json = False, server: Server = DEFAULT_SERVER) -> None:
     """Check etcd, Triton, GPUs, peers and storage as the node at --server finds them."""
     with connected(server) as mesh:
         checks = mesh.doctor()
@@ -187,7 +187,10 @@ def doctor(server: Server = DEFAULT_SERVER) -> None:
         verdict = "FAIL" if not check.ok else "warn" if check.remedy else "ok"
         rows.append((verdict, check.name, check.finding))
         rows += [("", "", check.remedy)] if check.remedy else []
-    table(rows)
+    if as_json:
+        print_json({"checks": checks})
+    else:
+        table(rows)
     raise typer.Exit(0 if all(check.ok for check in checks) else 1)
 
 
