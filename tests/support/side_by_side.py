@@ -21,6 +21,9 @@ _OUTCOME = pytest.StashKey[Future]()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "side_by_side: runs at once with its module's other ones")
+    # pytest sets and deletes a variable for each test, which breaks a thread that is copying the
+    # environment for a new process.
+    pytest.MonkeyPatch().setattr("_pytest.runner._update_current_test_var", lambda *_: None)
 
 
 def _group(item):
