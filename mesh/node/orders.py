@@ -242,7 +242,7 @@ def _tend(fleet: Fleet, node: Node, copy: Copy, order: Assignment | None) -> Act
             spec = fleet.statuses[copy.model].spec_of(spec, revision.id)
             reserved = Sizing.of_copy(spec, revision, node, copy).memory()
         else:
-            reserved = reserved.at_least(copy.reserved)
+            reserved = reserved.at_least(copy.taken)
     if (order.ticket, reserved) == (copy.ticket, copy.reserved):
         return None
     return Amend(replace(copy, ticket=order.ticket, reserved=reserved))

@@ -402,7 +402,8 @@ class Draft:
 
     def rely_on_absence(self, node: str, revision: str) -> None:
         """Makes the plan fail if this copy has meanwhile begun to serve, as it may be the last."""
-        if len(self._relies_on) < _GUARDS and not any(map(self.ready, self.staying())):
+        others_serve = any(self.ready(a) and not self.is_shadow(a) for a in self.staying())
+        if len(self._relies_on) < _GUARDS and not others_serve:
             self._relies_on[Key(Kind.COPY, self.name, node, revision)] = None
             self._relies_on[Key(Kind.NODE, node=node)] = None
 

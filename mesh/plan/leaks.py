@@ -27,6 +27,7 @@ from mesh.footprint import Sizing
 from mesh.plan import failures, moves, placement, retry
 from mesh.plan.draft import Act, Draft
 from mesh.plan.eviction import Entitlement
+from mesh.plan.filters import Obstacle
 from mesh.plan.observe import revise
 from mesh.plan.placement import Placement
 from mesh.state import (
@@ -91,7 +92,7 @@ def grown(copy: Copy, growth: Growth) -> str:
 def notes(draft: Draft) -> list[str]:
     """Says which copies grow and what has been done about it, for the model's status."""
     found = list(dict.fromkeys(_of_copies(draft)))[:_COPIES_NOTED]
-    for each in draft.status.replacements:
+    for each in (r for r in draft.status.replacements if draft.status.revision(r.revision)):
         times = f"revision {each.revision} has been replaced {humanize.count(each.count, 'time')}"
         spent = "" if _tries_left(draft, each.revision) else ", which is all that retry allows"
         found.append(f"{times} for growing{spent}")
@@ -186,9 +187,8 @@ def _way(
     if retry.loads_allowed(failure, draft.spec.retry):
         siblings = [a for a in draft.staying(revision.id) if a.ticket != order.ticket]
         required = len(siblings) < max(draft.spec.min_copies, 1)
-        found = placement.find(
-            draft, revision, Entitlement.REQUIRED if required else Entitlement.EXTRA
-        )
+        entitlement = Entitlement.REQUIRED if required else Entitlement.EXTRA
+        found = placement.find(draft, revision, entitlement)
         if isinstance(found, Placement) and not found.victims:
             return _Way.MOVE
         is_safe = node.takes_copies and not failure and revision.id not in draft.status.suspects
@@ -198,6 +198,8 @@ def _way(
             return _Way.MOVE
         if any(map(draft.ready, siblings)):
             return _Way.UNLOAD
+        if found.obstacle is Obstacle.SOON:
+            draft.wake(draft.now + placement.RECHECK_S[entitlement])
     draft.wait_for_room()
     return _Way.UNLOAD if _must_go(draft, order, growth, room_bytes) else None
 
@@ -302,11 +304,12 @@ def _spend(draft: Draft, revision: str) -> None:
 def _refill(draft: Draft) -> None:
     """Forgets the revisions whose budget is whole again, and wakes when a try comes back."""
     status, every_s = draft.status, draft.spec.retry.max_backoff_s
+    may_return = status.watch.previous if status.watch else ""
     owing = tuple(
         each
         for each in status.replacements
         if each.repaid_at > draft.now
-        and status.revision(each.revision)
+        and (status.revision(each.revision) or each.revision == may_return)
         and not draft.in_the_future(each.at)
     )
     if owing != status.replacements:

@@ -149,7 +149,7 @@ def _resized(draft: Draft, assignment: Assignment, node: Node, copy: Copy | None
     elif revision := revision_of(copy, draft.status):
         sizing = Sizing.of_copy(draft.spec_of(revision.id), revision, node, copy)
     else:
-        footprint = assignment.footprint.at_least(copy.reserved)
+        footprint = assignment.footprint.at_least(copy.taken)
         return replace(assignment, footprint=footprint, gpus=copy.gpus)
     size = sizing.memory()
     if (size, sizing.chosen) == (assignment.footprint, assignment.gpus):

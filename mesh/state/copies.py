@@ -97,6 +97,11 @@ class Copy:
     growth: Growth | None = None
 
     @property
+    def taken(self) -> Memory:
+        """Its reservation with its growth, for when its revision is gone and cannot size it."""
+        return self.reserved.at_least(Memory(self.growth.reserved_bytes if self.growth else 0))
+
+    @property
     def is_growing(self) -> bool:
         return self.growth is not None and self.growth.growing and self.state is CopyState.READY
 

@@ -247,8 +247,9 @@ class Watch:
             served = [copy for copy in served if not (copy in outgrown or copy.hung)]
         if all(c.overdue or killers.is_blamed(status, c.revision) for c in served):
             return True  # The model's own fault takes it.
-        if spec.strategy is Strategy.REPLACE and status.target:
-            if all(c.revision != status.target.id or c.revision == status.stand_in for c in served):
+        stand_in = status.stand_in or seen.status(model).stand_in
+        if spec.strategy is Strategy.REPLACE and (status.target or stand_in):
+            if all(c.revision != _target(status) or c.revision == stand_in for c in served):
                 return True
         if any(d.act is Act.EVICT and d.model == model for d in plan.decisions):
             claimant = seen.specs[plan.model].priority

@@ -1,8 +1,13 @@
 """What holds for the verdicts of a rollout's limits, for promotions, and for the watch after a
 takeover. They are parts of invariants 1, 3 and 8."""
 
-from mesh.state import CopyState, TrialResult
+from mesh.state import CopyState, Intent, TrialResult
 from tests.sim.violation import Violation
+
+
+def _has_outgrown(status, copy):
+    order = status.assignment(copy.node, copy.revision)
+    return copy.is_growing and order is not None and order.intent is Intent.UNLOAD
 
 
 def commit(world, seen, old, new):
@@ -30,6 +35,7 @@ def commit(world, seen, old, new):
         is_up = any(
             copy.revision == target.id and copy.state is CopyState.READY and not copy.hung
             for copy in seen.copies(new.model)
+            if not _has_outgrown(new, copy)
         )
         if is_up or not old.watched or new.failure.attempts < spec.retry.attempts:
             raise Violation(1, f"{new.model} is rolled back for no fault: {new.rejected[-1]}")
