@@ -6,6 +6,7 @@ from mesh import spec as specs
 from mesh.fleet import Key, Kind, key_of
 from mesh.node.orders import moved
 from mesh.plan import planner
+from mesh.plan.draft import Draft
 from mesh.spec import RetryPolicy, Strategy
 from mesh.state import CopyState, Fault, Phase
 from tests.unit.mesh.stage import LINGER_S, POLICY, MiB, Stage
@@ -165,6 +166,19 @@ def test_files_found_changed_roll_out_as_a_new_revision_and_status_says_so():
 
     assert sorted(mesh.answers("m")) == ["r2 on a", "r2 on b"]
     assert mesh.state("m") == "ready: the files of r1 changed at the source"
+
+
+def test_a_ready_shadow_is_no_reason_to_cancel_the_only_other_copy_unseen():
+    mesh = Stage("a", "b")
+    mesh.serve("m")
+    mesh.apply("m", "v2", shadow_percent=50)
+    mesh.finish("m")
+    serving = mesh.status("m").serving.id
+    mesh.kill_triton(next(c.node for c in mesh.fleet.copies("m") if c.revision == serving))
+    (copy,) = (c for c in mesh.fleet.copies("m") if c.state is CopyState.LOADING)
+    draft = Draft(mesh.fleet, mesh.fleet.specs["m"], mesh.now, POLICY, jitter=0.0)
+    draft.unload(mesh.status("m").assignment(copy.node, serving), "its node is too full")
+    assert key_of(copy) in draft.plan().relies_on
 
 
 def test_superseding_a_first_load_is_conditional_on_its_not_having_finished():
