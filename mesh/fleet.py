@@ -12,6 +12,7 @@ from enum import StrEnum
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
+from mesh.owners import Owner
 from mesh.spec import Deletion, Spec
 from mesh.state import (
     NO_MEMORY,
@@ -32,7 +33,7 @@ from mesh.state import (
 LAPSED_KEPT_S = 300.0
 _FORGOTTEN_AT_ONCE = 16
 
-Record = Spec | Deletion | Status | Node | Copy | Usage | Finding
+Record = Spec | Deletion | Status | Node | Copy | Usage | Finding | Owner
 
 
 class Kind(StrEnum):
@@ -43,6 +44,7 @@ class Kind(StrEnum):
     COPY = "copy"
     USAGE = "usage"
     FINDING = "finding"
+    OWNER = "owner"
 
 
 LASTING = (Kind.SPEC, Kind.DELETION, Kind.STATUS)  # These outlive every lease.
@@ -53,6 +55,7 @@ class Key(NamedTuple):
     model: str = ""
     node: str = ""
     revision: str = ""
+    owner: str = ""
 
 
 Change = tuple[Key, Record | None]
@@ -75,6 +78,8 @@ def key_of(record: Record) -> Key:
             return Key(Kind.USAGE, record.model, record.node)
         case Finding():
             return Key(Kind.FINDING, record.model, record.node)
+        case Owner():
+            return Key(Kind.OWNER, owner=record.name)
 
 
 @dataclass(slots=True)
@@ -161,6 +166,7 @@ class Touched:
 
     models: set[str] = field(default_factory=set)
     nodes: set[str] = field(default_factory=set)  # They joined, left, changed or are overfull.
+    owners: set[str] = field(default_factory=set)  # Their limits have changed.
     room_freed: bool = False
     only_used: set[str] = field(default_factory=set)  # Those `models` of which only usage changed.
 
@@ -184,6 +190,7 @@ class Fleet:
         self.specs: dict[str, Spec] = {}
         self.deletions: dict[str, Deletion] = {}
         self.statuses: dict[str, Status] = {}
+        self.owners: dict[str, Owner] = {}
         self.nodes: dict[str, Node] = {}
         self.node_ids: list[str] = []
         self.overfull_nodes: set[str] = set()
@@ -210,6 +217,10 @@ class Fleet:
 
     def ledger(self, node: str) -> NodeLedger:
         return self._ledgers.get(node, _EMPTY_LEDGER)
+
+    def owner(self, name: str) -> Owner:
+        """Returns the owner's record, or the defaults if it has none."""
+        return self.owners.get(name) or Owner(name)
 
     def last_known(self, node: str) -> Node | None:
         lapse = self.lapsed.get(node)
@@ -283,6 +294,11 @@ class Fleet:
                 self._check_room(key.node)
                 touched.nodes.add(key.node)
                 touched.room_freed = True
+                continue
+            if key.kind is Kind.OWNER:
+                assert record is None or isinstance(record, Owner)
+                _store(self.owners, key.owner, record)
+                touched.owners.add(key.owner)
                 continue
             if key.kind is not Kind.USAGE:
                 touched.only_used.discard(key.model)

@@ -32,6 +32,11 @@ class NodeChanged:
     node: str
 
 
+@dataclass(frozen=True, slots=True)
+class OwnerChanged:
+    owner: str
+
+
 MODEL_NOTICES = (SpecChanged, StatusChanged, CopyChanged)
 _BY_KIND = {
     Kind.SPEC: SpecChanged,
@@ -41,12 +46,14 @@ _BY_KIND = {
 }
 
 
-def of(changed: Iterable[Key]) -> list[ModelNotice | NodeChanged]:
+def of(changed: Iterable[Key]) -> list[ModelNotice | NodeChanged | OwnerChanged]:
     """Returns the notices for records that changed together, without duplicates."""
-    found: dict[ModelNotice | NodeChanged, None] = {}
+    found: dict[ModelNotice | NodeChanged | OwnerChanged, None] = {}
     for key in changed:
         if key.kind is Kind.NODE:
             found[NodeChanged(key.node)] = None
+        elif key.kind is Kind.OWNER:
+            found[OwnerChanged(key.owner)] = None
         elif kind := _BY_KIND.get(key.kind):
             found[kind(key.model)] = None
     return list(found)

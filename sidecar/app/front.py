@@ -1,6 +1,7 @@
 """Builds the request path, which every port hands its calls to."""
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 
 from mesh.traffic.limits import RequestLimits
@@ -37,10 +38,12 @@ class FrontLayer:
         node: NodeLayer,
     ) -> None:
         view, limits, node_id = records.view, settings.limits, settings.node_id
-        self.rights = settings.rights.or_local_token()
+        peer_key = records.membership.node.transfer_key
+        self.rights = replace(settings.rights.or_local_token(), peer_key=peer_key)
         self.peers = peers = Peers(
             lambda address: Link(flusher, address, limits.message_bytes, True, settings.tls),
-            self.rights.inference_token,
+            self.rights,
+            view.fleet,
         )
         routes = Routes(view)
         counter = RequestCounter(view, AccessLog(settings.access_log, settings.slow_request_s))

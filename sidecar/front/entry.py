@@ -21,6 +21,7 @@ from typing import Self
 from grpc import StatusCode
 
 from mesh import humanize
+from mesh.owners import ANYONE, Caller
 from mesh.traffic.causes import Cause, awaits_a_usual_load, cause_of
 from mesh.traffic.limits import SMALL_BYTES, Bounds, StreamLimit, Uploads
 from mesh.traffic.routing import Holder
@@ -77,10 +78,13 @@ class Entry:
             except CallError as error:
                 Admission(self, envelope).close(error)
                 raise
+        caller = ANYONE  # In a mesh with no owners, it makes no difference who calls.
+        if self._rights.owners or self.fleet.owners:
+            caller = self._rights.caller_of(envelope)
         if self._trace and envelope.method in INFERENCE and (span := self._trace(envelope)):
             traced = replace(envelope, metadata=span.carried_by(envelope.metadata))
-            return Admission(self, traced, deadline, span)
-        return Admission(self, envelope, deadline)
+            return Admission(self, traced, deadline, span, caller)
+        return Admission(self, envelope, deadline, None, caller)
 
     def open_stream(self, envelope: Envelope, stream: OpenStream) -> None:
         """Register a stream, which is told when the node exits. A stream that is refused counts as
@@ -116,9 +120,10 @@ class Admission:
         envelope: Envelope,
         deadline: float | None = None,
         span: Span | None = None,
+        caller: Caller = ANYONE,
     ) -> None:
         self._entry, self.envelope, self.deadline, self.span = entry, envelope, deadline, span
-        self.started_at = time.monotonic()
+        self.caller, self.started_at = caller, time.monotonic()
         self.is_open, self._counted = True, False
         self.upload_bytes = 0
         self.work: Work | None = None  # What was started for the call.
@@ -187,7 +192,17 @@ class Admission:
                 suffix += wire.name_field(model)
         self._model = model if model in entry.specs else ""
         payload, held_bytes = message + suffix, tensors.size_bytes if tensors else 0
-        return Call(method, model, payload, envelope, self.deadline, self.span, tensors, held_bytes)
+        return Call(
+            method,
+            model,
+            payload,
+            envelope,
+            self.deadline,
+            self.span,
+            tensors,
+            held_bytes,
+            self.caller,
+        )
 
     def begin(self, call: Call, receiver: Receiver) -> Work:
         if not self.envelope.hop:

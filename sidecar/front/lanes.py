@@ -283,10 +283,10 @@ class Lanes:
         self._retired: list[Lane] = []  # Lanes that were replaced, and still have requests.
         self.paused = False
 
-    def to(self, model: str, holder: Holder, local: bool, resent: bool = False) -> Lane:
+    def to(self, call: Call, holder: Holder, local: bool, resent: bool = False) -> Lane:
         """Returns the lane to this copy, which is opened if need be. Requests that are `resent` to
         a peer get a separate lane, because the stream's header must say so."""
-        key = model, holder.node, holder.revision, resent
+        key = call.model, holder.node, holder.revision, resent
         lane = self._lanes.get(key)
         if lane is None or lane.closed or lane.retired:
             self._retired = [old for old in (*self._retired, lane) if old and not old.closed]
@@ -294,7 +294,7 @@ class Lanes:
             link, metadata = self._triton, self._metadata
             if not local:
                 link = self._peers.link(holder.address)
-                metadata += self._peers.metadata(holder.revision, resent)
+                metadata += self._peers.metadata(holder, call.caller, resent)
             lane = self._lanes[key] = Lane(link, holder, metadata, self._deadline)
             lane.pause(self.paused)
         return lane

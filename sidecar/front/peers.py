@@ -4,24 +4,31 @@ import asyncio
 from collections.abc import Callable, Collection
 from typing import Any
 
+from mesh.fleet import Fleet
+from mesh.owners import ADMIN, Caller
 from mesh.traffic.resends import RESENT
 from mesh.traffic.routing import Holder
 from sidecar.protocols.calls.envelope import HOP, LOAD, Metadata
+from sidecar.protocols.calls.rights import Rights, vouching
 from sidecar.protocols.grpc.link import Link
 
 _IDLE_S = 60.0
 
 
 class Peers:
-    def __init__(self, link_to: Callable[[str], Link], token: str) -> None:
-        self._link_to = link_to
+    def __init__(self, link_to: Callable[[str], Link], rights: Rights, fleet: Fleet) -> None:
+        self._link_to, self._rights, self._fleet = link_to, rights, fleet
+        token = rights.inference_token
         self._credentials = (("authorization", f"Bearer {token}"),) if token else ()
         self._links: dict[str, Link] = {}
 
-    def metadata(self, revision: str, resent: bool = False) -> Metadata:
+    def metadata(self, holder: Holder, caller: Caller, resent: bool = False) -> Metadata:
         """The headers of a forwarded request. Release 0.1.0 reports its load only when asked,
         and the value tells its requests from these."""
-        metadata = ((HOP, revision), (LOAD, "2"), *self._credentials)
+        metadata = ((HOP, holder.revision), (LOAD, "2"), *self._credentials)
+        fleet = self._fleet
+        if (self._rights.owners or fleet.owners) and (node := fleet.last_known(holder.node)):
+            metadata += vouching(node.transfer_key, caller)
         return (*metadata, RESENT) if resent else metadata
 
     async def ask(
@@ -33,7 +40,7 @@ class Peers:
         *more: tuple[str, str],
     ) -> bytes:
         """Make a call about a peer's copy. `more` are further headers."""
-        metadata = (*self.metadata(holder.revision), *more)
+        metadata = (*self.metadata(holder, ADMIN), *more)
         link = self.link(holder.address)
         return await link.unary(method, request.SerializeToString(), metadata, timeout_s)
 

@@ -70,7 +70,9 @@ class Router:
         holder = attempt.holder
         if holder.node == self.node_id:
             return self.host.call(attempt, receiver)
-        metadata = attempt.metadata + self.peers.metadata(holder.revision, attempt.resent)
+        metadata = attempt.metadata + self.peers.metadata(
+            holder, attempt.call.caller, attempt.resent
+        )
         return self.peers.link(holder.address).send(attempt.call, metadata, b"", receiver)
 
     async def ask(self, call: Call, holder: Holder) -> bytes:

@@ -46,7 +46,8 @@ class Shadows:
             replace(call, deadline=call.deadline or monotonic() + _LONGEST_S),
             _Shadow(call.method, end),
         )
-        metadata = (*call.envelope.metadata, *self._peers.metadata(holder.revision), (SHADOW, "1"))
+        as_peer = self._peers.metadata(holder, call.caller)
+        metadata = (*call.envelope.metadata, *as_peer, (SHADOW, "1"))
         link = self._peers.link(holder.address)
         try:
             if stream_id is None:

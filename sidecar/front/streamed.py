@@ -163,7 +163,7 @@ class StreamedRequest(Delivery):
             self.router.shadows.send(attempt.call, route, self.id)
         if attempt.holder.node == self.router.node_id:
             return _OnLocalLane(self, attempt).start(self._joining)
-        lane = self.lanes.to(self.model, attempt.holder, local=False, resent=attempt.resent)
+        lane = self.lanes.to(attempt.call, attempt.holder, local=False, resent=attempt.resent)
         return lane.send(attempt.call, b"", self.id, self)
 
 
@@ -213,5 +213,5 @@ class _OnLocalLane(LocalCall):
         given_id = unwrapped(streamed.id) if streamed.envelope.hop else streamed.id
         if given_id != streamed.id:
             suffix += wire.field(requests.ID, given_id.encode())
-        lane = streamed.lanes.to(streamed.model, self._attempt.holder, local=True)
+        lane = streamed.lanes.to(self._call, self._attempt.holder, local=True)
         return lane.send(self._call, suffix, given_id, self, not self._copy.decoupled)

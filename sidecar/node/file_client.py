@@ -16,7 +16,8 @@ from sidecar.base import channels
 from sidecar.base.concurrency import mark_seen
 from sidecar.base.log import log
 from sidecar.base.tls import Certificates
-from sidecar.node.file_server import CHUNK_BYTES, KEY_HEADER, SERVICE
+from sidecar.node.file_server import CHUNK_BYTES, SERVICE
+from sidecar.protocols.calls.envelope import KEY
 from sidecar.protocols.pb import files_pb2 as pb
 from sidecar.storage import deadline
 from sidecar.storage.cache import Intake
@@ -42,7 +43,7 @@ class Peer:
         self._node, self._intake = node, intake
         self._read: Any = channel.unary_stream(f"/{SERVICE.full_name}/Read")
         self._read_small: Any = channel.stream_stream(f"/{SERVICE.full_name}/ReadSmall")
-        self._metadata = ((KEY_HEADER, node.transfer_key),)
+        self._metadata = ((KEY, node.transfer_key),)
 
     async def manifest(self, slot: Slot, digest: str) -> Manifest:
         data = bytearray()

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import grpc
 
 from sidecar.base.concurrency import Pulse, mark_seen
+from sidecar.protocols.calls.envelope import KEY
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.pb import files_pb2 as pb
 from sidecar.storage.cache import Cache
@@ -19,7 +20,6 @@ from sidecar.storage.threads import SMALL_BYTES, Stop, reading
 T = TypeVar("T")
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Files"]
-KEY_HEADER = "triton-mesh-transfer-key"
 CHUNK_BYTES = 2 * 2**20
 _READS_SERVED = 8  # At a time, as each holds a few chunks. Others wait their turn.
 _ALIVE_EVERY_S = 0.5
@@ -28,7 +28,7 @@ _ALIVE_EVERY_S = 0.5
 def require_key(key: str, method: str, context: Any) -> None:
     """Refuse a caller without this node's key. The key is in the node's record, so only those who
     can read the mesh's etcd have it."""
-    presented = str(dict(tuple(context.invocation_metadata() or ())).get(KEY_HEADER, ""))
+    presented = str(dict(tuple(context.invocation_metadata() or ())).get(KEY, ""))
     if not hmac.compare_digest(presented.encode(errors="replace"), key.encode()):
         raise CallError(grpc.StatusCode.PERMISSION_DENIED, "only the mesh's nodes may ask this")
 

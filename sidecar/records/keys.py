@@ -12,6 +12,7 @@ _FIELDS = {
     Kind.COPY: ("node", "model", "revision"),
     Kind.USAGE: ("node", "model"),
     Kind.FINDING: ("node", "model"),
+    Kind.OWNER: ("owner",),
 }
 
 

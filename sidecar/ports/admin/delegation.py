@@ -16,8 +16,8 @@ from mesh import humanize
 from mesh.fleet import Fleet
 from mesh.state import Node, Phase
 from sidecar.front.peers import Peers
-from sidecar.node.file_server import KEY_HEADER
 from sidecar.ports.grpc.handlers import Context, Screen, of_service
+from sidecar.protocols.calls.envelope import KEY
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.pb import delegated_pb2
 
@@ -47,7 +47,7 @@ def handlers(drains: object, dry_runs: object, screen: Screen) -> GenericRpcHand
 
 async def ask(peers: Peers, node: Node, method: str, request: Any, timeout_s: float) -> Any:
     """A node of an earlier release answers UNIMPLEMENTED, and does nothing."""
-    path, metadata = f"/{SERVICE.full_name}/{method}", ((KEY_HEADER, node.transfer_key),)
+    path, metadata = f"/{SERVICE.full_name}/{method}", ((KEY, node.transfer_key),)
     link = peers.link(node.address)
     reply = await link.unary(path, request.SerializeToString(), metadata, timeout_s)
     return GetMessageClass(SERVICE.methods_by_name[method].output_type).FromString(reply)

@@ -16,8 +16,8 @@ from mesh.tally import Tally
 from sidecar.base.concurrency import in_slices
 from sidecar.front.peers import Peers
 from sidecar.node.books import portion_in
-from sidecar.node.file_server import KEY_HEADER
 from sidecar.ports.admin.node_reports import SERVICE, NodeReports
+from sidecar.protocols.calls.envelope import KEY
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.protocols.pb.reports_pb2 import TalliesResponse
@@ -157,7 +157,7 @@ class FanOut:
         node = self._fleet.nodes.get(node_id)
         if node is None:
             return None
-        path, metadata = f"/{SERVICE.full_name}/{method}", ((KEY_HEADER, node.transfer_key),)
+        path, metadata = f"/{SERVICE.full_name}/{method}", ((KEY, node.transfer_key),)
         link = self._peers.link(node.address)
         reply = await link.unary(path, request.SerializeToString(), metadata, timeout_s)
         return GetMessageClass(SERVICE.methods_by_name[method].output_type).FromString(reply)

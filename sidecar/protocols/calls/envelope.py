@@ -11,6 +11,8 @@ Metadata = tuple[tuple[str, str | bytes], ...]
 # Headers between sidecars.
 OWN_PREFIX = "triton-mesh-"
 HOP = "triton-mesh-hop"  # On a forwarded request: the revision that it is for.
+KEY = "triton-mesh-transfer-key"  # The key in the receiver's record, which only a peer can know.
+CALLER = "triton-mesh-caller"  # On a forwarded request: whose it is. It counts only with `KEY`.
 FORGET = "triton-mesh-forget"  # Only for `sidecar.front.previous_release`.
 OUTCOME = "triton-mesh-outcome"  # On an error: the `outcome` of its class in `errors`.
 HOLDERS = "triton-mesh-holders"  # On a refusal: where else to try.
@@ -60,6 +62,8 @@ class Envelope:
     )
     # Only a peer sets these. See the headers above.
     hop: Final[str] = ""
+    key: Final[str] = ""
+    on_behalf_of: Final[str] = ""
     shadow: Final[bool] = False
     resent: Final[bool] = False
     forget: Final[str] = ""

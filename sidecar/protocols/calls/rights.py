@@ -6,19 +6,21 @@ both call from loopback.
 
 import hmac
 from dataclasses import dataclass, field, replace
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from grpc import StatusCode
 
+from mesh.owners import ADMIN, ANYONE, Caller
 from sidecar.base import local_token
 from sidecar.base.log import log
-from sidecar.protocols.calls.envelope import Envelope
+from sidecar.protocols.calls.envelope import CALLER, KEY, Envelope, Metadata
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.calls.owner_tokens import OwnerTokens
 
 _LOOPBACK = ("ipv4:127.0.0.1:", "ipv6:[::1]:", "ipv6:[::ffff:127.0.0.1]:")
 # A proxy or a browser adds one of these when it calls on behalf of someone else.
 ON_BEHALF = {"forwarded", "origin", "via", "x-forwarded-for", "x-real-ip"}
+_ADMIN = "/admin"  # In the header `CALLER`. An owner is named by a file, so none has a slash.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,7 @@ class Rights:
     admin_token: str = field(default="", repr=False)
     inference_token: str = field(default="", repr=False)
     owners: OwnerTokens | None = None
+    peer_key: str = field(default="", repr=False)  # The key in this node's record.
     uses_local_token: bool = False  # No `--admin-token` was given.
     admin_advice: str = "set TRITON_MESH_ADMIN_TOKEN"
 
@@ -53,6 +56,23 @@ class Rights:
         if self.uses_local_token and _presents(local, self.admin_token):
             return local
         return str(metadata.get("authorization", ""))
+
+    def caller(self, authorization: str) -> Caller:
+        if _presents(authorization, self.admin_token):
+            return ADMIN
+        return Caller(owner) if (owner := self._owner_of(authorization)) else ANYONE
+
+    def is_peer(self, envelope: Envelope) -> bool:
+        """Whether the call is known to be a peer's. Any client could send the header `HOP`."""
+        key = envelope.key.encode(errors="replace")
+        return bool(key) and hmac.compare_digest(key, self.peer_key.encode())
+
+    def caller_of(self, envelope: Envelope) -> Caller:
+        """Returns whose call this is. A peer is believed, as it has checked the token."""
+        if self.is_peer(envelope):
+            named = envelope.on_behalf_of
+            return ADMIN if named == _ADMIN else Caller(unquote(named))
+        return self.caller(envelope.authorization)
 
     def require_owner(self, authorization: str) -> str:
         """Returns the owner whose models the caller may change, or an empty string for an admin."""
@@ -87,6 +107,11 @@ class Rights:
 
     def _owner_of(self, authorization: str) -> str:
         return self.owners.owner_of(authorization) if self.owners else ""
+
+
+def vouching(key: str, caller: Caller) -> Metadata:
+    """Returns the headers that tell the peer with this key whose request it is given."""
+    return (KEY, key), (CALLER, _ADMIN if caller.is_admin else quote(caller.owner, safe=""))
 
 
 def _presents(authorization: str, token: str) -> bool:

@@ -20,8 +20,10 @@ from mesh.traffic.resends import RESENT
 from sidecar.protocols.calls.compression import ENCODINGS
 from sidecar.protocols.calls.envelope import (
     AFFINITY,
+    CALLER,
     FORGET,
     HOP,
+    KEY,
     LOAD,
     REVISION,
     SHADOW,
@@ -180,6 +182,8 @@ def _read_own(headers: Headers) -> tuple[tuple[Any, ...] | None, int]:
         revision=text.get(REVISION, ""),
         encoded=encoding in ENCODINGS,
         hop=text.get(HOP, ""),
+        key=text.get(KEY, ""),
+        on_behalf_of=text.get(CALLER, ""),
         shadow=SHADOW in text,
         resent=HOP in text and RESENT[0] in text,  # It is evidence against a model.
         forget=text.get(FORGET, ""),

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Record(_message.Message):
-    __slots__ = ("format", "spec", "status", "node", "copy", "usage", "finding", "deletion", "written_at")
+    __slots__ = ("format", "spec", "status", "node", "copy", "usage", "finding", "deletion", "owner", "written_at")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class Record(_message.Message):
     USAGE_FIELD_NUMBER: _ClassVar[int]
     FINDING_FIELD_NUMBER: _ClassVar[int]
     DELETION_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_AT_FIELD_NUMBER: _ClassVar[int]
     format: int
     spec: Spec
@@ -25,8 +26,9 @@ class Record(_message.Message):
     usage: Usage
     finding: Finding
     deletion: Deletion
+    owner: Owner
     written_at: float
-    def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., deletion: _Optional[_Union[Deletion, _Mapping]] = ..., written_at: _Optional[float] = ...) -> None: ...
+    def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., deletion: _Optional[_Union[Deletion, _Mapping]] = ..., owner: _Optional[_Union[Owner, _Mapping]] = ..., written_at: _Optional[float] = ...) -> None: ...
 
 class Recipe(_message.Message):
     __slots__ = ("source", "storage_key", "helpers", "reload", "uid", "gpus", "schema", "chat_template", "format", "engine", "response_template")
@@ -127,6 +129,28 @@ class Spec(_message.Message):
     promoted: str
     undone: Undone
     def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ..., manager: _Optional[_Union[Manager, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ..., last_retry: _Optional[int] = ..., under_way: _Optional[str] = ..., rejected: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ..., promoted: _Optional[str] = ..., undone: _Optional[_Union[Undone, _Mapping]] = ...) -> None: ...
+
+class Owner(_message.Message):
+    __slots__ = ("name", "memory_bytes", "gpu_memory_bytes", "max_priority", "sources", "storage_keys", "node_labels", "private", "share")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPU_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_KEYS_FIELD_NUMBER: _ClassVar[int]
+    NODE_LABELS_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    memory_bytes: int
+    gpu_memory_bytes: int
+    max_priority: int
+    sources: _containers.RepeatedScalarFieldContainer[str]
+    storage_keys: _containers.RepeatedScalarFieldContainer[str]
+    node_labels: _containers.RepeatedScalarFieldContainer[str]
+    private: bool
+    share: float
+    def __init__(self, name: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., max_priority: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., storage_keys: _Optional[_Iterable[str]] = ..., node_labels: _Optional[_Iterable[str]] = ..., private: _Optional[bool] = ..., share: _Optional[float] = ...) -> None: ...
 
 class Undone(_message.Message):
     __slots__ = ("revision", "recipe", "digest")

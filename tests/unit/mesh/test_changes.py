@@ -58,10 +58,10 @@ def test_a_rollback_to_a_named_revision_is_done_once_however_often_it_is_asked_f
 
 
 def test_each_change_gives_one_notice_of_its_own_type_and_usage_gives_none():
-    keys = [Key(kind, "m", node) for node in "ab" for kind in Kind]
+    keys = [Key(kind, "m", node, owner="ads") for node in "ab" for kind in Kind]
     assert notices.of(keys) == [
         *(notices.SpecChanged("m"), notices.StatusChanged("m"), notices.NodeChanged("a")),
-        *(notices.CopyChanged("m"), notices.NodeChanged("b")),
+        *(notices.CopyChanged("m"), notices.OwnerChanged("ads"), notices.NodeChanged("b")),
     ]
 
 

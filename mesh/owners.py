@@ -1,0 +1,30 @@
+"""An owner's limits, and who a call is from."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """The limits of one team's models. An owner with no record has these defaults."""
+
+    name: str
+    memory_bytes: int | None = None  # What its copies may reserve together. None is no limit.
+    gpu_memory_bytes: int | None = None  # The same, summed over all GPUs.
+    max_priority: int = 0
+    sources: tuple[str, ...] = ()  # Prefixes. If empty, only the nodes' own list applies.
+    storage_keys: tuple[str, ...] = ()  # If empty, the key of its own name and the default keys.
+    node_labels: tuple[str, ...] = ()  # Sorted, each "key=value". Its models run only there.
+    private: bool = False  # Only its own token and the admin's can call or see its models.
+    share: float = 1.0  # Its weight when callers queue.
+
+
+class Caller(NamedTuple):
+    """Who a call is from, as its token shows."""
+
+    owner: str = ""  # The owner whose token came with the call.
+    is_admin: bool = False
+
+
+ANYONE = Caller()  # The call has the inference token, or none.
+ADMIN = Caller(is_admin=True)  # The questions that nodes put to each other count as the admin's.
