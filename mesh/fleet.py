@@ -5,30 +5,18 @@ Only `Fleet.apply` and the two `forget` methods change it. Decisions take it as 
 
 from bisect import insort
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from copy import copy as shallow_copy
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
+from mesh.ledgers import NOTHING, NodeLedger, OwnerLedger, Reserved
+from mesh.ledgers import Slot as Slot
 from mesh.owners import Owner
 from mesh.spec import Deletion, Spec
-from mesh.state import (
-    NO_MEMORY,
-    Assignment,
-    Copy,
-    Finding,
-    Inspection,
-    Intent,
-    Memory,
-    ModelState,
-    Node,
-    Phase,
-    Status,
-    Usage,
-    clashing_helper,
-)
+from mesh.state import Copy, Finding, Memory, ModelState, Node, Phase, Status, Usage
 
 LAPSED_KEPT_S = 300.0
 _FORGOTTEN_AT_ONCE = 16
@@ -59,7 +47,6 @@ class Key(NamedTuple):
 
 
 Change = tuple[Key, Record | None]
-Slot = tuple[str, str]  # A model and a revision: one copy, seen from its node.
 
 
 def key_of(record: Record) -> Key:
@@ -80,75 +67,6 @@ def key_of(record: Record) -> Key:
             return Key(Kind.FINDING, record.model, record.node)
         case Owner():
             return Key(Kind.OWNER, owner=record.name)
-
-
-@dataclass(slots=True)
-class NodeLedger:
-    """What is asked of one node and what it reports, with running totals."""
-
-    orders: dict[Slot, Assignment] = field(default_factory=dict)
-    spare: dict[Slot, Assignment] = field(default_factory=dict)  # Their models exceed copies.min.
-    with_helpers: dict[Slot, Assignment] = field(default_factory=dict)
-    priorities: dict[Slot, int] = field(default_factory=dict)  # Of their models, unless 0.
-    inspections: dict[str, Inspection] = field(default_factory=dict)
-    copies: dict[Slot, Copy] = field(default_factory=dict)
-    kept: Memory = NO_MEMORY
-    pinned: Memory = NO_MEMORY  # The part of `kept` that is not spare.
-    unloading: Memory = NO_MEMORY
-    loading: int = 0
-    loading_alone: int = 0
-
-    def detached(self) -> "NodeLedger":
-        return NodeLedger(*(shallow_copy(getattr(self, each.name)) for each in fields(self)))
-
-    def models(self) -> set[str]:
-        return {model for model, _ in (*self.orders, *self.copies)} | self.inspections.keys()
-
-    def holds_below(self, priority: int) -> bool:
-        """Whether a model of lower priority has an order here."""
-        if priority > 0 and len(self.orders) > len(self.priorities):
-            return True
-        return min(self.priorities.values(), default=priority) < priority
-
-    def enter(self, model: str, order: Assignment, spare: bool, priority: int) -> None:
-        self.orders[model, order.revision] = order
-        if priority:
-            self.priorities[model, order.revision] = priority
-        if order.intent is Intent.UNLOAD:
-            self.unloading += order.footprint
-            return
-        self.kept += order.footprint
-        self.loading += not order.ready_at
-        self.loading_alone += order.alone and not order.ready_at
-        if order.helpers:
-            self.with_helpers[model, order.revision] = order
-        if spare:
-            self.spare[model, order.revision] = order
-        else:
-            self.pinned += order.footprint
-
-    def strike(self, model: str, order: Assignment) -> None:
-        del self.orders[model, order.revision]
-        self.priorities.pop((model, order.revision), None)
-        if order.intent is Intent.UNLOAD:
-            self.unloading -= order.footprint
-            return
-        self.kept -= order.footprint
-        self.loading -= not order.ready_at
-        self.loading_alone -= order.alone and not order.ready_at
-        if self.spare.pop((model, order.revision), None) is None:
-            self.pinned -= order.footprint
-        self.with_helpers.pop((model, order.revision), None)
-
-    def clashes_with(self, order: Assignment) -> list[str]:
-        """Lists the models here that have a helper of the same name but with other files."""
-        others = self.with_helpers.items() if order.helpers else ()
-        return [slot[0] for slot, other in others if clashing_helper(order.helpers, other.helpers)]
-
-    def stuck_with_other(self, helpers: tuple[str, ...]) -> bool:
-        """Whether a stuck load has a helper of one of these names, but with other files."""
-        copies = self.copies.values() if helpers else ()
-        return any(copy.stuck and clashing_helper(helpers, copy.helpers) for copy in copies)
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,6 +90,7 @@ class Touched:
 
 
 _EMPTY_LEDGER = NodeLedger()
+_NO_MODELS = OwnerLedger()
 
 
 class Demand(NamedTuple):
@@ -202,6 +121,8 @@ class Fleet:
         self.model_states: Counter[ModelState] = Counter()
         self._priorities: Counter[int] = Counter()
         self._ledgers: dict[str, NodeLedger] = {}
+        self._owner_ledgers: dict[str, OwnerLedger] = {}
+        self._charged_to: dict[str, str] = {}  # The owner whose ledger has each model's holding.
         self._copies: dict[str, dict[Key, Copy]] = {}
         self._lapsed_copies: dict[str, dict[Key, Copy]] = {}
         self._usage: dict[str, dict[Key, Usage]] = {}
@@ -213,6 +134,7 @@ class Fleet:
         other = Fleet()
         vars(other).update((name, shallow_copy(value)) for name, value in vars(self).items())
         other._ledgers = {node: ledger.detached() for node, ledger in self._ledgers.items()}
+        other._owner_ledgers = {name: each.detached() for name, each in self._owner_ledgers.items()}
         return other
 
     def ledger(self, node: str) -> NodeLedger:
@@ -221,6 +143,20 @@ class Fleet:
     def owner(self, name: str) -> Owner:
         """Returns the owner's record, or the defaults if it has none."""
         return self.owners.get(name) or Owner(name)
+
+    def owner_ledger(self, owner: str) -> OwnerLedger:
+        return self._owner_ledgers.get(owner, _NO_MODELS)
+
+    def reserved_by(self, owner: str) -> Reserved:
+        """Sums the assignments of an owner's models, but for those that are ordered to unload."""
+        return self.owner_ledger(owner).reserved
+
+    def models_of(self, owner: str) -> Collection[str]:
+        return self.owner_ledger(owner).models.keys()
+
+    def owners_with_models(self) -> list[str]:
+        """Lists them whether or not they have a record. "" stands for the models with no owner."""
+        return sorted(name for name, ledger in self._owner_ledgers.items() if ledger.models)
 
     def last_known(self, node: str) -> Node | None:
         lapse = self.lapsed.get(node)
@@ -352,6 +288,13 @@ class Fleet:
     def _set_spec(self, model: str, spec: Spec | None, touched: Touched) -> None:
         old = self.specs.get(model)
         _store(self.specs, model, spec)
+        if old:
+            del self._owner_ledgers[old.owner].models[model]
+        if spec:
+            self._open_owner_ledger(spec.owner).models[model] = None
+        if old:
+            self._close_if_empty(old.owner)
+        self._charge(model)
         if spec:
             self._priorities[spec.priority] += 1
         if old:
@@ -385,6 +328,7 @@ class Fleet:
                     touched.nodes.add(order.node)
             if status.inspection:
                 self._open_ledger(status.inspection.node).inspections[model] = status.inspection
+        self._charge(model)
         for node, (kept, spares, loading) in before.items():
             ledger = self._ledgers[node]
             self._check_room(node)
@@ -394,6 +338,19 @@ class Fleet:
             )  # A finished load may make a copy evictable.
             if node in self.nodes and not kept.fits(self.nodes[node].capacity):
                 touched.nodes.add(node)
+
+    def _charge(self, model: str) -> None:
+        """Enters what a model reserves in its owner's ledger. The copies of a deleted model count
+        for the owner that it had."""
+        status, before = self.statuses.get(model), self._charged_to.pop(model, "")
+        owner = self.specs[model].owner if self.status(model) else before
+        holding = Reserved.by(status.assignments) if status else NOTHING
+        if (owner != before or holding == NOTHING) and before in self._owner_ledgers:
+            self._owner_ledgers[before].enter(model, NOTHING)
+            self._close_if_empty(before)
+        if holding != NOTHING:
+            self._open_owner_ledger(owner).enter(model, holding)
+            self._charged_to[model] = owner
 
     def _set_node(self, node_id: str, node: Node | None, now: float) -> None:
         self.restarting_nodes.pop(node_id, None)
@@ -435,6 +392,16 @@ class Fleet:
         if node not in self._ledgers:
             self._ledgers[node] = NodeLedger()
         return self._ledgers[node]
+
+    def _open_owner_ledger(self, owner: str) -> OwnerLedger:
+        if owner not in self._owner_ledgers:
+            self._owner_ledgers[owner] = OwnerLedger()
+        return self._owner_ledgers[owner]
+
+    def _close_if_empty(self, owner: str) -> None:
+        ledger = self._owner_ledgers[owner]
+        if not (ledger.models or ledger.holdings):
+            del self._owner_ledgers[owner]
 
 
 K = TypeVar("K")
