@@ -14,14 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from mesh.ledgers import NOTHING, NodeLedger, OwnerLedger, Reserved
 from mesh.ledgers import Slot as Slot
-from mesh.owners import Owner
+from mesh.owners import Owner, OwnerDeletion
 from mesh.spec import Deletion, Spec
 from mesh.state import Copy, Finding, Memory, ModelState, Node, Phase, Status, Usage
 
 LAPSED_KEPT_S = 300.0
 _FORGOTTEN_AT_ONCE = 16
 
-Record = Spec | Deletion | Status | Node | Copy | Usage | Finding | Owner
+Record = Spec | Deletion | Status | Node | Copy | Usage | Finding | Owner | OwnerDeletion
 
 
 class Kind(StrEnum):
@@ -33,6 +33,7 @@ class Kind(StrEnum):
     USAGE = "usage"
     FINDING = "finding"
     OWNER = "owner"
+    OWNER_DELETION = "owner_deletion"
 
 
 LASTING = (Kind.SPEC, Kind.DELETION, Kind.STATUS)  # These outlive every lease.
@@ -67,6 +68,8 @@ def key_of(record: Record) -> Key:
             return Key(Kind.FINDING, record.model, record.node)
         case Owner():
             return Key(Kind.OWNER, owner=record.name)
+        case OwnerDeletion():
+            return Key(Kind.OWNER_DELETION, owner=record.owner)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +113,7 @@ class Fleet:
         self.deletions: dict[str, Deletion] = {}
         self.statuses: dict[str, Status] = {}
         self.owners: dict[str, Owner] = {}
+        self.owner_deletions: dict[str, OwnerDeletion] = {}
         self.nodes: dict[str, Node] = {}
         self.node_ids: list[str] = []
         self.overfull_nodes: set[str] = set()
@@ -235,6 +239,10 @@ class Fleet:
                 assert record is None or isinstance(record, Owner)
                 _store(self.owners, key.owner, record)
                 touched.owners.add(key.owner)
+                continue
+            if key.kind is Kind.OWNER_DELETION:
+                assert record is None or isinstance(record, OwnerDeletion)
+                _store(self.owner_deletions, key.owner, record)
                 continue
             if key.kind is not Kind.USAGE:
                 touched.only_used.discard(key.model)

@@ -52,7 +52,7 @@ def of(changed: Iterable[Key]) -> list[ModelNotice | NodeChanged | OwnerChanged]
     for key in changed:
         if key.kind is Kind.NODE:
             found[NodeChanged(key.node)] = None
-        elif key.kind is Kind.OWNER:
+        elif key.kind in (Kind.OWNER, Kind.OWNER_DELETION):
             found[OwnerChanged(key.owner)] = None
         elif kind := _BY_KIND.get(key.kind):
             found[kind(key.model)] = None

@@ -19,6 +19,14 @@ class Owner:
     share: float = 1.0  # Its weight when callers queue.
 
 
+@dataclass(frozen=True, slots=True)
+class OwnerDeletion:
+    """The last deletion of an owner's record, so that no repair of etcd brings it back."""
+
+    owner: str
+    at: float
+
+
 class Caller(NamedTuple):
     """Who a call is from, as its token shows."""
 

@@ -29,6 +29,8 @@ from triton_mesh._results import NodeOutput as NodeOutput
 from triton_mesh._results import Nodes as Nodes
 from triton_mesh._results import NodeStatus as NodeStatus
 from triton_mesh._results import NodeVerdict as NodeVerdict
+from triton_mesh._results import Owner as Owner
+from triton_mesh._results import OwnerStatus as OwnerStatus
 from triton_mesh._results import PastRevision as PastRevision
 from triton_mesh._results import PoolSize as PoolSize
 from triton_mesh._results import Promotion as Promotion

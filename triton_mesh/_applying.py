@@ -6,17 +6,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from mesh.owners import Owner
 from mesh.spec_diff import Effect
 from mesh.state import ModelState
 from sidecar import modelfile
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.protocols.pb import records_pb2
 from sidecar.records.codec import fill, read
+from triton_mesh import _owners
 from triton_mesh._connection import Connection
 from triton_mesh._errors import ErrorCode, MeshError
 from triton_mesh._results import Change, Verdict
 
-Model: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]  # Its fields, or a model file.
+Model: TypeAlias = Mapping[str, Any] | Owner | str | os.PathLike[str]  # A document, or a file.
 _NAMES_SHOWN = 10
 _EARLIER = "the sidecar runs a release without"
 
@@ -30,8 +32,9 @@ class Applying:
         on_stored: Callable[[Change], object] | None,
     ) -> None:
         """`request` has the options, and gets the specs of the `given` models."""
-        models = [given] if isinstance(given, Mapping | str | os.PathLike) else list(given)
-        self._paths = [os.fspath(model) for model in models if not isinstance(model, Mapping)]
+        models = [given] if isinstance(given, Mapping | Owner | str | os.PathLike) else list(given)
+        self._paths = [os.fspath(m) for m in models if not isinstance(m, Mapping | Owner)]
+        self._owners = [model for model in models if isinstance(model, Owner)]
         with _refusing_mistakes("Nothing was applied."):
             specs = modelfile.read(self._paths, request.prune) if self._paths else []
             specs += modelfile.from_fields(m for m in models if isinstance(m, Mapping))
@@ -56,10 +59,15 @@ class Applying:
                 modelfile.check_for_pruning(self._paths, self.names, doomed)
 
     async def store(self) -> None:
+        if self._owners:
+            self._note(await _owners.change(self._connection, self._owners))
         self._note(await self._send(prune=False, dry_run=False, check_files=True))
 
     async def rehearse(self, prune: bool, waits: bool) -> None:
         """Makes the dry run. An `apply` that `waits` prunes only once its models serve."""
+
+        if self._owners:
+            self._note(await _owners.change(self._connection, self._owners, dry_run=True))
 
         def judged(change: Change) -> Change:
             if waits and change.forecast and change.forecast.needs_pruning:

@@ -11,12 +11,13 @@ from typing import Any
 
 from mesh.sources import is_in_mlflow
 from mesh.spec import Recipe, Spec
+from mesh.spec_diff import Effect
 from sidecar.modelfile.writer import fields_of
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.protocols.pb import records_pb2
 from sidecar.records.codec import fill, read
+from triton_mesh import _owners, _verifying
 from triton_mesh import _results as results
-from triton_mesh import _verifying
 from triton_mesh._applying import Applying, Model, send
 from triton_mesh._draining import Draining
 from triton_mesh._errors import ErrorCode, MeshError
@@ -112,6 +113,20 @@ class AsyncMesh(Draining):
         """
         request = pb.ModelRequest(model=model, force=force, manager=manager)
         return await self._change("Delete", request)
+
+    async def delete_owner(
+        self, owner: str, *, force: bool = False, dry_run: bool = False
+    ) -> Change:
+        """Delete an owner's record. Its models stay, and the default limits apply to them.
+
+        A private owner that has models needs `force`, as everybody could then see and call them.
+        """
+        [made] = await _owners.change(
+            self._connection, deleted=[owner], force=force, dry_run=dry_run
+        )
+        if made.outcome == Effect.UNCHANGED:
+            raise MeshError(ErrorCode.NOT_FOUND, f"no owner named {owner[:200]!r} has a record")
+        return made
 
     async def retry(self, model: str, *, wait: bool = False, timeout: float | None = None) -> str:
         """Try a failed model again now, with a fresh budget."""

@@ -12,6 +12,7 @@ from sidecar.base.tls import TlsFiles
 from sidecar.modelfile.writer import fields_of
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.records.codec import read
+from triton_mesh import _owners
 from triton_mesh import _results as results
 from triton_mesh._connection import Connection, OnFreshness
 from triton_mesh._errors import ErrorCode, MeshError
@@ -126,6 +127,10 @@ class Queries:
 
     async def nodes(self) -> results.Nodes:
         return read(results.Nodes, await self._call("ListNodes", pb.NodesRequest()))
+
+    async def owners(self) -> list[results.OwnerStatus]:
+        """List every owner that has a record or a model, with its limits and what it reserves."""
+        return await _owners.listed(self._connection)
 
     async def doctor(self) -> list[results.Check]:
         reply = await self._call("Diagnose", pb.DiagnoseRequest())

@@ -7,6 +7,7 @@ from mesh import humanize
 from mesh.dry_run.forecast import CopyForecast as CopyForecast
 from mesh.dry_run.forecast import DrainForecast as DrainForecast
 from mesh.dry_run.forecast import ModelForecast as ModelForecast
+from mesh.owners import Owner as Owner
 from mesh.state import Event as Event
 from mesh.state import Figures as Figures
 from mesh.state import FleetSize as FleetSize
@@ -66,6 +67,17 @@ class Change:
     verdict: Verdict | None = None  # Only from an `apply` that verifies.
     values: tuple[FieldChange, ...] = ()  # Only a dry run has these two.
     forecast: ModelForecast | None = None
+    owner: str = ""  # It is set in place of `model`, if an owner's record is what changes.
+
+
+@dataclass(frozen=True, slots=True)
+class OwnerStatus:
+    owner: Owner
+    has_record: bool  # If not, `owner` has the defaults.
+    is_partial: bool  # It is another's, so its `sources` and `storage_keys` are left out.
+    models: int
+    reserved_bytes: int
+    reserved_gpu_bytes: int  # On all GPUs together.
 
 
 @dataclass(frozen=True, slots=True)

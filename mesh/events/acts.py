@@ -11,6 +11,7 @@ class UserAct(StrEnum):
     RETRY = "retry"
     RELOAD = "reload"
     PROMOTE = "promote"
+    OWNER = "owner"  # An owner's record was created, changed or deleted.
 
 
 class NodeAct(StrEnum):

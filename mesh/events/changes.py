@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from mesh import humanize, spec_diff
+from mesh import humanize, owner_changes, spec_diff
 from mesh.events.acts import UserAct
 from mesh.events.retention import storable
 from mesh.fleet import Fleet
+from mesh.owners import Owner
 from mesh.sources import without_credentials
 from mesh.spec import Spec
 from mesh.state import Event
@@ -15,6 +16,12 @@ _SOURCE_LENGTH = 200
 
 def event_of(model: str, before: Spec | None, after: Spec | None, at: float) -> Event:
     return Event(at, model, *_told(before, after))
+
+
+def owner_event(name: str, before: Owner | None, after: Owner | None, at: float) -> Event:
+    effect, fields = owner_changes.diff(before, after)
+    reason = f"the owner {name} was {effect}" + (f": {', '.join(fields)}" if fields else "")
+    return Event(at, "", UserAct.OWNER, reason, owner=name)
 
 
 def last_of(fleet: Fleet, model: str) -> list[Event]:

@@ -137,6 +137,7 @@ class Event:
     act: str
     reason: str
     node: str = ""  # The node that it is about, if any.
+    owner: str = ""  # The owner that it is about, if any.
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,7 @@ from sidecar.ports.admin.doctor import Doctor
 from sidecar.ports.admin.drains import Drains
 from sidecar.ports.admin.dry_runs import DryRuns
 from sidecar.ports.admin.fan_out import FanOut
+from sidecar.ports.admin.owners import Owners
 from sidecar.ports.admin.previews import Previews
 from sidecar.ports.admin.service import Admin
 from sidecar.ports.grpc import handlers
@@ -83,6 +84,7 @@ class PortsLayer:
             settings.node_id,
             view,
             front.specs,
+            Owners(view, records.writer),
             front.sources,
             drains,
             dry_runs,

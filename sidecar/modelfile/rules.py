@@ -16,7 +16,7 @@ from sidecar.modelfile.mistakes import Field, Flaw, dotted, shown, suggestion
 FORMATS = (*BACKEND_OF_FORMAT, *WORKER_FORMATS)
 MAX_NAME_LENGTH = 128
 MAX_COUNT = 1_000_000
-_MAX_PRIORITY = 10**9
+MAX_PRIORITY = 10**9
 _MAX_GPUS = 64
 _MAX_LABELS, _MAX_LABEL_LENGTH = 64, 320
 MAX_BACKOFF_S = 365 * 86400.0
@@ -41,14 +41,14 @@ def flaws(spec: Spec) -> Iterator[Flaw]:
     yield from _format(spec.recipe.format)
     yield from engine.flaws(spec.recipe)
     yield from _helpers(spec.recipe.helpers)
-    yield from _within(("memory",), spec.memory_bytes, 0, units.MAX_SIZE_BYTES)
-    yield from _within(("gpu_memory",), spec.gpu_memory_bytes, 0, units.MAX_SIZE_BYTES)
+    yield from within(("memory",), spec.memory_bytes, 0, units.MAX_SIZE_BYTES)
+    yield from within(("gpu_memory",), spec.gpu_memory_bytes, 0, units.MAX_SIZE_BYTES)
     yield from _max_memory(spec)
     yield from _gpus(spec)
     yield from _copies(spec)
-    yield from _within(("priority",), spec.priority, -_MAX_PRIORITY, _MAX_PRIORITY)
-    yield from _labels("node_labels", spec.node_labels)
-    yield from _labels("labels", spec.labels)
+    yield from within(("priority",), spec.priority, -MAX_PRIORITY, MAX_PRIORITY)
+    yield from label_flaws("node_labels", spec.node_labels)
+    yield from label_flaws("labels", spec.labels)
     yield from _selectable(spec.labels)
     yield from _retry(spec.retry)
     yield from _rollout(spec)
@@ -138,7 +138,7 @@ def _helpers(helpers: tuple[str, ...]) -> Iterator[Flaw]:
 
 
 def _max_memory(spec: Spec) -> Iterator[Flaw]:
-    yield from _within(("max_memory",), spec.max_memory_bytes, 0, units.MAX_SIZE_BYTES)
+    yield from within(("max_memory",), spec.max_memory_bytes, 0, units.MAX_SIZE_BYTES)
     if 0 < spec.max_memory_bytes < spec.memory_bytes:
         most, usual = map(units.format_size, (spec.max_memory_bytes, spec.memory_bytes))
         yield Flaw(
@@ -149,13 +149,13 @@ def _max_memory(spec: Spec) -> Iterator[Flaw]:
 
 
 def _gpus(spec: Spec) -> Iterator[Flaw]:
-    yield from _within(("gpus",), spec.recipe.gpus or 0, 0, _MAX_GPUS)
+    yield from within(("gpus",), spec.recipe.gpus or 0, 0, _MAX_GPUS)
     if spec.recipe.gpus == 0 and spec.gpu_memory_bytes:
         yield Flaw(("gpus",), "0 says that it needs no GPU, but gpu_memory is set. Remove one.")
 
 
 def _copies(spec: Spec) -> Iterator[Flaw]:
-    yield from _within(("copies", "min"), spec.min_copies, 0, MAX_COUNT)
+    yield from within(("copies", "min"), spec.min_copies, 0, MAX_COUNT)
     if 0 < spec.max_copies < spec.min_copies:
         yield Flaw(
             ("copies", "max"),
@@ -163,7 +163,7 @@ def _copies(spec: Spec) -> Iterator[Flaw]:
             "Raise it, or leave it out for no limit.",
         )
     else:
-        yield from _within(("copies", "max"), spec.max_copies, 0, MAX_COUNT)
+        yield from within(("copies", "max"), spec.max_copies, 0, MAX_COUNT)
     if spec.concurrency and not 0.001 <= spec.concurrency < math.inf:
         yield Flaw(
             ("copies", "concurrency"),
@@ -172,7 +172,7 @@ def _copies(spec: Spec) -> Iterator[Flaw]:
         )
 
 
-def _labels(field: str, labels: tuple[str, ...]) -> Iterator[Flaw]:
+def label_flaws(field: str, labels: tuple[str, ...]) -> Iterator[Flaw]:
     seen = set()
     for label in labels:
         key = label.partition("=")[0]
@@ -199,8 +199,8 @@ def _selectable(labels: tuple[str, ...]) -> Iterator[Flaw]:
 
 
 def _rollout(spec: Spec) -> Iterator[Flaw]:
-    yield from _within(("rollout", "canary"), spec.canary_percent, 0, 100)
-    yield from _within(("rollout", "shadow"), spec.shadow_percent, 0, 100)
+    yield from within(("rollout", "canary"), spec.canary_percent, 0, 100)
+    yield from within(("rollout", "shadow"), spec.shadow_percent, 0, 100)
     if spec.canary_percent and spec.shadow_percent:
         yield Flaw(("rollout", "shadow"), "a shadow takes no callers, and a canary does. Keep one.")
     if len(spec.rejected) > REMEMBERED or not all(map(_FINGERPRINT.fullmatch, spec.rejected)):
@@ -211,11 +211,11 @@ def _rollout(spec: Spec) -> Iterator[Flaw]:
         yield Flaw(("rollout", "max_errors"), "is out of range. Use 0% to 100%.")
     if not 0 <= limits.latency_s <= BOUNDS_S[-1]:
         yield Flaw(("rollout", "max_latency"), f"is out of range. Use up to {BOUNDS_S[-1]:g}s.")
-    yield from _within(("rollout", "min_requests"), limits.min_requests, 1, MAX_COUNT)
+    yield from within(("rollout", "min_requests"), limits.min_requests, 1, MAX_COUNT)
 
 
 def _retry(retry: RetryPolicy) -> Iterator[Flaw]:
-    yield from _within(("retry", "attempts"), retry.attempts, 1, MAX_COUNT)
+    yield from within(("retry", "attempts"), retry.attempts, 1, MAX_COUNT)
     waits = {"backoff": retry.backoff_s, "max_backoff": retry.max_backoff_s}
     wrong = [key for key, wait_s in waits.items() if not 0 < wait_s <= MAX_BACKOFF_S]
     for key in wrong:
@@ -228,6 +228,6 @@ def _retry(retry: RetryPolicy) -> Iterator[Flaw]:
         )
 
 
-def _within(field: Field, number: int, least: int, most: int) -> Iterator[Flaw]:
+def within(field: Field, number: int, least: int, most: int) -> Iterator[Flaw]:
     if not least <= number <= most:
         yield Flaw(field, f"{number} is out of range. Use a number from {least} to {most}.")

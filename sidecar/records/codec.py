@@ -15,7 +15,7 @@ from mesh.state import Node
 from sidecar.protocols.pb import records_pb2
 
 FORMAT = 1
-_CLASSES = {cls.__name__.lower(): cls for cls in get_args(Record)}  # By `Kind`.
+_CLASSES = {cls.__name__.lower(): cls for cls in get_args(Record)}  # By `Kind`, less any _.
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -45,7 +45,7 @@ def decode(data: bytes) -> tuple[Record, bool]:
     kind = message.WhichOneof("body")
     if message.format != FORMAT or kind is None:
         raise CorruptRecord(f"it has format {message.format}, and this release reads {FORMAT}")
-    record = read(_CLASSES[kind], getattr(message, kind))
+    record = read(_CLASSES[kind.replace("_", "")], getattr(message, kind))
     message.DiscardUnknownFields()
     return record, message.ByteSize() != len(data)
 

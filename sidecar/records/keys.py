@@ -13,6 +13,7 @@ _FIELDS = {
     Kind.USAGE: ("node", "model"),
     Kind.FINDING: ("node", "model"),
     Kind.OWNER: ("owner",),
+    Kind.OWNER_DELETION: ("owner",),
 }
 
 

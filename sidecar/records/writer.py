@@ -6,7 +6,9 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from mesh.events import changes, retention
 from mesh.events.retention import Page
 from mesh.fleet import Key, Kind, Record
+from mesh.owners import Owner, OwnerDeletion
 from mesh.spec import Deletion, Spec
+from mesh.state import Event
 from sidecar.protocols.etcd.client import MAX_OPERATIONS, Etcd
 from sidecar.records import pages
 from sidecar.records.keys import Keys
@@ -31,7 +33,7 @@ class Writer:
         """Writes a user's specs, or deletes those that are None, with the time and the events."""
         stored, path = self._view.stored, self._keys.path
         known, now = self._view.lasting_records(), time.time()
-        encoded: dict[bytes, bytes | None] = {self._keys.changes: b""} if specs else {}
+        encoded: dict[bytes, bytes | None] = {}
         events = []
         for model, spec in specs.items():
             key, at = Key(Kind.SPEC, model), known.next_time(model, now)
@@ -40,11 +42,24 @@ class Writer:
             if spec is None:
                 key = Key(Kind.DELETION, model)
                 encoded[path(key)] = stored.encode(key, Deletion(model, at))
-        encoded |= pages.encoded(self._keys, retention.paged(events))
-        written = await self._commit(encoded, seen, fence=0)
-        if written and specs and self._saved:
-            await self._saved()
-        return written
+        return await self._change(encoded, events, seen)
+
+    async def change_owners(
+        self, owners: Mapping[str, Owner | None], seen: Mapping[Key, int]
+    ) -> bool:
+        """Does for owners' records what `change` does for specs."""
+        stored, path = self._view.stored, self._keys.path
+        known, at = self._view.fleet.owners, time.time()
+        encoded: dict[bytes, bytes | None] = {}
+        events = []
+        for name, owner in owners.items():
+            key = Key(Kind.OWNER, owner=name)
+            events.append(changes.owner_event(name, known.get(name), owner, at))
+            encoded[path(key)] = stored.encode(key, owner, at) if owner else None
+            if owner is None:
+                key = Key(Kind.OWNER_DELETION, owner=name)
+                encoded[path(key)] = stored.encode(key, OwnerDeletion(name, at))
+        return await self._change(encoded, events, seen)
 
     async def commit(
         self, writes: Mapping[Key, Record | None], seen: Mapping[Key, int], fence: int = 0
@@ -62,6 +77,17 @@ class Writer:
     async def erase(self, page_names: Iterable[bytes], fence: int) -> None:
         """It does not wait for the view, which would show nothing of a page that was gone."""
         await self._commit(dict.fromkeys(page_names), {}, fence, watched=False)
+
+    async def _change(
+        self, encoded: dict[bytes, bytes | None], events: list[Event], seen: Mapping[Key, int]
+    ) -> bool:
+        if encoded:
+            encoded[self._keys.changes] = b""
+        encoded |= pages.encoded(self._keys, retention.paged(events))
+        written = await self._commit(encoded, seen, fence=0)
+        if written and encoded and self._saved:
+            await self._saved()
+        return written
 
     async def _commit(
         self,

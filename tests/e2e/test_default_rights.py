@@ -25,6 +25,7 @@ READING = (
     "WatchStatus",
     "WatchModels",
     "ListNodes",
+    "ListOwners",
     "ListEvents",
     "Explain",
 )

@@ -28,6 +28,7 @@ READ_ONLY = {
     "WatchStatus",
     "WatchModels",
     "ListNodes",
+    "ListOwners",
     "ListEvents",
     "Explain",
 }

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import teams
 from tests.support.controlled_models import CODE, ControlledModel
 from tests.support.forking import ForkedProcess, cli
 from triton_mesh import MeshError
@@ -72,6 +73,8 @@ class Mesh(Cluster):
     def prepare(self, *flags, **options):
         node = super().prepare(*flags, **options)
         node.process_type = ForkedProcess
+        if teams.ADMIN_FLAG in node.flags:
+            node.admin = functools.partial(teams.client, node, teams.ADMIN_TOKEN)
         return node
 
     def start_nodes(self, *nodes):
@@ -119,6 +122,19 @@ class Mesh(Cluster):
 
     def apply(self, *specs):
         return self.admin("store", specs)
+
+    def apply_owners(self, *owners):
+        """Writes owners' records, and waits until every running node has them."""
+        self.admin("apply", owners)
+        names = {owner.name for owner in owners}
+
+        def records(node):
+            with node.admin() as admin:
+                return [s.owner for s in admin.owners() if s.has_record and s.owner.name in names]
+
+        written = records(self.running()[0])
+        for node in self.running()[1:]:
+            wait_until(lambda node=node: records(node) == written)
 
     def deploy(self, *specs):
         """Apply, and wait until every node sees each model ready or idle."""

@@ -22,7 +22,7 @@ class Pool(Mesh):
     def __init__(self, folder):
         super().__init__(folder, [_NO_REBALANCING, "--scale-down-after=1s", "--memory=1Ki"])
         self.numbers = itertools.count(101)  # Names of one length keep tables' columns still.
-        self.labels_by_model = {}
+        self.labels_by_model, self.labels_by_owner = {}, {}
 
     def name_next_node(self):
         return f"node-{next(self.numbers)}"
@@ -54,6 +54,9 @@ class _Share(Mesh):
         for name, spec in self._pool.admin("specs").items():
             if self.label in spec.node_labels:
                 self._pool.admin("delete", name)
+        for name in (each.owner.name for each in self._pool.admin("owners") if each.has_record):
+            if self._pool.labels_by_owner.get(name) == self.label:
+                self._pool.admin("delete_owner", name, force=True)
 
     def start_etcd(self):
         """The pool has started it."""
@@ -71,6 +74,12 @@ class _Share(Mesh):
 
     def apply(self, *specs):
         return super().apply(*map(self.placed, specs))
+
+    def apply_owners(self, *owners):
+        for owner in owners:
+            label = self._pool.labels_by_owner.setdefault(owner.name, self.label)
+            assert label == self.label, f"another test in the pool has an owner named {owner.name}"
+        super().apply_owners(*owners)
 
     def traffic(self, model, *nodes, pause_s=0.02, **options):
         """Several tests' callers at full pace would leave the nodes no time to load anything."""

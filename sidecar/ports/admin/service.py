@@ -20,6 +20,7 @@ from sidecar.ports.admin.download_watch import DownloadWatch
 from sidecar.ports.admin.drains import Drains
 from sidecar.ports.admin.dry_runs import DryRuns
 from sidecar.ports.admin.fan_out import FanOut
+from sidecar.ports.admin.owners import Owners
 from sidecar.ports.admin.previews import Previews
 from sidecar.ports.admin.sources import Sources
 from sidecar.ports.admin.specs import Specs, unknown_model
@@ -36,6 +37,7 @@ _READ_ONLY = (
     "WatchStatus",
     "WatchModels",
     "ListNodes",
+    "ListOwners",
     "ListEvents",
     "Explain",
 )
@@ -50,6 +52,7 @@ class Admin:
         node_id: str,
         view: View,
         specs: Specs,
+        owners: Owners,
         sources: Sources,
         drains: Drains,
         dry_runs: DryRuns,
@@ -62,7 +65,7 @@ class Admin:
         self._doctor, self._fan_out = doctor, fan_out
         self._serving, self._rights = serving, rights
         self._node_id, self._view, self._fleet = node_id, view, view.fleet
-        self._specs, self._sources = specs, sources
+        self._specs, self._owners, self._sources = specs, owners, sources
         self._drains, self._dry_runs, self._previews = drains, dry_runs, previews
         self._closed = False
 
@@ -107,6 +110,12 @@ class Admin:
         return pb.ApplyResponse(
             changes=changes, forecasts=True, knows_formats=True, knows_max_memory=True
         )
+
+    async def ChangeOwners(
+        self, request: pb.ChangeOwnersRequest, context: Context
+    ) -> pb.ApplyResponse:
+        author = self._author(context, force=request.force)
+        return pb.ApplyResponse(changes=await self._owners.change(request, author))
 
     async def Delete(self, request: pb.ModelRequest, context: Context) -> pb.ChangeResponse:
         author = self._author(context, request.manager, request.force)
@@ -231,6 +240,9 @@ class Admin:
         if size := self._view.fleet_size:
             codec.fill(response.size, size)
         return response
+
+    async def ListOwners(self, _: pb.OwnersRequest, context: Context) -> pb.OwnersResponse:
+        return await self._owners.listed(self._rights.caller(self._authorization(context)))
 
     async def ListEvents(self, request: pb.EventsRequest, context: Context) -> pb.EventsResponse:
         return await events.listed(self._view, request)

@@ -210,11 +210,7 @@ class Specs:
         advice: str = _REPEAT,
         kinds: Sequence[Kind] = (Kind.SPEC,),
     ) -> list[Edited]:
-        if recovery.refuses_changes(self._view.fleet, bool(self._view.loss)):
-            details = (
-                "etcd has lost the mesh's records, and they are being written back. Try again."
-            )
-            raise CallError(StatusCode.UNAVAILABLE, details)
+        require_no_loss(self._view)
         for name in names:
             if Key(Kind.SPEC, name) in self._view.stored.corrupt:
                 details = f"the stored spec of {name} is corrupt, or from a later release"
@@ -244,6 +240,12 @@ class Specs:
             if await self._writer.change({} if dry_run else writes, seen):
                 return edited
         raise EtcdError("this node's view of etcd is behind, or others keep changing these models")
+
+
+def require_no_loss(view: View) -> None:
+    if recovery.refuses_changes(view.fleet, bool(view.loss)):
+        details = "etcd has lost the mesh's records, and they are being written back. Try again."
+        raise CallError(StatusCode.UNAVAILABLE, details)
 
 
 def unknown_model(model: str) -> CallError:

@@ -44,7 +44,7 @@ class ApplyRequest(_message.Message):
 class ApplyResponse(_message.Message):
     __slots__ = ("changes", "forecasts", "knows_formats", "knows_max_memory", "freshness")
     class Change(_message.Message):
-        __slots__ = ("model", "outcome", "fields", "values", "forecast", "warning", "error", "files_differ", "undoes_rollback", "verdict")
+        __slots__ = ("model", "outcome", "fields", "values", "forecast", "warning", "error", "files_differ", "undoes_rollback", "verdict", "owner")
         MODEL_FIELD_NUMBER: _ClassVar[int]
         OUTCOME_FIELD_NUMBER: _ClassVar[int]
         FIELDS_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class ApplyResponse(_message.Message):
         FILES_DIFFER_FIELD_NUMBER: _ClassVar[int]
         UNDOES_ROLLBACK_FIELD_NUMBER: _ClassVar[int]
         VERDICT_FIELD_NUMBER: _ClassVar[int]
+        OWNER_FIELD_NUMBER: _ClassVar[int]
         model: str
         outcome: str
         fields: _containers.RepeatedScalarFieldContainer[str]
@@ -65,7 +66,8 @@ class ApplyResponse(_message.Message):
         files_differ: bool
         undoes_rollback: bool
         verdict: VerdictReport
-        def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[_Union[FieldChange, _Mapping]]] = ..., forecast: _Optional[_Union[ModelForecast, _Mapping]] = ..., warning: _Optional[str] = ..., error: _Optional[str] = ..., files_differ: _Optional[bool] = ..., undoes_rollback: _Optional[bool] = ..., verdict: _Optional[_Union[VerdictReport, _Mapping]] = ...) -> None: ...
+        owner: str
+        def __init__(self, model: _Optional[str] = ..., outcome: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[_Union[FieldChange, _Mapping]]] = ..., forecast: _Optional[_Union[ModelForecast, _Mapping]] = ..., warning: _Optional[str] = ..., error: _Optional[str] = ..., files_differ: _Optional[bool] = ..., undoes_rollback: _Optional[bool] = ..., verdict: _Optional[_Union[VerdictReport, _Mapping]] = ..., owner: _Optional[str] = ...) -> None: ...
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     FORECASTS_FIELD_NUMBER: _ClassVar[int]
     KNOWS_FORMATS_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +79,46 @@ class ApplyResponse(_message.Message):
     knows_max_memory: bool
     freshness: Freshness
     def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ..., forecasts: _Optional[bool] = ..., knows_formats: _Optional[bool] = ..., knows_max_memory: _Optional[bool] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
+
+class ChangeOwnersRequest(_message.Message):
+    __slots__ = ("owners", "deleted", "dry_run", "force")
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
+    owners: _containers.RepeatedCompositeFieldContainer[_records_pb2.Owner]
+    deleted: _containers.RepeatedScalarFieldContainer[str]
+    dry_run: bool
+    force: bool
+    def __init__(self, owners: _Optional[_Iterable[_Union[_records_pb2.Owner, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ..., dry_run: _Optional[bool] = ..., force: _Optional[bool] = ...) -> None: ...
+
+class OwnersRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class OwnersResponse(_message.Message):
+    __slots__ = ("owners", "freshness")
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
+    owners: _containers.RepeatedCompositeFieldContainer[OwnerReport]
+    freshness: Freshness
+    def __init__(self, owners: _Optional[_Iterable[_Union[OwnerReport, _Mapping]]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
+
+class OwnerReport(_message.Message):
+    __slots__ = ("owner", "has_record", "is_partial", "models", "reserved_bytes", "reserved_gpu_bytes")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    HAS_RECORD_FIELD_NUMBER: _ClassVar[int]
+    IS_PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    owner: _records_pb2.Owner
+    has_record: bool
+    is_partial: bool
+    models: int
+    reserved_bytes: int
+    reserved_gpu_bytes: int
+    def __init__(self, owner: _Optional[_Union[_records_pb2.Owner, _Mapping]] = ..., has_record: _Optional[bool] = ..., is_partial: _Optional[bool] = ..., models: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., reserved_gpu_bytes: _Optional[int] = ...) -> None: ...
 
 class FieldChange(_message.Message):
     __slots__ = ("field", "old", "new")

@@ -69,6 +69,11 @@ class AdminStub:
                 request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.PromoteRequest.SerializeToString,
                 response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.PromoteResponse.FromString,
                 _registered_method=True)
+        self.ChangeOwners = channel.unary_unary(
+                '/tritonmesh.v1.Admin/ChangeOwners',
+                request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.ChangeOwnersRequest.SerializeToString,
+                response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.ApplyResponse.FromString,
+                _registered_method=True)
         self.Warm = channel.unary_unary(
                 '/tritonmesh.v1.Admin/Warm',
                 request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.StatusRequest.SerializeToString,
@@ -129,6 +134,11 @@ class AdminStub:
                 request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.NodesRequest.SerializeToString,
                 response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.NodesResponse.FromString,
                 _registered_method=True)
+        self.ListOwners = channel.unary_unary(
+                '/tritonmesh.v1.Admin/ListOwners',
+                request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.OwnersRequest.SerializeToString,
+                response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.OwnersResponse.FromString,
+                _registered_method=True)
         self.ListEvents = channel.unary_unary(
                 '/tritonmesh.v1.Admin/ListEvents',
                 request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.EventsRequest.SerializeToString,
@@ -184,6 +194,13 @@ class AdminServicer:
 
     def Promote(self, request, context):
         """Lets a canary or a shadow take over, unless it has failed. It is safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ChangeOwners(self, request, context):
+        """Writes or deletes owners' records. It is a call of its own, so that an earlier release refuses it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -268,6 +285,12 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListOwners(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListEvents(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -317,6 +340,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Promote,
                     request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.PromoteRequest.FromString,
                     response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.PromoteResponse.SerializeToString,
+            ),
+            'ChangeOwners': grpc.unary_unary_rpc_method_handler(
+                    servicer.ChangeOwners,
+                    request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.ChangeOwnersRequest.FromString,
+                    response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.ApplyResponse.SerializeToString,
             ),
             'Warm': grpc.unary_unary_rpc_method_handler(
                     servicer.Warm,
@@ -377,6 +405,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.ListNodes,
                     request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.NodesRequest.FromString,
                     response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.NodesResponse.SerializeToString,
+            ),
+            'ListOwners': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListOwners,
+                    request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.OwnersRequest.FromString,
+                    response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.OwnersResponse.SerializeToString,
             ),
             'ListEvents': grpc.unary_unary_rpc_method_handler(
                     servicer.ListEvents,
@@ -578,6 +611,33 @@ class Admin:
             '/tritonmesh.v1.Admin/Promote',
             sidecar_dot_protocols_dot_pb_dot_admin__pb2.PromoteRequest.SerializeToString,
             sidecar_dot_protocols_dot_pb_dot_admin__pb2.PromoteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeOwners(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/ChangeOwners',
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.ChangeOwnersRequest.SerializeToString,
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.ApplyResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -902,6 +962,33 @@ class Admin:
             '/tritonmesh.v1.Admin/ListNodes',
             sidecar_dot_protocols_dot_pb_dot_admin__pb2.NodesRequest.SerializeToString,
             sidecar_dot_protocols_dot_pb_dot_admin__pb2.NodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListOwners(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/ListOwners',
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.OwnersRequest.SerializeToString,
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.OwnersResponse.FromString,
             options,
             channel_credentials,
             insecure,

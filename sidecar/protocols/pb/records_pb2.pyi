@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Record(_message.Message):
-    __slots__ = ("format", "spec", "status", "node", "copy", "usage", "finding", "deletion", "owner", "written_at")
+    __slots__ = ("format", "spec", "status", "node", "copy", "usage", "finding", "deletion", "owner", "owner_deletion", "written_at")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class Record(_message.Message):
     FINDING_FIELD_NUMBER: _ClassVar[int]
     DELETION_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
+    OWNER_DELETION_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_AT_FIELD_NUMBER: _ClassVar[int]
     format: int
     spec: Spec
@@ -27,8 +28,9 @@ class Record(_message.Message):
     finding: Finding
     deletion: Deletion
     owner: Owner
+    owner_deletion: OwnerDeletion
     written_at: float
-    def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., deletion: _Optional[_Union[Deletion, _Mapping]] = ..., owner: _Optional[_Union[Owner, _Mapping]] = ..., written_at: _Optional[float] = ...) -> None: ...
+    def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., deletion: _Optional[_Union[Deletion, _Mapping]] = ..., owner: _Optional[_Union[Owner, _Mapping]] = ..., owner_deletion: _Optional[_Union[OwnerDeletion, _Mapping]] = ..., written_at: _Optional[float] = ...) -> None: ...
 
 class Recipe(_message.Message):
     __slots__ = ("source", "storage_key", "helpers", "reload", "uid", "gpus", "schema", "chat_template", "format", "engine", "response_template")
@@ -151,6 +153,14 @@ class Owner(_message.Message):
     private: bool
     share: float
     def __init__(self, name: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., max_priority: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., storage_keys: _Optional[_Iterable[str]] = ..., node_labels: _Optional[_Iterable[str]] = ..., private: _Optional[bool] = ..., share: _Optional[float] = ...) -> None: ...
+
+class OwnerDeletion(_message.Message):
+    __slots__ = ("owner", "at")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    owner: str
+    at: float
+    def __init__(self, owner: _Optional[str] = ..., at: _Optional[float] = ...) -> None: ...
 
 class Undone(_message.Message):
     __slots__ = ("revision", "recipe", "digest")
@@ -787,18 +797,20 @@ class Charge(_message.Message):
     def __init__(self, revision: _Optional[str] = ..., deaths: _Optional[int] = ..., chance: _Optional[float] = ..., at: _Optional[float] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("at", "model", "act", "reason", "node")
+    __slots__ = ("at", "model", "act", "reason", "node", "owner")
     AT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ACT_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     at: float
     model: str
     act: str
     reason: str
     node: str
-    def __init__(self, at: _Optional[float] = ..., model: _Optional[str] = ..., act: _Optional[str] = ..., reason: _Optional[str] = ..., node: _Optional[str] = ...) -> None: ...
+    owner: str
+    def __init__(self, at: _Optional[float] = ..., model: _Optional[str] = ..., act: _Optional[str] = ..., reason: _Optional[str] = ..., node: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class EventPage(_message.Message):
     __slots__ = ("events",)

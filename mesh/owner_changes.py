@@ -1,0 +1,72 @@
+"""Who may change an owner's record, and what such a change must be warned of."""
+
+from dataclasses import fields
+
+from mesh.fleet import Fleet
+from mesh.owners import Owner
+from mesh.ownership import Author
+from mesh.spec_diff import Effect
+
+_NODES_NAMED = 8
+
+
+def diff(before: Owner | None, after: Owner | None) -> tuple[Effect, list[str]]:
+    """Returns the effect, and for a changed record the fields that differ, as a file names them."""
+    if before == after:
+        return Effect.UNCHANGED, []
+    if before is None or after is None:
+        return Effect.DELETED if before else Effect.CREATED, []
+    names = (field.name for field in fields(Owner))
+    changed = (name for name in names if getattr(before, name) != getattr(after, name))
+    return Effect.CHANGED, [name.removesuffix("_bytes") for name in changed]
+
+
+def forbidden(author: Author, name: str, before: Owner | None, after: Owner | None) -> str:
+    """Says why an owner's token does not allow this, or returns "".
+
+    An owner may apply its own record as it stands. The answer about any other record is always the
+    same, so that nobody learns of one by guessing.
+    """
+    if not author.owner or (name == author.owner and after and after == before):
+        return ""
+    only = f"only the admin token may change the owner {name}, and this token is {author.owner}'s"
+    if name != author.owner or after is None:
+        return only
+    what = f"differs in {', '.join(diff(before, after)[1])}" if before else "is not stored yet"
+    return f"{only}. The document {what}. Have an admin apply it, or leave it out."
+
+
+def refusal(fleet: Fleet, author: Author, before: Owner | None, after: Owner | None) -> str:
+    """Says why the change would show a private owner's models to everybody, or returns ""."""
+    was_private = before is not None and before.private
+    if after and after.private and not was_private and (nodes := outdated_nodes(fleet)):
+        return (
+            f"the owner {after.name} cannot be made private: an earlier release runs on {nodes}, "
+            "and would serve its models to everybody. Upgrade that first."
+        )
+    if before and was_private and after is None and not author.force:
+        if fleet.models_of(before.name):
+            return (
+                f"the owner {before.name} is private, and without its record everybody could see "
+                "and call its models. Delete them first, or use --force."
+            )
+    return ""
+
+
+def warnings(fleet: Fleet, before: Owner | None, after: Owner | None) -> list[str]:
+    found = []
+    if before and before.private and not (after and after.private):
+        if fleet.models_of(before.name):
+            found.append("it is no longer private, so everybody can see and call its models")
+    if after and after.memory_bytes == 0:
+        found.append("memory is 0, so its models get no more copies. For no limit, leave it out.")
+    if after and (nodes := outdated_nodes(fleet)):
+        found.append(f"an earlier release runs on {nodes}, and ignores these limits")
+    return found
+
+
+def outdated_nodes(fleet: Fleet) -> str:
+    """Names the nodes that ignore owners' records, or returns ""."""
+    names = sorted(node.id for node in fleet.nodes.values() if node.is_outdated)
+    more = len(names) - _NODES_NAMED
+    return ", ".join(names[:_NODES_NAMED]) + (f" and {more} more" if more > 0 else "")
