@@ -1,4 +1,4 @@
-"""Parses a model's `source`, and decides whether `--allow-source` admits it."""
+"""Parses a model's `source`, and decides whether a list of prefixes admits it."""
 
 import posixpath
 import re
@@ -11,6 +11,17 @@ WEB_SCHEMES = ("https", "http")
 PINNED_SCHEMES = ("hf", "oci", "models")  # A branch, a tag or an alias there can move.
 SCHEMES = ("file", "pvc", "hf", "oci", *BUCKET_SCHEMES, *WEB_SCHEMES)  # Those before "://".
 DOCKER_HUB = "docker.io"
+SCHEME_BY_KEY_TYPE = {
+    "s3": "s3",
+    "gcs": "gs",
+    "azure": "az",
+    "http": "https",
+    "https": "https",
+    "hf": "hf",
+    "oci": "oci",
+    "mlflow": "models",
+    "pvc": "pvc",
+}
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.DOTALL)
 _AZURE = re.compile(r"(?i)https?://(\w+)(\.[\w.]+)?\.blob\.core\.windows\.net/+[^/?#][^?#]*")
@@ -23,6 +34,7 @@ _OCI = re.compile(
 _MODELS = re.compile(r"/([^/]+?)(?:(@[^/@]+)|/([^/]+))(/.*)?")
 _LOGGED_MODEL = re.compile(r"/(m-[0-9a-f]{32})/?")
 _SIGNED = re.compile(r"sig($|n)|token|key|secret|credential|passw|pwd|auth|jwt", re.IGNORECASE)
+_CLIMBS = re.compile(r"(^|[/\\])\.\.($|[/\\;])")  # Some web servers read `..;` or `..\` as `..`.
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
 # It also matches a URL with no query. Otherwise a run of those would be read once for each.
 _QUERY = re.compile(r"(://[^\s?]*)(?:\?[^\s)]*[^\s).,:;])?")
@@ -85,8 +97,12 @@ def prefix_of(text: str) -> str:
 
 def is_allowed(url: str, prefixes: Sequence[str]) -> bool:
     """A prefix ends at a slash, so `bert` does not admit `bert-large`. No prefixes admit all."""
+    if not prefixes:
+        return True
     names = _names(url)
-    return not prefixes or any(names[: len(each)] == each for each in map(_names, prefixes))
+    if url.startswith(("http://", "https://")) and any(map(_CLIMBS.search, names)):
+        return False
+    return any(names[: len(each)] == each for each in map(_names, prefixes))
 
 
 def _names(url: str) -> list[str]:

@@ -39,6 +39,7 @@ class Applying:
             specs = modelfile.read(self._paths, request.prune) if self._paths else []
             specs += modelfile.from_fields(m for m in models if isinstance(m, Mapping))
         request.specs.extend(fill(records_pb2.Spec(), spec) for spec in specs)
+        request.owners.extend(fill(records_pb2.Owner(), owner) for owner in self._owners)
         self.names = [spec.name for spec in specs]
         self.made: list[Change] = []
         self._connection, self._request, self._on_stored = connection, request, on_stored

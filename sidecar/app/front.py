@@ -20,6 +20,7 @@ from sidecar.front.routes import Routes
 from sidecar.front.sequence_starts import SequenceStarts
 from sidecar.front.service import Service
 from sidecar.front.shutdown import GracefulShutdown
+from sidecar.ports.admin.limit_checks import LimitChecks
 from sidecar.ports.admin.repository_api import RepositoryApi
 from sidecar.ports.admin.sources import Sources
 from sidecar.ports.admin.specs import Specs
@@ -78,7 +79,8 @@ class FrontLayer:
             self.parts.append(closing(partial(asyncio.to_thread, tracing.close), Shutdown.TRACES))
 
         self.sources = Sources(view, node.storage, partial(node.fetcher.is_kept, me=node_id))
-        self.specs = Specs(view, records.writer, self.sources)
+        self.limit_checks = LimitChecks(view.fleet, node.storage)
+        self.specs = Specs(view, records.writer, self.sources, self.limit_checks)
         repository_calls = RepositoryApi(view, self.specs, self.sources, self.rights).methods()
         service = Service(
             router, view, node.runtime.name, lambda: node.watchdog.server_version, repository_calls

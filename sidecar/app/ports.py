@@ -86,6 +86,7 @@ class PortsLayer:
             front.specs,
             Owners(view, records.writer),
             front.sources,
+            front.limit_checks,
             drains,
             dry_runs,
             Previews(view.fleet, node.storage, front.router.ask, dry_runs),

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from mesh import packages
+from mesh import owner_limits, packages
 from mesh.files import commit_to_keep
 from mesh.fleet import Fleet
 from mesh.spec import Recipe
@@ -12,7 +12,7 @@ from sidecar.base.log import log
 from sidecar.node.packages import Packages
 from sidecar.storage import Inspected, SourceError, Storage
 from sidecar.storage.cache import Cache, Intake
-from sidecar.storage.errors import explained, refusal
+from sidecar.storage.errors import OverLimit, explained, refusal
 from sidecar.storage.layouts import archives
 from sidecar.storage.threads import reading
 
@@ -54,14 +54,14 @@ class Inspector:
         commit = commit_to_keep(self._fleet, model, asked.known_digest)
         is_pending = packages.is_pending(asked.known_digest)
         known = "" if is_pending else packages.source_digest(asked.known_digest)
-        inspect = partial(self._storage.inspect, model, recipe, known, commit=commit)
-        found = None if archives.is_expected_at(recipe.source) else await inspect(None, as_before)
+        inspect = partial(self._read, model, recipe, known, commit, as_before)
+        found = None if archives.is_expected_at(recipe.source) else await inspect(None)
         if found and not found.requirements:
             return found
         with explained(recipe.source):
             async with self._cache.intake(model) as intake:
                 intake.is_for_load = bool(status and status.wanted)
-                found = found or await inspect(intake, as_before)
+                found = found or await inspect(intake)
                 if found.requirements:
                     found = await self._with_packages(model, recipe, found, intake)
                 if found.manifest:
@@ -69,6 +69,28 @@ class Inspector:
                         (model, revision_id(recipe, found.digest)), found.manifest
                     )
                 return found
+
+    async def _read(
+        self,
+        model: str,
+        recipe: Recipe,
+        known: str,
+        commit: str,
+        as_before: bool,
+        intake: Intake | None,
+    ) -> Inspected:
+        """Keeps to the owner's limits, unless the files are those that the model has already."""
+        spec, question = self._fleet.specs.get(model), (model, recipe, known, intake, as_before)
+        bound = self._storage.within(self._fleet.owners.get(spec.owner) if spec else None)
+        try:
+            return await bound.inspect(*question, commit)
+        except OverLimit:
+            kept = owner_limits.admitted(self._fleet.status(model), recipe)
+            if kept and await self._storage.has(kept, pinned=True):
+                found = await self._storage.inspect(*question, kept.parts[0].commit)
+                if found.digest == packages.source_digest(kept.digest):
+                    return found
+            raise
 
     async def _with_packages(
         self, model: str, recipe: Recipe, found: Inspected, intake: Intake

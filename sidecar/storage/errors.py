@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mesh import humanize
+from mesh.owner_limits import Excess
 from mesh.sources import without_credentials
 from mesh.state import Fault, Problem
 
@@ -33,6 +34,14 @@ class DiskFull(SourceError):
 
 class LinkLeadsOutside(SourceError):
     """The source is inside `--allow-source`, but a link in it leads outside."""
+
+
+class OverLimit(SourceError):
+    """The model's owner may not read this. A status shows the text, so it lists no allowance."""
+
+    def __init__(self, excess: Excess) -> None:
+        super().__init__(str(excess._replace(allowed="")), lasting=True)
+        self.excess = excess
 
 
 def refusal(cause: str) -> SourceError:

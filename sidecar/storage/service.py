@@ -8,14 +8,16 @@ does not match a digest is read again `as_before`.
 import posixpath
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from mesh import engine_arguments, packages
-from mesh.sources import PINNED_SCHEMES, Location, azure_account, is_allowed, is_in_mlflow, located
+from mesh import engine_arguments, owner_limits, packages
+from mesh.owners import Owner
+from mesh.sources import PINNED_SCHEMES, Location, azure_account, is_in_mlflow, located
 from mesh.spec import WORKER_FORMATS, Recipe
 from mesh.state import Part, Revision
 from sidecar.storage import deadline
@@ -25,10 +27,10 @@ from sidecar.storage.collect import Borrow, collected
 from sidecar.storage.errors import (
     Interrupted,
     LinkLeadsOutside,
+    OverLimit,
     SourceError,
     changed,
     explained,
-    outside,
     refusal,
     too_large,
 )
@@ -88,7 +90,8 @@ class Storage:
     ) -> None:
         self._reads_requirements = reads_requirements
         self.config_name = ""  # Triton's --model-config-name.
-        self._allowed = allowed = [each.replace("pvc:/", str(claims_dir), 1) for each in allowed]
+        self._allowed = allowed = _mounted(allowed, claims_dir)
+        self._owner: Owner | None = None
         self._scratch, self._claims_dir, self._timeout_s = scratch, claims_dir, timeout_s
         self._limit_bytes, self._config_dir = max_unpacked_bytes, config_dir
         secrets = secrets or Secrets()
@@ -100,29 +103,50 @@ class Storage:
         )
         self._unrestricted = replace(self._local, hashes=Hashes(), allowed=())  # For digests only.
 
+    def within(self, owner: Owner | None) -> "Storage":
+        """Returns a view that also keeps to the owner's `sources` and `storage_keys`."""
+        if owner is None:
+            return self
+        bound = copy(self)
+        bound._owner = owner = replace(owner, sources=_mounted(owner.sources, self._claims_dir))
+        bound._local, bound._clients = (
+            replace(self._local, owner=owner),
+            self._clients.within(owner),
+        )
+        return bound
+
     async def permit(self, revision: Revision) -> None:
-        """Applies `--allow-source` to a revision whose files come from the cache or a peer."""
-        if not self._allowed:
+        """Applies `--allow-source`, and an owner's limits, to a revision that is not read anew."""
+        if not (self._allowed or self._owner):
             return
-        recipe, revision = revision.recipe, packages.as_at_source(revision)
+        revision = packages.as_at_source(revision)
+        urls = await self.permit_recipe(revision.recipe, revision.parts)
+        if urls[0].startswith("/"):
+            async with self._reading(revision.recipe.source):
+                await self._permit_links(revision, urls)
+
+    async def permit_recipe(self, recipe: Recipe, parts: Sequence[Part] = ()) -> list[str]:
+        """Checks and returns a model's addresses, the source's first. It contacts no store."""
         self._permit_engine(recipe)
         async with self._reading(recipe.source):
             url = await self._url(recipe.source, recipe.storage_key)
             beside = set(recipe.helpers)
-            if not archives.is_expected_at(url):
-                beside.update(part.name for part in revision.parts[1:])
-                beside.update(name for part in revision.parts for name in part.sees)
-                beside.discard(revision.parts[0].name)
+            if parts and not archives.is_expected_at(url):
+                beside.update(part.name for part in parts[1:])
+                beside.update(name for part in parts for name in part.sees)
+                beside.discard(parts[0].name)
             above = url if is_in_mlflow(url) else posixpath.dirname(url)
             urls = [url, *(posixpath.join(above, name) for name in beside)]
             urls += [await self._url(recipe.schema, recipe.storage_key)] if recipe.schema else []
             for each in urls:
                 if each.startswith("/"):
                     await self._local.check(each)
-                elif not is_allowed(each, self._allowed):
-                    raise outside(each, self._allowed)
-            if url.startswith("/"):
-                await self._permit_links(revision, urls)
+                else:
+                    self._clients.limits.admit(each)
+            for source in filter(None, (recipe.source, recipe.schema)) if self._owner else ():
+                await self._named(source, recipe.storage_key)  # This chooses its key.
+                await self._in_azure(source, recipe.storage_key)
+            return urls
 
     async def probe(self, recipe: Recipe, timeout_s: float = 0) -> None:
         """Checks that a source can be reached, without reading its files."""
@@ -212,6 +236,8 @@ class Storage:
             return await repositories.models_in(source.store.unhashed(), source.path, repository)
 
     def _permit_engine(self, recipe: Recipe) -> None:
+        if self._owner and (excess := owner_limits.unlisted_argument(self._owner, recipe)):
+            raise OverLimit(excess)
         if self._allowed and (unlisted := engine_arguments.unlisted(recipe.engine)):
             raise refusal(
                 f"engine.{unlisted[0]} could name files or code outside --allow-source. Put it in "
@@ -219,7 +245,7 @@ class Storage:
             )
 
     async def _permit_links(self, revision: Revision, paths: Sequence[str]) -> None:
-        """Refuses a revision that got files through a link that leads outside `--allow-source`.
+        """Refuses a revision that got files through a link to a place that is not allowed.
 
         Another node, or this one under other flags, may have followed it. `paths` begins with the
         source. A link that was added later, or an unreadable source, does not block the revision.
@@ -228,7 +254,7 @@ class Storage:
             try:
                 for path in paths:
                     await replace(self._local, hashes=None, keeps_history=as_before).tree(path)
-            except LinkLeadsOutside as error:
+            except (LinkLeadsOutside, OverLimit) as error:
                 found, store = None, replace(self._unrestricted, keeps_history=as_before)
                 with suppress(SourceError):
                     source = _Source(store, paths[0])
@@ -268,12 +294,8 @@ class Storage:
         """An address in Azure with no key is a container's, unless it is that of a public file.
         Such a file needs no credentials, and those of another tenant would be refused."""
         named = await self._named(source, storage_key, commit, as_before)
-        if storage_key or not (account := azure_account(source)):
+        if (azure := await self._in_azure(source, storage_key, as_before)) is None:
             return _Source(*await named.store.resolved(named.path), as_before)
-        location = self._locate(source, storage_key)
-        azure = await reading(lambda _: self._clients.open_azure(location, account, as_before))
-        if azure is None:
-            return named
         try:
             if (file := await named.store.file(named.path)) and file.size_bytes:
                 return named
@@ -282,12 +304,21 @@ class Storage:
                 raise
         return _Source(*azure, as_before)
 
+    async def _in_azure(
+        self, source: str, storage_key: str, as_before: bool = False
+    ) -> tuple[Store, str] | None:
+        if storage_key or not (account := azure_account(source)):
+            return None
+        location = self._locate(source, storage_key)
+        return await reading(lambda _: self._clients.open_azure(location, account, as_before))
+
     async def _named(
         self, source: str, storage_key: str, commit: str = "", as_before: bool = False
     ) -> _Source:
         """Opens the store that a source's scheme and key name, without contacting it."""
         location = self._locate(source, storage_key)
         if not location.scheme:
+            self._clients.admit_key(storage_key)
             if claim := await reading(lambda _: claim_of(self._config_dir, storage_key)):
                 location = self._locate(f"pvc://{claim}/{location.path}", "")
         if location.scheme in ("file", "pvc"):
@@ -395,6 +426,10 @@ class Storage:
                 main = await with_schema(folders[0], model, schema, recipe.schema, store)
                 folders = (main, *folders[1:])
             yield folders
+
+
+def _mounted(prefixes: Sequence[str], claims_dir: Path) -> tuple[str, ...]:
+    return tuple(each.replace("pvc:/", str(claims_dir), 1) for each in prefixes)
 
 
 def _as_served(revision: Revision) -> Recipe:

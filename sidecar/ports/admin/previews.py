@@ -18,8 +18,8 @@ from sidecar.base.concurrency import in_slices
 from sidecar.modelfile.writer import changed_values
 from sidecar.node.retrials import Offer
 from sidecar.ports.admin.dry_runs import DryRuns, EarlierPlanner
+from sidecar.ports.admin.limit_checks import Edited
 from sidecar.ports.admin.sources import warn
-from sidecar.ports.admin.specs import Edited
 from sidecar.protocols.calls import interfaces, wire
 from sidecar.protocols.calls.call import Call
 from sidecar.protocols.calls.errors import CallError

@@ -20,7 +20,8 @@ from sidecar.ports.admin.download_watch import DownloadWatch
 from sidecar.ports.admin.drains import Drains
 from sidecar.ports.admin.dry_runs import DryRuns
 from sidecar.ports.admin.fan_out import FanOut
-from sidecar.ports.admin.owners import Owners
+from sidecar.ports.admin.limit_checks import LimitChecks
+from sidecar.ports.admin.owners import Owners, checked
 from sidecar.ports.admin.previews import Previews
 from sidecar.ports.admin.sources import Sources
 from sidecar.ports.admin.specs import Specs, unknown_model
@@ -54,6 +55,7 @@ class Admin:
         specs: Specs,
         owners: Owners,
         sources: Sources,
+        limits: LimitChecks,
         drains: Drains,
         dry_runs: DryRuns,
         previews: Previews,
@@ -67,7 +69,7 @@ class Admin:
         self._node_id, self._view, self._fleet = node_id, view, view.fleet
         self._specs, self._owners, self._sources = specs, owners, sources
         self._drains, self._dry_runs, self._previews = drains, dry_runs, previews
-        self._closed = False
+        self._limits, self._closed = limits, False
 
     def handlers(self) -> GenericRpcHandler:
         def screen(method: str, context: Context) -> None:
@@ -94,6 +96,8 @@ class Admin:
         except codec.CorruptRecord as error:
             raise CallError(StatusCode.INVALID_ARGUMENT, str(error)) from None
         author = self._author(context, force=request.force)
+        may_foresee = request.dry_run and not author.owner  # Only the admin writes records.
+        foreseen = [*(await checked(request.owners)).values()] if may_foresee else []
         edited, changes = await self._specs.apply(
             specs,
             request.owner,
@@ -102,9 +106,11 @@ class Admin:
             author,
             request.reload,
             request.verify,
+            foreseen,
         )
         if request.check_files:
-            inspected = await self._sources.check(specs, changes, request.dry_run)
+            limits = self._limits.after(foreseen)
+            inspected = await self._sources.check(specs, edited, changes, request.dry_run, limits)
             if request.dry_run:
                 await self._previews.add(edited, changes, inspected, request.warm)
         return pb.ApplyResponse(
@@ -177,7 +183,9 @@ class Admin:
     async def ListRepository(
         self, request: pb.ListRepositoryRequest, context: Context
     ) -> pb.ListRepositoryResponse:
-        return await self._sources.listing(request.repository, request.storage_key)
+        return await self._sources.listing(
+            request.repository, request.storage_key, self._author(context)
+        )
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
         self._require(request.models)

@@ -6,17 +6,20 @@ from contextlib import suppress
 
 from grpc import StatusCode
 
-from mesh import changes, rejections
+from mesh import changes, owner_limits, rejections
+from mesh.ownership import Author
 from mesh.packages import source_digest
 from mesh.spec import Recipe, Spec, applied
 from mesh.spec_diff import Effect
 from mesh.state import Revision
 from sidecar.modelfile import rules
 from sidecar.modelfile.mistakes import dotted
+from sidecar.ports.admin.limit_checks import Edited, LimitChecks, over_limit
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.records.view import View
 from sidecar.storage import Inspected, SourceError, Storage
+from sidecar.storage.errors import OverLimit
 from sidecar.storage.threads import in_parallel
 
 _COMPARING_S = 10.0  # The change has been made, so its answer should not wait for long.
@@ -48,7 +51,9 @@ class Sources:
             is_same = await self._storage.has(status.target)
             return "" if is_same else await self._storage.digest(spec.recipe)
         with suppress(SourceError):  # The planner could not read them, and its failure says so.
-            await self._storage.inspect(spec.name, spec.recipe)
+            await self._storage.within(self._fleet.owners.get(spec.owner)).inspect(
+                spec.name, spec.recipe
+            )
             digest = await self._storage.digest(spec.recipe)
             failed = status.failure.digest if status and status.failure else ""
             return "" if digest == source_digest(failed) else digest
@@ -75,7 +80,12 @@ class Sources:
         )
 
     async def check(
-        self, specs: Sequence[Spec], made: Sequence[pb.ApplyResponse.Change], dry_run: bool
+        self,
+        specs: Sequence[Spec],
+        edited: Sequence[Edited],
+        made: Sequence[pb.ApplyResponse.Change],
+        dry_run: bool,
+        limits: LimitChecks,
     ) -> dict[str, Inspected]:
         """Adds to each change what its files show, and whether they have been rolled back. A dry
         run inspects the sources, and this returns what the sound ones hold."""
@@ -83,6 +93,7 @@ class Sources:
         if not dry_run:
             await self._note_rejected(made)
         by_name = {spec.name: spec for spec in specs}
+        afters = {name: after for name, _, after in edited if after}
         pending = {change.model: change for change in made if change.model in by_name}
 
         async def look(change: pb.ApplyResponse.Change) -> None:
@@ -96,8 +107,10 @@ class Sources:
                     f"the files at {by_name[name].recipe.source} differ from those that it has. "
                     f"To roll them out, apply with --reload, or run: triton-mesh reload {name}",
                 )
-            if dry_run and (found := await self._inspect(by_name[name], change)):
-                inspected[name] = found
+            if dry_run:
+                storage = limits.reader_of(afters[name])
+                if found := await self._inspect(storage, afters[name], change):
+                    inspected[name] = found
             del pending[name]
 
         with suppress(TimeoutError):
@@ -112,9 +125,14 @@ class Sources:
             await in_parallel(suspects, lambda c: self._foresee_rejection(by_name[c.model], c))
         return inspected
 
-    async def listing(self, repository: str, storage_key: str) -> pb.ListRepositoryResponse:
+    async def listing(
+        self, repository: str, storage_key: str, author: Author
+    ) -> pb.ListRepositoryResponse:
+        owner = owner_limits.binding(self._fleet.owners.get(author.owner), author.owner)
         try:
-            models = await self._storage.list_models(repository, storage_key)
+            models = await self._storage.within(owner).list_models(repository, storage_key)
+        except OverLimit as error:
+            raise over_limit("the repository cannot be listed", error.excess) from None
         except SourceError as error:
             raise CallError(StatusCode.INVALID_ARGUMENT, str(error)) from None
         response = pb.ListRepositoryResponse()
@@ -128,9 +146,11 @@ class Sources:
                 response.helpers[name].names.extend(helpers)
         return response
 
-    async def _inspect(self, spec: Spec, change: pb.ApplyResponse.Change) -> Inspected | None:
+    async def _inspect(
+        self, storage: Storage, spec: Spec, change: pb.ApplyResponse.Change
+    ) -> Inspected | None:
         try:
-            found = await self._storage.inspect(spec.name, spec.recipe, check_syntax=True)
+            found = await storage.inspect(spec.name, spec.recipe, check_syntax=True)
         except SourceError as error:
             if error.problem.lasting:
                 change.error = str(error)

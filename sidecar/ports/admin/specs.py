@@ -10,12 +10,14 @@ from grpc import StatusCode
 from mesh import changes, export, ownership, promotions, recovery, rollbacks, spec_diff
 from mesh import spec as rules
 from mesh.fleet import Key, Kind
+from mesh.owners import Owner
 from mesh.ownership import Author, forbidden
 from mesh.spec import Spec
 from mesh.state import Status, TrialResult
 from sidecar import modelfile
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.admin import edits, verdicts
+from sidecar.ports.admin.limit_checks import Edited, LimitChecks
 from sidecar.ports.admin.sources import Sources
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.etcd.client import EtcdError
@@ -29,12 +31,11 @@ _PLANNER_S = 10.0
 _REPEAT = "It is safe to repeat."
 
 Edit = Callable[[str, Spec | None], Spec | None]
-Edited = tuple[str, Spec | None, Spec | None]  # A name, and its spec before and after.
 
 
 class Specs:
-    def __init__(self, view: View, writer: Writer, sources: Sources) -> None:
-        self._view, self._writer, self._sources = view, writer, sources
+    def __init__(self, view: View, writer: Writer, sources: Sources, limits: LimitChecks) -> None:
+        self._view, self._writer, self._sources, self._limits = view, writer, sources, limits
 
     async def apply(
         self,
@@ -45,7 +46,9 @@ class Specs:
         author: Author,
         reload: bool = False,
         verify: bool = False,
+        foreseen: Sequence[Owner] = (),
     ) -> tuple[list[Edited], list[pb.ApplyResponse.Change]]:
+        """A dry run judges the specs as if the `foreseen` records had been written."""
         if author.owner and owner not in ("", author.owner):
             details = f"this token is {author.owner}'s, and cannot act for {owner[:200]}"
             raise CallError(StatusCode.PERMISSION_DENIED, details)
@@ -75,15 +78,23 @@ class Specs:
                 after = changes.refreshed(after, fleet.status(name), digest)
             return _allowed(author._replace(manager=manager.name if manager else ""), before, after)
 
-        await in_slices(wanted, lambda name: edit(name, stored.get(name)))  # Refuse all or none.
+        async def refuse_all_or_none() -> None:
+            tried = await in_slices(wanted, lambda n: (n, stored.get(n), edit(n, stored.get(n))))
+            await limits.require(author, tried)
+
+        limits = self._limits.after(foreseen)
+        await refuse_all_or_none()
         if reload:
             found = await edits.find(self._view, self._sources, wanted.values())
+            await refuse_all_or_none()
 
         def report(entry: Edited) -> pb.ApplyResponse.Change:
             (name, before, after), change = entry, _change(*entry)
             if undoing := rollbacks.undoing(before, after, found.digest_for(before)):
                 change.warning = f"{change.warning}\n{undoing}".strip()
                 change.undoes_rollback = True
+            if after and name in wanted and (over := limits.warning(author, after)):
+                change.warning = f"{change.warning}\n{over}".strip()
             if name in found.doubts:
                 change.error = edits.unchecked(name, found.doubts[name])
             if verify and after and name in wanted and not dry_run:
@@ -91,7 +102,7 @@ class Specs:
                 change.verdict.result = TrialResult.PENDING
             return change
 
-        edited = await self._edit([*wanted, *sorted(unlisted)], edit, dry_run)
+        edited = await self._edit([*wanted, *sorted(unlisted)], edit, author, dry_run)
         return edited, await in_slices(edited, report)
 
     async def export(self, names: Iterable[str], as_serving: bool) -> pb.ExportResponse:
@@ -128,7 +139,12 @@ class Specs:
         def follow(_: str, spec: Spec | None) -> Spec | None:
             return rules.reloaded(spec) if spec and not forbidden(author, spec, spec) else spec
 
-        edited = await self._edit(await self._sources.outdated_by(model), follow)
+        users, stored = [], self._view.fleet.specs
+        for name in await self._sources.outdated_by(model):
+            spec = stored.get(name)
+            if await self._limits.allow(author, (name, spec, follow(name, spec))):
+                users.append(name)
+        edited = await self._edit(users, follow, author)
         return [name for name, before, after in edited if before != after]
 
     def require(self, model: str, author: Author) -> Spec:
@@ -194,6 +210,7 @@ class Specs:
         [(_, before, _)] = await self._edit(
             [model],
             lambda _, spec: spec and _allowed(author, spec, change(spec)),
+            author,
             False,
             advice,
             kinds,
@@ -206,6 +223,7 @@ class Specs:
         self,
         names: list[str],
         edit: Edit,
+        author: Author,
         dry_run: bool = False,
         advice: str = _REPEAT,
         kinds: Sequence[Kind] = (Kind.SPEC,),
@@ -219,7 +237,7 @@ class Specs:
         try:
             for start in range(0, len(names), SPECS_AT_ONCE):
                 edited += await self._swap(
-                    names[start : start + SPECS_AT_ONCE], edit, dry_run, kinds
+                    names[start : start + SPECS_AT_ONCE], edit, author, dry_run, kinds
                 )
         except EtcdError as error:
             done = f" {len(edited)} of {len(names)} models were written." if edited else ""
@@ -228,7 +246,7 @@ class Specs:
         return edited
 
     async def _swap(
-        self, names: list[str], edit: Edit, dry_run: bool, kinds: Sequence[Kind]
+        self, names: list[str], edit: Edit, author: Author, dry_run: bool, kinds: Sequence[Kind]
     ) -> list[Edited]:
         view = self._view
         for _ in range(_TRIES):
@@ -236,6 +254,8 @@ class Specs:
             seen = view.stored.versions_of(Key(kind, name) for name in names for kind in kinds)
             stored = [(name, view.fleet.specs.get(name)) for name in names]
             edited = [(name, before, edit(name, before)) for name, before in stored]
+            if not dry_run:
+                await self._limits.require(author, edited)
             writes = {name: new for name, old, new in edited if new != old}
             if await self._writer.change({} if dry_run else writes, seen):
                 return edited

@@ -20,7 +20,7 @@ class Freshness(_message.Message):
     def __init__(self, age_s: _Optional[float] = ..., stale: _Optional[bool] = ..., cause: _Optional[str] = ..., no_planner: _Optional[bool] = ...) -> None: ...
 
 class ApplyRequest(_message.Message):
-    __slots__ = ("specs", "dry_run", "warm", "owner", "prune", "check_files", "force", "reload", "verify")
+    __slots__ = ("specs", "dry_run", "warm", "owner", "prune", "check_files", "force", "reload", "verify", "owners")
     SPECS_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     WARM_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class ApplyRequest(_message.Message):
     FORCE_FIELD_NUMBER: _ClassVar[int]
     RELOAD_FIELD_NUMBER: _ClassVar[int]
     VERIFY_FIELD_NUMBER: _ClassVar[int]
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
     specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
     dry_run: bool
     warm: bool
@@ -39,7 +40,8 @@ class ApplyRequest(_message.Message):
     force: bool
     reload: bool
     verify: bool
-    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., warm: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ..., force: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ...) -> None: ...
+    owners: _containers.RepeatedCompositeFieldContainer[_records_pb2.Owner]
+    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., warm: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ..., force: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., owners: _Optional[_Iterable[_Union[_records_pb2.Owner, _Mapping]]] = ...) -> None: ...
 
 class ApplyResponse(_message.Message):
     __slots__ = ("changes", "forecasts", "knows_formats", "knows_max_memory", "freshness")

@@ -1,4 +1,4 @@
-"""Keeps models away from the sidecar's secrets, and from files outside `--allow-source`.
+"""Keeps models away from the sidecar's secrets, and inside `--allow-source` and their `sources`.
 
 A path is checked after its links are resolved. The file is then opened by that real path, with no
 link followed, so a link that is swapped in after the check makes the read fail.
@@ -14,7 +14,9 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO
 
-from sidecar.storage.errors import SourceError, changed, outside
+from mesh.owner_limits import outside_sources
+from mesh.owners import Owner
+from sidecar.storage.errors import OverLimit, SourceError, changed, outside
 from sidecar.storage.sources.secrets import Secrets, Whereabouts, identity_of
 
 Opener = Callable[[Path], BinaryIO]
@@ -26,17 +28,20 @@ _IN_SNAPSHOT = re.compile(r"(?P<repository>.*/(models|datasets|spaces)--[^/]+)/s
 class Boundary:
     """Holds the rules for one operation, as secrets and prefixes may be links. It blocks."""
 
-    def __init__(self, secrets: Secrets, allowed: Sequence[str]) -> None:
-        self._secrets, self._allowed = Whereabouts(secrets), allowed
-        folders = (os.path.realpath(prefix) for prefix in allowed if prefix.startswith("/"))
-        self._folders = tuple(f"{folder.rstrip('/')}/" for folder in folders)
+    def __init__(
+        self, secrets: Secrets, allowed: Sequence[str], owner: Owner | None = None
+    ) -> None:
+        self._secrets, self._allowed, self._owner = Whereabouts(secrets), allowed, owner
+        self._of_node, self._of_owner = _Folders(allowed), _Folders(owner.sources if owner else ())
 
     def admit(self, path: Path, real: str = "") -> str:
         """Raises `SourceError`, or returns the real path. A caller that knows it passes it in."""
         real = real or os.path.realpath(path)
         if self._secrets.include(real):
             raise _secret(path)
-        if not (self._allows(real) or self._is_hub_blob(path, real)):
+        if self._owner and not self._of_owner.hold(path, real):
+            raise OverLimit(outside_sources(self._owner, str(path), path.is_symlink()))
+        if not self._of_node.hold(path, real):
             raise outside(str(path), self._allowed, is_link=path.is_symlink())
         return real
 
@@ -65,8 +70,19 @@ class Boundary:
         if identity_of(status) in self._secrets.identities:
             raise _secret(path)
 
+
+class _Folders:
+    """The real places of the paths among some prefixes. No prefixes hold everything."""
+
+    def __init__(self, prefixes: Sequence[str]) -> None:
+        paths = (prefix for prefix in prefixes or ["/"] if prefix.startswith("/"))
+        self._folders = tuple(f"{os.path.realpath(path).rstrip('/')}/" for path in paths)
+
+    def hold(self, path: Path, real: str) -> bool:
+        return self._allows(real) or self._is_hub_blob(path, real)
+
     def _allows(self, real: str) -> bool:
-        return not self._allowed or f"{real}/".startswith(self._folders)
+        return f"{real}/".startswith(self._folders)
 
     def _is_hub_blob(self, path: Path, real: str) -> bool:
         """Tells whether a path leads through an allowed Hugging Face snapshot to its own blob.

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import ssl
+from copy import copy
 from dataclasses import replace
 from datetime import timedelta
 from functools import lru_cache, partial
@@ -13,8 +14,10 @@ from urllib.parse import quote
 
 from obstore.store import AzureStore, GCSStore, S3Store
 
-from mesh.sources import Location
-from sidecar.storage.errors import SourceError, redacted
+from mesh.owner_limits import foreign_key
+from mesh.owners import Owner
+from mesh.sources import BUCKET_SCHEMES, SCHEME_BY_KEY_TYPE, Location
+from sidecar.storage.errors import OverLimit, SourceError, redacted
 from sidecar.storage.sources import keys, logins
 from sidecar.storage.sources.buckets import BucketStore, Client
 from sidecar.storage.sources.keys import Key
@@ -42,13 +45,20 @@ class Clients:
     """Reads a storage key at every use, so that a renewed secret needs no restart."""
 
     def __init__(self, config_dir: Path | None, limits: FetchLimits) -> None:
-        self._config_dir, self._limits = config_dir, limits
+        self._config_dir, self.limits = config_dir, limits
         self._client = lru_cache(maxsize=32)(_client)  # Each keeps connections and tokens.
+
+    def within(self, owner: Owner) -> "Clients":
+        bound = copy(self)
+        bound.limits = replace(self.limits, owner=owner)
+        return bound
 
     def open(self, location: Location, name: str, as_before: bool) -> tuple[RemoteStore, str]:
         """Blocks, and returns the store and the source's path in it. `name` is the storage key."""
         key: Key = {}
+        implied_by = "" if name else location.unpinned
         if name := name or keys.default_key(self._config_dir, location):
+            self.admit_key(name, implied_by)
             key = keys.read_key(self._config_dir, name)
             location = keys.under_key(location, name, key)
         elif location.scheme == "models":
@@ -56,30 +66,32 @@ class Clients:
                 f"{location.unpinned} needs a storage key that names MLflow's server. Give "
                 "storage_key, or put a key default_mlflow in --storage-config."
             )
+        elif self.limits.owner and (ambient := _ambient_key(location.scheme)):
+            self.admit_key(ambient, implied_by)
         if location.scheme == "oci":
             key = logins.for_repository(key, location.host) or {}
         client, access = self._client(
             location.scheme, location.host, location.query, name, json.dumps(key)
         )
         if not isinstance(client, ssl.SSLContext):
-            return BucketStore(access, self._limits, client, as_before), location.path
+            return BucketStore(access, self.limits, client, as_before), location.path
         if location.scheme == "hf":
             from sidecar.storage.sources.hub import HubStore  # Its library is slow to import.
 
             access = access if name else replace(access, credentials="HF_TOKEN")
-            return HubStore(access, self._limits, client, key, location.query), location.path
+            return HubStore(access, self.limits, client, key, location.query), location.path
         if location.scheme == "oci":
             from sidecar.storage.sources.oci import OciStore  # Its library is slow to import.
 
             access = access if name else replace(access, credentials=_NO_OCI_KEY)
-            return OciStore(access, self._limits, client, key), location.path
+            return OciStore(access, self.limits, client, key), location.path
         if location.scheme == "models":
             bucket = partial(self.open, name=str(key.get("artifacts_key", "")), as_before=as_before)
-            return MlflowStore(access, self._limits, client, key, bucket), location.path
+            return MlflowStore(access, self.limits, client, key, bucket), location.path
         headers = {name: str(value) for name, value in key.get("headers", {}).items()}
         decoded = quote(location.path, safe="/:@!$&'()*+,;=[]|^")
         path = decoded if as_before else location.written
-        return WebStore(access, self._limits, client, headers), path
+        return WebStore(access, self.limits, client, headers), path
 
     def open_azure(
         self, location: Location, account: str, as_before: bool
@@ -88,6 +100,8 @@ class Clients:
         if keys.default_key(self._config_dir, location):
             return None
         name, key = keys.for_azure_account(self._config_dir, account)
+        if name:
+            self.admit_key(name, location.unpinned)
         container, _, path = location.path.partition("/")
         client, access = self._client("az", container, "", name, json.dumps(key))
         assert not isinstance(client, ssl.SSLContext)
@@ -95,7 +109,21 @@ class Clients:
         access = replace(access, scheme=location.scheme, host=f"{location.host}/{container}")
         if not name:
             access = replace(access, credentials="a storage key default_azure for this account")
-        return BucketStore(access, self._limits, client, as_before), path
+        return BucketStore(access, self.limits, client, as_before), path
+
+    def admit_key(self, name: str, implied_by: str = "") -> None:
+        if self.limits.owner and (excess := foreign_key(self.limits.owner, name, implied_by)):
+            raise OverLimit(excess)
+
+
+def _ambient_key(scheme: str) -> str:
+    """Names the default key for which the node's own credentials stand in, or returns ""."""
+    if scheme == "hf":
+        from huggingface_hub import get_token  # Its library is slow to import.
+
+        return "default_hf" if get_token() else ""
+    kinds = (kind for kind, its in SCHEME_BY_KEY_TYPE.items() if its == scheme)
+    return f"default_{next(kinds)}" if scheme in BUCKET_SCHEMES else ""
 
 
 def _client(

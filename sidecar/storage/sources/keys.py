@@ -9,23 +9,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from mesh.sources import PINNED_SCHEMES, WEB_SCHEMES, Location, azure_account
+from mesh.sources import PINNED_SCHEMES, SCHEME_BY_KEY_TYPE, WEB_SCHEMES, Location, azure_account
 from sidecar.storage.errors import SourceError
 from sidecar.storage.sources.logins import for_repository, login_of
 
 Key = dict[str, Any]
 
-_SCHEME_BY_TYPE = {
-    "s3": "s3",
-    "gcs": "gs",
-    "azure": "az",
-    "http": "https",
-    "https": "https",
-    "hf": "hf",
-    "oci": "oci",
-    "mlflow": "models",
-    "pvc": "pvc",
-}
 _SERVER = re.compile(r"https?://[^/?#@\s]+(/[^?#@\s]*)?")
 _PUBLIC_FIELDS = ("type", "bucket", "default_bucket", "container", "region", "account_name")
 _ADDRESS_FIELDS = ("endpoint_url", "url", "token_url", "artifacts_key")
@@ -46,7 +35,7 @@ def read_key(config_dir: Path | None, name: str) -> Key:
     except ValueError as error:
         line = f" (line {error.lineno})" if isinstance(error, json.JSONDecodeError) else ""
         raise SourceError(f"the storage key {name} is not JSON{line}. Correct it.") from None
-    if not isinstance(key, dict) or str(key.get("type", "s3")) not in _SCHEME_BY_TYPE:
+    if not isinstance(key, dict) or str(key.get("type", "s3")) not in SCHEME_BY_KEY_TYPE:
         raise SourceError(
             f"the storage key {name} is of no known type. "
             "Make it a JSON object whose type is s3, gcs, azure, http, hf, oci, mlflow or pvc."
@@ -66,7 +55,7 @@ def read_key(config_dir: Path | None, name: str) -> Key:
 def default_key(config_dir: Path | None, location: Location) -> str:
     """Returns the key for a source that names none, such as `default_s3`, if that file exists."""
     is_web = location.scheme in WEB_SCHEMES
-    for kind, scheme in _SCHEME_BY_TYPE.items():
+    for kind, scheme in SCHEME_BY_KEY_TYPE.items():
         name, fits = f"default_{kind}", scheme == ("https" if is_web else location.scheme)
         if fits and config_dir and (config_dir / name).exists():
             # A key's login must not go to whichever server a model file names.
@@ -108,7 +97,7 @@ def for_azure_account(config_dir: Path | None, account: str) -> tuple[str, Key]:
 def under_key(location: Location, name: str, key: Key) -> Location:
     """Completes a location with the bucket or the base URL that the key gives."""
     kind = key.get("type", "s3")
-    scheme = _SCHEME_BY_TYPE[kind]
+    scheme = SCHEME_BY_KEY_TYPE[kind]
     if location.scheme and location.scheme not in (WEB_SCHEMES if scheme == "https" else [scheme]):
         raise SourceError(
             f"the storage key {name} is of type {kind}, but the source is "

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from mesh.owners import Owner
 from mesh.state import Fault
 from sidecar.storage import progress
 from sidecar.storage.errors import SourceError, changed, stalled
@@ -79,6 +80,7 @@ class LocalStore(Store):
     secrets: Secrets
     allowed: Sequence[str]
     keeps_history: bool = False
+    owner: Owner | None = None  # Its `sources` hold as well as `allowed`.
 
     def unhashed(self) -> "LocalStore":
         return replace(self, hashes=None)
@@ -159,7 +161,7 @@ class LocalStore(Store):
         )
 
     def _boundary(self) -> Boundary:
-        return Boundary(self.secrets, self.allowed)
+        return Boundary(self.secrets, self.allowed, self.owner)
 
     def _admitting(self, path: str) -> Boundary:
         boundary = self._boundary()

@@ -186,7 +186,8 @@ class MlflowStore(HttpStore):
         return (await self._ask(f"logged-models/{quote(model_id, safe='')}"))["model"]["info"]
 
     async def _in_bucket(self, address: str, account: str, path: str) -> tuple[Store, str]:
-        """`--allow-source` admits the bucket's folder through the model's name."""
+        """`--allow-source` admits the bucket's folder through the model's name. An owner's
+        `sources` do not, as whoever registers a version chooses the folder."""
         try:
             location = located(address, "")
         except ValueError as error:

@@ -13,9 +13,11 @@ from typing import TypeVar
 
 from mesh import humanize
 from mesh.downloads import may_pass
+from mesh.owner_limits import outside_sources
+from mesh.owners import Owner
 from mesh.sources import is_allowed
 from sidecar.storage import deadline, progress
-from sidecar.storage.errors import Interrupted, SourceError, changed, outside, stalled
+from sidecar.storage.errors import Interrupted, OverLimit, SourceError, changed, outside, stalled
 from sidecar.storage.files import BY_CONTENT, START_BYTES, File, Tree, digest_of, sha256_of
 from sidecar.storage.sources.partial_file import PartialFile
 from sidecar.storage.sources.retries import retried
@@ -35,6 +37,14 @@ class FetchLimits:
     stall_timeout_s: float
     size_bytes: int
     allowed: Sequence[str]  # The prefixes of `--allow-source`.
+    owner: Owner | None = None  # Its `sources` and `storage_keys` hold as well.
+
+    def admit(self, url: str, shown: str = "") -> None:
+        """Raises `SourceError` unless a model may have this address, which has no pin."""
+        if self.owner and not is_allowed(url, self.owner.sources):
+            raise OverLimit(outside_sources(self.owner, shown or url))
+        if not is_allowed(url, self.allowed):
+            raise outside(shown or url, self.allowed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,8 +150,7 @@ class RemoteStore(Store):
         return not file.tag.startswith(BY_CONTENT) or BY_CONTENT + sha256_of(blocks) == file.tag
 
     def _admitted(self, path: str) -> str:
-        if not is_allowed(self._unpinned(path), self.limits.allowed):
-            raise outside(self.url(path), self.limits.allowed)
+        self.limits.admit(self._unpinned(path), self.url(path))
         return path
 
     def _unpinned(self, path: str) -> str:
