@@ -118,6 +118,8 @@ class Deletion:
 
     model: str
     at: float
+    owner: str = ""
+    was_private: bool = False
 
 
 def applied(stored: Spec | None, asked: Spec, uid: str) -> Spec:

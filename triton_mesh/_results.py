@@ -8,7 +8,6 @@ from mesh.dry_run.forecast import CopyForecast as CopyForecast
 from mesh.dry_run.forecast import DrainForecast as DrainForecast
 from mesh.dry_run.forecast import ModelForecast as ModelForecast
 from mesh.owners import Owner as Owner
-from mesh.state import Event as Event
 from mesh.state import Figures as Figures
 from mesh.state import FleetSize as FleetSize
 from mesh.state import PoolSize as PoolSize
@@ -236,6 +235,16 @@ class Explanation:
     headline: str
     nodes: tuple[NodeVerdict, ...]
     notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    at: float
+    model: str  # Empty if it is about no model.
+    act: str
+    reason: str
+    node: str = ""  # The node that it is about, if any.
+    owner: str = ""  # The owner that it is about, if any.
 
 
 @dataclass(frozen=True, slots=True)

@@ -110,6 +110,6 @@ def _first_request(rehearsal: Rehearsal, model: str, target: Revision) -> CopyFo
     if isinstance(found, Unfit):
         reason = wording.no_place(draft, target, found)
         return CopyForecast(model, target.id, Fate.ON_DEMAND, reason=reason)
-    victims = ", ".join(victim.model for victim in found.victims)
+    victims = wording.listed(draft, found.victims)
     reason = victims and f"after evicting {victims}"
     return CopyForecast(model, target.id, Fate.ON_DEMAND, to=found.node.id, reason=reason)

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterator
 
-from mesh import humanize
+from mesh import humanize, privacy
 from mesh.dry_run.forecast import CopyForecast, Fate
 from mesh.dry_run.rehearsal import Eviction, Rehearsal, Steps
 from mesh.fleet import Fleet
@@ -28,8 +28,10 @@ def gained(rehearsal: Rehearsal, model: str) -> list[Assignment]:
 
 
 def draft_of(rehearsal: Rehearsal, model: str) -> Draft:
-    fleet = rehearsal.fleet
-    return Draft(fleet, fleet.specs[model], rehearsal.now, rehearsal.setting.policy, jitter=0.0)
+    fleet, setting = rehearsal.fleet, rehearsal.setting
+    draft = Draft(fleet, fleet.specs[model], rehearsal.now, setting.policy, jitter=0.0)
+    draft.reader = setting.reader
+    return draft
 
 
 def no_room(
@@ -81,7 +83,11 @@ class Evictions:
         rehearsal, (model, order, by) = self._rehearsal, eviction
         spec, left = rehearsal.fleet.specs.get(model), len(kept(rehearsal.fleet, model))
         to = next((each.node for each in gained(rehearsal, model)), "")
+        fleet, reader = rehearsal.before, rehearsal.setting.reader
+        by = privacy.name_for(rehearsal.fleet, reader, by)
         reason, warning = f"{by} needs its room", ""
+        if not privacy.may_see(fleet, reader, model):
+            return CopyForecast(privacy.PRIVATE, "", Fate.EVICT, order.node, reason=reason), ""
         if spec and left < spec.min_copies:
             has = f"{left} of its {humanize.count(spec.min_copies, 'copy')}" if left else "no copy"
             warning = (

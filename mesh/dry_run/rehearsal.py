@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from mesh.fleet import Change, Fleet, Key, Kind, Record, Slot, key_of
 from mesh.node import drain, orders
+from mesh.owners import ADMIN, Caller
 from mesh.plan import placement, planner
 from mesh.plan.draft import Act, Plan, Policy, Unplaced
 from mesh.plan.eviction import MAX_STAY_S, Entitlement
@@ -50,6 +51,7 @@ class Setting(NamedTuple):
     now: float
     policy: Policy
     pace: Pace  # It also stands in for that of a node which does not say.
+    reader: Caller = ADMIN  # The forecast names only the models that this caller may see.
 
 
 class Eviction(NamedTuple):

@@ -21,7 +21,8 @@ def event_of(model: str, before: Spec | None, after: Spec | None, at: float) -> 
 def owner_event(name: str, before: Owner | None, after: Owner | None, at: float) -> Event:
     effect, fields = owner_changes.diff(before, after)
     reason = f"the owner {name} was {effect}" + (f": {', '.join(fields)}" if fields else "")
-    return Event(at, "", UserAct.OWNER, reason, owner=name)
+    is_private = any(record and record.private for record in (before, after))
+    return Event(at, "", UserAct.OWNER, reason, owner=name, private_to=name if is_private else "")
 
 
 def last_of(fleet: Fleet, model: str) -> list[Event]:

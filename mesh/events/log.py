@@ -1,6 +1,6 @@
 """One node's copy of the event log, with the events that have yet to reach etcd."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from mesh.events import retention
 from mesh.events.retention import Page
@@ -95,14 +95,17 @@ class EventLog:
         since: float = 0.0,
         limit: int = 0,
         also: Iterable[Event] = (),
+        shown: Callable[[Event], Event | None] | None = None,
     ) -> list[Event]:
         """Lists the events that match, oldest first, and only the latest `limit` if that is set.
-        Those in `also` may be in the log or not."""
+        Those in `also` may be in the log or not. `shown` amends an event, or leaves it out."""
         found = [
             event
             for event in self._stored.union(self.own, self.shared, also)
             if model in ("", event.model) and node in ("", event.node) and event.at >= since
         ]
+        if shown:
+            found = list(filter(None, map(shown, found)))
         if 0 < limit < len(found):  # Times are far faster to sort than events.
             since = sorted(event.at for event in found)[-limit]
         return retention.in_order(event for event in found if event.at >= since)[-limit:]

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from mesh import humanize
+from mesh import humanize, privacy
 from mesh.events.acts import NodeAct
 from mesh.events.log import EventLog
 from mesh.events.retention import in_order
 from mesh.fleet import Fleet
 from mesh.freshness import STALE_AFTER_S, Contact
 from mesh.node.drain import Drain
+from mesh.owners import ANYONE
 from mesh.state import Event, Node, Phase
 
 CROWD = 3  # So many nodes tell of one outage by name.
@@ -28,7 +29,7 @@ def joined(node: Node, now: float) -> Event:
     return told(node.id, NodeAct.JOIN, f"joined at {node.address}, {has}", now)
 
 
-def of_record(before: Node, after: Node, now: float) -> Iterator[Event]:
+def of_record(fleet: Fleet, before: Node, after: Node, now: float) -> Iterator[Event]:
     """Tells how the record of a node that has joined has changed."""
     server = after.server_name
     if before.triton_up and not after.triton_up:
@@ -37,10 +38,13 @@ def of_record(before: Node, after: Node, now: float) -> Iterator[Event]:
         yield told(after.id, NodeAct.SERVER_UP, f"has its {server} again", now)
     if after.needs_restart and not before.needs_restart:
         why = f"needs a new {server}: {after.needs_restart}"
-        yield told(after.id, NodeAct.NEEDS_RESTART, why, now)
+        named = privacy.visible(fleet, ANYONE, after.stuck)
+        yield privacy.stamped(fleet, told(after.id, NodeAct.NEEDS_RESTART, why, now), named)
 
 
-def of_drain(node: Node, before: Drain, after: Drain, exiting: bool, now: float) -> Iterator[Event]:
+def of_drain(
+    fleet: Fleet, node: Node, before: Drain, after: Drain, exiting: bool, now: float
+) -> Iterator[Event]:
     if after.phase is Phase.SERVING:
         if before.phase is not Phase.SERVING and not node.restarting:
             ended = "takes copies again" if before.phase is Phase.DRAINED else "stopped draining"
@@ -54,7 +58,9 @@ def of_drain(node: Node, before: Drain, after: Drain, exiting: bool, now: float)
     if after.phase is Phase.DRAINED and (begins or before.phase is not Phase.DRAINED):
         left = {"no other node serves": after.stranded, "work goes on for": after.unfinished}
         if what := "; ".join(f"{words} {_listed(names)}" for words, names in left.items() if names):
-            yield told(node.id, NodeAct.DRAIN_TIMEOUT, f"ran out of time to drain: {what}", now)
+            event = told(node.id, NodeAct.DRAIN_TIMEOUT, f"ran out of time to drain: {what}", now)
+            named = (name for names in left.values() for name in names[:_NAMED])
+            yield privacy.stamped(fleet, event, named)
         else:
             yield told(node.id, NodeAct.DRAIN_DONE, "is drained", now)
 

@@ -38,7 +38,7 @@ def keep(draft: Draft) -> None:
         for assignment in draft.live(revision) if blamed else ():
             draft.wake(draft.now + _LOOK_EVERY_S)
             if model := killers.neighbour(draft.fleet, draft.name, assignment.node):
-                draft.unload(assignment, f"it may kill the server of {model}")
+                draft.unload(assignment, f"it may kill the server of {model}", names=model)
 
 
 def _set(draft: Draft, revision: str, charge: Charge | None) -> None:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
-from mesh import blame, gpus
+from mesh import blame, gpus, privacy
 from mesh.fleet import Fleet, Key, Kind
 from mesh.footprint import Sizing
+from mesh.owners import Caller
 from mesh.plan import retry
 from mesh.spec import Spec
 from mesh.state import (
@@ -109,6 +110,7 @@ class Draft:
         self.fleet, self.spec, self.now, self.policy, self.jitter = fleet, spec, now, policy, jitter
         self.name = spec.name
         self.status = fleet.statuses.get(spec.name) or Status(spec.name)
+        self.reader: Caller | None = None  # Set if its words answer one caller, and are not stored.
         self.others: dict[str, Status] = {}  # Models that this one evicts.
         self.needs_room = False
         self.died: list[Assignment] = []  # Copies that this plan has found dead by their own fault.
@@ -162,11 +164,19 @@ class Draft:
             return self.status
         return self.others.get(model) or self.fleet.statuses[model]
 
-    def say(self, act: Act, reason: str, model: str = "", node: str = "") -> None:
-        self._decisions.append(Event(self._next_time(), model or self.name, act, reason, node))
+    def name_of(self, other: str) -> str:
+        """Names another model in a status or an explanation, unless its readers may not see it."""
+        reader = self.reader or privacy.audience(self.fleet, self.name)
+        return privacy.name_for(self.fleet, reader, other)
+
+    def say(self, act: Act, reason: str, model: str = "", node: str = "", names: str = "") -> None:
+        """If the reason `names` a model other than the one that it is about, pass that too."""
+        event = Event(self._next_time(), model or self.name, act, reason, node)
+        self._decisions.append(privacy.stamped(self.fleet, event, [names] if names else ()))
 
     def remark(self, act: Remark, reason: str) -> None:
-        self._remarks.append(Event(self._next_time(), self.name, act, reason))
+        event = Event(self._next_time(), self.name, act, reason)
+        self._remarks.append(privacy.stamped(self.fleet, event))
 
     def _next_time(self) -> float:
         """The log is sorted by time, so the events of one plan lie a microsecond apart."""
@@ -387,12 +397,13 @@ class Draft:
         rest = tuple(a for a in self.status.assignments if a.ticket != assignment.ticket)
         self.status = replace(self.status, assignments=rest)
 
-    def unload(self, assignment: Assignment, why: str) -> None:
+    def unload(self, assignment: Assignment, why: str, names: str = "") -> None:
         self.put(replace(assignment, intent=Intent.UNLOAD))
         self.say(
             Act.UNLOAD,
             f"unload {assignment.revision} from {assignment.node}: {why}",
             node=assignment.node,
+            names=names,
         )
         # Also when it is not serving yet: it may be by the time that its node reads the order.
         staying = self.staying()
@@ -421,9 +432,8 @@ class Draft:
         self.rely_on(model, live)
         for victim in victims:
             self._account(victim, None)
-            self.say(
-                Act.EVICT, f"evict {victim.revision} from {victim.node}: {why}", model, victim.node
-            )
+            reason = f"evict {victim.revision} from {victim.node}: {why}"
+            self.say(Act.EVICT, reason, model, victim.node, names=self.name)
 
     def rely_on(self, model: str, survivors: list[Assignment]) -> None:
         for assignment in [a for a in survivors if self.ready(a, model)][:_GUARDED_SURVIVORS]:

@@ -8,6 +8,7 @@ from mesh.backends import Steering
 from mesh.changes import state_of
 from mesh.fleet import Fleet
 from mesh.footprint import Basis, Sizing
+from mesh.owners import Caller
 from mesh.plan import eviction, wording
 from mesh.plan.draft import Draft, Policy
 from mesh.sources import pin_named
@@ -23,7 +24,9 @@ class Explanation:
     notes: tuple[str, ...] = ()  # Where its sizes come from, and how it gets its GPUs.
 
 
-def explain(fleet: Fleet, model: str, now: float, policy: Policy) -> Explanation:
+def explain(
+    fleet: Fleet, model: str, now: float, policy: Policy, reader: Caller | None = None
+) -> Explanation:
     state, reason = state_of(fleet, model)
     headline = f"{model} is {state}" + (f": {reason}" if reason else "")
     status = fleet.status(model)
@@ -31,7 +34,7 @@ def explain(fleet: Fleet, model: str, now: float, policy: Policy) -> Explanation
     if not status or not revision:
         return Explanation(headline, ())
     draft = Draft(fleet, fleet.specs[model], now, policy, jitter=0.0)
-    lines, searched = [], 0
+    draft.reader, lines, searched = reader, [], 0
     for node_id in fleet.node_ids:
         node = fleet.nodes[node_id]
         facts = [_holding(draft, a, node) for a in status.assignments if a.node == node_id]

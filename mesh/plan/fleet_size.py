@@ -17,8 +17,9 @@ from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
 
-from mesh import formats, humanize
+from mesh import formats, humanize, privacy
 from mesh.fleet import Fleet
+from mesh.owners import ANYONE
 from mesh.plan import filters
 from mesh.plan.draft import Act, Draft, Plan, Policy, Unplaced
 from mesh.plan.filters import Obstacle
@@ -101,19 +102,23 @@ class FleetSizer:
             tuple(pools) if any(pool.name for pool in pools) else (),
         )
 
+    def _named(self, models: Collection[str]) -> str:
+        names = privacy.names_for(self._fleet, ANYONE, sorted(models))
+        return ", ".join(names[:_MODELS_NAMED]) + " and others" * (len(names) > _MODELS_NAMED)
+
     def _size_of(self, pool: str, members: list[Node], now: float) -> PoolSize:
         nodes = [node for node in members if node.phase is Phase.SERVING]
         extra, reasons = 0, []
         if short := {model: each for model, each in self._unplaced.items() if each.pool == pool}:
             extra += _nodes_for(short.values())
             copies = sum(each.copies for each in short.values())
-            reasons.append(f"no place for {humanize.count(copies, 'copy')} of {_named(short)}")
+            reasons.append(f"no place for {humanize.count(copies, 'copy')} of {self._named(short)}")
         reloads = [(model, r.share) for (model, _), r in self._reloads.items() if r.pool == pool]
         if len(reloads) >= THRASHING:
             shares = dict(reloads)
             # At any moment about half of the models that take turns are loaded.
             extra += math.ceil(sum(shares.values()) / 2)
-            reasons.append(f"callers wait for {_named(shares)}, evicted while still in use")
+            reasons.append(f"callers wait for {self._named(shares)}, evicted while still in use")
         calm = not extra and now > self._thrashed_at.get(pool, -math.inf) + WINDOW_S
         if calm and self._fleet.are_at_rest(members) and (spare := self._spare(nodes, now)):
             why = f"the others have room for {spare}'s copies"
@@ -213,8 +218,3 @@ def _moved(order: Assignment, room: Memory) -> Memory:
     gpus = range(len(room.gpu_bytes))
     chosen = dict(zip(sorted(gpus, key=lambda gpu: -room.gpu_bytes[gpu]), sizes, strict=False))
     return Memory(order.footprint.host_bytes, tuple(chosen.get(gpu, 0) for gpu in gpus))
-
-
-def _named(models: Collection[str]) -> str:
-    names = ", ".join(sorted(models)[:_MODELS_NAMED])
-    return names if len(models) <= _MODELS_NAMED else f"{names} and others"

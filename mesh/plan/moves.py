@@ -140,7 +140,7 @@ def _given_up(draft: Draft, assignment: Assignment) -> bool:
         draft.wake(assignment.assigned_at + patience_s)
         return False
     if model := blame.at_risk(draft.fleet, draft.status, revision.id, node):
-        draft.unload(assignment, f"it now holds the last ready copy of {model}")
+        draft.unload(assignment, f"it now holds the last ready copy of {model}", names=model)
         return True
     # One that has its files waits only for a load slot, and each of those has a deadline.
     found = None if draft.report(assignment) else placement.find(draft, revision, Entitlement.EXTRA)

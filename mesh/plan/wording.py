@@ -1,12 +1,13 @@
 """Puts placement's results into words and numbers, for a model's status and for `explain`."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from mesh import backends, humanize, packages
 from mesh.footprint import Basis, Sizing
 from mesh.plan import eviction, filters
 from mesh.plan.draft import Draft
-from mesh.plan.eviction import Entitlement
+from mesh.plan.eviction import Entitlement, Victim
 from mesh.plan.filters import NodeKind, Obstacle, Unfit
 from mesh.spec import WORKER_FORMATS
 from mesh.state import Memory, Node, Phase, Revision
@@ -135,11 +136,12 @@ def of_node(draft: Draft, revision: Revision, node: Node, search: bool) -> str:
             return "is stuck in a load that has a different helper of the same name"
         case Unfit(Obstacle.SUSPECT, _, model):
             risk = f"this revision may kill its {node.server_name}"
-            return f"holds the last ready copy of {model}, and {risk}"
+            return f"holds the last ready copy of {draft.name_of(model)}, and {risk}"
         case Unfit(Obstacle.BLAMED, _, model):
-            return f"holds {model}, and this revision's requests kill {node.server_name}"
+            risk = f"this revision's requests kill {node.server_name}"
+            return f"holds {draft.name_of(model)}, and {risk}"
         case Unfit(Obstacle.UNTRIED, _, model):
-            return f"waits for the first load, to spare {model}"
+            return f"waits for the first load, to spare {draft.name_of(model)}"
         case Unfit(Obstacle.LABELS):
             labels = draft.spec_of(revision.id).node_labels
             return "lacks " + ", ".join(sorted(set(labels) - set(node.labels)))
@@ -160,7 +162,8 @@ def of_node(draft: Draft, revision: Revision, node: Node, search: bool) -> str:
             short = _shortfall(draft, revision, node, node.capacity)
             return f"has {short.has} in all, needs {short.needs}"
     if clashes := eviction.clashes(draft, revision, node):
-        return f"{clashes[0].model} has a different helper named {clashes[0].helper} there"
+        other = draft.name_of(clashes[0].model)
+        return f"{other} has a different helper named {clashes[0].helper} there"
     short = _shortfall(draft, revision, node, draft.free(node))
     if draft.has_room(node, need):
         return f"has room: {short.has} free"
@@ -168,9 +171,13 @@ def of_node(draft: Draft, revision: Revision, node: Node, search: bool) -> str:
         return f"{short.has} free before any eviction, needs {short.needs}"
     room = eviction.make_room(draft, revision, node, need, Entitlement.REQUIRED, ())
     if room.victims is not None:
-        return "has room after evicting " + ", ".join(victim.model for victim in room.victims)
+        return f"has room after evicting {listed(draft, room.victims)}"
     short = _shortfall(draft, revision, node, room.reachable)
     return f"{short.has} free after evicting idle models, needs {short.needs}"
+
+
+def listed(draft: Draft, victims: Iterable[Victim]) -> str:
+    return ", ".join(dict.fromkeys(draft.name_of(victim.model) for victim in victims))
 
 
 def _no_backend(draft: Draft, revision: Revision, kind: NodeKind) -> Blockage:

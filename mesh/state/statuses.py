@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 
 from mesh.spec import Recipe, Spec
@@ -129,6 +129,14 @@ class Charge:
 
 
 @dataclass(frozen=True, slots=True)
+class Mention:
+    """Another model that an event's reason names."""
+
+    model: str
+    private_to: str = ""  # Its owner, if it was private at the time.
+
+
+@dataclass(frozen=True, slots=True)
 class Event:
     """Something that happened, with its reason for people to read. See `mesh.events`."""
 
@@ -138,6 +146,9 @@ class Event:
     reason: str
     node: str = ""  # The node that it is about, if any.
     owner: str = ""  # The owner that it is about, if any.
+    # See `mesh.privacy`. A planner of 0.1.0 drops these, and that must not make a second event.
+    private_to: str = field(default="", compare=False)
+    mentions: tuple[Mention, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, slots=True)

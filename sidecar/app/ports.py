@@ -118,7 +118,7 @@ class PortsLayer:
         routes = page.routes(view, front.specs, survey, rights, browsers)
         scrape = Scrape(registry, view.fleet, machine, node.runtime)
         probes = endpoints.create(
-            node.why_not_ready, scrape, node.runner, node.watchdog, routes, browsers
+            node.why_not_ready, scrape, node.runner, node.watchdog, routes, browsers, rights
         )
         self._http = _HttpPort(probes, FileCeiling(file_limit() - kept // 2))
 

@@ -36,6 +36,7 @@ class RecordsLayer:
             loads_packages=True,
             installs_packages=bool(settings.package_index),
             watches_growth=True,
+            has_owner_tokens=settings.rights.owners is not None,
             pool=settings.pool,
             pace=self.pace,
             transfer_key=secrets.token_hex(16),

@@ -72,7 +72,8 @@ class NodeRunner:
                     self._carry_out(effect)
                 before, drain = drain, self.departure.drain
                 exiting, now = bool(self.departure.terminated_at), time.time()
-                view.events.tell(*nodes.of_drain(membership.node, before, drain, exiting, now))
+                told = nodes.of_drain(view.fleet, membership.node, before, drain, exiting, now)
+                view.events.tell(*told)
                 self.changed.fire()
                 timer = loop.call_later(self.machine.pause_s, self.wake)
                 await self._woken.wait()

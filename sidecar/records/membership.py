@@ -50,7 +50,8 @@ class Membership:
     def describe(self, node: Node) -> None:
         if node != self.node:
             if self.has_registered:
-                self._follower.view.events.tell(*nodes.of_record(self.node, node, time.time()))
+                view = self._follower.view
+                view.events.tell(*nodes.of_record(view.fleet, self.node, node, time.time()))
             self.node = node
             self._mark(key_of(node))
 

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 
+from mesh import privacy
 from mesh.events import changes, retention
 from mesh.events.retention import Page
 from mesh.fleet import Key, Kind, Record
 from mesh.owners import Owner, OwnerDeletion
-from mesh.spec import Deletion, Spec
+from mesh.spec import Spec
 from mesh.state import Event
 from sidecar.protocols.etcd.client import MAX_OPERATIONS, Etcd
 from sidecar.records import pages
@@ -32,16 +33,20 @@ class Writer:
     async def change(self, specs: Mapping[str, Spec | None], seen: Mapping[Key, int]) -> bool:
         """Writes a user's specs, or deletes those that are None, with the time and the events."""
         stored, path = self._view.stored, self._keys.path
-        known, now = self._view.lasting_records(), time.time()
+        fleet, known, now = self._view.fleet, self._view.lasting_records(), time.time()
         encoded: dict[bytes, bytes | None] = {}
         events = []
         for model, spec in specs.items():
             key, at = Key(Kind.SPEC, model), known.next_time(model, now)
-            events.append(changes.event_of(model, known.specs.get(model), spec, at))
+            before = known.specs.get(model)
+            event = changes.event_of(model, before, spec, at)
+            events.append(privacy.stamped_change(fleet, event, spec))
             encoded[path(key)] = stored.encode(key, spec, at) if spec else None
             if spec is None:
                 key = Key(Kind.DELETION, model)
-                encoded[path(key)] = stored.encode(key, Deletion(model, at))
+                encoded[path(key)] = stored.encode(
+                    key, privacy.deletion_of(fleet, model, before, at)
+                )
         return await self._change(encoded, events, seen)
 
     async def change_owners(

@@ -115,7 +115,7 @@ groups:
         # The window spans the replacement of a copy, after which the fresh one is small for a while.
         expr: |
           max by (namespace, job, model) (max_over_time(triton_mesh_copy_memory_bytes[15m]))
-            and max by (namespace, job, model) (max_over_time(triton_mesh_copy_growing[15m])) == 1
+            and max by (namespace, job, model) (max_over_time(triton_mesh_copy_growing[15m])) > 0
         for: 1m
         labels: {severity: warning, fault: model}
         annotations:

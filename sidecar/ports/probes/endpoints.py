@@ -1,20 +1,24 @@
 """The HTTP port: probes, Triton's pre-stop hook, metrics and the status page."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from mesh import privacy
 from mesh.node.drain import Drain
 from mesh.node.restart import Restart
+from mesh.owners import Caller
 from mesh.state import Phase
 from sidecar.node.runner import NodeRunner
 from sidecar.node.watchdog import Watchdog
 from sidecar.ports.probes.scrape import Scrape
 from sidecar.ports.rest.browsers import Browsers
 from sidecar.ports.rest.errors import Forbidden
+from sidecar.protocols.calls.rights import Rights
 
 
 def create(
@@ -24,7 +28,11 @@ def create(
     watchdog: Watchdog,
     page: list[web.RouteDef],
     browsers: Browsers,
+    rights: Rights,
 ) -> web.AppRunner:
+    def caller_of(request: web.Request) -> Caller:
+        return rights.caller(request.headers.get("Authorization", ""))
+
     async def live(_: web.Request) -> web.Response:
         return web.Response(text="live\n")
 
@@ -38,17 +46,18 @@ def create(
             return web.Response(status=503, text=f"{node.runtime.name} is to be restarted\n")
         return web.Response(text="no restart is due\n")
 
-    async def prestop(_: web.Request) -> web.Response:
+    async def prestop(request: web.Request) -> web.Response:
         """Keeps Triton from being signalled while it is needed. It never starts a drain, as the
         kubelet also runs this hook before restarting a Triton that failed its liveness probe."""
         while node.departure.needs_triton(time.monotonic()):
             if watchdog.trouble.cause:
                 return web.Response(text=f"{watchdog.trouble.cause}\n")
             await node.changed.wait(0.1)
-        return web.Response(text=f"{_outcome(node.departure.drain)}\n")
+        named = partial(privacy.names_for, node.machine.context.fleet, caller_of(request))
+        return web.Response(text=f"{_outcome(node.departure.drain, named)}\n")
 
-    async def metrics(_: web.Request) -> web.Response:
-        body = await scrape.text()
+    async def metrics(request: web.Request) -> web.Response:
+        body = await scrape.text(caller_of(request))
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     app = web.Application()
@@ -60,11 +69,11 @@ def create(
     return web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=2)
 
 
-def _outcome(drain: Drain) -> str:
+def _outcome(drain: Drain, named: Callable[[Iterable[str]], list[str]]) -> str:
     if drain.phase is not Phase.DRAINED:
         return f"the sidecar has exited while {drain.phase}"
     left = {"stranded": drain.stranded, "still running": drain.unfinished}
-    lines = [f"{what}: {', '.join(models)}" for what, models in left.items() if models]
+    lines = [f"{what}: {', '.join(named(models))}" for what, models in left.items() if models]
     return "\n".join(lines) or "drained"
 
 

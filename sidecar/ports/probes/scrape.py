@@ -1,18 +1,23 @@
 """Builds the text of /metrics a little at a time so that inference goes on."""
 
+import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from itertools import chain
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from mesh import privacy
 from mesh.fleet import Fleet
 from mesh.node.machine import NodeMachine
+from mesh.owners import Caller
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.probes import revisions, triton_metrics
+from sidecar.ports.probes.folded import Folded
 from sidecar.runtimes import gauges
 from sidecar.runtimes.interface import Runtime
 
@@ -25,8 +30,11 @@ class Scrape:
     ) -> None:
         self._registry, self._fleet, self._runtime = registry, fleet, runtime
         self._copies = machine.copies
+        self._folded: dict[Caller, Folded] = {}
+        self._folding = asyncio.Lock()
 
-    async def text(self) -> bytes:
+    async def text(self, caller: Caller) -> bytes:
+        """Every label named model, owner or caller is kept from those who may not see its value."""
         of_triton = None
         if address := self._runtime.metrics:
             with suppress(gauges.MetricsAway):
@@ -34,9 +42,17 @@ class Scrape:
         copies = revisions.by_importance(self._fleet, [*self._copies.values()])
         about = "1 if the model server's own metrics could be read."
         read = GaugeMetricFamily("triton_mesh_triton_metrics_up", about, of_triton is not None)
-        families = chain(self._registry.collect(), revisions.families(copies), [read])
+        families: Iterable[Metric] = chain(
+            self._registry.collect(), revisions.families(copies), [read]
+        )
+        if not caller.is_admin and (self._fleet.owners or self._fleet.owner_deletions):
+            folded = self._folded.setdefault(caller, Folded(self._fleet, caller))
+            async with self._folding:
+                families = [await folded.family(each) for each in families]
         own = await in_slices(chain.from_iterable(map(_written, families)), bytes)
-        return b"".join(own) + (await triton_metrics.renamed(of_triton or "", copies)).encode()
+        sees = partial(privacy.may_see, self._fleet, caller)
+        passed_on = await triton_metrics.renamed(of_triton or "", copies, sees)
+        return b"".join(own) + passed_on.encode()
 
 
 class _Samples(Collector):

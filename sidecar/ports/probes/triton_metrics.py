@@ -5,11 +5,12 @@ Lines are rewritten as text. A parser would take a second over those of a thousa
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 
 from mesh.node.local_copy import LocalCopy
 from sidecar.base.concurrency import in_slices
+from sidecar.runtimes.output import models_in
 
 _SERIES_OF_MODELS, _OTHER_SERIES = 2500, 500
 _MODEL = re.compile(r'(?<=[{,])model="([^"]*)"')
@@ -20,9 +21,13 @@ _OURS = re.compile(
 _UNSAFE = re.compile(r'["\\\n]')
 
 
-async def renamed(exposition: str, copies: Sequence[LocalCopy]) -> str:
-    """Returns the series that name no model, and those of as many `copies` as fit, in order."""
-    labels, lines = _labels(copies), exposition.splitlines()
+async def renamed(
+    exposition: str, copies: Sequence[LocalCopy], sees: Callable[[str], bool] = lambda _: True
+) -> str:
+    """Returns the series that name no model, and those of as many `copies` as fit, in order.
+    It leaves out every line that names a copy of a model which the caller does not see."""
+    labels = _labels([local for local in copies if sees(local.copy.model)])
+    lines = exposition.splitlines()
     names = await in_slices(lines, _model_in)
     counts, room = Counter(names), _SERIES_OF_MODELS
     for name in list(labels):
@@ -37,6 +42,8 @@ async def renamed(exposition: str, copies: Sequence[LocalCopy]) -> str:
         if not line or _OURS.match(line):
             return ""
         if name is None:
+            if not all(map(sees, models_in(line))):
+                return ""
             return f"{line}\n" if line.startswith("#") or next(others) < _OTHER_SERIES else ""
         if name not in labels:
             return ""

@@ -173,12 +173,16 @@ class Undone(_message.Message):
     def __init__(self, revision: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Deletion(_message.Message):
-    __slots__ = ("model", "at")
+    __slots__ = ("model", "at", "owner", "was_private")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    WAS_PRIVATE_FIELD_NUMBER: _ClassVar[int]
     model: str
     at: float
-    def __init__(self, model: _Optional[str] = ..., at: _Optional[float] = ...) -> None: ...
+    owner: str
+    was_private: bool
+    def __init__(self, model: _Optional[str] = ..., at: _Optional[float] = ..., owner: _Optional[str] = ..., was_private: _Optional[bool] = ...) -> None: ...
 
 class RolloutLimits(_message.Message):
     __slots__ = ("error_percent", "latency_s", "min_requests")
@@ -345,7 +349,7 @@ class Pace(_message.Message):
     def __init__(self, max_loads: _Optional[int] = ..., drain_timeout_s: _Optional[float] = ..., drain_linger_s: _Optional[float] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size", "skips_history", "formats", "pool", "sets_up_engines", "reused_bytes", "server", "processes", "loads_packages", "installs_packages", "python", "watches_growth", "pace")
+    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size", "skips_history", "formats", "pool", "sets_up_engines", "reused_bytes", "server", "processes", "loads_packages", "installs_packages", "python", "watches_growth", "has_owner_tokens", "pace")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -374,6 +378,7 @@ class Node(_message.Message):
     INSTALLS_PACKAGES_FIELD_NUMBER: _ClassVar[int]
     PYTHON_FIELD_NUMBER: _ClassVar[int]
     WATCHES_GROWTH_FIELD_NUMBER: _ClassVar[int]
+    HAS_OWNER_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PACE_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
@@ -403,8 +408,9 @@ class Node(_message.Message):
     installs_packages: bool
     python: str
     watches_growth: bool
+    has_owner_tokens: bool
     pace: Pace
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ..., skips_history: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., sets_up_engines: _Optional[bool] = ..., reused_bytes: _Optional[int] = ..., server: _Optional[str] = ..., processes: _Optional[int] = ..., loads_packages: _Optional[bool] = ..., installs_packages: _Optional[bool] = ..., python: _Optional[str] = ..., watches_growth: _Optional[bool] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ..., skips_history: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., sets_up_engines: _Optional[bool] = ..., reused_bytes: _Optional[int] = ..., server: _Optional[str] = ..., processes: _Optional[int] = ..., loads_packages: _Optional[bool] = ..., installs_packages: _Optional[bool] = ..., python: _Optional[str] = ..., watches_growth: _Optional[bool] = ..., has_owner_tokens: _Optional[bool] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("fault", "cause", "its_own", "with_triton", "lasting", "testimony", "resumable")
@@ -797,20 +803,32 @@ class Charge(_message.Message):
     def __init__(self, revision: _Optional[str] = ..., deaths: _Optional[int] = ..., chance: _Optional[float] = ..., at: _Optional[float] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("at", "model", "act", "reason", "node", "owner")
+    __slots__ = ("at", "model", "act", "reason", "node", "owner", "private_to", "mentions")
     AT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ACT_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_TO_FIELD_NUMBER: _ClassVar[int]
+    MENTIONS_FIELD_NUMBER: _ClassVar[int]
     at: float
     model: str
     act: str
     reason: str
     node: str
     owner: str
-    def __init__(self, at: _Optional[float] = ..., model: _Optional[str] = ..., act: _Optional[str] = ..., reason: _Optional[str] = ..., node: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
+    private_to: str
+    mentions: _containers.RepeatedCompositeFieldContainer[Mention]
+    def __init__(self, at: _Optional[float] = ..., model: _Optional[str] = ..., act: _Optional[str] = ..., reason: _Optional[str] = ..., node: _Optional[str] = ..., owner: _Optional[str] = ..., private_to: _Optional[str] = ..., mentions: _Optional[_Iterable[_Union[Mention, _Mapping]]] = ...) -> None: ...
+
+class Mention(_message.Message):
+    __slots__ = ("model", "private_to")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_TO_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    private_to: str
+    def __init__(self, model: _Optional[str] = ..., private_to: _Optional[str] = ...) -> None: ...
 
 class EventPage(_message.Message):
     __slots__ = ("events",)

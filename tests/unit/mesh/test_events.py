@@ -9,6 +9,7 @@ from mesh import spec as specs
 from mesh.events import changes, nodes, retention
 from mesh.events.acts import NodeAct, UserAct
 from mesh.events.log import EventLog
+from mesh.fleet import Fleet
 from mesh.freshness import Contact
 from mesh.node.drain import Drain
 from mesh.plan.draft import Act, Remark
@@ -105,14 +106,14 @@ def test_failures_end_when_the_model_serves_and_not_when_it_is_tried_again():
     ],
 )
 def test_a_drain_tells_how_it_begins_and_ends(before, after, told):
-    assert [event.act for event in nodes.of_drain(NODE, before, after, False, 9)] == told
+    assert [event.act for event in nodes.of_drain(Fleet(), NODE, before, after, False, 9)] == told
 
 
 def test_a_node_tells_of_its_server():
     down = replace(NODE, triton_up=False)
-    assert [e.reason for e in nodes.of_record(NODE, down, 1)] == ["a has lost its Triton"]
-    assert [e.reason for e in nodes.of_record(down, NODE, 1)] == ["a has its Triton again"]
-    assert not list(nodes.of_record(NODE, replace(NODE, labels=("x=y",)), 1))
+    assert [e.reason for e in nodes.of_record(Fleet(), NODE, down, 1)] == ["a has lost its Triton"]
+    assert [e.reason for e in nodes.of_record(Fleet(), down, NODE, 1)] == ["a has its Triton again"]
+    assert not list(nodes.of_record(Fleet(), NODE, replace(NODE, labels=("x=y",)), 1))
 
 
 def test_an_outage_is_dated_from_the_last_contact_and_an_election_is_none():
