@@ -119,6 +119,8 @@ class Fleet:
         self.overfull_nodes: set[str] = set()
         self.restarting_nodes: dict[str, Node] = {}  # They are getting a new Triton.
         self.installing_nodes: set[str] = set()  # They have --package-index.
+        self.guarded_nodes: set[str] = set()  # They have --owner-tokens.
+        self.outdated_nodes: set[str] = set()  # They run 0.1.0. Those that have lapsed count too.
         self.lapsed: dict[str, Lapse] = {}
         self.lapse_times: deque[float] = deque(maxlen=8)
         self.lowest_priority = 0
@@ -257,6 +259,8 @@ class Fleet:
         for node, lapse in list(islice(self.lapsed.items(), _FORGOTTEN_AT_ONCE)):  # Oldest first.
             if now - lapse.at > LAPSED_KEPT_S:
                 self._end_lapse(node)
+                self.guarded_nodes.discard(node)
+                self.outdated_nodes.discard(node)
                 touched.models.update(copy.model for copy in lapse.copies)
                 touched.room_freed = True  # Models that only it could run have waited for it.
                 if not self.ledger(node).models():
@@ -363,6 +367,9 @@ class Fleet:
     def _set_node(self, node_id: str, node: Node | None, now: float) -> None:
         self.restarting_nodes.pop(node_id, None)
         self.installing_nodes.discard(node_id)
+        if node:
+            _mark(self.guarded_nodes, node_id, node.has_owner_tokens)
+            _mark(self.outdated_nodes, node_id, node.is_outdated and node.phase is not Phase.GONE)
         if node and node.installs_packages:
             self.installing_nodes.add(node_id)
         if node and node.restarting:
@@ -426,6 +433,10 @@ def _order(change: Change) -> int:
 def _values(index: Mapping[str, Mapping[Key, T]], model: str) -> Iterable[T]:
     records = index.get(model)
     return records.values() if records else ()
+
+
+def _mark(names: set[str], name: str, is_member: bool) -> None:
+    names.add(name) if is_member else names.discard(name)
 
 
 def _store(records: dict[K, T], key: K, record: T | None) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from mesh.owners import ADMIN, Caller
 from mesh.spec import Spec
 
 NAMESPACE_LABEL = "triton-mesh/namespace"  # Its value is the namespace of the spec's object.
@@ -12,6 +13,10 @@ class Author(NamedTuple):
     manager: str = ""  # The Kubernetes object for which the controller is writing.
     force: bool = False
     owner: str = ""  # The owner whose token came with the call. Empty for an admin.
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.owner) if self.owner else ADMIN
 
 
 def forbidden(author: Author, before: Spec | None, after: Spec | None) -> str:

@@ -16,6 +16,7 @@ from dataclasses import replace
 
 from mesh.fleet import Fleet
 from mesh.owners import ANYONE, Caller
+from mesh.ownership import Author
 from mesh.spec import Deletion, Spec
 from mesh.state import Event, Mention
 
@@ -69,6 +70,18 @@ def label_for(fleet: Fleet, caller: Caller, label: str, value: str) -> str:
     if label == "model":
         return value if may_see(fleet, caller, value) else PRIVATE
     return PRIVATE if label in _NAMING_OWNERS and not may_see_owner(fleet, caller, value) else value
+
+
+def name_taken(fleet: Fleet, author: Author, before: Spec | None, asked: Spec) -> str:
+    """Refuses a private model's name, and says no more of it than that. What the controller is told
+    goes into an object's status, so it is told no more than that object's owner would be."""
+    if before is None:
+        return ""
+    is_its_own = before.manager and before.manager.name == author.manager
+    for_an_object = author.manager and not (author.owner or author.force or is_its_own)
+    if may_see_owner(fleet, Caller(asked.owner) if for_an_object else author.caller, before.owner):
+        return ""
+    return f"the name {asked.name} is not available. Give the model another."
 
 
 def deletion_of(fleet: Fleet, model: str, before: Spec | None, at: float) -> Deletion:

@@ -10,9 +10,10 @@ from typing import Self
 
 from grpc import StatusCode
 
+from mesh import privacy
 from mesh.traffic import arrival
 from mesh.traffic.limits import Claim
-from mesh.traffic.request import Effect, Fail, Request, Wait
+from mesh.traffic.request import Effect, Fail, Request, Wait, unknown_model
 from mesh.traffic.routing import Holder
 from sidecar.front.router import Router, error_of
 from sidecar.protocols.calls.call import Attempt, Call, Span
@@ -138,6 +139,10 @@ class Delivery:
         self._wait(effect, request)
 
     def _wait(self, effect: Wait, request: Request) -> None:
+        if not privacy.may_see(self.router.node.fleet, self.call.caller, self.model):
+            raise error_of(
+                unknown_model(self.model)
+            )  # It has turned private since it was admitted.
         if self._claim is None:
             raise CallError(StatusCode.UNAVAILABLE, f"{self.model} has no ready copy")
         self._waiting = self._waiting or self._begin_waiting(self._claim)

@@ -1,10 +1,10 @@
 """The entry pipeline, which every call passes: over gRPC, over HTTP, or as a request on a stream.
 
     Step       Checks                                  When
-    admit      the token, and the node's first view    once the headers have come
+    admit      the token or key, and the first view    once the headers have come
     expect     the size of one message                 once that is declared
     receive    the room for unfinished uploads         as the body arrives, or is inflated
-    received   the model's name, and makes the `Call`  with the whole message
+    received   the model, and who may call it          with the whole message
     begin      the limits by model, in the service     straight after
     close      nothing: it counts the call             however the call has ended
 
@@ -20,19 +20,21 @@ from typing import Self
 
 from grpc import StatusCode
 
-from mesh import humanize
+from mesh import humanize, privacy
 from mesh.owners import ANYONE, Caller
 from mesh.traffic.causes import Cause, awaits_a_usual_load, cause_of
 from mesh.traffic.limits import SMALL_BYTES, Bounds, StreamLimit, Uploads
+from mesh.traffic.request import unknown_model
 from mesh.traffic.routing import Holder
 from sidecar.base.concurrency import InFlight
 from sidecar.front.counting import RequestCounter
 from sidecar.front.delivery import Delivery
+from sidecar.front.router import error_of
 from sidecar.front.shutdown import GracefulShutdown, OpenStream
 from sidecar.protocols.calls import compression, requests, wire
 from sidecar.protocols.calls.call import Call, Span
 from sidecar.protocols.calls.envelope import Envelope
-from sidecar.protocols.calls.errors import CallError, Refused, TooLarge, code_of, no_room
+from sidecar.protocols.calls.errors import CallError, NotOpen, Refused, TooLarge, code_of, no_room
 from sidecar.protocols.calls.outcomes import Pieces, Receiver, Work, awaited_in_pieces
 from sidecar.protocols.calls.requests import INFERENCE, READERS
 from sidecar.protocols.calls.rights import Rights
@@ -43,6 +45,8 @@ OPEN_TO_ALL = ("ServerLive", "ServerReady")  # Their messages are empty, and are
 STALL_S = 60.0  # An upload that stands still for so long is ended.
 EXITING = "this node is exiting; open the stream again"
 
+_NOT_A_PEER = "this node takes a forwarded request only with the key in its present record in etcd"
+_ABOUT_A_COPY = ("GetChatSettings", "Tokenize", "ForgetSequence")  # See proto/peer.proto.
 _NEED_NO_VIEW = (*OPEN_TO_ALL, "ServerMetadata", "ModelReady")
 
 
@@ -70,9 +74,10 @@ class Entry:
         self.streams = StreamLimit(streams, no_room)
         self.note_unserved = note_unserved
         self._view, self._rights, self._trace = view, rights, trace
+        self._screens = bool(rights.inference_token or rights.owners)
 
     def admit(self, envelope: Envelope, deadline: float | None = None) -> "Admission":
-        if self._rights.inference_token or not self._view.synced:
+        if self._screens or not self._view.synced:
             try:
                 self._screen(envelope)
             except CallError as error:
@@ -106,9 +111,18 @@ class Entry:
     def _screen(self, envelope: Envelope) -> None:
         if envelope.method not in OPEN_TO_ALL:
             self._rights.require_inference(envelope.authorization)
+        if envelope.hop and self._rights.owners:
+            self._require_peer(envelope)
         # A peer names the copy that it wants, so its request needs no view.
         if not (self._view.synced or envelope.hop or envelope.method in _NEED_NO_VIEW):
             raise CallError(StatusCode.UNAVAILABLE, "this node has yet to read the mesh from etcd")
+
+    def _require_peer(self, envelope: Envelope) -> None:
+        """A forwarded request is not counted here, so no client may pass for a peer. A real peer
+        whose view is behind tries another copy, or waits. A node of 0.1.0 sends no key."""
+        is_outdated = self.fleet.outdated_nodes and not envelope.key
+        if not (self._view.synced and (is_outdated or self._rights.is_peer(envelope))):
+            raise Refused(_NOT_A_PEER)
 
 
 class Admission:
@@ -190,7 +204,10 @@ class Admission:
         if not model and method in READERS and not (model := entry.model_in(message)):
             if model := requests.model_in_headers(envelope.metadata):
                 suffix += wire.name_field(model)
-        self._model = model if model in entry.specs else ""
+        if entry.fleet.owners and not privacy.exists_for(entry.fleet, self.caller, model):
+            self._refuse_unknown(model, message)
+        else:
+            self._model = model if model in entry.specs else ""
         payload, held_bytes = message + suffix, tensors.size_bytes if tensors else 0
         return Call(
             method,
@@ -203,6 +220,19 @@ class Admission:
             held_bytes,
             self.caller,
         )
+
+    def _refuse_unknown(self, model: str, message: bytes) -> None:
+        """Refuse a model that is private and one that does not exist by the same lines. A client's
+        other calls are left to the service, as the name may be that of an ensemble's step."""
+        entry, method = self._entry, self.envelope.method
+        if method in _ABOUT_A_COPY:
+            if privacy.exists_for(entry.fleet, self.caller, model := entry.model_in(message)):
+                return
+        elif not (self.envelope.hop and method in READERS):
+            if method in INFERENCE:
+                raise error_of(unknown_model(model))
+            return
+        raise NotOpen(f"{model[:200]} is not ready on this node")  # A peer's view may be newer.
 
     def begin(self, call: Call, receiver: Receiver) -> Work:
         if not self.envelope.hop:

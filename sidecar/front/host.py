@@ -1,7 +1,7 @@
 """Passes a call to a copy on this node, and gives the reply the model name that the client used."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -89,7 +89,7 @@ class LocalCall:
             reply, rest = b"".join((reply, *rest)), ()
         if call.method == "ModelConfig":
             name = self._step or call.model
-            reply = _config_for_client(reply, name, self._attempt.holder.revision)
+            reply = _config_for_client(reply, name, self._attempt.holder.revision, copy.part_names)
         elif call.method not in _REPLIES_WITHOUT_NAME:
             reply = wire.replaced(reply, *self._names)
         self._receiver.answered(reply, rest, load, trailers)
@@ -135,7 +135,8 @@ class LocalCall:
         return self._host.triton.send(self._call, metadata, names[0], self)
 
     def _error_for_client(self, text: str) -> str:
-        return for_client(text, self._call.model, self._attempt.holder.revision)
+        revision = self._attempt.holder.revision
+        return for_client(text, self._call.model, revision, self._copy.part_names)
 
     def _take_turn(self, _: None) -> None:
         self._work = self._send()
@@ -174,14 +175,14 @@ class _Deferred:
         self._work = self._start()
 
 
-def _config_for_client(reply: bytes, model: str, revision: str) -> bytes:
+def _config_for_client(reply: bytes, model: str, revision: str, names: Mapping[str, str]) -> bytes:
     response = pb.ModelConfigResponse.FromString(reply)
     config = response.config
     config.name = model
     for group in config.instance_group:
-        group.name = for_client(group.name, model, revision)
+        group.name = for_client(group.name, model, revision, names)
     for step in config.ensemble_scheduling.step:
-        step.model_name = for_client(step.model_name, model, revision)
+        step.model_name = for_client(step.model_name, model, revision, names)
     if written := config.parameters.get(ENVIRONMENT_AS_WRITTEN):
         config.parameters[ENVIRONMENT].string_value = written.string_value
         del config.parameters[ENVIRONMENT_AS_WRITTEN]

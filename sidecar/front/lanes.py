@@ -18,6 +18,7 @@ from typing import Protocol
 
 from grpc import StatusCode
 
+from mesh.owners import ANYONE
 from mesh.traffic.routing import Holder
 from sidecar.front.peers import Peers
 from sidecar.protocols.calls import replies, requests, wire
@@ -84,6 +85,8 @@ class LaneRequest:
 
 
 class Lane:
+    caller = ANYONE  # Whom its headers name. A token can be revoked while its stream is open.
+
     def __init__(
         self, link: Link, holder: Holder, metadata: Metadata, deadline: float | None
     ) -> None:
@@ -288,7 +291,7 @@ class Lanes:
         a peer get a separate lane, because the stream's header must say so."""
         key = call.model, holder.node, holder.revision, resent
         lane = self._lanes.get(key)
-        if lane is None or lane.closed or lane.retired:
+        if lane is None or lane.closed or lane.retired or lane.caller != call.caller:
             self._retired = [old for old in (*self._retired, lane) if old and not old.closed]
             self._lanes = {k: other for k, other in self._lanes.items() if not other.closed}
             link, metadata = self._triton, self._metadata
@@ -296,6 +299,7 @@ class Lanes:
                 link = self._peers.link(holder.address)
                 metadata += self._peers.metadata(holder, call.caller, resent)
             lane = self._lanes[key] = Lane(link, holder, metadata, self._deadline)
+            lane.caller = call.caller
             lane.pause(self.paused)
         return lane
 

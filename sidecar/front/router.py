@@ -6,6 +6,8 @@ from functools import partial
 
 from grpc import StatusCode
 
+from mesh import privacy
+from mesh.owners import Caller
 from mesh.traffic import arrival
 from mesh.traffic.limits import RequestLimits
 from mesh.traffic.moves import Move, MovedRequest
@@ -52,6 +54,9 @@ class Router:
         if route := self.routes.get(model):
             return route
         raise error_of(unknown_model(model))
+
+    def route_for(self, caller: Caller, model: str) -> Route | None:
+        return self.routes.get(model) if privacy.may_see(self.node.fleet, caller, model) else None
 
     def request(self, call: Call, route: Route | None, beside: Sequence[Holder] = ()) -> Request:
         """Make the state machine that chooses copies for this call."""

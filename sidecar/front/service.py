@@ -8,13 +8,15 @@ from typing import Any
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
+from mesh import privacy
 from mesh.traffic import arrival
 from mesh.traffic.limits import Claim
+from mesh.traffic.request import unknown_model
 from mesh.traffic.routing import Rank
 from sidecar.front import peer_service, previous_release, statistics
 from sidecar.front.delivery import Delivery, deliver
 from sidecar.front.http_delivery import deliver_http
-from sidecar.front.router import Router
+from sidecar.front.router import Router, error_of
 from sidecar.front.steps import Steps, at_step
 from sidecar.protocols.calls import requests, wire
 from sidecar.protocols.calls.call import Attempt, Call
@@ -96,9 +98,11 @@ class Service:
 
     def _about_model_or_step(self, call: Call, receiver: Receiver) -> Work:
         router, name = self._router, call.model
-        if name in self._view.fleet.specs or not (ensembles := self._steps.ensembles(name)):
+        if privacy.exists_for(self._view.fleet, call.caller, name):
             return deliver(router, call, receiver)
-        model = next((model for model, _ in self._steps.copies(name)), ensembles[0])
+        if not (ensembles := self._steps.ensembles(name, call.caller)):
+            raise error_of(unknown_model(name))
+        model = next((model for model, _ in self._steps.copies(name, call.caller)), ensembles[0])
         # The version asked for is the step's, so it must not choose among the ensemble's copies.
         unversioned = replace(call, model=model, payload=wire.name_field(model))
         request = router.request(unversioned, router.routes.get(model))
@@ -110,7 +114,7 @@ class Service:
 
     async def _model_ready(self, call: Call) -> bytes:
         router, model = self._router, call.model
-        route = router.routes.get(model)
+        route = router.route_for(call.caller, model)
         if route is None or not self._view.synced:
             return b""
         # Ask a copy if a version is named, or if every holder is on a node that lost its lease.

@@ -9,8 +9,9 @@ from typing import Any
 from google.protobuf.message import Message
 from tritonclient.grpc import service_pb2 as pb
 
+from mesh.traffic.request import unknown_model
 from mesh.traffic.routing import Holder
-from sidecar.front.router import Router
+from sidecar.front.router import Router, error_of
 from sidecar.front.steps import Steps
 from sidecar.protocols.calls import requests
 from sidecar.protocols.calls.call import Call
@@ -39,14 +40,12 @@ async def gather(router: Router, steps: Steps, call: Call, every_model: Iterable
                 counted.update(names)
                 _add(total, counts)
 
-    routes = (
-        [(asked, router.routes.get(asked) if steps.ensembles(asked) else router.route(asked))]
-        if asked
-        else [(m, router.routes.get(m)) for m in every_model]
-    )
+    routes = [(m, router.route_for(call.caller, m)) for m in ([asked] if asked else every_model)]
+    if asked and not (routes[0][1] or steps.ensembles(asked, call.caller)):
+        raise error_of(unknown_model(asked))
     number = requests.version_in(version)
     copies = [(m, h) for m, route in routes if route for h in route.to_version(number).holders]
-    copies += steps.copies(asked)
+    copies += steps.copies(asked, call.caller)
     for start in range(0, len(copies), _AT_ONCE):
         await asyncio.gather(*(add(*copy) for copy in copies[start : start + _AT_ONCE]))
     total.model_stats.sort(key=lambda entry: (entry.name, entry.version))

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+from mesh import privacy
 from mesh.notices import StatusChanged
+from mesh.owners import Caller
 from mesh.state import Role
 from mesh.traffic.routing import Holder
 from sidecar.front.routes import Routes
@@ -16,13 +18,13 @@ class Steps:
         self._ensembles_of: dict[str, set[str]] = {}
         view.subscribe(StatusChanged, self._on_status)
 
-    def ensembles(self, step: str) -> list[str]:
-        return sorted(self._ensembles_of.get(step, ()))
+    def ensembles(self, step: str, caller: Caller) -> list[str]:
+        return sorted(privacy.visible(self._fleet, caller, self._ensembles_of.get(step, ())))
 
-    def copies(self, step: str) -> Iterator[tuple[str, Holder]]:
+    def copies(self, step: str, caller: Caller) -> Iterator[tuple[str, Holder]]:
         """Yields the copies of each ensemble that has this step. Each holder's revision also names
         the step."""
-        for model in self.ensembles(step):
+        for model in self.ensembles(step, caller):
             route = self._routes.get(model)
             for holder in route.holders if route else ():
                 yield model, at_step(holder, step)

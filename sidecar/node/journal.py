@@ -16,6 +16,7 @@ class NotedError:
     revision: str
     during: str
     text: str
+    uid: str  # The creation id of its model.
     at: float = 0.0
     count: int = 0
 
@@ -31,7 +32,9 @@ class Journal:
         model, revision = local.slot
         entries = self._models[model] = self._models.pop(model, OrderedDict())
         key = revision, during, humanize.shortened(text, _LENGTH)
-        entry = entries[key] = entries.get(key) or NotedError(*key[:2], _for_owner(local, key[2]))
+        if (entry := entries.get(key)) is None:
+            uid = local.revision.recipe.uid
+            entry = entries[key] = NotedError(revision, during, _for_owner(local, key[2]), uid)
         entries.move_to_end(key)
         entry.at, entry.count = time.time(), entry.count + 1
         if len(entries) > _ERRORS_EACH:
@@ -39,10 +42,11 @@ class Journal:
         if len(self._models) > _MODELS:
             self._models.popitem(last=False)
 
-    def of(self, model: str) -> list[NotedError]:
-        return list(self._models.get(model, OrderedDict()).values())
+    def of(self, model: str, uid: str) -> list[NotedError]:
+        """Leaves out the errors of a deleted model of that name, which may have been another's."""
+        return [each for each in self._models.get(model, OrderedDict()).values() if each.uid == uid]
 
 
 def _for_owner(local: LocalCopy, text: str) -> str:
     text = names.with_true_paths(text, names.source_folders(local.names, local.revision))
-    return names.for_client(text, *local.slot).strip()
+    return names.for_client(text, *local.slot, local.names).strip()

@@ -21,6 +21,7 @@ from mesh.fleet import Fleet
 from mesh.interface import Asked, Interface, Ruling, is_mistake, ruling, stored_in
 from mesh.node.local_copy import LocalCopy
 from mesh.node.meter import Meter
+from mesh.owners import ADMIN
 from mesh.state import Revision
 from mesh.traffic import routing
 from sidecar.base.concurrency import Pulse, in_slices
@@ -144,7 +145,11 @@ class Referee:
         )
         for holder in holders[:_HOLDERS_ASKED]:
             call = Call(
-                "ModelConfig", model, wire.name_field(model), deadline=monotonic() + _ANSWER_S
+                "ModelConfig",
+                model,
+                wire.name_field(model),
+                deadline=monotonic() + _ANSWER_S,
+                caller=ADMIN,
             )
             with suppress(CallError, TimeoutError):
                 async with asyncio.timeout(_ANSWER_S):

@@ -72,4 +72,4 @@ def _as_shadow(call: Call, is_local: bool) -> Call:
     if not is_local:
         metadata += ((SHADOW, "1"),)
     envelope = replace(call.envelope, metadata=metadata, shadow=True)
-    return Call(method, call.model, payload, envelope, monotonic() + _ANSWER_S)
+    return Call(method, call.model, payload, envelope, monotonic() + _ANSWER_S, caller=call.caller)

@@ -5,7 +5,7 @@ The front cannot withdraw a copy. It hands over an error's text, and is told wha
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from time import monotonic
@@ -89,6 +89,10 @@ class CopyUse(Use):
     def give_up(self, details: str) -> None:
         if self._carrier:
             self._carrier.give_up(Hung(details))
+
+    @property
+    def part_names(self) -> Mapping[str, str]:
+        return self._worker.local.names
 
     def name_of(self, part: str) -> str:
         """What Triton calls one of the copy's steps or helpers."""

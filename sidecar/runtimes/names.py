@@ -57,11 +57,19 @@ def without_revisions(text: str) -> str:
     return _INSIDE_TRITON.sub(lambda match: "" if match[2] else match[1], text)
 
 
-def for_client(text: str, model: str, revision: str) -> str:
-    """Removes revisions from all names in a message, as a shared part has another copy's name."""
-    text = re.sub(
-        f"{re.escape(copy_name(model, revision))}(__)?", lambda m: "" if m[1] else model, text
-    )
+def for_client(text: str, model: str, revision: str, names: Mapping[str, str]) -> str:
+    """Gives a copy's parts their own names in a message. `names` has the server's name for each,
+    the main one first. A shared part has the name of another model, which may be private."""
+    own = copy_name(model, revision)
+    usual = {
+        name: f"{own}__{part}" if place else own
+        for place, (part, name) in enumerate(names.items())
+        if name != part
+    }
+    for name in sorted(usual, key=len, reverse=True):
+        if usual[name] != name:
+            text = re.sub(rf"(?<![\w.-]){re.escape(name)}(?!__)", usual[name], text)
+    text = re.sub(f"{re.escape(own)}(__)?", lambda m: "" if m[1] else model, text)
     text = without_revisions(text)
     if callee := _CALLEE.search(text):
         return f"{text}\nTo call {callee[1]} from Python, list it under {model}'s helpers."

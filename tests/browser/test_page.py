@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 from playwright.sync_api import expect
 
-from mesh.state import Copy, CopyState, Event, Intent, Phase
+from mesh.owners import Owner
+from mesh.state import Copy, CopyState, Event, Intent, Memory, Phase
 from tests.support import browser
 from tests.support.page_site import GIB, NEW, OLD
 
@@ -146,6 +147,24 @@ def test_it_asks_for_tokens_keeps_none_and_shows_markup_as_text(visit):
     kept = "() => localStorage.length + sessionStorage.length + document.cookie + location.search"
     assert tab.evaluate(kept) == "0"
     assert site.retried == ["m"]
+
+
+def test_signing_in_shows_a_private_model_and_a_wrong_token_is_refused(visit):
+    def arrange(site):
+        site.model("open")
+        site.model("secret", size=Memory(50 * GIB))
+        site.put(Owner("ads", private=True), replace(site.view.fleet.specs["secret"], owner="ads"))
+
+    _, tab = visit(arrange, admin_token="admin")
+    expect(tab.locator("#models strong")).to_have_text(["open"])
+    expect(tab.locator(".segment.private")).to_have_text("private models")
+    assert "secret" not in tab.content()
+    tab.locator("#sign-in").click()
+    browser.give_token(tab, "wrong")
+    expect(tab.locator("#token-label")).to_contain_text("That token was refused")
+    browser.give_token(tab, "admin")
+    expect(tab.locator("#models strong")).to_have_text(["open", "secret"])
+    expect(tab.locator("#sign-in")).to_have_text("Signed in as admin")
 
 
 def test_a_download_shows_its_bytes_until_the_copy_has_its_files(visit, tmp_path):

@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from mesh.dry_run import applies, drains
 from mesh.dry_run.rehearsal import Setting
+from mesh.owners import Caller
 from mesh.plan.draft import Policy
 from mesh.spec import Spec
 from mesh.state import Finding, Pace
@@ -71,6 +72,7 @@ class DryRuns:
             findings = await in_slices(request.findings, lambda each: codec.read(Finding, each))
             pruned = tuple(request.pruned)
             proposal = applies.Proposal(tuple(specs), tuple(findings), pruned, request.warm)
+            setting = setting._replace(reader=Caller(request.reader.owner, request.reader.is_admin))
             forecasts = await in_steps(applies.apply(self._view.fleet, proposal, setting))
         reply = delegated_pb2.ModelForecasts()
         await in_slices(forecasts, lambda each: codec.fill(reply.models.add(), each))

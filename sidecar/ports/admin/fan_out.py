@@ -11,6 +11,7 @@ from mesh import figures
 from mesh.figures import Sums
 from mesh.files import fetching_on
 from mesh.fleet import Fleet, Slot
+from mesh.owners import Caller
 from mesh.state import Phase
 from mesh.tally import Tally
 from sidecar.base.concurrency import in_slices
@@ -20,7 +21,7 @@ from sidecar.ports.admin.node_reports import SERVICE, NodeReports
 from sidecar.protocols.calls.envelope import KEY
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.pb import admin_pb2 as pb
-from sidecar.protocols.pb.reports_pb2 import TalliesResponse
+from sidecar.protocols.pb.reports_pb2 import ExplainRequest, TalliesResponse
 
 _AT_ONCE = 32
 _MODELS_NAMED = 64  # For more, each node is asked about all that it has.
@@ -127,7 +128,8 @@ class FanOut:
             merged.notes.append(f"no answer from {', '.join(silent[:_NODES_NAMED])}{rest}")
         return merged
 
-    async def explain(self, request: pb.ModelRequest, planner: str) -> pb.ExplainResponse:
+    async def explain(self, model: str, reader: Caller, planner: str) -> pb.ExplainResponse:
+        request = ExplainRequest(model=model, reader=reader._asdict())
         answers = await self.ask_all([planner], "Explain", request, _TIMEOUT_S)
         explanation: pb.ExplainResponse | None = answers.get(planner)
         if explanation is None:

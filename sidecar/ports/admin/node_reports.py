@@ -6,8 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from mesh import humanize
+from mesh import humanize, privacy
 from mesh.fleet import Fleet
+from mesh.owners import Caller
 from mesh.plan.draft import Policy
 from mesh.plan.explain import explain
 from sidecar.base.concurrency import in_slices
@@ -56,7 +57,8 @@ class NodeReports:
 
     async def GetLogs(self, request: pb.LogsRequest, _: object) -> pb.LogsResponse:
         response, model = pb.LogsResponse(), request.model
-        for each in self._node.journal.of(model):
+        spec = self._fleet.specs.get(model)
+        for each in self._node.journal.of(model, spec.recipe.uid) if spec else ():
             error = response.errors.add(at=each.at, node=self.node_id, revision=each.revision)
             error.during, error.count, error.text = each.during, each.count, each.text
         held = any(copy.node == self.node_id for copy in self._fleet.copies(model))
@@ -69,10 +71,11 @@ class NodeReports:
                 response.output.add(node=self.node_id, lines=lines)
         return response
 
-    async def Explain(self, request: pb.ModelRequest, _: object) -> pb.ExplainResponse:
-        if request.model not in self._fleet.specs:
+    async def Explain(self, request: reports_pb2.ExplainRequest, _: object) -> pb.ExplainResponse:
+        reader = Caller(request.reader.owner, request.reader.is_admin)
+        if not privacy.exists_for(self._fleet, reader, request.model):
             raise unknown_model(request.model)
-        found = explain(self._fleet, request.model, time.time(), self._policy)
+        found = explain(self._fleet, request.model, time.time(), self._policy, reader)
         lines = [pb.ExplainResponse.Line(node=node, text=text) for node, text in found.nodes]
         return pb.ExplainResponse(headline=found.headline, nodes=lines, notes=found.notes)
 

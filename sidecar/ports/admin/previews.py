@@ -11,6 +11,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from mesh import interface
 from mesh.dry_run.forecast import Fate
 from mesh.fleet import Fleet
+from mesh.owners import ADMIN, Caller
 from mesh.spec import Spec
 from mesh.state import Fault, Finding, ModelState, Problem, Revision, Status
 from mesh.traffic import routing
@@ -46,9 +47,11 @@ class Previews:
         made: Sequence[Change],
         inspected: Mapping[str, Inspected],
         warm: bool,
+        reader: Caller,
     ) -> None:
         """`inspected` has what the sources that this node could read hold."""
         changes, proposal = {each.model: each for each in made}, delegated_pb2.Proposal(warm=warm)
+        proposal.reader.owner, proposal.reader.is_admin = reader
         replaced: dict[str, Revision] = {}
 
         def propose(entry: Edited) -> None:
@@ -120,7 +123,9 @@ class Previews:
         route = routing.route(self._fleet, model)
         for holder in route.to_revision(revision.id).holders[:_HOLDERS_ASKED] if route else ():
             deadline = time.monotonic() + _ANSWER_S
-            call = Call("ModelConfig", model, wire.name_field(model), deadline=deadline)
+            call = Call(
+                "ModelConfig", model, wire.name_field(model), deadline=deadline, caller=ADMIN
+            )
             with suppress(CallError, TimeoutError):
                 async with asyncio.timeout(_ANSWER_S):
                     reply = await self._offer(call, holder)

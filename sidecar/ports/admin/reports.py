@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
-from mesh import formats, humanize, packages, rejections
+from mesh import formats, humanize, packages, privacy, rejections
 from mesh.changes import answering, canary_held, in_play, role_of, state_of
 from mesh.fleet import Fleet, Slot
 from mesh.footprint import sizing_in
+from mesh.owners import Caller
 from mesh.plan import retry
 from mesh.spec import Spec
 from mesh.state import NO_MEMORY, Copy, CopyState, Failure, Intent, ModelState, Node, Phase, Status
@@ -66,11 +67,12 @@ def revision_reports(
     return reports
 
 
-def node_reports(fleet: Fleet, planner: str) -> list[pb.NodeReport]:
-    reports = [_node(fleet, node, node.phase, planner) for node in fleet.nodes.values()]
+def node_reports(fleet: Fleet, planner: str, caller: Caller) -> list[pb.NodeReport]:
+    """The memory that is reserved is the whole, as it says how much room is left."""
+    reports = [_node(fleet, node, node.phase, planner, caller) for node in fleet.nodes.values()]
     for lapse in fleet.lapsed.values():
         if lapse.node.phase is not Phase.GONE:
-            reports.append(_node(fleet, lapse.node, "lapsed", planner))
+            reports.append(_node(fleet, lapse.node, "lapsed", planner, caller))
     return sorted(reports, key=lambda report: report.id)
 
 
@@ -115,7 +117,7 @@ def _failure(failure: Failure, spec: Spec) -> pb.FailureReport:
     )
 
 
-def _node(fleet: Fleet, node: Node, phase: str, planner: str) -> pb.NodeReport:
+def _node(fleet: Fleet, node: Node, phase: str, planner: str, caller: Caller) -> pb.NodeReport:
     copies = fleet.ledger(node.id).copies.values()
     reserved = sum((copy.reserved for copy in copies), NO_MEMORY)
     return pb.NodeReport(
@@ -125,7 +127,7 @@ def _node(fleet: Fleet, node: Node, phase: str, planner: str) -> pb.NodeReport:
         triton_up=node.triton_up,
         planner=node.id == planner,
         labels=dict(label.split("=", 1) for label in node.labels),
-        copies=len(copies),
+        copies=len(privacy.visible(fleet, caller, (copy.model for copy in copies))),
         capacity_bytes=node.capacity.host_bytes,
         reserved_bytes=reserved.host_bytes,
         capacity_gpu_bytes=node.capacity.gpu_bytes,
@@ -136,7 +138,7 @@ def _node(fleet: Fleet, node: Node, phase: str, planner: str) -> pb.NodeReport:
         server=node.server_name,
         needs_restart=node.needs_restart,
         restarting=node.restarting,
-        stuck=node.stuck,
+        stuck=privacy.visible(fleet, caller, node.stuck),
         withheld_bytes=node.withheld.host_bytes,
         withheld_gpu_bytes=node.withheld.gpu_bytes,
         unmeasured=node.unmeasured,

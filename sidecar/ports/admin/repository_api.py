@@ -5,7 +5,7 @@ from typing import Any
 from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
-from mesh import changes
+from mesh import changes, privacy
 from mesh.changes import TROUBLE
 from mesh.ownership import Author
 from mesh.repository_calls import index_entry, load_is_over, load_state
@@ -38,7 +38,9 @@ class RepositoryApi:
         response = pb.RepositoryIndexResponse()
 
         def add(model: str) -> None:
-            if model in self._fleet.specs:  # It may have been deleted since the walk began.
+            if privacy.exists_for(
+                self._fleet, call.caller, model
+            ):  # It may just have been deleted.
                 state, reason = index_entry(self._fleet, model)
                 if state == "READY" or not only_ready:
                     response.models.add(name=model, state=state, reason=reason)
@@ -54,13 +56,15 @@ class RepositoryApi:
             details += "fetch them too. Put them at a source, and use triton-mesh apply."
             raise CallError(StatusCode.INVALID_ARGUMENT, details)
         model = request.model_name
+        if not privacy.may_see(self._fleet, call.caller, model):
+            raise unknown_model(model)
         changed = await self._sources.differ(model)
 
         def load(spec: Spec) -> Spec:
             return changes.loaded(spec, load_state(self._fleet, model)[0], changed)
 
         await self._specs.edit(model, load, author)
-        waited_for = [model, *await self._specs.reload_users(model, author)]
+        waited_for = [model, *await self._specs.reload_users(model, author, call.caller)]
         await self._view.changed.until(
             lambda: all(load_is_over(self._fleet, m) for m in waited_for)
         )
@@ -73,7 +77,8 @@ class RepositoryApi:
 
     async def unload(self, call: Call) -> bytes:
         request, author = self._authorized(pb.RepositoryModelUnloadRequest, call)
-        if request.model_name in self._fleet.specs:  # Triton too lets an unknown name pass.
+        # Triton too lets an unknown name pass.
+        if privacy.exists_for(self._fleet, call.caller, request.model_name):
             await self._specs.edit(request.model_name, changes.unloaded, author)
         return b""
 

@@ -7,9 +7,11 @@ from functools import partial, partialmethod
 
 from grpc import GenericRpcHandler, StatusCode
 
+from mesh import privacy
 from mesh.changes import is_wanted
 from mesh.figures import UNSERVED
-from mesh.notices import MODEL_NOTICES, ModelNotice
+from mesh.notices import MODEL_NOTICES, OwnerChanged
+from mesh.owners import Caller
 from mesh.ownership import Author
 from mesh.spec import Spec
 from sidecar.base.concurrency import in_slices
@@ -25,6 +27,7 @@ from sidecar.ports.admin.owners import Owners, checked
 from sidecar.ports.admin.previews import Previews
 from sidecar.ports.admin.sources import Sources
 from sidecar.ports.admin.specs import Specs, unknown_model
+from sidecar.ports.admin.watched import Watched
 from sidecar.ports.grpc.handlers import Context, of_service
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.calls.rights import Rights
@@ -112,7 +115,9 @@ class Admin:
             limits = self._limits.after(foreseen)
             inspected = await self._sources.check(specs, edited, changes, request.dry_run, limits)
             if request.dry_run:
-                await self._previews.add(edited, changes, inspected, request.warm)
+                await self._previews.add(
+                    edited, changes, inspected, request.warm, self._caller(context)
+                )
         return pb.ApplyResponse(
             changes=changes, forecasts=True, knows_formats=True, knows_max_memory=True
         )
@@ -188,12 +193,15 @@ class Admin:
         )
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
-        self._require(request.models)
-        return await self._specs.export(request.models or self._fleet.specs, request.as_serving)
+        caller = self._require(request.models, context)
+        return await self._specs.export(
+            request.models or self._fleet.specs, request.as_serving, caller
+        )
 
     async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
-        self._require(request.models)
-        response = await self._status(request.models or self._fleet.specs)
+        caller = self._require(request.models, context)
+        response = await self._status(request.models or self._fleet.specs, caller)
+        del response.deleted[:]  # That would name the models that the caller may not see.
         if request.with_revisions:
             names = [report.name for report in response.models]
             (tallies, unanswered), downloads = await asyncio.gather(
@@ -216,22 +224,16 @@ class Admin:
     async def WatchStatus(
         self, request: pb.StatusRequest, context: Context, with_specs: bool = False
     ) -> AsyncGenerator[pb.StatusResponse]:
-        self._require(request.models)
-        only = set(request.models)
-        unsent, response = set(only or self._fleet.specs), None
-
-        def note(notice: ModelNotice) -> None:
-            if notice.model in only or not only:
-                unsent.add(notice.model)
-
-        subscriptions = [self._view.subscribe(kind, note) for kind in MODEL_NOTICES]
-        downloads = DownloadWatch(self._fleet, self._fan_out, unsent.add)
+        watched = Watched(self._fleet, self._require(request.models, context), request.models)
+        subscriptions = [self._view.subscribe(kind, watched.note_model) for kind in MODEL_NOTICES]
+        subscriptions.append(self._view.subscribe(OwnerChanged, watched.note_owner))
+        downloads, response = DownloadWatch(self._fleet, self._fan_out, watched.note), None
         try:
             while not self._closed:
-                names = list(unsent)
-                unsent.clear()
+                self._rights.require_inference(self._authorization(context))  # It may be revoked.
+                names = await watched.due(caller := self._caller(context))
                 if names or response is None or dating.is_outdated(response, self._view):
-                    response = await self._status(names, with_specs)
+                    response = await self._status(names, caller, with_specs)
                     if not with_specs:  # The controller has no use for them.
                         await in_slices(response.models, downloads.add_to)
                     yield response
@@ -244,23 +246,24 @@ class Admin:
     WatchModels = partialmethod(WatchStatus, with_specs=True)
 
     async def ListNodes(self, _: pb.NodesRequest, context: Context) -> pb.NodesResponse:
-        response = pb.NodesResponse(nodes=reports.node_reports(self._fleet, self._planner))
+        nodes = reports.node_reports(self._fleet, self._planner, self._caller(context))
+        response = pb.NodesResponse(nodes=nodes)
         if size := self._view.fleet_size:
             codec.fill(response.size, size)
         return response
 
     async def ListOwners(self, _: pb.OwnersRequest, context: Context) -> pb.OwnersResponse:
-        return await self._owners.listed(self._rights.caller(self._authorization(context)))
+        return await self._owners.listed(self._caller(context))
 
     async def ListEvents(self, request: pb.EventsRequest, context: Context) -> pb.EventsResponse:
-        return await events.listed(self._view, request)
+        return await events.listed(self._view, request, self._caller(context))
 
     async def Diagnose(self, _: pb.DiagnoseRequest, context: Context) -> pb.DiagnoseResponse:
         return pb.DiagnoseResponse(checks=await self._doctor.examine())
 
     async def Explain(self, request: pb.ModelRequest, context: Context) -> pb.ExplainResponse:
-        self._require([request.model])
-        return await self._fan_out.explain(request, self._planner)
+        caller = self._require([request.model], context)
+        return await self._fan_out.explain(request.model, caller, self._planner)
 
     async def GetLogs(self, request: pb.LogsRequest, context: Context) -> pb.LogsResponse:
         author = self._author(context)
@@ -281,16 +284,24 @@ class Admin:
     def _authorization(self, context: Context) -> str:
         return self._rights.presented(dict(tuple(context.invocation_metadata() or ())))
 
-    def _require(self, models: Iterable[str]) -> None:
-        for model in models:
-            if model not in self._fleet.specs:
-                raise unknown_model(model)
+    def _caller(self, context: Context) -> Caller:
+        return self._rights.caller(self._authorization(context))
 
-    async def _status(self, names: Iterable[str], with_specs: bool = False) -> pb.StatusResponse:
+    def _require(self, models: Iterable[str], context: Context) -> Caller:
+        """Returns the caller, or raises unless all these models exist for it."""
+        caller = self._caller(context)
+        for model in models:
+            if not privacy.exists_for(self._fleet, caller, model):
+                raise unknown_model(model)
+        return caller
+
+    async def _status(
+        self, names: Iterable[str], caller: Caller, with_specs: bool = False
+    ) -> pb.StatusResponse:
         response = pb.StatusResponse()
 
         def add(name: str) -> None:
-            if name in self._fleet.specs:
+            if privacy.exists_for(self._fleet, caller, name):
                 response.models.append(reports.model_report(self._fleet, name))
                 if with_specs:
                     codec.fill(response.specs.add(), self._fleet.specs[name])

@@ -7,10 +7,10 @@ from functools import partial
 
 from grpc import StatusCode
 
-from mesh import changes, export, ownership, promotions, recovery, rollbacks, spec_diff
+from mesh import changes, export, ownership, privacy, promotions, recovery, rollbacks, spec_diff
 from mesh import spec as rules
 from mesh.fleet import Key, Kind
-from mesh.owners import Owner
+from mesh.owners import ADMIN, Caller, Owner
 from mesh.ownership import Author, forbidden
 from mesh.spec import Spec
 from mesh.state import Status, TrialResult
@@ -72,11 +72,14 @@ class Specs:
             if name not in wanted:
                 return None if before and may_go(before) else before
             asked, manager = wanted[name], wanted[name].manager
+            acting = author._replace(manager=manager.name if manager else "")
+            if why := privacy.name_taken(fleet, acting, before, asked):
+                raise CallError(StatusCode.FAILED_PRECONDITION, why)
             released = replace(before, manager=None) if before and author.force else before
             after = changes.applied(released, fleet.status(name), asked, uid=secrets.token_hex(6))
             if digest := found.digest_for(before):
                 after = changes.refreshed(after, fleet.status(name), digest)
-            return _allowed(author._replace(manager=manager.name if manager else ""), before, after)
+            return _allowed(acting, before, after)
 
         async def refuse_all_or_none() -> None:
             tried = await in_slices(wanted, lambda n: (n, stored.get(n), edit(n, stored.get(n))))
@@ -105,7 +108,9 @@ class Specs:
         edited = await self._edit([*wanted, *sorted(unlisted)], edit, author, dry_run)
         return edited, await in_slices(edited, report)
 
-    async def export(self, names: Iterable[str], as_serving: bool) -> pb.ExportResponse:
+    async def export(
+        self, names: Iterable[str], as_serving: bool, caller: Caller
+    ) -> pb.ExportResponse:
         fleet, response = self._view.fleet, pb.ExportResponse()
 
         def add(found: tuple[Spec, Status | None]) -> None:
@@ -114,7 +119,8 @@ class Specs:
             response.notes.extend(filter(None, [note]))
             response.warnings.extend(filter(None, [warning]))
 
-        specs = [(fleet.specs[n], fleet.status(n) if as_serving else None) for n in sorted(names)]
+        names = sorted(privacy.visible(fleet, caller, names) if fleet.owners else names)
+        specs = [(fleet.specs[n], fleet.status(n) if as_serving else None) for n in names]
         await in_slices(specs, add)
         return response
 
@@ -133,14 +139,17 @@ class Specs:
         also = f", and so will what is built on it: {', '.join(others)}" if others else ""
         return f"{model} will be read from its source again{also}"
 
-    async def reload_users(self, model: str, author: Author) -> list[str]:
-        """Reloads the ensembles and callers of a model whose files have changed, as Triton does."""
+    async def reload_users(self, model: str, author: Author, caller: Caller = ADMIN) -> list[str]:
+        """Reloads the ensembles and callers of a model whose files have changed, as Triton does.
+        A `caller` on loopback is an author without a token, and leaves private models alone."""
 
         def follow(_: str, spec: Spec | None) -> Spec | None:
             return rules.reloaded(spec) if spec and not forbidden(author, spec, spec) else spec
 
         users, stored = [], self._view.fleet.specs
-        for name in await self._sources.outdated_by(model):
+        for name in privacy.visible(
+            self._view.fleet, caller, await self._sources.outdated_by(model)
+        ):
             spec = stored.get(name)
             if await self._limits.allow(author, (name, spec, follow(name, spec))):
                 users.append(name)
@@ -149,6 +158,7 @@ class Specs:
 
     def require(self, model: str, author: Author) -> Spec:
         """Returns the model's spec, or raises if there is none or the author has no right to it."""
+        self._hide(model, author)
         if (spec := self._view.fleet.specs.get(model)) is None:
             raise unknown_model(model)
         _allowed(author, spec, spec)
@@ -183,6 +193,7 @@ class Specs:
 
     async def promote(self, model: str, author: Author, revision: str) -> pb.PromoteResponse:
         """The write compares the status too, so it is made on the verdict that it reports."""
+        self._hide(model, author)
         fleet, response = self._view.fleet, pb.PromoteResponse()
         await self._view.changed.until(lambda: changes.is_inspected(fleet, model), _PLANNER_S)
 
@@ -207,9 +218,14 @@ class Specs:
     ) -> Spec:
         """Returns the spec as it was. `advice` goes into the error if etcd's answer is lost.
         `kinds` are those of the model's records that `change` reads."""
+
+        def edit(_: str, spec: Spec | None) -> Spec | None:
+            self._hide(model, author)
+            return spec and _allowed(author, spec, change(spec))
+
         [(_, before, _)] = await self._edit(
             [model],
-            lambda _, spec: spec and _allowed(author, spec, change(spec)),
+            edit,
             author,
             False,
             advice,
@@ -218,6 +234,10 @@ class Specs:
         if before is None:
             raise unknown_model(model)
         return before
+
+    def _hide(self, model: str, author: Author) -> None:
+        if not privacy.may_see(self._view.fleet, author.caller, model):
+            raise unknown_model(model)
 
     async def _edit(
         self,

@@ -1,7 +1,11 @@
 """The models that OpenAI's clients can name: those that take text, and each of their adapters."""
 
+from functools import partial
+
 from aiohttp import web
 
+from mesh import privacy
+from mesh.owners import Caller
 from mesh.state import Part
 from sidecar.base.concurrency import in_slices
 from sidecar.front.entry import Admission
@@ -20,29 +24,35 @@ class Models:
     def open(self, admission: Admission, name: str) -> tuple[Generation, str]:
         """Open a generation for `model` or `model:adapter`, and return it with the adapter."""
         model, _, adapter = name.partition(_BEFORE_ADAPTER)
-        if model not in self._fleet.specs:
+        if not privacy.exists_for(self._fleet, admission.caller, model):
             raise _no_such(name)
         # A model whose files have yet to be read may have any.
-        if name != model and self._parts(model) and name not in self._names(model):
+        if (
+            name != model
+            and self._parts(model)
+            and name not in self._names(admission.caller, model)
+        ):
             raise _no_such(name)
         return self._generations.open(admission, model), adapter
 
-    async def only_one(self) -> str:
+    async def only_one(self, caller: Caller) -> str:
         """Return the only language model, for a request that names none. Raises `BadRequest`."""
-        found = list(filter(None, await in_slices(list(self._fleet.specs), self._names)))
+        names = await in_slices(list(self._fleet.specs), partial(self._names, caller))
+        found = list(filter(None, names))
         if len(found) != 1:
             message = f"This mesh has {len(found)} language models. Name one in model."
             raise BadRequest(message, "model")
         return found[0][0]
 
-    async def index(self, _: Gateway) -> web.Response:
-        names = await in_slices(sorted(self._fleet.specs), self._names)
+    async def index(self, gateway: Gateway) -> web.Response:
+        caller = gateway.admission.caller
+        names = await in_slices(sorted(self._fleet.specs), partial(self._names, caller))
         data = [_described(name) for of_one in names for name in of_one]
         return web.json_response({"object": "list", "data": data})
 
     async def one(self, gateway: Gateway) -> web.Response:
         name = gateway.request.match_info["name"]
-        if name not in self._names(name.partition(_BEFORE_ADAPTER)[0]):
+        if name not in self._names(gateway.admission.caller, name.partition(_BEFORE_ADAPTER)[0]):
             raise _no_such(name)
         return web.json_response(_described(name))
 
@@ -50,7 +60,9 @@ class Models:
         status = self._fleet.status(model) if model in self._fleet.specs else None
         return [r.parts[0] for r in (status.serving, status.target) if r] if status else []
 
-    def _names(self, model: str) -> list[str]:
+    def _names(self, caller: Caller, model: str) -> list[str]:
+        if not privacy.may_see(self._fleet, caller, model):
+            return []
         parts = [part for part in self._parts(model) if part.takes_text]
         adapters = sorted({adapter for part in parts for adapter in part.adapters})
         return [model, *(f"{model}{_BEFORE_ADAPTER}{each}" for each in adapters)] if parts else []

@@ -29,7 +29,8 @@ async def detokenize(models: Models, gateway: Gateway) -> web.Response:
 
 
 async def _copy_of(name: str, models: Models, gateway: Gateway, size_bytes: int) -> OfferedCopy:
-    generation, _ = models.open(gateway.admission, name or await models.only_one())
+    admission = gateway.admission
+    generation, _ = models.open(admission, name or await models.only_one(admission.caller))
     return await generation.any_copy(size_bytes)
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
-from mesh import health
+from mesh import health, privacy
 from mesh.health import Ailment, Outlook
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.page import models, nodes, work
@@ -25,7 +25,7 @@ class Documents:
     def __init__(self, view: View, survey: Survey) -> None:
         self._view, self._fleet, self._survey = view, view.fleet, survey
         self._index, self._writes_refused = ModelIndex(view), ""
-        self._events = LatestEvents(view.events)
+        self._events = LatestEvents(view.events, view.fleet)
         view.subscribe(WritesRefused, self._note_refusal)
 
     async def build(self, query: Query) -> Json:
@@ -33,20 +33,23 @@ class Documents:
         await survey.watch()
         checked = survey.complete
         await index.refresh(survey.traffic)
+        caller, hidden = query.caller, index.hidden_from(query.caller)
         return {
-            "models": await self._models(query),
+            "can_sign_in": any(owner.private for owner in fleet.owners.values()),
+            "signed_in_as": "admin" if caller.is_admin else caller.owner,
+            "models": await self._models(query, hidden),
             "nodes": await self._nodes(query),
-            "work": await work.under_way(fleet, index, survey, query.whole),
+            "work": await work.under_way(fleet, index, survey, query),
             "events": await self._events.matching(query),
-            **self._health(checked),
+            **self._health(checked, hidden),
             "now": time.time(),
         }
 
-    def _health(self, checked: bool) -> Json:
+    def _health(self, checked: bool, hidden: set[str]) -> Json:
         """Until every peer has answered or been found silent, no alarm does not mean all's well."""
         freshness = self._view.freshness
         outlook = Outlook(freshness, self._survey.silent, self._writes_refused)
-        ailing = {ailment: self._index.by_label[ailment] for ailment in Ailment}
+        ailing = {ailment: self._index.labelled(ailment, hidden) for ailment in Ailment}
         alarms = list(health.alarms(self._fleet, outlook, ailing))
         pulse = "degraded" if alarms else "live" if checked else "checking"
         if any(alarm.severe for alarm in alarms):
@@ -55,21 +58,21 @@ class Documents:
             pulse = "stale"
         return {"pulse": pulse, "alarms": [alarm._asdict() for alarm in alarms]}
 
-    async def _models(self, query: Query) -> Json:
+    async def _models(self, query: Query, hidden: set[str]) -> Json:
         index, search = self._index, query.search
         names, place = _page(await index.find(search), query.model_page, _MODELS_PER_PAGE)
         rows = await in_slices(
-            filter(None, map(index.models.get, names)),
+            filter(None, map(index.models.get, privacy.visible(self._fleet, query.caller, names))),
             lambda it: models.row(self._fleet, it, self._survey, it.name == query.whole),
         )
-        counts = {label: len(index.by_label[label]) for label in LABELS}
+        counts = {label: len(index.labelled(label, hidden)) for label in LABELS}
         filters = [
             {"state": label, "count": count, "chosen": label == search.label}
             for label, count in counts.items()
             if label == search.label or (count and label in BADGES)
         ]
         return place | {
-            "count": len(index.models),
+            "count": len(index.models) - len(index.models.keys() & hidden),
             "rows": list(filter(None, rows)),
             "filters": filters,
             "sort": "-" * search.descending + search.sort,
@@ -83,7 +86,8 @@ class Documents:
         )
         found = [each for each in everyone if each.matches(query.node_words)]
         shown, place = _page(found, query.node_page, _NODES_PER_PAGE)
-        return place | {"count": len(everyone), "rows": [await nodes.row(fleet, n) for n in shown]}
+        rows = [await nodes.row(fleet, each, query.caller) for each in shown]
+        return place | {"count": len(everyone), "rows": rows}
 
     def _note_refusal(self, notice: WritesRefused) -> None:
         self._writes_refused = notice.cause

@@ -3,7 +3,9 @@
 import time
 from itertools import islice
 
+from mesh import privacy
 from mesh.events.log import EventLog
+from mesh.fleet import Fleet
 from mesh.state import Event
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.page.models import Json, clipped
@@ -15,8 +17,8 @@ _FRESH_S = 0.9
 
 
 class LatestEvents:
-    def __init__(self, log: EventLog) -> None:
-        self._log, self._stale_at = log, 0.0
+    def __init__(self, log: EventLog, fleet: Fleet) -> None:
+        self._log, self._fleet, self._stale_at = log, fleet, 0.0
         self._latest: list[Event] = []
 
     async def matching(self, query: Query) -> list[Json]:
@@ -26,11 +28,13 @@ class LatestEvents:
             self._stale_at = time.monotonic() + _FRESH_S
         words = (*query.search.words, *query.node_words)
 
-        def if_found(event: Event) -> Event | None:
+        def if_found(whole: Event) -> Event | None:
+            if (event := privacy.shown(self._fleet, query.caller, whole)) is None:
+                return None
             text = f"{event.model} {event.node} {event.act} {event.reason}".lower()
             return event if all(word in text for word in words) else None
 
-        found = await in_slices(self._latest, if_found) if words else self._latest
+        found = await in_slices(self._latest, if_found) if words else map(if_found, self._latest)
         return [
             {
                 "at": event.at,

@@ -4,6 +4,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
+from mesh.owners import ANYONE, Caller
 from sidecar.base import local_token
 from sidecar.ports.rest.browsers import Browsers
 from sidecar.ports.rest.errors import as_json
@@ -35,10 +36,14 @@ def guarded(handler: Handler) -> Handler:
     return answer
 
 
-def require_reader(request: web.Request, rights: Rights, browsers: Browsers) -> None:
-    rights.require_inference(request.headers.get("Authorization", ""))
+def require_reader(request: web.Request, rights: Rights, browsers: Browsers) -> Caller:
+    """Returns who reads. A token that is offered to sign in must be an owner's or the admin's."""
+    rights.require_inference(authorization := request.headers.get("Authorization", ""))
     if not rights.inference_token:
         browsers.require_own_name(request)
+    if (caller := rights.caller(authorization)) == ANYONE and "sign_in" in request.query:
+        raise CallError(StatusCode.UNAUTHENTICATED, "Enter an owner's token, or the admin's.")
+    return caller
 
 
 def require_owner(request: web.Request, rights: Rights) -> str:

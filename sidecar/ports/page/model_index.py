@@ -7,7 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from mesh.notices import MODEL_NOTICES, ModelNotice, NodeChanged
+from mesh import privacy
+from mesh.notices import MODEL_NOTICES, ModelNotice, NodeChanged, OwnerChanged
+from mesh.owners import ANYONE, Caller
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.page import labels
 from sidecar.ports.page.labels import Labelled
@@ -26,6 +28,7 @@ class Search(NamedTuple):
     label: str = ""
     sort: str = ""  # One of `SORTS`. If empty, exact names come first, and then the worst.
     descending: bool = False
+    caller: Caller = ANYONE  # It finds only the models that this caller may see.
 
 
 class _Listing(NamedTuple):
@@ -47,6 +50,7 @@ class ModelIndex:
         for kind in MODEL_NOTICES:
             view.subscribe(kind, self._note_model)
         view.subscribe(NodeChanged, self._note_node)
+        view.subscribe(OwnerChanged, self._note_owner)
 
     async def refresh(self, traffic: FleetTraffic) -> None:
         async with self._refreshing:
@@ -66,6 +70,14 @@ class ModelIndex:
                     listing = await self._list(search)
         return listing.names
 
+    def hidden_from(self, caller: Caller) -> set[str]:
+        fleet = self._fleet
+        owners = (name for name in fleet.owners if not privacy.may_see_owner(fleet, caller, name))
+        return set[str]().union(*map(fleet.models_of, owners))
+
+    def labelled(self, label: str, hidden: set[str]) -> set[str]:
+        return self.by_label[label] - hidden if hidden else self.by_label[label]
+
     def _still_good(self, search: Search) -> _Listing | None:
         found = self._listings.get(search)
         good = found and (found.version == self._version or time.monotonic() < found.good_until)
@@ -81,6 +93,8 @@ class ModelIndex:
         def sift(start: int) -> None:
             some = map(self.models.get, among[start : start + _SIFTED_AT_ONCE])
             found = [m for m in some if m and (labelled is None or m.name in labelled)]
+            if self._fleet.owners:
+                found = [m for m in found if privacy.may_see(self._fleet, search.caller, m.name)]
             for word in search.words:
                 found = [each for each in found if word in each.text]
             keys.update({each.name: key(each) for each in found})
@@ -126,6 +140,10 @@ class ModelIndex:
 
     def _note_model(self, notice: ModelNotice) -> None:
         self._note([notice.model])
+
+    def _note_owner(self, _: OwnerChanged) -> None:
+        self._version += 1
+        self._listings.clear()
 
     def _note_node(self, notice: NodeChanged) -> None:
         self._note(model for model, _ in self._fleet.ledger(notice.node).copies)

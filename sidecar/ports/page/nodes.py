@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from mesh import privacy
 from mesh.fleet import Fleet
 from mesh.footprint import sizing_in
+from mesh.owners import Caller
 from mesh.state import Copy, Node, Phase
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.page.labels import look
@@ -58,7 +60,8 @@ def _badges(fleet: Fleet, node: Node, silent: bool) -> Iterator[tuple[str, str]]
         yield "failed", "needs a restart"
 
 
-async def row(fleet: Fleet, shown: Shown) -> Json:
+async def row(fleet: Fleet, shown: Shown, caller: Caller) -> Json:
+    """The copies that the caller may not see are one stretch of each bar, and are not counted."""
     node = shown.node
     await asyncio.sleep(0)
     lapse = fleet.lapsed.get(node.id)
@@ -67,10 +70,12 @@ async def row(fleet: Fleet, shown: Shown) -> Json:
     bars += [_Bar(gpu, size) for gpu, size in enumerate(node.capacity.gpu_bytes)]
 
     def draw(copy: Copy) -> str:
-        drawn_as = look(fleet, copy)
+        drawn_as, is_seen = look(fleet, copy), privacy.may_see(fleet, caller, copy.model)
         sizes = (copy.reserved.host_bytes, *copy.reserved.gpu_bytes)
         for bar, size_bytes in zip(bars, sizes, strict=False):
-            if size_bytes:
+            if not is_seen:
+                bar.private_bytes += size_bytes
+            elif size_bytes:
                 bar.add(size_bytes, copy, drawn_as)
         return drawn_as
 
@@ -85,7 +90,7 @@ async def row(fleet: Fleet, shown: Shown) -> Json:
         "planner": shown.is_planner,
         "safe_to_stop": node.phase is Phase.DRAINED and not (lapse or "leaving" in looks),
         "needs_restart": node.needs_restart,
-        "copy_count": len(copies),
+        "copy_count": len(privacy.visible(fleet, caller, (copy.model for copy in copies))),
         "bars": [bar.drawn(fleet, node) for bar in bars],
     }
 
@@ -93,6 +98,7 @@ async def row(fleet: Fleet, shown: Shown) -> Json:
 class _Bar:
     def __init__(self, gpu: int | None, capacity_bytes: int) -> None:
         self._gpu, self._capacity_bytes = gpu, capacity_bytes
+        self.private_bytes = 0
         self._largest: list[tuple[int, str, str, str, Copy]] = []  # A heap.
         self._rest_bytes, self._rest_count = Counter[str](), Counter[str]()  # By look.
 
@@ -115,11 +121,14 @@ class _Bar:
             {"count": self._rest_count[kind], "bytes": size, "look": kind}
             for kind, size in sorted(self._rest_bytes.items())
         ]
+        if self.private_bytes:
+            segments.append({"bytes": self.private_bytes, "look": "private"})
+        rest_bytes = self._rest_bytes.total() + self.private_bytes
         return {
             "name": "host" if gpu is None else f"GPU {gpu}",
             "withheld_bytes": node.withheld.on(gpu),
             "capacity_bytes": self._capacity_bytes,
-            "reserved_bytes": sum(entry[0] for entry in largest) + self._rest_bytes.total(),
+            "reserved_bytes": sum(entry[0] for entry in largest) + rest_bytes,
             "segments": segments,
         }
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from mesh.owners import Caller
 from sidecar.ports.page.labels import LABELS
 from sidecar.ports.page.model_index import SORTS, Search
 
@@ -21,8 +22,12 @@ class Query:
     whole: str  # The model whose texts are not to be cut.
     notes: list[str]
 
+    @property
+    def caller(self) -> Caller:
+        return self.search.caller
+
     @classmethod
-    def parse(cls, given: Mapping[str, str]) -> Self:
+    def parse(cls, given: Mapping[str, str], caller: Caller) -> Self:
         notes = []
 
         def one_of(name: str, value: str, known: Sequence[str]) -> str:
@@ -44,6 +49,7 @@ class Query:
             one_of("state", state, LABELS),
             column := one_of("column", sort.removeprefix("-"), SORTS),
             descending=bool(column) and sort.startswith("-"),
+            caller=caller,
         )
         node_words = given.get("nodes", "").lower().split()[:_WORDS]
         whole = given.get("whole", "")

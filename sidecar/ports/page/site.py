@@ -6,6 +6,7 @@ from pathlib import PurePath
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from mesh import privacy
 from mesh.ownership import Author
 from sidecar.ports.admin.specs import Specs, unknown_model
 from sidecar.ports.page import guard
@@ -32,13 +33,13 @@ def routes(
     documents = Documents(view, survey)
 
     async def state(request: web.Request) -> web.Response:
-        guard.require_reader(request, rights, browsers)
-        return web.json_response(await documents.build(Query.parse(request.query)))
+        caller = guard.require_reader(request, rights, browsers)
+        return web.json_response(await documents.build(Query.parse(request.query, caller)))
 
     async def retry(request: web.Request) -> web.Response:
         author = Author(owner=guard.require_owner(request, rights))
         model = request.query.get("model", "")
-        if model not in view.fleet.specs:
+        if not privacy.exists_for(view.fleet, author.caller, model):
             raise unknown_model(model)
         # The rollback may have come after the page drew its button.
         if retry_question(view.fleet, view.fleet.status(model)) and "sure" not in request.query:

@@ -3,16 +3,18 @@
 import asyncio
 from bisect import bisect_left
 
-from mesh import humanize, promotions
+from mesh import humanize, privacy, promotions
 from mesh.changes import state_of
 from mesh.fleet import Fleet
 from mesh.node.drain import hindrance
+from mesh.owners import Caller
 from mesh.state import Intent, Node, Phase, Status, TrialResult
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.page import models
 from sidecar.ports.page.labels import FIRST_UNTROUBLED, ROLLING_OUT, Labelled, look, ready
 from sidecar.ports.page.model_index import ModelIndex, Search
 from sidecar.ports.page.models import Json, clipped
+from sidecar.ports.page.query import Query
 from sidecar.ports.page.survey import Survey
 
 _OF_EACH_KIND = 4  # Drains, troubled rollouts and other rollouts, so that none crowds out another.
@@ -21,17 +23,20 @@ _WORST_PHASES_FIRST = (Phase.DRAINED, Phase.HANDING_OFF, Phase.LINGERING, Phase.
 _NOT_SHOWN = (TrialResult.FAILED, TrialResult.UNJUDGED)
 
 
-async def under_way(fleet: Fleet, index: ModelIndex, survey: Survey, whole: str) -> Json:
+async def under_way(fleet: Fleet, index: ModelIndex, survey: Survey, query: Query) -> Json:
+    caller, whole = query.caller, query.whole
     leaving = [node for node in fleet.nodes.values() if _is_draining(fleet, node)]
     leaving.sort(key=lambda node: (_WORST_PHASES_FIRST.index(node.phase), node.id))
-    drains = [await _drain(fleet, node) for node in leaving[:_OF_EACH_KIND]]
-    names = await index.find(Search(label=ROLLING_OUT))
+    drains = [await _drain(fleet, node, caller) for node in leaving[:_OF_EACH_KIND]]
+    names = await index.find(Search(label=ROLLING_OUT, caller=caller))
 
     def rank(name: str) -> int:
         return index.models[name].rank if name in index.models else FIRST_UNTROUBLED
 
     def rollouts(shown: list[str]) -> list[Json]:
-        found = filter(None, map(index.models.get, shown[:_OF_EACH_KIND]))
+        found = filter(
+            None, map(index.models.get, privacy.visible(fleet, caller, shown[:_OF_EACH_KIND]))
+        )
         return [row for it in found if (row := _rollout(fleet, it, survey, it.name == whole))]
 
     troubled = bisect_left(names, FIRST_UNTROUBLED, key=rank)
@@ -51,10 +56,11 @@ def _is_draining(fleet: Fleet, node: Node) -> bool:
     return node.phase not in (Phase.SERVING, Phase.GONE)
 
 
-async def _drain(fleet: Fleet, node: Node) -> Json:
+async def _drain(fleet: Fleet, node: Node, caller: Caller) -> Json:
     await asyncio.sleep(0)
     # A copy that was still loading has had no traffic to hand off.
     copies = [copy for copy in fleet.ledger(node.id).copies.values() if copy.served]
+    copies = [copy for copy in copies if privacy.may_see(fleet, caller, copy.model)]
     looks = await in_slices(copies, lambda copy: look(fleet, copy))
     waiting = [copy.model for copy, kind in zip(copies, looks, strict=True) if kind == "leaving"]
     hindered = {model for model in waiting if hindrance(fleet, model)}

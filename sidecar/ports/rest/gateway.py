@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from aiohttp import web
 from tritonclient.grpc import service_pb2 as pb
 
+from mesh import privacy
 from mesh.traffic import arrival
 from mesh.traffic.limits import SMALL_BYTES
 from sidecar.front.entry import Admission, Entry
@@ -47,7 +48,9 @@ class Gateway:
 
     @property
     def forms(self) -> arrival.Forms:
-        return arrival.forms(self._entry.fleet, self.request.match_info["model"])
+        fleet, model = self._entry.fleet, self.request.match_info["model"]
+        is_hidden = fleet.owners and not privacy.may_see(fleet, self.admission.caller, model)
+        return arrival.forms(fleet, "" if is_hidden else model)
 
     async def begin(self, response: web.StreamResponse) -> None:
         """Send the headers. A draining node closes the connection, as HTTP/1.1 has no GOAWAY."""

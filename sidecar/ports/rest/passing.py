@@ -50,6 +50,7 @@ async def answer(
             call.deadline,
             call.span,
             held_bytes=len(body) + len(translated),
+            caller=call.caller,
             translated=call.with_payload(translated) if translated else None,
             is_untranslatable=is_untranslatable,
         )

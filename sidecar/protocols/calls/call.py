@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Final, Protocol
 
-from mesh.owners import ADMIN, Caller
+from mesh.owners import ANYONE, Caller
 from mesh.traffic.routing import Holder
 from sidecar.protocols.calls.envelope import Envelope, Metadata
 from sidecar.protocols.calls.tensors import Tensors
@@ -42,7 +42,7 @@ class Call:
     span: Final[Span | None] = None
     tensors: Final[Tensors | None] = None  # The rest of a large request. It may still be arriving.
     held_bytes: Final[int] = 0  # The memory that is held for it besides the payload.
-    caller: Final[Caller] = ADMIN  # The default is for the calls that the mesh itself makes.
+    caller: Final[Caller] = ANYONE  # The mesh puts its own questions as `ADMIN`.
 
     @property
     def arriving(self) -> bool:

@@ -65,7 +65,7 @@ class Rights:
     def is_peer(self, envelope: Envelope) -> bool:
         """Whether the call is known to be a peer's. Any client could send the header `HOP`."""
         key = envelope.key.encode(errors="replace")
-        return bool(key) and hmac.compare_digest(key, self.peer_key.encode())
+        return bool(key and envelope.hop) and hmac.compare_digest(key, self.peer_key.encode())
 
     def caller_of(self, envelope: Envelope) -> Caller:
         """Returns whose call this is. A peer is believed, as it has checked the token."""

@@ -553,6 +553,14 @@ class FailureReport(_message.Message):
     rolled_back: bool
     def __init__(self, cause: _Optional[str] = ..., node: _Optional[str] = ..., at: _Optional[str] = ..., attempts: _Optional[int] = ..., max_attempts: _Optional[int] = ..., next_try_at: _Optional[str] = ..., lasting: _Optional[bool] = ..., rolled_back: _Optional[bool] = ...) -> None: ...
 
+class Reader(_message.Message):
+    __slots__ = ("owner", "is_admin")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    IS_ADMIN_FIELD_NUMBER: _ClassVar[int]
+    owner: str
+    is_admin: bool
+    def __init__(self, owner: _Optional[str] = ..., is_admin: _Optional[bool] = ...) -> None: ...
+
 class NodesRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

@@ -7,6 +7,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ExplainRequest(_message.Message):
+    __slots__ = ("model", "reader")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    reader: _admin_pb2.Reader
+    def __init__(self, model: _Optional[str] = ..., reader: _Optional[_Union[_admin_pb2.Reader, _Mapping]] = ...) -> None: ...
+
 class DownloadsResponse(_message.Message):
     __slots__ = ("downloads",)
     DOWNLOADS_FIELD_NUMBER: _ClassVar[int]

@@ -71,7 +71,7 @@ class Loader:
             raise
         except ServerError as error:
             in_full = str(error)
-            cause = _tidy(for_client(in_full, hold.model, hold.revision.id))
+            cause = _tidy(for_client(in_full, hold.model, hold.revision.id, hold.names))
             is_lasting = lasting(cause)
             if _OF_AN_IMPORT.search(cause) and (way_out := self._for_imports(hold, cause)):
                 cause = f"{cause.rstrip('.')}. {way_out}"

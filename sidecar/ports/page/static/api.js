@@ -25,9 +25,11 @@ export async function call(method, path, query, candidate = "") {
 }
 
 // The same, asking for a token for as long as one is wanted and the user offers one.
-// With no `question`, the sidecar's refusal is the question.
-export async function callAsking(question, method, path, query) {
-  for (let candidate = ""; ; ) {
+// With no `question`, the sidecar's refusal is the question. With `anew`, it asks at once.
+export async function callAsking(question, method, path, query, anew = false) {
+  let candidate = anew ? await ask(question) : "";
+  if (anew && !candidate) return null;
+  for (;;) {
     try {
       return await call(method, path, query, candidate);
     } catch (error) {

@@ -97,12 +97,19 @@ async function poll() {
 
 async function unlock() {
   offeredToUnlock = true;
-  await callAsking("Enter the inference or admin token.", "GET", "state", query).then(poll, () => {});
+  await callAsking("Enter the inference or admin token, or an owner's.", "GET", "state", query).then(poll, () => {});
+}
+
+async function signIn() {
+  const question = "Enter an owner's token, or the admin's.";
+  await callAsking(question, "GET", "state", { sign_in: "" }, true).then(poll, () => {});
 }
 
 function draw(state) {
   const { models, nodes, work, events, now } = state;
   drawAlarms(state, actions);
+  const signing = state.signed_in_as ? `Signed in as ${state.signed_in_as}` : "Sign in";
+  say(byId("sign-in"), state.can_sign_in ? signing : "");
   say(byId("summary"), [
     counted(nodes.count, "node"),
     counted(models.count, "model"),
@@ -157,5 +164,6 @@ for (const column of COLUMNS) {
     actions.ask({ sort: turns[(turns.indexOf(query.sort) + 1) % turns.length], model_page: 0 });
 }
 byId("unlock").onclick = unlock;
+byId("sign-in").onclick = signIn;
 document.onvisibilitychange = () => document.hidden || poll();
 poll();

@@ -33,7 +33,7 @@ function drawBar(bar, actions) {
 }
 
 function drawSegment({ model, count, bytes, look, basis, grown_bytes }, whole, actions) {
-  const name = model ?? `${number(count)} more`;
+  const name = model ?? (count ? `${number(count)} more` : "private models");
   const growing = grown_bytes && `growing, at ${size(grown_bytes)}`;
   const sizes = growing || [size(bytes), basis].filter(Boolean).join(" ");
   const properties = {
@@ -41,7 +41,7 @@ function drawSegment({ model, count, bytes, look, basis, grown_bytes }, whole, a
     title: `${name}: ${sizes}, ${LOOKS[look] ?? look}`,
     onclick: model ? () => actions.find(model) : null,
   };
-  const notes = [growing, look !== "ready" && (LOOKS[look] ?? look), basis === "guessed" && "guess"];
+  const notes = [growing, !["ready", "private"].includes(look) && (LOOKS[look] ?? look), basis === "guessed" && "guess"];
   const label = notes.some(Boolean) ? `${name} (${notes.filter(Boolean).join(", ")})` : name;
   return wide(el("div", properties, bytes / whole >= NAMED_FROM && label), bytes / whole);
 }
