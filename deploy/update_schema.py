@@ -15,7 +15,7 @@ from mesh.engine_arguments import KINDS as ENGINE_ARGUMENTS
 from mesh.sources import SCHEMES
 from mesh.spec import Strategy
 from mesh.traffic.replies.families import FAMILIES
-from sidecar.modelfile import engine, rules
+from sidecar.modelfile import engine, owner, rules
 from sidecar.modelfile.model import interpret
 from sidecar.modelfile.schema import SECTIONS, Model
 
@@ -135,6 +135,27 @@ def _types(kind):
     return [kind["type"]] if isinstance(kind["type"], str) else kind["type"]
 
 
+def _owner():
+    """An owner's fields take no null, and its lists may not be empty."""
+    some = {"type": ["array", "string"], "minItems": 1, "minLength": 1}
+    prefix = {"type": "string", "pattern": f"(?i)^(({'|'.join(SCHEMES)})://|models:/|/)[^*?]*$"}
+    key = {"type": _SCALAR, "pattern": r"^[\w-][\w.-]*$"}
+    size = _leaf(("memory",))
+    properties = {
+        "kind": _written(owner.KIND),
+        "name": {"type": "string", "pattern": "^[^./ ]([^/]*[^/ ])?$"},
+        "memory": size,
+        "gpu_memory": size,
+        "max_priority": _leaf(("priority",)),
+        "sources": prefix | some | {"items": prefix},
+        "storage_keys": key | some | {"type": ["array", *_SCALAR], "items": key},
+        "node_labels": _leaf(("node_labels",)),
+        "private": _leaf(("unloaded",)),
+        "share": _written(_NUMBER, "number", minimum=owner.LEAST_SHARE, maximum=owner.MOST_SHARE),
+    }
+    return {"additionalProperties": False, "properties": properties}
+
+
 def _laid_out(value, indent):
     """Writes JSON with one line for each field."""
     if not isinstance(value, dict) or '"pattern"' not in (text := json.dumps(value)):
@@ -146,13 +167,15 @@ def _laid_out(value, indent):
 
 
 def updated(text):
-    """Returns the chart's schema with a new definition of a model, which is its last."""
+    """Returns the chart's schema with new definitions of an owner and a model, its last two."""
     about = "It is generated from the model file's reader. Run: make reference"
-    model = {"description": about, "type": "object", "required": ["name", "source"]}
-    definition = _laid_out(model | _fields(Model), "    ")
-    return re.sub(
-        r'(?s)\n    "model": .*', lambda _: f'\n    "model": {definition}\n  }}\n}}\n', text
-    )
+    head = {"description": about, "type": "object"}
+    definitions = {
+        "owner": head | {"required": ["kind", "name"]} | _owner(),
+        "model": head | {"required": ["name", "source"]} | _fields(Model),
+    }
+    laid_out = _laid_out(definitions, "  ").removeprefix("{")
+    return text[: text.rindex('\n    "owner": ')] + laid_out + "\n}\n"
 
 
 if __name__ == "__main__":

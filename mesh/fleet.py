@@ -36,7 +36,8 @@ class Kind(StrEnum):
     OWNER_DELETION = "owner_deletion"
 
 
-LASTING = (Kind.SPEC, Kind.DELETION, Kind.STATUS)  # These outlive every lease.
+OF_OWNERS = (Kind.OWNER, Kind.OWNER_DELETION)
+LASTING = (*OF_OWNERS, Kind.SPEC, Kind.DELETION, Kind.STATUS)  # These outlive every lease.
 
 
 class Key(NamedTuple):
@@ -45,6 +46,11 @@ class Key(NamedTuple):
     node: str = ""
     revision: str = ""
     owner: str = ""
+
+    @property
+    def name(self) -> str:
+        """The model or the owner that a record of a `LASTING` kind is about."""
+        return self.model or self.owner
 
 
 Change = tuple[Key, Record | None]
@@ -204,16 +210,22 @@ class Fleet:
         return [*self.specs, *self.statuses, *self._copies]
 
     def lasting(self, kind: Kind) -> Mapping[str, Record]:
-        """Returns the records of one of the `LASTING` kinds, by model."""
+        """Returns the records of one of the `LASTING` kinds, by `Key.name`."""
         kinds: dict[Kind, Mapping[str, Record]] = {
             Kind.SPEC: self.specs,
             Kind.DELETION: self.deletions,
             Kind.STATUS: self.statuses,
+            Kind.OWNER: self.owners,
+            Kind.OWNER_DELETION: self.owner_deletions,
         }
         return kinds[kind]
 
     def lasting_keys(self) -> list[Key]:
-        return [Key(kind, model) for kind in LASTING for model in self.lasting(kind)]
+        return [
+            Key(kind, owner=name) if kind in OF_OWNERS else Key(kind, name)
+            for kind in LASTING
+            for name in self.lasting(kind)
+        ]
 
     def pools(self) -> dict[str, list[Node]]:
         pools: dict[str, list[Node]] = {}

@@ -1,8 +1,10 @@
 """Numbers and long texts as they appear in reasons."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 _GAP = " [...] "
+_NAMES_SHOWN = 10
 
 
 def size(count_bytes: float) -> str:
@@ -36,6 +38,11 @@ def moment(at: float) -> str:
 def count(number: int, noun: str) -> str:
     plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "s"
     return f"{number} {noun if number == 1 else plural}"
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def shortened(text: str, length: int) -> str:

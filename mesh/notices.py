@@ -7,7 +7,7 @@ Usage and findings have no notice. Only the planner reads other nodes' usage, an
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mesh.fleet import Key, Kind
+from mesh.fleet import OF_OWNERS, Key, Kind
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ def of(changed: Iterable[Key]) -> list[ModelNotice | NodeChanged | OwnerChanged]
     for key in changed:
         if key.kind is Kind.NODE:
             found[NodeChanged(key.node)] = None
-        elif key.kind in (Kind.OWNER, Kind.OWNER_DELETION):
+        elif key.kind in OF_OWNERS:
             found[OwnerChanged(key.owner)] = None
         elif kind := _BY_KIND.get(key.kind):
             found[kind(key.model)] = None

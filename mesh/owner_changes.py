@@ -2,12 +2,11 @@
 
 from dataclasses import fields
 
+from mesh import humanize
 from mesh.fleet import Fleet
-from mesh.owners import Owner
+from mesh.owners import Caller, Owner
 from mesh.ownership import Author
 from mesh.spec_diff import Effect
-
-_NODES_NAMED = 8
 
 
 def diff(before: Owner | None, after: Owner | None) -> tuple[Effect, list[str]]:
@@ -65,8 +64,11 @@ def warnings(fleet: Fleet, before: Owner | None, after: Owner | None) -> list[st
     return found
 
 
+def may_read(caller: Caller, owner: str) -> bool:
+    """Whether a caller may read all of a record. Its sources and keys are no other's business."""
+    return caller.is_admin or caller.owner == owner
+
+
 def outdated_nodes(fleet: Fleet) -> str:
     """Names the nodes that ignore owners' records, or returns ""."""
-    names = sorted(node.id for node in fleet.nodes.values() if node.is_outdated)
-    more = len(names) - _NODES_NAMED
-    return ", ".join(names[:_NODES_NAMED]) + (f" and {more} more" if more > 0 else "")
+    return humanize.listed(sorted(node.id for node in fleet.nodes.values() if node.is_outdated))

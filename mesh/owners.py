@@ -27,6 +27,12 @@ class OwnerDeletion:
     at: float
 
 
+def unreadable(name: str) -> Owner:
+    """Returns the strictest limits, which stand in for a record that is corrupt or of a later
+    format. The owner's copies stay, and no node has the label that new ones would need."""
+    return Owner(name, 0, 0, node_labels=("owner-record=unreadable",), private=True)
+
+
 class Caller(NamedTuple):
     """Who a call is from, as its token shows."""
 

@@ -1,19 +1,20 @@
 """Who repairs an etcd that has lost records, and with what.
 
-Every node remembers the specs, deletions and statuses that it last saw, also on its disk.
+Every node remembers the owners, specs, deletions and statuses that it last saw, also on its disk.
 A node that finds etcd wiped, or restored from a snapshot, says how recent its memory is. The node
 with the most recent becomes the planner, and writes it back before it plans anything.
 
-For each model, the later of two writes wins, and a deletion is a write. Repairs can therefore be
-made in any order: a node that was down during one, and remembers more, makes another.
+For each model and each owner, the later of two writes wins, and a deletion is a write. Repairs can
+therefore be made in any order: a node that was down during one, and remembers more, makes another.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from mesh import rejections
-from mesh.fleet import Fleet, Key, Kind, Record
+from mesh.fleet import Fleet, Key, Kind, Record, key_of
+from mesh.owners import Owner, OwnerDeletion
 from mesh.spec import Deletion, Spec
 from mesh.state import Node, Phase, Status
 
@@ -30,6 +31,22 @@ class Damage(Enum):
 
 
 @dataclass(frozen=True, slots=True)
+class OwnerRecords:
+    owners: Mapping[str, Owner] = field(default_factory=dict)
+    deletions: Mapping[str, OwnerDeletion] = field(default_factory=dict)
+    written_at: Mapping[str, float] = field(default_factory=dict)
+
+    def changed_at(self, owner: str) -> float:
+        """Returns when a user last wrote or deleted the owner's record, or -1 if none has."""
+        if owner in self.owners:
+            return self.written_at.get(owner, 0.0)
+        return self.deletions[owner].at if owner in self.deletions else -1.0
+
+    def next_time(self, owner: str, now: float) -> float:
+        return max(now, self.changed_at(owner) + _TICK_S)
+
+
+@dataclass(frozen=True, slots=True)
 class Records:
     """The records that outlive every lease, as a node remembers them or as a store has them."""
 
@@ -37,6 +54,7 @@ class Records:
     statuses: Mapping[str, Status]
     deletions: Mapping[str, Deletion]
     written_at: Mapping[str, float]  # When each spec was written. Release 0.1.0 leaves it at 0.
+    of_owners: OwnerRecords = field(default_factory=OwnerRecords)
 
     def changed_at(self, model: str) -> float | None:
         """Returns when a user last wrote or deleted the model, or None if it is unknown."""
@@ -67,12 +85,38 @@ def waits_for_others(fleet: Fleet, has_lost: bool) -> bool:
 
 
 def expired_deletions(fleet: Fleet, now: float) -> list[Key]:
-    old = (each for each in fleet.deletions.values() if each.at < now - DELETIONS_KEPT_S)
-    return [Key(Kind.DELETION, each.model) for each in old]
+    deletions: tuple[Deletion | OwnerDeletion, ...]
+    deletions = (*fleet.deletions.values(), *fleet.owner_deletions.values())
+    return [key_of(each) for each in deletions if each.at < now - DELETIONS_KEPT_S]
 
 
 def repairs(ours: Records, store: Records, damage: Damage) -> dict[Key, Record | None]:
-    """Returns the records to write back. None deletes a record."""
+    """Returns the records to write back, in order. None deletes a record.
+
+    A node that remembers nothing serves what it sees arrive. Owners therefore come before models,
+    and a write that ends an owner's privacy comes after the deletions of its models.
+    """
+    first: dict[Key, Record | None] = {}
+    last: dict[Key, Record | None] = {}
+    for key, record in owner_repairs(ours.of_owners, store.of_owners).items():
+        kept, stored = (each.of_owners.owners.get(key.owner) for each in (ours, store))
+        publishes = stored and stored.private and not (kept and kept.private)
+        (last if publishes else first)[key] = record
+    return first | _model_repairs(ours, store, damage) | last
+
+
+def owner_repairs(ours: OwnerRecords, store: OwnerRecords) -> dict[Key, Record | None]:
+    writes: dict[Key, Record | None] = {}
+    for name in sorted({*ours.owners, *ours.deletions}):
+        if ours.changed_at(name) > store.changed_at(name):
+            if name not in ours.owners:
+                writes[Key(Kind.OWNER_DELETION, owner=name)] = ours.deletions[name]
+            if name in ours.owners or name in store.owners:
+                writes[Key(Kind.OWNER, owner=name)] = ours.owners.get(name)
+    return writes
+
+
+def _model_repairs(ours: Records, store: Records, damage: Damage) -> dict[Key, Record | None]:
     writes: dict[Key, Record | None] = {}
     for model in sorted({*ours.specs, *ours.deletions, *store.specs}):
         stored = store.statuses.get(model)

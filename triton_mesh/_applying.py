@@ -1,12 +1,15 @@
-"""The steps of one `apply`: read the models, store their specs, and prune only after the wait."""
+"""The steps of one `apply`: read the files, store the owners and then the specs, and prune only
+after the wait."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from mesh.humanize import listed
 from mesh.owners import Owner
+from mesh.spec import Spec
 from mesh.spec_diff import Effect
 from mesh.state import ModelState
 from sidecar import modelfile
@@ -19,7 +22,6 @@ from triton_mesh._errors import ErrorCode, MeshError
 from triton_mesh._results import Change, Verdict
 
 Model: TypeAlias = Mapping[str, Any] | Owner | str | os.PathLike[str]  # A document, or a file.
-_NAMES_SHOWN = 10
 _EARLIER = "the sidecar runs a release without"
 
 
@@ -34,41 +36,52 @@ class Applying:
         """`request` has the options, and gets the specs of the `given` models."""
         models = [given] if isinstance(given, Mapping | Owner | str | os.PathLike) else list(given)
         self._paths = [os.fspath(m) for m in models if not isinstance(m, Mapping | Owner)]
-        self._owners = [model for model in models if isinstance(model, Owner)]
         with _refusing_mistakes("Nothing was applied."):
-            specs = modelfile.read(self._paths, request.prune) if self._paths else []
-            specs += modelfile.from_fields(m for m in models if isinstance(m, Mapping))
+            found = modelfile.read(self._paths, request.prune) if self._paths else []
+            found += modelfile.from_fields(m for m in models if isinstance(m, Mapping | Owner))
+        specs = [each for each in found if isinstance(each, Spec)]
+        self._owners = [each for each in found if isinstance(each, Owner)]
+        if request.prune and self._owners and not (specs or self._paths):
+            message = "only owners are given, so every model would be pruned. For that, apply []."
+            raise MeshError(ErrorCode.INVALID, message)
         request.specs.extend(fill(records_pb2.Spec(), spec) for spec in specs)
         request.owners.extend(fill(records_pb2.Owner(), owner) for owner in self._owners)
         self.names = [spec.name for spec in specs]
         self.made: list[Change] = []
         self._connection, self._request, self._on_stored = connection, request, on_stored
         self._reload, self._verify = request.reload, request.verify
+        self._planned: list[Change] = []  # What would become of the owners.
         self._doomed: list[str] = []  # The models that pruning will delete.
 
     def add_verdicts(self, verdicts: Iterable[Verdict]) -> None:
         by_model = {verdict.model: verdict for verdict in verdicts}
         self.made = [replace(each, verdict=by_model.get(each.model)) for each in self.made]
 
+    async def plan_owners(self, dry_run: bool) -> None:
+        """Refuses owners that may not be stored, and models that their limits would not admit."""
+        if not self._owners:
+            return
+        self._planned = await self._change_owners(dry_run=True)
+        differ = any(change.outcome != Effect.UNCHANGED for change in self._planned)
+        if differ and self.names and not dry_run:
+            await self._send(prune=False, dry_run=True)
+
     async def plan_pruning(self) -> None:
         """Refuses to prune if a model file in a given folder has been passed over."""
         planned = await self._send(prune=True, dry_run=True)
         self._doomed = doomed = [each.model for each in planned if each.outcome == Effect.DELETED]
         if doomed:
-            outcome = f"Nothing was applied, as pruning would have deleted {_listed(doomed)}."
+            outcome = f"Nothing was applied, as pruning would have deleted {listed(doomed)}."
             with _refusing_mistakes(outcome):
                 modelfile.check_for_pruning(self._paths, self.names, doomed)
 
     async def store(self) -> None:
         if self._owners:
-            self._note(await _owners.change(self._connection, self._owners))
+            self._note(await self._change_owners(dry_run=False))
         self._note(await self._send(prune=False, dry_run=False, check_files=True))
 
     async def rehearse(self, prune: bool, waits: bool) -> None:
         """Makes the dry run. An `apply` that `waits` prunes only once its models serve."""
-
-        if self._owners:
-            self._note(await _owners.change(self._connection, self._owners, dry_run=True))
 
         def judged(change: Change) -> Change:
             if waits and change.forecast and change.forecast.needs_pruning:
@@ -79,7 +92,8 @@ class Applying:
                 return replace(change, error=error)
             return change
 
-        self._note(list(map(judged, await self._send(prune, dry_run=True, check_files=True))))
+        of_models = await self._send(prune, dry_run=True, check_files=True)
+        self._note([*self._planned, *map(judged, of_models)])
 
     @contextmanager
     def before_pruning(self) -> Iterator[None]:
@@ -89,7 +103,7 @@ class Applying:
         except MeshError as error:
             if not self._doomed:
                 raise
-            message = f"{error.message}\nNothing was pruned. Still there: {_listed(self._doomed)}."
+            message = f"{error.message}\nNothing was pruned. Still there: {listed(self._doomed)}."
             if any(status.state == ModelState.BLOCKED for status in error.models):
                 message += (
                     " If they hold the room that is needed, and a gap is acceptable, first run: "
@@ -109,10 +123,14 @@ class Applying:
                 for change in await self._send(prune=True, dry_run=True)
                 if change.outcome != Effect.UNCHANGED and change.model not in doomed
             ]:
-                message = f"{_listed(overtaken)} changed meanwhile. To overrule that, apply again."
+                message = f"{listed(overtaken)} changed meanwhile. To overrule that, apply again."
                 raise MeshError(ErrorCode.CONFLICT, message)
         made = await self._send(prune=True, dry_run=False)
         self._note([change for change in made if change.outcome == Effect.DELETED])
+
+    async def _change_owners(self, dry_run: bool) -> list[Change]:
+        force = self._request.force
+        return await _owners.change(self._connection, self._owners, dry_run=dry_run, force=force)
 
     async def _send(self, prune: bool, dry_run: bool, check_files: bool = False) -> list[Change]:
         request = self._request
@@ -134,11 +152,11 @@ async def send(connection: Connection, request: pb.ApplyRequest) -> list[Change]
     for field in ("engine", "response_template"):
         if names := [spec.name for spec in request.specs if getattr(spec.recipe, field)]:
             if not (await connection.call("Apply", pb.ApplyRequest(dry_run=True))).knows_formats:
-                message = f"{_listed(names)}: {_EARLIER} {field}. Upgrade it first."
+                message = f"{listed(names)}: {_EARLIER} {field}. Upgrade it first."
                 raise MeshError(ErrorCode.CONFLICT, message)
     if names := [spec.name for spec in request.specs if spec.max_memory_bytes]:
         if not (await connection.call("Apply", pb.ApplyRequest(dry_run=True))).knows_max_memory:
-            message = f"{_listed(names)}: {_EARLIER} max_memory. Upgrade it first."
+            message = f"{listed(names)}: {_EARLIER} max_memory. Upgrade it first."
             raise MeshError(ErrorCode.CONFLICT, message)
     if request.reload or request.verify:
         if not (await connection.call("Apply", pb.ApplyRequest(dry_run=True))).knows_formats:
@@ -165,8 +183,3 @@ def _refusing_mistakes(outcome: str) -> Iterator[None]:
         yield
     except modelfile.ModelFileError as error:
         raise MeshError(ErrorCode.INVALID, f"{error}\n{outcome}") from None
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -49,6 +49,8 @@ class AsyncMesh(Draining):
     ) -> list[Change]:
         """Create or change models, each given as its fields or as the path of a model file.
 
+        Owners are given likewise, or as an `Owner`. They are stored first, and never pruned.
+
         It raises if a model asks for a revision that has been rolled back. `warm` also loads
         on-demand models, and waits for the first try of each. `prune` deletes the owner's other
         models, last and only if all else has succeeded. With `prune`, a `timeout` implies `wait`.
@@ -62,6 +64,7 @@ class AsyncMesh(Draining):
             owner=owner, force=force, prune=prune, reload=reload, verify=verify, warm=warm
         )
         applying = Applying(self._connection, models, request, on_stored)
+        await applying.plan_owners(dry_run)
         if prune:
             await applying.plan_pruning()
         waits = wait or verify or warm or (prune and timeout is not None)

@@ -7,9 +7,10 @@ from typing import Any, Self
 
 from mesh import selection
 from mesh.freshness import Freshness
+from mesh.owners import Owner
 from mesh.spec import Spec
 from sidecar.base.tls import TlsFiles
-from sidecar.modelfile.writer import fields_of
+from sidecar.modelfile.writer import fields_of, fields_of_owner
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.records.codec import read
 from triton_mesh import _owners
@@ -139,19 +140,24 @@ class Queries:
     async def export(
         self, *, on_note: Callable[[str], object] | None = None
     ) -> list[dict[str, Any]]:
-        """Return every spec in a form that `apply` takes, each with the revision that serves.
+        """Return every owner's record, and every spec with the revision that serves, for `apply`.
 
         `on_note` is called if that revision is not the one last applied, or if a source no longer
-        holds the files that serve. Without `on_note`, the latter is a `UserWarning`.
+        holds the files that serve. Without `on_note`, the latter is a `UserWarning`, and so is
+        the notice that an export without the admin token may be partial.
         """
         reply = await self._call("Export", pb.ExportRequest(as_serving=True))
+        if not reply.HasField("freshness"):
+            cause = f"{self.server} runs a release without owners' records, so any are left out"
+            reply.warnings.append(cause)
         if on_note:
             for note in (*reply.notes, *(f"warning: {each}" for each in reply.warnings)):
                 on_note(note)
         else:
             for warning in reply.warnings:
                 warnings.warn(warning, stacklevel=2)
-        return [fields_of(read(Spec, spec)) for spec in reply.specs]
+        owners = [fields_of_owner(read(Owner, owner)) for owner in reply.owners]
+        return owners + [fields_of(read(Spec, spec)) for spec in reply.specs]
 
     # The next three methods serve the controller and the tests, and are not in the public API.
 

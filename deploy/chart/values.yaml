@@ -34,7 +34,8 @@ controller:
   priorityClassName: ""
 
 # Entries of a model file, which Helm checks. A Job applies them after each install, upgrade and
-# rollback, and deletes those that this release applied before and no longer lists.
+# rollback, and deletes the models that this release applied before and no longer lists. They belong
+# to the owner helm.NAMESPACE.RELEASE. Entries of `kind: Owner` are applied too, and never deleted.
 models: []
 apply:
   # Fail the release unless every model comes to serve. Give Helm --wait as well, or the Job

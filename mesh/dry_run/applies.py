@@ -9,6 +9,7 @@ from mesh.dry_run.forecast import CopyForecast, Fate, ModelForecast
 from mesh.dry_run.reading import Evictions
 from mesh.dry_run.rehearsal import Rehearsal, Setting, Steps
 from mesh.fleet import Fleet, Key, Kind
+from mesh.owners import Owner
 from mesh.plan import placement, wording
 from mesh.plan.eviction import Entitlement
 from mesh.plan.filters import Unfit
@@ -22,6 +23,7 @@ class Proposal:
     findings: tuple[Finding, ...]  # What their sources hold.
     pruned: tuple[str, ...] = ()
     warm: bool = False  # On-demand models are to be loaded too.
+    owners: tuple[Owner, ...] = ()  # They are stored before the specs.
 
 
 def apply(fleet: Fleet, proposal: Proposal, setting: Setting) -> Steps[list[ModelForecast]]:
@@ -29,6 +31,9 @@ def apply(fleet: Fleet, proposal: Proposal, setting: Setting) -> Steps[list[Mode
     yield
     rehearsal = Rehearsal(fleet, setting, proposal.findings)
     yield from rehearsal.take_up()
+    for owner in proposal.owners:
+        rehearsal.put(owner)
+        yield
     for spec in proposal.specs:
         rehearsal.put(spec)
         if proposal.warm and not (spec.min_copies or spec.unloaded):

@@ -74,7 +74,9 @@ class PortsLayer:
         )
         fan_out = FanOut(view.fleet, front.peers, reports)
         self.bequest = Bequest(settings.node_id, view.fleet, node.runner, fan_out)
-        doctor = Doctor(records.follower, records.saver, front.peers, node.storage, node.runner)
+        doctor = Doctor(
+            records.follower, records.saver, front.peers, node.storage, node.runner, rights.owners
+        )
         drains = Drains(settings.node_id, view, node.runner, front.peers)
         knows_usage = records.planning.knows_usage
         dry_runs = DryRuns(
@@ -84,7 +86,7 @@ class PortsLayer:
             settings.node_id,
             view,
             front.specs,
-            Owners(view, records.writer),
+            Owners(view, records.writer, rights.owners is not None),
             front.sources,
             front.limit_checks,
             drains,

@@ -18,7 +18,7 @@ def group(commands: Iterable[Callable[..., None]]) -> typer.Typer:
     app.callback()(_root)
     for command in commands:
         summary = (command.__doc__ or "").split("\n")[0]
-        app.command(command.__name__.rstrip("_"), short_help=summary)(command)
+        app.command(command.__name__.rstrip("_").replace("_", "-"), short_help=summary)(command)
     return app
 
 

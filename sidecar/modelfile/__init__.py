@@ -1,4 +1,4 @@
-"""Reads model files into specs, and writes specs as model files."""
+"""Reads model files into specs and owners, and writes those as model files."""
 
 from sidecar.modelfile.mistakes import Mistake, ModelFileError
 from sidecar.modelfile.reader import from_fields, read

@@ -6,6 +6,7 @@ from pathlib import Path
 from mesh.ownership import NAMESPACE_LABEL
 from mesh.sources import azure_account
 from mesh.spec import Spec
+from sidecar.modelfile import owner
 from sidecar.modelfile.mistakes import Field, Flaw, closest, shown, suggestion
 from sidecar.modelfile.model import interpret
 from sidecar.modelfile.rules import FORMATS
@@ -64,9 +65,11 @@ class Translation:
     def _translate(self) -> None:
         kind = self._text(("kind",))
         if kind not in _KINDS:
-            near = closest(kind, _KINDS)
+            near = closest(kind, (*_KINDS, owner.KIND))
             what = f"{shown(kind)} is not a model" if kind else "is missing"
-            way_out = f"Did you mean {near}?" if near else "Apply only InferenceServices."
+            way_out = (
+                f"Did you mean {near}?" if near else "Apply only InferenceServices and Owners."
+            )
             self._refuse(("kind",), f"{what}. {way_out}")
             return
         if not self._take("name", ("metadata", "name")):

@@ -101,6 +101,10 @@ def _instead(field: Field) -> str:
         return "Put a colon and a space between a field and its value."
     if key == "models":
         return "Put the list of models at the top of the file, with no key above it."
+    if key.lower() in ("kind", "max_priority", "private", "share"):
+        return (
+            "A model has none. An owner's limits go in a document of their own, with kind: Owner."
+        )
     if len(field) > 1 and key in Model.model_fields:
         return f"It belongs beside {field[0]}: indent it less."
     if key.replace("-", "_") in KINDS:

@@ -1,39 +1,48 @@
-"""Reads many model files together, and gives either every spec or every mistake."""
+"""Reads many model files together, and gives either every document or every mistake."""
 
 import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from mesh.owners import Owner
 from mesh.spec import Spec
-from sidecar.modelfile import inputs, kserve, syntax
+from sidecar.modelfile import inputs, kserve, owner, syntax
 from sidecar.modelfile.inputs import Input
 from sidecar.modelfile.mistakes import TOO_DEEP, Field, Flaw, Mistake, ModelFileError, dotted, shown
 from sidecar.modelfile.model import interpret
 from sidecar.modelfile.tree import Builder, Items, Table, Value, from_json, line_of
 
+_NOTHING = "holds no model. Give at least a name and a source, or [] to mean none."
+_ONLY_OWNERS = (
+    "holds owners and no model, so every model would be pruned. "
+    "Add the models, or a document [] to mean none."
+)
 
-def read(paths: Sequence[str], for_pruning: bool = False) -> list[Spec]:
-    """Returns the specs in these files, folders or "-" for standard input, in the order written.
+
+def read(paths: Sequence[str], for_pruning: bool = False) -> list[Owner | Spec]:
+    """Returns the owners and then the specs in these files, folders or "-" for standard input, each
+    in the order written.
 
     Input with nothing in it is a mistake, unless it says so with `[]`: a pipe whose writer
     failed must not look like a wish to prune every model. With `for_pruning`, a blank file
-    among others is a mistake too.
+    among others is a mistake too, and so is input that has only owners.
     """
     reader = _Reader()
     with _collector_paused():
         for path in paths:
             reader.take_path(path)
     if not reader.mistakes and not reader.specs and not reader.saw_empty_list:
-        message = "holds no model. Give at least a name and a source, or [] to mean none."
-        reader.mistakes += [Mistake(inputs.label(path), 0, "", message) for path in paths]
+        if for_pruning or not reader.owners:
+            message = _ONLY_OWNERS if reader.owners else _NOTHING
+            reader.mistakes += [Mistake(inputs.label(path), 0, "", message) for path in paths]
     elif for_pruning:
         message = "is empty, so its models would be pruned. Remove it, or write [] to mean none."
         reader.mistakes += [Mistake(file, 0, "", message) for file in reader.blank_files]
     if reader.mistakes:
         # A mistake in an anchor turns up once for each model that uses it.
         raise ModelFileError(dict.fromkeys(reader.mistakes))
-    return reader.specs
+    return [*reader.owners, *reader.specs]
 
 
 def names_in(file: str) -> set[str]:
@@ -43,18 +52,19 @@ def names_in(file: str) -> set[str]:
     return {spec.name for spec in reader.specs if spec.name and spec.recipe.source}
 
 
-def from_fields(models: Iterable[Mapping[str, object]]) -> list[Spec]:
-    """Reads models that a program gives. Relative sources start at its working folder."""
+def from_fields(models: Iterable[Mapping[str, object] | Owner]) -> list[Owner | Spec]:
+    """Reads a program's models and owners. Relative sources start at its working folder."""
     reader = _Reader()
-    for number, fields in enumerate(models, 1):
-        label = f"model {number}"
+    for number, given in enumerate(models, 1):
+        fields = owner.as_given(given) if isinstance(given, Owner) else given
+        label = f"{'document' if owner.is_owner(fields) else 'model'} {number}"
         try:
             reader.take_document(Input(label, Path.cwd(), ""), from_json(fields), 0)
         except RecursionError:
             reader.mistakes.append(Mistake(label, 0, "", TOO_DEEP))
     if reader.mistakes:
         raise ModelFileError(reader.mistakes)
-    return reader.specs
+    return [*reader.owners, *reader.specs]
 
 
 @contextmanager
@@ -72,10 +82,11 @@ def _collector_paused() -> Iterator[None]:
 class _Reader:
     def __init__(self) -> None:
         self.specs: list[Spec] = []
+        self.owners: list[Owner] = []
         self.mistakes: list[Mistake] = []
         self.saw_empty_list = False
         self.blank_files: list[str] = []
-        self._named_at: dict[str, str] = {}
+        self._named_at: dict[tuple[type, str], str] = {}
 
     def take_path(self, path: str) -> None:
         try:
@@ -110,7 +121,11 @@ class _Reader:
         else:
             entries = [(document, line)]
         for entry, at in entries:
-            if isinstance(entry, Table):
+            if isinstance(entry, Table) and owner.is_owner(entry):
+                found, flaws = owner.interpret(entry)
+                self.owners.append(found)
+                self._note_all(given, entry, found, ("name",), flaws)
+            elif isinstance(entry, Table):
                 self._take_model(given, entry)
             elif entry is not None:
                 message = "this is not a model. Write fields such as name: and source:, one a line."
@@ -124,14 +139,20 @@ class _Reader:
             name_at = translation.origin(name_at)
         else:
             spec, flaws = interpret(table, given.folder)
-        if first := self._named_at.get(spec.name):
-            message = f"{shown(spec.name)} is also defined at {first}. Rename or remove one."
+        self.specs.append(spec)
+        self._note_all(given, table, spec, name_at, flaws)
+
+    def _note_all(
+        self, given: Input, table: Table, found: Owner | Spec, name_at: Field, flaws: list[Flaw]
+    ) -> None:
+        named = type(found), found.name  # An owner and a model may have the same name.
+        if first := self._named_at.get(named):
+            message = f"{shown(found.name)} is also defined at {first}. Rename or remove one."
             flaws.append(Flaw(name_at, message))
-        elif spec.name:
-            self._named_at[spec.name] = f"{given.file}:{line_of(table, name_at)}".removesuffix(":0")
+        elif found.name:
+            self._named_at[named] = f"{given.file}:{line_of(table, name_at)}".removesuffix(":0")
         for flaw in flaws:
             self._note(given, table, flaw)
-        self.specs.append(spec)
 
     def _note(self, given: Input, table: Table, flaw: Flaw) -> None:
         line = line_of(table, flaw.field)

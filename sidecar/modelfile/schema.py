@@ -20,7 +20,7 @@ NO_LIMITS = RolloutLimits()
 _WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:\.0*)?")
 
 
-def _scalar(parse: Callable[[str], T], example: str) -> PlainValidator:
+def scalar(parse: Callable[[str], T], example: str) -> PlainValidator:
     def validate(value: object) -> T:
         if not isinstance(value, str):
             raise ValueError(f"takes a single value. Write it like {example}.")
@@ -116,10 +116,13 @@ def _labels(value: object) -> tuple[str, ...]:
     return tuple(sorted(map(str, labels)))
 
 
-Text = Annotated[str, _scalar(str, "sentiment")]
-Whole = Annotated[int, _scalar(_whole, "2")]
-Size = Annotated[int, _scalar(units.parse_size, "512Mi")]
-Duration = Annotated[float, _scalar(units.parse_duration, "90s")]
+Text = Annotated[str, scalar(str, "sentiment")]
+Whole = Annotated[int, scalar(_whole, "2")]
+Size = Annotated[int, scalar(units.parse_size, "512Mi")]
+Number = Annotated[float, scalar(_number, "8")]
+Truth = Annotated[bool, scalar(_truth, "true")]
+Labels = Annotated[tuple[str, ...], PlainValidator(_labels)]
+Duration = Annotated[float, scalar(units.parse_duration, "90s")]
 
 
 class Section(BaseModel):
@@ -135,8 +138,8 @@ class Section(BaseModel):
 
 class Copies(Section):
     min: Whole = DEFAULT.min_copies
-    max: Annotated[int, _scalar(_limit, "4")] = DEFAULT.max_copies
-    concurrency: Annotated[float, _scalar(_number, "8")] = DEFAULT.concurrency
+    max: Annotated[int, scalar(_limit, "4")] = DEFAULT.max_copies
+    concurrency: Number = DEFAULT.concurrency
 
 
 class Retry(Section):
@@ -155,13 +158,13 @@ class Retry(Section):
 
 
 class Rollout(Section):
-    strategy: Annotated[Strategy, _scalar(_strategy, "surge")] = DEFAULT.strategy
-    canary: Annotated[int, _scalar(_percent, "10")] = DEFAULT.canary_percent
-    shadow: Annotated[int, _scalar(_percent, "10")] = DEFAULT.shadow_percent
-    max_errors: Annotated[float, _scalar(_share, "5%")] = NO_LIMITS.error_percent
+    strategy: Annotated[Strategy, scalar(_strategy, "surge")] = DEFAULT.strategy
+    canary: Annotated[int, scalar(_percent, "10")] = DEFAULT.canary_percent
+    shadow: Annotated[int, scalar(_percent, "10")] = DEFAULT.shadow_percent
+    max_errors: Annotated[float, scalar(_share, "5%")] = NO_LIMITS.error_percent
     max_latency: Duration = NO_LIMITS.latency_s
     min_requests: Whole = NO_LIMITS.min_requests
-    under_way: Annotated[str, _scalar(str, "s3://models/sentiment-2")] = ""
+    under_way: Annotated[str, scalar(str, "s3://models/sentiment-2")] = ""
     rejected: Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)] = ()
 
     def limits(self) -> RolloutLimits | None:
@@ -172,26 +175,26 @@ class Rollout(Section):
 class Model(Section):
     # A missing name or source is left to the rules, so that it hides no other mistake.
     name: Text = ""
-    source: Annotated[str, _scalar(str, "s3://models/sentiment")] = ""
+    source: Annotated[str, scalar(str, "s3://models/sentiment")] = ""
     storage_key: Text = ""
     owner: Text = ""
     memory: Size = DEFAULT.memory_bytes
     max_memory: Size = DEFAULT.max_memory_bytes
     gpu_memory: Size = DEFAULT.gpu_memory_bytes
     copies: Annotated[Copies, BeforeValidator(_copies)] = Copies()
-    node_labels: Annotated[tuple[str, ...], PlainValidator(_labels)] = ()
+    node_labels: Labels = ()
     helpers: Annotated[tuple[Text, ...], BeforeValidator(_helpers)] = ()
     retry: Retry = Retry()
     rollout: Rollout = Rollout()
-    unloaded: Annotated[bool, _scalar(_truth, "true")] = False
+    unloaded: Truth = False
     priority: Whole = DEFAULT.priority
-    gpus: Annotated[int | None, _scalar(_gpus, "1")] = None
-    schema_path: Annotated[str, _scalar(str, "s3://models/schema.json")] = ""
-    chat_template: Annotated[str, _scalar(str, "chatml.jinja")] = ""
-    response_template: Annotated[str, _scalar(str, "hermes")] = ""
-    format: Annotated[str, _scalar(lambda text: text.strip().lower(), "onnx")] = ""
+    gpus: Annotated[int | None, scalar(_gpus, "1")] = None
+    schema_path: Annotated[str, scalar(str, "s3://models/schema.json")] = ""
+    chat_template: Annotated[str, scalar(str, "chatml.jinja")] = ""
+    response_template: Annotated[str, scalar(str, "hermes")] = ""
+    format: Annotated[str, scalar(lambda text: text.strip().lower(), "onnx")] = ""
     engine: Annotated[str, PlainValidator(read_engine)] = ""
-    labels: Annotated[tuple[str, ...], PlainValidator(_labels)] = ()
+    labels: Labels = ()
 
     def spec(self) -> Spec:
         return Spec(

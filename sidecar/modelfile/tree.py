@@ -122,6 +122,6 @@ class Builder:
 
 
 def _twice(key: str, first_line: int) -> str:
-    starts_a_model = key in ("name", "apiVersion")
+    starts_a_model = key in ("name", "apiVersion", "kind")
     way_out = "Put a line of --- between two models." if starts_a_model else "Keep one."
     return f"given twice, first on line {first_line}. {way_out}"

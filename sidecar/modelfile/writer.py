@@ -1,4 +1,4 @@
-"""Writes specs as the model files that would make them."""
+"""Writes specs and owners as the model files that would make them."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator
 import yaml
 
 from mesh import engine_arguments
+from mesh.owners import Owner
 from mesh.spec import Spec
 from sidecar.base import units
+from sidecar.modelfile import owner as owner_file
 from sidecar.modelfile.schema import DEFAULT, NO_LIMITS
 
 _NEVER_FOLD = 2**30
@@ -38,9 +40,22 @@ def fields_of(spec: Spec) -> dict[str, object]:
     return document
 
 
+def fields_of_owner(owner: Owner) -> dict[str, object]:
+    usual, given = _owner_fields(owner_file.DEFAULT), _owner_fields(owner)
+    return {"kind": owner_file.KIND} | {k: v for k, v in given.items() if v != usual[k]}
+
+
 def changed_values(before: Spec, after: Spec) -> Iterator[tuple[str, str, str]]:
     """Yields each field that differs, with both of its values. One that is not set is empty."""
-    usual, old, new = (dict(_flat(_fields(spec))) for spec in (DEFAULT, before, after))
+    return _differences(map(_fields, (DEFAULT, before, after)))
+
+
+def changed_limits(before: Owner, after: Owner) -> Iterator[tuple[str, str, str]]:
+    return _differences(map(_owner_fields, (owner_file.DEFAULT, before, after)))
+
+
+def _differences(documents: Iterable[dict[str, object]]) -> Iterator[tuple[str, str, str]]:
+    usual, old, new = (dict(_flat(each)) for each in documents)
 
     def text(name: str, value: object) -> str:
         if value is None or (not value and value == usual.get(name)):
@@ -98,6 +113,20 @@ def _fields(spec: Spec) -> dict[str, object]:
             "rejected": list(spec.rejected),
         },
         "unloaded": spec.unloaded,
+    }
+
+
+def _owner_fields(owner: Owner) -> dict[str, object]:
+    return {
+        "name": owner.name,
+        "memory": owner.memory_bytes and _size(owner.memory_bytes),
+        "gpu_memory": owner.gpu_memory_bytes and _size(owner.gpu_memory_bytes),
+        "max_priority": owner.max_priority,
+        "sources": list(owner.sources),
+        "storage_keys": list(owner.storage_keys),
+        "node_labels": dict(label.split("=", 1) for label in owner.node_labels),
+        "private": owner.private,
+        "share": int(owner.share) if owner.share % 1 == 0 else owner.share,
     }
 
 

@@ -6,14 +6,15 @@ from contextlib import aclosing, suppress
 from itertools import groupby
 
 from mesh import compaction, freshness
-from mesh.fleet import LASTING, Change, Kind
+from mesh.fleet import LASTING, Change, Key, Kind
 from mesh.lineage import Bookmark, Descent, Landmark
+from mesh.recovery import OwnerRecords
 from sidecar.base.concurrency import in_slices
 from sidecar.base.log import log
 from sidecar.base.runtime import Freezer
 from sidecar.protocols.etcd.client import Compacted, Etcd, EtcdError
 from sidecar.protocols.pb import etcd_pb2 as pb
-from sidecar.records import identity, pages
+from sidecar.records import identity, pages, repair
 from sidecar.records.keys import Keys
 from sidecar.records.saved import Saved, SavedError, SavedFile
 from sidecar.records.view import Election, LoadsCutOff, StoreReplaced, View
@@ -78,7 +79,7 @@ class Follower:
             if self._file and not view.synced and not view.loss:
                 await self._recall(self._file, stored_id)
             bookmark = view.loss or bookmark
-            descent = await identity.examine(self._etcd, self._keys, stored_id, bookmark)
+            descent = await self._examine(stored_id, bookmark, view.lasting_records().of_owners)
             is_news, self._verified_id = stored_id != self._verified_id, stored_id
             if descent is Descent.HEIR and (is_news or view.loss):
                 self._start_over(None)
@@ -96,6 +97,14 @@ class Follower:
                 return overdue[1]
         return ""
 
+    async def _examine(
+        self, stored_id: bytes, bookmark: Bookmark | None, owners: OwnerRecords
+    ) -> Descent:
+        descent = await identity.examine(self._etcd, self._keys, stored_id, bookmark)
+        if descent is Descent.HEIR and await repair.lacks_owners(self._etcd, self._keys, owners):
+            return Descent.OUTDATED
+        return descent
+
     async def _recall(self, file: SavedFile, stored_id: bytes) -> None:
         """Fills the view from the saved records if etcd has lost them."""
         view = self.view
@@ -103,7 +112,7 @@ class Follower:
         if saved is None:
             return
         bookmark, records = saved
-        descent = await identity.examine(self._etcd, self._keys, stored_id, bookmark)
+        descent = await self._examine(stored_id, bookmark, repair.saved_owners(self._keys, records))
         if descent not in _LOSSES or view.synced:
             return
         self._distrust()  # A list that is under way must not finish.
@@ -151,6 +160,7 @@ class Follower:
         gone, pages_gone = set(stored.versions), view.events.page_names()
         revision, election, stored_id, versions = 0, None, b"", stored.versions
         began_at = time.monotonic()
+        held_back: list[tuple[Key, pb.KeyValue]] = []
         async for revision, page in self._etcd.pages(self._keys.prefix, self._keys.usage):  # noqa: B007
             view.trouble.clear()
             changes: list[Change] = []
@@ -165,7 +175,11 @@ class Follower:
                     pages.take(view.events, kv)
                 elif key := self._keys.parse(kv.key):
                     gone.discard(key)
-                    if stored.versions.get(key) != kv.mod_revision:
+                    if stored.versions.get(key) == kv.mod_revision:
+                        continue
+                    if key.kind is Kind.OWNER and view.fleet.owner(key.owner).private:
+                        held_back.append((key, kv))
+                    else:
                         changes += stored.read(key, kv, bool(view.loss))
             self._apply(changes)
 
@@ -176,13 +190,18 @@ class Follower:
         require_same_store()
         for name in pages_gone:
             view.events.drop(name)
-        # Nodes first, so that each is seen to lapse while its copies are still known.
+        # Nodes first, so that each is seen to lapse while its copies are still known. Owners last,
+        # so that none stops being private while its deleted models are still known.
         nodes = [key for key in gone if key.kind is Kind.NODE]
+        owners = [key for key in gone if key.kind is Kind.OWNER]
         await in_slices(
-            (*nodes, *gone.difference(nodes)),
+            (*nodes, *gone.difference(nodes, owners), *owners),
             lambda key: self._apply([stored.forget(key, bool(view.loss))]),
         )
         require_same_store()
+        self._apply(
+            [change for each in held_back for change in stored.read(*each, bool(view.loss))]
+        )
         view.stored_id = stored_id
         view.mesh_id = view.mesh_id if view.loss else stored_id
         view.election = election

@@ -22,6 +22,7 @@ class Keys:
         self.prefix = f"/triton-mesh/{mesh}/".encode()
         self.election = self.prefix + b"planner"
         self.identity = self.prefix + b"id"
+        self.owners = self.prefix + b"owner"  # With their deletions. They sort just before specs.
         self.specs = self.prefix + b"spec/"
         self.changes = self.prefix + b"changes"  # Its version counts the changes of users.
         self.events = self.prefix + b"events/"

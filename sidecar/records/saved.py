@@ -1,4 +1,4 @@
-"""The file in which a node saves the specs, deletions and statuses that it last saw.
+"""The file in which a node saves the owners, specs, deletions and statuses that it last saw.
 
 It is an SQLite database, so that one changed record costs one small write, and a crash leaves the
 last whole state. The records are the bytes that etcd holds, under the same keys.
@@ -43,7 +43,8 @@ class SavedFile:
                 return None
             with self._opened(self.path) as database:
                 bookmark = _bookmark(database)
-                rows = database.execute("SELECT key, value FROM records")
+                # As in etcd's lists, owners come before the specs that they keep private.
+                rows = database.execute("SELECT key, value FROM records ORDER BY key")
                 records = [pb.KeyValue(key=key, value=value) for key, value in rows]
         return Saved(bookmark, records)
 

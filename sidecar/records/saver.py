@@ -3,16 +3,16 @@
 import asyncio
 from functools import partial
 
-from mesh.fleet import Key, Kind, Record
+from mesh.fleet import OF_OWNERS, Key, Kind, Record
 from mesh.lineage import Bookmark
-from mesh.notices import SpecChanged, StatusChanged
+from mesh.notices import OwnerChanged, SpecChanged, StatusChanged
 from sidecar.base.concurrency import Pulse, in_slices
 from sidecar.base.log import ThrottledLog
 from sidecar.records.keys import Keys
 from sidecar.records.saved import SavedError, SavedFile
 from sidecar.records.view import View
 
-_STATUSES_EVERY_S = 1.0  # Statuses change often. A spec is saved at once.
+_STATUSES_EVERY_S = 1.0  # Statuses change often. A user's change is saved at once.
 _RETRY_S = 5.0
 _PATIENCE_S = 10.0
 
@@ -22,11 +22,12 @@ class Saver:
         self.trouble = ThrottledLog("a disk on which to save the specs")
         self._keys, self._view, self._file = keys, view, file
         self._unsaved: set[Key] = set()
-        self._spec_is_unsaved = False
+        self._change_is_unsaved = False
         self._saving = False
         self._saved: Bookmark | None = None  # The file's bookmark. None rewrites the whole file.
         self._tried = Pulse()
         view.subscribe(SpecChanged, self._note_spec)
+        view.subscribe(OwnerChanged, self._note_owner)
         view.subscribe(StatusChanged, self._note_status)
 
     async def run(self) -> None:
@@ -37,20 +38,24 @@ class Saver:
             if self.trouble.cause:
                 await asyncio.sleep(_RETRY_S)
             else:
-                await changed.until(lambda: self._spec_is_unsaved, _STATUSES_EVERY_S)
+                await changed.until(lambda: self._change_is_unsaved, _STATUSES_EVERY_S)
 
     async def specs_saved(self) -> None:
-        """Waits until the view's specs are on the disk, or the disk has failed."""
+        """Waits until the view's specs and owners are on the disk, or the disk has failed."""
         # They are saved under the mesh's id, which a new mesh gets once a node has joined it.
         if self._view.bookmark or self._view.fleet.nodes:
             await self._tried.until(
-                lambda: self.trouble.cause or not (self._spec_is_unsaved or self._saving),
+                lambda: self.trouble.cause or not (self._change_is_unsaved or self._saving),
                 _PATIENCE_S,
             )
 
     def _note_spec(self, notice: SpecChanged) -> None:
         self._unsaved |= {Key(Kind.SPEC, notice.model), Key(Kind.DELETION, notice.model)}
-        self._spec_is_unsaved = True
+        self._change_is_unsaved = True
+
+    def _note_owner(self, notice: OwnerChanged) -> None:
+        self._unsaved |= {Key(kind, owner=notice.owner) for kind in OF_OWNERS}
+        self._change_is_unsaved = True
 
     def _note_status(self, notice: StatusChanged) -> None:
         self._unsaved.add(Key(Kind.STATUS, notice.model))
@@ -67,17 +72,15 @@ class Saver:
         assert bookmark
         stored = self._view.stored
         keys = self._unsaved if before else fleet.lasting_keys()
-        records = [(key, fleet.lasting(key.kind).get(key.model)) for key in keys]
-        times = {
-            key: stored.written_at.get(key.model, 0.0) for key in keys if key.kind is Kind.SPEC
-        }
+        records = [(key, fleet.lasting(key.kind).get(key.name)) for key in keys]
+        times = {key: stored.time_of(key) for key in keys}
 
         def row(entry: tuple[Key, Record | None]) -> tuple[bytes, bytes | None]:
             key, record = entry
-            value = stored.encode(key, record, times.get(key, 0.0)) if record else None
+            value = stored.encode(key, record, times[key]) if record else None
             return self._keys.path(key), value
 
-        self._unsaved, self._spec_is_unsaved = set(), False
+        self._unsaved, self._change_is_unsaved = set(), False
         self._saving, self._saved = True, None
         try:
             rows = dict(await in_slices(records, row))

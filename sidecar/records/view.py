@@ -94,8 +94,7 @@ class View:
         return planner.fleet_size if planner else None
 
     def lasting_records(self) -> Records:
-        fleet = self.fleet
-        return Records(fleet.specs, fleet.statuses, fleet.deletions, self.stored.written_at)
+        return self.stored.lasting_records(self.fleet)
 
     def subscribe(self, kind: type[N], listener: Callable[[N], None]) -> Callable[[], None]:
         """Calls `listener` with each notice of this type, until the returned function is called.

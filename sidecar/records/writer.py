@@ -54,12 +54,12 @@ class Writer:
     ) -> bool:
         """Does for owners' records what `change` does for specs."""
         stored, path = self._view.stored, self._keys.path
-        known, at = self._view.fleet.owners, time.time()
+        known, now = self._view.lasting_records().of_owners, time.time()
         encoded: dict[bytes, bytes | None] = {}
         events = []
         for name, owner in owners.items():
-            key = Key(Kind.OWNER, owner=name)
-            events.append(changes.owner_event(name, known.get(name), owner, at))
+            key, at = Key(Kind.OWNER, owner=name), known.next_time(name, now)
+            events.append(changes.owner_event(name, known.owners.get(name), owner, at))
             encoded[path(key)] = stored.encode(key, owner, at) if owner else None
             if owner is None:
                 key = Key(Kind.OWNER_DELETION, owner=name)

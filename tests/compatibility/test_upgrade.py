@@ -17,7 +17,7 @@ from sidecar.modelfile.writer import fields_of
 from tests.support import release, stateful
 from tests.support.harness import MIB, metric
 from tests.support.stateful import request, transcript
-from triton_mesh import MeshError
+from triton_mesh import MeshError, Owner
 from triton_mesh.commands.local.cluster import LocalNode
 from triton_mesh.commands.local.process import python_module, wait_until
 
@@ -83,6 +83,15 @@ def old_nodes_refuse_what_they_do_not_know(mesh, new, old):
                 call(node.name)
         for admin in (via_new, via_old):
             assert "not checked" in admin.apply(model, dry_run=True)[0].warning
+        with pytest.raises(MeshError, match="a release without owners' records"):
+            via_old.apply([Owner("other"), model])
+        with pytest.raises(MeshError, match=f"cannot be made private: .*{old.name}"):
+            via_new.apply(Owner("other", private=True))
+        assert "ignores these limits" in via_new.apply(Owner("other", share=2))[0].warning
+        assert old.name in next(c.finding for c in via_new.doctor() if c.name == "owners")
+        with pytest.warns(UserWarning, match="a release without owners' records"):
+            assert "asked" not in str(via_old.export())
+        via_new.delete_owner("other")
     assert {report.phase for report in mesh.node_reports()} == {"serving"}
 
 

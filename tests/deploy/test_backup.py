@@ -80,3 +80,13 @@ def test_a_restore_takes_the_newest_of_its_own_mesh_or_the_one_named(volume):
     assert volume.run("restore", FILE=f"m/{OLD[0]}").stdout.endswith(f"--file=m/{OLD[0]}\n")
     missing = volume.run("restore", FILE="m/none.yaml")
     assert (missing.returncode, f"m/{OLD[0]}" in missing.stdout) == (1, True)
+
+
+def test_owners_are_backed_up_and_do_not_hide_that_the_models_have_gone(volume):
+    owner = "kind: Owner\nname: ads\n"
+    assert "0 models and 1 owners" in volume.run("backup", owner).stdout
+    assert volume.run("backup", "[]\n").returncode == 1
+    assert "1 models and 1 owners" in volume.run("backup", f"{owner}---\n{GOOD}").stdout
+    before = volume.files()
+    assert volume.run("backup", owner).returncode == 1
+    assert volume.files() == before

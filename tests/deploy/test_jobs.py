@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.chart import containers, find, render, run_cron_job
+from triton_mesh import Owner
 
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
@@ -30,16 +31,19 @@ def mesh(launch_shared):
 def test_a_backup_restores_what_has_been_deleted(mesh, tmp_path):
     manifests = render({"backup": {"enabled": True, "existingClaim": "backups"}})
     variables = {"PATH": PATH, "TRITON_MESH_SERVER": mesh.nodes[0].address}
+    mesh.apply_owners(Owner("ads", max_priority=3))
     mesh.deploy(mesh.controlled("kept").spec(copies=0, owner="ads", priority=3))
     exported = mesh.admin("export")
     backup = run_cron_job(manifests, "backup", tmp_path, **variables)
     assert backup.returncode == 0, backup.stderr
 
     mesh.admin("delete", "kept")
+    mesh.admin("delete_owner", "ads")
     restore = run_cron_job(manifests, "restore", tmp_path, **variables)
     assert restore.returncode == 0, restore.stderr
     assert mesh.ask("kept")
     assert mesh.admin("export") == exported
+    assert exported[0] == {"kind": "Owner", "name": "ads", "max_priority": 3}
     mesh.admin("delete", "kept")
 
 

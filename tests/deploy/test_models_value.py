@@ -8,6 +8,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from mesh.owners import Owner
+from sidecar.modelfile import owner, read
 from sidecar.modelfile.model import interpret
 from sidecar.modelfile.schema import SECTIONS, Model
 from tests.deploy.chart import CHART, DEPLOY, find, render, template
@@ -93,3 +95,29 @@ def test_helm_names_a_field_that_is_at_odds_with_another(fields, named):
     result = template({"models": [MODEL | {"name": "first"}, model]})
     assert result.returncode != 0
     assert f"models[1] ({model['name']}): {named}: " in result.stderr
+
+
+@pytest.mark.parametrize("field", [*owner.Document.model_fields])
+def test_the_schema_and_the_reader_agree_on_an_owner(field):
+    schema = jsonschema.Draft7Validator(json.loads(TEXT)["definitions"]["owner"])
+    differ = []
+    for value in (*VALUES, [], ["s3://a/b", "/c"], ["s3://a/*"]):
+        document = {"kind": "Owner", "name": "ads", field: value}
+        is_read = not owner.interpret(as_read(document))[1]
+        if schema.is_valid(document) != is_read and (field != "name" or isinstance(value, str)):
+            differ.append(value)
+    assert differ == []
+
+
+def test_the_job_can_prune_its_last_model_beside_an_owner(tmp_path):
+    manifests = render({"models": [{"kind": "Owner", "name": "m", "memory": 4_000_000_000}]})
+    listed = find(manifests, "ConfigMap", "triton-mesh-models")["data"]["models.yaml"]
+    (file := tmp_path / "models.yaml").write_text(listed)
+    assert read([str(file)], for_pruning=True) == [Owner("m", 4_000_000_000)]
+
+
+def test_helm_refuses_an_owner_that_would_not_bind_its_model_or_is_listed_twice():
+    private = {"kind": "Owner", "name": "m", "private": True}
+    assert template({"models": [private, MODEL]}).returncode == 0
+    assert "would not apply" in template({"models": [private, MODEL | {"owner": "m"}]}).stderr
+    assert "models[0] has it too" in template({"models": [private, private]}).stderr

@@ -1,12 +1,162 @@
 """Owners' records are applied, listed, exported and deleted like models."""
 
+import asyncio
+import base64
+import json
+from dataclasses import replace
+
+import pytest
+
 from tests.support import teams
-from triton_mesh import Owner
+from tests.support.harness import MIB, etcd_call
+from triton_mesh import AsyncMesh, ErrorCode, MeshError, Owner
+from triton_mesh.commands.local.process import wait_until
+
+ADS = Owner("ads", 512 * MIB, max_priority=5, storage_keys=("ads-key",))
+SECRET = Owner("secret", sources=("/",), private=True)
 
 
-def test_every_node_gets_an_owners_record(take, tmp_path):
-    mesh = take(2, *teams.team_flags(tmp_path, "recorded"))
-    owner = Owner("recorded", memory_bytes=0, sources=("s3://models/a",), private=True)
-    mesh.apply_owners(owner)
-    with teams.client(mesh.nodes[1], teams.token_of("recorded")) as own:
-        assert owner in [each.owner for each in own.owners()]
+@pytest.fixture(scope="module")
+def cluster(launch_shared, tmp_path_factory):
+    flags = teams.team_flags(tmp_path_factory.mktemp("teams"), "ads", "secret")
+    mesh = launch_shared(1, "--memory=1Gi", *flags)
+    node, source = mesh.nodes[0], str(mesh.controlled("m").write())
+    mesh.model = lambda name, **more: {"name": name, "source": source, "copies": {"min": 0}} | more
+    with (
+        teams.client(node, teams.ADMIN_TOKEN) as mesh.root,
+        teams.client(node, teams.token_of("ads")) as mesh.ads,
+        teams.client(node, "") as mesh.anyone,
+    ):
+        yield mesh
+
+
+@pytest.fixture
+def mesh(cluster, monkeypatch):
+    monkeypatch.setenv("TRITON_MESH_ADMIN_TOKEN", teams.ADMIN_TOKEN)
+    cluster.root.apply([ADS, SECRET, cluster.model("hidden", owner="secret")])
+    yield cluster
+    empty(cluster)
+
+
+def empty(mesh):
+    for model in mesh.root.select():
+        mesh.root.delete(model)
+    for each in mesh.root.owners():
+        mesh.root.delete_owner(each.owner.name, force=True)
+
+
+def refusal(call, *arguments, **options):
+    with pytest.raises(MeshError) as raised:
+        call(*arguments, **options)
+    return raised.value
+
+
+def test_the_commands_apply_list_and_delete_an_owner(mesh, tmp_path):
+    documents = [mesh.model("m", owner="ads", copies=1, memory="100Mi"), mesh.model("n", owner="x")]
+    documents.append({"kind": "Owner", "name": "ads", "memory": "200Mi", "max_priority": 5})
+    (file := tmp_path / "ads.json").write_text(json.dumps(documents))
+    planned = mesh.cli("apply", "-f", str(file), "--dry-run").stdout
+    assert "owner ads would be changed: memory, storage_keys\n  memory: 512Mi -> 200Mi\n" in planned
+    assert mesh.root.owners()[0].owner == ADS
+
+    applied = mesh.cli("apply", "-f", str(file), "--wait").stdout
+    assert applied.startswith("owner ads changed: memory, storage_keys\nm created\n")
+    assert [" ".join(row.split()) for row in mesh.cli("owners").stdout.splitlines()[1:]] == [
+        "ads 1 100 MiB of 200 MiB 0 B 5 1",
+        "secret 1 0 B 0 B 0 1 private; sources /",
+        "x 1 0 B 0 B 0 1 no record",
+    ]
+    assert json.loads(mesh.cli("owners", "--json").stdout)["owners"][0]["models"] == 1
+
+    assert "use --force" in mesh.cli("delete-owner", "secret").stderr
+    assert "everybody can see" in mesh.cli("delete-owner", "secret", "--force").stdout
+    assert refusal(mesh.root.delete_owner, "secret").code is ErrorCode.NOT_FOUND
+    told = [event.reason for event in mesh.root.events() if event.act == "owner"]
+    assert told[-2:] == [
+        "the owner ads was changed: memory, storage_keys",
+        "the owner secret was deleted",
+    ]
+
+
+def test_an_apply_that_is_refused_in_any_part_changes_nothing(mesh):
+    before, raised = mesh.root.export(), replace(ADS, max_priority=9)
+    for documents, options, words in (
+        ([raised, mesh.model("m", memroy=1)], {}, "Did you mean memory"),
+        ([Owner("new", share=0), mesh.model("m")], {}, "out of range"),
+        ([raised, mesh.model("m", owner="ads", priority=10)], {}, "which is 9"),
+        ([raised, mesh.model("m"), raised], {}, "also defined"),
+        ([Owner("new"), mesh.model("m", owner="new")], {"owner": "ci"}, "would give it to ci"),
+        ([raised], {"owner": "secret", "prune": True}, "every model would be pruned"),
+    ):
+        assert words in refusal(mesh.root.apply, documents, **options).message
+    assert mesh.root.export() == before
+
+
+def test_a_dry_run_judges_models_by_the_owners_beside_them(mesh):
+    model = mesh.model("m", owner="ads", copies=1, memory="100Mi", priority=9)
+    raised = replace(ADS, max_priority=9)
+    assert not mesh.root.apply([raised, model], dry_run=True)[1].error
+
+
+def test_an_owners_pipeline_may_repeat_its_record_and_prunes_no_owner(mesh):
+    mesh.ads.apply(mesh.model("stale"))
+    made = mesh.ads.apply([mesh.model("m"), ADS], prune=True, verify=True)
+    assert [(each.owner, each.model, each.outcome) for each in made] == [
+        ("ads", "", "unchanged"),
+        ("", "m", "created"),
+        ("", "stale", "deleted"),
+    ]
+    mesh.ads.apply([], prune=True)
+    before = mesh.root.export()
+    assert [each["name"] for each in before] == ["ads", "secret", "hidden"]
+    for owner in (replace(ADS, share=9), SECRET):
+        error = refusal(mesh.ads.apply, [owner, mesh.model("n")], force=True)
+        assert error.code is ErrorCode.PERMISSION_DENIED
+    assert refusal(mesh.ads.delete_owner, "ads").code is ErrorCode.PERMISSION_DENIED
+    assert refusal(mesh.anyone.apply, ADS).code is ErrorCode.PERMISSION_DENIED
+    assert mesh.root.export() == before
+
+
+def test_others_see_no_private_owner_and_nobody_elses_keys(mesh):
+    assert [(each.owner, each.is_partial) for each in mesh.ads.owners()] == [(ADS, False)]
+    [other] = mesh.anyone.owners()
+    assert (other.owner, other.is_partial) == (replace(ADS, storage_keys=()), True)
+    for client, names in ((mesh.ads, ["ads"]), (mesh.anyone, [])):
+        with pytest.warns(UserWarning, match="may be partial"):
+            assert [each["name"] for each in client.export() if "kind" in each] == names
+
+
+def test_an_export_restores_owners_into_an_empty_mesh(mesh):
+    async def restore(backup):
+        async with AsyncMesh(mesh.nodes[0].address) as client:
+            await client.apply(backup)
+            return [each.owner for each in await client.owners()]
+
+    notes = []
+    backup = mesh.root.export(on_note=notes.append)
+    empty(mesh)
+    assert asyncio.run(restore(backup)) == [ADS, SECRET]
+    assert (mesh.root.export(), notes) == (backup, [])
+
+    mesh.root.apply([mesh.model("m", owner="ads", priority=5)])
+    mesh.root.apply(Owner("ads"))
+    with pytest.warns(UserWarning, match="m is over a limit .* priority 5"):
+        mesh.root.export()
+
+
+def test_doctor_names_an_owner_with_no_token_and_a_record_that_is_corrupt(mesh):
+    def check():
+        return next(check for check in mesh.root.doctor() if check.name == "owners")
+
+    assert (check().ok, check().remedy) == (True, "")
+    mesh.root.apply(Owner("new"))
+    assert check().finding == "this node has no token for new"
+
+    key = base64.b64encode(b"/triton-mesh/default/owner/ads").decode()
+    etcd_call(mesh.etcd, "kv/put", {"key": key, "value": "/w=="})
+    wait_until(lambda: [each.owner.name for each in mesh.anyone.owners()] == ["new"])
+    assert "ads cannot be read" in check().finding
+    assert "is corrupt" in refusal(mesh.ads.apply, mesh.model("m")).message
+    assert "--force" in refusal(mesh.root.apply, ADS).message
+    mesh.root.apply([ADS, mesh.model("m", owner="ads")], force=True)
+    assert mesh.root.owners()[0].owner == ADS

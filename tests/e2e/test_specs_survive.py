@@ -5,6 +5,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.harness import etcd_call
+from triton_mesh import Owner
 from triton_mesh.commands.local.cluster import EtcdServer, LocalNode
 from triton_mesh.commands.local.process import wait_until
 
@@ -33,7 +34,10 @@ def test_every_model_comes_back_but_one_that_was_deleted_while_a_node_was_down(l
     mesh = launch(3, "--lease-ttl=4s")
     kept, changed, deleted, idle = map(mesh.controlled, ("kept", "changed", "deleted", "idle"))
     mesh.deploy(kept.spec(owner="ads", labels=("tier=paid",)), changed.spec(), deleted.spec())
+    mesh.apply_owners(Owner("secret"), Owner("gone", share=2))
     assert mesh.nodes[0].stop() == 0
+    mesh.apply_owners(secret := Owner("secret", private=True))
+    mesh.admin("delete_owner", "gone")
     mesh.admin("delete", "deleted")
     mesh.apply(changed.spec("v2"), idle.spec(copies=0, owner="search"))
     exported = mesh.admin("specs")
@@ -46,6 +50,7 @@ def test_every_model_comes_back_but_one_that_was_deleted_while_a_node_was_down(l
     wait_until(lambda: mesh.stored("spec/"), timeout_s=30)
     await_sources(mesh, changed="v2", idle="v1", kept="v1")
     assert mesh.admin("specs") == exported
+    assert [each.owner for each in mesh.admin("owners") if each.has_record] == [secret]
     assert deleted.journal("loads") == loads_of_the_deleted
 
 

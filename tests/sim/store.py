@@ -3,7 +3,7 @@
 from mesh import lineage
 from mesh.fleet import LASTING, Fleet, Kind, key_of
 from mesh.lineage import Bookmark, Descent
-from mesh.recovery import Records
+from mesh.recovery import OwnerRecords, Records
 
 _PAGE = 5
 LEASED = (Kind.NODE, Kind.COPY, Kind.USAGE, Kind.FINDING)
@@ -11,7 +11,7 @@ LEASED = (Kind.NODE, Kind.COPY, Kind.USAGE, Kind.FINDING)
 
 class Store:
     def __init__(self, mesh_id, spec_times):
-        self.spec_times = spec_times  # When each spec was written, by the object's `id`.
+        self.spec_times = spec_times  # When each spec or owner was written, by the object's `id`.
         self.mesh_id, self.established_at = mesh_id, 0  # With the revision that gave it that id.
         self.records = {}
         self.versions = {}
@@ -30,6 +30,8 @@ class Store:
                 self.records.pop(key, None)
             else:
                 self.records[key] = record
+                if key.kind is Kind.OWNER:
+                    self.spec_times.setdefault(id(record), (now, record))
         _stamp(self.versions, changes, self.revision)
         self.fleet.apply(changes, now)
 
@@ -45,7 +47,9 @@ class Store:
     def lasting(self, fleet=None):
         fleet = fleet or self.fleet
         written_at = {model: self.spec_times[id(spec)][0] for model, spec in fleet.specs.items()}
-        return Records(fleet.specs, fleet.statuses, fleet.deletions, written_at)
+        times = {name: self.spec_times[id(owner)][0] for name, owner in fleet.owners.items()}
+        of_owners = OwnerRecords(fleet.owners, fleet.owner_deletions, times)
+        return Records(fleet.specs, fleet.statuses, fleet.deletions, written_at, of_owners)
 
     def restored_to(self, revision, now):
         """A store made from a snapshot of this one. Its leases have ended."""

@@ -374,7 +374,7 @@ def test_what_cannot_be_honoured_is_said_in_the_resources_own_terms(
 
 def test_other_kubernetes_resources_are_refused() -> None:
     assert refusal(saved("apiVersion: v1\nkind: Secret\nstringData: {key: hunter2}")) == [
-        "m.yaml:2: kind: 'Secret' is not a model. Apply only InferenceServices."
+        "m.yaml:2: kind: 'Secret' is not a model. Apply only InferenceServices and Owners."
     ]
 
 

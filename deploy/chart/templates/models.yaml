@@ -8,6 +8,10 @@ metadata:
   {{- include "mesh.marks" $apply | nindent 2 }}
 data:
   models.yaml: | {{- .Values.models | default list | toYaml | nindent 4 }}
+    {{- if and .Values.models (not (include "mesh.modelNames" .)) }}
+    --- # No model is wanted.
+    []
+    {{- end }}
 ---
 apiVersion: batch/v1
 kind: Job
@@ -77,16 +81,30 @@ helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
 helm.sh/hook-output-log-policy: hook-failed
 {{- end }}
 
+{{- define "mesh.modelNames" -}}
+{{- range .Values.models }}{{ if not .kind }}{{ .name }} {{ end }}{{ end -}}
+{{- end }}
+
 {{/* values.schema.json checks each field. These rules relate one field to another, which it cannot. */}}
 {{- define "mesh.checkModels" -}}
 {{- $names := dict -}}
+{{- $owners := dict -}}
+{{- range $index, $_ := .Values.models -}}
+{{- if and .kind (hasKey $owners .name) -}}
+{{- fail (printf "models[%d] (%s): name: models[%d] has it too. Rename or remove one." $index .name (get $owners .name)) -}}
+{{- else if .kind }}{{ $_ := set $owners .name $index }}{{ end -}}
+{{- end -}}
+{{- $release := printf "helm.%s.%s" .Release.Namespace .Release.Name -}}
 {{- range $index, $model := .Values.models -}}
+{{- if not .kind -}}
 {{- $copies := ternary .copies dict (kindIs "map" .copies) -}}
 {{- $share := dict -}}
 {{- range list "canary" "shadow" }}{{ $_ := dig . 0 ($model.rollout | default dict) | toString | trimSuffix "%" | trim | float64 | set $share . }}{{ end -}}
 {{- $why := "" -}}
 {{- if hasKey $names .name -}}
 {{- $why = printf "name: models[%d] has it too. Rename or remove one." (get $names .name) -}}
+{{- else if and (hasKey $owners (toString .owner)) (ne (toString .owner) $release) -}}
+{{- $why = printf "owner: the chart's models belong to %s, so the limits of %v would not apply. Give the Owner that name, or apply the model outside the chart." $release .owner -}}
 {{- else if and $copies.max (lt (float64 $copies.max) (float64 $copies.min)) -}}
 {{- $why = "copies.max: it is below copies.min. Raise it, or leave it out for no limit." -}}
 {{- else if and $share.canary $share.shadow -}}
@@ -100,5 +118,6 @@ helm.sh/hook-output-log-policy: hook-failed
 {{- end -}}
 {{- if $why }}{{ fail (printf "models[%d] (%s): %s" $index .name $why) }}{{ end -}}
 {{- $_ := set $names .name $index -}}
+{{- end -}}
 {{- end -}}
 {{- end }}

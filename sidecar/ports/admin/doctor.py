@@ -5,7 +5,8 @@ import shutil
 from collections.abc import Awaitable
 from contextlib import suppress
 
-from mesh import humanize
+from mesh import humanize, owner_changes
+from mesh.fleet import Kind
 from mesh.plan import leaks
 from mesh.sources import is_in_mlflow
 from mesh.spec import Recipe, Spec
@@ -13,6 +14,7 @@ from mesh.state import NO_MEMORY, Node
 from sidecar.front.peers import Peers
 from sidecar.node.runner import NodeRunner
 from sidecar.protocols.calls.errors import CallError
+from sidecar.protocols.calls.owner_tokens import OwnerTokens
 from sidecar.protocols.etcd.client import EtcdError
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.records.follower import Follower
@@ -38,8 +40,15 @@ class _CheckWarns(_CheckFailed):
 
 class Doctor:
     def __init__(
-        self, follower: Follower, saver: Saver, peers: Peers, storage: Storage, runner: NodeRunner
+        self,
+        follower: Follower,
+        saver: Saver,
+        peers: Peers,
+        storage: Storage,
+        runner: NodeRunner,
+        tokens: OwnerTokens | None,
     ) -> None:
+        self._tokens = tokens
         self._follower, self._view, self._saver = follower, follower.view, saver
         self._membership, self._repository, _, self._runtime = runner.tools
         self._peers, self._storage, self._runner = peers, storage, runner
@@ -58,6 +67,7 @@ class Doctor:
             _check("memory", self._memory()),
             *(_check(f"model {name}", self._leak(name)) for name in self._leaking()),
             _check("disk", self._disk()),
+            *([_check("owners", self._owners())] if fleet.owners else []),
             *(_check(f"peer {node.id}", self._peer(node)) for node in peers),
             *(
                 _check(f"storage {store}", self._store(spec))
@@ -83,8 +93,8 @@ class Doctor:
             raise _CheckFailed("it is at its quota, and takes no writes", remedy)
         if cause := self._membership.trouble.cause:
             raise _CheckFailed(f"this node is not registered: {cause}")
-        if view.stored.corrupt:
-            finding = f"{humanize.count(len(view.stored.corrupt), 'record')} cannot be read"
+        if corrupt := [key for key in view.stored.corrupt if key.kind is not Kind.OWNER]:
+            finding = f"{humanize.count(len(corrupt), 'record')} cannot be read"
             raise _CheckFailed(finding, "Upgrade this node, or delete the keys that its log names.")
         if warning := view.freshness.warning:
             raise _CheckFailed(warning, "If it lasts, see the logs of this node and of etcd.")
@@ -203,6 +213,28 @@ class Doctor:
             lost = humanize.count(cache.refetched, "damaged or missing file")
             finding += f"; {lost} had to be fetched again"
         return finding
+
+    async def _owners(self) -> str:
+        fleet = self._view.fleet
+        if names := sorted(filter(self._view.stored.is_unreadable, fleet.owners)):
+            raise _CheckFailed(
+                f"the records of {humanize.listed(names)} cannot be read, so their models are "
+                "private and get no more copies",
+                "Upgrade this node, or apply those owners again with --force. Do not delete the "
+                "keys, as that would lift their limits.",
+            )
+        if nodes := owner_changes.outdated_nodes(fleet):
+            finding, remedy = f"an earlier release runs on {nodes}", "Upgrade or stop it."
+            if any(owner.private for owner in fleet.owners.values()):
+                raise _CheckFailed(f"{finding}, and serves private models to everybody", remedy)
+            raise _CheckWarns(f"{finding}, and ignores owners' limits", remedy)
+        if names := sorted(fleet.owners.keys() - (self._tokens.owners() if self._tokens else ())):
+            raise _CheckWarns(
+                f"this node has no token for {humanize.listed(names)}",
+                "Put a file of each owner's name in the folder of --owner-tokens. Until then, such "
+                "an owner cannot change its models here, or call its private ones.",
+            )
+        return f"{humanize.count(len(fleet.owners), 'record')}, each with a token on this node"
 
     async def _peer(self, node: Node) -> str:
         try:

@@ -10,7 +10,7 @@ from grpc import StatusCode
 
 from mesh.dry_run import applies, drains
 from mesh.dry_run.rehearsal import Setting
-from mesh.owners import Caller
+from mesh.owners import Caller, Owner
 from mesh.plan.draft import Policy
 from mesh.spec import Spec
 from mesh.state import Finding, Pace
@@ -70,9 +70,12 @@ class DryRuns:
         async with self._turn() as setting:
             specs = await in_slices(request.specs, lambda each: codec.read(Spec, each))
             findings = await in_slices(request.findings, lambda each: codec.read(Finding, each))
+            owners = await in_slices(request.owners, lambda each: codec.read(Owner, each))
             pruned = tuple(request.pruned)
-            proposal = applies.Proposal(tuple(specs), tuple(findings), pruned, request.warm)
             setting = setting._replace(reader=Caller(request.reader.owner, request.reader.is_admin))
+            proposal = applies.Proposal(
+                tuple(specs), tuple(findings), pruned, request.warm, tuple(owners)
+            )
             forecasts = await in_steps(applies.apply(self._view.fleet, proposal, setting))
         reply = delegated_pb2.ModelForecasts()
         await in_slices(forecasts, lambda each: codec.fill(reply.models.add(), each))

@@ -1,17 +1,19 @@
-"""Writes owners' records, each by compare-and-swap, and lists them."""
+"""Writes owners' records, each by compare-and-swap, and lists and exports them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from grpc import StatusCode
 
-from mesh import owner_changes, privacy
+from mesh import owner_changes, owner_limits, privacy
 from mesh.fleet import Key, Kind
 from mesh.owners import Caller, Owner
 from mesh.ownership import Author
+from mesh.spec import Spec
 from sidecar.base.concurrency import in_slices
 from sidecar.modelfile import owner as owner_file
-from sidecar.ports.admin.specs import require_no_loss
+from sidecar.modelfile.writer import changed_limits
+from sidecar.ports.admin.specs import require_no_loss, unreadable
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.etcd.client import EtcdError
 from sidecar.protocols.pb import admin_pb2 as pb
@@ -21,14 +23,19 @@ from sidecar.records.view import View
 from sidecar.records.writer import SPECS_AT_ONCE, Writer
 
 _TRIES = 10
+_PARTIAL = (
+    "this export may be partial, and is no backup of the mesh. Without the admin token, it leaves "
+    "out other owners' records and private models."
+)
 
 Change = pb.ApplyResponse.Change
 Wanted = Mapping[str, Owner | None]  # None deletes a record.
 
 
 class Owners:
-    def __init__(self, view: View, writer: Writer) -> None:
+    def __init__(self, view: View, writer: Writer, has_tokens: bool) -> None:
         self._view, self._fleet, self._writer = view, view.fleet, writer
+        self._has_tokens = has_tokens  # Whether this node knows owners' tokens.
 
     async def change(self, request: pb.ChangeOwnersRequest, author: Author) -> list[Change]:
         """Every write of an owner's record, and every refusal of one, passes through here."""
@@ -36,7 +43,7 @@ class Owners:
         require_no_loss(self._view)
         names = list(wanted)
         # It refuses all or none. Whether there is a record to delete is left to etcd.
-        await in_slices(names, lambda name: self._judged(name, wanted[name], author))
+        await in_slices(names, lambda name: self._judged(name, wanted[name], author, False))
         made: list[Change] = []
         try:
             for start in range(0, len(names), SPECS_AT_ONCE):
@@ -48,6 +55,46 @@ class Owners:
             raise CallError(StatusCode.UNAVAILABLE, details) from None
         return made
 
+    def require_not_displaced(
+        self, specs: Iterable[Spec], given: str, foreseen: Iterable[Owner], author: Author
+    ) -> None:
+        """Refuses an admin's `--owner` that would take a model from the limits that its file names.
+        An owner's token gets no answer that depends on another's record."""
+        if not given or author.owner:
+            return
+        limited = {*self._fleet.owners, *(owner.name for owner in foreseen)} - {given}
+        if spec := next((spec for spec in specs if spec.owner in limited), None):
+            raise CallError(
+                StatusCode.INVALID_ARGUMENT,
+                f"{spec.name[:200]} names the owner {spec.owner}, and --owner would give it to "
+                f"{given[:200]}, without the limits and privacy of {spec.owner}. Remove one.",
+            )
+
+    async def add_to_backup(self, backup: pb.ExportResponse, caller: Caller) -> None:
+        """Adds the records that the caller may read, and warns of what a restore would miss."""
+
+        def add(owner: Owner) -> None:
+            if owner_changes.may_read(caller, owner.name):
+                codec.fill(backup.owners.add(), owner)
+                if self._view.stored.is_unreadable(owner.name):
+                    backup.warnings.append(
+                        f"{unreadable(owner.name)}. It is exported as private, with no memory."
+                    )
+
+        def foresee(message: records_pb2.Spec) -> None:
+            owner = self._fleet.owners.get(message.owner)
+            if owner and owner_changes.may_read(caller, owner.name):
+                if found := owner_limits.excess(owner, None, codec.read(Spec, message), None):
+                    backup.warnings.append(
+                        f"{message.name} is over a limit that came after it, so a restore into an "
+                        f"empty mesh is refused: {found}"
+                    )
+
+        await in_slices([owner for _, owner in sorted(self._fleet.owners.items())], add)
+        await in_slices(backup.specs, foresee)
+        if not caller.is_admin and (self._has_tokens or self._fleet.owners):
+            backup.warnings.append(_PARTIAL)
+
     async def listed(self, caller: Caller) -> pb.OwnersResponse:
         """Lists every owner that has a record or a model, and that the caller may see."""
         fleet, response = self._fleet, pb.OwnersResponse()
@@ -58,7 +105,7 @@ class Owners:
             report = response.owners.add(has_record=name in fleet.owners)
             report.models = len(fleet.models_of(name))
             report.reserved_bytes, report.reserved_gpu_bytes = fleet.reserved_by(name)
-            report.is_partial = not (caller.is_admin or caller.owner == name)
+            report.is_partial = not owner_changes.may_read(caller, name)
             owner = fleet.owner(name)
             shown = replace(owner, sources=(), storage_keys=()) if report.is_partial else owner
             codec.fill(report.owner, shown)
@@ -70,22 +117,32 @@ class Owners:
         for _ in range(_TRIES):
             # Unchanged records are compared too: the view that calls them so may be stale.
             seen = self._view.stored.versions_of(Key(Kind.OWNER, owner=name) for name in wanted)
-            made = [self._judged(name, after, author) for name, after in wanted.items()]
+            made = [self._judged(name, after, author, dry_run) for name, after in wanted.items()]
             writes = {n: after for n, after in wanted.items() if after != self._fleet.owners.get(n)}
             if await self._writer.change_owners({} if dry_run else writes, seen):
                 return made
         raise EtcdError("this node's view of etcd is behind, or others keep changing these owners")
 
-    def _judged(self, name: str, after: Owner | None, author: Author) -> Change:
+    def _judged(self, name: str, after: Owner | None, author: Author, dry_run: bool) -> Change:
         """Returns what the change would be, or raises if it may not be made."""
         fleet, before = self._fleet, self._fleet.owners.get(name)
         if why := owner_changes.forbidden(author, name[:200], before, after):
             raise CallError(StatusCode.PERMISSION_DENIED, why)
+        if self._view.stored.is_unreadable(name) and not author.force:
+            details = (
+                f"{unreadable(name)}. Upgrade this node, or overwrite the record with --force."
+            )
+            raise CallError(StatusCode.FAILED_PRECONDITION, details)
         if why := owner_changes.refusal(fleet, author, before, after):
             raise CallError(StatusCode.FAILED_PRECONDITION, why)
         effect, fields = owner_changes.diff(before, after)
         warning = "\n".join(owner_changes.warnings(fleet, before, after))
-        return Change(owner=name, outcome=effect, fields=fields, warning=warning)
+        change = Change(owner=name, outcome=effect, fields=fields, warning=warning)
+        for field, old, new in (
+            changed_limits(before, after) if dry_run and before and after else ()
+        ):
+            change.values.add(field=field, old=old, new=new)
+        return change
 
 
 async def checked(messages: Sequence[records_pb2.Owner]) -> dict[str, Owner]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from tritonclient.grpc import service_pb2
@@ -11,7 +11,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from mesh import interface
 from mesh.dry_run.forecast import Fate
 from mesh.fleet import Fleet
-from mesh.owners import ADMIN, Caller
+from mesh.owners import ADMIN, Caller, Owner
 from mesh.spec import Spec
 from mesh.state import Fault, Finding, ModelState, Problem, Revision, Status
 from mesh.traffic import routing
@@ -48,6 +48,7 @@ class Previews:
         inspected: Mapping[str, Inspected],
         warm: bool,
         reader: Caller,
+        owners: Iterable[Owner] = (),
     ) -> None:
         """`inspected` has what the sources that this node could read hold."""
         changes, proposal = {each.model: each for each in made}, delegated_pb2.Proposal(warm=warm)
@@ -69,6 +70,7 @@ class Previews:
                     if serving.recipe != after.recipe:
                         replaced[name] = serving
 
+        await in_slices(owners, lambda owner: codec.fill(proposal.owners.add(), owner))
         await in_slices(edited, propose)
         await self._compare_all(replaced, inspected, changes)
         if proposal.specs:

@@ -101,6 +101,7 @@ class Admin:
         author = self._author(context, force=request.force)
         may_foresee = request.dry_run and not author.owner  # Only the admin writes records.
         foreseen = [*(await checked(request.owners)).values()] if may_foresee else []
+        self._owners.require_not_displaced(specs, request.owner, foreseen, author)
         edited, changes = await self._specs.apply(
             specs,
             request.owner,
@@ -116,7 +117,7 @@ class Admin:
             inspected = await self._sources.check(specs, edited, changes, request.dry_run, limits)
             if request.dry_run:
                 await self._previews.add(
-                    edited, changes, inspected, request.warm, self._caller(context)
+                    edited, changes, inspected, request.warm, self._caller(context), foreseen
                 )
         return pb.ApplyResponse(
             changes=changes, forecasts=True, knows_formats=True, knows_max_memory=True
@@ -194,9 +195,11 @@ class Admin:
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
         caller = self._require(request.models, context)
-        return await self._specs.export(
-            request.models or self._fleet.specs, request.as_serving, caller
-        )
+        names = request.models or self._fleet.specs
+        reply = await self._specs.export(names, request.as_serving, caller)
+        if request.as_serving and not request.models:
+            await self._owners.add_to_backup(reply, caller)
+        return reply
 
     async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         caller = self._require(request.models, context)

@@ -277,6 +277,10 @@ class Specs:
             if not dry_run:
                 await self._limits.require(author, edited)
             writes = {name: new for name, old, new in edited if new != old}
+            for spec in () if dry_run else writes.values():
+                if spec and view.stored.is_unreadable(spec.owner):
+                    details = f"{unreadable(spec.owner)}. An admin must apply that owner again."
+                    raise CallError(StatusCode.FAILED_PRECONDITION, details)
             if await self._writer.change({} if dry_run else writes, seen):
                 return edited
         raise EtcdError("this node's view of etcd is behind, or others keep changing these models")
@@ -286,6 +290,10 @@ def require_no_loss(view: View) -> None:
     if recovery.refuses_changes(view.fleet, bool(view.loss)):
         details = "etcd has lost the mesh's records, and they are being written back. Try again."
         raise CallError(StatusCode.UNAVAILABLE, details)
+
+
+def unreadable(owner: str) -> str:
+    return f"the record of the owner {owner} is corrupt, or from a later release"
 
 
 def unknown_model(model: str) -> CallError:

@@ -24,11 +24,17 @@ class OwnerTokens:
 
     def owner_of(self, authorization: str) -> str:
         """Returns the owner whose token this is, or an empty string."""
+        return self._current().get(_digest(authorization), "")
+
+    def owners(self) -> set[str]:
+        return set(self._current().values())
+
+    def _current(self) -> dict[bytes, str]:
         if time.monotonic() > self._read_at + _REREAD_S:
             self._read_at = time.monotonic()
             self._owners, flaw = self._read()
             self._trouble.report(flaw) if flaw else self._trouble.clear()
-        return self._owners.get(_digest(authorization), "")
+        return self._owners
 
     def _read(self) -> tuple[dict[bytes, str], str]:
         """Returns the owners by token, and any flaw. A token that is shared or not ASCII gives no

@@ -335,16 +335,18 @@ class ExportRequest(_message.Message):
     def __init__(self, models: _Optional[_Iterable[str]] = ..., as_serving: _Optional[bool] = ...) -> None: ...
 
 class ExportResponse(_message.Message):
-    __slots__ = ("specs", "notes", "warnings", "freshness")
+    __slots__ = ("specs", "notes", "warnings", "owners", "freshness")
     SPECS_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
     FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
     notes: _containers.RepeatedScalarFieldContainer[str]
     warnings: _containers.RepeatedScalarFieldContainer[str]
+    owners: _containers.RepeatedCompositeFieldContainer[_records_pb2.Owner]
     freshness: Freshness
-    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
+    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., owners: _Optional[_Iterable[_Union[_records_pb2.Owner, _Mapping]]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ("models", "with_revisions", "with_history", "holders_only")

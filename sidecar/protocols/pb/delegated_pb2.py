@@ -26,7 +26,7 @@ from sidecar.protocols.pb import admin_pb2 as sidecar_dot_protocols_dot_pb_dot_a
 from sidecar.protocols.pb import records_pb2 as sidecar_dot_protocols_dot_pb_dot_records__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$sidecar/protocols/pb/delegated.proto\x12\rtritonmesh.v1\x1a sidecar/protocols/pb/admin.proto\x1a\"sidecar/protocols/pb/records.proto\"\x9d\x01\n\x08Proposal\x12\"\n\x05specs\x18\x01 \x03(\x0b\x32\x13.tritonmesh.v1.Spec\x12(\n\x08\x66indings\x18\x02 \x03(\x0b\x32\x16.tritonmesh.v1.Finding\x12\x0e\n\x06pruned\x18\x03 \x03(\t\x12\x0c\n\x04warm\x18\x04 \x01(\x08\x12%\n\x06reader\x18\x41 \x01(\x0b\x32\x15.tritonmesh.v1.Reader\">\n\x0eModelForecasts\x12,\n\x06models\x18\x01 \x03(\x0b\x32\x1c.tritonmesh.v1.ModelForecast2\xa9\x02\n\tDelegated\x12\x42\n\x05\x44rain\x12\x1b.tritonmesh.v1.DrainRequest\x1a\x1c.tritonmesh.v1.DrainProgress\x12H\n\nAwaitDrain\x12\x1c.tritonmesh.v1.DrainProgress\x1a\x1c.tritonmesh.v1.DrainProgress\x12G\n\x0b\x44ryRunDrain\x12\x1a.tritonmesh.v1.NodeRequest\x1a\x1c.tritonmesh.v1.DrainForecast\x12\x45\n\x0b\x44ryRunApply\x12\x17.tritonmesh.v1.Proposal\x1a\x1d.tritonmesh.v1.ModelForecastsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$sidecar/protocols/pb/delegated.proto\x12\rtritonmesh.v1\x1a sidecar/protocols/pb/admin.proto\x1a\"sidecar/protocols/pb/records.proto\"\xc3\x01\n\x08Proposal\x12\"\n\x05specs\x18\x01 \x03(\x0b\x32\x13.tritonmesh.v1.Spec\x12(\n\x08\x66indings\x18\x02 \x03(\x0b\x32\x16.tritonmesh.v1.Finding\x12\x0e\n\x06pruned\x18\x03 \x03(\t\x12\x0c\n\x04warm\x18\x04 \x01(\x08\x12%\n\x06reader\x18\x41 \x01(\x0b\x32\x15.tritonmesh.v1.Reader\x12$\n\x06owners\x18\x32 \x03(\x0b\x32\x14.tritonmesh.v1.Owner\">\n\x0eModelForecasts\x12,\n\x06models\x18\x01 \x03(\x0b\x32\x1c.tritonmesh.v1.ModelForecast2\xa9\x02\n\tDelegated\x12\x42\n\x05\x44rain\x12\x1b.tritonmesh.v1.DrainRequest\x1a\x1c.tritonmesh.v1.DrainProgress\x12H\n\nAwaitDrain\x12\x1c.tritonmesh.v1.DrainProgress\x1a\x1c.tritonmesh.v1.DrainProgress\x12G\n\x0b\x44ryRunDrain\x12\x1a.tritonmesh.v1.NodeRequest\x1a\x1c.tritonmesh.v1.DrainForecast\x12\x45\n\x0b\x44ryRunApply\x12\x17.tritonmesh.v1.Proposal\x1a\x1d.tritonmesh.v1.ModelForecastsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,9 +34,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sidecar.protocols.pb.delega
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PROPOSAL']._serialized_start=126
-  _globals['_PROPOSAL']._serialized_end=283
-  _globals['_MODELFORECASTS']._serialized_start=285
-  _globals['_MODELFORECASTS']._serialized_end=347
-  _globals['_DELEGATED']._serialized_start=350
-  _globals['_DELEGATED']._serialized_end=647
+  _globals['_PROPOSAL']._serialized_end=321
+  _globals['_MODELFORECASTS']._serialized_start=323
+  _globals['_MODELFORECASTS']._serialized_end=385
+  _globals['_DELEGATED']._serialized_start=388
+  _globals['_DELEGATED']._serialized_end=685
 # @@protoc_insertion_point(module_scope)

@@ -8,20 +8,23 @@ import pytest
 from mesh import lineage, recovery
 from mesh.fleet import Fleet, Key, Kind, key_of
 from mesh.lineage import Bookmark, Landmark
-from mesh.recovery import Damage, Records
+from mesh.owners import Owner, OwnerDeletion
+from mesh.recovery import Damage, OwnerRecords, Records
 from mesh.spec import Deletion, Recipe, Spec
 from mesh.state import Assignment, Memory, Node, Rejected, Status
 
 OLD, NEW = Spec("m", Recipe("/old", uid="u")), Spec("m", Recipe("/new", uid="u"), generation=2)
 SPEC, DELETION, STATUS = (Key(kind, "m") for kind in (Kind.SPEC, Kind.DELETION, Kind.STATUS))
+PRIVATE, OWNER = Owner("ads", private=True), Key(Kind.OWNER, owner="ads")
 REJECTED = (Rejected("f", "r2", "/new", "it failed", 1.0),)
 
 
 def holding(*records, at=0.0):
-    """Records of the model m, whose spec was written at that time."""
+    """Records of the model m and the owner ads, which were written at that time."""
     fleet = Fleet()
     fleet.apply([(key_of(record), record) for record in records], 0)
-    return Records(fleet.specs, fleet.statuses, fleet.deletions, {"m": at})
+    of_owners = OwnerRecords(fleet.owners, fleet.owner_deletions, {"ads": at})
+    return Records(fleet.specs, fleet.statuses, fleet.deletions, {"m": at}, of_owners)
 
 
 def test_only_the_node_that_remembers_most_may_lead():
@@ -108,3 +111,32 @@ def test_a_remembered_status_does_not_answer_a_newer_spec_of_the_same_generation
 
     writes = recovery.repairs(ours, store, Damage.REWOUND)
     assert writes == {Key(Kind.STATUS, "m"): Status("m", generation=0)}
+
+
+@pytest.mark.parametrize("damage", Damage)
+@pytest.mark.parametrize("last", [PRIVATE, None], ids=["changed", "deleted"])
+def test_the_last_write_of_an_owner_stays_in_whatever_order_nodes_return(last, damage):
+    newest = holding(last, at=4.0) if last else holding(OwnerDeletion("ads", 4.0))
+    older = holding(Owner("ads"), at=1.0), holding(OwnerDeletion("ads", 2.0))
+    for order in permutations((holding(), *older, holding(Owner("ads", 1), at=3.0), newest)):
+        stored, at = {}, 0.0
+        for ours in order:
+            writes = recovery.repairs(ours, holding(*stored.values(), at=at), damage)
+            stored = {key: record for key, record in (stored | writes).items() if record}
+            at = ours.of_owners.changed_at("ads") if OWNER in writes else at
+        assert stored.get(OWNER) == last
+
+
+@pytest.mark.parametrize("damage", Damage)
+def test_no_step_of_a_repair_leaves_a_private_model_without_its_owner(damage):
+    assert list(recovery.repairs(holding(NEW, PRIVATE), holding(), damage)) == [OWNER, SPEC]
+    for published in (Owner("ads"), OwnerDeletion("ads", 3.0)):
+        ours, store = holding(Deletion("m", 2.0), published, at=3.0), holding(OLD, PRIVATE, at=1.0)
+        order = list(recovery.repairs(ours, store, damage))
+        assert order.index(SPEC) < order.index(OWNER)
+
+
+def test_an_owners_deletion_expires_too():
+    fleet, deletion = Fleet(), OwnerDeletion("ads", 0.0)
+    fleet.apply([(key_of(deletion), deletion)], 0)
+    assert recovery.expired_deletions(fleet, 91 * 86400) == [key_of(deletion)]

@@ -20,6 +20,7 @@ _MODULES = {
     **dict.fromkeys(_CHANGES, f"{__name__}.changes"),
     "drain": f"{__name__}.draining",
     **dict.fromkeys(_QUERIES, f"{__name__}.queries"),
+    **dict.fromkeys(("owners", "delete-owner"), f"{__name__}.owners"),
 }
 
 
@@ -40,6 +41,8 @@ def execute(arguments: Sequence[str]) -> int:
 
 def build(names: Iterable[str] = _MODULES) -> typer.Typer:
     return command_line.group(
-        getattr(import_module(_MODULES[name]), f"{name}_" if iskeyword(name) else name)
+        getattr(
+            import_module(_MODULES[name]), f"{name}_" if iskeyword(name) else name.replace("-", "_")
+        )
         for name in names
     )

@@ -51,7 +51,7 @@ def apply(
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
-    """Create or change models.
+    """Create or change models, and owners' limits.
 
     \b
     triton-mesh apply -f sentiment.yaml --wait
@@ -103,7 +103,8 @@ def _apply(
         outcome.changes.append(replace(change, verdict=None))  # The last one is in `verdicts`.
         verb = "would be " if dry_run else ""
         fields = f": {', '.join(change.fields)}" if change.fields else ""
-        outcome.say(f"{change.model} {verb}{change.outcome}{fields}")
+        subject = change.model or f"owner {change.owner}"
+        outcome.say(f"{subject} {verb}{change.outcome}{fields}")
         for line in forecasts.of_change(change):
             outcome.say(line)
         for warning in change.warning.splitlines():

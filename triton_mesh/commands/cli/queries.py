@@ -195,7 +195,7 @@ def doctor(as_json: Json = False, server: Server = DEFAULT_SERVER) -> None:
 
 
 def export(server: Server = DEFAULT_SERVER) -> None:
-    """Print every model as it serves, in a file that `apply` takes back. This is the backup."""
+    """Print a backup that `apply` takes: every owner, and every model as it serves."""
     with connected(server) as mesh:
         models = mesh.export(on_note=lambda note: say(note, err=True))
     typer.echo(writer.as_yaml(models), nl=False)
