@@ -12,7 +12,7 @@ from enum import StrEnum
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from mesh.ledgers import NOTHING, NodeLedger, OwnerLedger, Reserved
+from mesh.ledgers import Holding, NodeLedger, OwnerLedger, Reserved
 from mesh.ledgers import Slot as Slot
 from mesh.owners import Owner, OwnerDeletion
 from mesh.spec import Deletion, Spec
@@ -94,6 +94,7 @@ class Touched:
     models: set[str] = field(default_factory=set)
     nodes: set[str] = field(default_factory=set)  # They joined, left, changed or are overfull.
     owners: set[str] = field(default_factory=set)  # Their limits have changed.
+    crossed: set[str] = field(default_factory=set)  # Owners that went over or under their quotas.
     room_freed: bool = False
     only_used: set[str] = field(default_factory=set)  # Those `models` of which only usage changed.
 
@@ -169,6 +170,34 @@ class Fleet:
     def owners_with_models(self) -> list[str]:
         """Lists them whether or not they have a record. "" stands for the models with no owner."""
         return sorted(name for name, ledger in self._owner_ledgers.items() if ledger.models)
+
+    def priority_of(self, spec: Spec) -> int:
+        """Returns the priority that counts, which is at most what the owner's record allows."""
+        record = self.owners.get(spec.owner)
+        return min(spec.priority, record.max_priority) if record else spec.priority
+
+    def labels_of(self, spec: Spec) -> list[str]:
+        """Lists the labels that a node must have to run the model: its own and its owner's."""
+        return sorted({*spec.node_labels, *self.owner(spec.owner).node_labels})
+
+    def kept_for(self, node: Node) -> str:
+        """A node labelled owner=NAME runs only that owner's models, if the owner has a record."""
+        return name if self.owners and (name := node.named_owner) in self.owners else ""
+
+    def may_run(self, spec: Spec, node: Node) -> bool:
+        """Whether the labels of the model, of its owner and of the node let the model run there."""
+        return node.matches(spec) and (not self.owners or self.is_open_to(spec.owner, node))
+
+    def is_open_to(self, owner: str, node: Node) -> bool:
+        record = self.owners.get(owner)
+        if record and not all(label in node.labels for label in record.node_labels):
+            return False
+        return self.kept_for(node) in ("", owner)
+
+    def is_over_quota(self, owner: str) -> bool:
+        """Whether the owner holds more than its quota, even once its copies' moves are over."""
+        record = self.owners.get(owner)
+        return record is not None and self.owner_ledger(owner).exceeds(record)
 
     def last_known(self, node: str) -> Node | None:
         lapse = self.lapsed.get(node)
@@ -251,8 +280,7 @@ class Fleet:
                 continue
             if key.kind is Kind.OWNER:
                 assert record is None or isinstance(record, Owner)
-                _store(self.owners, key.owner, record)
-                touched.owners.add(key.owner)
+                self._set_owner(key.owner, record, touched)
                 continue
             if key.kind is Kind.OWNER_DELETION:
                 assert record is None or isinstance(record, OwnerDeletion)
@@ -318,14 +346,33 @@ class Fleet:
             self._open_owner_ledger(spec.owner).models[model] = None
         if old:
             self._close_if_empty(old.owner)
-        self._charge(model)
-        if spec:
-            self._priorities[spec.priority] += 1
-        if old:
-            self._priorities -= Counter([old.priority])
-            touched.room_freed |= spec is not None and spec.priority != old.priority
+        self._charge(model, touched)
+        self._rank(model, self.priority_of(old) if old else None, touched)
+
+    def _set_owner(self, name: str, record: Owner | None, touched: Touched) -> None:
+        old, before = self.owners.get(name), {}
+        if (old and old.max_priority) != (record and record.max_priority):
+            before = {model: self.priority_of(self.specs[model]) for model in self.models_of(name)}
+        _store(self.owners, name, record)
+        for model, priority in before.items():
+            if priority != self.priority_of(self.specs[model]):
+                self._rank(model, priority, touched)
+        if (old is None) != (record is None):
+            touched.nodes.update(n.id for n in self.nodes.values() if n.named_owner == name)
+        touched.owners.add(name)
+        touched.room_freed = True
+
+    def _rank(self, model: str, before: int | None, touched: Touched) -> None:
+        """Notes a model's priority. `before` is None if it had no spec."""
+        spec = self.specs.get(model)
+        after = self.priority_of(spec) if spec else None
+        if after is not None:
+            self._priorities[after] += 1
+        if before is not None:
+            self._priorities -= Counter([before])
+            touched.room_freed |= after not in (None, before)
         self.lowest_priority = min(self._priorities, default=0)
-        if spec and spec.priority != (old.priority if old else 0):
+        if after not in (None, before or 0):
             self._set_status(model, self.statuses.get(model), touched)  # The ledgers note it.
 
     def _set_status(self, model: str, status: Status | None, touched: Touched) -> None:
@@ -345,14 +392,14 @@ class Fleet:
             spare = spec is not None and status.wanted > spec.min_copies
             for order in status.assignments:
                 ledger = self._open_ledger(order.node)
-                ledger.enter(model, order, spare, spec.priority if spec else 0)
+                ledger.enter(model, order, spare, self.priority_of(spec) if spec else 0)
                 if not order.ready_at:
                     touched.models.update(ledger.clashes_with(order))
                 if self._check_room(order.node):
                     touched.nodes.add(order.node)
             if status.inspection:
                 self._open_ledger(status.inspection.node).inspections[model] = status.inspection
-        self._charge(model)
+        self._charge(model, touched)
         for node, (kept, spares, loading) in before.items():
             ledger = self._ledgers[node]
             self._check_room(node)
@@ -363,18 +410,30 @@ class Fleet:
             if node in self.nodes and not kept.fits(self.nodes[node].capacity):
                 touched.nodes.add(node)
 
-    def _charge(self, model: str) -> None:
+    def _charge(self, model: str, touched: Touched) -> None:
         """Enters what a model reserves in its owner's ledger. The copies of a deleted model count
         for the owner that it had."""
         status, before = self.statuses.get(model), self._charged_to.pop(model, "")
-        owner = self.specs[model].owner if self.status(model) else before
-        holding = Reserved.by(status.assignments) if status else NOTHING
-        if (owner != before or holding == NOTHING) and before in self._owner_ledgers:
-            self._owner_ledgers[before].enter(model, NOTHING)
-            self._close_if_empty(before)
-        if holding != NOTHING:
-            self._open_owner_ledger(owner).enter(model, holding)
+        spec = self.specs[model] if self.status(model) else None
+        owner = spec.owner if spec else before
+        priority = self.priority_of(spec) if spec else 0
+        holding = Holding.of(status, spec, priority) if status else None
+        if owner != before:
+            self._hold(before, model, None, touched)
+        self._hold(owner, model, holding, touched)
+        if holding:
             self._charged_to[model] = owner
+
+    def _hold(self, owner: str, model: str, holding: Holding | None, touched: Touched) -> None:
+        if self.owner_ledger(owner).holdings.get(model) == holding:
+            return
+        was_over = self.is_over_quota(owner)
+        self._open_owner_ledger(owner).enter(model, holding)
+        self._close_if_empty(owner)
+        if (record := self.owners.get(owner)) and record.has_quota:
+            touched.room_freed = True  # If it is less, a blocked model's numbers have changed.
+            if self.is_over_quota(owner) != was_over:
+                touched.crossed.add(owner)
 
     def _set_node(self, node_id: str, node: Node | None, now: float) -> None:
         self.restarting_nodes.pop(node_id, None)

@@ -5,7 +5,20 @@ from copy import copy as shallow_copy
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
-from mesh.state import NO_MEMORY, Assignment, Copy, Inspection, Intent, Memory, clashing_helper
+from mesh.owners import Owner
+from mesh.spec import Spec
+from mesh.state import (
+    NO_MEMORY,
+    NO_OVERLAP,
+    Assignment,
+    Copy,
+    Inspection,
+    Intent,
+    Memory,
+    Overlap,
+    Status,
+    clashing_helper,
+)
 
 Slot = tuple[str, str]  # A model and a revision: one copy, seen from its node.
 
@@ -109,18 +122,53 @@ class Reserved(NamedTuple):
 NOTHING = Reserved()
 
 
+class Holding(NamedTuple):
+    """What one model's copies reserve."""
+
+    reserved: Reserved
+    overlap: Overlap
+    priority: int
+    is_spare: bool  # It has more copies than its `copies.min`.
+
+    @classmethod
+    def of(cls, status: Status, spec: Spec | None, priority: int) -> "Holding | None":
+        if (reserved := Reserved.by(status.assignments)) == NOTHING:
+            return None
+        is_spare = spec is not None and len(status.assignments) > spec.min_copies
+        return cls(reserved, status.overlap or NO_OVERLAP, priority, is_spare)
+
+
 @dataclass(slots=True)
 class OwnerLedger:
     """One owner's models, and what their assignments reserve."""
 
     models: dict[str, None] = field(default_factory=dict)
-    holdings: dict[str, Reserved] = field(default_factory=dict)  # Of the models that have any.
+    holdings: dict[str, Holding] = field(default_factory=dict)  # Of the models that have any.
+    spare: dict[str, None] = field(default_factory=dict)  # Those that are spare, oldest first.
+    pinned: dict[int, dict[str, None]] = field(default_factory=dict)  # The others, by priority.
     reserved: Reserved = NOTHING
+    overlap: Overlap = NO_OVERLAP
 
     def detached(self) -> "OwnerLedger":
-        return OwnerLedger(self.models.copy(), self.holdings.copy(), self.reserved)
+        other = OwnerLedger(*(shallow_copy(getattr(self, each.name)) for each in fields(self)))
+        other.pinned = {priority: models.copy() for priority, models in self.pinned.items()}
+        return other
 
-    def enter(self, model: str, holding: Reserved) -> None:
-        self.reserved = self.reserved.plus(holding).minus(self.holdings.pop(model, NOTHING))
-        if holding != NOTHING:
+    def enter(self, model: str, holding: Holding | None) -> None:
+        if old := self.holdings.pop(model, None):
+            self.reserved = self.reserved.minus(old.reserved)
+            self.overlap -= old.overlap
+            del (self.spare if old.is_spare else self.pinned[old.priority])[model]
+            if not self.pinned.get(old.priority, True):
+                del self.pinned[old.priority]
+        if holding:
             self.holdings[model] = holding
+            self.reserved = self.reserved.plus(holding.reserved)
+            self.overlap += holding.overlap
+            index = self.spare if holding.is_spare else self.pinned.setdefault(holding.priority, {})
+            index[model] = None
+
+    def exceeds(self, record: Owner) -> bool:
+        held = self.reserved.minus(Reserved(self.overlap.host_bytes, self.overlap.gpu_bytes))
+        limits = zip(held, (record.memory_bytes, record.gpu_memory_bytes), strict=True)
+        return any(limit is not None and size_bytes > limit for size_bytes, limit in limits)

@@ -18,6 +18,10 @@ class Owner:
     private: bool = False  # Only its own token and the admin's can call or see its models.
     share: float = 1.0  # Its weight when callers queue.
 
+    @property
+    def has_quota(self) -> bool:
+        return self.memory_bytes is not None or self.gpu_memory_bytes is not None
+
 
 @dataclass(frozen=True, slots=True)
 class OwnerDeletion:

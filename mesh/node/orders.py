@@ -185,7 +185,7 @@ def _loads(
     def urgency(item: tuple[str, Assignment]) -> tuple[float, int, float, str]:
         model, order = item
         spec = fleet.specs.get(model)
-        return -order.priority, -spec.priority if spec else 0, order.assigned_at, model
+        return -order.priority, -fleet.priority_of(spec) if spec else 0, order.assigned_at, model
 
     free = node.capacity - sum((copy.reserved for copy in present), NO_MEMORY)
     for model, order in sorted(pending, key=urgency) if slots.may_download else ():

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mesh import export, humanize, killers, rejections
 from mesh.changes import TROUBLE
-from mesh.plan import leaks, placement, retry, rollout, wording
+from mesh.plan import leaks, placement, quota_wording, retry, rollout, wording
 from mesh.plan.draft import Draft, Remark
 from mesh.plan.filters import Obstacle, Unfit
 from mesh.plan.supply import Shortage
@@ -16,7 +16,8 @@ def describe(draft: Draft, shortage: Shortage | None) -> None:
     status = draft.status
     if status.is_falling_back:
         reason = _falling_back(draft, reason if state in TROUBLE else "")
-    reason = "; ".join(filter(None, (*killers.notes(status), *leaks.notes(draft), reason)))
+    over = quota_wording.over(draft) if draft.quota and draft.live() else ""
+    reason = "; ".join(filter(None, (*killers.notes(status), *leaks.notes(draft), over, reason)))
     if status.target and status.target.note and state is not ModelState.FAILED:
         reason = f"{reason}; {status.target.note}" if reason else status.target.note
     # An idle model whose new revision is in trouble can still load its old one.
@@ -51,6 +52,8 @@ def _tell_trouble(draft: Draft) -> None:
 def _trouble(draft: Draft, shortage: Shortage | None) -> tuple[ModelState, str] | None:
     status, spec = draft.status, draft.spec
     target = status.target
+    if draft.ungranted and not status.failure:
+        return ModelState.BLOCKED, draft.ungranted
     if target and status.proven and status.wanted and _has_its_minimum(draft, target):
         return None
     failure = status.failure

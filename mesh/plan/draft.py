@@ -6,6 +6,7 @@ The rules in the neighbouring modules read and amend a `Draft`. It never outlive
 
 import math
 from collections.abc import Callable, Mapping
+from copy import copy as shallow_copy
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
@@ -13,7 +14,7 @@ from functools import cached_property
 from mesh import blame, gpus, privacy
 from mesh.fleet import Fleet, Key, Kind
 from mesh.footprint import Sizing
-from mesh.owners import Caller
+from mesh.owners import Caller, Owner
 from mesh.plan import retry
 from mesh.spec import Spec
 from mesh.state import (
@@ -35,6 +36,7 @@ from mesh.state import (
 _GUARDED_SURVIVORS = 4
 _GUARDS = 16
 
+_NO_LIMIT = 2**80
 _EVENTS_STORED = 16
 _CLOCKS_DIFFER_S = 10.0
 # Looking a member up on its enumeration costs more than the comparisons that it is for.
@@ -85,6 +87,8 @@ class Unplaced:
     copies: int
     share: float  # The fraction of a node that each takes.
     pool: str = ""  # The pool that should grow.
+    owner: str = ""
+    charge: Memory = NO_MEMORY  # What each would take of its owner's quota, pooled.
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +107,16 @@ class Plan:
     unplaced: Unplaced | None = None
     steady_between: tuple[float, float] | None = None  # See `mesh.plan.scaling`.
     held_up_on: str = ""  # A draining node that waits for the model to find room.
+    for_quota: frozenset[str] = frozenset()  # The models that it evicts for their owner's quota.
+
+
+def quota_of(record: Owner) -> Memory | None:
+    """Returns the owner's limits as one pooled size, or None if it has neither."""
+    if not record.has_quota:
+        return None
+    limits = record.memory_bytes, record.gpu_memory_bytes
+    host_bytes, gpu_bytes = (_NO_LIMIT if limit is None else limit for limit in limits)
+    return Memory(host_bytes, (gpu_bytes,))
 
 
 class Draft:
@@ -112,6 +126,12 @@ class Draft:
         self.status = fleet.statuses.get(spec.name) or Status(spec.name)
         self.reader: Caller | None = None  # Set if its words answer one caller, and are not stored.
         self.others: dict[str, Status] = {}  # Models that this one evicts.
+        self.priority, self.quota = spec.priority, None
+        if record := fleet.owners.get(spec.owner):
+            self.priority, self.quota = fleet.priority_of(spec), quota_of(record)
+        self.affords: Callable[[Memory], bool] | None = None  # See `mesh.plan.placement`.
+        self.for_quota: set[str] = set()
+        self.ungranted = ""  # Why the spec's sizes do not apply. See `mesh.plan.excess`.
         self.needs_room = False
         self.died: list[Assignment] = []  # Copies that this plan has found dead by their own fault.
         self.held_up = self.held_up_on = ""  # See `Status.held_up` and `Plan.held_up_on`.
@@ -147,7 +167,15 @@ class Draft:
             self.unplaced,
             self.steady_between,
             self.held_up_on,
+            for_quota=frozenset(self.for_quota),
         )
+
+    def trial(self) -> "Draft":
+        """Returns a draft on which changes can be tried without their showing in this one."""
+        other = shallow_copy(self)
+        for name in ("others", "for_quota", "_decisions", "_relies_on", "_taken"):
+            setattr(other, name, getattr(self, name).copy())
+        return other
 
     def _with_events(self, status: Status) -> Status:
         """A status carries the decisions that led to it, which is how they reach every node."""
@@ -264,7 +292,9 @@ class Draft:
             return ""  # It is given time to register.
         if node.phase is not _SERVING:
             return f"{node.id} is draining"
-        if not node.matches(self.spec_of(assignment.revision)):
+        if not self.fleet.may_run(self.spec_of(assignment.revision), node):
+            if self.fleet.kept_for(node) not in ("", self.spec.owner):
+                return f"{node.id} is kept for another owner"
             return f"{node.id} lacks the labels asked for"
         if self.hung and self.hung_for_good(assignment):
             return f"its copy on {node.id} is hung"
@@ -382,7 +412,14 @@ class Draft:
                 replaces=next((each.ticket for each in self.leaving()), 0),
             )
         )
+        self.reserve()
+
+    def reserve(self) -> None:
+        """Keeps other plans from being made until this one shows, and makes it fail if the owner's
+        record has changed."""
         self._reserves = True
+        if self.spec.owner:
+            self._relies_on[Key(Kind.OWNER, owner=self.spec.owner)] = None
 
     def put(self, assignment: Assignment) -> None:
         old = self.assignment(assignment.node, assignment.revision)

@@ -38,6 +38,7 @@ class Victim(NamedTuple):
     last_used_at: float
     due: bool  # False while it is at work or has only just loaded.
     rank: int = 0  # Its model's priority above the fleet's lowest, or 0 if it is surplus.
+    for_quota: bool = False  # It makes room in its owner's quota, and not on its node.
 
 
 class Room(NamedTuple):
@@ -73,7 +74,7 @@ def candidates_on(draft: Draft, node: Node) -> Mapping[Slot, Assignment]:
 
 
 def _outranks_one_on(draft: Draft, node: Node) -> bool:
-    fleet, priority = draft.fleet, draft.spec.priority
+    fleet, priority = draft.fleet, draft.priority
     return priority > fleet.lowest_priority and fleet.ledger(node.id).holds_below(priority)
 
 
@@ -102,7 +103,7 @@ def make_room(
         Victim(draft.name, old, Tier.OLD_REVISION, 0.0, True) for old in own if old.node == node.id
     ]
     for (model, _), order in candidates_on(draft, node).items():
-        if model != draft.name and (victim := _consider(draft, model, order, entitlement)):
+        if model != draft.name and (victim := consider(draft, model, order, entitlement)):
             # A model that one Triton cannot unload would hang this one too. That node's room is
             # about to come back.
             hangs = any(model in other.stuck for other in draft.fleet.restarting_nodes.values())
@@ -115,10 +116,10 @@ def make_room(
         need = _on_cheapest_gpus(
             Sizing.of(draft.spec_of(revision.id), revision, node), revision, candidates, free
         )
-    if (victims := _fewest(due, must, need.left_of(free))) is not None:
+    if (victims := fewest(due, must, need.left_of(free))) is not None:
         return Room(victims, free, later=False)
     reachable = sum((victim.assignment.footprint for victim in due), free)
-    return Room(None, reachable, later=_fewest(candidates, must, need.left_of(free)) is not None)
+    return Room(None, reachable, later=fewest(candidates, must, need.left_of(free)) is not None)
 
 
 def cost(victims: Sequence[Victim]) -> tuple[float, ...]:
@@ -126,7 +127,10 @@ def cost(victims: Sequence[Victim]) -> tuple[float, ...]:
 
 
 def carry_out(draft: Draft, victim: Victim) -> None:
-    assignment = victim.assignment
+    assignment, needs = victim.assignment, f"{draft.name} needs the room"
+    if victim.for_quota:
+        needs += f" in the quota of {draft.spec.owner}"
+        draft.for_quota.add(victim.model)
     if victim.tier is Tier.OLD_REVISION:
         draft.unload(assignment, "the new revision needs its room")
     elif victim.tier in (Tier.ON_DEMAND, Tier.BUSY_ON_DEMAND):
@@ -135,10 +139,10 @@ def carry_out(draft: Draft, victim: Victim) -> None:
         whole = [
             a for a in draft.status_of(victim.model).assignments if a.intent is not Intent.UNLOAD
         ]
-        draft.evict(victim.model, whole, f"{why}, and {draft.name} needs the room")
+        draft.evict(victim.model, whole, f"{why}, and {needs}")
     else:
         why = "of lower priority" if victim.tier is Tier.REQUIRED else "surplus"
-        draft.evict(victim.model, [assignment], f"{why}, and {draft.name} needs the room")
+        draft.evict(victim.model, [assignment], f"{why}, and {needs}")
 
 
 def _on_cheapest_gpus(
@@ -152,9 +156,9 @@ def _on_cheapest_gpus(
         if left.gpu_bytes[gpu] >= 0:
             return 0, left.gpu_bytes[gpu]
         short = Memory(0, (*[0] * gpu, left.gpu_bytes[gpu]))
-        if victims := _fewest(due, [], short):
+        if victims := fewest(due, [], short):
             return 1, *cost(victims)
-        return 2 if _fewest(candidates, [], short) else 3, -left.gpu_bytes[gpu]
+        return 2 if fewest(candidates, [], short) else 3, -left.gpu_bytes[gpu]
 
     return sizing.on(gpus.choose(revision, gpu_count, price)).memory()
 
@@ -163,9 +167,14 @@ def _loss(victim: Victim) -> tuple[int, int, float]:
     return victim.rank, victim.tier, victim.last_used_at
 
 
-def _consider(
-    draft: Draft, model: str, order: Assignment, entitlement: Entitlement
+def consider(
+    draft: Draft,
+    model: str,
+    order: Assignment,
+    entitlement: Entitlement,
+    gone: Sequence[Assignment] = (),
 ) -> Victim | None:
+    """Says whether another model's copy may give way, once those in `gone` have."""
     spec = draft.fleet.specs.get(model)
     if spec is None or model in draft.others or order.intent is Intent.UNLOAD:
         return None
@@ -173,9 +182,10 @@ def _consider(
         return Victim(
             model, order, Tier.SURPLUS, draft.now, due=False
         )  # Let its failure be counted.
-    rank = spec.priority - draft.fleet.lowest_priority
+    priority = draft.fleet.priority_of(spec)
+    rank = priority - draft.fleet.lowest_priority
     # A rollout has the room of its old copies, so it is no reason for another model to go.
-    outranked = spec.priority < draft.spec.priority and entitlement is Entitlement.REQUIRED
+    outranked = priority < draft.priority and entitlement is Entitlement.REQUIRED
     outranked = outranked and len(draft.staying()) < max(draft.spec.min_copies, 1)
     usage = draft.fleet.usage(model)
     kept, ready, loading = 0, 0, False
@@ -183,7 +193,8 @@ def _consider(
         loading = loading or (not other.ready_at and other.intent is not Intent.UNLOAD)
         if other is not order and (other.revision, other.intent) == (order.revision, Intent.KEEP):
             node = draft.fleet.nodes.get(other.node)
-            if node and not node.matches(draft.fleet.statuses[model].spec_of(spec, other.revision)):
+            placed_by = draft.fleet.statuses[model].spec_of(spec, other.revision)
+            if other in gone or (node and not draft.fleet.may_run(placed_by, node)):
                 continue  # It is on its way out, and its model would claim this room back.
             kept += 1
             ready += draft.ready(other, model) and draft.fleet.nodes[other.node].takes_copies
@@ -195,7 +206,7 @@ def _consider(
         )  # Wait for its siblings to load.
     elif spec.min_copies:
         return Victim(model, order, Tier.REQUIRED, 0.0, True, rank) if outranked else None
-    elif spec.priority > draft.spec.priority:
+    elif priority > draft.priority:
         return None
 
     busy, last_used_at = False, order.ready_at
@@ -217,29 +228,34 @@ def _consider(
     return Victim(model, order, tier, last_used_at, due, rank)
 
 
-def _fewest(
+def fewest(
     candidates: list[Victim], must: list[Assignment], left: Memory
 ) -> tuple[Victim, ...] | None:
     """Takes candidates in order until the copy fits, and then spares those that were not needed."""
     forced = [victim for victim in candidates if victim.assignment in must] if must else []
     if len(forced) < len(must):
         return None
-    left = sum((victim.assignment.footprint for victim in forced), left)
+    left = sum((_freed(victim) for victim in forced), left)
     taken = []
     for victim in candidates:
-        if _whole(left):
+        if is_whole(left):
             break
-        if victim not in forced and victim.assignment.footprint.eases(left):
+        if victim not in forced and _freed(victim).eases(left):
             taken.append(victim)
-            left += victim.assignment.footprint
-    if not _whole(left):
+            left += _freed(victim)
+    if not is_whole(left):
         return None
     for victim in reversed(taken[:-1]):
-        if _whole(left - victim.assignment.footprint):
+        if is_whole(left - _freed(victim)):
             taken.remove(victim)
-            left -= victim.assignment.footprint
+            left -= _freed(victim)
     return (*forced, *taken)
 
 
-def _whole(left: Memory) -> bool:
+def _freed(victim: Victim) -> Memory:
+    footprint = victim.assignment.footprint
+    return footprint.pooled() if victim.for_quota else footprint
+
+
+def is_whole(left: Memory) -> bool:
     return left.host_bytes >= 0 and all(rest >= 0 for rest in left.gpu_bytes)

@@ -33,8 +33,11 @@ class Obstacle(IntEnum):
     SUSPECT = auto()  # The revision may kill Triton, and the node holds a model's last ready copy.
     BLAMED = auto()  # The revision's requests kill Triton, and the node holds another model.
     HELPER = auto()  # The node has other files under the name of one of the revision's helpers.
+    QUOTA = auto()  # The owner's quota has no room for what the copy would take there.
     FULL = auto()
     UNTRIED = auto()  # The revision has never loaded, and could kill all copies of another model.
+    REPLACING = auto()  # The quota will have room once other copies have been replaced.
+    QUOTA_SOON = auto()  # The quota will have room once other copies can be evicted.
     SOON = auto()  # The node will have room in a while.
 
 
@@ -47,7 +50,7 @@ class Unfit(NamedTuple):
 
     @property
     def temporary(self) -> bool:
-        return self.obstacle in (Obstacle.SOON, Obstacle.UNTRIED, Obstacle.ABSENT, Obstacle.AWAY)
+        return self.obstacle in (Obstacle.ABSENT, Obstacle.AWAY) or self.obstacle > Obstacle.FULL
 
 
 class NodeKind(NamedTuple):
@@ -117,11 +120,13 @@ def check(
         loading = [a.node for a in draft.live(revision.id)]
         if model := blame.spans(fleet, draft.name, node.id, loading):
             return Unfit(Obstacle.UNTRIED, node, model)
+    if draft.affords and not draft.affords(need):
+        return Unfit(Obstacle.QUOTA, node)
     return None
 
 
 def wrong_kind(draft: Draft, revision: Revision, node: Node, kind: NodeKind) -> Obstacle | None:
-    if not node.matches(draft.spec_of(revision.id)):
+    if not draft.fleet.may_run(draft.spec_of(revision.id), node):
         return Obstacle.LABELS
     if format_lacking(draft, revision, node, kind):
         return Obstacle.FORMAT

@@ -13,18 +13,30 @@ The planner knows a pool only by its nodes, so it sizes none to or from zero.
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from mesh import formats, humanize, privacy
 from mesh.fleet import Fleet
 from mesh.owners import ANYONE
-from mesh.plan import filters
-from mesh.plan.draft import Act, Draft, Plan, Policy, Unplaced
+from mesh.plan import filters, quota
+from mesh.plan.draft import Act, Draft, Plan, Policy, Unplaced, quota_of
+from mesh.plan.eviction import Entitlement
 from mesh.plan.filters import Obstacle
 from mesh.plan.supply import Shortage
-from mesh.state import NO_MEMORY, Assignment, FleetSize, Intent, Memory, Node, Phase, PoolSize
+from mesh.state import (
+    NO_MEMORY,
+    Assignment,
+    FleetSize,
+    Intent,
+    Memory,
+    Node,
+    Phase,
+    PoolSize,
+    Revision,
+)
 
 WINDOW_S = 300.0  # How long an eviction counts.
 THRASHING = 3  # So many loads of models evicted in that time count as thrashing.
@@ -53,12 +65,21 @@ def unplaced(draft: Draft, shortage: Shortage | None) -> Unplaced | None:
         if not any(filters.wrong_kind(draft, revision, node, kind) for node in staying):
             node = unfit.node if unfit.node.pool == name else staying[0]
             need = draft.sizing(revision, node, node.whole).memory()
-            if need.fits(node.whole):
-                options.append((len(node.whole.gpu_bytes), name, _share(need, node)))
+            if need.fits(node.whole) and (charge := _charge(draft, revision, need)) is not None:
+                options.append((len(node.whole.gpu_bytes), name, _share(need, node), charge))
     if not options:
         return None
-    _, pool, share = min(options)
-    return Unplaced(shortage.copies, share, pool)
+    _, pool, share, charge = min(options)
+    return Unplaced(shortage.copies, share, pool, draft.spec.owner, charge)
+
+
+def _charge(draft: Draft, revision: Revision, need: Memory) -> Memory | None:
+    """Returns what a copy would take of its owner's quota, or None if no node would help."""
+    if not draft.quota or (claim := quota.Claim(draft, revision)).is_forced:
+        return NO_MEMORY
+    if claim.allows(need):
+        return NO_MEMORY if claim.old else need.pooled()
+    return None if claim.make_room(need, Entitlement.REQUIRED) is Obstacle.QUOTA else need.pooled()
 
 
 class _Reload(NamedTuple):
@@ -85,7 +106,7 @@ class FleetSizer:
             self._unplaced.pop(plan.model, None)
         for decision in plan.decisions:
             model = decision.model
-            if decision.act == Act.EVICT:
+            if decision.act == Act.EVICT and model not in plan.for_quota:
                 self._evicted_at[model] = now
                 self._evicted_at.move_to_end(model)
             elif decision.act == Act.LOAD and model in self._evicted_at:
@@ -109,7 +130,7 @@ class FleetSizer:
     def _size_of(self, pool: str, members: list[Node], now: float) -> PoolSize:
         nodes = [node for node in members if node.phase is Phase.SERVING]
         extra, reasons = 0, []
-        if short := {model: each for model, each in self._unplaced.items() if each.pool == pool}:
+        if short := {model: each for model, each in self._within_quotas() if each.pool == pool}:
             extra += _nodes_for(short.values())
             copies = sum(each.copies for each in short.values())
             reasons.append(f"no place for {humanize.count(copies, 'copy')} of {self._named(short)}")
@@ -124,6 +145,24 @@ class FleetSizer:
             why = f"the others have room for {spare}'s copies"
             return PoolSize(pool, len(nodes) - 1, (why,), spare)
         return PoolSize(pool, max(len(nodes) + extra, 1), tuple(reasons))
+
+    def _within_quotas(self) -> Iterator[tuple[str, Unplaced]]:
+        """Yields the unplaced copies that their owners' quotas would allow together. An owner's
+        first always counts, as it may be one that evicts another of the owner's."""
+        left: dict[str, Memory] = {}
+        for model, each in self._unplaced.items():
+            limit = quota_of(self._fleet.owner(each.owner)) if each.charge != NO_MEMORY else None
+            if limit is None:
+                yield model, each
+                continue
+            host_bytes, gpu_bytes = self._fleet.reserved_by(each.owner)
+            copies = int(each.owner not in left)
+            room = left.get(each.owner) or limit - Memory(host_bytes, (gpu_bytes,)) - each.charge
+            while copies < each.copies and each.charge.fits(room):
+                copies, room = copies + 1, room - each.charge
+            left[each.owner] = room
+            if copies:
+                yield model, replace(each, copies=copies)
 
     def _note_reload(self, plan: Plan, evicted_at: float, now: float) -> None:
         status = plan.writes.get(plan.model)
@@ -186,7 +225,9 @@ class FleetSizer:
     def _may_go(self, model: str, order: Assignment, node: Node) -> bool:
         ledger = self._fleet.ledger(node.id)
         status = self._fleet.statuses[model]
-        labelled = node.matches(status.spec_of(self._fleet.specs[model], order.revision))
+        labelled = self._fleet.may_run(
+            status.spec_of(self._fleet.specs[model], order.revision), node
+        )
         if revision := status.revision(order.revision):
             hint = formats.hinted(revision)
             holder = self._fleet.nodes[order.node]

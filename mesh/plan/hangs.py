@@ -66,7 +66,7 @@ def _only_in_place(draft: Draft, order: Assignment, copy: Copy, others: list[Ass
         return False  # A sibling is being replaced, and this one carries its callers.
     if copy.limping and not draft.has_room(node, order.footprint):
         return False  # Triton will keep its memory, and a copy that limps is better than none.
-    found = placement.find(draft, revision, Entitlement.REQUIRED)
+    found = placement.find(draft, revision, Entitlement.REQUIRED, replacing=order)
     return isinstance(found, Unfit) and not found.temporary
 
 

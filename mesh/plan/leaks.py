@@ -24,10 +24,8 @@ from enum import StrEnum
 
 from mesh import blame, humanize
 from mesh.footprint import Sizing
-from mesh.plan import failures, moves, placement, retry
+from mesh.plan import failures, moves, quota, retry, supply
 from mesh.plan.draft import Act, Draft
-from mesh.plan.eviction import Entitlement
-from mesh.plan.filters import Obstacle
 from mesh.plan.observe import revise
 from mesh.plan.placement import Placement
 from mesh.state import (
@@ -185,21 +183,19 @@ def _way(
 ) -> _Way | None:
     node, failure = draft.fleet.nodes[order.node], blame.failure_of(draft.status, revision.id)
     if retry.loads_allowed(failure, draft.spec.retry):
-        siblings = [a for a in draft.staying(revision.id) if a.ticket != order.ticket]
-        required = len(siblings) < max(draft.spec.min_copies, 1)
-        entitlement = Entitlement.REQUIRED if required else Entitlement.EXTRA
-        found = placement.find(draft, revision, entitlement)
+        found = supply.find_place(draft, revision, replacing=order)
         if isinstance(found, Placement) and not found.victims:
             return _Way.MOVE
         is_safe = node.takes_copies and not failure and revision.id not in draft.status.suspects
-        if growth.renewable and is_safe and draft.has_room(node, draft.footprint(revision, node)):
-            return _Way.RENEWAL
+        fresh = draft.footprint(revision, node)
+        if growth.renewable and is_safe and draft.has_room(node, fresh):
+            if quota.allows(draft, revision, fresh, replacing=order):
+                return _Way.RENEWAL
         if isinstance(found, Placement):
             return _Way.MOVE
-        if any(map(draft.ready, siblings)):
+        if any(a.ticket != order.ticket and draft.ready(a) for a in draft.staying(revision.id)):
             return _Way.UNLOAD
-        if found.obstacle is Obstacle.SOON:
-            draft.wake(draft.now + placement.RECHECK_S[entitlement])
+        supply.await_place(draft, revision, found, replacing=order)
     draft.wait_for_room()
     return _Way.UNLOAD if _must_go(draft, order, growth, room_bytes) else None
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mesh import blame, humanize
 from mesh.fleet import Fleet, Slot
 from mesh.footprint import learnt
-from mesh.plan import placement, scaling
+from mesh.plan import overlaps, placement, quota, scaling
 from mesh.plan.draft import Act, Draft, Plan, Policy
 from mesh.plan.eviction import Entitlement
 from mesh.plan.placement import Placement
@@ -143,7 +143,9 @@ def _given_up(draft: Draft, assignment: Assignment) -> bool:
         draft.unload(assignment, f"it now holds the last ready copy of {model}", names=model)
         return True
     # One that has its files waits only for a load slot, and each of those has a deadline.
-    found = None if draft.report(assignment) else placement.find(draft, revision, Entitlement.EXTRA)
+    found = None
+    if not draft.report(assignment):
+        found = placement.find(draft, revision, Entitlement.EXTRA, replacing=assignment)
     if isinstance(found, Placement) and not found.victims:
         ledger = draft.fleet.ledger(found.node.id)
         if not ledger.loading and ledger.unloading == NO_MEMORY:
@@ -177,11 +179,15 @@ def _move(draft: Draft, order: Assignment, source: Node, target: Node) -> bool:
     if on_target.share_of(target.capacity) >= on_source.share_of(source.capacity):
         return False  # A copy on the CPU may change neither share, if GPUs decide them.
     emptied = on_source - order.footprint
-    filled = on_target + draft.footprint(status.target, target)
+    need = draft.footprint(status.target, target)
+    filled = on_target + need
     if filled.share_of(target.capacity) > emptied.share_of(source.capacity):
         return False  # It would only move the imbalance, and then move back.
+    if not quota.allows(draft, status.target, need, replacing=order):
+        return False
     draft.put(replace(order, intent=Intent.MOVE))
     draft.assign(target, status.target)
+    overlaps.record(draft)
     draft.say(
         Act.MOVE,
         f"move {order.revision} from {source.id} to {target.id}: to even them out",
@@ -199,7 +205,7 @@ def _displaced(fleet: Fleet, node: Node) -> set[Slot]:
         return (
             copy is not None,  # A load that has not begun never will, here.
             order.intent is Intent.KEEP,
-            spec.priority if spec else 0,
+            fleet.priority_of(spec) if spec else 0,
             copy is not None and copy.served,
             order.footprint.fits(node.capacity),
             bool(copy and copy.growth),  # Its revision has yet to learn the room that it needs.

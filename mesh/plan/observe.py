@@ -40,6 +40,13 @@ def observe(draft: Draft) -> None:
             _stray(draft, copy)
 
 
+def resize(draft: Draft, revision: str) -> None:
+    """Sizes a revision's assignments anew, after a change of the spec that sizes them."""
+    for assignment in draft.live(revision):
+        if node := draft.fleet.nodes.get(assignment.node):
+            draft.put(_resized(draft, assignment, node, draft.report(assignment)))
+
+
 def _is_settled(assignment: Assignment, node: Node, copy: Copy) -> bool:
     """Whether `_compare` could change nothing in the assignment but its size."""
     return (

@@ -1,17 +1,19 @@
 """Chooses the node for one more copy: the best by `scores` of those that pass the `filters`.
 
-If none of those has room, the choice is the node where an eviction costs least.
+If none of those has room, the choice is the node where an eviction costs least. If the owner
+has a quota, that is asked first (`mesh.plan.quota`).
 """
 
 import zlib
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 from mesh import killers
 from mesh.fleet import Fleet
-from mesh.plan import eviction, filters, scores
+from mesh.plan import eviction, filters, quota, scores
 from mesh.plan.draft import Draft
 from mesh.plan.eviction import Entitlement, Victim
 from mesh.plan.filters import Obstacle, Unfit
@@ -44,9 +46,70 @@ def find(
     entitlement: Entitlement,
     failed_on: Sequence[str] = (),
     own: Sequence[Assignment] = (),
+    replacing: Assignment | None = None,
 ) -> Placement | Unfit:
     """Returns the best place for a copy, or else the node that came closest. The copy may
-    displace `own`, which are older copies of the same model."""
+    displace `own`, which are older copies of the same model. If it is `replacing` a copy that is
+    not marked as leaving, a quota must be told so."""
+    if not draft.quota:
+        return _on_a_node(draft, own, revision, entitlement, failed_on)
+    search = partial(_on_a_node, revision=revision, entitlement=entitlement, failed_on=failed_on)
+    return _within_quota(draft, revision, entitlement, own, replacing, search)
+
+
+def _within_quota(
+    draft: Draft,
+    revision: Revision,
+    entitlement: Entitlement,
+    own: Sequence[Assignment],
+    replacing: Assignment | None,
+    search: Callable[[Draft, Sequence[Assignment]], Placement | Unfit],
+) -> Placement | Unfit:
+    """A copy's size can depend on its node, so the quota may allow some nodes and not others."""
+
+    def after(victims: tuple[Victim, ...]) -> Placement | Unfit:
+        """Searches as if the victims were gone, since their room may be all that it takes."""
+        trial = draft.trial()
+        for victim in victims:
+            eviction.carry_out(trial, victim)
+        trial.affords = quota.Claim(trial, revision, replacing).allows
+        found = search(trial, () if any(v.model == draft.name for v in victims) else own)
+        draft.needs_room |= trial.needs_room
+        if isinstance(found, Unfit):
+            return found
+        return Placement(found.node, victims + found.victims)
+
+    if isinstance(found := after(()), Placement):
+        return found
+    claim = quota.Claim(draft, revision, replacing)
+    if claim.is_forced:
+        return search(draft, own)
+    nodes = {need.pooled(): node for node, need in _suited(draft, revision)}
+    refused = [need for need in nodes if not claim.allows(need)]
+    unfit = [found] if len(refused) < len(nodes) or not nodes else []
+    for need in sorted(refused, key=lambda need: (need.gpu_bytes, need.host_bytes)):
+        room = claim.make_room(need, entitlement, own)
+        found = Unfit(room, nodes[need]) if isinstance(room, Obstacle) else after(room)
+        if isinstance(found, Placement):
+            return found
+        unfit.append(found)
+    return max(unfit, key=lambda each: each.obstacle)
+
+
+def _suited(draft: Draft, revision: Revision) -> Iterator[tuple[Node, Memory]]:
+    """Yields the nodes that could take a copy if they held no others."""
+    for node, need, filtered in filters.survey(draft, revision, draft.name):
+        if filtered is None or filtered.obstacle in _CAUSED_BY_COPIES:
+            yield node, need
+
+
+def _on_a_node(
+    draft: Draft,
+    own: Sequence[Assignment],
+    revision: Revision,
+    entitlement: Entitlement,
+    failed_on: Sequence[str],
+) -> Placement | Unfit:
     roomy: list[tuple[Node, Memory]] = []
     full: list[tuple[Node, Memory]] = []
     unfit: list[Unfit] = []
@@ -77,10 +140,12 @@ def find(
 def unfit_even_if_empty(draft: Draft, revision: Revision) -> Unfit | None:
     """Returns why no node could take a copy even if it held no others, or None if one could."""
     unfit = []
-    for node, _, filtered in filters.survey(draft, revision, draft.name):
+    for node, need, filtered in filters.survey(draft, revision, draft.name):
         if filtered is None or filtered.obstacle in _CAUSED_BY_COPIES:
-            draft.watched_node = node.id
-            return None
+            if not draft.quota or need.pooled().fits(draft.quota):
+                draft.watched_node = node.id
+                return None
+            filtered = Unfit(Obstacle.QUOTA, node)
         unfit.append(filtered)
     return _closest(draft, revision, unfit)
 

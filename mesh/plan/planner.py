@@ -9,6 +9,7 @@ from mesh.plan import (
     apart,
     canary,
     condition,
+    excess,
     fleet_size,
     hangs,
     leaks,
@@ -38,7 +39,10 @@ def plan(fleet: Fleet, model: str, now: float, policy: Policy, jitter: float = 0
     scaling.scale(draft)
     canary.judge(draft)
     leaks.tend(draft)
+    if relief := excess.shed(draft):
+        return relief
     shortage = rollout.tend(draft)
+    excess.record(draft)
     supply.note_held_up(draft)
     condition.describe(draft, shortage)
     draft.unplaced = fleet_size.unplaced(draft, shortage)

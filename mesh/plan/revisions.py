@@ -152,13 +152,17 @@ def _inspector(draft: Draft) -> Node | None:
     def skips_packages(node: Node) -> bool:
         return bool(draft.fleet.installing_nodes) and not node.installs_packages
 
-    if witness and can_answer(witness) and not skips_packages(witness):
+    def is_closed(node: Node) -> bool:
+        return not draft.fleet.is_open_to(draft.spec.owner, node)
+
+    if witness and can_answer(witness) and not (skips_packages(witness) or is_closed(witness)):
         if not status.failure or status.failure.node != witness.id:
             return witness
 
-    def rank(node: Node) -> tuple[bool, bool, bool, int]:
+    def rank(node: Node) -> tuple[bool, int, bool, int]:
         """An older sidecar comes last, as it would overlook an engine's settings."""
-        is_older, is_elsewhere = not node.sets_up_engines, not node.matches(draft.spec)
+        is_older = not node.sets_up_engines
+        is_elsewhere = (not draft.fleet.may_run(draft.spec, node)) + is_closed(node)
         return is_older, is_elsewhere, skips_packages(node), scores.last_failure(node, failed_on)
 
     best = None

@@ -11,6 +11,7 @@ from mesh.plan import eviction, placement, retry, scaling, wording
 from mesh.plan.draft import Act, Draft
 from mesh.plan.eviction import Entitlement
 from mesh.plan.filters import Obstacle, Unfit
+from mesh.plan.placement import Placement
 from mesh.state import Assignment, Failure, Intent, Phase, Revision
 
 CALLER_WAITS = 2e6
@@ -46,15 +47,11 @@ def grow(
         loading = sum(not a.ready_at and not draft.serves(a) for a in draft.live(revision.id))
         if loading >= retry.loads_allowed(failure, draft.spec.retry):
             return None if loading else Shortage(revision, failure=failure)
-        required = len(draft.staying(revision.id)) < max(draft.spec.min_copies, 1)
-        entitlement = Entitlement.REQUIRED if required else Entitlement.EXTRA
         failed_on = failure.nodes if failure else ()
         failed_on += tuple(entry.node for entry in draft.status.unreadable)
-        found = placement.find(draft, revision, entitlement, failed_on, () if loading else give_up)
+        found = find_place(draft, revision, failed_on, () if loading else give_up)
         if isinstance(found, Unfit):
-            draft.wait_for_room()
-            if found.obstacle is Obstacle.SOON:
-                draft.wake(draft.now + placement.RECHECK_S[entitlement])
+            await_place(draft, revision, found)
             return Shortage(revision, unfit=found, copies=missing - placed)
         why = _why(draft, revision, failure)
         # The model's own old copies go last, together with the order that takes their room.
@@ -71,6 +68,32 @@ def grow(
         if revision.id in draft.status.suspects:
             break  # The next plan must see that this node is at risk, or two would wait for ever.
     return None
+
+
+def find_place(
+    draft: Draft,
+    revision: Revision,
+    failed_on: Sequence[str] = (),
+    own: Sequence[Assignment] = (),
+    replacing: Assignment | None = None,
+) -> Placement | Unfit:
+    """Looks for a place for one more copy, with the right to evict that the model's need gives."""
+    entitlement = _entitlement(draft, revision, replacing)
+    return placement.find(draft, revision, entitlement, failed_on, own, replacing=replacing)
+
+
+def await_place(
+    draft: Draft, revision: Revision, unfit: Unfit, replacing: Assignment | None = None
+) -> None:
+    """Has the model planned again when `find_place` may do better."""
+    draft.wait_for_room()
+    if unfit.obstacle in (Obstacle.SOON, Obstacle.QUOTA_SOON):
+        draft.wake(draft.now + placement.RECHECK_S[_entitlement(draft, revision, replacing)])
+
+
+def _entitlement(draft: Draft, revision: Revision, replacing: Assignment | None) -> Entitlement:
+    others = sum(not replacing or a.ticket != replacing.ticket for a in draft.staying(revision.id))
+    return Entitlement.REQUIRED if others < max(draft.spec.min_copies, 1) else Entitlement.EXTRA
 
 
 def trim(draft: Draft, staying: list[Assignment], size: int) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mesh import backends, humanize, packages
 from mesh.footprint import Basis, Sizing
-from mesh.plan import eviction, filters
+from mesh.plan import eviction, filters, quota_wording
 from mesh.plan.draft import Draft
 from mesh.plan.eviction import Entitlement, Victim
 from mesh.plan.filters import NodeKind, Obstacle, Unfit
@@ -47,9 +47,7 @@ def summary(draft: Draft, revision: Revision, closest: Unfit) -> Blockage:
         case Obstacle.FORMAT:
             cause, way_out = _no_backend(draft, revision, kind)
         case Obstacle.LABELS:
-            labels = draft.spec_of(revision.id).node_labels
-            cause = f"no free node has the labels {', '.join(labels)}"
-            way_out = "Start a node with --label, or change node_labels."
+            cause, way_out = _no_labels(draft, revision)
         case Obstacle.RELEASE:
             cause = f"{it} needs a newer sidecar than the one on {node.id}"
             way_out = "Finish the upgrade."
@@ -97,6 +95,8 @@ def summary(draft: Draft, revision: Revision, closest: Unfit) -> Blockage:
             fewer = _instance_setting(node)
             usual = f"Add a node, lower {fewer}, or set copies.min: 0 on other models."
             way_out = _if_measured(sizing, *shown) or usual
+        case Obstacle.QUOTA | Obstacle.QUOTA_SOON | Obstacle.REPLACING:
+            cause, way_out = quota_wording.blockage(draft, revision, closest)
         case Obstacle.UNTRIED:
             cause = f"the next waits for the first, in case that kills its {node.server_name}"
         case Obstacle.SOON:
@@ -143,8 +143,10 @@ def of_node(draft: Draft, revision: Revision, node: Node, search: bool) -> str:
         case Unfit(Obstacle.UNTRIED, _, model):
             return f"waits for the first load, to spare {draft.name_of(model)}"
         case Unfit(Obstacle.LABELS):
-            labels = draft.spec_of(revision.id).node_labels
-            return "lacks " + ", ".join(sorted(set(labels) - set(node.labels)))
+            if draft.fleet.kept_for(node) not in ("", draft.spec.owner):
+                return "is kept for another owner"
+            labels = draft.fleet.labels_of(draft.spec_of(revision.id))
+            return "lacks " + ", ".join(label for label in labels if label not in node.labels)
         case Unfit(Obstacle.RELEASE):
             needed = (
                 "load packages" if packages.is_too_old(node, revision) else "set up this engine"
@@ -180,9 +182,22 @@ def listed(draft: Draft, victims: Iterable[Victim]) -> str:
     return ", ".join(dict.fromkeys(draft.name_of(victim.model) for victim in victims))
 
 
+def _no_labels(draft: Draft, revision: Revision) -> Blockage:
+    fleet, spec = draft.fleet, draft.spec_of(revision.id)
+    labels, of_owner = fleet.labels_of(spec), fleet.owner(spec.owner).node_labels
+    labelled = (node for node in fleet.nodes.values() if {*labels} <= {*node.labels})
+    if any(not fleet.may_run(spec, node) for node in labelled):
+        which = f" with the labels {', '.join(labels)}" if labels else ""
+        return Blockage(f"every free node{which} is kept for another owner", "Add a node.")
+    cause = f"no free node has the labels {', '.join(labels)}"
+    if of_owner:
+        cause += f" (the node_labels of the owner {spec.owner} are {', '.join(of_owner)})"
+    return Blockage(cause, "Start a node with --label, or change node_labels.")
+
+
 def _no_backend(draft: Draft, revision: Revision, kind: NodeKind) -> Blockage:
     it, spec = f"revision {revision.id}", draft.spec_of(revision.id)
-    nodes = [node for node in draft.fleet.nodes.values() if node.matches(spec)]
+    nodes = [node for node in draft.fleet.nodes.values() if draft.fleet.may_run(spec, node)]
     away = any(not filters.format_lacking(draft, revision, each, kind) for each in nodes)
     lacking = {filters.format_lacking(draft, revision, each, kind) for each in nodes} - {""}
     unserved = lacking.difference(*(each.formats for each in nodes))
@@ -203,14 +218,15 @@ def _no_backend(draft: Draft, revision: Revision, kind: NodeKind) -> Blockage:
         )
     if draft.status.lacks:
         way_out += f" If a node has got it since, run: triton-mesh retry {draft.name}"
-    nobody = "no node" + " in service" * away + " with its labels" * bool(spec.node_labels)
+    is_limited = bool(draft.fleet.labels_of(spec)) or len(nodes) < len(draft.fleet.nodes)
+    nobody = "no node" + " in service" * away + " with its labels" * is_limited
     return Blockage(f"{it} needs {backends.named(names[0])}, which {nobody} has", way_out)
 
 
 def _scarce_backend(draft: Draft, revision: Revision, kind: NodeKind) -> str:
     """Names a backend that rules out some of the nodes, or returns ""."""
     spec = draft.spec_of(revision.id)
-    nodes = (node for node in draft.fleet.nodes.values() if node.matches(spec))
+    nodes = (node for node in draft.fleet.nodes.values() if draft.fleet.may_run(spec, node))
     lacking = (filters.format_lacking(draft, revision, node, kind) for node in nodes)
     return backends.named(name) if (name := max(lacking, default="")) else ""
 

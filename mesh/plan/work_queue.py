@@ -44,6 +44,7 @@ class WorkQueue:
         self._last_hand_off: _HandOff | None = None
         self._leaving: dict[str, None] = {}
         self._other_nodes: dict[str, None] = {}
+        self._owners: dict[str, None] = {}  # All their models are to be planned again.
         self._timers: list[tuple[float, str]] = []
         self._wake_at: dict[str, float] = {}
         self._failures: dict[str, tuple[int, float]] = {}  # A count, and the next try's time.
@@ -65,6 +66,7 @@ class WorkQueue:
         for node_id in sorted(touched.nodes):
             node = self._fleet.nodes.get(node_id)
             (self._other_nodes if node and node.takes_copies else self._leaving)[node_id] = None
+        self._owners.update(dict.fromkeys(sorted(touched.owners | touched.crossed)))
         self._room_freed |= touched.room_freed and bool(self._need_room)
         self._held_up_due |= touched.room_freed and bool(self._held_up)
 
@@ -191,7 +193,7 @@ class WorkQueue:
         sizes = (order.footprint for order in orders if order.node == node_id)
         size = next(sizes, NO_MEMORY)
         rank = (
-            -spec.priority if spec else 0,
+            -fleet.priority_of(spec) if spec else 0,
             any(node and node.takes_copies for node in holders),
             -fleet.demand(model).concurrency,
             -sum(size.gpu_bytes),
@@ -225,6 +227,9 @@ class WorkQueue:
         if self._room_freed and not self._may_have_room:
             self._may_have_room.extend(self._need_room)
             self._room_freed = False
+        while self._owners and not self._backlog:
+            del self._owners[owner := next(iter(self._owners))]
+            self._backlog.extend(self._fleet.models_of(owner))
         while self._other_nodes and not self._backlog:
             self._backlog.extend(self._take_models(self._other_nodes))
         self._backlogs_turn = not self._backlogs_turn

@@ -17,6 +17,7 @@ from mesh.state.copies import (
 )
 from mesh.state.memory import NO_MEMORY, Memory
 from mesh.state.nodes import FleetSize, Node, Pace, Phase, PoolSize
+from mesh.state.quotas import NO_OVERLAP, Cut, Grant, Overlap
 from mesh.state.revisions import (
     Checkpoint,
     Device,
@@ -50,12 +51,14 @@ from mesh.state.trials import Counted, Figures, Rejected, Trial, TrialResult
 
 __all__ = [
     "NO_MEMORY",
+    "NO_OVERLAP",
     "Assignment",
     "Charge",
     "Checkpoint",
     "Copy",
     "CopyState",
     "Counted",
+    "Cut",
     "Device",
     "Engine",
     "Event",
@@ -64,6 +67,7 @@ __all__ = [
     "Figures",
     "Finding",
     "FleetSize",
+    "Grant",
     "Group",
     "Growth",
     "Inspection",
@@ -76,6 +80,7 @@ __all__ = [
     "Needs",
     "Node",
     "Outcomes",
+    "Overlap",
     "Pace",
     "Part",
     "Phase",

@@ -57,6 +57,10 @@ class Memory:
         """Returns the bytes on one GPU, or on the host for None."""
         return self.host_bytes if gpu is None else sum(self.gpu_bytes[gpu : gpu + 1])
 
+    def pooled(self) -> Memory:
+        """Returns this as a quota counts it, with all GPUs as one."""
+        return Memory(self.host_bytes, (sum(self.gpu_bytes),))
+
     def at_least(self, other: Memory) -> Memory:
         return self._each(max, other)
 

@@ -101,6 +101,12 @@ class Node:
     def takes_copies(self) -> bool:
         return self.phase is Phase.SERVING and self.triton_up and not self.needs_restart
 
+    @property
+    def named_owner(self) -> str:
+        """The value of its label `owner`. See `Fleet.kept_for`."""
+        labels = (label.partition("=") for label in self.labels)
+        return next((value for key, _, value in labels if key == "owner"), "")
+
     def matches(self, spec: Spec) -> bool:
         """Whether the node has every label that the spec asks for."""
         return not spec.node_labels or set(spec.node_labels) <= set(self.labels)

@@ -10,6 +10,7 @@ from mesh.state.copies import (
     Fault,
 )
 from mesh.state.memory import NO_MEMORY, Memory
+from mesh.state.quotas import Cut, Grant, Overlap
 from mesh.state.revisions import (
     Revision,
 )
@@ -215,6 +216,9 @@ class Status:
     stand_in: str = ""  # A rejected revision that answers until `serving` has its copies.
     earlier: tuple[Revision, ...] = ()  # Those before `previous`, the latest first.
     chosen: str = ""  # The target, if a rollback named it. Other files never take its place.
+    overlap: Overlap | None = None
+    granted: tuple[Grant, ...] = ()
+    cut: Cut | None = None
 
     @property
     def rolled_back(self) -> bool:
@@ -259,8 +263,17 @@ class Status:
         return None
 
     def spec_of(self, spec: Spec, revision: str) -> Spec:
-        """Returns the spec that sizes and places a revision. The memory and labels that came with
-        a rejected revision are not forced on the one that serves in its place."""
+        """Returns the spec that sizes and places a revision, as far as a quota has granted it."""
+        spec = self.asked_of(spec, revision) if self.serving else spec
+        for grant in self.granted:
+            sizes = grant.memory_bytes, grant.gpu_memory_bytes
+            if grant.revision == revision and sizes != (spec.memory_bytes, spec.gpu_memory_bytes):
+                return replace(spec, memory_bytes=sizes[0], gpu_memory_bytes=sizes[1])
+        return spec
+
+    def asked_of(self, spec: Spec, revision: str) -> Spec:
+        """The memory and labels that came with a rejected revision are not forced on the one that
+        serves in its place."""
         if self.served_with and self.serving and self.serving.id == revision:
             if self.rolled_back or self.stand_in:
                 return self.served_with.given_to(spec)

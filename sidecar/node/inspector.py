@@ -104,7 +104,7 @@ class Inspector:
         nodes, spec = self._fleet.nodes.values(), self._fleet.specs.get(model)
         suited = {n.id for n in nodes if packages.has_python_for(n, found.parts)}
         if self._node_id not in suited:
-            if not any(n.id in suited and spec and n.matches(spec) for n in nodes):
+            if not any(n.id in suited and spec and self._fleet.may_run(spec, n) for n in nodes):
                 return Inspected(pending, found.parts)  # Its status will say which node it needs.
             cause = "its packages must be installed by a node whose server can run it"
             raise SourceError(cause, Fault.UNREADABLE)

@@ -12,6 +12,7 @@ from mesh.node.memory_watch import EVERY_S
 from mesh.plan import planner
 from mesh.state import NO_MEMORY, CopyState, Intent, ModelState, Phase, clashing_helper
 from mesh.traffic import routing
+from tests.sim import owners
 from tests.sim.traffic import Outcome
 from tests.sim.triton import OWN_BYTES
 from tests.sim.violation import Violation
@@ -61,6 +62,7 @@ def check(world):
     for host in world.hosts.values():
         _check_node(fleet, host)
         world.leaks.check(host)
+    world.owners.check()
     for model, spec in fleet.specs.items():
         status = fleet.status(model)
         if wrong := _what_is_wrong(world, spec, status):
@@ -93,7 +95,7 @@ def drain_one(world):
     for model in host.departure.drain.stranded:
         status = fleet.status(model)
         if not status.failure and not status.serving_failure and status.current:
-            if node := _node_with_room(world, fleet.specs[model], status.current):
+            if node := _node_with_room(world, fleet.specs[model], status.current, is_forced=True):
                 raise Violation(5, f"{model} is stranded though {node} has room\n{status}")
 
 
@@ -156,13 +158,15 @@ def _what_is_wrong(world, spec, status):
             if len(copies) > len(new):
                 return "is ready with old copies left"
             labels = [world.hosts[copy.node].record.labels for copy in new]
-            placed = sum(set(spec.node_labels) <= set(has) for has in labels)
+            placed = sum(owners.may_run(world.store.fleet, spec, has) for has in labels)
             return "is on the wrong nodes" if placed < max(spec.min_copies, 1) else ""
         case ModelState.UPDATING if spec.canary_percent or spec.shadow_percent:
             return "" if new else "is held for a canary that is not there"
         case ModelState.FAILED:
             spent = failure.attempts == spec.retry.attempts
             return "" if spent and failure.cause in status.reason else "failed for no cause"
+        case ModelState.BLOCKED if status.spec_of(spec, status.target.id) != spec:
+            return "" if "quota" in status.reason else "keeps an old size for no cause"
         case ModelState.BLOCKED:
             node = _node_with_room(world, spec, lacking)
             return f"is blocked though {node} has room" if node or not status.reason else ""
@@ -184,12 +188,16 @@ def _may_have_backend(world, spec, revision, host):
     return not formats.lacking(world.store.fleet.status(spec.name), revision, host.record)
 
 
-def _node_with_room(world, spec, revision):
+def _node_with_room(world, spec, revision, is_forced=False):
+    """A copy that a drain forces to move needs no room in its owner's quota."""
+    fleet = world.store.fleet
+    if (status := fleet.status(spec.name)).granted:
+        spec = status.spec_of(spec, revision.id)
     copies = [host.held.get((spec.name, revision.id)) for host in world.running()]
     if sum(copy.stuck for copy in copies if copy) >= 2:
         return None  # It may not hang a third Triton.
     gpus_needed = gpus.required(revision)
-    suited = [h for h in world.hosts.values() if set(spec.node_labels) <= set(h.record.labels)]
+    suited = [h for h in world.hosts.values() if owners.may_run(fleet, spec, h.record.labels)]
     if any(h.capacity.gpu_bytes and _may_have_backend(world, spec, revision, h) for h in suited):
         gpus_needed = max(gpus_needed, gpus.preferred(spec, revision))
     for host in world.running():
@@ -201,7 +209,7 @@ def _node_with_room(world, spec, revision):
             or node.needs_restart
         ):
             continue
-        if not set(spec.node_labels) <= set(node.labels) or gpu_count < gpus_needed:
+        if not owners.may_run(fleet, spec, node.labels) or gpu_count < gpus_needed:
             continue
         if host.backend_lacking(revision.parts):
             continue
@@ -209,13 +217,14 @@ def _node_with_room(world, spec, revision):
             continue
         if any(clashing_helper(revision.helpers, copy.helpers) for copy in held.values()):
             continue
-        suspect = revision.id in world.store.fleet.status(spec.name).suspects
+        suspect = revision.id in status.suspects
         if suspect and any(_is_last(world, copy) for copy in held.values()):
             continue
         taken = sum((copy.reserved for copy in held.values()), NO_MEMORY)
         for chosen in (
             combinations(range(gpu_count), gpus.to_choose(revision)) if gpu_count else [()]
         ):
-            if Sizing.of(spec, revision, node, chosen).memory().fits(node.capacity - taken):
+            need = Sizing.of(spec, revision, node, chosen).memory()
+            if need.fits(node.capacity - taken) and (is_forced or world.owners.allows(spec, need)):
                 return host.id
     return None

@@ -7,6 +7,7 @@ from mesh import spec as specs
 from mesh.fleet import Key, Kind, key_of
 from mesh.spec import Deletion, Recipe, RetryPolicy, RolloutLimits, Spec, Strategy
 from mesh.state import Memory
+from tests.sim import owners
 from tests.sim.sequences import Sequence
 from tests.sim.sources import STATEFUL, UNIT, UNSIZED, Hostility
 from tests.sim.store import Store
@@ -17,6 +18,7 @@ NAMES = ("ant", "bee", "cat", "dog", "elk")
 MAX_HOSTS = 5
 EVENTS = {}
 RELEASES = {}  # These happen only in the worlds that are `of_releases`.
+OWNERS = {}  # These happen only in the worlds that have owners.
 
 
 def event(weight, on=None, among=EVENTS):
@@ -30,7 +32,7 @@ def event(weight, on=None, among=EVENTS):
 
 
 def happen(world, name):
-    _, on, function = EVENTS.get(name) or RELEASES[name]
+    _, on, function = EVENTS.get(name) or OWNERS.get(name) or RELEASES[name]
     subjects = on(world) if on else [None]
     if subjects and (what := function(world, world.rng.choice(subjects))):
         world.seen[name] += 1
@@ -82,7 +84,7 @@ def _store(world, spec):
         f"{spec.memory_bytes // UNIT}, {spec.min_copies}..{spec.max_copies} {spec.node_labels} "
         f"{spec.strategy} canary {spec.canary_percent} shadow {spec.shadow_percent}, "
         f"{spec.retry.attempts} attempts, "
-        f"priority {spec.priority}, gpus {spec.recipe.gpus} {files.hostility or ''}"
+        f"priority {spec.priority}, gpus {spec.recipe.gpus} {files.hostility or ''} {spec.owner}"
     )
 
 
@@ -110,6 +112,7 @@ def create(world, name, hostility=None):
             rng.choice([1, 2, 3, 5]), backoff_s=1, max_backoff_s=world.leaks.refill_s()
         ),
         max_memory_bytes=world.leaks.max_memory_bytes(),
+        owner=world.owners.choose(),
         **_copies(rng),
     )
     return _apply(world, spec)
@@ -277,6 +280,51 @@ def _free_sequence_ids(world):
 def sequence(world, sequence_id):
     world.sequences.append(Sequence(world, sequence_id))
     return f"{sequence_id} of {STATEFUL}"
+
+
+# Admins.
+
+
+def _owners(_):
+    return owners.NAMES
+
+
+def _put_owner(world, record):
+    if not world.store.mesh_id or _every_node_refuses(world):
+        return None
+    world.store.put(record, world.now)
+    return record
+
+
+@event(5, on=_owners, among=OWNERS)
+def change_quota(world, name):
+    return _put_owner(world, world.owners.with_new_quota(name))
+
+
+@event(3, on=_owners, among=OWNERS)
+def quota_of_what_is_held(world, name):
+    """The owner is then exactly at its quota, or just over it."""
+    held_bytes = world.store.fleet.reserved_by(name).host_bytes - world.rng.choice([0, 0, UNIT])
+    record = replace(world.store.fleet.owner(name), memory_bytes=held_bytes)
+    return held_bytes > 0 and _put_owner(world, record)
+
+
+@event(0.5, on=_owners, among=OWNERS)
+def lift_quota(world, name):
+    record = replace(world.store.fleet.owner(name), memory_bytes=None, gpu_memory_bytes=None)
+    return _put_owner(world, record)
+
+
+@event(1.5, on=_owners, among=OWNERS)
+def change_owners_nodes_and_priority(world, name):
+    labels, highest = world.rng.choice([(), (), ("zone=a",)]), world.rng.choice([0, 1, 2])
+    record = replace(world.store.fleet.owner(name), node_labels=labels, max_priority=highest)
+    return _put_owner(world, record)
+
+
+@event(1, on=_models, among=OWNERS)
+def give_away(world, spec):
+    return _apply(world, replace(spec, owner=world.rng.choice(owners.NAMES)))
 
 
 # Operators.

@@ -124,7 +124,7 @@ class Host:
             for notice in notices.of(key for key, _ in changes):
                 if isinstance(notice, NodeChanged):
                     machine.node_changed(notice)
-                elif not isinstance(notice, CopyChanged):
+                elif not isinstance(notice, CopyChanged | notices.OwnerChanged):
                     machine.model_changed(notice)
             if self.leader:
                 self.leader.notice(touched)

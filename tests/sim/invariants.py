@@ -18,7 +18,7 @@ from mesh import files, killers
 from mesh.plan.draft import Act
 from mesh.spec import Strategy
 from mesh.state import NO_MEMORY, CopyState, Fault, Intent
-from tests.sim import trials
+from tests.sim import owners, trials
 from tests.sim.host import LINGER_S
 from tests.sim.isolation import is_shadow
 from tests.sim.leaks import has_outgrown_its_node
@@ -158,6 +158,7 @@ class Watch:
         """Around a commit. `seen` is the planner's view."""
         fleet = self.world.store.fleet
         before = {model: (fleet.status(model), serving(fleet, model)) for model in plan.writes}
+        self.world.owners.commit(seen, plan)
         yield
         for model, (old, served) in before.items():
             new = fleet.status(model)
@@ -252,11 +253,13 @@ class Watch:
             if all(c.revision != _target(status) or c.revision == stand_in for c in served):
                 return True
         if any(d.act is Act.EVICT and d.model == model for d in plan.decisions):
-            claimant = seen.specs[plan.model].priority
-            if spec.priority < claimant or (spec.priority == claimant and not spec.min_copies):
+            own, claimant = (owners.priority(seen, each) for each in (spec, seen.specs[plan.model]))
+            if own < claimant or (own == claimant and not spec.min_copies):
                 return True
         if spec.min_copies:
             return False
+        if world.owners.may_unload_idle(seen, spec):
+            return True
         idle_since = world.now - world.policy.idle_after_s
         return all(not u.busy and u.last_used_at <= idle_since for u in seen.usage(model))
 

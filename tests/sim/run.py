@@ -1,6 +1,6 @@
 """One seed: faults and changes with the invariants watched, then healing and convergence."""
 
-from tests.sim import convergence, events
+from tests.sim import convergence, events, owners
 from tests.sim.world import Core, World
 
 STEPS = 200
@@ -52,6 +52,15 @@ def _disturb(world, steps):
     for name, (weight, _, _) in events.RELEASES.items() if world.of_releases else ():
         names.append(name)
         weights.append(weight)
+    if world.owners.exist:
+        # Half of these worlds also have rollouts with limits.
+        more = events.OWNERS | (events.RELEASES if rng.random() < 0.5 else {})
+        names += more
+        weights += [
+            weight / (3 if name in events.RELEASES else 1) for name, (weight, _, _) in more.items()
+        ]
+        for name in owners.NAMES:
+            world.store.put(world.owners.with_new_quota(name), world.now)
     pace = rng.choice([0.1, 0.2, 0.35])
     for _ in range(steps):
         if rng.random() < pace:

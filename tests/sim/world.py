@@ -17,6 +17,7 @@ from tests.sim.host import Host
 from tests.sim.invariants import Watch
 from tests.sim.isolation import Isolation
 from tests.sim.leaks import Leaks
+from tests.sim.owners import Owners
 from tests.sim.sources import RARE_BACKEND, UNIT, Sources
 from tests.sim.store import Store
 
@@ -60,6 +61,7 @@ class World:
         self.leaks = Leaks(self, seed)
         self.sources = Sources(self.rng, 0.9 if self.of_engines else 0.1, self.leaks.with_leak)
         self.of_releases = seed % 1000 >= FIRST_OF_RELEASES  # Rollouts have limits.
+        self.owners = Owners(self, seed)
         self.watch = Watch(self)
         self.isolation = Isolation(self)
         self.hosts = {}
@@ -83,6 +85,7 @@ class World:
         if self.of_engines:
             capacity = Memory(8 * UNIT, (8 * UNIT,) * max(len(gpus), 1))
         labels = ("zone=a",) if rng.random() < 0.6 else ()
+        labels = self.owners.labels() + labels
         self.hosts[node_id] = host = Host(self, node_id, capacity, labels)
         host.backends = ("python", *(b for b in ("vllm", RARE_BACKEND) if rng.random() < 0.65))
         host.lists_backends, host.pool = rng.random() < 0.75, rng.choice(["", "", "", "other"])

@@ -1,0 +1,213 @@
+"""Brings an owner that is over its quota back towards it.
+
+That happens when a quota is lowered, a model is given to the owner, or a copy measures larger than
+its reservation or grows. Copies then go in this order, until the rest fit:
+
+1. those that a ready copy has replaced;
+2. those above their model's `copies.min`, and on-demand ones that have been idle for a minute;
+3. loads under way, canaries and shadows, and then all but one of each model's copies.
+
+A model's last serving copy stays, unless it is on demand and idle. Each of the owner's models then
+says that the owner is over its quota.
+
+A larger `memory` or `gpu_memory` in a spec would also raise what loaded copies reserve. It is
+granted only once the quota has room for it, and until then they keep the sizes that they have.
+"""
+
+from dataclasses import replace
+
+from mesh.ledgers import Reserved
+from mesh.plan import eviction, observe, overlaps, quota_wording, scaling
+from mesh.plan.draft import Draft, Plan
+from mesh.plan.eviction import Entitlement, Tier, Victim
+from mesh.plan.quota import Account
+from mesh.state import NO_MEMORY, Assignment, Cut, Grant, Memory, Revision
+
+_RECHECK_S = 5.0
+
+
+def shed(draft: Draft) -> Plan | None:
+    """Unloads this model's share of the excess. If other models' copies are to go first, it returns
+    the plan that evicts them, which takes the place of the draft's."""
+    if not draft.quota:
+        if draft.status.granted or draft.status.cut:
+            draft.status = replace(draft.status, granted=(), cut=None)
+        return None
+    _forget_cut(draft)
+    if victims := _grant_sizes(draft):
+        return _evicting(draft, victims)
+    if not Account(draft).is_over:
+        return None
+    _unload_while_over(draft, [a for a in _expendable(draft) if _is_replaced(draft, a)])
+    _unload_if_idle(draft)
+    if (account := Account(draft)).is_over and (own := _expendable(draft)):
+        found = account.candidates(Entitlement.REQUIRED, account.left).victims
+        spare = [each for each in found if _is_spare(draft, each, draft.policy.scale_down_after_s)]
+        spare = [each for each in spare if each.assignment.footprint.pooled().eases(account.left)]
+        if spare:
+            return _evicting(draft, eviction.fewest(spare, [], account.left) or tuple(spare))
+        if cut := _unload_while_over(draft, own):
+            grown_bytes = max(_grown_bytes(draft, order) for order in cut)
+            draft.status = replace(draft.status, cut=Cut(draft.spec.generation, grown_bytes))
+    return None
+
+
+def record(draft: Draft) -> None:
+    """Stores what the owner's ledger and later plans need to know. Call it after any assignment."""
+    overlaps.record(draft)
+    if draft.quota:
+        status = draft.status
+        held = [a.revision for a in status.assignments]
+        held += [status.serving.id] if status.serving else []
+        known = {grant.revision: grant for grant in status.granted}
+        granted = tuple(known.get(each) or _asked(draft, each) for each in sorted(set(held)))
+        if granted != status.granted:
+            draft.status = replace(status, granted=granted)
+
+
+def _asked(draft: Draft, revision: str) -> Grant:
+    spec = draft.status.asked_of(draft.spec, revision)
+    return Grant(revision, spec.memory_bytes, spec.gpu_memory_bytes)
+
+
+def _grant_sizes(draft: Draft) -> tuple[Victim, ...]:
+    """Returns the copies that must be evicted first, if any. A revision that the spec has left
+    behind is never made larger, as the new sizes are meant for its successor."""
+    for grant in draft.status.granted:
+        if (asked := _asked(draft, grant.revision)) == grant:
+            continue
+        granted = tuple(asked if each is grant else each for each in draft.status.granted)
+        trial = draft.trial()
+        trial.status = replace(trial.status, granted=granted)
+        observe.resize(trial, grant.revision)
+        change = Reserved.by(trial.live()).minus(Reserved.by(draft.live()))
+        added = Memory(change.host_bytes, (change.gpu_bytes,)).at_least(NO_MEMORY)
+        revision = draft.status.revision(grant.revision)
+        if not (revision and revision.recipe == draft.spec.recipe):
+            if max(change) > 0 or not draft.live(grant.revision):
+                continue
+        elif (victims := _room_to_grow(draft, revision, added)) is None:
+            continue
+        elif victims:
+            return victims
+        draft.status = replace(draft.status, granted=granted)
+        observe.resize(draft, grant.revision)
+        draft.reserve()
+    return ()
+
+
+def _room_to_grow(draft: Draft, revision: Revision, added: Memory) -> tuple[Victim, ...] | None:
+    account = Account(draft)
+    left = account.left if account.by_choice <= 1 else account.unreserved
+    short = added.left_of(left if added.host_bytes else Memory(0, left.gpu_bytes))
+    if eviction.is_whole(short):
+        return ()
+    found = account.candidates(Entitlement.REQUIRED, short).victims
+    found = [each for each in found if each.tier is not Tier.REQUIRED]
+    if victims := eviction.fewest([v for v in found if _is_spare(draft, v, 0.0)], [], short):
+        return victims
+    if eviction.fewest(found, [], short):
+        draft.wake(draft.now + _RECHECK_S)
+    at_best = sum((each.assignment.footprint.pooled() for each in found), account.left)
+    draft.ungranted = quota_wording.ungranted(draft, revision, added, at_best)
+    draft.wait_for_room()
+    return None
+
+
+def _is_spare(draft: Draft, victim: Victim, idle_s: float) -> bool:
+    if victim.tier is Tier.ON_DEMAND:
+        return victim.due and draft.now - victim.last_used_at >= idle_s
+    return victim.due and victim.tier in (Tier.SURPLUS, Tier.BUSY_SURPLUS)
+
+
+def _evicting(draft: Draft, victims: tuple[Victim, ...]) -> Plan:
+    relief = Draft(draft.fleet, draft.spec, draft.now, draft.policy, draft.jitter)
+    for victim in victims[: eviction.AT_ONCE]:
+        eviction.carry_out(relief, victim)
+    relief.reserve()
+    relief.wake(draft.now)
+    return relief.plan()
+
+
+def _keeper(draft: Draft) -> Assignment | None:
+    """Chooses the copy that stays whatever the quota: the one with the longest future."""
+    ready = [a for a in draft.all_ready() if not (draft.is_shadow(a) or draft.draining(a))]
+    revisions, current = {a.revision for a in ready}, draft.status.current
+
+    def transience(order: Assignment) -> tuple[bool, bool, bool, bool, int]:
+        return (
+            bool(draft.why_leaving(order)),
+            any(overlaps.supersedes(draft, each, order.revision) for each in revisions),
+            draft.status.revision(order.revision) is None,
+            current is None or order.revision != current.id,
+            order.footprint.host_bytes,
+        )
+
+    return min(ready, key=transience, default=None)
+
+
+def _expendable(draft: Draft) -> list[Assignment]:
+    """Lists the copies that can go without a gap, the least missed first."""
+    keeper, pairs = _keeper(draft), overlaps.Overlaps(draft)
+    free = [a for a in pairs.counted if not (a == keeper or pairs.is_paired(a))]
+    free = [a for a in free if not draft.draining(a)]
+    if keeper is None:
+        free = [a for a in free if draft.is_shadow(a) or not (a.ready_at or draft.serves(a))]
+
+    def worth(order: Assignment) -> tuple[bool, bool, int]:
+        is_alike = keeper is not None and order.revision == keeper.revision
+        return draft.ready(order), is_alike, -order.footprint.host_bytes
+
+    return sorted(free, key=worth)
+
+
+def _is_replaced(draft: Draft, order: Assignment) -> bool:
+    if not (keeper := _keeper(draft)) or draft.why_leaving(keeper):
+        return False
+    is_superseded = overlaps.supersedes(draft, keeper.revision, order.revision)
+    return is_superseded or bool(draft.why_leaving(order))
+
+
+def _unload_while_over(draft: Draft, copies: list[Assignment]) -> list[Assignment]:
+    left, keeper, gone = Account(draft).left, _keeper(draft), []
+    for order in copies:
+        if order.footprint.pooled().eases(left):
+            why = (
+                "it has been replaced" if _is_replaced(draft, order) else quota_wording.over(draft)
+            )
+            draft.unload(order, why)
+            left += order.footprint.pooled()
+            gone.append(order)
+    if gone:
+        draft.reserve()
+        draft.rely_on(draft.name, [keeper] if keeper else [])
+    return gone
+
+
+def _unload_if_idle(draft: Draft) -> None:
+    account, live = Account(draft), draft.live()
+    if draft.spec.min_copies or not any(a.footprint.pooled().eases(account.left) for a in live):
+        return
+    if scaling.callers_wait(draft) or not all(a.ready_at for a in live):
+        return
+    used_at = max(scaling.last_used_at(draft), *(a.ready_at for a in live))
+    if draft.now < (due_at := used_at + draft.policy.scale_down_after_s):
+        draft.wake(due_at)
+        return
+    for order in live:
+        draft.unload(order, f"it is idle, and {quota_wording.over(draft)}")
+    draft.status = replace(draft.status, wanted=0, oversupplied_since=0.0)
+    draft.reserve()
+
+
+def _grown_bytes(draft: Draft, order: Assignment) -> int:
+    node, revision = draft.fleet.nodes.get(order.node), draft.status.revision(order.revision)
+    if not (node and revision):
+        return 0
+    return max(order.footprint.host_bytes - draft.footprint(revision, node).host_bytes, 0)
+
+
+def _forget_cut(draft: Draft) -> None:
+    if cut := draft.status.cut:
+        if cut.generation != draft.spec.generation or len(draft.staying()) >= draft.status.wanted:
+            draft.status = replace(draft.status, cut=None)
