@@ -7,6 +7,9 @@ from triton_mesh._client import AsyncMesh as AsyncMesh
 from triton_mesh._errors import ErrorCode as ErrorCode
 from triton_mesh._errors import MeshError as MeshError
 from triton_mesh._errors import StaleWarning as StaleWarning
+from triton_mesh._results import Actor as Actor
+from triton_mesh._results import Audit as Audit
+from triton_mesh._results import AuditRecord as AuditRecord
 from triton_mesh._results import Change as Change
 from triton_mesh._results import Check as Check
 from triton_mesh._results import CopyForecast as CopyForecast

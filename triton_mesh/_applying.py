@@ -13,6 +13,7 @@ from mesh.spec import Spec
 from mesh.spec_diff import Effect
 from mesh.state import ModelState
 from sidecar import modelfile
+from sidecar.protocols.calls import claims
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.protocols.pb import records_pb2
 from sidecar.records.codec import fill, read
@@ -130,7 +131,13 @@ class Applying:
 
     async def _change_owners(self, dry_run: bool) -> list[Change]:
         force = self._request.force
-        return await _owners.change(self._connection, self._owners, dry_run=dry_run, force=force)
+        return await _owners.change(
+            self._connection,
+            self._owners,
+            dry_run=dry_run,
+            force=force,
+            precedes_change=self._request.precedes_change,
+        )
 
     async def _send(self, prune: bool, dry_run: bool, check_files: bool = False) -> list[Change]:
         request = self._request
@@ -149,17 +156,18 @@ class Applying:
 async def send(connection: Connection, request: pb.ApplyRequest) -> list[Change]:
     """A sidecar of an earlier release would drop `engine`, `response_template`, `max_memory` and
     `format` in silence. The last only gets a warning, as every KServe object has one."""
+    probe = pb.ApplyRequest(dry_run=True, precedes_change=not claims.is_dry_run(request))
     for field in ("engine", "response_template"):
         if names := [spec.name for spec in request.specs if getattr(spec.recipe, field)]:
-            if not (await connection.call("Apply", pb.ApplyRequest(dry_run=True))).knows_formats:
+            if not (await connection.call("Apply", probe)).knows_formats:
                 message = f"{listed(names)}: {_EARLIER} {field}. Upgrade it first."
                 raise MeshError(ErrorCode.CONFLICT, message)
     if names := [spec.name for spec in request.specs if spec.max_memory_bytes]:
-        if not (await connection.call("Apply", pb.ApplyRequest(dry_run=True))).knows_max_memory:
+        if not (await connection.call("Apply", probe)).knows_max_memory:
             message = f"{listed(names)}: {_EARLIER} max_memory. Upgrade it first."
             raise MeshError(ErrorCode.CONFLICT, message)
     if request.reload or request.verify:
-        if not (await connection.call("Apply", pb.ApplyRequest(dry_run=True))).knows_formats:
+        if not (await connection.call("Apply", probe)).knows_formats:
             option = "verify" if request.verify else "reload"
             raise MeshError(ErrorCode.UNSUPPORTED, f"{_EARLIER} --{option}. Upgrade it first.")
     reply = await connection.call("Apply", request)

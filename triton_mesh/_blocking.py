@@ -100,6 +100,7 @@ class Mesh:
     logs = _blocking(AsyncMesh.logs)
     explain = _blocking(AsyncMesh.explain)
     events = _blocking(AsyncMesh.events)
+    audit = _blocking(AsyncMesh.audit)
     nodes = _blocking(AsyncMesh.nodes)
     owners = _blocking(AsyncMesh.owners)
     doctor = _blocking(AsyncMesh.doctor)

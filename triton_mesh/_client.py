@@ -63,6 +63,7 @@ class AsyncMesh(Draining):
         request = pb.ApplyRequest(
             owner=owner, force=force, prune=prune, reload=reload, verify=verify, warm=warm
         )
+        request.precedes_change = not dry_run
         applying = Applying(self._connection, models, request, on_stored)
         await applying.plan_owners(dry_run)
         if prune:

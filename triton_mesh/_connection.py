@@ -1,9 +1,12 @@
 """A gRPC connection to one sidecar's admin API, with its credentials and its errors."""
 
+import getpass
 import os
+import socket
 import warnings
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from mesh.freshness import Freshness
 from sidecar.base import channels, local_token
 from sidecar.base.address import Address
 from sidecar.base.tls import TlsFiles
+from sidecar.protocols.calls import claims
 from sidecar.protocols.pb.admin_pb2_grpc import AdminStub
 from sidecar.records.codec import read
 from triton_mesh._errors import ErrorCode, MeshError, StaleWarning
@@ -20,6 +24,7 @@ from triton_mesh._errors import ErrorCode, MeshError, StaleWarning
 OnFreshness = Callable[[Freshness], object]
 
 DEFAULT_SERVER = "127.0.0.1:8033"
+PROGRAM = ContextVar("program", default="python")  # What a client claims to be, for the audit.
 _CALL_S = 300.0
 # A long-lived watch, such as the controller's, must notice a sidecar that vanishes in silence.
 _PINGS = (
@@ -66,6 +71,7 @@ class Connection:
             self._tls = (tls or tls_in_environment()).load()
         except ValueError as error:
             raise MeshError(ErrorCode.INVALID, str(error)) from None
+        self._user, self._program = f"{_user()}@{socket.gethostname()}", PROGRAM.get()
         self._channel: Any = None
         self._stub: Any = None
 
@@ -112,11 +118,12 @@ class Connection:
             else:
                 self._channel = channels.connect(self.server, extra=_PINGS, tls=self._tls)
             self._stub = AdminStub(self._channel)  # type: ignore[no-untyped-call]
-        credentials = {
+        headers = {
             "authorization": self._token and f"Bearer {self._token}",
             local_token.HEADER: local_token.for_server(self.server),
+            claims.HEADER: claims.written(self._user, self._program, request),
         }
-        metadata = tuple((name, value) for name, value in credentials.items() if value)
+        metadata = tuple((name, value) for name, value in headers.items() if value)
         return getattr(self._stub, method)(request, metadata=metadata, timeout=timeout_s)
 
     @contextmanager
@@ -125,6 +132,13 @@ class Connection:
             yield
         except grpc.RpcError as error:
             raise _translated(error, self.server) from None
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return str(os.getuid())
 
 
 def _warn(freshness: Freshness) -> None:

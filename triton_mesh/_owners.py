@@ -19,9 +19,11 @@ async def change(
     deleted: Iterable[str] = (),
     dry_run: bool = False,
     force: bool = False,
+    precedes_change: bool = False,
 ) -> list[Change]:
     messages = [fill(records_pb2.Owner(), owner) for owner in owners]
     request = pb.ChangeOwnersRequest(owners=messages, deleted=deleted, dry_run=dry_run, force=force)
+    request.precedes_change = precedes_change
     reply = await _call(connection, "ChangeOwners", request)
     return [read(Change, each) for each in reply.changes]
 

@@ -20,6 +20,8 @@ from triton_mesh._errors import ErrorCode, MeshError
 from triton_mesh._results import Event, ModelStatus, Statuses
 from triton_mesh._waiting import Progress, Waiter
 
+_AUDIT_DESCRIBED = 10
+
 
 class Queries:
     """The part of `AsyncMesh` that holds the connection and reads."""
@@ -102,7 +104,14 @@ class Queries:
         if (spec := (await self.specs(model)).get(model)) is None:
             raise MeshError(ErrorCode.NOT_FOUND, f"{model} has just been deleted")
         events = tuple(await self.events(model))
-        return results.Description(found.models[0], fields_of(spec), events, found.unanswered)
+        try:
+            audit = (await self.audit(model, limit=_AUDIT_DESCRIBED)).records
+        except MeshError as error:
+            if error.code not in (ErrorCode.PERMISSION_DENIED, ErrorCode.UNSUPPORTED):
+                raise
+            audit = ()
+        status, fields = found.models[0], fields_of(spec)
+        return results.Description(status, fields, events, found.unanswered, audit)
 
     async def logs(self, model: str, *, lines: int = 50) -> results.Logs:
         """Get the model's latest errors on every node, and the last `lines` of Triton's output."""
@@ -125,6 +134,24 @@ class Queries:
             cause = f"{self.server} runs a release that cannot filter events. Ask another node."
             raise MeshError(ErrorCode.UNSUPPORTED, cause)
         return [read(Event, event) for event in reply.events]
+
+    async def audit(
+        self,
+        model: str = "",
+        *,
+        owner: str = "",
+        since: float = 0.0,
+        refused: bool = False,
+        limit: int = 0,
+    ) -> results.Audit:
+        """List who changed what, or only who was `refused`. `since` and `limit` are as for
+        `events`. An owner's token gets that owner's acts, and those on its models."""
+        if not (since >= 0 and limit >= 0):
+            raise MeshError(ErrorCode.INVALID, "since and limit cannot be negative")
+        request = pb.AuditRequest(
+            model=model, owner=owner, within_s=since, limit=min(limit, 2**31), only_refused=refused
+        )
+        return read(results.Audit, await self._call("ListAudit", request))
 
     async def nodes(self) -> results.Nodes:
         return read(results.Nodes, await self._call("ListNodes", pb.NodesRequest()))

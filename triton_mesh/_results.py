@@ -7,6 +7,8 @@ from mesh import humanize
 from mesh.dry_run.forecast import CopyForecast as CopyForecast
 from mesh.dry_run.forecast import DrainForecast as DrainForecast
 from mesh.dry_run.forecast import ModelForecast as ModelForecast
+from mesh.events.audit import Actor as Actor
+from mesh.events.audit import AuditRecord as AuditRecord
 from mesh.owners import Owner as Owner
 from mesh.state import Figures as Figures
 from mesh.state import FleetSize as FleetSize
@@ -253,6 +255,14 @@ class Description:
     spec: dict[str, Any]  # As in a model file.
     events: tuple[Event, ...]
     unanswered: tuple[str, ...]
+    audit: tuple[AuditRecord, ...] = ()  # The latest, if the caller's token may read them.
+
+
+@dataclass(frozen=True, slots=True)
+class Audit:
+    records: tuple[AuditRecord, ...]  # Oldest first.
+    dropped: int  # Records that might have matched, and have had to make room.
+    unaudited_nodes: tuple[str, ...]  # They run a release that records nothing.
 
 
 @dataclass(frozen=True, slots=True)

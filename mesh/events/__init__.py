@@ -13,4 +13,8 @@ Events are stored in pages, each of one act. A page never changes, and is named 
 write is safe to repeat. Each act has a budget of its own (`retention`), so that a flood of loads
 cannot push out a drain. The planner deletes the pages that are past it. Every node follows the
 pages with the rest of its view (`log`), and so can answer while etcd is away.
+
+An event says what has happened, to anyone who may see the model. An audit record adds who asked for
+it and from where (`audit`), and also tells of refusals. It travels as a user's event does, but in
+pages of its own, because it has other readers and other budgets (`audit_log`).
 """

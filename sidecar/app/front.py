@@ -20,6 +20,7 @@ from sidecar.front.routes import Routes
 from sidecar.front.sequence_starts import SequenceStarts
 from sidecar.front.service import Service
 from sidecar.front.shutdown import GracefulShutdown
+from sidecar.ports.admin.auditor import Auditor
 from sidecar.ports.admin.limit_checks import LimitChecks
 from sidecar.ports.admin.repository_api import RepositoryApi
 from sidecar.ports.admin.sources import Sources
@@ -81,7 +82,10 @@ class FrontLayer:
         self.sources = Sources(view, node.storage, partial(node.fetcher.is_kept, me=node_id))
         self.limit_checks = LimitChecks(view.fleet, node.storage)
         self.specs = Specs(view, records.writer, self.sources, self.limit_checks)
-        repository_calls = RepositoryApi(view, self.specs, self.sources, self.rights).methods()
+        self.auditor = auditor = Auditor(node_id, view, self.rights)
+        repository_calls = RepositoryApi(
+            view, self.specs, self.sources, self.rights, auditor
+        ).methods()
         service = Service(
             router, view, node.runtime.name, lambda: node.watchdog.server_version, repository_calls
         )
@@ -96,4 +100,5 @@ class FrontLayer:
             streams=limits.streams,
             trace=trace,
             note_unserved=node.runner.books.note_unserved,
+            note_turned_away=auditor.turned_away,
         )

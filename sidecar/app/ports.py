@@ -96,6 +96,7 @@ class PortsLayer:
             fan_out,
             node.serving,
             rights,
+            front.auditor,
         )
         self._health = HealthService(node.why_not_ready)
         open_session = partial(Session, entry, front.router)
@@ -117,7 +118,7 @@ class PortsLayer:
         lease_ttl_s = settings.policy.lease_ttl_s
         registry.register(Troubles(view, machine.departure, settings.drain_timeout_s, lease_ttl_s))
         survey = page.Survey(view.fleet, fan_out)
-        routes = page.routes(view, front.specs, survey, rights, browsers)
+        routes = page.routes(view, front.specs, survey, rights, browsers, front.auditor)
         scrape = Scrape(registry, view.fleet, machine, node.runtime)
         probes = endpoints.create(
             node.why_not_ready, scrape, node.runner, node.watchdog, routes, browsers, rights

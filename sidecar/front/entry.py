@@ -65,6 +65,7 @@ class Entry:
         trace: Callable[[Envelope], Span | None] | None = None,
         model_in: Callable[[bytes], str] = requests.model_in,
         note_unserved: Callable[[str, float], None] = lambda model, elapsed_s: None,
+        note_turned_away: Callable[[Envelope, CallError], None] = lambda envelope, error: None,
     ) -> None:
         """`bounds` are those on requests in flight. Unfinished uploads may take as much again."""
         self.start, self.counter, self.shutdown, self.bounds = start, counter, shutdown, bounds
@@ -72,7 +73,7 @@ class Entry:
         self.fleet, self.in_flight = view.fleet, InFlight()
         self.uploads = Uploads(bounds.bytes.limit)
         self.streams = StreamLimit(streams, no_room)
-        self.note_unserved = note_unserved
+        self.note_unserved, self.note_turned_away = note_unserved, note_turned_away
         self._view, self._rights, self._trace = view, rights, trace
         self._screens = bool(rights.inference_token or rights.owners)
 
@@ -269,6 +270,8 @@ class Admission:
         code = "OK" if error is None else code_of(error, self.deadline)
         if self.span:
             self.span.end(self._model, code, error)
+        if error and self.work is None and isinstance(error, CallError):
+            self._entry.note_turned_away(envelope, error)
         if not envelope.hop:  # A request is counted only at the node that it entered by.
             elapsed_s, access_log = time.monotonic() - self.started_at, counter.access_log
             counter.count(envelope.method, self._model, code, elapsed_s)

@@ -149,6 +149,7 @@ class Follower:
         self.view.loss, self._landmark, self._changes = loss, None, 0
         self._distrust()
         self.view.events.distrust()
+        self.view.audit.distrust()
         self.view.publish(StoreReplaced(loss))
 
     def _distrust(self) -> None:
@@ -157,7 +158,7 @@ class Follower:
 
     async def _list(self) -> None:
         view, stored = self.view, self.view.stored
-        gone, pages_gone = set(stored.versions), view.events.page_names()
+        gone, pages_gone = set(stored.versions), view.events.page_names() | view.audit.page_names()
         revision, election, stored_id, versions = 0, None, b"", stored.versions
         began_at = time.monotonic()
         held_back: list[tuple[Key, pb.KeyValue]] = []
@@ -173,6 +174,9 @@ class Follower:
                 elif kv.key.startswith(self._keys.events):
                     pages_gone.discard(kv.key)
                     pages.take(view.events, kv)
+                elif kv.key.startswith(self._keys.audit):
+                    pages_gone.discard(kv.key)
+                    pages.take_audit(view.audit, kv)
                 elif key := self._keys.parse(kv.key):
                     gone.discard(key)
                     if stored.versions.get(key) == kv.mod_revision:
@@ -190,6 +194,7 @@ class Follower:
         require_same_store()
         for name in pages_gone:
             view.events.drop(name)
+            view.audit.drop(name)
         # Nodes first, so that each is seen to lapse while its copies are still known. Owners last,
         # so that none stops being private while its deleted models are still known.
         nodes = [key for key in gone if key.kind is Kind.NODE]
@@ -265,6 +270,8 @@ class Follower:
             self._planner_seen_at = time.monotonic()
         elif event.kv.key.startswith(self._keys.events):
             pages.take(view.events, event.kv)
+        elif event.kv.key.startswith(self._keys.audit):
+            pages.take_audit(view.audit, event.kv)
         elif key := self._keys.parse(event.kv.key):
             lost = bool(view.loss)
             if deleted:

@@ -26,6 +26,7 @@ class Keys:
         self.specs = self.prefix + b"spec/"
         self.changes = self.prefix + b"changes"  # Its version counts the changes of users.
         self.events = self.prefix + b"events/"
+        self.audit = self.prefix + b"audit/"
         self.usage = self.prefix + b"usage/"  # It sorts last, so a range can end before it.
 
     def path(self, key: Key) -> bytes:

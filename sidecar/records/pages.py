@@ -1,4 +1,4 @@
-"""Converts the pages of the event log to and from etcd's keys and values."""
+"""Converts the pages of events and of audit records to and from etcd's keys and values."""
 
 import hashlib
 import math
@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from google.protobuf.message import DecodeError
 
+from mesh.events.audit import AuditRecord
+from mesh.events.audit_log import AuditLog, AuditPage
 from mesh.events.log import EventLog
 from mesh.events.retention import Page
 from mesh.state import Event
@@ -34,5 +36,27 @@ def take(log: EventLog, entry: etcd_pb2.KeyValue) -> None:
         page = ()
     if page and all(math.isfinite(event.at) for event in page):
         log.put(entry.key, page)
+    else:
+        log.drop(entry.key)
+
+
+def encoded_audit(keys: Keys, pages: Iterable[AuditPage]) -> dict[bytes, bytes]:
+    writes = {}
+    for page in pages:
+        records = [codec.fill(records_pb2.AuditRecord(), record) for record in page]
+        value = records_pb2.AuditPage(records=records).SerializeToString()
+        writes[keys.audit + hashlib.sha256(value).hexdigest()[:16].encode()] = value
+    return writes
+
+
+def take_audit(log: AuditLog, entry: etcd_pb2.KeyValue) -> None:
+    """Does for audit records what `take` does for events."""
+    try:
+        records = records_pb2.AuditPage.FromString(entry.value).records
+        page = tuple(codec.read(AuditRecord, record) for record in records)
+    except DecodeError:
+        page = ()
+    if page and all(math.isfinite(record.at) for record in page):
+        log.put(entry.key, page, len(entry.key) + len(entry.value))
     else:
         log.drop(entry.key)

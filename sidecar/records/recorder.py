@@ -9,12 +9,14 @@ from itertools import islice
 from mesh.events import nodes, retention
 from mesh.events.acts import NodeAct
 from sidecar.protocols.etcd.client import MAX_OPERATIONS, EtcdError
+from sidecar.records import auditing
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
 from sidecar.records.writer import Writer
 
 _EVERY_S = 0.5
 _PAGES_AT_ONCE = 8
+_DROPS_AT_ONCE = (MAX_OPERATIONS - 8) // 3  # With each may go its old count, and come a new one.
 _LAST_WRITE_S = 1.0
 
 
@@ -31,19 +33,24 @@ class Recorder:
             await asyncio.sleep(_EVERY_S)
             self._note_outage()
             self._log.settle(time.time())
+            auditing.log_each(self._view.audit.waiting.seal(time.monotonic()))
             if self._can_write and time.monotonic() >= self._not_before:
                 with suppress(EtcdError):  # The events stay unwritten, for the next turn.
                     await self._write()
                     await self._sweep()
+                    await self._write_audit()
+                    await self._sweep_audit()
 
     async def leave(self) -> None:
         """Writes the node's last events. `run` must have been cancelled."""
+        auditing.log_each(self._view.audit.waiting.seal(time.monotonic(), is_last=True))
         if self._can_write:
             name = self._membership.node.id
             self._log.tell(nodes.told(name, NodeAct.LEAVE, "left the mesh", time.time()))
             with suppress(EtcdError, TimeoutError):
                 async with asyncio.timeout(_LAST_WRITE_S):
                     await self._write(watched=False)
+                    await self._write_audit(watched=False)
 
     @property
     def _can_write(self) -> bool:
@@ -84,3 +91,27 @@ class Recorder:
             names = self._log.surplus(time.time())
             for start in range(0, len(names), MAX_OPERATIONS):
                 await self._writer.erase(names[start : start + MAX_OPERATIONS], fence)
+
+    async def _write_audit(self, watched: bool = True) -> None:
+        """A page is forgotten here once the view shows it."""
+        log = self._view.audit
+        pages = iter([*log.waiting.sealed.values(), *(log.lost.values() if self._fence else ())])
+        while batch := list(islice(pages, _PAGES_AT_ONCE)):
+            await self._writer.record_audit(batch, watched=watched)
+
+    async def _sweep_audit(self) -> None:
+        log = self._view.audit
+        names = iter(log.surplus() if self._sweeps_audit else ())
+        while batch := list(islice(names, _DROPS_AT_ONCE)):
+            gone, counts = log.dropping(batch)
+            await self._writer.record_audit(counts, gone)
+
+    @property
+    def _sweeps_audit(self) -> bool:
+        """That is the planner's job, unless its release knows no audit records."""
+        election, nodes = self._view.election, self._view.fleet.nodes
+        planner = election and nodes.get(election.node)
+        if self._fence or not (planner and planner.is_outdated):
+            return bool(self._fence)
+        first = min((node.id for node in nodes.values() if not node.is_outdated), default="")
+        return first == self._membership.node.id

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from mesh import freshness, notices
+from mesh.events.audit_log import AuditLog
 from mesh.events.log import EventLog
 from mesh.fleet import Change, Fleet
 from mesh.freshness import Contact, Freshness
@@ -56,7 +57,7 @@ class LoadsCutOff:
 class View:
     def __init__(self) -> None:
         self.fleet = Fleet()
-        self.events = EventLog()
+        self.events, self.audit = EventLog(), AuditLog()
         self.stored = StoredRecords()
         self.revision = 0
         self.synced = False  # The first list is done. The view goes stale while etcd is away.

@@ -4,19 +4,22 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 from mesh import privacy
-from mesh.events import changes, retention
+from mesh.events import audit, audit_log, changes, retention
+from mesh.events.audit_log import AuditPage
 from mesh.events.retention import Page
 from mesh.fleet import Key, Kind, Record
 from mesh.owners import Owner, OwnerDeletion
 from mesh.spec import Spec
 from mesh.state import Event
 from sidecar.protocols.etcd.client import MAX_OPERATIONS, Etcd
-from sidecar.records import pages
+from sidecar.records import auditing, pages
 from sidecar.records.keys import Keys
 from sidecar.records.view import View
 
-# A deletion takes two operations. The count takes one, and so does each page of events.
+# A change takes two operations: for the spec, and for its deletion or its owner's audit page. The
+# count takes one, and so does each page of events. The deletions of one call have one audit page.
 SPECS_AT_ONCE = (MAX_OPERATIONS - 16) // 2
+OWNERS_AT_ONCE = (MAX_OPERATIONS - 16) // 3  # Each deletion of an owner has an audit page too.
 
 
 class Writer:
@@ -47,7 +50,7 @@ class Writer:
                 encoded[path(key)] = stored.encode(
                     key, privacy.deletion_of(fleet, model, before, at)
                 )
-        return await self._change(encoded, events, seen)
+        return await self._change(encoded, events, seen, specs)
 
     async def change_owners(
         self, owners: Mapping[str, Owner | None], seen: Mapping[Key, int]
@@ -64,7 +67,7 @@ class Writer:
             if owner is None:
                 key = Key(Kind.OWNER_DELETION, owner=name)
                 encoded[path(key)] = stored.encode(key, OwnerDeletion(name, at))
-        return await self._change(encoded, events, seen)
+        return await self._change(encoded, events, seen, {})
 
     async def commit(
         self, writes: Mapping[Key, Record | None], seen: Mapping[Key, int], fence: int = 0
@@ -83,13 +86,30 @@ class Writer:
         """It does not wait for the view, which would show nothing of a page that was gone."""
         await self._commit(dict.fromkeys(page_names), {}, fence, watched=False)
 
+    async def record_audit(
+        self, new: Iterable[AuditPage], gone: Iterable[bytes] = (), watched: bool = True
+    ) -> None:
+        """Adds pages of audit records, and deletes those that are `gone`."""
+        encoded = dict.fromkeys(gone) | pages.encoded_audit(self._keys, new)
+        await self._commit(encoded, {}, 0, watched)
+
     async def _change(
-        self, encoded: dict[bytes, bytes | None], events: list[Event], seen: Mapping[Key, int]
+        self,
+        encoded: dict[bytes, bytes | None],
+        events: list[Event],
+        seen: Mapping[Key, int],
+        specs: Mapping[str, Spec | None],
     ) -> bool:
         if encoded:
             encoded[self._keys.changes] = b""
         encoded |= pages.encoded(self._keys, retention.paged(events))
+        call = auditing.CALL.get()
+        records = audit.of_changes(call, events, self._view.fleet, specs) if call else []
+        encoded |= pages.encoded_audit(self._keys, audit_log.paged(records))
         written = await self._commit(encoded, seen, fence=0)
+        if written and call:
+            call.changes += len(events)
+            auditing.log_each(records)
         if written and encoded and self._saved:
             await self._saved()
         return written

@@ -7,7 +7,10 @@ from dataclasses import replace
 
 import pytest
 import trustme
+from grpc import StatusCode
 
+from mesh.events import audit_log
+from mesh.events.audit import Door
 from mesh.events.retention import KEPT
 from mesh.fleet import Key, Kind, key_of
 from mesh.plan.draft import Policy
@@ -16,6 +19,9 @@ from mesh.state import Failure, Memory, Node, Revision, Status
 from sidecar.base.metrics import Metrics
 from sidecar.base.tls import Certificates, TlsFiles
 from sidecar.planning import Planning
+from sidecar.ports.admin.auditor import Auditor
+from sidecar.protocols.calls.errors import CallError
+from sidecar.protocols.calls.rights import Rights
 from sidecar.protocols.etcd.client import Compacted, Etcd, EtcdError, LeaseGone
 from sidecar.protocols.etcd.member import Credentials
 from sidecar.protocols.pb import etcd_pb2
@@ -197,6 +203,34 @@ async def test_the_planner_keeps_the_event_log_within_its_budget(etcd):
         await until(view, lambda: len(view.events.stored("delete")) < KEPT + SPECS_AT_ONCE)
         assert len(view.events.stored("delete")) >= KEPT
         assert view.events.stored("join") and not view.stored.corrupt
+
+
+async def test_audit_records_wait_for_etcd_and_stay_within_their_budget(server, etcd, monkeypatch):
+    monkeypatch.setattr(audit_log, "ACCOUNT_BYTES", 2000)
+    follower = Follower(etcd, KEYS, view := View())
+    membership = Membership(etcd, KEYS, follower, Node("a", "127.0.0.1:1", Memory(1)), ttl_s=60)
+    planning = Planning(etcd, KEYS, view, membership, Policy(), Metrics())
+    writer, auditor = Writer(etcd, KEYS, view), Auditor("a", view, Rights("root"))
+
+    def call(token):
+        return auditor.call("apply", f"Bearer {token}", "127.0.0.1", Door.COMMAND)
+
+    def records():
+        return [record for page in view.audit.pages() for record in page]
+
+    server.kill()
+    async with running(follower, membership, planning, Recorder(view, membership, writer)):
+        auditor.refused(call("guess"), CallError(StatusCode.PERMISSION_DENIED, "no"))
+        await asyncio.to_thread(server.start)
+        await until(view, lambda: view.audit.page_names())
+        with auditor.recording(call("root")):
+            for number in range(60):
+                assert await writer.change({"m": Spec("m", Recipe(f"/{number}"))}, {})
+            names = [f"m{number}" for number in range(SPECS_AT_ONCE)]
+            assert await writer.change({n: Spec(n, Recipe("/m"), owner=n) for n in names}, {})
+        await until(view, lambda: len(records()) < SPECS_AT_ONCE + 30)
+        assert sum(record.count for record in records()) == 1 + 60 + SPECS_AT_ONCE
+        assert [record.actor.token for record in records() if record.refused] == ["wrong"]
 
 
 async def test_a_node_whose_lease_is_lost_registers_again(etcd):

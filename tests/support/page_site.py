@@ -22,6 +22,7 @@ from mesh.state import (
 )
 from sidecar.app.parts import AppPart, running
 from sidecar.ports import page
+from sidecar.ports.admin.auditor import Auditor
 from sidecar.ports.rest.browsers import Browsers
 from sidecar.records.view import Election, View
 from tests.support.made_up_peers import MadeUpPeers
@@ -56,7 +57,8 @@ class Site:
         app = web.Application(middlewares=[unless_frozen])
         app.cleanup_ctx.append(surveying)
         browsers = Browsers(["*.allowed.test"])
-        app.add_routes(page.routes(view, self, self.survey, rights, browsers))
+        auditor = Auditor("a", view, rights)
+        app.add_routes(page.routes(view, self, self.survey, rights, browsers, auditor))
         self.server = Server(app, host="127.0.0.1")
 
     async def retry(self, model, author):

@@ -20,7 +20,7 @@ from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.protocols.pb import records_pb2
 from sidecar.records import codec
 from sidecar.records.view import View
-from sidecar.records.writer import SPECS_AT_ONCE, Writer
+from sidecar.records.writer import OWNERS_AT_ONCE, Writer
 
 _TRIES = 10
 _PARTIAL = (
@@ -46,8 +46,8 @@ class Owners:
         await in_slices(names, lambda name: self._judged(name, wanted[name], author, False))
         made: list[Change] = []
         try:
-            for start in range(0, len(names), SPECS_AT_ONCE):
-                batch = {name: wanted[name] for name in names[start : start + SPECS_AT_ONCE]}
+            for start in range(0, len(names), OWNERS_AT_ONCE):
+                batch = {name: wanted[name] for name in names[start : start + OWNERS_AT_ONCE]}
                 made += await self._swap(batch, author, request.dry_run)
         except EtcdError as error:
             done = f" {len(made)} of {len(names)} owners were written." if made else ""

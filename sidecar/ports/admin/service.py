@@ -16,7 +16,8 @@ from mesh.ownership import Author
 from mesh.spec import Spec
 from sidecar.base.concurrency import in_slices
 from sidecar.node.serving import Serving
-from sidecar.ports.admin import dating, events, reports, verdicts
+from sidecar.ports.admin import audited_calls, dating, events, reports, verdicts
+from sidecar.ports.admin.auditor import Auditor
 from sidecar.ports.admin.doctor import Doctor
 from sidecar.ports.admin.download_watch import DownloadWatch
 from sidecar.ports.admin.drains import Drains
@@ -66,8 +67,9 @@ class Admin:
         fan_out: FanOut,
         serving: Serving,
         rights: Rights,
+        auditor: Auditor,
     ) -> None:
-        self._doctor, self._fan_out = doctor, fan_out
+        self._doctor, self._fan_out, self._auditor = doctor, fan_out, auditor
         self._serving, self._rights = serving, rights
         self._node_id, self._view, self._fleet = node_id, view, view.fleet
         self._specs, self._owners, self._sources = specs, owners, sources
@@ -87,7 +89,9 @@ class Admin:
                 raise CallError(StatusCode.UNAVAILABLE, f"this node is waiting for etcd: {cause}")
 
         service = pb.DESCRIPTOR.services_by_name["Admin"]
-        return of_service(service, self, screen, partial(dating.date, self._view))
+        audited = audited_calls.AuditedCalls(self, self._node_id, self._auditor, self._rights)
+        date = partial(dating.date, self._view)
+        return of_service(service, audited, partial(audited.screen, screen), date)
 
     def close(self) -> None:
         """End the watches, which would hold up the server's exit."""
@@ -158,6 +162,7 @@ class Admin:
         """Registers a waiting caller for each model, until the planner asks for a copy of each."""
         author, fleet = self._author(context), self._fleet
         cold = [m for m in request.models if not self._specs.require(m, author).unloaded]
+        self._auditor.made()
 
         def all_wanted() -> bool:
             while cold and (cold[-1] not in fleet.specs or is_wanted(fleet, cold[-1])):
@@ -260,6 +265,10 @@ class Admin:
 
     async def ListEvents(self, request: pb.EventsRequest, context: Context) -> pb.EventsResponse:
         return await events.listed(self._view, request, self._caller(context))
+
+    async def ListAudit(self, request: pb.AuditRequest, context: Context) -> pb.AuditResponse:
+        caller = self._rights.caller(self._authorization(context))
+        return await audited_calls.listed(self._view, request, caller)
 
     async def Diagnose(self, _: pb.DiagnoseRequest, context: Context) -> pb.DiagnoseResponse:
         return pb.DiagnoseResponse(checks=await self._doctor.examine())

@@ -9,6 +9,7 @@ from grpc import StatusCode
 
 from mesh import changes, export, ownership, privacy, promotions, recovery, rollbacks, spec_diff
 from mesh import spec as rules
+from mesh.events.audit import cleaned
 from mesh.fleet import Key, Kind
 from mesh.owners import ADMIN, Caller, Owner
 from mesh.ownership import Author, forbidden
@@ -16,7 +17,9 @@ from mesh.spec import Spec
 from mesh.state import Status, TrialResult
 from sidecar import modelfile
 from sidecar.base.concurrency import in_slices
+from sidecar.modelfile.rules import flaws
 from sidecar.ports.admin import edits, verdicts
+from sidecar.ports.admin.auditor import InvalidSpec
 from sidecar.ports.admin.limit_checks import Edited, LimitChecks
 from sidecar.ports.admin.sources import Sources
 from sidecar.protocols.calls.errors import CallError
@@ -328,7 +331,9 @@ async def _checked(specs: Iterable[Spec]) -> dict[str, Spec]:
             if by_name.setdefault(spec.name, spec) is not spec:
                 raise ValueError("it is listed twice")
         except ValueError as error:
-            raise CallError(StatusCode.INVALID_ARGUMENT, f"{spec.name[:200]!r}: {error}") from None
+            fields = ", ".join(sorted({str(flaw.field[0]) for flaw in flaws(spec)})) or "name"
+            summary = f"{cleaned(spec.name)} has an invalid {fields}"
+            raise InvalidSpec(f"{spec.name[:200]!r}: {error}", summary) from None
 
     await in_slices(specs, check)
     return by_name

@@ -7,7 +7,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from mesh import privacy
+from mesh.events.acts import UserAct
+from mesh.events.audit import Door
 from mesh.ownership import Author
+from sidecar.ports.admin.auditor import Auditor
 from sidecar.ports.admin.specs import Specs, unknown_model
 from sidecar.ports.page import guard
 from sidecar.ports.page.document import Documents
@@ -28,7 +31,7 @@ _TYPES = {
 
 
 def routes(
-    view: View, specs: Specs, survey: Survey, rights: Rights, browsers: Browsers
+    view: View, specs: Specs, survey: Survey, rights: Rights, browsers: Browsers, auditor: Auditor
 ) -> list[web.RouteDef]:
     documents = Documents(view, survey)
 
@@ -37,8 +40,13 @@ def routes(
         return web.json_response(await documents.build(Query.parse(request.query, caller)))
 
     async def retry(request: web.Request) -> web.Response:
+        model, token = request.query.get("model", ""), request.headers.get("Authorization", "")
+        call = auditor.call(UserAct.RETRY, token, request.remote or "", Door.PAGE, models=[model])
+        with auditor.recording(call):
+            return await retried(request, model)
+
+    async def retried(request: web.Request, model: str) -> web.Response:
         author = Author(owner=guard.require_owner(request, rights))
-        model = request.query.get("model", "")
         if not privacy.exists_for(view.fleet, author.caller, model):
             raise unknown_model(model)
         # The rollback may have come after the page drew its button.

@@ -161,7 +161,7 @@ class _Client(Endpoint):
             if headers is not self._headers:  # Most clients send the same with every request.
                 self._headers, self._envelope = headers, messages.envelope_of(headers, self._peer)
             if (envelope := self._envelope) is None:
-                return self._pipes.open(stream, headers)
+                return self._pipes.open(stream, headers, self._peer)
             if envelope.method == messages.STREAM_METHOD:
                 return ClientStream(self._context, stream, envelope)
             admission = self._context.entry.admit(envelope, envelope.deadline())

@@ -13,6 +13,7 @@ import grpc
 from sidecar.base.address import Address
 from sidecar.base.listening import FileCeiling
 from sidecar.protocols.calls.call import OPEN_CALL_BYTES
+from sidecar.protocols.calls.envelope import PEER
 from sidecar.protocols.calls.errors import no_room
 from sidecar.protocols.grpc import messages
 from sidecar.protocols.grpc.endpoint import Endpoint, Flusher
@@ -30,6 +31,7 @@ _FILES = (b":path", b"/tritonmesh.v1.Files/Read")
 _ABANDONED_PER_TICK = 256
 _OPEN_CALLS = 64  # On one connection, of those that need no token.
 _SECRET = "triton-mesh-relay"
+_PEER = PEER.encode()
 _OPEN_TO_ALL = (b"/grpc.health.", b"/grpc.reflection.")
 
 
@@ -66,7 +68,7 @@ class Pipes:
     def tick(self) -> None:
         self.abandoned = 0
 
-    def open(self, outer: Stream, headers: Headers) -> Handler:
+    def open(self, outer: Stream, headers: Headers, peer: str) -> Handler:
         open_to_all = any(name == b":path" and v.startswith(_OPEN_TO_ALL) for name, v in headers)
         if self.abandoned >= _ABANDONED_PER_TICK or (
             open_to_all and self.open_calls >= _OPEN_CALLS
@@ -84,7 +86,10 @@ class Pipes:
             outer.send_headers(messages.error_head(error, for_peer=False), True)
             return Handler()
         inner = endpoint.http2.open(_Half(outer))
-        inner.send_headers(encode([*headers, (_SECRET.encode(), self._secret)]))
+        given = (header for header in headers if header[0] != _PEER)
+        inner.send_headers(
+            encode([*given, (_PEER, peer.encode()), (_SECRET.encode(), self._secret)])
+        )
         return _BoundedInbound(inner, self, outer) if open_to_all else _Inbound(inner, self)
 
     def close(self) -> None:

@@ -20,6 +20,8 @@ LAST = "triton-mesh-last"  # In a stream's reply: it is its request's last, what
 LOAD = "triton-mesh-load"  # On a reply: the number of other requests in the copy.
 SHADOW = "triton-mesh-shadow"  # No caller waits for the request, so it is the first to be refused.
 
+PEER = "triton-mesh-peer"  # From the relay to grpcio: the caller's address.
+
 # Headers from clients.
 AFFINITY = "triton-mesh-affinity"
 REVISION = "triton-mesh-revision"  # Also on a reply: the revision that gave it.
@@ -81,3 +83,8 @@ def is_passed_on(name: str) -> bool:
 
 def peer_address(host: str, port: int) -> str:
     return f"ipv6:[{host}]:{port}" if ":" in host else f"ipv4:{host}:{port}"
+
+
+def host_of(peer: str) -> str:
+    """Returns the IP address in what `peer_address` has written."""
+    return peer.partition(":")[2].rpartition(":")[0].strip("[]").removeprefix("::ffff:")

@@ -62,6 +62,9 @@ class Rights:
             return ADMIN
         return Caller(owner) if (owner := self._owner_of(authorization)) else ANYONE
 
+    def is_inference_token(self, authorization: str) -> bool:
+        return _presents(authorization, self.inference_token)
+
     def is_peer(self, envelope: Envelope) -> bool:
         """Whether the call is known to be a peer's. Any client could send the header `HOP`."""
         key = envelope.key.encode(errors="replace")

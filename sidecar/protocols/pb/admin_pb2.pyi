@@ -20,7 +20,7 @@ class Freshness(_message.Message):
     def __init__(self, age_s: _Optional[float] = ..., stale: _Optional[bool] = ..., cause: _Optional[str] = ..., no_planner: _Optional[bool] = ...) -> None: ...
 
 class ApplyRequest(_message.Message):
-    __slots__ = ("specs", "dry_run", "warm", "owner", "prune", "check_files", "force", "reload", "verify", "owners")
+    __slots__ = ("specs", "dry_run", "warm", "owner", "prune", "check_files", "force", "reload", "verify", "owners", "precedes_change")
     SPECS_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     WARM_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +31,7 @@ class ApplyRequest(_message.Message):
     RELOAD_FIELD_NUMBER: _ClassVar[int]
     VERIFY_FIELD_NUMBER: _ClassVar[int]
     OWNERS_FIELD_NUMBER: _ClassVar[int]
+    PRECEDES_CHANGE_FIELD_NUMBER: _ClassVar[int]
     specs: _containers.RepeatedCompositeFieldContainer[_records_pb2.Spec]
     dry_run: bool
     warm: bool
@@ -41,7 +42,8 @@ class ApplyRequest(_message.Message):
     reload: bool
     verify: bool
     owners: _containers.RepeatedCompositeFieldContainer[_records_pb2.Owner]
-    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., warm: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ..., force: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., owners: _Optional[_Iterable[_Union[_records_pb2.Owner, _Mapping]]] = ...) -> None: ...
+    precedes_change: bool
+    def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., warm: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ..., force: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., owners: _Optional[_Iterable[_Union[_records_pb2.Owner, _Mapping]]] = ..., precedes_change: _Optional[bool] = ...) -> None: ...
 
 class ApplyResponse(_message.Message):
     __slots__ = ("changes", "forecasts", "knows_formats", "knows_max_memory", "freshness")
@@ -83,16 +85,18 @@ class ApplyResponse(_message.Message):
     def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ..., forecasts: _Optional[bool] = ..., knows_formats: _Optional[bool] = ..., knows_max_memory: _Optional[bool] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class ChangeOwnersRequest(_message.Message):
-    __slots__ = ("owners", "deleted", "dry_run", "force")
+    __slots__ = ("owners", "deleted", "dry_run", "force", "precedes_change")
     OWNERS_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     FORCE_FIELD_NUMBER: _ClassVar[int]
+    PRECEDES_CHANGE_FIELD_NUMBER: _ClassVar[int]
     owners: _containers.RepeatedCompositeFieldContainer[_records_pb2.Owner]
     deleted: _containers.RepeatedScalarFieldContainer[str]
     dry_run: bool
     force: bool
-    def __init__(self, owners: _Optional[_Iterable[_Union[_records_pb2.Owner, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ..., dry_run: _Optional[bool] = ..., force: _Optional[bool] = ...) -> None: ...
+    precedes_change: bool
+    def __init__(self, owners: _Optional[_Iterable[_Union[_records_pb2.Owner, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ..., dry_run: _Optional[bool] = ..., force: _Optional[bool] = ..., precedes_change: _Optional[bool] = ...) -> None: ...
 
 class OwnersRequest(_message.Message):
     __slots__ = ()
@@ -668,6 +672,32 @@ class EventsResponse(_message.Message):
     events: _containers.RepeatedCompositeFieldContainer[_records_pb2.Event]
     freshness: Freshness
     def __init__(self, events: _Optional[_Iterable[_Union[_records_pb2.Event, _Mapping]]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
+
+class AuditRequest(_message.Message):
+    __slots__ = ("model", "owner", "within_s", "limit", "only_refused")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    WITHIN_S_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    ONLY_REFUSED_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    owner: str
+    within_s: float
+    limit: int
+    only_refused: bool
+    def __init__(self, model: _Optional[str] = ..., owner: _Optional[str] = ..., within_s: _Optional[float] = ..., limit: _Optional[int] = ..., only_refused: _Optional[bool] = ...) -> None: ...
+
+class AuditResponse(_message.Message):
+    __slots__ = ("records", "dropped", "unaudited_nodes", "freshness")
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    UNAUDITED_NODES_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
+    records: _containers.RepeatedCompositeFieldContainer[_records_pb2.AuditRecord]
+    dropped: int
+    unaudited_nodes: _containers.RepeatedScalarFieldContainer[str]
+    freshness: Freshness
+    def __init__(self, records: _Optional[_Iterable[_Union[_records_pb2.AuditRecord, _Mapping]]] = ..., dropped: _Optional[int] = ..., unaudited_nodes: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class LogsRequest(_message.Message):
     __slots__ = ("model", "lines")

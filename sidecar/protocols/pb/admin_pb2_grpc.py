@@ -109,6 +109,11 @@ class AdminStub:
                 request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.LogsRequest.SerializeToString,
                 response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.LogsResponse.FromString,
                 _registered_method=True)
+        self.ListAudit = channel.unary_unary(
+                '/tritonmesh.v1.Admin/ListAudit',
+                request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.AuditRequest.SerializeToString,
+                response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.AuditResponse.FromString,
+                _registered_method=True)
         self.Export = channel.unary_unary(
                 '/tritonmesh.v1.Admin/Export',
                 request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.ExportRequest.SerializeToString,
@@ -253,6 +258,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListAudit(self, request, context):
+        """It needs the admin token or an owner's, and an owner gets only what concerns it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Export(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -380,6 +392,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetLogs,
                     request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.LogsRequest.FromString,
                     response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.LogsResponse.SerializeToString,
+            ),
+            'ListAudit': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAudit,
+                    request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.AuditRequest.FromString,
+                    response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.AuditResponse.SerializeToString,
             ),
             'Export': grpc.unary_unary_rpc_method_handler(
                     servicer.Export,
@@ -827,6 +844,33 @@ class Admin:
             '/tritonmesh.v1.Admin/GetLogs',
             sidecar_dot_protocols_dot_pb_dot_admin__pb2.LogsRequest.SerializeToString,
             sidecar_dot_protocols_dot_pb_dot_admin__pb2.LogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAudit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/ListAudit',
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.AuditRequest.SerializeToString,
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.AuditResponse.FromString,
             options,
             channel_credentials,
             insecure,

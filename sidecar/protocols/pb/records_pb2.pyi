@@ -836,6 +836,58 @@ class EventPage(_message.Message):
     events: _containers.RepeatedCompositeFieldContainer[Event]
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
+class Actor(_message.Message):
+    __slots__ = ("token", "owner", "fingerprint", "address", "via", "node", "claimed_user", "claimed_program", "claimed_object")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    VIA_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    CLAIMED_USER_FIELD_NUMBER: _ClassVar[int]
+    CLAIMED_PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    CLAIMED_OBJECT_FIELD_NUMBER: _ClassVar[int]
+    token: str
+    owner: str
+    fingerprint: str
+    address: str
+    via: str
+    node: str
+    claimed_user: str
+    claimed_program: str
+    claimed_object: str
+    def __init__(self, token: _Optional[str] = ..., owner: _Optional[str] = ..., fingerprint: _Optional[str] = ..., address: _Optional[str] = ..., via: _Optional[str] = ..., node: _Optional[str] = ..., claimed_user: _Optional[str] = ..., claimed_program: _Optional[str] = ..., claimed_object: _Optional[str] = ...) -> None: ...
+
+class AuditRecord(_message.Message):
+    __slots__ = ("at", "act", "actor", "model", "owner", "detail", "refused", "count", "models", "former_owner")
+    AT_FIELD_NUMBER: _ClassVar[int]
+    ACT_FIELD_NUMBER: _ClassVar[int]
+    ACTOR_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    FORMER_OWNER_FIELD_NUMBER: _ClassVar[int]
+    at: float
+    act: str
+    actor: Actor
+    model: str
+    owner: str
+    detail: str
+    refused: str
+    count: int
+    models: _containers.RepeatedScalarFieldContainer[str]
+    former_owner: str
+    def __init__(self, at: _Optional[float] = ..., act: _Optional[str] = ..., actor: _Optional[_Union[Actor, _Mapping]] = ..., model: _Optional[str] = ..., owner: _Optional[str] = ..., detail: _Optional[str] = ..., refused: _Optional[str] = ..., count: _Optional[int] = ..., models: _Optional[_Iterable[str]] = ..., former_owner: _Optional[str] = ...) -> None: ...
+
+class AuditPage(_message.Message):
+    __slots__ = ("records",)
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    records: _containers.RepeatedCompositeFieldContainer[AuditRecord]
+    def __init__(self, records: _Optional[_Iterable[_Union[AuditRecord, _Mapping]]] = ...) -> None: ...
+
 class Needs(_message.Message):
     __slots__ = ("memory_bytes", "gpu_memory_bytes", "node_labels", "max_memory_bytes")
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]

@@ -8,6 +8,7 @@ from keyword import iskeyword
 import typer
 
 from sidecar.base import command_line
+from triton_mesh._connection import PROGRAM
 
 _CHANGES = ("delete", "retry", "reload", "promote", "rollback", "warm")
 _QUERIES = ("status", "describe", "logs", "nodes", "explain", "events", "doctor", "export")
@@ -21,6 +22,7 @@ _MODULES = {
     "drain": f"{__name__}.draining",
     **dict.fromkeys(_QUERIES, f"{__name__}.queries"),
     **dict.fromkeys(("owners", "delete-owner"), f"{__name__}.owners"),
+    "audit": f"{__name__}.auditing",
 }
 
 
@@ -36,7 +38,11 @@ def execute(arguments: Sequence[str]) -> int:
     of them. Only `run`, `controller`, `dev` and `demo` take over signals or logging.
     """
     named = [name for name in arguments[:1] if name in _MODULES]
-    return command_line.execute(build(named or _MODULES), arguments)
+    before = PROGRAM.set(" ".join(("triton-mesh", *named)))
+    try:
+        return command_line.execute(build(named or _MODULES), arguments)
+    finally:
+        PROGRAM.reset(before)
 
 
 def build(names: Iterable[str] = _MODULES) -> typer.Typer:

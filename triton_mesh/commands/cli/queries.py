@@ -12,7 +12,7 @@ from mesh.sources import pin_named
 from sidecar.base.flags import TIME
 from sidecar.modelfile import writer
 from triton_mesh import Mesh, ModelStatus
-from triton_mesh.commands.cli import tables
+from triton_mesh.commands.cli import auditing, tables
 from triton_mesh.commands.cli.common import (
     DEFAULT_SERVER,
     Json,
@@ -72,7 +72,7 @@ def status(
 
 
 def describe(model: Model, as_json: Json = False, server: Server = DEFAULT_SERVER) -> None:
-    """Show one model in full: its spec, its revisions side by side, its copies and its events.
+    """Show one model in full: its spec, its revisions side by side, its copies, events and changes.
 
     \b
     triton-mesh describe sentiment
@@ -95,6 +95,9 @@ def describe(model: Model, as_json: Json = False, server: Server = DEFAULT_SERVE
     if found.events:
         say("")
         table(tables.events(found.events[-_EVENTS_DESCRIBED:]))
+    if found.audit:
+        say(f"\nThe latest of: triton-mesh audit {model}")
+        auditing.show(found.audit)
 
 
 def logs(
