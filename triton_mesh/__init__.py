@@ -10,8 +10,10 @@ from triton_mesh._errors import StaleWarning as StaleWarning
 from triton_mesh._results import Actor as Actor
 from triton_mesh._results import Audit as Audit
 from triton_mesh._results import AuditRecord as AuditRecord
+from triton_mesh._results import Calls as Calls
 from triton_mesh._results import Change as Change
 from triton_mesh._results import Check as Check
+from triton_mesh._results import Consumption as Consumption
 from triton_mesh._results import CopyForecast as CopyForecast
 from triton_mesh._results import CopyStatus as CopyStatus
 from triton_mesh._results import Description as Description
@@ -25,6 +27,7 @@ from triton_mesh._results import FieldChange as FieldChange
 from triton_mesh._results import Figures as Figures
 from triton_mesh._results import FleetSize as FleetSize
 from triton_mesh._results import Logs as Logs
+from triton_mesh._results import MemoryHours as MemoryHours
 from triton_mesh._results import ModelError as ModelError
 from triton_mesh._results import ModelForecast as ModelForecast
 from triton_mesh._results import ModelStatus as ModelStatus

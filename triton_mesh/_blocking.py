@@ -101,6 +101,7 @@ class Mesh:
     explain = _blocking(AsyncMesh.explain)
     events = _blocking(AsyncMesh.events)
     audit = _blocking(AsyncMesh.audit)
+    usage = _blocking(AsyncMesh.usage)
     nodes = _blocking(AsyncMesh.nodes)
     owners = _blocking(AsyncMesh.owners)
     doctor = _blocking(AsyncMesh.doctor)

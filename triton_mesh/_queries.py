@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
+from dataclasses import replace
+from datetime import date
 from typing import Any, Self
 
 from mesh import selection
@@ -152,6 +154,25 @@ class Queries:
             model=model, owner=owner, within_s=since, limit=min(limit, 2**31), only_refused=refused
         )
         return read(results.Audit, await self._call("ListAudit", request))
+
+    async def usage(
+        self,
+        *,
+        owner: str = "",
+        model: str = "",
+        since: date | None = None,
+        until: date | None = None,
+        by_owner: bool = False,
+    ) -> results.Consumption:
+        """Get requests, tokens and reserved memory from the day `since` to the end of the day
+        `until`, in UTC. The default is this month.
+
+        `owner` keeps that owner's calls and its models' memory. `by_owner` adds up all models.
+        """
+        request = pb.ConsumptionRequest(owner=owner, model=model, by_owner=by_owner)
+        request.since, request.until = str(since or ""), str(until or "")
+        found = read(results.Consumption, await self._call("GetConsumption", request))
+        return replace(found, calls=tuple(sorted(found.calls)), memory=tuple(sorted(found.memory)))
 
     async def nodes(self) -> results.Nodes:
         return read(results.Nodes, await self._call("ListNodes", pb.NodesRequest()))

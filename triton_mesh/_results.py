@@ -288,6 +288,38 @@ class Logs:
     notes: tuple[str, ...]  # What is missing, and why.
 
 
+@dataclass(frozen=True, slots=True, order=True)
+class Calls:
+    """What one caller has asked of one model."""
+
+    caller: str  # An owner, "(admin)" or "(anyone)". A name that is hidden is "(private)".
+    model: str
+    owner: str  # The model's.
+    requests: int
+    failures: int  # They are among the requests.
+    input_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class MemoryHours:
+    """What the copies of one model have reserved."""
+
+    owner: str
+    model: str
+    host_gib_hours: float
+    gpu_gib_hours: float
+
+
+@dataclass(frozen=True, slots=True)
+class Consumption:
+    since: str  # The first and the last day, in UTC.
+    until: str
+    calls: tuple[Calls, ...]
+    memory: tuple[MemoryHours, ...]
+    unanswered: tuple[str, ...]  # Nodes whose latest figures may be missing.
+
+
 @dataclass(frozen=True, slots=True)
 class Repository:
     models: tuple[dict[str, Any], ...]  # As in a model file, for `apply`.

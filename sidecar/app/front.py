@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 
+from mesh.consumption.outbox import Outbox
 from mesh.traffic.limits import RequestLimits
 from sidecar.app.node import NodeLayer
 from sidecar.app.parts import AppPart, Shutdown, closing
@@ -11,6 +12,7 @@ from sidecar.app.records import RecordsLayer
 from sidecar.app.settings import Settings
 from sidecar.base.metrics import Metrics
 from sidecar.front.access_log import AccessLog
+from sidecar.front.consuming import Consuming
 from sidecar.front.counting import RequestCounter
 from sidecar.front.entry import Entry
 from sidecar.front.host import Host
@@ -28,6 +30,7 @@ from sidecar.ports.admin.specs import Specs
 from sidecar.protocols.calls.errors import no_room
 from sidecar.protocols.grpc.endpoint import Flusher
 from sidecar.protocols.grpc.link import Link
+from sidecar.records.accountant import Accountant
 
 
 class FrontLayer:
@@ -49,6 +52,11 @@ class FrontLayer:
         )
         routes = Routes(view)
         counter = RequestCounter(view, AccessLog(settings.access_log, settings.slow_request_s))
+        outbox = Outbox()
+        consuming = Consuming(view.fleet, counter, node.runner.machine.context.held, outbox)
+        self.accountant = Accountant(
+            view, records.membership, records.consumption, outbox, consuming.settle
+        )
         starts = SequenceStarts(node_id, routes, peers)
         host = Host(node.serving, node.link, starts)
         room = RequestLimits.of(
@@ -67,6 +75,9 @@ class FrontLayer:
                 Shutdown.CLIENTS,  # A node that leaves still hands its figures to a peer.
             ),
             AppPart(starts.run),
+            AppPart(consuming.run),
+            AppPart(self.accountant.keep_writing),
+            AppPart(self.accountant.keep_folding),
             AppPart(partial(node.serving.referee.run, router.ask)),
             AppPart(partial(node.serving.referee.retrials.run, router.ask)),
         ]

@@ -22,6 +22,7 @@ from sidecar.node import file_server
 from sidecar.ports import page
 from sidecar.ports.admin import delegation, node_reports
 from sidecar.ports.admin.bequest import Bequest
+from sidecar.ports.admin.consumption import ConsumptionReader
 from sidecar.ports.admin.doctor import Doctor
 from sidecar.ports.admin.drains import Drains
 from sidecar.ports.admin.dry_runs import DryRuns
@@ -71,6 +72,7 @@ class PortsLayer:
             node.runner,
             settings.policy,
             lambda: settings.triton_log or node.runtime.memory.output,
+            front.accountant,
         )
         fan_out = FanOut(view.fleet, front.peers, reports)
         self.bequest = Bequest(settings.node_id, view.fleet, node.runner, fan_out)
@@ -94,6 +96,7 @@ class PortsLayer:
             Previews(view.fleet, node.storage, front.router.ask, dry_runs),
             doctor,
             fan_out,
+            ConsumptionReader(view.fleet, fan_out, records.consumption),
             node.serving,
             rights,
             front.auditor,

@@ -10,6 +10,7 @@ from sidecar.base.metrics import Metrics
 from sidecar.base.model_dir import OWN_FOLDER
 from sidecar.planning import Planning
 from sidecar.protocols.etcd.client import Etcd
+from sidecar.records.consumption import ConsumptionStore
 from sidecar.records.follower import Follower
 from sidecar.records.keys import Keys
 from sidecar.records.membership import Membership
@@ -49,6 +50,7 @@ class RecordsLayer:
         self.writer = Writer(etcd, keys, view, self.saver.specs_saved)
         self.membership = Membership(etcd, keys, self.follower, node, policy.lease_ttl_s)
         self.recorder = Recorder(view, self.membership, self.writer)
+        self.consumption = ConsumptionStore(etcd, keys)
         self.planning = Planning(etcd, keys, view, self.membership, policy, metrics)
         self.parts = [
             AppPart(self.follower.run),

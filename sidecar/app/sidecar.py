@@ -41,6 +41,7 @@ class Sidecar:
         self._settings, self._membership = settings, records.membership
         self._node, self._repository, self._entry = node.runner, node.repository, front.entry
         self._recorder, self._interrupts = records.recorder, 0
+        self._accountant = front.accountant
 
     def terminate(self) -> None:
         """Drains the node, after which `run` returns. This is what SIGTERM does."""
@@ -74,7 +75,9 @@ class Sidecar:
         async with asyncio.TaskGroup() as tasks:
             if not self._impatient:
                 tasks.create_task(self._ports.bequest.at_exit())
-            await self._recorder.leave()
+            last_usage = tasks.create_task(self._accountant.leave())
+            # `usage` does not ask a node that has left, so its figures go first if etcd is well.
+            await asyncio.gather(self._recorder.leave(), asyncio.wait([last_usage], timeout=1))
             await self._membership.leave()
 
     async def _finish_when_drained(self) -> None:

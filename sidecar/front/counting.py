@@ -6,7 +6,7 @@ The counts are plain numbers, turned into metrics at each scrape: the locks and 
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from time import monotonic
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from mesh.notices import SpecChanged
+from mesh.owners import Caller
 from mesh.traffic.causes import Cause
 from sidecar.base.metrics import OTHERS
 from sidecar.front.access_log import AccessLog
@@ -34,6 +35,9 @@ _FAILURE_SERIES = 100
 _FAILURES_KEPT_S = 900.0
 # A series that starts at its first event hides that event.
 _EXPECTED = ("OK", "UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "INTERNAL")
+_MOST_TOKENS = 2**32  # A model can report any number.
+
+Party = tuple[Caller, str, str]  # A caller, a model, and the model's owner when the call came.
 
 
 class Histogram:
@@ -88,6 +92,9 @@ class RequestCounter(Collector):
     def __init__(self, view: View, access_log: AccessLog | None = None) -> None:
         self.forwards, self.access_log, self.failures = 0, access_log, Failures()
         self._specs = view.fleet.specs
+        # Answers, errors, input tokens and output tokens, since each was last settled.
+        self._recent: defaultdict[Party, list[int]] = defaultdict([0, 0, 0, 0].copy)
+        self.on_settled: Callable[[Party, list[int]], None] = lambda party, counts: None
         self._requests = defaultdict(int, {("ModelInfer", code): 0 for code in _EXPECTED})
         self._models: dict[str, list[int]] = {}  # Answers and errors.
         self._deleted: dict[str, None] = {}  # Their labels go when others need them.
@@ -95,12 +102,28 @@ class RequestCounter(Collector):
         self._tokens: dict[str, TokenTimes] = {}
         view.subscribe(SpecChanged, self._note_deletion)
 
-    def count(self, method: str, model: str, code: str, elapsed_s: float) -> None:
+    def count(self, method: str, party: Party | None, code: str, elapsed_s: float) -> None:
+        """A call that names no registered model has no `party`."""
         self._requests[method, code] += 1
-        if model and method in INFERENCE:
-            outcomes = self._models.get(model) or self._label(model)
-            outcomes[code != "OK"] += 1
+        if party and method in INFERENCE:
+            self._recent[party][code != "OK"] += 1
             self._latency.observe(elapsed_s)
+
+    def count_tokens(self, party: Party, input_tokens: int, output_tokens: int) -> None:
+        counts = self._recent[party]
+        counts[2] += min(max(input_tokens, 0), _MOST_TOKENS)
+        counts[3] += min(max(output_tokens, 0), _MOST_TOKENS)
+
+    def unsettled(self) -> list[Party]:
+        return list(self._recent)
+
+    def settle(self, party: Party) -> None:
+        """Moves the recent counts to the model's series, and gives them to `on_settled`."""
+        if counts := self._recent.pop(party, None):
+            outcomes = self._models.get(party[1]) or self._label(party[1])
+            outcomes[0] += counts[0]
+            outcomes[1] += counts[1]
+            self.on_settled(party, counts)
 
     def token_times(self, model: str) -> TokenTimes:
         if model not in self._tokens and len(self._tokens) >= _MODELS_TIMED:
@@ -116,6 +139,8 @@ class RequestCounter(Collector):
         return self._tokens[model]
 
     def collect(self) -> Iterator[Metric]:
+        for party in self.unsettled():
+            self.settle(party)
         requests = _counter("requests", "Requests from clients.", "method", "code")
         for labels, count in list(self._requests.items()):
             requests.add_metric(labels, count)

@@ -27,7 +27,7 @@ from mesh.traffic.limits import SMALL_BYTES, Bounds, StreamLimit, Uploads
 from mesh.traffic.request import unknown_model
 from mesh.traffic.routing import Holder
 from sidecar.base.concurrency import InFlight
-from sidecar.front.counting import RequestCounter
+from sidecar.front.counting import Party, RequestCounter
 from sidecar.front.delivery import Delivery
 from sidecar.front.router import error_of
 from sidecar.front.shutdown import GracefulShutdown, OpenStream
@@ -143,6 +143,7 @@ class Admission:
         self.upload_bytes = 0
         self.work: Work | None = None  # What was started for the call.
         self._model = ""  # A name that is not registered stays out of the metrics.
+        self._party: Party | None = None
         self._held: tuple[Callable[[], None], ...] = ()  # Each gives some room back.
         entry.in_flight.held += 1
 
@@ -207,8 +208,8 @@ class Admission:
                 suffix += wire.name_field(model)
         if entry.fleet.owners and not privacy.exists_for(entry.fleet, self.caller, model):
             self._refuse_unknown(model, message)
-        else:
-            self._model = model if model in entry.specs else ""
+        elif spec := entry.specs.get(model):
+            self._model, self._party = model, (self.caller, model, spec.owner)
         payload, held_bytes = message + suffix, tensors.size_bytes if tensors else 0
         return Call(
             method,
@@ -274,11 +275,16 @@ class Admission:
             self._entry.note_turned_away(envelope, error)
         if not envelope.hop:  # A request is counted only at the node that it entered by.
             elapsed_s, access_log = time.monotonic() - self.started_at, counter.access_log
-            counter.count(envelope.method, self._model, code, elapsed_s)
+            counter.count(envelope.method, self._party, code, elapsed_s)
             if error and envelope.method in INFERENCE:
                 self._count_failure(error, code, elapsed_s)
             if access_log and (error or elapsed_s >= access_log.from_s):
                 access_log.note(envelope, self._model, self.holder, code, elapsed_s, error)
+
+    def count_tokens(self, input_tokens: int, output_tokens: int) -> None:
+        """Add to the tokens that the caller is charged for."""
+        if self._party and (input_tokens or output_tokens):
+            self._entry.counter.count_tokens(self._party, input_tokens, output_tokens)
 
     def _count_failure(self, error: BaseException, code: str, elapsed_s: float) -> None:
         entry, model, has_copy = self._entry, self._model, self.holder is not None

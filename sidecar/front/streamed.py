@@ -14,6 +14,7 @@ from sidecar.front.delivery import Delivery
 from sidecar.front.entry import Admission
 from sidecar.front.host import LocalCall
 from sidecar.front.lanes import Lanes, unwrapped
+from sidecar.front.reported_tokens import ReportedTokens, may_report_tokens
 from sidecar.front.router import Router
 from sidecar.protocols.calls import requests, wire
 from sidecar.protocols.calls.call import Attempt, Call
@@ -165,6 +166,25 @@ class StreamedRequest(Delivery):
             return _OnLocalLane(self, attempt).start(self._joining)
         lane = self.lanes.to(attempt.call, attempt.holder, local=False, resent=attempt.resent)
         return lane.send(attempt.call, b"", self.id, self)
+
+
+class OwnersRequest(StreamedRequest):
+    """An owner's request on its stream. Its replies are read for the tokens that they report."""
+
+    _tokens: ReportedTokens | None = None
+
+    def replied_again(self, message: bytes) -> None:
+        self._note_tokens(message)
+        super().replied_again(message)
+
+    def _take(self, reply: Reply, reports_load: bool, load: int | None) -> None:
+        if may_report_tokens(reply.tensors):
+            self._note_tokens(reply.encoded())
+        super()._take(reply, reports_load, load)
+
+    def _note_tokens(self, message: bytes) -> None:
+        self._tokens = self._tokens or ReportedTokens(self._admission)
+        self._tokens.note(message)
 
 
 class _OnLocalLane(LocalCall):

@@ -18,7 +18,7 @@ from sidecar.front.entry import EXITING, Admission, Entry
 from sidecar.front.lanes import Lanes
 from sidecar.front.router import Router
 from sidecar.front.shutdown import cut_off
-from sidecar.front.streamed import ASK_FOR_EMPTY_FINAL, ModelError, StreamedRequest
+from sidecar.front.streamed import ASK_FOR_EMPTY_FINAL, ModelError, OwnersRequest, StreamedRequest
 from sidecar.protocols.calls import requests
 from sidecar.protocols.calls.envelope import Envelope
 from sidecar.protocols.calls.errors import CallError, Full, Refused, StreamEnded
@@ -207,7 +207,8 @@ class Session:
         except CallError as error:
             self._reject(pending, error, decoupled)
             return
-        admission.work = pending.request = request = StreamedRequest(
+        kind = OwnersRequest if call.caller.owner and not envelope.hop else StreamedRequest
+        admission.work = pending.request = request = kind(
             router, admission, call, claim, pending, self._lanes, pending.write, head.id, not asked
         )
         request.on_sent, request.decoupled = pending.sent, decoupled

@@ -27,7 +27,9 @@ class Keys:
         self.changes = self.prefix + b"changes"  # Its version counts the changes of users.
         self.events = self.prefix + b"events/"
         self.audit = self.prefix + b"audit/"
-        self.usage = self.prefix + b"usage/"  # It sorts last, so a range can end before it.
+        # Nodes follow the range before `usage`, so what sorts from there on is not sent to them.
+        self.usage = self.prefix + b"usage/"
+        self.consumption = self.prefix + b"~consumption/"
 
     def path(self, key: Key) -> bytes:
         names = (getattr(key, field) for field in _FIELDS[key.kind])

@@ -26,7 +26,7 @@ class Peer:
         self.books, self.under_way = Books(self._context), []
         repository = SimpleNamespace(cache=self)
         runner = SimpleNamespace(books=self.books, tools=SimpleNamespace(repository=repository))
-        self.reports = NodeReports(node.id, fleet, runner, None, None)
+        self.reports = NodeReports(node.id, fleet, runner, None, None, None)
         self.fan_out = FanOut(fleet, peers, self.reports)
         self.bequest = Bequest(node.id, fleet, runner, self.fan_out)
 

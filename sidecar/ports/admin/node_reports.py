@@ -16,6 +16,8 @@ from sidecar.node.runner import NodeRunner
 from sidecar.ports.admin.specs import unknown_model
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.protocols.pb import reports_pb2
+from sidecar.protocols.pb.consumption_pb2 import UnwrittenBatches
+from sidecar.records.accountant import Accountant
 from sidecar.runtimes import names, output
 
 SERVICE = reports_pb2.DESCRIPTOR.services_by_name["Reports"]
@@ -31,9 +33,10 @@ class NodeReports:
         node: NodeRunner,
         policy: Policy,
         triton_log: Callable[[], Path | None],
+        accountant: Accountant,
     ) -> None:
         self.node_id, self._fleet, self._node = node_id, fleet, node
-        self._policy, self._triton_log = policy, triton_log
+        self._policy, self._triton_log, self._accountant = policy, triton_log, accountant
 
     async def GetTallies(self, request: pb.StatusRequest, _: object) -> reports_pb2.TalliesResponse:
         return await self._node.books.statement(set(request.models))
@@ -43,6 +46,9 @@ class NodeReports:
     ) -> pb.ChangeResponse:
         await self._node.books.inherit(request)
         return pb.ChangeResponse()
+
+    async def GetUnwritten(self, request: pb.NodesRequest, _: object) -> UnwrittenBatches:
+        return await self._accountant.unwritten()
 
     async def GetDownloads(
         self, request: pb.StatusRequest, _: object

@@ -18,6 +18,7 @@ from sidecar.base.concurrency import in_slices
 from sidecar.node.serving import Serving
 from sidecar.ports.admin import audited_calls, dating, events, reports, verdicts
 from sidecar.ports.admin.auditor import Auditor
+from sidecar.ports.admin.consumption import ConsumptionReader
 from sidecar.ports.admin.doctor import Doctor
 from sidecar.ports.admin.download_watch import DownloadWatch
 from sidecar.ports.admin.drains import Drains
@@ -65,6 +66,7 @@ class Admin:
         previews: Previews,
         doctor: Doctor,
         fan_out: FanOut,
+        consumption: ConsumptionReader,
         serving: Serving,
         rights: Rights,
         auditor: Auditor,
@@ -74,6 +76,7 @@ class Admin:
         self._node_id, self._view, self._fleet = node_id, view, view.fleet
         self._specs, self._owners, self._sources = specs, owners, sources
         self._drains, self._dry_runs, self._previews = drains, dry_runs, previews
+        self._consumption = consumption
         self._limits, self._closed = limits, False
 
     def handlers(self) -> GenericRpcHandler:
@@ -276,6 +279,11 @@ class Admin:
     async def Explain(self, request: pb.ModelRequest, context: Context) -> pb.ExplainResponse:
         caller = self._require([request.model], context)
         return await self._fan_out.explain(request.model, caller, self._planner)
+
+    async def GetConsumption(
+        self, request: pb.ConsumptionRequest, context: Context
+    ) -> pb.ConsumptionResponse:
+        return await self._consumption.read(request, self._caller(context))
 
     async def GetLogs(self, request: pb.LogsRequest, context: Context) -> pb.LogsResponse:
         author = self._author(context)

@@ -1,5 +1,6 @@
 """Gets the choices of one request from a model. Each choice is one request to it."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -118,6 +119,21 @@ class Answers:
         counts["total_tokens"] = prompt + completion
         return counts | ({"estimated": True} if any(c.is_estimated for c in self._choices) else {})
 
+    def consumed(self, caller_has_gone: bool) -> tuple[int, int]:
+        """Returns the input and output tokens to charge. They are those of `usage`, unless the
+        answer was cut short. A prompt then counts if its answer has begun, or if its caller gave
+        up on it, and is estimated if the model has not counted it."""
+        usage, n = self.usage(), self.asked.n
+        input_tokens = usage["prompt_tokens"]
+        for first in range(0, len(self._choices), n):
+            choices, prompt = self._choices[first : first + n], self.prompts.get(first)
+            if choices[0].input_tokens is None and prompt:
+                if counted := max(choice.input_tokens or 0 for choice in choices):
+                    input_tokens += counted
+                elif caller_has_gone or any(choice.written.tokens for choice in choices):
+                    input_tokens += tokens.estimate(len(prompt.text)).tokens
+        return input_tokens, usage["completion_tokens"]
+
     async def _count(self, number: int) -> None:
         """Has the tokenizer count what the model has not, once the choice is over."""
         choice, copy, prompt = self._choices[number], self._copies[number], self.prompts[number]
@@ -220,5 +236,12 @@ def answering(
     generation, adapter = models.open(gateway.admission, answers.asked.model)
     generation.default_affinity(answers.asked.prompt_cache_key)
     generation.may_move = True
-    with generation:
-        yield answers.run(generation, adapter, size_bytes)
+    caller_has_gone = False
+    try:
+        with generation:
+            yield answers.run(generation, adapter, size_bytes)
+    except asyncio.CancelledError:
+        caller_has_gone = True
+        raise
+    finally:
+        gateway.admission.count_tokens(*answers.consumed(caller_has_gone))

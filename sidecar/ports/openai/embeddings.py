@@ -38,7 +38,14 @@ async def create(models: Models, gateway: Gateway) -> web.Response:
         message = partial(engine.embedding, str(number), given, asked.dimensions, adapter)
         return await gateway.bodies.convert(size, message)
 
+    def charge(number: int, count: tokens.Count | None) -> None:
+        """Each input is charged as it is answered, as the request may yet be cut short."""
+        if count and number not in counts:
+            counts[number] = count
+            gateway.admission.count_tokens(count.tokens, 0)
+
     outputs: dict[int, engines.Output] = {}
+    counts: dict[int, tokens.Count] = {}
     unsent, held_bytes = iter(range(len(inputs))), 0
     with generation:
         while True:
@@ -51,26 +58,29 @@ async def create(models: Models, gateway: Gateway) -> web.Response:
                 if error:
                     raise error
                 if reply:
-                    outputs[number] = engines.output_of(reply)
+                    outputs[number] = output = engines.output_of(reply)
+                    charge(number, _known_count(inputs[number], output))
                     held_bytes += len(reply)
             gateway.admission.expect(held_bytes, "the reply")
     if len(outputs) < len(inputs):
         raise bad_output(asked.model, "no embedding")
-    counts = [await _count(inputs[n], outputs[n], copies[n]) for n in outputs]
+    for number, given in enumerate(inputs):
+        if number not in counts and isinstance(given, str):
+            charge(
+                number, await tokens.count(copies[number], given.encode(), add_special_tokens=True)
+            )
     usage: Document = dict.fromkeys(
-        ("prompt_tokens", "total_tokens"), sum(c.tokens for c in counts)
+        ("prompt_tokens", "total_tokens"), sum(c.tokens for c in counts.values())
     )
-    usage |= {"estimated": True} if any(count.is_estimate for count in counts) else {}
+    usage |= {"estimated": True} if any(count.is_estimate for count in counts.values()) else {}
     body = await gateway.bodies.convert(held_bytes, partial(_body, asked, outputs, usage))
     return web.Response(body=body, content_type="application/json")
 
 
-async def _count(given: str | Tokens, output: engines.Output, copy: OfferedCopy) -> tokens.Count:
+def _known_count(given: str | Tokens, output: engines.Output) -> tokens.Count | None:
     if output.input_tokens is not None:
         return tokens.Count(output.input_tokens)
-    if isinstance(given, Tokens):
-        return tokens.Count(given.json.count(b",") + 1)
-    return await tokens.count(copy, given.encode(), add_special_tokens=True)
+    return tokens.Count(given.json.count(b",") + 1) if isinstance(given, Tokens) else None
 
 
 def _body(asked: schema.Embedding, outputs: dict[int, engines.Output], usage: Document) -> bytes:

@@ -7,6 +7,7 @@ from functools import partial
 from aiohttp import web
 
 from sidecar.front.generations import Generation, Generations, NumberedReply, OfferedCopy
+from sidecar.front.reported_tokens import ReportedTokens
 from sidecar.front.streamed import ModelError
 from sidecar.ports.rest import documents, errors, generate_bodies
 from sidecar.ports.rest.errors import HttpError, Unsupported
@@ -32,9 +33,10 @@ def routes(generations: Generations) -> list[HttpRoute]:
 
 async def _one(generations: Generations, gateway: Gateway) -> web.StreamResponse:
     status, body, count = 200, b"", 0
+    tokens = ReportedTokens(gateway.admission)
     async with _started(generations, gateway) as generation:
         while count < 2 and (events := await generation.events()):
-            for failed, text in await _rendered(gateway, events):
+            for failed, text in await _rendered(gateway, events, tokens):
                 status, body = (status, body) if count else (400 if failed else 200, text)
                 count += 1
     if count != 1:  # Triton keeps the first reply's status.
@@ -44,11 +46,11 @@ async def _one(generations: Generations, gateway: Gateway) -> web.StreamResponse
 
 
 async def _stream(generations: Generations, gateway: Gateway) -> web.StreamResponse:
-    stream = EventStream(gateway)
+    stream, tokens = EventStream(gateway), ReportedTokens(gateway.admission)
     async with _started(generations, gateway) as generation:
         try:
             while events := await generation.events():
-                replies = await _rendered(gateway, events)
+                replies = await _rendered(gateway, events, tokens)
                 if replies and replies[0][0] and not stream.begun:
                     stream.response.set_status(400)
                 await stream.write(text for _, text in replies)
@@ -82,8 +84,12 @@ async def _started(generations: Generations, gateway: Gateway) -> AsyncIterator[
         yield generation
 
 
-async def _rendered(gateway: Gateway, events: list[NumberedReply]) -> list[tuple[bool, bytes]]:
+async def _rendered(
+    gateway: Gateway, events: list[NumberedReply], tokens: ReportedTokens
+) -> list[tuple[bool, bytes]]:
     """Return for each reply whether it is an error, and its JSON."""
+    for event in events:
+        tokens.note(event.reply)
     size_bytes = sum(len(event.reply) for event in events)
     rendered = await gateway.bodies.convert(size_bytes, lambda: list(_each_rendered(events)))
     if error := events[-1].error:

@@ -74,11 +74,12 @@ class Etcd:
         return reply.kvs[0] if reply.kvs else None
 
     async def pages(
-        self, prefix: bytes, end: bytes = b""
+        self, prefix: bytes, end: bytes = b"", revision: int = 0, keys_only: bool = False
     ) -> AsyncGenerator[tuple[int, Sequence[pb.KeyValue]], None]:
         """Yields the keys under `prefix`, and before `end` if that is given, in pages. All pages
-        are as of one revision, which comes with each."""
+        are as of one revision, which comes with each. By default it is the latest."""
         request = pb.RangeRequest(key=prefix, range_end=end or _end_of(prefix), limit=_PAGE)
+        request.revision, request.keys_only = revision, keys_only
         while True:
             reply = await self._unary(lambda member: member.kv.Range, request)
             request.revision = request.revision or reply.header.revision

@@ -743,6 +743,64 @@ class NodeOutput(_message.Message):
     lines: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, node: _Optional[str] = ..., lines: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class ConsumptionRequest(_message.Message):
+    __slots__ = ("owner", "model", "since", "until", "by_owner")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    BY_OWNER_FIELD_NUMBER: _ClassVar[int]
+    owner: str
+    model: str
+    since: str
+    until: str
+    by_owner: bool
+    def __init__(self, owner: _Optional[str] = ..., model: _Optional[str] = ..., since: _Optional[str] = ..., until: _Optional[str] = ..., by_owner: _Optional[bool] = ...) -> None: ...
+
+class ConsumptionResponse(_message.Message):
+    __slots__ = ("since", "until", "calls", "memory", "unanswered", "freshness")
+    class Calls(_message.Message):
+        __slots__ = ("caller", "model", "owner", "requests", "failures", "input_tokens", "output_tokens")
+        CALLER_FIELD_NUMBER: _ClassVar[int]
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        OWNER_FIELD_NUMBER: _ClassVar[int]
+        REQUESTS_FIELD_NUMBER: _ClassVar[int]
+        FAILURES_FIELD_NUMBER: _ClassVar[int]
+        INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        caller: str
+        model: str
+        owner: str
+        requests: int
+        failures: int
+        input_tokens: int
+        output_tokens: int
+        def __init__(self, caller: _Optional[str] = ..., model: _Optional[str] = ..., owner: _Optional[str] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., input_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ...) -> None: ...
+    class MemoryHours(_message.Message):
+        __slots__ = ("owner", "model", "host_gib_hours", "gpu_gib_hours")
+        OWNER_FIELD_NUMBER: _ClassVar[int]
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        HOST_GIB_HOURS_FIELD_NUMBER: _ClassVar[int]
+        GPU_GIB_HOURS_FIELD_NUMBER: _ClassVar[int]
+        owner: str
+        model: str
+        host_gib_hours: float
+        gpu_gib_hours: float
+        def __init__(self, owner: _Optional[str] = ..., model: _Optional[str] = ..., host_gib_hours: _Optional[float] = ..., gpu_gib_hours: _Optional[float] = ...) -> None: ...
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    UNANSWERED_FIELD_NUMBER: _ClassVar[int]
+    FRESHNESS_FIELD_NUMBER: _ClassVar[int]
+    since: str
+    until: str
+    calls: _containers.RepeatedCompositeFieldContainer[ConsumptionResponse.Calls]
+    memory: _containers.RepeatedCompositeFieldContainer[ConsumptionResponse.MemoryHours]
+    unanswered: _containers.RepeatedScalarFieldContainer[str]
+    freshness: Freshness
+    def __init__(self, since: _Optional[str] = ..., until: _Optional[str] = ..., calls: _Optional[_Iterable[_Union[ConsumptionResponse.Calls, _Mapping]]] = ..., memory: _Optional[_Iterable[_Union[ConsumptionResponse.MemoryHours, _Mapping]]] = ..., unanswered: _Optional[_Iterable[str]] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
+
 class DiagnoseRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

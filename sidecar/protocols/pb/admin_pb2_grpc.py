@@ -114,6 +114,11 @@ class AdminStub:
                 request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.AuditRequest.SerializeToString,
                 response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.AuditResponse.FromString,
                 _registered_method=True)
+        self.GetConsumption = channel.unary_unary(
+                '/tritonmesh.v1.Admin/GetConsumption',
+                request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.ConsumptionRequest.SerializeToString,
+                response_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.ConsumptionResponse.FromString,
+                _registered_method=True)
         self.Export = channel.unary_unary(
                 '/tritonmesh.v1.Admin/Export',
                 request_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.ExportRequest.SerializeToString,
@@ -265,6 +270,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetConsumption(self, request, context):
+        """What `usage` shows. An owner's token gets that owner's calls and the use of its models.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Export(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -397,6 +409,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.ListAudit,
                     request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.AuditRequest.FromString,
                     response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.AuditResponse.SerializeToString,
+            ),
+            'GetConsumption': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetConsumption,
+                    request_deserializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.ConsumptionRequest.FromString,
+                    response_serializer=sidecar_dot_protocols_dot_pb_dot_admin__pb2.ConsumptionResponse.SerializeToString,
             ),
             'Export': grpc.unary_unary_rpc_method_handler(
                     servicer.Export,
@@ -871,6 +888,33 @@ class Admin:
             '/tritonmesh.v1.Admin/ListAudit',
             sidecar_dot_protocols_dot_pb_dot_admin__pb2.AuditRequest.SerializeToString,
             sidecar_dot_protocols_dot_pb_dot_admin__pb2.AuditResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetConsumption(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tritonmesh.v1.Admin/GetConsumption',
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.ConsumptionRequest.SerializeToString,
+            sidecar_dot_protocols_dot_pb_dot_admin__pb2.ConsumptionResponse.FromString,
             options,
             channel_credentials,
             insecure,

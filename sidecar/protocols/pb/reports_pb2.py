@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from sidecar.protocols.pb import admin_pb2 as sidecar_dot_protocols_dot_pb_dot_admin__pb2
+from sidecar.protocols.pb import consumption_pb2 as sidecar_dot_protocols_dot_pb_dot_consumption__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"sidecar/protocols/pb/reports.proto\x12\rtritonmesh.v1\x1a sidecar/protocols/pb/admin.proto\"F\n\x0e\x45xplainRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12%\n\x06reader\x18\x41 \x01(\x0b\x32\x15.tritonmesh.v1.Reader\"E\n\x11\x44ownloadsResponse\x12\x30\n\tdownloads\x18\x01 \x03(\x0b\x32\x1d.tritonmesh.v1.DownloadReport\"\x8d\x01\n\x0fTalliesResponse\x12%\n\x07tallies\x18\x01 \x03(\x0b\x32\x14.tritonmesh.v1.Tally\x12\x0e\n\x06origin\x18\x02 \x01(\t\x12\x10\n\x08taken_at\x18\x03 \x01(\x01\x12\x31\n\tinherited\x18\x04 \x03(\x0b\x32\x1e.tritonmesh.v1.TalliesResponse\"\xd9\x01\n\x05Tally\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x0e\n\x06\x65rrors\x18\x03 \x01(\x04\x12\x0f\n\x07total_s\x18\x04 \x01(\x01\x12\x30\n\x06\x63ounts\x18\x05 \x03(\x0b\x32 .tritonmesh.v1.Tally.CountsEntry\x12\x10\n\x08mistakes\x18\x06 \x01(\x12\x12\x0b\n\x03\x61go\x18\x07 \x01(\r\x12\x0e\n\x06shadow\x18\x08 \x01(\x08\x1a-\n\x0b\x43ountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\x81\x03\n\x07Reports\x12J\n\nGetTallies\x12\x1c.tritonmesh.v1.StatusRequest\x1a\x1e.tritonmesh.v1.TalliesResponse\x12L\n\x0bKeepTallies\x12\x1e.tritonmesh.v1.TalliesResponse\x1a\x1d.tritonmesh.v1.ChangeResponse\x12N\n\x0cGetDownloads\x12\x1c.tritonmesh.v1.StatusRequest\x1a .tritonmesh.v1.DownloadsResponse\x12\x42\n\x07GetLogs\x12\x1a.tritonmesh.v1.LogsRequest\x1a\x1b.tritonmesh.v1.LogsResponse\x12H\n\x07\x45xplain\x12\x1d.tritonmesh.v1.ExplainRequest\x1a\x1e.tritonmesh.v1.ExplainResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"sidecar/protocols/pb/reports.proto\x12\rtritonmesh.v1\x1a sidecar/protocols/pb/admin.proto\x1a&sidecar/protocols/pb/consumption.proto\"F\n\x0e\x45xplainRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12%\n\x06reader\x18\x41 \x01(\x0b\x32\x15.tritonmesh.v1.Reader\"E\n\x11\x44ownloadsResponse\x12\x30\n\tdownloads\x18\x01 \x03(\x0b\x32\x1d.tritonmesh.v1.DownloadReport\"\x8d\x01\n\x0fTalliesResponse\x12%\n\x07tallies\x18\x01 \x03(\x0b\x32\x14.tritonmesh.v1.Tally\x12\x0e\n\x06origin\x18\x02 \x01(\t\x12\x10\n\x08taken_at\x18\x03 \x01(\x01\x12\x31\n\tinherited\x18\x04 \x03(\x0b\x32\x1e.tritonmesh.v1.TalliesResponse\"\xd9\x01\n\x05Tally\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x0e\n\x06\x65rrors\x18\x03 \x01(\x04\x12\x0f\n\x07total_s\x18\x04 \x01(\x01\x12\x30\n\x06\x63ounts\x18\x05 \x03(\x0b\x32 .tritonmesh.v1.Tally.CountsEntry\x12\x10\n\x08mistakes\x18\x06 \x01(\x12\x12\x0b\n\x03\x61go\x18\x07 \x01(\r\x12\x0e\n\x06shadow\x18\x08 \x01(\x08\x1a-\n\x0b\x43ountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\xcf\x03\n\x07Reports\x12J\n\nGetTallies\x12\x1c.tritonmesh.v1.StatusRequest\x1a\x1e.tritonmesh.v1.TalliesResponse\x12L\n\x0bKeepTallies\x12\x1e.tritonmesh.v1.TalliesResponse\x1a\x1d.tritonmesh.v1.ChangeResponse\x12L\n\x0cGetUnwritten\x12\x1b.tritonmesh.v1.NodesRequest\x1a\x1f.tritonmesh.v1.UnwrittenBatches\x12N\n\x0cGetDownloads\x12\x1c.tritonmesh.v1.StatusRequest\x1a .tritonmesh.v1.DownloadsResponse\x12\x42\n\x07GetLogs\x12\x1a.tritonmesh.v1.LogsRequest\x1a\x1b.tritonmesh.v1.LogsResponse\x12H\n\x07\x45xplain\x12\x1d.tritonmesh.v1.ExplainRequest\x1a\x1e.tritonmesh.v1.ExplainResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,16 +35,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TALLY_COUNTSENTRY']._loaded_options = None
   _globals['_TALLY_COUNTSENTRY']._serialized_options = b'8\001'
-  _globals['_EXPLAINREQUEST']._serialized_start=87
-  _globals['_EXPLAINREQUEST']._serialized_end=157
-  _globals['_DOWNLOADSRESPONSE']._serialized_start=159
-  _globals['_DOWNLOADSRESPONSE']._serialized_end=228
-  _globals['_TALLIESRESPONSE']._serialized_start=231
-  _globals['_TALLIESRESPONSE']._serialized_end=372
-  _globals['_TALLY']._serialized_start=375
-  _globals['_TALLY']._serialized_end=592
-  _globals['_TALLY_COUNTSENTRY']._serialized_start=547
-  _globals['_TALLY_COUNTSENTRY']._serialized_end=592
-  _globals['_REPORTS']._serialized_start=595
-  _globals['_REPORTS']._serialized_end=980
+  _globals['_EXPLAINREQUEST']._serialized_start=127
+  _globals['_EXPLAINREQUEST']._serialized_end=197
+  _globals['_DOWNLOADSRESPONSE']._serialized_start=199
+  _globals['_DOWNLOADSRESPONSE']._serialized_end=268
+  _globals['_TALLIESRESPONSE']._serialized_start=271
+  _globals['_TALLIESRESPONSE']._serialized_end=412
+  _globals['_TALLY']._serialized_start=415
+  _globals['_TALLY']._serialized_end=632
+  _globals['_TALLY_COUNTSENTRY']._serialized_start=587
+  _globals['_TALLY_COUNTSENTRY']._serialized_end=632
+  _globals['_REPORTS']._serialized_start=635
+  _globals['_REPORTS']._serialized_end=1098
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,5 @@
 from sidecar.protocols.pb import admin_pb2 as _admin_pb2
+from sidecar.protocols.pb import consumption_pb2 as _consumption_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message

@@ -1,4 +1,5 @@
 from mesh.fleet import Key, Kind
+from mesh.owners import ANYONE
 from mesh.spec import Recipe, Spec
 from mesh.traffic.causes import Cause
 from sidecar.front.counting import Failures, RequestCounter
@@ -15,7 +16,8 @@ class Counted:
     def call(self, *models):
         self.view.apply([(Key(Kind.SPEC, m), Spec(m, Recipe(m))) for m in models], 0)
         for model in models:
-            self.counter.count("ModelInfer", model, "OK", 0.0)
+            self.counter.count("ModelInfer", party := (ANYONE, model, ""), "OK", 0.0)
+            self.counter.settle(party)
 
     def delete(self, *models):
         self.view.apply([(Key(Kind.SPEC, model), None) for model in models], 0)

@@ -8,6 +8,7 @@ from grpc import StatusCode
 
 from mesh.fleet import key_of
 from mesh.node.drain import Drain
+from mesh.owners import ANYONE
 from mesh.spec import Recipe, Spec
 from mesh.tally import History
 from mesh.traffic.causes import Cause
@@ -36,11 +37,11 @@ def test_a_scrape_stays_under_10_000_series_with_every_bound_reached():
     counter = RequestCounter(view)
     view.apply([(key_of(spec), spec) for spec in (Spec(m, Recipe(m)) for m in MODELS)], 0)
     for model in MODELS:
-        counter.count("ModelInfer", model, "OK", 0)
+        counter.count("ModelInfer", (ANYONE, model, ""), "OK", 0)
         counter.token_times(model)
         counter.failures.count(model, Cause.PLATFORM, time.monotonic())
     for method, code in product(range(METHODS), StatusCode):
-        counter.count(str(method), "", code.name, 0)
+        counter.count(str(method), None, code.name, 0)
     untroubled = troubles.Troubles(view, SimpleNamespace(drain=Drain()), 100, 10)
     total = (
         series_in(counter.collect())

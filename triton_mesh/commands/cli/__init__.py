@@ -23,6 +23,7 @@ _MODULES = {
     **dict.fromkeys(_QUERIES, f"{__name__}.queries"),
     **dict.fromkeys(("owners", "delete-owner"), f"{__name__}.owners"),
     "audit": f"{__name__}.auditing",
+    "usage": f"{__name__}.usage",
 }
 
 

@@ -1,0 +1,81 @@
+"""Answers `usage`, from etcd and from what the nodes have yet to write."""
+
+import asyncio
+import time
+from datetime import date
+
+from grpc import StatusCode
+
+from mesh.consumption import periods
+from mesh.consumption.lines import Amounts
+from mesh.consumption.report import Report
+from mesh.fleet import Fleet
+from mesh.owners import Caller
+from mesh.state import Phase
+from sidecar.base.concurrency import in_slices
+from sidecar.ports.admin.fan_out import FanOut
+from sidecar.protocols.calls.errors import CallError
+from sidecar.protocols.etcd.client import EtcdError
+from sidecar.protocols.pb import admin_pb2 as pb
+from sidecar.records.codec import CorruptRecord
+from sidecar.records.consumption import ConsumptionStore
+
+_ASKING_S = 5.0
+_KIB_SECONDS = 2**20 * 3600  # In a GiB-hour.
+
+
+class ConsumptionReader:
+    def __init__(self, fleet: Fleet, fan_out: FanOut, store: ConsumptionStore) -> None:
+        self._fleet, self._fan_out, self._store = fleet, fan_out, store
+        self._reading = asyncio.Lock()  # One reading can hold a month of the whole mesh.
+
+    async def read(self, request: pb.ConsumptionRequest, reader: Caller) -> pb.ConsumptionResponse:
+        try:
+            since, until = (
+                date.fromisoformat(d) if d else None for d in (request.since, request.until)
+            )
+            span = periods.span(since, until, periods.day_at(time.time()))
+        except ValueError as error:
+            raise CallError(StatusCode.INVALID_ARGUMENT, str(error)[:200]) from None
+        fleet = self._fleet
+        report = Report(fleet, reader, request.owner, request.model, request.by_owner)
+        async with self._reading:
+            asked = set(fleet.nodes)
+            outboxes = await self._fan_out.ask_all(
+                asked, "GetUnwritten", pb.NodesRequest(), _ASKING_S
+            )
+            try:
+                await self._store.read(span.periods, outboxes.values(), report.add)
+            except EtcdError as error:
+                details = f"usage is kept in etcd, which cannot be read: {error}"
+                raise CallError(StatusCode.UNAVAILABLE, details) from None
+            except CorruptRecord as error:
+                details = f"{error}. Ask a node of a later release, or else delete that key."
+                raise CallError(StatusCode.DATA_LOSS, details) from None
+        # A node that has left in good order has written all. One that has lapsed may still serve.
+        silent = (asked - outboxes.keys()) & fleet.nodes.keys()
+        silent |= {
+            name for name, lapse in fleet.lapsed.items() if lapse.node.phase is not Phase.GONE
+        }
+        response = pb.ConsumptionResponse(
+            since=str(span.since),
+            until=str(span.until),
+            unanswered=sorted(silent - outboxes.keys()),
+        )
+        await _fill(response, report)
+        return response
+
+
+async def _fill(response: pb.ConsumptionResponse, report: Report) -> None:
+    def add_calls(names: tuple[str, str, str], amounts: Amounts) -> None:
+        line = response.calls.add()
+        line.caller, line.model, line.owner = names
+        line.requests, line.failures, line.input_tokens, line.output_tokens = amounts[:4]
+
+    def add_memory(names: tuple[str, str], amounts: Amounts) -> None:
+        line = response.memory.add()
+        line.owner, line.model = names
+        line.host_gib_hours, line.gpu_gib_hours = (each / _KIB_SECONDS for each in amounts[4:])
+
+    await in_slices(report.calls.items(), lambda item: add_calls(*item))
+    await in_slices(report.memory.items(), lambda item: add_memory(*item))

@@ -1,0 +1,165 @@
+"""`usage` has the sum of what clients were told, whatever happens to the nodes meanwhile."""
+
+import json
+import signal
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import date
+
+import openai
+import pytest
+
+from tests.support import language_models, stateful, teams
+from tests.support.harness import metric
+from tests.support.language_models import HERMES, spelt
+from triton_mesh import ErrorCode, MeshError
+from triton_mesh.commands.local.process import HOST, free_port, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # Of the client's `completions`.
+
+EVER = date(2000, 1, 1)  # A month may end while a test runs.
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+CALL = spelt(["<tool_call>", '{"name": "weather", "arguments": {}}', "</tool_call>"])
+
+
+class Scene:
+    """A model of the owner `lab`. Callers come in by the first node, which holds the copy only if
+    there are no other `holders`."""
+
+    def __init__(self, take, tmp_path, model, holders=0):
+        self.mesh = mesh = take(0, *teams.team_flags(tmp_path, "ads", "lab", "search"))
+        self.model, self.gates, self.rest = model, tmp_path / "gates", f"{HOST}:{free_port()}"
+        self.gates.mkdir()
+        flags = ["--memory=1Ki"] if holders else []
+        self.entry = mesh.prepare(f"--rest-listen={self.rest}", *flags)
+        others = [mesh.prepare("--drain-timeout=100ms") for _ in range(holders)]
+        mesh.start_nodes(self.entry, *others)
+        source = language_models.write(tmp_path / model, template=HERMES)
+        mesh.deploy(replace(stateful.spec(model, source), owner="lab"))
+        self.pool = mesh.cleanups.enter_context(ThreadPoolExecutor(8))
+        mesh.cleanups.callback(self.entry.kill)  # Or a failure would wait for the callers.
+        self.told = defaultdict(Counter)
+
+    def client(self, owner):
+        url, key = f"http://{self.rest}/v1", f"{owner}-token"
+        return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=30)
+
+    def prompt(self, orders=""):
+        return f"{orders}[gates={self.gates}][after=<assistant>]"
+
+    def chat(self, client, orders="[words=9]", **fields):
+        messages = [{"role": "user", "content": self.prompt(orders)}]
+        return client.chat.completions.create(model=self.model, messages=messages, **fields)
+
+    def respond(self, client, **fields):
+        return client.responses.create(model=self.model, input=self.prompt("[words=9]"), **fields)
+
+    def note(self, owner, usage):
+        counts = usage.model_dump()
+        self.told[owner].update(
+            requests=1,
+            read=counts.get("prompt_tokens") or counts["input_tokens"],
+            written=counts.get("completion_tokens") or counts.get("output_tokens", 0),
+        )
+
+    def hold_streams(self, place):
+        """Starts streams, which wait before that token. Returns what lets them finish."""
+        (self.gates / str(place)).touch()
+        begun = []
+
+        def read(owner, ask, usage_in):
+            with self.client(owner) as client:
+                events = iter(ask(client))
+                begun.append(next(events))
+                return owner, usage_in(list(events)[-1])
+
+        streams = [
+            ("ads", lambda c: self.chat(c, n=2, **STREAMED), lambda last: last.usage),
+            ("search", lambda c: self.chat(c, **STREAMED), lambda last: last.usage),
+            ("search", lambda c: self.respond(c, stream=True), lambda last: last.response.usage),
+        ]
+        readers = [self.pool.submit(read, *each) for each in streams]
+        wait_until(lambda: len(begun) == len(streams))
+
+        def finish():
+            (self.gates / str(place)).unlink()
+            for reader in readers:
+                self.note(*reader.result(60))
+
+        return finish
+
+    def usage(self, node, token=teams.ADMIN_TOKEN, **options):
+        with teams.client(node, token) as admin:
+            return admin.usage(model=self.model, since=EVER, **options)
+
+    def counted(self, node, token=teams.ADMIN_TOKEN):
+        return {
+            each.caller: Counter(
+                requests=each.requests, read=each.input_tokens, written=each.output_tokens
+            )
+            for each in self.usage(node, token).calls
+        }
+
+
+def test_usage_has_what_clients_were_told_across_drains_and_a_restart(take, tmp_path):
+    scene = Scene(take, tmp_path, "billed", holders=2)
+    mesh, entry, model = scene.mesh, scene.entry, scene.model
+    with scene.client("ads") as ads:
+        prompts = {"model": model, "prompt": ["one", "and two"], "n": 3, "max_tokens": 5}
+        for usage in (
+            scene.chat(ads, n=2).usage,
+            scene.chat(ads, CALL, tools=TOOLS).usage,
+            list(scene.chat(ads, CALL, tools=TOOLS, **STREAMED))[-1].usage,
+            ads.completions.create(**prompts).usage,
+            list(ads.completions.create(**prompts, **STREAMED))[-1].usage,
+            ads.embeddings.create(model=model, input=["a", "few words"]).usage,
+            scene.respond(ads).usage,
+            plain := scene.chat(ads).usage,
+        ):
+            scene.note("ads", usage)
+        list(scene.chat(ads, stream=True))  # It is told nothing, and has used as much.
+        scene.note("ads", plain)
+    [first] = mesh.holders(model)
+    assert scene.counted(first) == scene.told
+
+    finish = scene.hold_streams(3)
+    [second] = mesh.others(entry, first)
+    (scene.gates / "requests").write_text("")
+    first.sidecar.signal(signal.SIGTERM)
+    wait_until(lambda: (scene.gates / "requests").read_text().count(second.name) == 4)
+    finish()
+    assert metric(entry, "triton_mesh_generation_moves_total", outcome="ok") == 4
+    assert first.sidecar.wait(60) == 0
+    first.kill()
+    assert scene.counted(second) == scene.told
+
+    finish = scene.hold_streams(4)
+    entry.sidecar.signal(signal.SIGTERM)
+    wait_until(lambda: '"exiting"' in entry.sidecar.log.read_text())
+    finish()
+    assert entry.sidecar.wait(60) == 0
+    assert scene.counted(second) == scene.told
+
+    entry.start_sidecar()
+    entry.await_ready()
+    with scene.client("search") as search:
+        scene.note("search", scene.chat(search).usage)
+    mesh.admin("delete", model)
+    assert scene.counted(entry) == scene.counted(entry, "lab-token") == scene.told
+    assert scene.counted(entry, "ads-token") == {"ads": scene.told["ads"]}
+
+    [memory] = scene.usage(entry, "lab-token").memory
+    assert (memory.owner, memory.gpu_gib_hours) == ("lab", 0) and memory.host_gib_hours > 0
+    assert not scene.usage(entry, "ads-token").memory
+    with pytest.raises(MeshError) as refused:
+        scene.usage(entry, "nobodys-token")
+    assert refused.value.code is ErrorCode.PERMISSION_DENIED
+
+    asked = "usage", f"--model={model}", f"--since={EVER}", "--owner=search"
+    env = {"TRITON_MESH_ADMIN_TOKEN": teams.ADMIN_TOKEN}
+    [line] = json.loads(mesh.cli(*asked, "--json", env=env).stdout)["calls"]
+    requests, read, written = map(scene.told["search"].get, ("requests", "read", "written"))
+    assert list(line.values()) == ["search", model, "lab", requests, 0, read, written]
+    assert mesh.cli(*asked, env=env).stdout.split()[-7:] == list(map(str, line.values()))
