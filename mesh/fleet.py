@@ -123,6 +123,7 @@ class Fleet:
         self.owner_deletions: dict[str, OwnerDeletion] = {}
         self.nodes: dict[str, Node] = {}
         self.node_ids: list[str] = []
+        self.zones: dict[str, tuple[str, ...]] = {}  # Sorted node ids. Those with none are in "".
         self.overfull_nodes: set[str] = set()
         self.restarting_nodes: dict[str, Node] = {}  # They are getting a new Triton.
         self.installing_nodes: set[str] = set()  # They have --package-index.
@@ -149,6 +150,11 @@ class Fleet:
         other._ledgers = {node: ledger.detached() for node, ledger in self._ledgers.items()}
         other._owner_ledgers = {name: each.detached() for name, each in self._owner_ledgers.items()}
         return other
+
+    @property
+    def has_zones(self) -> bool:
+        """Whether the registered nodes name at least two zones."""
+        return len(self.zones) - ("" in self.zones) > 1
 
     def ledger(self, node: str) -> NodeLedger:
         return self._ledgers.get(node, _EMPTY_LEDGER)
@@ -436,6 +442,7 @@ class Fleet:
                 touched.crossed.add(owner)
 
     def _set_node(self, node_id: str, node: Node | None, now: float) -> None:
+        self._set_zone(node_id, self.nodes.get(node_id), node)
         self.restarting_nodes.pop(node_id, None)
         self.installing_nodes.discard(node_id)
         if node:
@@ -459,6 +466,14 @@ class Fleet:
             self.lapsed[node_id] = Lapse(last, now, copies)
             for copy in copies:
                 _index(self._lapsed_copies, key_of(copy), copy)
+
+    def _set_zone(self, node_id: str, old: Node | None, new: Node | None) -> None:
+        if old and new and old.zone == new.zone:
+            return
+        if old:
+            _store(self.zones, old.zone, tuple(n for n in self.zones[old.zone] if n != node_id))
+        if new:
+            self.zones[new.zone] = tuple(sorted((*self.zones.get(new.zone, ()), node_id)))
 
     def _check_room(self, node_id: str) -> bool:
         """Updates `overfull_nodes`, and returns whether this node is among them."""

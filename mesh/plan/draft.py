@@ -107,6 +107,7 @@ class Plan:
     unplaced: Unplaced | None = None
     steady_between: tuple[float, float] | None = None  # See `mesh.plan.scaling`.
     held_up_on: str = ""  # A draining node that waits for the model to find room.
+    is_uneven: bool = False  # A copy waits to move to another zone. See `mesh.plan.spreading`.
     for_quota: frozenset[str] = frozenset()  # The models that it evicts for their owner's quota.
 
 
@@ -132,7 +133,7 @@ class Draft:
         self.affords: Callable[[Memory], bool] | None = None  # See `mesh.plan.placement`.
         self.for_quota: set[str] = set()
         self.ungranted = ""  # Why the spec's sizes do not apply. See `mesh.plan.excess`.
-        self.needs_room = False
+        self.needs_room = self.is_uneven = False
         self.died: list[Assignment] = []  # Copies that this plan has found dead by their own fault.
         self.held_up = self.held_up_on = ""  # See `Status.held_up` and `Plan.held_up_on`.
         self.watched_node = ""
@@ -167,6 +168,7 @@ class Draft:
             self.unplaced,
             self.steady_between,
             self.held_up_on,
+            self.is_uneven,
             for_quota=frozenset(self.for_quota),
         )
 

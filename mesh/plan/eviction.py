@@ -7,6 +7,7 @@ from typing import NamedTuple
 from mesh import gpus, humanize
 from mesh.fleet import Slot
 from mesh.footprint import Sizing
+from mesh.plan import zones
 from mesh.plan.draft import Draft
 from mesh.state import Assignment, Intent, Memory, Node, Revision, clashing_helper
 
@@ -39,6 +40,7 @@ class Victim(NamedTuple):
     due: bool  # False while it is at work or has only just loaded.
     rank: int = 0  # Its model's priority above the fleet's lowest, or 0 if it is surplus.
     for_quota: bool = False  # It makes room in its owner's quota, and not on its node.
+    is_missed: bool = False  # Its model would be left uneven across zones.
 
 
 class Room(NamedTuple):
@@ -108,6 +110,8 @@ def make_room(
             # about to come back.
             hangs = any(model in other.stuck for other in draft.fleet.restarting_nodes.values())
             candidates.append(victim._replace(due=False) if hangs else victim)
+    if draft.fleet.has_zones:
+        candidates = _with_zones(draft, candidates, entitlement)
     candidates.sort(key=_loss)
     due = [victim for victim in candidates if victim.due]
     must = [clash.assignment for clash in clashes(draft, revision, node)]
@@ -163,8 +167,19 @@ def _on_cheapest_gpus(
     return sizing.on(gpus.choose(revision, gpu_count, price)).memory()
 
 
-def _loss(victim: Victim) -> tuple[int, int, float]:
-    return victim.rank, victim.tier, victim.last_used_at
+def _loss(victim: Victim) -> tuple[int, int, bool, float]:
+    return victim.rank, victim.tier, victim.is_missed, victim.last_used_at
+
+
+def _with_zones(draft: Draft, candidates: list[Victim], entitlement: Entitlement) -> list[Victim]:
+    """Marks the copies that their zones would miss. A copy for extra load takes no such copy."""
+    found = []
+    for victim in candidates:
+        if not zones.is_missed(draft.fleet, draft.status_of(victim.model), victim.assignment):
+            found.append(victim)
+        elif entitlement is Entitlement.REQUIRED or victim.model == draft.name:
+            found.append(victim._replace(is_missed=True))
+    return found
 
 
 def consider(

@@ -9,7 +9,7 @@ from mesh.changes import state_of
 from mesh.fleet import Fleet
 from mesh.footprint import Basis, Sizing
 from mesh.owners import Caller
-from mesh.plan import eviction, quota_wording, wording
+from mesh.plan import eviction, quota_wording, spreading, wording
 from mesh.plan.draft import Draft, Policy
 from mesh.sources import pin_named
 from mesh.state import NO_MEMORY, Assignment, Intent, Node, Part, Revision, Role
@@ -56,6 +56,8 @@ def _notes(draft: Draft, revision: Revision) -> Iterator[str]:
     if not nodes:
         return
     yield from quota_wording.notes(draft)
+    if in_one_zone := spreading.note(draft):
+        yield in_one_zone
     if commit := revision.parts[0].commit:
         yield f"its files are those of {pin_named(revision.recipe.source, commit)}"
     node = max(nodes, key=lambda node: (node.id in holders, sum(node.capacity.gpu_bytes)))

@@ -60,23 +60,24 @@ class NodeKind(NamedTuple):
     format: str = ""
 
 
-def around(fleet: Fleet, seed: str) -> Iterator[Node]:
-    """Yields every node, starting from one that depends on the seed."""
-    ids = fleet.node_ids
+def around(fleet: Fleet, seed: str, zone: str | None = None) -> Iterator[Node]:
+    """Yields every node, or those of one zone, starting from one that depends on the seed."""
+    ids = fleet.node_ids if zone is None else fleet.zones[zone]
     start = zlib.crc32(seed.encode())
     for step in range(len(ids)):
         yield fleet.nodes[ids[(start + step) % len(ids)]]
 
 
 def survey(
-    draft: Draft, revision: Revision, seed: str
+    draft: Draft, revision: Revision, seed: str, zone: str | None = None
 ) -> Iterator[tuple[Node, Memory, Unfit | None]]:
     """Yields each node, a copy's footprint there and the result of `check`. The nodes that may
     still have the revision's files come first."""
     needs: dict[object, Memory] = {}
     kind, choosing = kind_needed(draft, revision), gpus.to_choose(revision)
-    kept_on = [node for node in map(draft.fleet.nodes.get, revision.kept_on) if node]
-    rest = (node for node in around(draft.fleet, seed) if node.id not in revision.kept_on)
+    had_it = filter(None, map(draft.fleet.nodes.get, revision.kept_on))
+    kept_on = [node for node in had_it if zone is None or node.zone == zone]
+    rest = (node for node in around(draft.fleet, seed, zone) if node.id not in revision.kept_on)
     for node in chain(kept_on, rest):
         sizes = node.capacity.gpu_bytes, node.withheld.gpu_bytes, node.processes
         if sizes not in needs or (choosing and node.capacity.gpu_bytes):

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from mesh import formats, humanize, privacy
 from mesh.fleet import Fleet
 from mesh.owners import ANYONE
-from mesh.plan import filters, quota
+from mesh.plan import filters, quota, zones
 from mesh.plan.draft import Act, Draft, Plan, Policy, Unplaced, quota_of
 from mesh.plan.eviction import Entitlement
 from mesh.plan.filters import Obstacle
@@ -199,8 +199,12 @@ class FleetSizer:
         def taken(node: Node) -> Memory:
             return sum((order.footprint for _, order in needed(node)), NO_MEMORY)
 
+        def is_last(node: Node) -> bool:
+            return fleet.has_zones and bool(node.zone) and in_zone[node.zone] == 1
+
+        in_zone = Counter(node.zone for node in nodes)
         nodes = sorted(nodes, key=lambda n: (_share(fleet.ledger(n.id).kept, n), n.id))
-        leaver = min(nodes[:_NODES_SAMPLED], key=lambda node: _share(taken(node), node))
+        leaver = min(nodes[:_NODES_SAMPLED], key=lambda n: (is_last(n), _share(taken(n), n)))
         rest = [node for node in nodes if node is not leaver][:_NODES_SAMPLED]
         room = {node.id: node.capacity - taken(node) for node in rest}
         for model, order in sorted(needed(leaver), key=lambda n: -_share(n[1].footprint, leaver)):
@@ -235,6 +239,8 @@ class FleetSizer:
                 *node.formats
             }:
                 return False
+        if not zones.may_move(self._fleet, status, order, node.zone):
+            return False
         has_one = (model, order.revision) in ledger.orders
         return labelled and not has_one and not ledger.clashes_with(order)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mesh import blame, humanize
 from mesh.fleet import Fleet, Slot
 from mesh.footprint import learnt
-from mesh.plan import overlaps, placement, quota, scaling
+from mesh.plan import overlaps, placement, quota, scaling, zones
 from mesh.plan.draft import Act, Draft, Plan, Policy
 from mesh.plan.eviction import Entitlement
 from mesh.plan.placement import Placement
@@ -106,8 +106,8 @@ def _rebalance(fleet: Fleet, nodes: list[Node], now: float, policy: Policy) -> P
     share = {node.id: fleet.ledger(node.id).kept.share_of(node.capacity) for node in nodes}
     nodes.sort(key=lambda node: share[node.id])
     underused = _UNDERUSED * sum(share.values()) / len(nodes)
-    for target in _two_of_each_kind(node for node in nodes if share[node.id] < underused):
-        for source in _two_of_each_kind(reversed(nodes)):
+    for target in _two_of_each_kind(fleet, (node for node in nodes if share[node.id] < underused)):
+        for source in _two_of_each_kind(fleet, reversed(nodes)):
             orders = list(fleet.ledger(source.id).orders.items())[:_COPIES_CONSIDERED]
             for (model, _), order in orders:
                 if model in fleet.specs:
@@ -117,12 +117,13 @@ def _rebalance(fleet: Fleet, nodes: list[Node], now: float, policy: Policy) -> P
     return None
 
 
-def _two_of_each_kind(nodes: Iterable[Node]) -> Iterator[Node]:
-    """Nodes with other formats may be unable to trade copies, and must not hide those that can."""
-    seen: Counter[tuple[str, ...]] = Counter()
+def _two_of_each_kind(fleet: Fleet, nodes: Iterable[Node]) -> Iterator[Node]:
+    """Nodes with other formats or in other zones may be unable to trade copies, and must not hide
+    those that can."""
+    seen: Counter[tuple[object, ...]] = Counter()
     for node in nodes:
-        seen[node.formats] += 1
-        if seen[node.formats] <= 2:
+        seen[kind := (node.formats, fleet.has_zones and node.zone)] += 1
+        if seen[kind] <= 2:
             yield node
 
 
@@ -173,6 +174,8 @@ def _move(draft: Draft, order: Assignment, source: Node, target: Node) -> bool:
         learnt(parts, c.corrected) != parts for c in draft.fleet.copies(draft.name) if c.corrected
     ):
         return False  # Its size has just been measured, and the model's own plan comes first.
+    if not zones.may_move(draft.fleet, status, order, target.zone):
+        return False
     if not placement.accepts(draft, status.target, target):
         return False
     on_source, on_target = draft.fleet.ledger(source.id).kept, draft.fleet.ledger(target.id).kept

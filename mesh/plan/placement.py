@@ -8,19 +8,22 @@ import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from mesh import killers
 from mesh.fleet import Fleet
 from mesh.plan import eviction, filters, quota, scores
 from mesh.plan.draft import Draft
-from mesh.plan.eviction import Entitlement, Victim
+from mesh.plan.eviction import Entitlement, Tier, Victim
 from mesh.plan.filters import Obstacle, Unfit
+from mesh.plan.zones import Spread
 from mesh.state import Assignment, Memory, Node, Revision
 
 # Like kube-scheduler, look at a sample, so that a decision costs the same in a fleet of any size.
 _NODES_SCORED = 12
+_NODES_TRIED_IN_A_ZONE = 48
+_ZONES_TRIED = 4
 _NODES_SEARCHED_FOR_VICTIMS = 4
 _COPIES_SEARCHED_FOR_VICTIMS = 200
 RECHECK_S = {Entitlement.REQUIRED: 0.25, Entitlement.EXTRA: 5.0}  # While room is expected.
@@ -47,13 +50,16 @@ def find(
     failed_on: Sequence[str] = (),
     own: Sequence[Assignment] = (),
     replacing: Assignment | None = None,
+    zone: str | None = None,
 ) -> Placement | Unfit:
     """Returns the best place for a copy, or else the node that came closest. The copy may
     displace `own`, which are older copies of the same model. If it is `replacing` a copy that is
-    not marked as leaving, a quota must be told so."""
+    not marked as leaving, a quota must be told so. With `zone`, no other zone is tried."""
+    search = partial(
+        _on_a_node, revision=revision, entitlement=entitlement, failed_on=failed_on, zone=zone
+    )
     if not draft.quota:
-        return _on_a_node(draft, own, revision, entitlement, failed_on)
-    search = partial(_on_a_node, revision=revision, entitlement=entitlement, failed_on=failed_on)
+        return search(draft, own)
     return _within_quota(draft, revision, entitlement, own, replacing, search)
 
 
@@ -109,32 +115,63 @@ def _on_a_node(
     revision: Revision,
     entitlement: Entitlement,
     failed_on: Sequence[str],
+    zone: str | None,
 ) -> Placement | Unfit:
     roomy: list[tuple[Node, Memory]] = []
     full: list[tuple[Node, Memory]] = []
     unfit: list[Unfit] = []
     seed = f"{draft.name}/{draft.status.last_ticket}"
-    for node, need, filtered in filters.survey(draft, revision, seed):
+    ranking = scores.Ranking(draft, revision, failed_on)
+    for node, need, filtered in filters.survey(draft, revision, seed, zone):
         if filtered:
             unfit.append(filtered)
-        elif draft.has_room(node, need) and not eviction.clashes(draft, revision, node):
+        elif _has_room_on(draft, revision, node, need):
             roomy.append((node, need))
             if len(roomy) == _NODES_SCORED:
                 break
         else:
             full.append((node, need))
+    if len(roomy) == _NODES_SCORED and ranking.spread.applies and zone is None:
+        roomy += _in_emptier_zones(draft, revision, seed, ranking.spread, roomy)
     if roomy:
         if draft.status.lacks:  # One guess was wrong already, so a node that is sure comes first.
             roomy = [each for each in roomy if each[0].formats] or roomy
         if reached := revision.reached_bytes:
             roomy = [each for each in roomy if draft.free(each[0]).host_bytes >= reached] or roomy
-        best, _ = min(roomy, key=lambda n: scores.score(draft, revision, n[0], n[1], failed_on))
+        best, _ = min(roomy, key=lambda n: ranking.with_room(*n))
         return Placement(best)
     if found := _by_eviction(draft, revision, entitlement, own, full, unfit):
-        return min(
-            found, key=lambda p: (scores.last_failure(p.node, failed_on), eviction.cost(p.victims))
-        )
+        crowding = ranking.spread.crowding
+        least = min(crowding(place.node.zone) for place in found)
+        if emptier := [each for each in full if crowding(each[0].zone) < least]:
+            found += _by_eviction(draft, revision, entitlement, own, emptier, [])
+        return min(found, key=lambda place: _price(ranking, place))
     return _closest(draft, revision, unfit)
+
+
+def _has_room_on(draft: Draft, revision: Revision, node: Node, need: Memory) -> bool:
+    return draft.has_room(node, need) and not eviction.clashes(draft, revision, node)
+
+
+def _in_emptier_zones(
+    draft: Draft, revision: Revision, seed: str, spread: Spread, sample: list[tuple[Node, Memory]]
+) -> list[tuple[Node, Memory]]:
+    """Looks for room in the zones that a sample has missed, as it easily misses a small one."""
+    least = min(spread.crowding(node.zone) for node, _ in sample)
+    for zone in spread.better_than(least)[:_ZONES_TRIED]:
+        tried = islice(filters.survey(draft, revision, seed, zone), _NODES_TRIED_IN_A_ZONE)
+        fit = ((node, need) for node, need, filtered in tried if not filtered)
+        roomy = (each for each in fit if _has_room_on(draft, revision, *each))
+        if found := list(islice(roomy, _NODES_SCORED)):
+            return found
+    return []
+
+
+def _price(ranking: scores.Ranking, place: Placement) -> tuple[float, ...]:
+    """A better zone is worth a dearer idle copy, but not a busy one, nor one of higher priority."""
+    plans, rank, tier, *_ = cost = eviction.cost(place.victims)
+    harm = plans, rank, max(tier, Tier.OLD_REVISION)
+    return *ranking.of_place(place.node), *harm, *ranking.spread.crowding(place.node.zone), *cost
 
 
 def unfit_even_if_empty(draft: Draft, revision: Revision) -> Unfit | None:
@@ -153,7 +190,7 @@ def unfit_even_if_empty(draft: Draft, revision: Revision) -> Unfit | None:
 def has_room(draft: Draft, revision: Revision) -> bool:
     """Whether some node can take a copy without an eviction."""
     return any(
-        not filtered and draft.has_room(node, need) and not eviction.clashes(draft, revision, node)
+        not filtered and _has_room_on(draft, revision, node, need)
         for node, need, filtered in filters.survey(draft, revision, draft.name)
     )
 

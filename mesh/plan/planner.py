@@ -17,6 +17,7 @@ from mesh.plan import (
     revisions,
     rollout,
     scaling,
+    spreading,
     supply,
 )
 from mesh.plan.draft import Draft, Plan, Policy
@@ -42,6 +43,7 @@ def plan(fleet: Fleet, model: str, now: float, policy: Policy, jitter: float = 0
     if relief := excess.shed(draft):
         return relief
     shortage = rollout.tend(draft)
+    spreading.spread(draft)
     excess.record(draft)
     supply.note_held_up(draft)
     condition.describe(draft, shortage)

@@ -5,19 +5,39 @@ from collections.abc import Sequence
 from mesh import killers
 from mesh.fleet import Fleet
 from mesh.plan.draft import Draft
+from mesh.plan.zones import Spread
 from mesh.state import Memory, Node, Revision
 
 
-def score(
-    draft: Draft, revision: Revision, node: Node, need: Memory, failed_on: Sequence[str]
-) -> tuple[float, ...]:
-    """Scores a node that has room. Each criterion only breaks a tie in those before it."""
+class Ranking:
+    """Ranks nodes for one copy. Each criterion only breaks a tie in those before it."""
+
+    def __init__(self, draft: Draft, revision: Revision, failed_on: Sequence[str]) -> None:
+        self._draft, self._revision, self._failed_on = draft, revision, failed_on
+        self.spread, self._of_all_revisions = Spread.of(draft, revision.id), Spread.of(draft)
+        failed = map(draft.fleet.last_known, failed_on if self.spread.applies else ())
+        self._failed_zones = {node.zone for node in failed if node}
+
+    def of_place(self, node: Node) -> tuple[float, ...]:
+        """A zone where a load has failed comes last, or it could use up all of the tries."""
+        return last_failure(node, self._failed_on), node.zone in self._failed_zones
+
+    def with_room(self, node: Node, need: Memory) -> tuple[float, ...]:
+        draft = self._draft
+        return (
+            killers.is_shunned(draft.fleet, draft.status, node.id),  # A model there kills Triton.
+            *self.of_place(node),
+            *self.spread.crowding(node.zone),
+            *self._of_all_revisions.crowding(node.zone),
+            *_convenience(draft, self._revision, node, need),
+        )
+
+
+def _convenience(draft: Draft, revision: Revision, node: Node, need: Memory) -> tuple[float, ...]:
     ledger = draft.fleet.ledger(node.id)
     left = draft.free(node) - need
     leavers = {order.node for order in draft.leaving() if draft.draining(order)}
     return (
-        killers.is_shunned(draft.fleet, draft.status, node.id),  # A model there kills Triton.
-        last_failure(node, failed_on),
         # Whether a drain finds room must not depend on how fast its loads and unloads end.
         not leavers and not ledger.unloading.fits(left),  # The load would wait for an unload.
         ledger.loading + sum(_taken_over(draft.fleet, leaver, node.id) for leaver in leavers),

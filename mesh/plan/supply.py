@@ -7,7 +7,7 @@ those that stay are ready.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mesh.plan import eviction, placement, retry, scaling, wording
+from mesh.plan import eviction, placement, retry, scaling, wording, zones
 from mesh.plan.draft import Act, Draft
 from mesh.plan.eviction import Entitlement
 from mesh.plan.filters import Obstacle, Unfit
@@ -105,6 +105,8 @@ def trim(draft: Draft, staying: list[Assignment], size: int) -> None:
     if len(staying) <= size:
         return
     ranked = sorted(staying, key=keenness)
+    turns = zones.in_turns(draft, ranked)
+    ranked.sort(key=lambda a: (not draft.serves(a), not draft.ready(a), turns[a.ticket]))
     kept_is_ready = any(draft.ready(a) for a in ranked[:size])
     for assignment in ranked[size:]:
         if kept_is_ready or not size or not draft.serves(assignment):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from mesh.fleet import Fleet, Touched
 from mesh.plan.draft import Plan
+from mesh.plan.trickle import Trickle
 from mesh.state import NO_MEMORY
 
 _TIMERS_AT_ONCE = 256
@@ -54,6 +55,8 @@ class WorkQueue:
             str, dict[str, None]
         ] = {}  # Models, by the node that they watch or watched.
         self._may_have_room: deque[str] = deque()
+        self._zones = set(fleet.zones)
+        self._uneven = Trickle()  # The models that wait to spread over zones.
         self._room_freed = False
         self._backlogs_turn = False
         self._turn = self._in_a_row = 0
@@ -69,6 +72,12 @@ class WorkQueue:
         self._owners.update(dict.fromkeys(sorted(touched.owners | touched.crossed)))
         self._room_freed |= touched.room_freed and bool(self._need_room)
         self._held_up_due |= touched.room_freed and bool(self._held_up)
+        if touched.nodes or touched.owners or len(touched.models) > len(touched.only_used):
+            self._uneven.changed()
+        if touched.nodes and self._zones != self._fleet.zones.keys():
+            if self._fleet.has_zones and self._fleet.zones.keys() - self._zones:
+                self._backlog = deque(dict.fromkeys((*self._backlog, *self._fleet.statuses)))
+            self._zones = set(self._fleet.zones)
 
     def add(self, models: Iterable[str]) -> None:
         for model in models:
@@ -96,7 +105,7 @@ class WorkQueue:
             self._step_back(self._popped_at - now)
         self._popped_at = now
         self._ring_timers(now)
-        while (model := self._pop_next()) is not None:
+        while (model := self._pop_next() or self._uneven.pop(now)) is not None:
             _, due_at = self._failures.get(model, (0, now))
             if due_at <= now:
                 return model
@@ -129,12 +138,13 @@ class WorkQueue:
             self._steady_between[plan.model] = plan.steady_between
         else:
             self._steady_between.pop(plan.model, None)
+        self._uneven.note(plan.model, plan.is_uneven)
         if plan.watched_node:
             self._watchers.setdefault(plan.watched_node, {})[plan.model] = None
         self._wake(plan.model, plan.wake_at)
 
     def next_timer_at(self) -> float:
-        return self._timers[0][0] if self._timers else math.inf
+        return min(self._timers[0][0] if self._timers else math.inf, self._uneven.next_at)
 
     def _is_steady(self, model: str) -> bool:
         concurrency, waiting = self._fleet.demand(model)

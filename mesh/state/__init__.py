@@ -16,7 +16,7 @@ from mesh.state.copies import (
     Usage,
 )
 from mesh.state.memory import NO_MEMORY, Memory
-from mesh.state.nodes import FleetSize, Node, Pace, Phase, PoolSize
+from mesh.state.nodes import FleetSize, Node, Pace, Phase, PoolSize, zone_in
 from mesh.state.quotas import NO_OVERLAP, Cut, Grant, Overlap
 from mesh.state.revisions import (
     Checkpoint,
@@ -101,4 +101,5 @@ __all__ = [
     "clashing_helper",
     "copy_name",
     "revision_id",
+    "zone_in",
 ]

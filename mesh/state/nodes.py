@@ -51,6 +51,13 @@ class Pace:
     drain_linger_s: float
 
 
+def zone_in(labels: tuple[str, ...]) -> str:
+    for label in labels:
+        if label.startswith("zone="):
+            return label.removeprefix("zone=")
+    return ""
+
+
 @dataclass(frozen=True, slots=True)
 class Node:
     id: str
@@ -86,6 +93,11 @@ class Node:
     @property
     def server_name(self) -> str:
         return self.server or "Triton"  # Nodes of 0.1.0 have no other, and do not say so.
+
+    @property
+    def zone(self) -> str:
+        """The value of its label `zone`, or "" if it has none."""
+        return zone_in(self.labels)
 
     @property
     def is_outdated(self) -> bool:

@@ -27,6 +27,7 @@ The rules:
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 from mesh import humanize
@@ -79,6 +80,7 @@ class EntryNode:
     resends: Resends = field(default_factory=Resends)
     load_here: Callable[[str], int] | None = None  # The requests in its own copy of a model.
     prefixes: Prefixes = field(default_factory=Prefixes)
+    zone: str = ""
     loads: Loads = field(init=False)
 
     def __post_init__(self) -> None:
@@ -92,8 +94,8 @@ def unknown_model(model: str) -> Fail:
 class Request:
     """`read` finds the head in `message`, and is called only where the route depends on it.
     Among copies that are as good, its `affinity` chooses, or else it stays `beside` the requests
-    before it, or else the load does. It goes to no other `revision` than the one named, which may
-    be "serving" or "target"."""
+    before it, or else the zone and the load do. It goes to no other `revision` than the one named,
+    which may be "serving" or "target"."""
 
     __slots__ = (
         "_affinity",
@@ -190,6 +192,8 @@ class Request:
         """The copy that has this request reports the number of its other requests."""
         if self._offered_at:
             self._node.loads.report(self._offered_at, others, now, now - self._started_at)
+            if (zone := self._node.zone) and self._holders[self._next - 1].zone != zone:
+                self._node.loads.note_far(self._offered_at)
 
     def end(self) -> None:
         self._message, self._affinity = b"", None  # A traceback may keep this object for long.
@@ -274,7 +278,7 @@ class Request:
                 route = route.to_version(version)
         if self._step:
             return sequences.choices(node.fleet, model, route, self._step)
-        pool = route.pool(node.id, node.draw)
+        pool = route.pool(node.id, node.draw, node.zone)
         if len(pool.ranked) < 2:
             return pool.ranked
         self._others = pool.ranked
@@ -283,6 +287,9 @@ class Request:
         for holder in self._beside:
             if same := pool.best.get((holder.node, holder.revision)):
                 return (same,)
+        if pool.spans_zones:
+            loads = partial(node.loads.seen_from, node.zone, model, now=now)
+            return (pool.nearest(loads, node.draw),)
         return (pool.least_busy(lambda holders: node.loads.of(model, holders, now), node.draw),)
 
     def _by_affinity(self, affinity: Affinity, pool: Pool, now: float) -> Sequence[Holder]:

@@ -11,6 +11,7 @@ from mesh.state import Copy, CopyState, Intent, Node, Part, Role
 from mesh.traffic import affinity
 
 _CLEARLY_BUSIER = 2  # The hop costs about as much as this many requests ahead in the queue.
+_BUSIER_BY = 1.25
 _RANKED_FOR_A_KEY = 4  # Their loads stand for the mean, however many copies there are.
 
 
@@ -28,6 +29,7 @@ class Holder(NamedTuple):
     revision: str
     rank: Rank = Rank.READY
     versions: tuple[int, ...] = ()  # Empty if not known.
+    zone: str = ""
 
     def may_have(self, version: int) -> bool:
         return version in self.versions or not self.versions
@@ -88,29 +90,37 @@ class Route:
         holders = holders or tuple(h for h in self.holders if h.revision == revision)
         return replace(self, holders=holders, no_choice=False)
 
-    def pool(self, here: str, draw: Callable[[], float]) -> "Pool":
-        """Returns the copies for one new request. During a rollout, `draw` picks its revision."""
+    def pool(self, here: str, draw: Callable[[], float], zone: str = "") -> "Pool":
+        """Returns the copies for one new request at the node `here`, which is in `zone`. During a
+        rollout, `draw` picks its revision."""
         percent = self.target_percent
         key = here, percent >= 100 or (percent > 0 and draw() * 100 < percent)
         pool = self._pools.get(key)
         if pool is None:
-            pool = self._pools[key] = Pool(self, *key)
+            pool = self._pools[key] = Pool(self, *key, zone)
         return pool
 
 
 class Pool:
     """The copies that take new requests, sorted once for all the requests of a node."""
 
-    def __init__(self, route: Route, here: str, wants_target: bool) -> None:
+    def __init__(self, route: Route, here: str, wants_target: bool, zone: str) -> None:
         def order(holder: Holder) -> tuple[bool, bool, Rank]:
             other_revision = (holder.revision == route.target) != wants_target
             return holder.rank >= Rank.STALLED, other_revision, holder.rank
 
-        self.ranked = sorted((h for h in route.holders if h.rank is not Rank.CLOSING), key=order)
+        def is_far(holder: Holder) -> bool:
+            return bool(zone) and holder.zone != zone
+
+        taking = (holder for holder in route.holders if holder.rank is not Rank.CLOSING)
+        self.ranked = sorted(taking, key=lambda holder: (order(holder), is_far(holder)))
         best = [holder for holder in self.ranked if order(holder) == order(self.ranked[0])]
         self.best = {(holder.node, holder.revision): holder for holder in best}
         self._local = next((holder for holder in best if holder.node == here), None)
         self._peers = [holder for holder in best if holder is not self._local]
+        self._near = [holder for holder in self._peers if not is_far(holder)]
+        self._far = [holder for holder in self._peers if is_far(holder)]
+        self.spans_zones = 0 < len(self._far) < len(best)  # Some are in this zone, and some not.
         self._by_slot: dict[int, list[Holder]] = {}
 
     def least_busy(
@@ -125,9 +135,21 @@ class Pool:
         rivals = peers[first], peers[second]
         load = loads((*rivals, local) if local else rivals)
         better = load[1] < load[0]
-        if local and load[2] < load[better] * 1.25 + _CLEARLY_BUSIER:
+        if local and load[2] < load[better] * _BUSIER_BY + _CLEARLY_BUSIER:
             return local
         return rivals[better]
+
+    def nearest(
+        self, loads: Callable[[Sequence[Holder]], Sequence[float]], draw: Callable[[], float]
+    ) -> Holder:
+        """Compares the local copy, two peers in this zone and two elsewhere. Returns the less busy
+        one of the first of those groups that is not clearly busier than any other."""
+        groups = [self._local] if self._local else [], _two(self._near, draw), _two(self._far, draw)
+        rivals = [holder for group in groups for holder in group]
+        load = dict(zip(rivals, loads(rivals), strict=True))
+        bound = min(load.values()) * _BUSIER_BY + _CLEARLY_BUSIER
+        bests = (min(group, key=load.__getitem__) for group in groups if group)
+        return next(holder for holder in bests if load[holder] < bound)
 
     def ranked_for(self, key: int) -> list[Holder]:
         """The first of the best copies, in the order that every node gives them for this key."""
@@ -137,6 +159,14 @@ class Pool:
                 _RANKED_FOR_A_KEY, self.best.values(), key=lambda h: affinity.weight(slot, h.node)
             )
         return self._by_slot[slot]
+
+
+def _two(holders: list[Holder], draw: Callable[[], float]) -> list[Holder]:
+    """Picks two at random, in random order."""
+    if len(holders) < 2:
+        return holders
+    first = int(draw() * len(holders))
+    return [holders[first], holders[(first + 1 + int(draw() * (len(holders) - 1))) % len(holders)]]
 
 
 def route(fleet: Fleet, model: str) -> Route | None:
@@ -165,7 +195,7 @@ def route(fleet: Fleet, model: str) -> Route | None:
         elif order and order.intent is Intent.RELEASED:
             rank = max(rank, Rank.RELEASED)
         versions = _versions(copy.corrected) or _versions(parts_of.get(copy.revision, ()))
-        return Holder(node.id, node.address, copy.revision, rank, versions)
+        return Holder(node.id, node.address, copy.revision, rank, versions, node.zone)
 
     found = [holder(c, fleet.nodes[c.node], Rank.READY) for c in fleet.copies(model)]
     found += [holder(c, fleet.lapsed[c.node].node, Rank.LAPSED) for c in fleet.lapsed_copies(model)]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from mesh.consumption.outbox import Outbox
+from mesh.state import zone_in
 from mesh.traffic.limits import RequestLimits
 from sidecar.app.node import NodeLayer
 from sidecar.app.parts import AppPart, Shutdown, closing
@@ -66,8 +67,9 @@ class FrontLayer:
             limits.waiting_bytes,
             no_room,
         )
+        zone = zone_in(settings.labels)
         self.router = router = Router(
-            node_id, view, routes, host, peers, room, limits.wait_s, metrics, counter
+            node_id, view, routes, host, peers, room, limits.wait_s, metrics, counter, zone
         )
         self.parts = [
             AppPart(

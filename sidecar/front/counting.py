@@ -91,6 +91,7 @@ class Failures:
 class RequestCounter(Collector):
     def __init__(self, view: View, access_log: AccessLog | None = None) -> None:
         self.forwards, self.access_log, self.failures = 0, access_log, Failures()
+        self.forwards_across_zones = 0
         self._specs = view.fleet.specs
         # Answers, errors, input tokens and output tokens, since each was last settled.
         self._recent: defaultdict[Party, list[int]] = defaultdict([0, 0, 0, 0].copy)
@@ -151,6 +152,11 @@ class RequestCounter(Collector):
         yield from (requests, models, self.failures.family(monotonic()))
         yield CounterMetricFamily(
             "triton_mesh_forwards", "Requests offered to a peer.", self.forwards
+        )
+        yield CounterMetricFamily(
+            "triton_mesh_cross_zone_forwards",
+            "Requests offered to a peer in another zone.",
+            self.forwards_across_zones,
         )
         yield HistogramMetricFamily(
             "triton_mesh_request_seconds",

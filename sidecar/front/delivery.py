@@ -122,6 +122,8 @@ class Delivery:
         while isinstance(effect, Holder):
             if effect.node != router.node_id:
                 router.counter.forwards += 1
+                if effect.zone and router.node.zone not in ("", effect.zone):
+                    router.counter.forwards_across_zones += 1
             self.holder, metadata = effect, self.envelope.metadata
             if call.span:
                 self._end_span(None)

@@ -38,13 +38,20 @@ class Router:
         max_wait_s: float,
         metrics: Metrics,
         counter: RequestCounter,
+        zone: str,
     ) -> None:
         self.node_id, self.routes, self.host, self.peers = node_id, routes, host, peers
         self.limits, self.serving = limits, host.serving
         self.metrics, self.counter = metrics, counter
         self.shadows = Shadows(peers, limits.in_flight, metrics)
         self.node = EntryNode(
-            node_id, view.fleet, routes.get, random.random, max_wait_s, load_here=host.serving.load
+            node_id,
+            view.fleet,
+            routes.get,
+            random.random,
+            max_wait_s,
+            load_here=host.serving.load,
+            zone=zone,
         )
         self._obstacles: dict[type, str] = {LoadsCutOff: "", WritesRefused: ""}
         for kind in self._obstacles:

@@ -15,7 +15,7 @@ class Routes:
         self._pulses: dict[str, Pulse] = {}
         self._watchers: Counter[str] = Counter()
         self._interrupts = 0
-        self._addresses: dict[str, str] = {}  # Of the registered nodes.
+        self._places: dict[str, tuple[str, str]] = {}  # Each registered node's address and zone.
         for kind in MODEL_NOTICES:
             view.subscribe(kind, self._on_model)
         view.subscribe(NodeChanged, self._on_node)
@@ -51,13 +51,13 @@ class Routes:
             pulse.fire()
 
     def _on_node(self, notice: NodeChanged) -> None:
-        """Clear the cache only if the node's address or registration has changed. Routes use
-        nothing else of a node."""
+        """Clear the cache only if the node's address, zone or registration has changed. Routes
+        use nothing else of a node."""
         node = self._fleet.nodes.get(notice.node)
-        before = self._addresses.pop(notice.node, None)
+        before = self._places.pop(notice.node, None)
         if node:
-            self._addresses[node.id] = node.address
-            if node.address == before:
+            self._places[node.id] = node.address, node.zone
+            if self._places[node.id] == before:
                 return
         self._routes.clear()
         for pulse in self._pulses.values():

@@ -18,6 +18,7 @@ events       what users do, and what goes wrong
 invariants   what must hold at every step
 leaks        models that grow with each request, and what must hold for them
 owners       worlds with owners, and what must hold for their quotas
+zones        worlds with zones, and the loss of one
 isolation    what must hold however a model misbehaves
 convergence  what must hold once the faults have stopped
 dry_runs     a dry run of a drain, and then that drain

@@ -7,12 +7,13 @@ import math
 from itertools import combinations
 
 from mesh import formats, gpus
+from mesh.fleet import LAPSED_KEPT_S
 from mesh.footprint import Sizing
 from mesh.node.memory_watch import EVERY_S
 from mesh.plan import planner
 from mesh.state import NO_MEMORY, CopyState, Intent, ModelState, Phase, clashing_helper
 from mesh.traffic import routing
-from tests.sim import owners
+from tests.sim import owners, zones
 from tests.sim.traffic import Outcome
 from tests.sim.triton import OWN_BYTES
 from tests.sim.violation import Violation
@@ -59,7 +60,7 @@ def check(world):
     stuck = {c.model for host in world.running() for c in host.held.values() if c.stuck}
     if left := set(fleet.models()) - set(fleet.specs) - stuck:
         raise Violation(5, f"deleted models remain: {sorted(left)}")
-    for host in world.hosts.values():
+    for host in world.running():
         _check_node(fleet, host)
         world.leaks.check(host)
     world.owners.check()
@@ -69,6 +70,7 @@ def check(world):
             raise Violation(5, f"{model} {wrong}\n{status}")
         if (plan := planner.plan(fleet, model, world.now, world.policy)).writes:
             raise Violation(5, f"the planner has overlooked {model}\n{status}\n{plan}")
+    zones.check(world, _node_with_room)
 
 
 def call_everything(world):
@@ -83,6 +85,19 @@ def call_everything(world):
                     break
             else:
                 raise Violation(5, f"callers wait for good\n{world.store.fleet.status(model)}")
+
+
+def lose_a_zone(world):
+    lost = zones.lose_one(world)
+    settle(world)
+    world.step(LAPSED_KEPT_S + 1)  # A model that only those nodes could run has waited for them.
+    world.store.fleet.forget_lapsed(world.now)
+    settle(world)
+    check(world)
+    for host in lost:
+        host.starts_at = world.now
+    settle(world)
+    check(world)
 
 
 def drain_one(world):
@@ -188,7 +203,7 @@ def _may_have_backend(world, spec, revision, host):
     return not formats.lacking(world.store.fleet.status(spec.name), revision, host.record)
 
 
-def _node_with_room(world, spec, revision, is_forced=False):
+def _node_with_room(world, spec, revision, is_forced=False, among=None):
     """A copy that a drain forces to move needs no room in its owner's quota."""
     fleet = world.store.fleet
     if (status := fleet.status(spec.name)).granted:
@@ -200,7 +215,7 @@ def _node_with_room(world, spec, revision, is_forced=False):
     suited = [h for h in world.hosts.values() if owners.may_run(fleet, spec, h.record.labels)]
     if any(h.capacity.gpu_bytes and _may_have_backend(world, spec, revision, h) for h in suited):
         gpus_needed = max(gpus_needed, gpus.preferred(spec, revision))
-    for host in world.running():
+    for host in world.running() if among is None else among:
         node, held = host.record, host.held
         gpu_count = len(node.capacity.gpu_bytes)
         if (

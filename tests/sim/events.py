@@ -7,7 +7,7 @@ from mesh import spec as specs
 from mesh.fleet import Key, Kind, key_of
 from mesh.spec import Deletion, Recipe, RetryPolicy, RolloutLimits, Spec, Strategy
 from mesh.state import Memory
-from tests.sim import owners
+from tests.sim import owners, zones
 from tests.sim.sequences import Sequence
 from tests.sim.sources import STATEFUL, UNIT, UNSIZED, Hostility
 from tests.sim.store import Store
@@ -19,6 +19,7 @@ MAX_HOSTS = 5
 EVENTS = {}
 RELEASES = {}  # These happen only in the worlds that are `of_releases`.
 OWNERS = {}  # These happen only in the worlds that have owners.
+ZONES = {}  # These happen only in the worlds that are `of_zones`.
 
 
 def event(weight, on=None, among=EVENTS):
@@ -32,7 +33,7 @@ def event(weight, on=None, among=EVENTS):
 
 
 def happen(world, name):
-    _, on, function = EVENTS.get(name) or OWNERS.get(name) or RELEASES[name]
+    _, on, function = EVENTS.get(name) or OWNERS.get(name) or ZONES.get(name) or RELEASES[name]
     subjects = on(world) if on else [None]
     if subjects and (what := function(world, world.rng.choice(subjects))):
         world.seen[name] += 1
@@ -138,6 +139,12 @@ def delete(world, spec):
 @event(4, on=_models)
 def change_copies(world, spec):
     return _apply(world, replace(spec, **_copies(world.rng)))
+
+
+@event(12, on=_models, among=ZONES)
+def several_copies(world, spec):
+    copies = world.rng.choice([2, 2, 3, 4])
+    return _apply(world, replace(spec, min_copies=copies, max_copies=copies))
 
 
 @event(1, on=_models)
@@ -332,7 +339,7 @@ def give_away(world, spec):
 
 @event(1)
 def join(world, _):
-    if len(world.hosts) == MAX_HOSTS:
+    if len(world.hosts) >= MAX_HOSTS:
         return None
     world.add_host()
     return "a new node"
@@ -430,6 +437,22 @@ def leak(world, host):
 def partition(world, host):
     host.cut_off(world.rng.uniform(2, 14))
     return host.id
+
+
+@event(2, on=zones.names, among=ZONES)
+def zone_outage(world, zone):
+    down_s = world.rng.choice([8, 20, 30])
+    for host in zones.members(world, zone):
+        host.crash(down_s, with_triton=True)
+    return zone
+
+
+@event(2, on=zones.names, among=ZONES)
+def zone_cut_off(world, zone):
+    for_s = world.rng.uniform(4, 25)
+    for host in zones.members(world, zone):
+        host.cut_off(for_s)
+    return zone
 
 
 @event(0.5, on=_hosts)

@@ -69,6 +69,8 @@ class Host:
     @property
     def settled(self):
         """Whether nothing will happen here until the store changes or a timer fires."""
+        if self.starts_at == self.lease_ends_at == math.inf:
+            return True  # It is gone for good.
         if not self.running or self.outbox or self.must_list or not self.view.current:
             return False
         if self.record.phase not in (Phase.SERVING, Phase.DRAINED) or self.record.restarting:

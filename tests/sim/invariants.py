@@ -18,7 +18,7 @@ from mesh import files, killers
 from mesh.plan.draft import Act
 from mesh.spec import Strategy
 from mesh.state import NO_MEMORY, CopyState, Fault, Intent
-from tests.sim import owners, trials
+from tests.sim import owners, trials, zones
 from tests.sim.host import LINGER_S
 from tests.sim.isolation import is_shadow
 from tests.sim.leaks import has_outgrown_its_node
@@ -170,6 +170,7 @@ class Watch:
                 self.world.isolation.commit(seen, old, new)
                 self.world.leaks.commit(seen, plan, old, new)
                 trials.commit(self.world, seen, old, new)
+                zones.commit(self.world, seen, plan, old, new)
             else:
                 self._tries.pop(model, None)
             left = serving(fleet, model)

@@ -16,6 +16,7 @@ That nothing waits for good behind a hostile model is part of `convergence`.
 from mesh import killers
 from mesh.node.restart import Restart
 from mesh.state import CopyState, Fault, Intent
+from tests.sim import zones
 from tests.sim.host import LOAD_TIMEOUT_S, MAX_LOADS
 from tests.sim.traffic import MAX_REQUESTS
 from tests.sim.triton import Is
@@ -93,6 +94,8 @@ class Isolation:
 
     def chosen_first(self, host, call, route, holder):
         model = call.model
+        if self.world.of_zones:
+            zones.chosen_first(self.world, host, call, route, holder)
         if call.key and route.target_percent in (0, 100):
             before = self._by_key.get((model, call.key))
             self._by_key[model, call.key] = route, holder

@@ -27,6 +27,8 @@ def run(seed, steps=STEPS, **planted):
         convergence.call_everything(world)
         convergence.settle(world)
         convergence.check(world)
+        if world.of_zones:
+            convergence.lose_a_zone(world)
         convergence.drain_one(world)
     except Exception as cause:
         raise Failed(seed, world, cause) from cause
@@ -42,7 +44,7 @@ def transcript(world, last=0):
 
 def _disturb(world, steps):
     rng = world.rng
-    for _ in range(rng.randint(2, 4)):
+    for _ in range(rng.randint(2, 4) + 2 * world.of_zones):
         world.add_host()
     for _ in range(rng.randint(1, 4)):
         events.happen(world, "create")
@@ -61,6 +63,9 @@ def _disturb(world, steps):
         ]
         for name in owners.NAMES:
             world.store.put(world.owners.with_new_quota(name), world.now)
+    for name, (weight, _, _) in events.ZONES.items() if world.of_zones else ():
+        names.append(name)
+        weights.append(weight)
     pace = rng.choice([0.1, 0.2, 0.35])
     for _ in range(steps):
         if rng.random() < pace:

@@ -61,6 +61,7 @@ class Front:
         route_of = cache(partial(world.core.route, fleet))
         self.forget_routes = route_of.cache_clear
         self.node = EntryNode(host.id, fleet, route_of, world.rng.random, MAX_WAIT_S)
+        self.node.zone = host.record.zone if world.of_zones else ""
         self.limits = RequestLimits.of(MAX_REQUESTS, 2**20, MAX_REQUESTS, 2**20, NoRoom)
         self._shadows = ShadowPolicy(self.limits.in_flight, world.rng.random)
         self.streams = []

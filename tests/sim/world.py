@@ -12,6 +12,7 @@ from mesh.state import CopyState, Memory
 from mesh.traffic import routing
 from mesh.traffic.request import Request
 from mesh.traffic.stream import StreamOrder
+from tests.sim import zones
 from tests.sim.generations import Generations
 from tests.sim.host import Host
 from tests.sim.invariants import Watch
@@ -52,7 +53,7 @@ class Crowd(NamedTuple):
 
 class World:
     def __init__(self, seed, core):
-        self.core = core
+        self.seed, self.core = seed, core
         self.rng = random.Random(seed)
         self.now = START
         self.policy = POLICY
@@ -62,6 +63,7 @@ class World:
         self.sources = Sources(self.rng, 0.9 if self.of_engines else 0.1, self.leaks.with_leak)
         self.of_releases = seed % 1000 >= FIRST_OF_RELEASES  # Rollouts have limits.
         self.owners = Owners(self, seed)
+        self.of_zones = seed % 1000 in zones.SEEDS
         self.watch = Watch(self)
         self.isolation = Isolation(self)
         self.hosts = {}
@@ -86,6 +88,8 @@ class World:
             capacity = Memory(8 * UNIT, (8 * UNIT,) * max(len(gpus), 1))
         labels = ("zone=a",) if rng.random() < 0.6 else ()
         labels = self.owners.labels() + labels
+        if self.of_zones:
+            labels = zones.labels_of(self)
         self.hosts[node_id] = host = Host(self, node_id, capacity, labels)
         host.backends = ("python", *(b for b in ("vllm", RARE_BACKEND) if rng.random() < 0.65))
         host.lists_backends, host.pool = rng.random() < 0.75, rng.choice(["", "", "", "other"])

@@ -1,0 +1,146 @@
+"""Moves a copy from a model's most crowded zone to an emptier one, as after a zone has returned.
+
+The new copy is ready before the old one goes. Such a move is never urgent. It waits for a node that
+is loading nothing else, and it evicts only what a copy for extra load may: copies that are long
+idle. A fleet of on-demand models is always full, so with no eviction it would never be spread.
+"""
+
+from dataclasses import replace
+
+from mesh import blame, killers
+from mesh.plan import eviction, placement, quota, retry, wording, zones
+from mesh.plan.draft import Act, Draft
+from mesh.plan.eviction import Entitlement
+from mesh.plan.filters import Obstacle, Unfit
+from mesh.plan.placement import Placement
+from mesh.plan.zones import Spread
+from mesh.state import Assignment, Intent, Revision
+
+
+def spread(draft: Draft) -> None:
+    revision = draft.status.current
+    if not (revision and zones.apply_to(draft.fleet, draft.status)):
+        return
+    order, emptier = _best_move(draft, revision)
+    if not (order and emptier) or _why_not_now(draft, revision):
+        return
+    found = _search(draft, revision, order, emptier)
+    if isinstance(found, Unfit) or _is_busy(draft, found):
+        draft.is_uneven = True
+        if isinstance(found, Unfit) and found.obstacle is Obstacle.SOON:
+            draft.wake(draft.now + draft.policy.idle_after_s)
+        return
+    draft.put(replace(order, intent=Intent.MOVE))
+    for victim in found.victims:
+        eviction.carry_out(draft, victim)
+    draft.assign(found.node, revision)
+    draft.say(
+        Act.MOVE,
+        f"move {revision.id} from {order.node} to {found.node.id}: to spread it over zones",
+        node=order.node,
+    )
+
+
+def note(draft: Draft) -> str:
+    """Says why the loss of one zone would take every copy of a model that has several."""
+    revision = draft.status.current
+    copies = draft.all_ready(revision.id) if revision else []
+    found = {zones.zone_of(draft.fleet, copy) for copy in copies}
+    if not revision or min(len(copies), draft.status.wanted) < 2 or len(found) > 1:
+        return ""
+    if not (zone := found.pop()):
+        return ""
+    return f"all of its copies are in zone {zone}: {_why_in_one_zone(draft, revision, zone)}"
+
+
+def _why_in_one_zone(draft: Draft, revision: Revision, zone: str) -> str:
+    if not draft.fleet.has_zones:
+        return "no node is in another zone"
+    if f"zone={zone}" in draft.fleet.labels_of(draft.spec_of(revision.id)):
+        return "node_labels ask for that"
+    order, emptier = _best_move(draft, revision)
+    if not (order and emptier):
+        return "its copies are changing"
+    if why := _why_not_now(draft, revision):
+        return why
+    found = _search(draft, revision, order, emptier)
+    if isinstance(found, Placement):
+        return f"one will move to {found.node.id}, when that node has time"
+    if found.obstacle in (Obstacle.QUOTA, Obstacle.QUOTA_SOON, Obstacle.REPLACING):
+        return "its owner's quota leaves no room for the move now"
+    if found.node is None:
+        return "no node of another zone can take one"
+    why = wording.of_node(draft, revision, found.node, True)
+    return f"no node of another zone can take one now ({found.node.id}: {why})"
+
+
+def _best_move(draft: Draft, revision: Revision) -> tuple[Assignment | None, list[str]]:
+    """Returns the copy that its model would miss least, and the zones where it would be better."""
+    fleet, counted = draft.fleet, Spread.of(draft, revision.id)
+    if not counted.counts:
+        return None, []
+    zone = max(counted.counts, key=counted.crowding)
+    counted.counts[zone] -= 1
+    labels = fleet.labels_of(draft.spec_of(revision.id))
+    if f"zone={zone}" in labels or not (emptier := counted.better_than(counted.crowding(zone))):
+        return None, []
+
+    def fullness(order: Assignment) -> float:
+        node = fleet.nodes.get(order.node)
+        return fleet.ledger(node.id).kept.share_of(node.capacity) if node else 0.0
+
+    there = (a for a in draft.staying(revision.id) if zones.zone_of(fleet, a) == zone)
+    return max(there, key=fullness), emptier
+
+
+def _why_not_now(draft: Draft, revision: Revision) -> str:
+    status, policy, copies = draft.status, draft.spec.retry, draft.live(revision.id)
+    if not status.proven:
+        is_loaded = status.target and draft.live(status.target.id) and not status.shadow_percent
+        if is_loaded or status.stand_in or not (status.target or status.failure):
+            return "none moves until its rollout has ended"
+    if len(copies) < status.wanted:
+        return f"it has only {len(copies)} of its {status.wanted} copies"
+    at_rest = all(a.intent is Intent.KEEP and draft.ready(a) for a in copies)
+    if not at_rest or len(copies) > status.wanted or draft.leaving() or status.inspection:
+        return "its copies are changing"
+    # The other half of the tries is left for a copy that the model really needs.
+    if failure := blame.failure_of(status, revision.id):
+        if 2 * failure.attempts >= policy.attempts or not retry.loads_allowed(failure, policy):
+            return f"a load has failed on {failure.node}: {failure.cause}"
+    return ""
+
+
+def _search(
+    draft: Draft, revision: Revision, order: Assignment, emptier: list[str]
+) -> Placement | Unfit:
+    """Looks for the place of the copy's replacement."""
+    failure = blame.failure_of(draft.status, revision.id)
+    failed_on = (*(failure.nodes if failure else ()), *(e.node for e in draft.status.unreadable))
+    places, unfit = [], [Unfit(Obstacle.AWAY, None)]
+    trial = draft.trial()
+    trial.put(replace(order, intent=Intent.MOVE))
+    for zone in emptier:
+        found = placement.find(trial, revision, Entitlement.EXTRA, failed_on, zone=zone)
+        if isinstance(found, Unfit):
+            unfit.append(found)
+        elif not quota.allows(draft, revision, draft.footprint(revision, found.node), order):
+            unfit.append(Unfit(Obstacle.REPLACING, found.node))
+        elif _is_sound(draft, found):
+            places.append(found)
+            if not (found.victims or _is_busy(draft, found)):
+                break
+    if places:
+        return min(places, key=lambda place: (bool(place.victims), _is_busy(draft, place)))
+    return max(reversed(unfit), key=lambda each: each.obstacle)
+
+
+def _is_sound(draft: Draft, place: Placement) -> bool:
+    node = place.node.id
+    if draft.unreadable(node) or len(place.victims) > eviction.AT_ONCE:
+        return False
+    return not killers.is_shunned(draft.fleet, draft.status, node)
+
+
+def _is_busy(draft: Draft, place: Placement) -> bool:
+    return draft.fleet.ledger(place.node.id).loading > 0
