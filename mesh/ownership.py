@@ -24,13 +24,13 @@ def forbidden(author: Author, before: Spec | None, after: Spec | None) -> str:
     if not author.owner:
         return ""
     only = f"this token may change only the models of {author.owner}"
-    if before and before.owner != author.owner:
+    if before and before.owner != author.owner and not _adopts(author, before):
         whose = f"belongs to {before.owner}" if before.owner else "has no owner"
         return f"the model {before.name} {whose}, and {only}"
     if after and after.owner != author.owner:
         return f"{after.name} cannot be given to {after.owner}: {only}"
-    if author.manager or (author.force and before and before.manager):
-        return "only an admin may speak for a Kubernetes object, or overrule one"
+    if author.force and before and before.manager:
+        return "only an admin may overrule a Kubernetes object"
     return ""
 
 
@@ -38,9 +38,13 @@ def refusal(author: Author, before: Spec | None, after: Spec | None) -> str:
     """Says why this change needs force, or returns ""."""
     if before is None or author.force:
         return ""
+    if after and author.manager and not _may_claim(before, after):
+        # The object's namespace can read this, so it does not name the other owner.
+        return (
+            f"the name {before.name} is taken by a model of another owner. Rename the object, or "
+            f"have an admin run: triton-mesh apply -f OBJECT --owner {after.owner} --force"
+        )
     if before.manager is None:
-        if author.manager and before.owner:
-            return f"the model {before.name} belongs to the owner {before.owner}"
         ours, theirs = _namespace(after), _namespace(before)
         if ours and theirs and ours != theirs:
             way_out = "Delete that model" if author.manager else "Replace it with --force"
@@ -69,6 +73,19 @@ def takeover(before: Spec | None, after: Spec | None) -> str:
             f"{after.owner} takes it over from {before.owner}, whose token can then not change it"
         )
     return ""
+
+
+def _adopts(author: Author, spec: Spec) -> bool:
+    """An earlier release's controller gave its models no owner. They count as the namespace's."""
+    manager = None if spec.owner else spec.manager
+    return bool(manager and (manager.name, manager.namespace) == (author.manager, author.owner))
+
+
+def _may_claim(before: Spec, after: Spec) -> bool:
+    """Any owner can name any object as its model's manager, so that alone proves nothing."""
+    ours, theirs = after.manager, before.manager
+    by_default = ours.namespace if ours and theirs and ours.name == theirs.name else ""
+    return before.owner in ("", after.owner, by_default)
 
 
 def _namespace(spec: Spec | None) -> str:

@@ -80,6 +80,10 @@ class Manager:
     name: str  # As in "InferenceService serving/sentiment".
     retry: str = ""  # Its retry annotation. A new value is a `retry`.
 
+    @property
+    def namespace(self) -> str:
+        return self.name.partition(" ")[2].partition("/")[0]
+
 
 @dataclass(frozen=True, slots=True)
 class Spec:

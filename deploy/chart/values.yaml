@@ -22,6 +22,9 @@ controller:
   enabled: false
   installDefinitions: false  # Of those two kinds, where the cluster has none. They are never removed.
   onDemand: false  # Objects that give no minReplicas load on their first request.
+  owner: ""  # Of its models. Default: the namespace's name.
+  tokenSecret: ""  # Holds owner-token, which it then uses in place of the admin token.
+  meshNamespace: ""  # Where the mesh is, if only the controller is rendered for this namespace.
   # These hold for its pod, which autoscaling also starts.
   resources:
     requests: {cpu: 100m, memory: 192Mi}

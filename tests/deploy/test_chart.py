@@ -249,6 +249,21 @@ def test_an_upgrade_leaves_an_autoscaled_deployment_at_its_size(apiserver, at_fi
     assert size_after("upgrade", {"autoscaling": {"enabled": True}})["spec"]["replicas"] == 5
 
 
+def test_a_teams_controller_has_its_owners_token_and_not_the_admins():
+    team = {"enabled": True, "owner": "ads", "tokenSecret": "ads-token", "meshNamespace": "mesh"}
+    manifests = render({"controller": team, "tls": {"secret": "tls"}})
+    controller = containers(find(manifests, "Deployment", f"{NAME}-controller"))["controller"]
+    assert {"--owner=ads", f"--server={NAME}.mesh:8033"} <= set(controller["args"])
+    given = {each["name"].removeprefix("TRITON_MESH_"): each for each in controller["env"]}
+    assert given["OWNER_TOKEN"]["valueFrom"]["secretKeyRef"]["name"] == "ads-token"
+    assert given["TLS_SERVER_NAME"]["value"] == f"{NAME}.mesh.svc"
+    assert "ADMIN_TOKEN" not in given
+    assert (
+        "needs controller.tokenSecret"
+        in template({"controller": team | {"tokenSecret": ""}}).stderr
+    )
+
+
 @pytest.mark.parametrize(
     ("values", "resources"),
     [

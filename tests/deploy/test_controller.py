@@ -2,13 +2,16 @@
 
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
-from mesh.spec import Manager
+from mesh.owners import Owner
+from mesh.spec import Manager, Recipe
 from tests.deploy.apiserver import ApiServer, collection
 from tests.deploy.chart import NAME, NAMESPACE, render
 from tests.support import kserve
+from tests.support.teams import team_flags, token_of
 from triton_mesh.commands.local.process import Process, python_module, wait_until
 
 
@@ -33,9 +36,9 @@ def shared_apiserver(tmp_path_factory):
 
 
 @contextmanager
-def controller(mesh, apiserver, folder, *flags):
+def controller(mesh, apiserver, folder, *flags, **variables):
     options = f"--server={mesh.nodes[0].address}", f"--namespace={NAMESPACE}"
-    environment = {"KUBECONFIG": str(apiserver.kubeconfig)}
+    environment = {"KUBECONFIG": str(apiserver.kubeconfig), **variables}
     command = python_module("triton_mesh", "controller", *options, *flags)
     process = Process("controller", command, folder / "controller.log", environment)
     try:
@@ -139,6 +142,40 @@ def test_an_object_keeps_other_writers_out_and_is_retried_by_an_annotation(
         assert status["transitionStatus"] == "InvalidSpec"
         assert status["states"]["activeModelState"] == "Loaded"
         assert mesh.ask("flaky")
+
+
+def test_with_an_owners_token_it_adopts_its_models_and_shows_that_owners_limits(
+    launch, shared_apiserver, tmp_path
+):
+    apiserver = shared_apiserver
+    mesh = launch(1, f"--pvc-dir={tmp_path}/claims", *team_flags(tmp_path, NAMESPACE))
+    model, source = mesh.controlled("earlier"), "pvc://models/earlier"
+    model.write(at=tmp_path / "claims/models/earlier")
+    fields = {"priority": 3, "memory_bytes": 2**28, "max_copies": 0}
+    manager = Manager(f"InferenceService {NAMESPACE}/earlier")
+    mesh.deploy(replace(model.spec(manager=manager, **fields), recipe=Recipe(source)))
+    revision = mesh.status("earlier").target_revision
+    mesh.apply_owners(Owner(NAMESPACE, memory_bytes=2**28))
+
+    def service(name, priority):
+        notes = {"triton-mesh/priority": str(priority), "triton-mesh/memory": "256Mi"}
+        return Object(apiserver, kserve.inference_service(name, source, annotations=notes))
+
+    define_kinds(apiserver)
+    earlier, greedy = service("earlier", 3), service("greedy", 3)
+    with controller(mesh, apiserver, tmp_path, TRITON_MESH_OWNER_TOKEN=token_of(NAMESPACE)):
+        assert earlier.await_status('"Loaded"')["modelStatus"]["transitionStatus"] == "UpToDate"
+        status = greedy.await_status(f"above the max_priority of the owner {NAMESPACE}")
+        assert status["modelStatus"]["transitionStatus"] == "InvalidSpec"
+        greedy.annotate("triton-mesh/priority", "0")
+        greedy.await_status("quota")
+        mesh.admin("apply", [], owner=NAMESPACE, prune=True)
+        adopted = mesh.status("earlier")
+        assert (adopted.owner, adopted.target_revision) == (NAMESPACE, revision)
+        assert len(model.journal("loads")) == 1
+        for each in (greedy, earlier):
+            each.delete()
+        wait_until(lambda: not {"greedy", "earlier"} & set(names(mesh)))
 
 
 def test_each_pools_deployment_is_scaled_by_that_pools_demand(mesh, shared_apiserver, tmp_path):

@@ -144,12 +144,20 @@ lifecycle:
 - name: TRITON_MESH_ADMIN_TOKEN
   valueFrom:
     secretKeyRef: {name: {{ include "mesh.tokenSecret" . | quote }}, key: admin-token}
+{{- include "mesh.clientTls" (list . .Release.Namespace) }}
+{{- end }}
+
+{{/* Takes (list $ NAMESPACE), where NAMESPACE is that of the mesh. */}}
+{{- define "mesh.clientTls" -}}
+{{- $namespace := last . }}
+{{- with first . }}
 {{- if .Values.tls.secret }}
 - {name: TRITON_MESH_TLS_CERT, value: /etc/triton-mesh/tls/tls.crt}
 - {name: TRITON_MESH_TLS_KEY, value: /etc/triton-mesh/tls/tls.key}
 - {name: TRITON_MESH_TLS_CA, value: /etc/triton-mesh/tls/ca.crt}
 - name: TRITON_MESH_TLS_SERVER_NAME
-  value: {{ .Values.tls.serverName | default (printf "%s.%s.svc" (include "mesh.name" .) .Release.Namespace) | quote }}
+  value: {{ .Values.tls.serverName | default (printf "%s.%s.svc" (include "mesh.name" .) $namespace) | quote }}
+{{- end }}
 {{- end }}
 {{- end }}
 

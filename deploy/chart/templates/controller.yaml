@@ -5,7 +5,12 @@
 {{- $scaling := .Values.autoscaling }}
 {{- $scaled := include "mesh.eachPool" (list . "mesh.scaledName") | trim }}
 {{- $modelMesh := .Values.service.modelMesh }}
-{{- $host := printf "%s.%s" (ternary $modelMesh.name $mesh $modelMesh.enabled) .Release.Namespace }}
+{{- $elsewhere := .Values.controller.meshNamespace }}
+{{- $meshNamespace := $elsewhere | default .Release.Namespace }}
+{{- $host := printf "%s.%s" (ternary $modelMesh.name $mesh $modelMesh.enabled) $meshNamespace }}
+{{- if and $elsewhere (not .Values.controller.tokenSecret) }}
+{{- fail "controller.meshNamespace needs controller.tokenSecret, which holds an owner's token." }}
+{{- end }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -66,12 +71,15 @@ spec:
           {{- include "mesh.image" . | nindent 10 }}
           args:
             - controller
-            - --server={{ $mesh }}:8033
+            - --server={{ $mesh }}{{ with $elsewhere }}.{{ . }}{{ end }}:8033
             - --metrics-listen=$(POD_IP):8090
             {{- if .Values.controller.enabled }}
             - --grpc-url=grpc://{{ $host }}:8033
             {{- if include "mesh.servesRest" . }}
             - --rest-url={{ ternary "http" "https" (empty .Values.tls.secret) }}://{{ $host }}:8008
+            {{- end }}
+            {{- with .Values.controller.owner }}
+            - {{ printf "--owner=%s" . | quote }}
             {{- end }}
             {{- if .Values.controller.onDemand }}
             - --on-demand
@@ -88,7 +96,14 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            {{- if .Values.controller.tokenSecret }}
+            - name: TRITON_MESH_OWNER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: {{ quote .Values.controller.tokenSecret }}, key: owner-token}
+            {{- include "mesh.clientTls" (list . $meshNamespace) | nindent 12 }}
+            {{- else }}
             {{- include "mesh.credentials" . | nindent 12 }}
+            {{- end }}
           ports:
             - {name: http, containerPort: 8090}
           readinessProbe:

@@ -1,11 +1,14 @@
 """What the controller decides: about models, about statuses, and about the Deployment's size."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+from prometheus_client import CollectorRegistry
 
-from mesh import autoscaling
+from mesh import autoscaling, ownership
 from mesh.autoscaling import Observation, ReplicaBounds, Trend
+from mesh.ownership import Author
 from mesh.spec import Manager, Recipe, Spec, applied
 from mesh.state import PoolSize
 from sidecar.ports.admin.reports import model_report
@@ -13,10 +16,11 @@ from sidecar.protocols.pb.admin_pb2 import CopyReport, FailureReport, ModelRepor
 from sidecar.records import codec
 from tests.support import kserve
 from tests.unit.mesh.stage import GiB, Stage, files
-from triton_mesh import ModelStatus
+from triton_mesh import ErrorCode, MeshError, ModelStatus
 from triton_mesh.commands.controller import objects, status
 from triton_mesh.commands.controller.decisions import Decision, decide
-from triton_mesh.commands.controller.objects import ObjectKind
+from triton_mesh.commands.controller.objects import ObjectKind, Terms
+from triton_mesh.commands.controller.reconciler import Reconciler
 
 ENDPOINTS = status.Endpoints("grpc://mesh:8033", "")
 NOTHING = Decision(None, None, {})
@@ -50,7 +54,7 @@ def test_an_inference_service_that_is_kserves_own_is_left_to_it():
 @pytest.mark.parametrize(("least", "copies"), [(None, 0), (2, 2)])
 def test_on_demand_is_only_a_default(least, copies):
     manifest = kserve.inference_service("m", "s3://b/m", least)
-    assert read(manifest, on_demand=True).spec.min_copies == copies
+    assert read(manifest, terms=Terms(on_demand=True)).spec.min_copies == copies
 
 
 @pytest.mark.parametrize("source", ["/etc", "file:///etc", "../etc"])
@@ -102,13 +106,70 @@ def test_of_two_objects_with_one_name_the_older_keeps_it():
     ("fields", "problem"),
     [
         ({"manager": Manager("InferenceService other/m")}, "InferenceService other/m"),
-        ({"owner": "search"}, "the owner search"),
+        ({"owner": "search"}, "a model of another owner"),
+        ({"owner": "search", "manager": Manager("InferenceService ns/m")}, "another owner"),
     ],
 )
 def test_an_object_does_not_take_anothers_model(fields, problem):
     decision = decide("ns", [service()], Spec("m", Recipe("/m"), **fields), ObjectKind)
     assert decision.apply is None
     assert problem in decision.problems[ObjectKind.INFERENCE_SERVICE]
+
+
+def test_a_models_owner_is_its_namespace_or_the_controllers_choice_but_never_the_objects():
+    manifest = kserve.inference_service("m", "s3://b/m")
+    assert [read(manifest, terms=Terms(owner=o)).spec.owner for o in ("", "ads")] == ["ns", "ads"]
+    choosing = service(annotations={"triton-mesh/owner": "search"})
+    assert choosing.spec is None and "unknown field" in choosing.flaws
+
+
+@pytest.mark.parametrize("earlier", ["", "ns"])
+def test_a_model_gets_its_owner_with_no_new_recipe(earlier):
+    one = read(kserve.inference_service("m", "s3://b/m"), terms=Terms(owner="ads"))
+    before = replace(stored(one), owner=earlier)
+    after = applied(before, decide("ns", [one], before, ObjectKind).apply, "another")
+    assert (after.owner, after.recipe) == ("ads", before.recipe)
+    assert not ownership.prunes(Author(), "ads", after)
+    assert not ownership.prunes(Author(owner="ads", force=True), "ads", after)
+
+
+def test_an_object_takes_back_a_model_of_its_own_owner():
+    released = replace(stored(service()), manager=None)
+    assert decide("ns", [service()], released, ObjectKind).apply == service().spec
+
+
+def test_an_owners_token_speaks_for_its_own_objects_and_adopts_only_its_namespaces_models():
+    after = stored(service())
+    author, earlier = Author(after.manager.name, owner="ns"), replace(after, owner="")
+    for before in (None, after, earlier):
+        assert not ownership.forbidden(author, before, after)
+        assert not ownership.forbidden(author, before, None)
+    thief = author._replace(owner="search")
+    assert ownership.forbidden(thief, earlier, replace(after, owner="search"))
+    assert ownership.forbidden(thief, earlier, None)
+    assert ownership.forbidden(author, replace(after, owner="search"), after)
+    assert ownership.forbidden(author, replace(earlier, manager=None), after)
+    assert ownership.forbidden(author, None, replace(after, owner="search"))
+    assert ownership.forbidden(author._replace(force=True), after, after)
+
+
+async def test_objects_that_are_refused_together_back_off_and_show_why():
+    async def store(_):
+        raise MeshError(ErrorCode.PERMISSION_DENIED, "over a limit")
+
+    async def write_status(of, problem):
+        shown[of.name] = problem
+
+    mesh, shown = SimpleNamespace(models={}, api=SimpleNamespace(store=store)), {}
+    kube = SimpleNamespace(namespace="ns")
+    reconciler = Reconciler(kube, mesh, ENDPOINTS, Terms(), CollectorRegistry())
+    reconciler._write_status = write_status
+    for name in "ab":
+        reconciler.informers[0].objects[name] = read(kserve.inference_service(name, "s3://b/m"))
+    for _ in range(3):
+        await reconciler._change_models(["a", "b"])
+    assert reconciler._failures == {"a": 3, "b": 3}
+    assert shown == dict.fromkeys("ab", "over a limit")
 
 
 def report(state, serving="", target="new", ready=(), failed=False):

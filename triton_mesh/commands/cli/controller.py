@@ -7,9 +7,12 @@ from typing import Annotated
 import typer
 
 from mesh.autoscaling import ReplicaBounds
+from mesh.owners import Owner
 from sidecar.base import log
 from sidecar.base.flags import ADDRESS, TIME_OR_ZERO
+from sidecar.modelfile import owner as owner_file
 from triton_mesh.commands.cli.common import DEFAULT_SERVER, Server, check_connection, fail, parsed
+from triton_mesh.commands.controller.objects import Terms
 from triton_mesh.commands.controller.status import Endpoints
 
 
@@ -17,6 +20,9 @@ def controller(
     server: Server = DEFAULT_SERVER,
     namespace: Annotated[
         str, typer.Option(metavar="NAME", help="Default: its service account's or kubeconfig's.")
+    ] = "",
+    owner: Annotated[
+        str, typer.Option(metavar="NAME", help="Of its models. Default: the namespace's name.")
     ] = "",
     objects: Annotated[bool, typer.Option(help="Serve InferenceServices and Predictors.")] = True,
     on_demand: Annotated[
@@ -57,6 +63,8 @@ def controller(
         )
     if max_replicas < min_replicas:
         raise typer.BadParameter("it is below --min-replicas", param_hint="--max-replicas")
+    if owner and (flaw := next(owner_file.flaws(Owner(owner)), None)):
+        raise typer.BadParameter(flaw.message, param_hint="--owner")
     up_s = parsed(TIME_OR_ZERO, up_after, "--up-after")
     down_s = parsed(TIME_OR_ZERO, down_after, "--down-after")
     metrics = parsed(ADDRESS.if_empty(None), metrics_listen, "--metrics-listen")
@@ -70,7 +78,9 @@ def controller(
     endpoints = Endpoints(grpc_url or f"grpc://{server}", rest_url) if objects else None
     log.configure("info")
     try:
-        asyncio.run(main.run(server, namespace, endpoints, on_demand, scaled, metrics))
+        asyncio.run(
+            main.run(server, namespace, endpoints, Terms(on_demand, owner), scaled, metrics)
+        )
     except ConfigError as error:
         fail(f"cannot find a cluster: {error}. Run this in a pod, or set KUBECONFIG.")
     except OSError as error:

@@ -9,18 +9,18 @@ from sidecar.base.log import ThrottledLog
 from triton_mesh.commands.controller import objects
 from triton_mesh.commands.controller.kube import KUBE_ERRORS, Kube, cause_of
 from triton_mesh.commands.controller.mesh_view import Changed
-from triton_mesh.commands.controller.objects import ModelObject, ObjectKind
+from triton_mesh.commands.controller.objects import ModelObject, ObjectKind, Terms
 
 _RELIST_S = 300.0  # A watch that has been restarted can miss a deletion, or die in silence.
 _RETRY_S, _UNDEFINED_RETRY_S = 1.0, 10.0
 
 
 class Informer:
-    def __init__(self, kube: Kube, kind: ObjectKind, on_demand: bool, changed: Changed) -> None:
+    def __init__(self, kube: Kube, kind: ObjectKind, terms: Terms, changed: Changed) -> None:
         self.kind = kind
         self.objects: dict[str, ModelObject] = {}
         self.listed = False  # True while `objects` is complete and being watched.
-        self._kube, self._on_demand, self._changed = kube, on_demand, changed
+        self._kube, self._terms, self._changed = kube, terms, changed
         self._trouble = ThrottledLog(f"the list of {kind}s")
 
     async def run(self) -> None:
@@ -40,7 +40,7 @@ class Informer:
         """Replaces `objects` once every page has arrived, and returns the list's version."""
         found, listing = {}, self._kube.list(self.kind)
         async for resource in listing:
-            if each := objects.read(self.kind, resource, self._on_demand):
+            if each := objects.read(self.kind, resource, self._terms):
                 found[each.name] = each
         self.objects, self.listed = found, True
         self._trouble.clear()
@@ -50,7 +50,7 @@ class Informer:
     async def _watch(self, version: str) -> None:
         async for event, resource in self._kube.watch(self.kind, version):
             name = resource["metadata"]["name"]
-            if event != "DELETED" and (each := objects.read(self.kind, resource, self._on_demand)):
+            if event != "DELETED" and (each := objects.read(self.kind, resource, self._terms)):
                 self.objects[name] = each
             else:
                 self.objects.pop(name, None)

@@ -11,6 +11,7 @@ from sidecar.base.address import Address
 from sidecar.base.concurrency import cancel_all
 from triton_mesh.commands.controller.kube import Kube
 from triton_mesh.commands.controller.mesh_view import MeshView
+from triton_mesh.commands.controller.objects import Terms
 from triton_mesh.commands.controller.reconciler import Reconciler
 from triton_mesh.commands.controller.scaler import ScaledPool, Scaler
 from triton_mesh.commands.controller.status import Endpoints
@@ -20,7 +21,7 @@ async def run(
     server: str,
     namespace: str,  # Empty means that of the service account or the kubeconfig.
     endpoints: Endpoints | None,  # None turns the serving of objects off.
-    on_demand: bool,
+    terms: Terms,
     scaled: Iterable[ScaledPool],
     metrics: Address | None,
 ) -> None:
@@ -34,7 +35,7 @@ async def run(
     async with client, asyncio.TaskGroup() as tasks:
         kube, duties = Kube(client), []
         if endpoints:
-            reconciler = Reconciler(kube, mesh, endpoints, on_demand, registry)
+            reconciler = Reconciler(kube, mesh, endpoints, terms, registry)
             duties += [reconciler.run(), mesh.follow(reconciler.changed)]
             duties += [informer.run() for informer in reconciler.informers]
         duties += [Scaler(kube, mesh, pool).run() for pool in scaled]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mesh.sources import located
 from mesh.spec import Manager, Spec
@@ -24,6 +24,16 @@ class ObjectKind(StrEnum):
     @property
     def version(self) -> str:
         return "v1alpha1" if self is ObjectKind.PREDICTOR else "v1beta1"
+
+
+class Terms(NamedTuple):
+    """What the controller adds to every object."""
+
+    on_demand: bool = False  # It applies to an object that gives no minReplicas.
+    owner: str = ""  # If empty, the owner is named as the namespace.
+
+
+_USUAL = Terms()
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +58,8 @@ def title_of(kind: ObjectKind, namespace: str, name: str) -> str:
     return f"{kind} {namespace}/{name}"
 
 
-def read(kind: ObjectKind, resource: Json, on_demand: bool = False) -> ModelObject | None:
-    """Returns None for an InferenceService that KServe itself serves. `on_demand` applies to an
-    object that gives no minReplicas."""
+def read(kind: ObjectKind, resource: Json, terms: Terms = _USUAL) -> ModelObject | None:
+    """Returns None for an InferenceService that KServe itself serves."""
     metadata = resource["metadata"]
     annotations = metadata.get("annotations") or {}
     if kind is ObjectKind.INFERENCE_SERVICE and annotations.get(_MODE) != "ModelMesh":
@@ -65,18 +74,19 @@ def read(kind: ObjectKind, resource: Json, on_demand: bool = False) -> ModelObje
     assert isinstance(table, Table)
     translation = kserve.Translation(table)
     copies = translation.fields.setdefault("copies", {})
-    if on_demand and isinstance(copies, dict):
+    if terms.on_demand and isinstance(copies, dict):
         copies.setdefault("min", "0")
     spec, found = translation.interpreted(Path("/"))
     flaws = [f"{dotted(field)}: {message}" for field, message in found] or _local_paths(spec)
     manager = Manager(title_of(*names), annotations.get(kserve.RETRY, "")[:256])
+    owner = terms.owner or metadata["namespace"]
     return ModelObject(
         *names,
         uid=metadata["uid"],
         resource_version=metadata["resourceVersion"],
         generation=metadata.get("generation", 0),
         created=metadata["creationTimestamp"],
-        spec=None if flaws else replace(spec, manager=manager),
+        spec=None if flaws else replace(spec, manager=manager, owner=owner),
         flaws="\n".join(flaws),
         status=resource.get("status") or {},
     )

@@ -21,13 +21,13 @@ from triton_mesh.commands.controller.decisions import Decision, decide
 from triton_mesh.commands.controller.informer import Informer
 from triton_mesh.commands.controller.kube import KUBE_ERRORS, Kube, cause_of
 from triton_mesh.commands.controller.mesh_view import CALL_TIMEOUT_S, MeshView
-from triton_mesh.commands.controller.objects import GROUP, Json, ModelObject, ObjectKind
+from triton_mesh.commands.controller.objects import GROUP, Json, ModelObject, ObjectKind, Terms
 from triton_mesh.commands.controller.status import Endpoints
 
 _APPLIED_AT_ONCE = 128
 _WRITTEN_AT_ONCE = 8
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.5, 60.0
-_ABOUT_THE_SPEC = (ErrorCode.INVALID, ErrorCode.CONFLICT)
+_ABOUT_THE_SPEC = (ErrorCode.INVALID, ErrorCode.CONFLICT, ErrorCode.PERMISSION_DENIED)
 
 
 class Reconciler:
@@ -36,11 +36,11 @@ class Reconciler:
         kube: Kube,
         mesh: MeshView,
         endpoints: Endpoints,
-        on_demand: bool,
+        terms: Terms,
         registry: CollectorRegistry,
     ) -> None:
         self._kube, self._mesh, self._endpoints = kube, mesh, endpoints
-        self.informers = [Informer(kube, kind, on_demand, self.changed) for kind in ObjectKind]
+        self.informers = [Informer(kube, kind, terms, self.changed) for kind in ObjectKind]
         self._undecided: dict[str, None] = {}
         self._unreported: dict[str, None] = {}
         self._in_flux: dict[
@@ -160,6 +160,7 @@ class Reconciler:
         self, names: list[str], act: Callable[..., Awaitable[None]], *arguments: object
     ) -> None:
         """Runs `act`. If that fails, these names are queued again after a backoff."""
+        before = {name: self._failures.get(name) for name in names}
         try:
             await act(*arguments)
         except (*KUBE_ERRORS, MeshError) as error:
@@ -167,7 +168,8 @@ class Reconciler:
             self._retry(names)
         else:
             for name in names:
-                self._failures.pop(name, None)
+                if self._failures.get(name) == before[name]:  # `act` may have tried it alone.
+                    self._failures.pop(name, None)
 
     def _retry(self, names: list[str]) -> None:
         count = min(self._failures.get(name, 0) for name in names)
