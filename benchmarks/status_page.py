@@ -9,22 +9,25 @@ import itertools
 import time
 
 from benchmarks.common import report
+from mesh.owners import Owner
 from mesh.state import Intent
 from sidecar.base import runtime
 from sidecar.base.concurrency import cancel_all
 from sidecar.protocols.calls.rights import Rights
 from tests.support.page_site import Site
 
-_MODELS, _NODES, _CHANGES_PER_S, _MEASURED_S = 20_000, 200, 10, 30
+_MODELS, _NODES, _OWNERS, _CHANGES_PER_S, _MEASURED_S = 20_000, 200, 500, 10, 30
 _PAGES = ({}, {"sort": "-calls"}, {"sort": "-errors"}, {"sort": "-latency"}, {"models": "m1"})
 
 
 def _place(site: Site, number: int) -> None:
-    site.model(f"m{number:05}", on={f"n{number % _NODES}": Intent.KEEP})
+    owner = f"team-{number % _OWNERS}"
+    site.model(f"m{number:05}", on={f"n{number % _NODES}": Intent.KEEP}, owner=owner)
 
 
 async def _busy_site() -> Site:
     site = Site(Rights())
+    site.put(*(Owner(f"team-{number}", memory_bytes=2**40) for number in range(_OWNERS)))
     for number in range(_NODES):
         site.node(f"n{number}")
     for number in range(_MODELS):

@@ -77,11 +77,14 @@ def admitted(status: Status | None, recipe: Recipe) -> Revision | None:
 
 
 def _of_recipe(owner: Owner, recipe: Recipe) -> Excess | None:
-    """Judges what a valid recipe shows. Only a node can complete a path under a storage key."""
+    """Judges what a recipe shows. Only a node can complete a path under a storage key."""
     if recipe.storage_key and (found := foreign_key(owner, recipe.storage_key)):
         return found
     for source in filter(None, (recipe.source, recipe.schema)):
-        where = located(source, recipe.storage_key)
+        try:
+            where = located(source, recipe.storage_key)
+        except ValueError:
+            continue  # An earlier release has stored it, and no node will read it.
         address = f"{where.scheme}://{where.host}/{where.path}".rstrip("/")
         if where.scheme in ("file", *PINNED_SCHEMES):
             address = where.path if where.scheme == "file" else where.unpinned

@@ -26,10 +26,25 @@ def describe(draft: Draft, shortage: Shortage | None) -> None:
     refusal = f"{draft.name} is {state}: {reason}" if hopeless else ""
     if (state, reason, refusal) != (status.state, status.reason, status.refusal):
         draft.status = replace(status, state=state, reason=reason, refusal=refusal)
+    if (state is ModelState.BLOCKED and _is_limited(draft, shortage)) != status.is_limited:
+        draft.status = replace(draft.status, is_limited=not status.is_limited)
     if state in (ModelState.READY, ModelState.IDLE) and status.serving is None:
         if (needs := export.needs_of(draft.spec)) != status.served_with:
             draft.status = replace(draft.status, served_with=needs)
     _tell_trouble(draft)
+
+
+def _is_limited(draft: Draft, shortage: Shortage | None) -> bool:
+    """Whether what blocks the model is its owner's quota or `node_labels`."""
+    spec, target = draft.spec, draft.status.target
+    if not (target and (owner := draft.fleet.owners.get(spec.owner))):
+        return False
+    unfit = shortage.unfit if shortage else None
+    if not draft.status.wanted:
+        unfit = placement.unfit_even_if_empty(draft, target)
+    if unfit and unfit.obstacle is Obstacle.LABELS and owner.node_labels:
+        return any(node.matches(spec) for node in draft.fleet.nodes.values())
+    return bool(draft.ungranted) or (unfit is not None and unfit.obstacle is Obstacle.QUOTA)
 
 
 def _tell_trouble(draft: Draft) -> None:

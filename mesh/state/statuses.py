@@ -213,6 +213,7 @@ class Status:
     replacements: tuple[Replacements, ...] = ()
     trial: Trial | None = None
     watch: TakeoverWatch | None = None
+    is_limited: bool = False  # What blocks it is its owner's quota or `node_labels`.
     stand_in: str = ""  # A rejected revision that answers until `serving` has its copies.
     earlier: tuple[Revision, ...] = ()  # Those before `previous`, the latest first.
     chosen: str = ""  # The target, if a rollback named it. Other files never take its place.

@@ -32,6 +32,7 @@ def apiserver(tmp_path_factory):
 def shared_apiserver(tmp_path_factory):
     """For the tests that leave it running."""
     with ApiServer(tmp_path_factory.mktemp("kubernetes")).running() as server:
+        define_kinds(server)
         yield server
 
 
@@ -118,7 +119,6 @@ def test_an_object_keeps_other_writers_out_and_is_retried_by_an_annotation(
     mesh, shared_apiserver, tmp_path
 ):
     apiserver = shared_apiserver
-    define_kinds(apiserver)
     model = mesh.controlled("flaky")
     model.write(at=mesh.claim / "flaky")
     model.switch_on("broken")
@@ -161,7 +161,6 @@ def test_with_an_owners_token_it_adopts_its_models_and_shows_that_owners_limits(
         notes = {"triton-mesh/priority": str(priority), "triton-mesh/memory": "256Mi"}
         return Object(apiserver, kserve.inference_service(name, source, annotations=notes))
 
-    define_kinds(apiserver)
     earlier, greedy = service("earlier", 3), service("greedy", 3)
     with controller(mesh, apiserver, tmp_path, TRITON_MESH_OWNER_TOKEN=token_of(NAMESPACE)):
         assert earlier.await_status('"Loaded"')["modelStatus"]["transitionStatus"] == "UpToDate"

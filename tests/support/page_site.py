@@ -95,7 +95,7 @@ class Site:
         if loaded:
             self.peers["b"].ran(name, NEW.id, 100, 0.054, errors)
 
-    def model(self, name, state="ready", on=None, size=None, **fields):
+    def model(self, name, state="ready", on=None, size=None, owner="", **fields):
         """`on` maps each node to the planner's intent, or to None for a copy that still loads."""
         if state == "ready":
             on, fields = {"a": Intent.KEEP} if on is None else on, {**_SERVING, **fields}
@@ -105,7 +105,7 @@ class Site:
             for node, intent in on.items()
         )
         self.put(
-            Spec(name, Recipe(name)),
+            Spec(name, Recipe(name), owner=owner),
             Status(name, generation=1, state=ModelState(state), assignments=orders, **fields),
             *(
                 Copy(

@@ -38,7 +38,8 @@ class LimitChecks:
             status = self._fleet.status(name)
             if found := owner_limits.excess(owner, before, after, status):
                 raise over_limit(name, found)
-            if after.owner in self._records and owner_limits.reads_anew(before, after, status):
+            is_fenced = owner.sources or owner.storage_keys  # Otherwise the spec shows it all.
+            if is_fenced and owner_limits.reads_anew(before, after, status):
                 unresolved.append((owner, after))
 
         await in_slices(edited, judge)

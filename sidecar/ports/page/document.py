@@ -7,7 +7,7 @@ from typing import TypeVar
 from mesh import health, privacy
 from mesh.health import Ailment, Outlook
 from sidecar.base.concurrency import in_slices
-from sidecar.ports.page import models, nodes, work
+from sidecar.ports.page import models, nodes, owners, work
 from sidecar.ports.page.events import LatestEvents
 from sidecar.ports.page.labels import BADGES, LABELS
 from sidecar.ports.page.model_index import ModelIndex
@@ -19,6 +19,7 @@ from sidecar.records.view import View, WritesRefused
 T = TypeVar("T")
 _MODELS_PER_PAGE = 50
 _NODES_PER_PAGE = 8
+_OWNERS_PER_PAGE = 6
 
 
 class Documents:
@@ -39,6 +40,7 @@ class Documents:
             "signed_in_as": "admin" if caller.is_admin else caller.owner,
             "models": await self._models(query, hidden),
             "nodes": await self._nodes(query),
+            "owners": await self._owners(query),
             "work": await work.under_way(fleet, index, survey, query),
             "events": await self._events.matching(query),
             **self._health(checked, hidden),
@@ -88,6 +90,14 @@ class Documents:
         shown, place = _page(found, query.node_page, _NODES_PER_PAGE)
         rows = [await nodes.row(fleet, each, query.caller) for each in shown]
         return place | {"count": len(everyone), "rows": rows}
+
+    async def _owners(self, query: Query) -> Json:
+        fleet, index = self._fleet, self._index
+        everyone = await owners.fullest_first(fleet, index, query.caller)
+        found = [name for name in everyone if all(w in name.lower() for w in query.owner_words)]
+        shown, place = _page(found, query.owner_page, _OWNERS_PER_PAGE)
+        rows = [owners.row(fleet, name, index, self._survey.traffic) for name in shown]
+        return place | {"count": len(everyone), "rows": rows, "chosen": query.search.owner}
 
     def _note_refusal(self, notice: WritesRefused) -> None:
         self._writes_refused = notice.cause

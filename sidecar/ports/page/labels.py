@@ -12,6 +12,7 @@ from sidecar.ports.page.traffic import FleetTraffic
 from sidecar.records.view import View
 
 ROLLING_OUT = "rolling-out"
+LIMITED = "limited"  # Its owner's quota or `node_labels` block it.
 # The labels that a row shows, the worst first.
 BADGES: tuple[str, ...] = (
     *(Ailment.FAILING, Ailment.NO_COPY, Ailment.STRANDED, Ailment.HUNG, Ailment.CANARY_FAILING),
@@ -19,7 +20,7 @@ BADGES: tuple[str, ...] = (
     Ailment.GROWING,
     *("held", ModelState.UPDATING, ModelState.LOADING, ModelState.READY, ModelState.IDLE),
 )
-LABELS = tuple(dict.fromkeys((*BADGES, *Ailment, ROLLING_OUT)))
+LABELS = tuple(dict.fromkeys((*BADGES, *Ailment, ROLLING_OUT, LIMITED)))
 FIRST_UNTROUBLED = BADGES.index("held")
 _LEAVING = "to be replaced"  # The words that the page has for that look.
 _RANKS = {label: rank for rank, label in enumerate(BADGES)}
@@ -31,6 +32,7 @@ class Labelled(NamedTuple):
     rank: int  # That of its worst label.
     changed_at: float  # When its spec was written, or its rollout last took a step.
     text: str  # All that a search can find it by.
+    owner: str
 
     @property
     def badges(self) -> list[str]:
@@ -47,6 +49,8 @@ def of(view: View, name: str, traffic: FleetTraffic) -> Labelled:
     # An idle model's new revision waits for a call, so nothing is under way.
     if status and status.rival and state is not ModelState.IDLE:
         labels.append(ROLLING_OUT)
+    if status and status.is_limited and state is ModelState.BLOCKED:
+        labels.append(LIMITED)
     words = [name, state, *badges, reason, spec.owner, *spec.labels]
     for revision in in_play(fleet, name):
         words += revision.id, role_of(fleet, name, revision.id)
@@ -55,7 +59,7 @@ def of(view: View, name: str, traffic: FleetTraffic) -> Labelled:
     steps = [event.at for event in status.events if event.act == Act.ROLLOUT] if status else []
     changed_at = max([view.stored.written_at.get(name, 0.0), *steps])
     rank = min(_RANKS[badge] for badge in badges)
-    return Labelled(name, tuple(labels), rank, changed_at, " ".join(words).lower())
+    return Labelled(name, tuple(labels), rank, changed_at, " ".join(words).lower(), spec.owner)
 
 
 def shown_as(fleet: Fleet, name: str) -> str:

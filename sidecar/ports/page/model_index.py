@@ -3,7 +3,7 @@
 import asyncio
 import time
 from bisect import bisect_left, insort
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ class Search(NamedTuple):
     sort: str = ""  # One of `SORTS`. If empty, exact names come first, and then the worst.
     descending: bool = False
     caller: Caller = ANYONE  # It finds only the models that this caller may see.
+    owner: str = ""
 
 
 class _Listing(NamedTuple):
@@ -42,6 +43,7 @@ class ModelIndex:
         self._view, self._fleet = view, view.fleet
         self.models: dict[str, Labelled] = {}
         self.by_label: defaultdict[str, set[str]] = defaultdict(set)
+        self.limited: Counter[str] = Counter()  # How many models have that label, by owner.
         self._names: list[str] = []  # Sorted.
         self._traffic, self._version = FleetTraffic(), 0
         self._changed: set[str] | None = None  # None until a page first asks.
@@ -87,7 +89,10 @@ class ModelIndex:
         version, key = self._version, self._key(search)
         labelled = self.by_label[search.label] if search.label else None
         is_few = labelled is not None and len(labelled) <= _SIFTED_AT_ONCE
-        among = sorted(labelled or ()) if is_few else self._names.copy()
+        if search.owner:
+            among = sorted(self._fleet.models_of(search.owner))
+        else:
+            among = sorted(labelled or ()) if is_few else self._names.copy()
         keys: dict[str, float] = {}
 
         def sift(start: int) -> None:
@@ -129,10 +134,16 @@ class ModelIndex:
         if before := self.models.pop(model, None):
             for label in before.labels:
                 self.by_label[label].remove(model)
+            if labels.LIMITED in before.labels:
+                self.limited[before.owner] -= 1
+                if not self.limited[before.owner]:
+                    del self.limited[before.owner]
         if model in self._fleet.specs:
             after = self.models[model] = labels.of(self._view, model, self._traffic)
             for label in after.labels:
                 self.by_label[label].add(model)
+            if labels.LIMITED in after.labels:
+                self.limited[after.owner] += 1
             if not before:
                 insort(self._names, model)
         elif before:

@@ -19,6 +19,8 @@ class Query:
     model_page: int
     node_words: list[str]
     node_page: int
+    owner_words: list[str]
+    owner_page: int
     whole: str  # The model whose texts are not to be cut.
     notes: list[str]
 
@@ -37,6 +39,9 @@ class Query:
             notes.append(f"{ignored} Use one of: {', '.join(known)}.")
             return ""
 
+        def words(name: str) -> list[str]:
+            return given.get(name, "").lower().split()[:_WORDS]
+
         def page(name: str) -> int:
             try:
                 return int(given.get(name, 0))
@@ -45,12 +50,12 @@ class Query:
 
         state, sort = ("-".join(given.get(name, "").lower().split()) for name in ("state", "sort"))
         search = Search(
-            tuple(given.get("models", "").lower().split()[:_WORDS]),
+            tuple(words("models")),
             one_of("state", state, LABELS),
             column := one_of("column", sort.removeprefix("-"), SORTS),
             descending=bool(column) and sort.startswith("-"),
             caller=caller,
+            owner=given.get("owner", ""),
         )
-        node_words = given.get("nodes", "").lower().split()[:_WORDS]
-        whole = given.get("whole", "")
-        return cls(search, page("model_page"), node_words, page("node_page"), whole, notes)
+        nodes, owners = (words("nodes"), page("node_page")), (words("owners"), page("owner_page"))
+        return cls(search, page("model_page"), *nodes, *owners, given.get("whole", ""), notes)

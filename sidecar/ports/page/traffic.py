@@ -1,5 +1,6 @@
 """Boils each model's figures down to the few numbers that the page shows and sorts by."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -29,6 +30,7 @@ class FleetTraffic:
     models: dict[str, Calls] = field(default_factory=dict)
     revisions: dict[tuple[str, str], Calls] = field(default_factory=dict)  # Only in rollouts.
     failing: dict[str, Failing] = field(default_factory=dict)
+    requests_by_owner: Counter[str] = field(default_factory=Counter)  # Those to its models.
     # By node that has stopped answering, the models that count with its last figures.
     out_of_date: dict[str, set[str]] = field(default_factory=dict)
 
@@ -40,6 +42,7 @@ class FleetTraffic:
         calls = Calls.of(sums.of(own, with_shadows=False), sums.of([UNSERVED]).requests)
         if calls.requests:
             self.models[model] = calls
+            self.requests_by_owner[fleet.specs[model].owner] += calls.requests
         for revision in filter(None, (status.rival, status.target) if status.rival else ()):
             self.revisions[model, revision.id] = Calls.of(sums.of([revision.id]))
         if calls.errors and (failing := health.failing(fleet, model, sums)):

@@ -929,7 +929,7 @@ class Cut(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., grown_bytes: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks", "replacements", "trial", "watch", "stand_in", "earlier", "chosen", "held_up", "overlap", "granted", "cut")
+    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "is_limited", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks", "replacements", "trial", "watch", "stand_in", "earlier", "chosen", "held_up", "overlap", "granted", "cut")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -951,6 +951,7 @@ class Status(_message.Message):
     LAST_TICKET_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     TROUBLED_AT_FIELD_NUMBER: _ClassVar[int]
+    IS_LIMITED_FIELD_NUMBER: _ClassVar[int]
     DEATHS_FIELD_NUMBER: _ClassVar[int]
     SUSPECTS_FIELD_NUMBER: _ClassVar[int]
     SHADOW_PERCENT_FIELD_NUMBER: _ClassVar[int]
@@ -990,6 +991,7 @@ class Status(_message.Message):
     last_ticket: int
     events: _containers.RepeatedCompositeFieldContainer[Event]
     troubled_at: float
+    is_limited: bool
     deaths: int
     suspects: _containers.RepeatedScalarFieldContainer[str]
     shadow_percent: int
@@ -1008,4 +1010,4 @@ class Status(_message.Message):
     overlap: Overlap
     granted: _containers.RepeatedCompositeFieldContainer[Grant]
     cut: Cut
-    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ..., replacements: _Optional[_Iterable[_Union[Replacements, _Mapping]]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., watch: _Optional[_Union[TakeoverWatch, _Mapping]] = ..., stand_in: _Optional[str] = ..., earlier: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., chosen: _Optional[str] = ..., held_up: _Optional[str] = ..., overlap: _Optional[_Union[Overlap, _Mapping]] = ..., granted: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., is_limited: _Optional[bool] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ..., replacements: _Optional[_Iterable[_Union[Replacements, _Mapping]]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., watch: _Optional[_Union[TakeoverWatch, _Mapping]] = ..., stand_in: _Optional[str] = ..., earlier: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., chosen: _Optional[str] = ..., held_up: _Optional[str] = ..., overlap: _Optional[_Union[Overlap, _Mapping]] = ..., granted: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ...) -> None: ...

@@ -98,6 +98,11 @@ def test_sources_refuse_the_rest_also_as_a_schema(source):
     assert "outside the sources" in refusal(FENCED, with_schema)
 
 
+def test_a_stored_source_that_is_no_longer_valid_is_left_to_the_node():
+    before = spec("relative/path")
+    assert not refusal(FENCED, reloaded(before), before)
+
+
 def test_sources_leave_only_engine_arguments_that_name_no_file():
     def given(engine):
         return replace(spec(), recipe=Recipe("hf://ads/m", engine=engine))

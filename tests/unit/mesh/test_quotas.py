@@ -66,6 +66,18 @@ def test_a_model_past_the_quota_is_blocked_with_the_limit_and_the_numbers():
     assert mesh.ready("theirs")
 
 
+@pytest.mark.parametrize("fields", [{}, {"min_copies": 0}])
+@pytest.mark.parametrize("limits", [{"mebibytes": 100}, {"node_labels": ("pool=ads",)}])
+def test_a_status_tells_a_block_by_a_limit_from_any_other(limits, fields):
+    mesh = Shared(**{"mebibytes": None, **limits})
+    mesh.apply("limited", **fields)
+    mesh.apply("other", node_labels=("gpu=none",), **fields)
+    assert all(mesh.state(model).startswith("blocked") for model in ("limited", "other"))
+    assert mesh.status("limited").is_limited and not mesh.status("other").is_limited
+    mesh.limit(None)
+    assert not mesh.status("limited").is_limited
+
+
 @pytest.mark.parametrize(
     "relief",
     [

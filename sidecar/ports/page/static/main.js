@@ -5,12 +5,16 @@ import { drawEvent, drawWork } from "./changes.js";
 import { byId, counted, el, fill, number, say } from "./dom.js";
 import { drawFilter, drawModel } from "./models.js";
 import { drawNode } from "./nodes.js";
+import { drawChoice, drawOwner } from "./owners.js";
 import { drawAlarms, drawFailure, drawSilence } from "./pulse.js";
 
 const EVERY_MS = 1000;
 const OUTCOME_MS = 8000;
 const DOUBLE_CLICK_MS = 600;
-const AT_FIRST = { models: "", state: "", sort: "", model_page: 0, nodes: "", node_page: 0, whole: "" };
+const AT_FIRST = {
+  models: "", state: "", owner: "", sort: "", model_page: 0,
+  nodes: "", node_page: 0, owners: "", owner_page: 0, whole: "",
+};
 const COLUMNS = document.querySelectorAll("th[data-sort]");
 
 const query = { ...AT_FIRST, ...Object.fromEntries(new URLSearchParams(location.search)) };
@@ -34,7 +38,12 @@ const actions = {
   find(model, state = "") {
     byId("model-search").value = model;
     byId("model-section").scrollIntoView();
-    actions.ask({ models: model, state, model_page: 0 });
+    actions.ask({ models: model, state, owner: "", model_page: 0 });
+  },
+  chooseOwner(owner, state = "") {
+    byId("model-search").value = "";
+    if (owner) byId("model-section").scrollIntoView();
+    actions.ask({ owner, state, models: "", model_page: 0 });
   },
   showNodes() {
     byId("node-search").value = "";
@@ -106,7 +115,7 @@ async function signIn() {
 }
 
 function draw(state) {
-  const { models, nodes, work, events, now } = state;
+  const { models, nodes, owners, work, events, now } = state;
   drawAlarms(state, actions);
   const signing = state.signed_in_as ? `Signed in as ${state.signed_in_as}` : "Sign in";
   say(byId("sign-in"), state.can_sign_in ? signing : "");
@@ -119,7 +128,11 @@ function draw(state) {
 
   list("nodes", nodes.rows, drawNode);
   drawPages("node", nodes);
-  list("states", models.filters, drawFilter);
+  byId("owner-section").hidden = byId("owner-link").hidden = !owners.count;
+  list("owners", owners.rows.map((row) => ({ ...row, chosen: row.name === owners.chosen })), drawOwner);
+  drawPages("owner", owners);
+  const choice = owners.chosen ? [drawChoice(owners.chosen, actions)] : [];
+  fill(byId("states"), [...choice, ...models.filters.map((filter) => drawFilter(filter, actions))]);
   say(byId("ignored"), models.notes.join(" "));
   for (const column of COLUMNS) {
     const { sort } = column.dataset;
@@ -150,7 +163,7 @@ function drawPages(noun, { count, total, page, size }) {
   }
 }
 
-for (const noun of ["model", "node"]) {
+for (const noun of ["model", "node", "owner"]) {
   byId(`${noun}-search`).value = query[`${noun}s`];
   byId(`${noun}-search`).oninput = ({ target }) =>
     actions.ask({ [`${noun}s`]: target.value.slice(0, 300), [`${noun}_page`]: 0 });
