@@ -1,11 +1,13 @@
 """Who may change an owner's record, and what such a change must be warned of."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import fields
 
 from mesh import humanize
 from mesh.fleet import Fleet
 from mesh.owners import Caller, Owner
 from mesh.ownership import Author
+from mesh.spec import Spec
 from mesh.spec_diff import Effect
 
 
@@ -62,6 +64,16 @@ def warnings(fleet: Fleet, before: Owner | None, after: Owner | None) -> list[st
     if after and (nodes := outdated_nodes(fleet)):
         found.append(f"an earlier release runs on {nodes}, and ignores these limits")
     return found
+
+
+def unclaimed(owners: Iterable[str], specs: Collection[Spec]) -> str:
+    """Returns the warning for a new model with no owner, if it comes with an owner that none of
+    these `specs` names. Its author may take it for that owner's."""
+    named = {spec.owner for spec in specs}
+    if idle := [name for name in owners if name not in named]:
+        whose = humanize.listed(idle)
+        return f"it has no owner, so the limits and privacy of {whose} do not apply. Set its owner."
+    return ""
 
 
 def may_read(caller: Caller, owner: str) -> bool:

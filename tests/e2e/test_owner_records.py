@@ -68,7 +68,7 @@ def test_the_commands_apply_list_and_delete_an_owner(mesh, tmp_path):
     ]
     assert json.loads(mesh.cli("owners", "--json").stdout)["owners"][0]["models"] == 1
 
-    assert "use --force" in mesh.cli("delete-owner", "secret").stderr
+    assert "use --force" in refusal(mesh.root.delete_owner, "secret").message
     assert "everybody can see" in mesh.cli("delete-owner", "secret", "--force").stdout
     assert refusal(mesh.root.delete_owner, "secret").code is ErrorCode.NOT_FOUND
     told = [event.reason for event in mesh.root.events() if event.act == "owner"]
@@ -96,6 +96,14 @@ def test_a_dry_run_judges_models_by_the_owners_beside_them(mesh):
     model = mesh.model("m", owner="ads", copies=1, memory="100Mi", priority=9)
     raised = replace(ADS, max_priority=9)
     assert not mesh.root.apply([raised, model], dry_run=True)[1].error
+    tight = replace(raised, memory_bytes=50 * MIB)
+    assert "50 MiB" in mesh.root.apply([tight, model], dry_run=True)[1].error
+
+
+def test_a_new_model_that_does_not_name_the_owner_beside_it_gets_a_warning(mesh):
+    assert "privacy of secret do not apply" in mesh.root.apply([SECRET, mesh.model("m")])[1].warning
+    made = mesh.root.apply([SECRET, mesh.model("n"), mesh.model("o", owner="secret")])
+    assert [change.warning for change in made] == ["", "", ""]
 
 
 def test_an_owners_pipeline_may_repeat_its_record_and_prunes_no_owner(mesh):

@@ -1,6 +1,6 @@
 """Invariant 5: once faults stop, the fleet reaches the latest specs or says why it cannot.
 
-Invariant 10: those specs are the ones that users have applied, whatever has happened to etcd.
+Invariant 10: those specs, and the owners, are the ones that were applied, whatever befell etcd.
 """
 
 import math
@@ -57,6 +57,8 @@ def check(world):
     fleet = world.store.fleet
     if fleet.specs != world.applied:
         raise Violation(10, f"users have applied {world.applied}, and etcd has {fleet.specs}")
+    if fleet.owners != (applied := world.owners.applied):
+        raise Violation(10, f"admins have applied {applied}, and etcd has {fleet.owners}")
     stuck = {c.model for host in world.running() for c in host.held.values() if c.stuck}
     if left := set(fleet.models()) - set(fleet.specs) - stuck:
         raise Violation(5, f"deleted models remain: {sorted(left)}")

@@ -299,7 +299,7 @@ def _owners(_):
 def _put_owner(world, record):
     if not world.store.mesh_id or _every_node_refuses(world):
         return None
-    world.store.put(record, world.now)
+    world.owners.apply(record)
     return record
 
 

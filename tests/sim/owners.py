@@ -44,7 +44,12 @@ class Owners:
     def __init__(self, world, seed):
         self.world, self._rng = world, random.Random(f"owners {seed}")
         self.exist = seed % 1000 in SEEDS
+        self.applied = {}
         self._moving = {}  # For each model, `_on_the_move` when its status was last written.
+
+    def apply(self, record):
+        self.applied[record.name] = record
+        self.world.store.change_owner(record, self.world.now)
 
     def choose(self):
         return self._rng.choice(["ads", "ads", "ads", "web", ""]) if self.exist else ""

@@ -62,7 +62,7 @@ def _disturb(world, steps):
             weight / (3 if name in events.RELEASES else 1) for name, (weight, _, _) in more.items()
         ]
         for name in owners.NAMES:
-            world.store.put(world.owners.with_new_quota(name), world.now)
+            world.owners.apply(world.owners.with_new_quota(name))
     for name, (weight, _, _) in events.ZONES.items() if world.of_zones else ():
         names.append(name)
         weights.append(weight)

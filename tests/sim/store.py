@@ -30,8 +30,6 @@ class Store:
                 self.records.pop(key, None)
             else:
                 self.records[key] = record
-                if key.kind is Kind.OWNER:
-                    self.spec_times.setdefault(id(record), (now, record))
         _stamp(self.versions, changes, self.revision)
         self.fleet.apply(changes, now)
 
@@ -43,6 +41,10 @@ class Store:
         if spec := changes[0][1]:
             self.spec_times[id(spec)] = self.lasting().next_time(model, now), spec
         self.write(changes, now)
+
+    def change_owner(self, owner, now):
+        self.spec_times[id(owner)] = self.lasting().of_owners.next_time(owner.name, now), owner
+        self.put(owner, now)
 
     def lasting(self, fleet=None):
         fleet = fleet or self.fleet

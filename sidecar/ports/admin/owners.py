@@ -13,6 +13,8 @@ from mesh.spec import Spec
 from sidecar.base.concurrency import in_slices
 from sidecar.modelfile import owner as owner_file
 from sidecar.modelfile.writer import changed_limits
+from sidecar.ports.admin.limit_checks import Edited
+from sidecar.ports.admin.sources import warn
 from sidecar.ports.admin.specs import require_no_loss, unreadable
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.etcd.client import EtcdError
@@ -138,11 +140,20 @@ class Owners:
         effect, fields = owner_changes.diff(before, after)
         warning = "\n".join(owner_changes.warnings(fleet, before, after))
         change = Change(owner=name, outcome=effect, fields=fields, warning=warning)
-        for field, old, new in (
-            changed_limits(before, after) if dry_run and before and after else ()
-        ):
-            change.values.add(field=field, old=old, new=new)
+        if dry_run and before and after:
+            for field, old, new in changed_limits(before, after):
+                change.values.add(field=field, old=old, new=new)
         return change
+
+
+def warn_of_unowned(
+    owners: Sequence[records_pb2.Owner], edited: Sequence[Edited], made: Sequence[Change]
+) -> None:
+    specs = [after for _, _, after in edited if after]
+    if warning := owner_changes.unclaimed((owner.name for owner in owners), specs):
+        for (_, before, after), change in zip(edited, made, strict=True):
+            if after and not (before or after.owner):
+                warn(change, warning)
 
 
 async def checked(messages: Sequence[records_pb2.Owner]) -> dict[str, Owner]:

@@ -25,7 +25,7 @@ from sidecar.ports.admin.drains import Drains
 from sidecar.ports.admin.dry_runs import DryRuns
 from sidecar.ports.admin.fan_out import FanOut
 from sidecar.ports.admin.limit_checks import LimitChecks
-from sidecar.ports.admin.owners import Owners, checked
+from sidecar.ports.admin.owners import Owners, checked, warn_of_unowned
 from sidecar.ports.admin.previews import Previews
 from sidecar.ports.admin.sources import Sources
 from sidecar.ports.admin.specs import Specs, unknown_model
@@ -119,6 +119,8 @@ class Admin:
             request.verify,
             foreseen,
         )
+        if request.owners:
+            warn_of_unowned(request.owners, edited, changes)
         if request.check_files:
             limits = self._limits.after(foreseen)
             inspected = await self._sources.check(specs, edited, changes, request.dry_run, limits)
