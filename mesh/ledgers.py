@@ -1,5 +1,6 @@
 """The running totals that a `Fleet` keeps for each node and each owner."""
 
+import math
 from collections.abc import Iterable
 from copy import copy as shallow_copy
 from dataclasses import dataclass, field, fields
@@ -122,20 +123,30 @@ class Reserved(NamedTuple):
 NOTHING = Reserved()
 
 
+class Standing(NamedTuple):
+    """Which of its owner's other models a model could give way to. The lowest does so first."""
+
+    is_pinned: bool  # It has no more copies than its `copies.min`.
+    least_priority: float
+
+
 class Holding(NamedTuple):
     """What one model's copies reserve."""
 
     reserved: Reserved
     overlap: Overlap
-    priority: int
-    is_spare: bool  # It has more copies than its `copies.min`.
+    standing: Standing
 
     @classmethod
     def of(cls, status: Status, spec: Spec | None, priority: int) -> "Holding | None":
         if (reserved := Reserved.by(status.assignments)) == NOTHING:
             return None
-        is_spare = spec is not None and len(status.assignments) > spec.min_copies
-        return cls(reserved, status.overlap or NO_OVERLAP, priority, is_spare)
+        min_copies = spec.min_copies if spec else 0
+        if len(status.assignments) > max(min_copies, 1):
+            standing = Standing(False, -math.inf)
+        else:
+            standing = Standing(True, priority + 1) if min_copies else Standing(False, priority)
+        return cls(reserved, status.overlap or NO_OVERLAP, standing)
 
 
 @dataclass(slots=True)
@@ -144,29 +155,27 @@ class OwnerLedger:
 
     models: dict[str, None] = field(default_factory=dict)
     holdings: dict[str, Holding] = field(default_factory=dict)  # Of the models that have any.
-    spare: dict[str, None] = field(default_factory=dict)  # Those that are spare, oldest first.
-    pinned: dict[int, dict[str, None]] = field(default_factory=dict)  # The others, by priority.
+    by_standing: dict[Standing, dict[str, None]] = field(default_factory=dict)  # Oldest first.
     reserved: Reserved = NOTHING
     overlap: Overlap = NO_OVERLAP
 
     def detached(self) -> "OwnerLedger":
         other = OwnerLedger(*(shallow_copy(getattr(self, each.name)) for each in fields(self)))
-        other.pinned = {priority: models.copy() for priority, models in self.pinned.items()}
+        other.by_standing = {each: models.copy() for each, models in self.by_standing.items()}
         return other
 
     def enter(self, model: str, holding: Holding | None) -> None:
         if old := self.holdings.pop(model, None):
             self.reserved = self.reserved.minus(old.reserved)
             self.overlap -= old.overlap
-            del (self.spare if old.is_spare else self.pinned[old.priority])[model]
-            if not self.pinned.get(old.priority, True):
-                del self.pinned[old.priority]
+            del self.by_standing[old.standing][model]
+            if not self.by_standing[old.standing]:
+                del self.by_standing[old.standing]
         if holding:
             self.holdings[model] = holding
             self.reserved = self.reserved.plus(holding.reserved)
             self.overlap += holding.overlap
-            index = self.spare if holding.is_spare else self.pinned.setdefault(holding.priority, {})
-            index[model] = None
+            self.by_standing.setdefault(holding.standing, {})[model] = None
 
     def exceeds(self, record: Owner) -> bool:
         held = self.reserved.minus(Reserved(self.overlap.host_bytes, self.overlap.gpu_bytes))

@@ -14,7 +14,7 @@ from functools import cached_property
 from mesh import blame, gpus, privacy
 from mesh.fleet import Fleet, Key, Kind
 from mesh.footprint import Sizing
-from mesh.owners import Caller, Owner
+from mesh.owners import Caller, Owner, unreadable
 from mesh.plan import retry
 from mesh.spec import Spec
 from mesh.state import (
@@ -112,8 +112,9 @@ class Plan:
 
 
 def quota_of(record: Owner) -> Memory | None:
-    """Returns the owner's limits as one pooled size, or None if it has neither."""
-    if not record.has_quota:
+    """Returns the owner's limits as one pooled size, or None if it has neither. A record that
+    cannot be read has none, or its stand-in would take copies away."""
+    if not record.has_quota or (record.memory_bytes == 0 and record == unreadable(record.name)):
         return None
     limits = record.memory_bytes, record.gpu_memory_bytes
     host_bytes, gpu_bytes = (_NO_LIMIT if limit is None else limit for limit in limits)

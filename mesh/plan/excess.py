@@ -3,7 +3,7 @@
 That happens when a quota is lowered, a model is given to the owner, or a copy measures larger than
 its reservation or grows. Copies then go in this order, until the rest fit:
 
-1. those that a ready copy has replaced;
+1. those that a ready copy has replaced, unless that is of a new revision which is too large;
 2. those above their model's `copies.min`, and on-demand ones that have been idle for a minute;
 3. loads under way, canaries and shadows, and then all but one of each model's copies.
 
@@ -17,7 +17,7 @@ granted only once the quota has room for it, and until then they keep the sizes 
 from dataclasses import replace
 
 from mesh.ledgers import Reserved
-from mesh.plan import eviction, observe, overlaps, quota_wording, scaling
+from mesh.plan import eviction, observe, overlaps, quota_wording, scaling, zones
 from mesh.plan.draft import Draft, Plan
 from mesh.plan.eviction import Entitlement, Tier, Victim
 from mesh.plan.quota import Account
@@ -132,6 +132,8 @@ def _evicting(draft: Draft, victims: tuple[Victim, ...]) -> Plan:
 def _keeper(draft: Draft) -> Assignment | None:
     """Chooses the copy that stays whatever the quota: the one with the longest future."""
     ready = [a for a in draft.all_ready() if not (draft.is_shadow(a) or draft.draining(a))]
+    if _is_too_large_to_take_over(draft, ready):
+        ready = [a for a in ready if draft.status.target and a.revision != draft.status.target.id]
     revisions, current = {a.revision for a in ready}, draft.status.current
 
     def transience(order: Assignment) -> tuple[bool, bool, bool, bool, int]:
@@ -146,6 +148,16 @@ def _keeper(draft: Draft) -> Assignment | None:
     return min(ready, key=transience, default=None)
 
 
+def _is_too_large_to_take_over(draft: Draft, ready: list[Assignment]) -> bool:
+    """Whether a new revision has turned out larger than the old one, and than the quota allows."""
+    target = draft.status.target
+    new = [a.footprint.pooled() for a in ready if target and a.revision == target.id]
+    old = [a.footprint.pooled() for a in ready if target and a.revision != target.id]
+    if draft.status.proven or not (new and old):
+        return False
+    return (new[0] - old[0]).eases(sum(old, Account(draft).left))
+
+
 def _expendable(draft: Draft) -> list[Assignment]:
     """Lists the copies that can go without a gap, the least missed first."""
     keeper, pairs = _keeper(draft), overlaps.Overlaps(draft)
@@ -154,9 +166,12 @@ def _expendable(draft: Draft) -> list[Assignment]:
     if keeper is None:
         free = [a for a in free if draft.is_shadow(a) or not (a.ready_at or draft.serves(a))]
 
-    def worth(order: Assignment) -> tuple[bool, bool, int]:
+    free.sort(key=lambda order: order.footprint.host_bytes)
+    turns = zones.in_turns(draft, [keeper, *free] if keeper else free)
+
+    def worth(order: Assignment) -> tuple[bool, bool, int, int]:
         is_alike = keeper is not None and order.revision == keeper.revision
-        return draft.ready(order), is_alike, -order.footprint.host_bytes
+        return draft.ready(order), is_alike, -turns[order.ticket][0], -order.footprint.host_bytes
 
     return sorted(free, key=worth)
 
@@ -208,6 +223,8 @@ def _grown_bytes(draft: Draft, order: Assignment) -> int:
 
 
 def _forget_cut(draft: Draft) -> None:
-    if cut := draft.status.cut:
-        if cut.generation != draft.spec.generation or len(draft.staying()) >= draft.status.wanted:
-            draft.status = replace(draft.status, cut=None)
+    status = draft.status
+    if status.cut:
+        is_whole = status.target and len(draft.staying(status.target.id)) >= status.wanted
+        if is_whole or status.cut.generation != draft.spec.generation:
+            draft.status = replace(status, cut=None)

@@ -12,7 +12,7 @@ In the last two cases the model's callers wait while its new copy loads.
 from dataclasses import replace
 
 from mesh import blame, stalls
-from mesh.plan import failures, placement, retry
+from mesh.plan import failures, placement, quota, retry
 from mesh.plan.draft import Act, Draft
 from mesh.plan.eviction import Entitlement
 from mesh.plan.filters import Unfit
@@ -66,6 +66,8 @@ def _only_in_place(draft: Draft, order: Assignment, copy: Copy, others: list[Ass
         return False  # A sibling is being replaced, and this one carries its callers.
     if copy.limping and not draft.has_room(node, order.footprint):
         return False  # Triton will keep its memory, and a copy that limps is better than none.
+    if copy.limping and quota.is_exceeded(draft):
+        return False  # No new copy could start in its place.
     found = placement.find(draft, revision, Entitlement.REQUIRED, replacing=order)
     return isinstance(found, Unfit) and not found.temporary
 

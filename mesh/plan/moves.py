@@ -118,11 +118,11 @@ def _rebalance(fleet: Fleet, nodes: list[Node], now: float, policy: Policy) -> P
 
 
 def _two_of_each_kind(fleet: Fleet, nodes: Iterable[Node]) -> Iterator[Node]:
-    """Nodes with other formats or in other zones may be unable to trade copies, and must not hide
+    """Nodes with other formats, zones or owners may be unable to trade copies, and must not hide
     those that can."""
     seen: Counter[tuple[object, ...]] = Counter()
     for node in nodes:
-        seen[kind := (node.formats, fleet.has_zones and node.zone)] += 1
+        seen[kind := (node.formats, fleet.has_zones and node.zone, fleet.kept_for(node))] += 1
         if seen[kind] <= 2:
             yield node
 

@@ -42,7 +42,7 @@ class Account:
 
     def __init__(self, draft: Draft, replacing: Assignment | None = None) -> None:
         assert draft.quota
-        self.draft, self.overlaps = draft, Overlaps(draft, replacing)
+        self.draft, self.limit, self.overlaps = draft, draft.quota, Overlaps(draft, replacing)
         self._ledger = ledger = draft.fleet.owner_ledger(draft.spec.owner)
         reserved = ledger.reserved.plus(Reserved.by(self.overlaps.counted))
         overlap = ledger.overlap + self.overlaps.total()
@@ -64,7 +64,7 @@ class Account:
         """Lists the copies of the owner's other models that may give way, now or later."""
         victims: list[Victim] = []
         found = NO_MEMORY
-        for searched, model in enumerate(self._models_that_may_give_way()):
+        for searched, model in enumerate(self._models_that_may_give_way(short)):
             if searched >= _MODELS_SEARCHED and eviction.is_whole(short + found):
                 return Candidates(sorted(victims, key=_loss), are_all=False)
             for victim in self._copies_of(model, entitlement):
@@ -72,17 +72,17 @@ class Account:
                 found += victim.assignment.footprint.pooled()
         return Candidates(sorted(victims, key=_loss), are_all=True)
 
-    def _models_that_may_give_way(self) -> Iterator[str]:
+    def _models_that_may_give_way(self, short: Memory) -> Iterator[str]:
         """A search that is cut short starts elsewhere the next time, so it misses no model."""
-        draft, spare, start = self.draft, self._ledger.spare, 0
-        if len(spare) > _MODELS_SEARCHED:
-            turn = zlib.crc32(draft.name.encode()) + int(draft.now / _SEARCH_MOVES_EVERY_S)
-            start = turn * _MODELS_SEARCHED % len(spare)
-        lower = [
-            models for at, models in sorted(self._ledger.pinned.items()) if at < draft.priority
-        ]
-        found = chain(islice(spare, start, None), islice(spare, start), *lower)
-        return (model for model in found if model != draft.name)
+        draft, holdings = self.draft, self._ledger.holdings
+        turn = zlib.crc32(draft.name.encode()) + int(draft.now / _SEARCH_MOVES_EVERY_S)
+        for standing, models in sorted(self._ledger.by_standing.items()):
+            if standing.least_priority <= draft.priority:
+                start = turn * _MODELS_SEARCHED % len(models) * (len(models) > _MODELS_SEARCHED)
+                for model in chain(islice(models, start, None), islice(models, start)):
+                    helps = short.host_bytes < 0 or holdings[model].reserved.gpu_bytes > 0
+                    if helps and model != draft.name:
+                        yield model
 
     def _copies_of(self, model: str, entitlement: Entitlement) -> Iterator[Victim]:
         is_moving = self._ledger.holdings[model].overlap != NO_OVERLAP
@@ -104,7 +104,7 @@ class Claim:
         self.is_forced = bool(self.old and self.account.overlaps.is_forced(self.old, revision.id))
         self._is_like_for_like = bool(self.old and self.old.revision == revision.id)
         # A copy that was cut would otherwise come straight back, at the cost of another model.
-        self._cut = draft.status.cut if draft.all_ready() and not self.old else None
+        self._cut = draft.status.cut if draft.all_ready() and not self._is_like_for_like else None
         self.grown_bytes = self._cut.grown_bytes if self._cut else 0
 
     def allows(self, need: Memory) -> bool:
@@ -120,7 +120,7 @@ class Claim:
         awaits_its_turn = self.old is not None and self.account.by_choice > 0
         if awaits_its_turn and eviction.is_whole(in_the_end):
             return Obstacle.REPLACING
-        if not self.could_ever_allow(need):
+        if not self._added(need).fits(self.account.limit):
             return Obstacle.QUOTA
         short = in_the_end if awaits_its_turn else self._left_now(need)
         entitlement = Entitlement.EXTRA if self._cut else entitlement
@@ -132,10 +132,6 @@ class Claim:
             return Obstacle.REPLACING
         is_near = eviction.fewest(candidates, [], in_the_end) is not None
         return Obstacle.QUOTA_SOON if is_near or not others.are_all else Obstacle.QUOTA
-
-    def could_ever_allow(self, need: Memory) -> bool:
-        assert self.draft.quota
-        return self._added(need).fits(self.draft.quota)
 
     def at_best(self, need: Memory) -> Memory:
         """Returns what the quota has left for the copy if everything that may go does."""
@@ -182,6 +178,10 @@ def allows(draft: Draft, revision: Revision, need: Memory, replacing: Assignment
         return True
     claim = Claim(draft, revision, replacing)
     return not claim.account.by_choice and claim.allows(need)
+
+
+def is_exceeded(draft: Draft) -> bool:
+    return draft.quota is not None and Account(draft).is_over
 
 
 def _loss(victim: Victim) -> tuple[bool, int, int, float]:

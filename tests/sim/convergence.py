@@ -4,6 +4,7 @@ Invariant 10: those specs, and the owners, are the ones that were applied, whate
 """
 
 import math
+from dataclasses import replace
 from itertools import combinations
 
 from mesh import formats, gpus
@@ -98,6 +99,16 @@ def lose_a_zone(world):
     check(world)
     for host in lost:
         host.starts_at = world.now
+    settle(world)
+    check(world)
+
+
+def lower_the_quotas(world):
+    for name in owners.NAMES:
+        held_bytes = world.store.fleet.reserved_by(name).host_bytes
+        record = replace(world.store.fleet.owner(name), memory_bytes=held_bytes * 2 // 3)
+        world.say("***", f"lowered: {record}")
+        world.owners.apply(record)
     settle(world)
     check(world)
 

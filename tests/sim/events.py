@@ -309,9 +309,9 @@ def change_quota(world, name):
 
 
 @event(3, on=_owners, among=OWNERS)
-def quota_of_what_is_held(world, name):
+def quota_of_what_is_held(world, name, less=UNIT):
     """The owner is then exactly at its quota, or just over it."""
-    held_bytes = world.store.fleet.reserved_by(name).host_bytes - world.rng.choice([0, 0, UNIT])
+    held_bytes = world.store.fleet.reserved_by(name).host_bytes - world.rng.choice([0, 0, less])
     record = replace(world.store.fleet.owner(name), memory_bytes=held_bytes)
     return held_bytes > 0 and _put_owner(world, record)
 
@@ -327,6 +327,21 @@ def change_owners_nodes_and_priority(world, name):
     labels, highest = world.rng.choice([(), (), ("zone=a",)]), world.rng.choice([0, 1, 2])
     record = replace(world.store.fleet.owner(name), node_labels=labels, max_priority=highest)
     return _put_owner(world, record)
+
+
+@event(3, on=_owners, among=OWNERS)
+def release_at_the_quota(world, name):
+    """All of an owner's models are rolled out together, with no room to spare."""
+    done = quota_of_what_is_held(world, name, less=0)
+    for spec in _models(world) if done else ():
+        if spec.owner == name:
+            rollout(world, spec)
+    return done
+
+
+@event(1.5, on=_serving, among=OWNERS)
+def declare_more(world, spec):
+    return _apply(world, replace(spec, memory_bytes=spec.memory_bytes + 2 * UNIT))
 
 
 @event(1, on=_models, among=OWNERS)

@@ -45,6 +45,7 @@ class Owners:
         self.world, self._rng = world, random.Random(f"owners {seed}")
         self.exist = seed % 1000 in SEEDS
         self.applied = {}
+        self._has_zones = seed % 4 == 0
         self._moving = {}  # For each model, `_on_the_move` when its status was last written.
 
     def apply(self, record):
@@ -54,8 +55,12 @@ class Owners:
     def choose(self):
         return self._rng.choice(["ads", "ads", "ads", "web", ""]) if self.exist else ""
 
-    def labels(self):
-        return ("owner=web",) if self.exist and self._rng.random() < 0.1 else ()
+    def labelled(self, labels):
+        """Some nodes are kept for one owner, and some of these worlds have a second zone."""
+        if not self.exist:
+            return labels
+        labels = labels or ("zone=b",) * self._has_zones
+        return ("owner=web",) * (self._rng.random() < 0.1) + labels
 
     def with_new_quota(self, name):
         gpu_units = self._rng.choice([None, None, 2, 4, 8])
@@ -99,7 +104,8 @@ class Owners:
             sizes = (size(a.footprint) for _, chosen in moves for a in chosen)
             chosen_bytes = max([chosen_bytes, *sizes])
         forced, chosen = _on_the_move(seen, status := plan.writes[plan.model])
-        loading = [a for a in _live(status) if not a.ready_at and a not in forced]
+        unready = (a for a in _live(status) if not (a.ready_at or _is_loaded(seen, plan.model, a)))
+        loading = [order for order in unready if order not in forced]
         if fresh and len(fresh) <= len(forced):
             if all(sum(a.revision == b.revision for b in loading) <= len(forced) for a in fresh):
                 seen_as["drain past a quota"] += 1
@@ -107,8 +113,10 @@ class Owners:
         if over_bytes <= forced_bytes + chosen_bytes:
             seen_as["replacement past a quota"] += bool(chosen)
             return
-        if len(fresh) == 1 and len(loading) <= 1 + len(forced):
-            alike = (a for a in chosen if a.revision == fresh[0].revision and a.ready_at)
+        others = (s for s in statuses if s is not status and self._moving.get(s.model, ((), ()))[1])
+        is_alone = not any(_on_the_move(seen, each)[1] for each in others)
+        if is_alone and len(fresh) == 1 and len(loading) <= 1 + len(forced):
+            alike = (a for a in chosen if a.revision == fresh[0].revision and a not in loading)
             if any(size(fresh[0].footprint) <= size(a.footprint) for a in alike):
                 return
         raise Violation(OF_QUOTAS, f"{plan.model} takes {owner} {over_bytes} past its {limit}")
@@ -235,6 +243,9 @@ def _on_the_move(fleet, status):
             is_misplaced = node and not may_run(fleet, placed_by, node.labels)
             is_old = order.revision != target and target in loading and not is_held
             is_old = is_old or order.revision == status.stand_in
-            if is_old or is_misplaced or order.intent is Intent.MOVE or (copy and copy.hung):
+            moves = is_misplaced or order.intent is Intent.MOVE or (copy and copy.hung)
+            if is_old or (
+                moves and (order.revision in loading or not status.revision(order.revision))
+            ):
                 chosen.append(order)
     return forced, chosen

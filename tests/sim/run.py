@@ -29,6 +29,8 @@ def run(seed, steps=STEPS, **planted):
         convergence.check(world)
         if world.of_zones:
             convergence.lose_a_zone(world)
+        if world.owners.exist:
+            convergence.lower_the_quotas(world)
         convergence.drain_one(world)
     except Exception as cause:
         raise Failed(seed, world, cause) from cause

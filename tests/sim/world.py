@@ -87,7 +87,7 @@ class World:
         if self.of_engines:
             capacity = Memory(8 * UNIT, (8 * UNIT,) * max(len(gpus), 1))
         labels = ("zone=a",) if rng.random() < 0.6 else ()
-        labels = self.owners.labels() + labels
+        labels = self.owners.labelled(labels)
         if self.of_zones:
             labels = zones.labels_of(self)
         self.hosts[node_id] = host = Host(self, node_id, capacity, labels)

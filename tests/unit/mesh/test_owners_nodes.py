@@ -1,7 +1,7 @@
 """An owner's `node_labels` and `max_priority` in the planner, and nodes that are kept for one."""
 
 from mesh.fleet import Key, Kind
-from mesh.owners import Owner
+from mesh.owners import Owner, unreadable
 from mesh.plan import explain
 from tests.unit.mesh import test_dry_runs as dry_runs
 from tests.unit.mesh.stage import POLICY, GiB, MiB, Stage
@@ -47,6 +47,15 @@ def test_a_copy_on_another_node_stays_until_it_can_move_with_no_gap():
     mesh.finish("m")
     assert (mesh.ready("m"), mesh.state("m")) == (["b"], "ready")
     assert mesh.status("m").served_with.node_labels == ()  # So an export does not write them.
+
+
+def test_an_unreadable_record_takes_no_copy_away_and_allows_no_new_one():
+    mesh = Stage("a", "b")
+    mesh.serve("m", owner="ads", copies=2)
+    mesh.put(unreadable("ads"))
+    mesh.apply("new", owner="ads")
+    mesh.elapse(100)
+    assert (mesh.ready("m"), mesh.loading("new")) == (["a", "b"], [])
 
 
 def test_only_the_owners_pool_grows_for_it():

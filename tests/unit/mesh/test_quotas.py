@@ -6,7 +6,7 @@ import pytest
 
 from mesh.fleet import Key, Kind
 from mesh.owners import Owner
-from mesh.plan import explain, planner
+from mesh.plan import explain, planner, quota
 from mesh.plan.batch import Batch
 from mesh.plan.fleet_size import THRASHING
 from mesh.spec import Strategy
@@ -237,13 +237,14 @@ def test_a_caller_waits_for_a_busy_model_of_its_owner_but_not_for_a_pinned_one()
     assert "ads has 0 B left of its memory quota" in mesh.route("m").refusal
 
 
-def test_an_owner_with_more_idle_models_than_one_search_covers_can_load_a_large_one():
-    mesh = Shared(250, nodes="a")
-    for index in range(250):
+def test_an_owner_with_more_idle_models_than_one_search_covers_can_load_a_large_one(monkeypatch):
+    monkeypatch.setattr(quota, "_MODELS_SEARCHED", 5)
+    mesh = Shared(40, nodes="a")
+    for index in range(40):
         mesh.serve(f"idle-{index}", min_copies=0, memory_bytes=MiB)
     mesh.elapse(5)
-    mesh.apply("m", memory_bytes=240 * MiB)
-    assert (mesh.loading("m"), mesh.held) == (["a"], 250)
+    mesh.apply("m", memory_bytes=35 * MiB)
+    assert (mesh.loading("m"), mesh.held) == (["a"], 40)
 
 
 # Moves.
@@ -382,6 +383,26 @@ def test_understating_memory_leaves_one_copy_and_nothing_new_starts():
     assert "ads has 0 B left of its memory quota of 500 MiB" in mesh.state("tiny")
 
 
+def test_a_new_revision_that_measures_larger_than_the_quota_does_not_take_over():
+    mesh = Shared(500)
+    mesh.serve("m")
+    mesh.apply("m", "m2")
+    mesh.measure("m", 900)
+    mesh.elapse(100)
+    assert (mesh.held, len(mesh.loads), mesh.answers("m")[0][:2]) == (400, 2, "r1")
+    assert mesh.state("m").startswith("blocked: revision r2 needs 1 instance × 900 MiB (measured)")
+
+
+def test_a_copy_that_limps_stays_if_no_new_one_could_start():
+    mesh = Shared(400, nodes="a")
+    mesh.serve("m")
+    mesh.limit(100)
+    mesh.report("m", "a", hung=True, overdue=True, limping=True, stalled_at=mesh.now)
+    assert mesh.ready("m") == ["a"]
+    mesh.limit(400)
+    assert mesh.said()[0].startswith("m: lost r1 on a")
+
+
 def test_an_understated_on_demand_model_goes_once_it_is_idle_and_is_then_refused():
     mesh = Shared(500)
     mesh.apply("m", min_copies=0, memory_bytes=MiB)
@@ -412,6 +433,15 @@ def test_a_lowered_quota_takes_idle_copies_then_extra_ones_and_no_models_last():
     assert (copies(), mesh.state("once")) == ([1, 1, 0], f"ready: {OVER} 100 MiB")
     mesh.limit(1200)
     assert (len(mesh.loading("twice")), mesh.state("once")) == (1, "ready")
+
+
+def test_the_copies_that_a_lowered_quota_leaves_are_still_in_different_zones():
+    mesh = Shared(None, nodes="")
+    for node_id in ("x1", "x2", "y1", "y2"):
+        mesh.join(node_id, labels=(f"zone={node_id[0]}",))
+    mesh.serve("m", copies=4)
+    mesh.limit(800)
+    assert [node_id[0] for node_id in mesh.ready("m")] == ["x", "y"]
 
 
 def test_a_copy_that_a_lowered_quota_took_does_not_come_back_at_the_cost_of_another_model():
