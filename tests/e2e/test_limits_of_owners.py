@@ -83,6 +83,8 @@ def test_a_model_over_a_later_limit_scales_and_moves_but_gets_no_new_files(take,
         assert change.outcome == "unchanged" and "priority 5 is above" in change.warning
         team.store([mesh.placed(replace(spec, max_copies=2))])
         assert "models/v2 is outside" in refused(team.reload, name)
+        twin = mesh.placed(replace(spec, name="lowered-twin", priority=0))  # Its files are cached.
+        assert "models/v2 is outside" in refused(team.store, [twin])
         assert "models/v1 is outside" in refused(team.rollback, name)
         with pytest.raises(InferenceServerException, match="outside the sources"):
             stock.load_model(name, headers={"authorization": f"Bearer {token_of('lowered')}"})
@@ -92,3 +94,24 @@ def test_a_model_over_a_later_limit_scales_and_moves_but_gets_no_new_files(take,
     assert mesh.ask(name, other)
     assert mesh.status(name).target_revision == revision
     assert model.journal("loads")[-1] == f"{other.name} v2"
+
+
+def test_edited_files_reach_no_model_that_is_over_a_limit(take, tmp_path):
+    mesh = start(take, tmp_path, 1, "edited")
+    helper, user = mesh.controlled("edited-helper"), mesh.controlled("edited-user")
+    common = {"storage_key": "shared", "owner": "edited", "copies": {"min": 0}}
+    common["node_labels"] = dict([mesh.label.split("=")])
+    models = [{"name": each.name, "source": each.name, **common} for each in (helper, user)]
+    models[1]["helpers"] = [helper.name]
+    for each in (helper, user):
+        each.write(at=mesh.claim / each.name)
+    mesh.admin("apply", models, wait=True)
+    owner = Owner("edited", sources=(f"pvc://models/{helper.name}",), storage_keys=("shared",))
+    mesh.apply_owners(owner)
+    assert {change.outcome for change in mesh.admin("apply", models, reload=True)} == {"unchanged"}
+
+    helper.write("v2", at=mesh.claim / helper.name)
+    assert f"{user.name} is outside" in refused(mesh.admin, "apply", models, reload=True)
+    assert user.name not in mesh.admin("reload", helper.name)
+    mesh.apply_owners(replace(owner, sources=()))
+    assert user.name in mesh.admin("reload", helper.name)
