@@ -114,6 +114,7 @@ class Spec:
     under_way: str = ""  # The source that was being rolled out. It is never stored.
     rejected: tuple[str, ...] = ()  # Fingerprints of revisions that a new model must not load.
     max_memory_bytes: int = 0  # Per instance; 0 is no limit. See `mesh.plan.leaks`.
+    payload_percent: float = 0.0  # The share of requests that go to the nodes' payload sink.
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ _NAMES_IN_FILES = {
     "strategy": "rollout.strategy",
     "canary_percent": "rollout.canary",
     "shadow_percent": "rollout.shadow",
+    "payload_percent": "log_payloads",
     "limits": "rollout limits",
 }
 

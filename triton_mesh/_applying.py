@@ -174,7 +174,11 @@ async def send(connection: Connection, request: pb.ApplyRequest) -> list[Change]
     dropped = {
         spec.name for spec in request.specs if spec.recipe.format and not reply.knows_formats
     }
+    unlogged = {s.name for s in request.specs if s.payload_percent and not reply.knows_log_payloads}
     for change in reply.changes:
+        if change.model in unlogged:
+            warning = f"{_EARLIER} log_payloads, and drops it. Apply again after its upgrade."
+            change.warning = f"{change.warning}\n{warning}".strip()
         if change.model in dropped:
             warning = f"{_EARLIER} format, and goes by the files. Apply again after its upgrade."
             change.warning = " ".join(filter(None, (change.warning, warning)))

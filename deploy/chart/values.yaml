@@ -59,6 +59,10 @@ apply:
 packageIndex: ""  # The address of a Python package index.
 packageIndexSecret: ""  # Holds that address as url, which may then have credentials.
 
+# Where models with log_payloads send their requests and replies, as CloudEvents.
+payloadSink: ""  # An HTTP address, such as that of a Knative broker.
+payloadSinkSecret: ""  # Holds that address as url, which may then have credentials.
+
 # A CronJob writes `triton-mesh export` to a volume. docs/kubernetes.md says how to restore it.
 backup:
   enabled: false

@@ -88,6 +88,7 @@ class Node:
     python: str = ""  # The tag of its server's `mesh.packages.Python`, once a model has needed it.
     pace: Pace | None = None  # A node of 0.1.0 does not say.
     watches_growth: bool = False  # It applies `max_memory`, unlike earlier releases.
+    logs_payloads: bool = False  # It has --payload-sink.
     has_owner_tokens: bool = False  # It takes a forwarded request only with its `transfer_key`.
 
     @property

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from mesh.consumption.outbox import Outbox
 from mesh.state import zone_in
@@ -32,6 +33,9 @@ from sidecar.protocols.calls.errors import no_room
 from sidecar.protocols.grpc.endpoint import Flusher
 from sidecar.protocols.grpc.link import Link
 from sidecar.records.accountant import Accountant
+
+if TYPE_CHECKING:
+    from sidecar.ports.payloads.sink import Sink
 
 
 class FrontLayer:
@@ -92,6 +96,15 @@ class FrontLayer:
             trace = tracing.begin
             self.parts.append(closing(partial(asyncio.to_thread, tracing.close), Shutdown.TRACES))
 
+        self.sink: Sink | None = None
+        if settings.payload_sink:
+            from sidecar.ports.payloads import sink  # It takes numpy and the REST port along.
+
+            url, registry = settings.payload_sink, metrics.registry
+            self.sink = sink.Sink(url, node_id, settings.mesh, view.fleet, registry)
+            flush = closing(self.sink.flush, Shutdown.HTTP_PORTS)
+            self.parts += [flush, AppPart(self.sink.run, Shutdown.CLIENTS)]
+
         self.sources = Sources(view, node.storage, partial(node.fetcher.is_kept, me=node_id))
         self.limit_checks = LimitChecks(view.fleet, node.storage)
         self.specs = Specs(view, records.writer, self.sources, self.limit_checks)
@@ -114,4 +127,5 @@ class FrontLayer:
             trace=trace,
             note_unserved=node.runner.books.note_unserved,
             note_turned_away=auditor.turned_away,
+            admission=self.sink.admission if self.sink else None,
         )

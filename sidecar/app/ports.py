@@ -76,8 +76,15 @@ class PortsLayer:
         )
         fan_out = FanOut(view.fleet, front.peers, reports)
         self.bequest = Bequest(settings.node_id, view.fleet, node.runner, fan_out)
+        examine_sink = front.sink.examine if front.sink else None
         doctor = Doctor(
-            records.follower, records.saver, front.peers, node.storage, node.runner, rights.owners
+            records.follower,
+            records.saver,
+            front.peers,
+            node.storage,
+            node.runner,
+            rights.owners,
+            examine_sink,
         )
         drains = Drains(settings.node_id, view, node.runner, front.peers)
         knows_usage = records.planning.knows_usage

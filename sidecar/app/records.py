@@ -37,6 +37,7 @@ class RecordsLayer:
             loads_packages=True,
             installs_packages=bool(settings.package_index),
             watches_growth=True,
+            logs_payloads=bool(settings.payload_sink),
             has_owner_tokens=settings.rights.owners is not None,
             pool=settings.pool,
             pace=self.pace,

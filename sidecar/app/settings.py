@@ -3,10 +3,13 @@
 import re
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from yarl import URL
 
 from mesh.plan.draft import Policy
 from mesh.sources import prefix_of
@@ -81,6 +84,19 @@ def _collector(url: str) -> str:
     if not (find_spec("opentelemetry") and find_spec("opentelemetry.exporter")):
         raise ValueError("it needs: pip install 'triton-mesh[tracing]'")
     return url
+
+
+def _sink(text: str) -> URL:
+    """The error does not quote the address, which may hold a password."""
+    with suppress(ValueError):
+        url = URL(text := text.strip())
+        is_whole = "@" not in text.partition("://")[2].partition("/")[2] and not url.fragment
+        if url.scheme in ("http", "https") and url.host and is_whole and " " not in text:
+            return url
+    raise ValueError(
+        "write it like http://HOST/PATH or https://USER:PASSWORD@HOST/PATH, with any other @ and "
+        "any of / ? # in the password percent-encoded"
+    )
 
 
 def _level(text: str) -> str:
@@ -334,6 +350,11 @@ class Settings:
     )
     trace_ratio: float = flag(
         "trace-ratio", SHARE, "The share to trace of requests that bring no trace.", "0.01"
+    )
+    payload_sink: URL | None = flag(
+        "payload-sink",
+        ValueType("URL", _sink).if_empty(None),
+        "Where models with log_payloads send them, as CloudEvents. Default: nowhere.",
     )
 
     def __post_init__(self) -> None:

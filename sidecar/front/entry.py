@@ -66,6 +66,7 @@ class Entry:
         model_in: Callable[[bytes], str] = requests.model_in,
         note_unserved: Callable[[str, float], None] = lambda model, elapsed_s: None,
         note_turned_away: Callable[[Envelope, CallError], None] = lambda envelope, error: None,
+        admission: Callable[..., "Admission"] | None = None,
     ) -> None:
         """`bounds` are those on requests in flight. Unfinished uploads may take as much again."""
         self.start, self.counter, self.shutdown, self.bounds = start, counter, shutdown, bounds
@@ -74,6 +75,7 @@ class Entry:
         self.uploads = Uploads(bounds.bytes.limit)
         self.streams = StreamLimit(streams, no_room)
         self.note_unserved, self.note_turned_away = note_unserved, note_turned_away
+        self._admission = admission or Admission
         self._view, self._rights, self._trace = view, rights, trace
         self._screens = bool(rights.inference_token or rights.owners)
 
@@ -89,8 +91,8 @@ class Entry:
             caller = self._rights.caller_of(envelope)
         if self._trace and envelope.method in INFERENCE and (span := self._trace(envelope)):
             traced = replace(envelope, metadata=span.carried_by(envelope.metadata))
-            return Admission(self, traced, deadline, span, caller)
-        return Admission(self, envelope, deadline, None, caller)
+            return self._admission(self, traced, deadline, span, caller)
+        return self._admission(self, envelope, deadline, None, caller)
 
     def open_stream(self, envelope: Envelope, stream: OpenStream) -> None:
         """Register a stream, which is told when the node exits. A stream that is refused counts as
@@ -128,6 +130,8 @@ class Entry:
 
 class Admission:
     """The room that one admitted call holds, and its count. Close it, or use a `with` block."""
+
+    keeps_payloads = False  # Only that of `sidecar.ports.payloads` does, and needs `keep_*` called.
 
     def __init__(
         self,
@@ -251,6 +255,12 @@ class Admission:
         finally:
             del message  # An error's traceback may keep this frame until a collection.
             await self._entry.shutdown.replies_released(self.envelope)
+
+    def keep_body(self, body: bytes) -> None:
+        """Takes the body of an HTTP request, if it is JSON and nothing else."""
+
+    def keep_reply(self, piece: bytes, is_streamed: bool) -> None:
+        """Takes the body of an HTTP reply, a part of that, or a reply on a gRPC stream."""
 
     def hold_reply(self, size_bytes: int) -> None:
         """Count a reply that the caller has yet to read against its model, until the close."""

@@ -259,6 +259,8 @@ class _Pending:
 
     def write(self, reply: bytes) -> None:
         session = self._session
+        if self.admission.keeps_payloads:
+            self.admission.keep_reply(reply, is_streamed=True)
         if effects := session.order.replied(self.number, reply):
             session.carry_out(effects)
             if self.request:  # No earlier request is left, so later replies skip the ordering.

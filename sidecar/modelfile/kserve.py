@@ -92,6 +92,7 @@ class Translation:
         self._model()
         self._replicas()
         self._canary()
+        self._logger()
 
     def _annotations(self) -> None:
         """Reads the mesh's annotations, which add fields that KServe lacks and override its own."""
@@ -222,6 +223,12 @@ class Translation:
             self._refuse(at, "a revision cannot be held at 0%. Use 1, or triton-mesh rollback.")
         elif percent not in ("", "100"):
             self.fields["rollout"] = {"canary": percent}
+
+    def _logger(self) -> None:
+        """The mesh logs requests with their replies, which is more than another mode allows."""
+        at = (*_PREDICTOR, "logger")
+        if isinstance(self._at(at), Table) and self._at((*at, "mode")) in (None, "all"):
+            self.fields["log_payloads"] = "100%"
 
     def _misspellings(self, at: Field, known: tuple[str, ...]) -> bool:
         """Refuses keys that resemble a `known` one. Other keys are ignored as pod settings."""

@@ -44,6 +44,7 @@ _ELSEWHERE = {
         "rollout.canary": "canary",
         "rollout.shadow": "shadow mirror",
         "labels": "tags",
+        "log_payloads": "logger payloadlogging logrequests",
     }.items()
     for alias in aliases.split()
 }

@@ -52,6 +52,8 @@ def flaws(spec: Spec) -> Iterator[Flaw]:
     yield from _selectable(spec.labels)
     yield from _retry(spec.retry)
     yield from _rollout(spec)
+    if not 0 <= spec.payload_percent <= 100:
+        yield Flaw(("log_payloads",), "is out of range. Use 0% to 100%.")
     if not spec.owner.isprintable() or len(spec.owner) > MAX_NAME_LENGTH:
         yield Flaw(
             ("owner",),

@@ -195,6 +195,7 @@ class Model(Section):
     format: Annotated[str, scalar(lambda text: text.strip().lower(), "onnx")] = ""
     engine: Annotated[str, PlainValidator(read_engine)] = ""
     labels: Labels = ()
+    log_payloads: Annotated[float, scalar(_share, "10%")] = DEFAULT.payload_percent
 
     def spec(self) -> Spec:
         return Spec(
@@ -224,6 +225,7 @@ class Model(Section):
             unloaded=self.unloaded,
             priority=self.priority,
             labels=self.labels,
+            payload_percent=self.log_payloads,
             shadow_percent=self.rollout.shadow,
             limits=self.rollout.limits(),
             under_way=self.rollout.under_way,

@@ -106,12 +106,13 @@ def _fields(spec: Spec) -> dict[str, object]:
             "strategy": spec.strategy.value,
             "canary": spec.canary_percent,
             "shadow": spec.shadow_percent,
-            "max_errors": f"{str(limits.error_percent).removesuffix('.0')}%",
+            "max_errors": _share(limits.error_percent),
             "max_latency": units.format_duration(limits.latency_s),
             "min_requests": limits.min_requests,
             "under_way": spec.under_way,
             "rejected": list(spec.rejected),
         },
+        "log_payloads": _share(spec.payload_percent),
         "unloaded": spec.unloaded,
     }
 
@@ -128,6 +129,10 @@ def _owner_fields(owner: Owner) -> dict[str, object]:
         "private": owner.private,
         "share": int(owner.share) if owner.share % 1 == 0 else owner.share,
     }
+
+
+def _share(percent: float) -> str:
+    return f"{str(percent).removesuffix('.0')}%"
 
 
 def _size(size_bytes: int) -> str | int:

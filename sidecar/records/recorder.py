@@ -16,6 +16,7 @@ from sidecar.records.writer import Writer
 
 _EVERY_S = 0.5
 _PAGES_AT_ONCE = 8
+_AUDIT_PAGES_AT_ONCE = 4  # The largest is about 250 KiB, and etcd takes 1.5 MiB at once.
 _DROPS_AT_ONCE = (MAX_OPERATIONS - 8) // 3  # With each may go its old count, and come a new one.
 _LAST_WRITE_S = 1.0
 
@@ -96,7 +97,7 @@ class Recorder:
         """A page is forgotten here once the view shows it."""
         log = self._view.audit
         pages = iter([*log.waiting.sealed.values(), *(log.lost.values() if self._fence else ())])
-        while batch := list(islice(pages, _PAGES_AT_ONCE)):
+        while batch := list(islice(pages, _AUDIT_PAGES_AT_ONCE)):
             await self._writer.record_audit(batch, watched=watched)
 
     async def _sweep_audit(self) -> None:

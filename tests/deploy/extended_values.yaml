@@ -2,6 +2,7 @@
 commonLabels: {team: ml}
 commonAnnotations: {cost-centre: "7"}
 packageIndexSecret: index
+payloadSinkSecret: sink
 pools:
   classical: {runtime: mlserver}
 triton: &server

@@ -92,9 +92,12 @@ def test_the_network_policy_of_each_pool_admits_the_backups_pods(manifests):
         assert any(peer["podSelector"]["matchLabels"].items() <= labels for peer in peers)
 
 
-def test_the_package_index_stays_off_the_command_line_which_models_can_read():
+def test_the_index_and_the_sink_stay_off_the_command_line_which_models_can_read():
     url = "https://packages.example/simple"
-    sidecar = containers(find(render({"packageIndex": url}), "Deployment"))["sidecar"]
+    sidecar = containers(find(render({"packageIndex": url, "payloadSink": url}), "Deployment"))[
+        "sidecar"
+    ]
+    assert {"name": "TRITON_MESH_PAYLOAD_SINK", "value": url} in sidecar["env"]
     assert {"name": "TRITON_MESH_PACKAGE_INDEX", "value": url} in sidecar["env"]
     assert url not in " ".join(sidecar["args"])
 
@@ -144,6 +147,7 @@ def test_the_volume_the_request_and_the_sidecars_limits_agree_in_each_pool():
     ("values", "complaint"),
     [
         ({"packageIndex": "https://me:secret@packages.example"}, "packageIndexSecret"),
+        ({"payloadSink": "https://me:secret@sink.example"}, "payloadSinkSecret"),
         ({"backup": {"enabled": True}}, "needs backup.existingClaim"),
         (
             {

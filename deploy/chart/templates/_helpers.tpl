@@ -174,6 +174,10 @@ lifecycle:
 {{- fail "etcd.clientCertificate needs etcd.tlsSecret." -}}
 {{- else if and $etcd.tlsSecret (contains "http://" (join "," $etcd.endpoints)) -}}
 {{- fail "etcd.tlsSecret needs https:// in etcd.endpoints." -}}
+{{- else if and .Values.payloadSink .Values.payloadSinkSecret -}}
+{{- fail "payloadSink and payloadSinkSecret both name a sink. Keep one." -}}
+{{- else if regexMatch "^[a-z]+://[^/]*@" (.Values.payloadSink | default "") -}}
+{{- fail "payloadSink holds credentials, which the Deployment would show. Put the address in a Secret under the key url, and name that in payloadSinkSecret." -}}
 {{- else if and .Values.packageIndex .Values.packageIndexSecret -}}
 {{- fail "packageIndex and packageIndexSecret both name an index. Keep one." -}}
 {{- else if regexMatch "^[a-z]+://[^/]*@" (.Values.packageIndex | default "") -}}

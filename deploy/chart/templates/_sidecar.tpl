@@ -85,12 +85,20 @@ env:
     valueFrom:
       secretKeyRef: {name: {{ quote . }}, key: password}
   {{- end }}
-  {{- /* It is no argument, because a model's code can read the sidecar's command line. */}}
+  {{- /* These are no arguments, because a model's code can read the sidecar's command line. */}}
   {{- with .Values.packageIndex }}
   - {name: TRITON_MESH_PACKAGE_INDEX, value: {{ quote . }}}
   {{- end }}
   {{- with .Values.packageIndexSecret }}
   - name: TRITON_MESH_PACKAGE_INDEX
+    valueFrom:
+      secretKeyRef: {name: {{ quote . }}, key: url}
+  {{- end }}
+  {{- with .Values.payloadSink }}
+  - {name: TRITON_MESH_PAYLOAD_SINK, value: {{ quote . }}}
+  {{- end }}
+  {{- with .Values.payloadSinkSecret }}
+  - name: TRITON_MESH_PAYLOAD_SINK
     valueFrom:
       secretKeyRef: {name: {{ quote . }}, key: url}
   {{- end }}

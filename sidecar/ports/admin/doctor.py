@@ -2,7 +2,7 @@
 
 import asyncio
 import shutil
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from mesh import humanize, owner_changes
@@ -28,6 +28,9 @@ _STORES_TRIED = 8
 _LEAKS_NAMED = 8
 _LOW_DISK_BYTES = 2**30
 
+# Returns whether the payload sink works now, and what has gone wrong with it lately.
+ExamineSink = Callable[[], Awaitable[tuple[bool, str]]]
+
 
 class _CheckFailed(Exception):
     def __init__(self, finding: object, remedy: str = "") -> None:
@@ -47,7 +50,9 @@ class Doctor:
         storage: Storage,
         runner: NodeRunner,
         tokens: OwnerTokens | None,
+        examine_sink: ExamineSink | None,
     ) -> None:
+        self._examine_sink = examine_sink
         self._tokens = tokens
         self._follower, self._view, self._saver = follower, follower.view, saver
         self._membership, self._repository, _, self._runtime = runner.tools
@@ -59,6 +64,7 @@ class Doctor:
         # Each store is probed with one of its models, preferably one that is failing.
         specs = sorted(fleet.specs.values(), key=self._failing)
         stores = {_store_of(spec.recipe): spec for spec in specs}
+        has_logs = self._examine_sink or any(spec.payload_percent for spec in specs)
         return await asyncio.gather(
             _check("etcd", self._etcd()),
             _check(self._runtime.name, self._own_server()),
@@ -67,6 +73,7 @@ class Doctor:
             _check("memory", self._memory()),
             *(_check(f"model {name}", self._leak(name)) for name in self._leaking()),
             _check("disk", self._disk()),
+            *([_check("payload sink", self._sink())] if has_logs else []),
             *([_check("owners", self._owners())] if fleet.owners else []),
             *(_check(f"peer {node.id}", self._peer(node)) for node in peers),
             *(
@@ -253,6 +260,16 @@ class Doctor:
     def _failing(self, spec: Spec) -> bool:
         status = self._view.fleet.statuses.get(spec.name)
         return status is not None and status.failure is not None
+
+    async def _sink(self) -> str:
+        if not self._examine_sink:
+            finding = "a model has log_payloads, and this node has nowhere to send them"
+            raise _CheckWarns(finding, "Give it --payload-sink.")
+        works, trouble = await self._examine_sink()
+        if trouble:
+            remedy = "Payloads are dropped meanwhile. Check the sink, and --payload-sink."
+            raise (_CheckWarns if works else _CheckFailed)(trouble, remedy)
+        return "it takes connections, and has not failed in the last minute"
 
     async def _store(self, spec: Spec) -> str:
         try:

@@ -129,7 +129,11 @@ class Admin:
                     edited, changes, inspected, request.warm, self._caller(context), foreseen
                 )
         return pb.ApplyResponse(
-            changes=changes, forecasts=True, knows_formats=True, knows_max_memory=True
+            changes=changes,
+            forecasts=True,
+            knows_formats=True,
+            knows_max_memory=True,
+            knows_log_payloads=True,
         )
 
     async def ChangeOwners(

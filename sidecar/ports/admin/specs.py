@@ -15,6 +15,7 @@ from mesh.owners import ADMIN, Caller, Owner
 from mesh.ownership import Author, forbidden
 from mesh.spec import Spec
 from mesh.state import Status, TrialResult
+from mesh.traffic import payloads
 from sidecar import modelfile
 from sidecar.base.concurrency import in_slices
 from sidecar.modelfile.rules import flaws
@@ -94,6 +95,8 @@ class Specs:
             found = await edits.find(self._view, self._sources, wanted.values())
             await refuse_all_or_none()
 
+        unlogged = payloads.unlogged(fleet)
+
         def report(entry: Edited) -> pb.ApplyResponse.Change:
             (name, before, after), change = entry, _change(*entry)
             if undoing := rollbacks.undoing(before, after, found.digest_for(before)):
@@ -101,6 +104,8 @@ class Specs:
                 change.undoes_rollback = True
             if after and name in wanted and (over := limits.warning(author, after)):
                 change.warning = f"{change.warning}\n{over}".strip()
+            if unlogged and after and after.payload_percent:
+                change.warning = f"{change.warning}\n{unlogged}".strip()
             if name in found.doubts:
                 change.error = edits.unchecked(name, found.doubts[name])
             if verify and after and name in wanted and not dry_run:

@@ -32,7 +32,9 @@ class EventStream:
 
     async def send(self, events: bytes) -> None:
         """Send the stream's next bytes. A caller that reads nothing for a minute is cut off."""
-        request = self._gateway.request
+        request, admission = self._gateway.request, self._gateway.admission
+        if admission.keeps_payloads:
+            admission.keep_reply(events, is_streamed=True)
         try:
             if not self.begun:
                 await self._gateway.begin(self.response)

@@ -23,6 +23,7 @@ from sidecar.protocols.calls.rights import ON_BEHALF
 
 MODEL = "/v2/models/{model}"
 MODEL_PATHS = (MODEL, MODEL + "/versions/{version}")
+JSON_LENGTH = "Inference-Header-Content-Length"
 _STEP_BYTES = 256 * 1024
 
 
@@ -35,7 +36,10 @@ class Gateway:
         self.request, self.admission, self.bodies, self._entry = request, admission, bodies, entry
 
     async def body(self) -> bytes:
-        return await self.bodies.read(self.request, self.admission)
+        body = await self.bodies.read(self.request, self.admission)
+        if self.admission.keeps_payloads and JSON_LENGTH not in self.request.headers:
+            self.admission.keep_body(body)
+        return body
 
     @property
     def named(self) -> dict[str, str]:
@@ -108,9 +112,11 @@ class HttpRoute(NamedTuple):
             admission.count(errors.as_counted(error))
             response = self.response_to(error)
         if isinstance(response, web.Response) and isinstance(body := response.body, bytes):
+            if admission.keeps_payloads:
+                admission.keep_reply(body, is_streamed=False)
             if len(body) > SMALL_BYTES:
                 admission.hold_reply(len(body))
-                response.headers["Content-Length"], response.body = str(len(body)), _in_steps(body)
+                response.headers["Content-Length"], response.body = str(len(body)), in_pieces(body)
         with suppress(ConnectionError):  # The exit waits until the reply has been sent.
             await gateway.begin(response)
             await response.write_eof()
@@ -135,7 +141,7 @@ def _text(header: str) -> str:
     return header.encode(errors="replace").decode()
 
 
-async def _in_steps(body: bytes) -> AsyncIterator[bytes]:
+async def in_pieces(body: bytes) -> AsyncIterator[bytes]:
     """aiohttp would copy a body of bytes, or of a `BytesIO`, in one turn of the event loop."""
     for at in range(0, len(body), _STEP_BYTES):
         yield body[at : at + _STEP_BYTES]

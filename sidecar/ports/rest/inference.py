@@ -7,11 +7,9 @@ from aiohttp import web
 
 from sidecar.ports.rest import errors, infer_reply, infer_request, passing
 from sidecar.ports.rest.errors import HttpError, Unsupported
-from sidecar.ports.rest.gateway import MODEL_PATHS, Gateway, HttpRoute
+from sidecar.ports.rest.gateway import JSON_LENGTH, MODEL_PATHS, Gateway, HttpRoute
 from sidecar.ports.rest.infer_request import OutputFormats
 from sidecar.protocols.calls.passed_http import INFER, NeedsTranslation
-
-_JSON_LENGTH = "Inference-Header-Content-Length"
 
 
 def routes() -> list[HttpRoute]:
@@ -31,7 +29,7 @@ async def _refuse_stream(gateway: Gateway) -> web.Response:
 async def _infer(gateway: Gateway) -> web.Response:
     body = await gateway.body()
     # Binary tensors are Triton's extension, so they reach any server as gRPC.
-    if gateway.forms.http and _JSON_LENGTH not in gateway.request.headers:
+    if gateway.forms.http and JSON_LENGTH not in gateway.request.headers:
         return await _pass_on(gateway, body)
     payload, formats = await _translated(gateway, body)
     answer = gateway.admission.answer(payload)
@@ -69,7 +67,7 @@ async def _rendered(
     body, json_bytes = await gateway.bodies.convert(sum(map(len, reply)), render)
     headers = {"Content-Type": "application/json"}
     if json_bytes < len(body):
-        headers = {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(json_bytes)}
+        headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(json_bytes)}
     body, encoding = await gateway.bodies.compress(gateway.request, body)
     return web.Response(body=body, headers=headers | encoding)
 
@@ -86,7 +84,7 @@ async def _translated(gateway: Gateway, body: bytes) -> tuple[bytes, OutputForma
 
 
 def _json_bytes(request: web.Request, body_bytes: int) -> int:
-    text = request.headers.get(_JSON_LENGTH, str(body_bytes))
+    text = request.headers.get(JSON_LENGTH, str(body_bytes))
     if text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= body_bytes:
         return int(text)
     raise HttpError(f"inference header size should be in range (0, {body_bytes}), got: {text}")

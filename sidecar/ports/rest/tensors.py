@@ -101,7 +101,7 @@ def to_json(datatype: str, raw: Piece) -> Iterator[Piece]:
 def first_value(datatype: str, raw: bytes) -> Any:
     """Return a number or the bytes of a string, or None for an empty tensor or half floats."""
     if datatype == "BYTES":
-        return next(_strings(raw), None)
+        return next(strings(raw), None)
     return None if datatype in _BINARY_ONLY else next(_slices(datatype, raw), [None])[0]
 
 
@@ -112,8 +112,8 @@ def _dump_numbers(values: list[Any]) -> bytes:
 
 def _slices(datatype: str, raw: Piece) -> Iterator[list[Any]]:
     if datatype == "BYTES":
-        strings = (str(each, errors="surrogateescape") for each in _strings(raw))
-        return iter(lambda: list(islice(strings, _SLICE)), [])
+        texts = (str(each, errors="surrogateescape") for each in strings(raw))
+        return iter(lambda: list(islice(texts, _SLICE)), [])
     array = np.frombuffer(raw, _LAYOUTS[datatype])
     return (array[at : at + _SLICE].tolist() for at in range(0, len(array), _SLICE))
 
@@ -152,7 +152,7 @@ def _pack(datatype: str, values: list[Any]) -> bytes:
     raise documents.wrong_kind(kind, _BAD_DATA)
 
 
-def _strings(raw: Piece) -> Iterator[Piece]:
+def strings(raw: Piece) -> Iterator[Piece]:
     at = 0
     while at < len(raw):
         start = at + _LENGTH.size

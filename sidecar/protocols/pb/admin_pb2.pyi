@@ -46,7 +46,7 @@ class ApplyRequest(_message.Message):
     def __init__(self, specs: _Optional[_Iterable[_Union[_records_pb2.Spec, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., warm: _Optional[bool] = ..., owner: _Optional[str] = ..., prune: _Optional[bool] = ..., check_files: _Optional[bool] = ..., force: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., owners: _Optional[_Iterable[_Union[_records_pb2.Owner, _Mapping]]] = ..., precedes_change: _Optional[bool] = ...) -> None: ...
 
 class ApplyResponse(_message.Message):
-    __slots__ = ("changes", "forecasts", "knows_formats", "knows_max_memory", "freshness")
+    __slots__ = ("changes", "forecasts", "knows_formats", "knows_max_memory", "knows_log_payloads", "freshness")
     class Change(_message.Message):
         __slots__ = ("model", "outcome", "fields", "values", "forecast", "warning", "error", "files_differ", "undoes_rollback", "verdict", "owner")
         MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -76,13 +76,15 @@ class ApplyResponse(_message.Message):
     FORECASTS_FIELD_NUMBER: _ClassVar[int]
     KNOWS_FORMATS_FIELD_NUMBER: _ClassVar[int]
     KNOWS_MAX_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_LOG_PAYLOADS_FIELD_NUMBER: _ClassVar[int]
     FRESHNESS_FIELD_NUMBER: _ClassVar[int]
     changes: _containers.RepeatedCompositeFieldContainer[ApplyResponse.Change]
     forecasts: bool
     knows_formats: bool
     knows_max_memory: bool
+    knows_log_payloads: bool
     freshness: Freshness
-    def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ..., forecasts: _Optional[bool] = ..., knows_formats: _Optional[bool] = ..., knows_max_memory: _Optional[bool] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
+    def __init__(self, changes: _Optional[_Iterable[_Union[ApplyResponse.Change, _Mapping]]] = ..., forecasts: _Optional[bool] = ..., knows_formats: _Optional[bool] = ..., knows_max_memory: _Optional[bool] = ..., knows_log_payloads: _Optional[bool] = ..., freshness: _Optional[_Union[Freshness, _Mapping]] = ...) -> None: ...
 
 class ChangeOwnersRequest(_message.Message):
     __slots__ = ("owners", "deleted", "dry_run", "force", "precedes_change")

@@ -77,7 +77,7 @@ class Manager(_message.Message):
     def __init__(self, name: _Optional[str] = ..., retry: _Optional[str] = ...) -> None: ...
 
 class Spec(_message.Message):
-    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to", "unloaded", "priority", "manager", "labels", "shadow_percent", "limits", "last_retry", "under_way", "rejected", "max_memory_bytes", "promoted", "undone")
+    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to", "unloaded", "priority", "manager", "labels", "shadow_percent", "limits", "last_retry", "under_way", "rejected", "max_memory_bytes", "promoted", "undone", "payload_percent")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +104,7 @@ class Spec(_message.Message):
     MAX_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     PROMOTED_FIELD_NUMBER: _ClassVar[int]
     UNDONE_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_PERCENT_FIELD_NUMBER: _ClassVar[int]
     name: str
     recipe: Recipe
     memory_bytes: int
@@ -130,7 +131,8 @@ class Spec(_message.Message):
     max_memory_bytes: int
     promoted: str
     undone: Undone
-    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ..., manager: _Optional[_Union[Manager, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ..., last_retry: _Optional[int] = ..., under_way: _Optional[str] = ..., rejected: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ..., promoted: _Optional[str] = ..., undone: _Optional[_Union[Undone, _Mapping]] = ...) -> None: ...
+    payload_percent: float
+    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ..., manager: _Optional[_Union[Manager, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ..., last_retry: _Optional[int] = ..., under_way: _Optional[str] = ..., rejected: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ..., promoted: _Optional[str] = ..., undone: _Optional[_Union[Undone, _Mapping]] = ..., payload_percent: _Optional[float] = ...) -> None: ...
 
 class Owner(_message.Message):
     __slots__ = ("name", "memory_bytes", "gpu_memory_bytes", "max_priority", "sources", "storage_keys", "node_labels", "private", "share")
@@ -349,7 +351,7 @@ class Pace(_message.Message):
     def __init__(self, max_loads: _Optional[int] = ..., drain_timeout_s: _Optional[float] = ..., drain_linger_s: _Optional[float] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size", "skips_history", "formats", "pool", "sets_up_engines", "reused_bytes", "server", "processes", "loads_packages", "installs_packages", "python", "watches_growth", "has_owner_tokens", "pace")
+    __slots__ = ("id", "address", "capacity", "labels", "phase", "triton_up", "boot", "version", "remembers", "needs_restart", "restarting", "stuck", "withheld", "unmeasured", "upgraded", "transfer_key", "fleet_size", "skips_history", "formats", "pool", "sets_up_engines", "reused_bytes", "server", "processes", "loads_packages", "installs_packages", "python", "watches_growth", "has_owner_tokens", "pace", "logs_payloads")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -380,6 +382,7 @@ class Node(_message.Message):
     WATCHES_GROWTH_FIELD_NUMBER: _ClassVar[int]
     HAS_OWNER_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PACE_FIELD_NUMBER: _ClassVar[int]
+    LOGS_PAYLOADS_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     capacity: Memory
@@ -410,7 +413,8 @@ class Node(_message.Message):
     watches_growth: bool
     has_owner_tokens: bool
     pace: Pace
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ..., skips_history: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., sets_up_engines: _Optional[bool] = ..., reused_bytes: _Optional[int] = ..., server: _Optional[str] = ..., processes: _Optional[int] = ..., loads_packages: _Optional[bool] = ..., installs_packages: _Optional[bool] = ..., python: _Optional[str] = ..., watches_growth: _Optional[bool] = ..., has_owner_tokens: _Optional[bool] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ...) -> None: ...
+    logs_payloads: bool
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., capacity: _Optional[_Union[Memory, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., triton_up: _Optional[bool] = ..., boot: _Optional[str] = ..., version: _Optional[str] = ..., remembers: _Optional[int] = ..., needs_restart: _Optional[str] = ..., restarting: _Optional[bool] = ..., stuck: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Union[Memory, _Mapping]] = ..., unmeasured: _Optional[bool] = ..., upgraded: _Optional[bool] = ..., transfer_key: _Optional[str] = ..., fleet_size: _Optional[_Union[FleetSize, _Mapping]] = ..., skips_history: _Optional[bool] = ..., formats: _Optional[_Iterable[str]] = ..., pool: _Optional[str] = ..., sets_up_engines: _Optional[bool] = ..., reused_bytes: _Optional[int] = ..., server: _Optional[str] = ..., processes: _Optional[int] = ..., loads_packages: _Optional[bool] = ..., installs_packages: _Optional[bool] = ..., python: _Optional[str] = ..., watches_growth: _Optional[bool] = ..., has_owner_tokens: _Optional[bool] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., logs_payloads: _Optional[bool] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("fault", "cause", "its_own", "with_triton", "lasting", "testimony", "resumable")
