@@ -31,7 +31,7 @@ class Door(StrEnum):
     """The way by which a change has come."""
 
     COMMAND = "command"  # The admin API, which the commands and the Python API call.
-    CONTROLLER = "controller"  # The same, with the admin token and for a Kubernetes object.
+    CONTROLLER = "controller"  # The same, if the call names a Kubernetes object.
     PAGE = "page"
     TRITON_API = "triton-api"  # Triton's load or unload, over gRPC or REST.
 
@@ -81,8 +81,8 @@ class AuditedCall:
     def actor_for(self, model: str) -> Actor:
         if not (claimed := self.objects.get(model)):
             return self.actor
-        via = Door.CONTROLLER if self.actor.token == Token.ADMIN else self.actor.via
-        return replace(self.actor, via=via, claimed_object=cleaned(claimed, self.secret))
+        claimed = cleaned(claimed, self.secret)
+        return replace(self.actor, via=Door.CONTROLLER, claimed_object=claimed)
 
 
 def cleaned(text: str, secret: str = "", length: int = NAME_LENGTH) -> str:
