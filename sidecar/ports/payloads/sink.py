@@ -4,6 +4,7 @@ No request waits for anything here. An event is tried once, as in KServe, and th
 """
 
 import asyncio
+import base64
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +42,11 @@ class Sink:
     ) -> None:
         self.admission = partial(SampledAdmission, self.submit)
         self.origin = str(url.origin())  # The user, the path and the query may all be secrets.
-        self._url, self._node_id, self._mesh, self._fleet = url, node_id, mesh, fleet
+        self._node_id, self._mesh, self._fleet = node_id, mesh, fleet
+        # aiohttp would take the login from the URL itself, but only if it is Latin-1.
+        login = base64.b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
+        self._login = {"Authorization": f"Basic {login}"} if url.user or url.password else {}
+        self._url = url.with_user(None)
         self._queue: PayloadQueue[Sample] = PayloadQueue()
         self._changed, self._emptied = Pulse(), Pulse()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="payloads")
@@ -140,7 +145,7 @@ class Sink:
     ) -> bool:
         """Returns whether the sink has answered. aiohttp's errors quote the URL, so only their
         kind is told. A redirect is not followed, as it could take the payload anywhere."""
-        headers["Content-Length"] = str(len(body))
+        headers = headers | self._login | {"Content-Length": str(len(body))}
         data = body if len(body) <= SMALL_BYTES else in_pieces(body)
         try:
             request = session.post(self._url, data=data, headers=headers, allow_redirects=False)
