@@ -43,6 +43,13 @@ class Caller(NamedTuple):
     owner: str = ""  # The owner whose token came with the call.
     is_admin: bool = False
 
+    @property
+    def name(self) -> str:
+        """What messages, logs and metrics call it."""
+        if self.is_admin:
+            return "(admin)"
+        return self.owner.encode(errors="replace").decode() or "(anyone)"  # It is a file's name.
+
 
 ANYONE = Caller()  # The call has the inference token, or none.
 ADMIN = Caller(is_admin=True)  # The questions that nodes put to each other count as the admin's.

@@ -26,14 +26,8 @@ def enter(sheet: dict[K, Amounts], line: K, amounts: Amounts) -> None:
     sheet[line] = tuple(map(add, before, amounts)) if before else amounts
 
 
-def name_of(caller: Caller) -> str:
-    if caller.is_admin:
-        return "(admin)"
-    return caller.owner.encode(errors="replace").decode() or "(anyone)"  # It is a file's name.
-
-
 def of_calls(fleet: Fleet, caller: Caller, model: str, owner: str) -> Line:
-    return name_of(caller), model, owner, fleet.owner(caller.owner).private
+    return caller.name, model, owner, fleet.owner(caller.owner).private
 
 
 class Reservations:

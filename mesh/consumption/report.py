@@ -1,6 +1,6 @@
 """What one reader is shown. The admin sees all, and an owner its own calls and its own models."""
 
-from mesh.consumption.lines import Amounts, Line, enter, name_of
+from mesh.consumption.lines import Amounts, Line, enter
 from mesh.fleet import Fleet
 from mesh.owners import Caller
 from mesh.privacy import PRIVATE, may_see_owner
@@ -12,7 +12,7 @@ class Report:
     ) -> None:
         """`owner` keeps what is charged to that owner, which is its calls and its models' memory.
         With `by_owner`, all models are added up."""
-        self._fleet, self._reader, self._own_name = fleet, reader, name_of(reader)
+        self._fleet, self._reader, self._own_name = fleet, reader, reader.name
         self._owner, self._model, self._by_owner = owner, model, by_owner
         self.calls: dict[tuple[str, str, str], Amounts] = {}  # By caller, model and its owner.
         self.memory: dict[tuple[str, str], Amounts] = {}  # By owner and model.

@@ -19,6 +19,8 @@ The rules, and the module that has each:
   passes its deadline is *stuck*: the copy is reported gone, and its memory is withheld.
 - `requests`, `sequences`: Only a ready copy admits a request. A copy that is unloading still takes
   the later steps of its open sequences.
+- `fair_queue`, `window`: If the mesh has owners, a saturated copy's backlog waits outside Triton,
+  and enters by each caller's use. The request path drives these two by itself.
 - `memory_watch`, `capacity`: Memory that is stuck, or that no copy accounts for, comes off the
   node's capacity. If it is too much, the node asks for a new Triton.
 - `growth_watch`: A copy that keeps growing is named, with its true size. On the planner's order it

@@ -5,6 +5,7 @@ from enum import Enum, IntEnum, auto
 
 from mesh.memory.account import Reading
 from mesh.node.capacity import Stuck
+from mesh.node.fair_queue import QueuePolicy
 from mesh.node.requests import Requests
 from mesh.state import Copy, CopyState, Part, Problem, Revision
 
@@ -50,6 +51,7 @@ class LocalCopy:
         self.copy, self.revision, self.slot = copy, revision, (copy.model, copy.revision)
         self.names: Mapping[str, str] = {}  # What Triton calls each part, once it is staged.
         self.requests = Requests(copy.model, self.parts, now)
+        self.queue_policy = QueuePolicy()  # As the server has loaded it.
         self.stage, self.stage_began_at, self.began_at = Stage.FILES, now, now
         self.jobs: dict[Job, bool] = {}  # The running jobs, and whether each has been cancelled.
         self.load_due_at = self.unload_due_at = 0.0  # 0 until the load or the unload has begun.

@@ -138,7 +138,7 @@ class Meter:
             requests, copy = local.requests, local.copy
             found = requests.history.outcomes(copy.revision, copy.ticket, limits)
             inside = requests.inside if limits.latency_s else ()
-            yield replace(found, overdue=sum(now - u.entered_at > limits.latency_s for u in inside))
+            yield replace(found, overdue=sum(now - u.arrived_at > limits.latency_s for u in inside))
         if unsent := self._unsent_of(model):
             yield replace(unsent.outcomes(now), slow_after_s=limits.latency_s)
 

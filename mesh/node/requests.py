@@ -78,6 +78,7 @@ class Requests:
     def __init__(self, model: str, parts: Sequence[Part], now: float) -> None:
         self.model = model
         self.in_flight = 0  # With the calls that only ask about the model.
+        self.queued = 0  # These wait in the sidecar, and are not in flight.
         self.inside: dict[Use, None] = {}  # The inference requests, in the order that they entered.
         self.history, self.sequences, self.abandoned = History(), OpenSequences(), Abandoned()
         # The node's own count of the copy's inference requests, to set against Triton's.
@@ -144,6 +145,7 @@ class Use(ABC):
     __slots__ = (
         "_before",
         "_counter",
+        "arrived_at",
         "entered_at",
         "erred",
         "infers",
@@ -164,7 +166,8 @@ class Use(ABC):
         now: float,
     ) -> None:
         self.requests, self._counter, self.step = requests, counter, step
-        self.infers, self.turns, self.entered_at = infers, turns, now
+        self.infers, self.turns = infers, turns
+        self.arrived_at = self.entered_at = now  # It has arrived earlier if it was `queued`.
         self.replies, self.erred = 0, False  # The answer counts as a reply.
         self._before = requests.in_flight, requests.answered, requests.dropped
         requests.in_flight += 1
@@ -222,7 +225,7 @@ class Use(ABC):
         if self.infers:
             if failure is None:
                 self._note_answer()
-                requests.history.total.note(now - self.entered_at, self.erred)
+                requests.history.total.note(now - self.arrived_at, self.erred)
                 requests.abandoned.answered += 1
             else:
                 self._note_failure(failure, now)
@@ -241,7 +244,7 @@ class Use(ABC):
         requests.dropped += 1
         if self.step and self.step.start and requests.sequences.any_in_a_slot(now):
             return  # It may have waited for another sequence's slot.
-        requests.note_timeout(Timeout(self.entered_at, now - self.entered_at))
+        requests.note_timeout(Timeout(self.arrived_at, now - self.arrived_at))
         if self._counter:
             self._counter.timed_out_at = now
 
@@ -273,7 +276,7 @@ class Use(ABC):
         else:
             requests.abandoned.note_uncertain()
         if failure is Unanswered.HUNG:
-            requests.history.total.note(now - self.entered_at, failed=True)
+            requests.history.total.note(now - self.arrived_at, failed=True)
 
     def _note_life(self) -> None:
         self.replies += 1

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from mesh import humanize
+from mesh.owners import ANYONE, Caller
 from mesh.traffic.routing import Route
-from mesh.traffic.shares import Shares
+from mesh.traffic.shares import Sharer, Shares
 
 Refuse = Callable[[str], Exception]
 
@@ -18,48 +19,63 @@ SHADOWS = "(shadows)"  # All shadow requests have one share of each limit, under
 
 
 class Bounds:
-    """A limit on requests and one on their bytes, each shared fairly between models."""
+    """A limit on requests and one on their bytes, each shared fairly between models, and
+    between callers too if it is `by_caller`."""
 
     def __init__(
-        self, doing: str, flag: str, requests: int, size_bytes: int, refuse: Refuse
+        self, doing: str, flag: str, requests: int, size_bytes: int, refuse: Refuse, by_caller: bool
     ) -> None:
-        self._doing, self._flag, self.refuse = doing, flag, refuse
+        self._doing, self._flag, self.refuse, self.by_caller = doing, flag, refuse, by_caller
         self.requests, self.bytes = Shares(requests), Shares(size_bytes)
 
     @property
     def has_spare(self) -> bool:
         return self.requests.has_spare and self.bytes.has_spare
 
-    def full(self, model: str, amount: str, flag_suffix: str = "") -> Exception:
-        why = f"this node has {amount} {self._doing}, and no more room for {model}"
-        return self.refuse(f"{why} ({self._flag}{flag_suffix})")
+    def holder(self, caller: Caller, name: str) -> str | Sharer:
+        """Returns who holds the room that a caller takes for a model or a connection."""
+        return Sharer(caller.name, name) if self.by_caller else name
+
+    def full(self, holder: str | Sharer, of_bytes: bool = False) -> Exception:
+        if of_bytes:
+            amount, whose = (
+                humanize.size(self.bytes.total),
+                _whose(self.bytes, holder, humanize.size),
+            )
+        else:
+            amount, whose = f"{self.requests.total} requests", _whose(self.requests, holder)
+        why = f"this node has {amount} {self._doing}, and no more room for {whose}"
+        return self.refuse(f"{why} ({self._flag}{'-size' * of_bytes})")
 
 
 class Claim:
     """The room that one request holds in some `Bounds`. Making one raises if there is no room."""
 
-    __slots__ = ("_bounds", "_model", "_size_bytes")
+    __slots__ = ("_bounds", "_holder", "_size_bytes")
 
-    def __init__(self, bounds: Bounds, model: str, size_bytes: int) -> None:
-        if not bounds.requests.claim(model, 1):
-            raise bounds.full(model, f"{bounds.requests.total} requests")
-        if not bounds.bytes.claim(model, size_bytes):
-            bounds.requests.give_back(model, 1)
-            raise bounds.full(model, humanize.size(bounds.bytes.total), "-size")
+    def __init__(
+        self, bounds: Bounds, model: str | Sharer, size_bytes: int, caller: Caller = ANYONE
+    ) -> None:
+        holder = Sharer(caller.name, model) if bounds.by_caller and type(model) is str else model
+        if not bounds.requests.claim(holder, 1):
+            raise bounds.full(holder)
+        if not bounds.bytes.claim(holder, size_bytes):
+            bounds.requests.give_back(holder, 1)
+            raise bounds.full(holder, of_bytes=True)
         self._bounds: Bounds | None = bounds
-        self._model, self._size_bytes = model, size_bytes
+        self._holder, self._size_bytes = holder, size_bytes
 
     def move_to(self, bounds: Bounds) -> None:
         if bounds is not self._bounds:
-            Claim(bounds, self._model, self._size_bytes)  # This object takes the new room over.
+            Claim(bounds, self._holder, self._size_bytes)  # This object takes the new room over.
             self.release()
             self._bounds = bounds
 
     def release(self) -> None:
         if bounds := self._bounds:
             self._bounds = None
-            bounds.requests.give_back(self._model, 1)
-            bounds.bytes.give_back(self._model, self._size_bytes)
+            bounds.requests.give_back(self._holder, 1)
+            bounds.bytes.give_back(self._holder, self._size_bytes)
 
 
 class RequestLimits(NamedTuple):
@@ -71,56 +87,69 @@ class RequestLimits(NamedTuple):
 
     @classmethod
     def of(
-        cls, requests: int, size_bytes: int, waiting: int, waiting_bytes: int, refuse: Refuse
+        cls,
+        requests: int,
+        size_bytes: int,
+        waiting: int,
+        waiting_bytes: int,
+        refuse: Refuse,
+        by_caller: bool = False,
     ) -> Self:
         return cls(
-            Bounds("in flight", "--max-requests", requests, size_bytes, refuse),
-            Bounds("waiting for loads", "--max-waiting", waiting, waiting_bytes, refuse),
+            Bounds("in flight", "--max-requests", requests, size_bytes, refuse, by_caller),
+            Bounds("waiting for loads", "--max-waiting", waiting, waiting_bytes, refuse, by_caller),
         )
 
-    def claim_for_peer(self, model: str, size_bytes: int, shadow: bool) -> Claim:
+    def claim_for_peer(
+        self, model: str, size_bytes: int, shadow: bool, caller: Caller = ANYONE
+    ) -> Claim:
         """A shadow request is taken only while the node has room to spare."""
         if shadow and not self.in_flight.has_spare:
             raise self.in_flight.refuse("this node is too busy for a shadow request")
-        return Claim(self.in_flight, SHADOWS if shadow else model, size_bytes)
+        if shadow:
+            model, caller = SHADOWS, Caller(SHADOWS)
+        return Claim(self.in_flight, model, size_bytes, caller)
 
-    def claim_on_stream(self, model: str, size_bytes: int, route: Route) -> Claim:
+    def claim_on_stream(
+        self, model: str, size_bytes: int, route: Route, caller: Caller = ANYONE
+    ) -> Claim:
         """A request that queues on a stream behind one that waits for a load is waiting too."""
         waits = not route.no_choice and route.cold
-        return Claim(self.waiting if waits else self.in_flight, model, size_bytes)
+        return Claim(self.waiting if waits else self.in_flight, model, size_bytes, caller)
 
 
 class StreamLimit:
     """The limit on a node's open streams.
 
     A generation over HTTP, or a peer's lane, serves one model and counts against that model's
-    share. A client's gRPC stream may name any model, so it counts only towards the total.
+    share. A client's gRPC stream may name any model, so it counts only towards the total, and
+    towards its caller's part of that.
     """
 
-    def __init__(self, limit: int, refuse: Refuse) -> None:
-        self._shares, self._refuse = Shares(limit), refuse
-        self._models: dict[object, str] = {}  # By stream. Empty for one that serves any model.
+    def __init__(self, limit: int, refuse: Refuse, by_caller: bool = False) -> None:
+        self._shares, self._refuse, self._by_caller = Shares(limit), refuse, by_caller
+        self._holders: dict[object, str | Sharer] = {}  # By stream.
 
-    def open(self, stream: object, model: str = "") -> None:
+    def open(self, stream: object, model: str = "", caller: Caller = ANYONE) -> None:
         """Count the stream, or move one that is already open to its model's share."""
         self.close(stream)
-        shares = self._shares
-        if not model and shares.total < shares.limit:
-            shares.take(model, 1)
-        elif not (model and shares.claim(model, 1)):
-            whose = f", and no more room for {model}" if model else ""
+        shares, holder = self._shares, Sharer(caller.name, model) if self._by_caller else model
+        if not model and shares.total < shares.limit and shares.leaves_room(holder, 1):
+            shares.take(holder, 1)
+        elif not (model and shares.claim(holder, 1)):
+            whose = f", and no more room for {_whose(shares, holder)}" if holder else ""
             raise self._refuse(f"this node has {shares.total} streams open{whose} (--max-streams)")
-        self._models[stream] = model
+        self._holders[stream] = holder
 
     def close(self, stream: object) -> None:
-        if stream in self._models:
-            self._shares.give_back(self._models.pop(stream), 1)
+        if stream in self._holders:
+            self._shares.give_back(self._holders.pop(stream), 1)
 
 
 class Uploads(Shares):
     """The bytes of requests that are still arriving, shared between connections."""
 
-    def grow(self, connection: str, from_bytes: int, to_bytes: int) -> bool:
+    def grow(self, connection: str | Sharer, from_bytes: int, to_bytes: int) -> bool:
         """Give one upload more room, if it may have it."""
         alone = self.total == from_bytes
         # A peer's one connection carries every model. Its large uploads must not stop small ones.
@@ -129,8 +158,11 @@ class Uploads(Shares):
             return True
         return self.claim(connection, to_bytes - from_bytes)
 
-    def why_full(self) -> str:
-        return _no_room(self, "requests arriving")
+    def why_full(self, connection: str | Sharer) -> str:
+        if isinstance(connection, str):
+            return _no_room(self, "requests arriving")
+        whose = _whose(self, connection._replace(of="this connection"), humanize.size)
+        return _no_room(self, "requests arriving", whose)
 
 
 class UnreadReplies(Shares):
@@ -150,6 +182,13 @@ class UnreadReplies(Shares):
         return _no_room(self, "replies unread")
 
 
-def _no_room(shares: Shares, what: str) -> str:
+def _whose(shares: Shares, holder: str | Sharer, written: Callable[[int], str] = str) -> str:
+    if isinstance(holder, str):
+        return holder
+    whose = f"{holder.of} from {holder.caller}" if holder.of else holder.caller
+    return f"{whose}, which has {written(shares.held_by(holder.caller))} of them"
+
+
+def _no_room(shares: Shares, what: str, whose: str = "this connection") -> str:
     amount = f"{humanize.size(shares.total)} of {what}"
-    return f"this node has {amount}, and no more room for this connection (--max-requests-size)"
+    return f"this node has {amount}, and no more room for {whose} (--max-requests-size)"

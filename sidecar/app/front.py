@@ -14,11 +14,13 @@ from sidecar.app.records import RecordsLayer
 from sidecar.app.settings import Settings
 from sidecar.base.metrics import Metrics
 from sidecar.front.access_log import AccessLog
+from sidecar.front.caller_counts import CallerCounts
 from sidecar.front.consuming import Consuming
 from sidecar.front.counting import RequestCounter
 from sidecar.front.entry import Entry
 from sidecar.front.host import Host
 from sidecar.front.peers import Peers
+from sidecar.front.queueing import Queues
 from sidecar.front.router import Router
 from sidecar.front.routes import Routes
 from sidecar.front.sequence_starts import SequenceStarts
@@ -63,13 +65,16 @@ class FrontLayer:
             view, records.membership, records.consumption, outbox, consuming.settle
         )
         starts = SequenceStarts(node_id, routes, peers)
-        host = Host(node.serving, node.link, starts)
+        callers = CallerCounts() if self.rights.owners else None
+        queues = Queues(node.serving, view.fleet, callers) if callers else None
+        host = Host(node.serving, node.link, starts, queues)
         room = RequestLimits.of(
             limits.requests,
             limits.request_bytes,
             limits.waiting_requests,
             limits.waiting_bytes,
             no_room,
+            by_caller=callers is not None,
         )
         zone = zone_in(settings.labels)
         self.router = router = Router(
@@ -124,6 +129,7 @@ class FrontLayer:
             room.in_flight,
             message_bytes=limits.message_bytes,
             streams=limits.streams,
+            callers=callers,
             trace=trace,
             note_unserved=node.runner.books.note_unserved,
             note_turned_away=auditor.turned_away,

@@ -124,6 +124,8 @@ class PortsLayer:
 
         registry, machine = metrics.registry, node.runner.machine
         registry.register(entry.counter)
+        if entry.callers:
+            registry.register(entry.callers)
         registry.register(Gauges(view, records.membership, machine, entry.in_flight))
         lease_ttl_s = settings.policy.lease_ttl_s
         registry.register(Troubles(view, machine.departure, settings.drain_timeout_s, lease_ttl_s))

@@ -9,6 +9,7 @@ streams       serves a client's stream, as `mesh.traffic.stream` decides
 generations   the requests behind `generate` and the OpenAI routes
 streamed      one request of a stream or a generation
 lanes         the streams from this node to copies
+queueing      where requests wait, by caller, while a local copy is saturated
 host          the last step, into a copy on this node
 peers         the links to other nodes
 peer_service  what this node asks of them besides inference

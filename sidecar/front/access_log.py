@@ -3,6 +3,7 @@
 import random
 import time
 
+from mesh.owners import Caller
 from mesh.traffic.routing import Holder
 from sidecar.base.log import log
 from sidecar.protocols.calls.envelope import Envelope
@@ -27,6 +28,7 @@ class AccessLog:
         code: str,
         elapsed_s: float,
         error: BaseException | None,
+        caller: Caller,
     ) -> None:
         notable = error is not None or elapsed_s >= self._slow_s
         if envelope.method not in INFERENCE or not (notable or random.random() < self._share):
@@ -45,6 +47,7 @@ class AccessLog:
             "code": code,
             "error": error and first_line(error),
             "caller": envelope.peer,
+            "caller_owner": caller.name if any(caller) else "",
             "trace_id": str(dict(envelope.metadata).get("traceparent", ""))[3:35],
             "left_out": self._left_out,
         }

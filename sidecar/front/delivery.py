@@ -34,14 +34,14 @@ def deliver(router: Router, call: Call, receiver: Receiver) -> Work:
         claim = None
         if call.method != "ModelStatistics":  # Refusing this short call would leave a sum wrong.
             try:
-                claim = limits.claim_for_peer(model, size_bytes, envelope.shadow)
+                claim = limits.claim_for_peer(model, size_bytes, envelope.shadow, call.caller)
             except Full as refusal:
                 router.name_holders(refusal, model)
                 raise
         here = Holder(router.node_id, "", envelope.hop)
         return Delivery(router, call, claim, receiver).send_to(here)
     request = router.request(call, route)
-    claim = Claim(limits.in_flight, model, size_bytes)
+    claim = Claim(limits.in_flight, model, size_bytes, call.caller)
     delivery = Delivery(router, call, claim, receiver).route(request)
     if route and route.shadow_percent and call.method == "ModelInfer":
         router.shadows.send(call, route)

@@ -27,6 +27,7 @@ from mesh.traffic.limits import SMALL_BYTES, Bounds, StreamLimit, Uploads
 from mesh.traffic.request import unknown_model
 from mesh.traffic.routing import Holder
 from sidecar.base.concurrency import InFlight
+from sidecar.front.caller_counts import CallerCounts
 from sidecar.front.counting import Party, RequestCounter
 from sidecar.front.delivery import Delivery
 from sidecar.front.router import error_of
@@ -62,7 +63,8 @@ class Entry:
         *,
         message_bytes: int,
         streams: int,
-        trace: Callable[[Envelope], Span | None] | None = None,
+        callers: CallerCounts | None = None,
+        trace: Callable[[Envelope, Caller], Span | None] | None = None,
         model_in: Callable[[bytes], str] = requests.model_in,
         note_unserved: Callable[[str, float], None] = lambda model, elapsed_s: None,
         note_turned_away: Callable[[Envelope, CallError], None] = lambda envelope, error: None,
@@ -73,9 +75,10 @@ class Entry:
         self.message_bytes, self.model_in, self.specs = message_bytes, model_in, view.fleet.specs
         self.fleet, self.in_flight = view.fleet, InFlight()
         self.uploads = Uploads(bounds.bytes.limit)
-        self.streams = StreamLimit(streams, no_room)
         self.note_unserved, self.note_turned_away = note_unserved, note_turned_away
         self._admission = admission or Admission
+        self.streams = StreamLimit(streams, no_room, bounds.by_caller)
+        self.callers = callers
         self._view, self._rights, self._trace = view, rights, trace
         self._screens = bool(rights.inference_token or rights.owners)
 
@@ -89,7 +92,7 @@ class Entry:
         caller = ANYONE  # In a mesh with no owners, it makes no difference who calls.
         if self._rights.owners or self.fleet.owners:
             caller = self._rights.caller_of(envelope)
-        if self._trace and envelope.method in INFERENCE and (span := self._trace(envelope)):
+        if self._trace and envelope.method in INFERENCE and (span := self._trace(envelope, caller)):
             traced = replace(envelope, metadata=span.carried_by(envelope.metadata))
             return self._admission(self, traced, deadline, span, caller)
         return self._admission(self, envelope, deadline, None, caller)
@@ -97,13 +100,14 @@ class Entry:
     def open_stream(self, envelope: Envelope, stream: OpenStream) -> None:
         """Register a stream, which is told when the node exits. A stream that is refused counts as
         one request. Otherwise each of its requests is admitted by itself."""
+        caller = self._rights.caller_of(envelope) if self.bounds.by_caller else ANYONE
         try:
             self._screen(envelope)
             if self.shutdown.exiting:
                 raise Refused(EXITING)
-            self.streams.open(stream)
+            self.streams.open(stream, "", caller)
         except CallError as error:
-            Admission(self, envelope).close(error)
+            Admission(self, envelope, caller=caller).close(error)
             raise
         self.shutdown.streams.add(stream)
 
@@ -170,13 +174,15 @@ class Admission:
         """Hold room for an upload that has grown to `total_bytes`."""
         if total_bytes > self.upload_bytes:
             uploads = self._entry.uploads
-            if not uploads.grow(self.envelope.peer, self.upload_bytes, total_bytes):
-                raise no_room(uploads.why_full())
+            connection = self._entry.bounds.holder(self.caller, self.envelope.peer)
+            if not uploads.grow(connection, self.upload_bytes, total_bytes):
+                raise no_room(uploads.why_full(connection))
             self.upload_bytes = total_bytes
 
     def end_upload(self) -> None:
         if self.upload_bytes:
-            self._entry.uploads.give_back(self.envelope.peer, self.upload_bytes)
+            connection = self._entry.bounds.holder(self.caller, self.envelope.peer)
+            self._entry.uploads.give_back(connection, self.upload_bytes)
             self.upload_bytes = 0
 
     async def inflate(self, compressed: bytes) -> bytes:
@@ -265,12 +271,12 @@ class Admission:
     def hold_reply(self, size_bytes: int) -> None:
         """Count a reply that the caller has yet to read against its model, until the close."""
         shares = self._entry.bounds.bytes
-        shares.take(self._model, size_bytes)
-        self._held += (partial(shares.give_back, self._model, size_bytes),)
+        shares.take(holder := self._entry.bounds.holder(self.caller, self._model), size_bytes)
+        self._held += (partial(shares.give_back, holder, size_bytes),)
 
     def hold_stream(self, model: str) -> None:
         """Count the call as one of the model's streams, until the close. Raises `Full`."""
-        self._entry.streams.open(self, model)
+        self._entry.streams.open(self, model, self.caller)
         self._held += (partial(self._entry.streams.close, self),)
 
     def count(self, error: BaseException | None = None) -> None:
@@ -289,7 +295,9 @@ class Admission:
             if error and envelope.method in INFERENCE:
                 self._count_failure(error, code, elapsed_s)
             if access_log and (error or elapsed_s >= access_log.from_s):
-                access_log.note(envelope, self._model, self.holder, code, elapsed_s, error)
+                access_log.note(
+                    envelope, self._model, self.holder, code, elapsed_s, error, self.caller
+                )
 
     def count_tokens(self, input_tokens: int, output_tokens: int) -> None:
         """Add to the tokens that the caller is charged for."""
@@ -305,6 +313,8 @@ class Admission:
         is_usual_load = not has_copy and awaits_a_usual_load(entry.fleet, model)
         cause = cause_of(code, known, not has_copy, entry.fleet.status(model), is_usual_load)
         entry.counter.failures.count(model, cause, self.started_at + elapsed_s)
+        if entry.callers and cause is Cause.OVERLOAD:
+            entry.callers.of(self.caller).refused += 1
         # A copy that has had the request counts it among its own.
         if model and cause is not Cause.CALLER and not (has_copy or queue_was_full):
             entry.note_unserved(model, elapsed_s)

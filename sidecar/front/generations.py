@@ -174,7 +174,7 @@ class OfferedCopy:
         replies: list[bytes] = []
 
         def send(receiver: Receiver) -> Work:
-            claim = Claim(router.limits.in_flight, model, len(message))
+            claim = Claim(router.limits.in_flight, model, len(message), generation.call.caller)
             call, lanes = (
                 generation.call.with_payload(message + ASK_FOR_EMPTY_FINAL),
                 generation.lanes,
@@ -252,7 +252,7 @@ class Generation:
         if (payload := outline.SerializeToString()) != self._outline:
             self._outline = payload  # The choices of one prompt share it.
         call = self.call.with_payload(self._outline)
-        claim = Claim(self.router.limits.in_flight, self.model, size_bytes)
+        claim = Claim(self.router.limits.in_flight, self.model, size_bytes, call.caller)
         self.running[number] = _BuiltRequest(self, number, call, given_id, claim, build, move)
         self.running[number].start()
 

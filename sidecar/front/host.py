@@ -12,6 +12,7 @@ from mesh.traffic.causes import Cause
 from mesh.traffic.diagnosis import Verdict
 from mesh.traffic.resends import RESENT
 from sidecar.front.lanes import LaneRequest
+from sidecar.front.queueing import Place, Queues
 from sidecar.front.sequence_starts import SequenceStarts
 from sidecar.node.serving import CopyUse, Hung, Serving
 from sidecar.protocols.calls import passed_http, requests, wire
@@ -31,8 +32,10 @@ _REPLIES_WITHOUT_NAME = ("ModelReady", "ModelStatistics", *passed_http.METHODS)
 
 
 class Host:
-    def __init__(self, serving: Serving, triton: Link, starts: SequenceStarts) -> None:
-        self.serving, self.triton, self.starts = serving, triton, starts
+    def __init__(
+        self, serving: Serving, triton: Link, starts: SequenceStarts, queues: Queues | None
+    ) -> None:
+        self.serving, self.triton, self.starts, self.queues = serving, triton, starts, queues
 
     def call(self, attempt: Attempt, receiver: Receiver) -> Work:
         holder = attempt.holder
@@ -48,6 +51,7 @@ class LocalCall:
 
     _copy: CopyUse
     _names: tuple[bytes, bytes]  # The encoded name field: Triton's, and the client's.
+    _place: Place | None = None
 
     def __init__(self, host: Host, attempt: Attempt, receiver: Receiver, step: str = "") -> None:
         """With a `step`, the call asks about that step of an ensemble."""
@@ -60,10 +64,22 @@ class LocalCall:
         return isinstance(self._work, LaneRequest) and self._work.held_back
 
     def start(self, joining: bool = False) -> Work:
+        """A request that is `joining` another which the copy has never queues."""
+        if (
+            (queues := self._host.queues)
+            and self._call.method in requests.INFERENCE
+            and not joining
+        ):
+            self._place = place = queues.join(self._attempt, self._begin, self._receiver.failed)
+            if place:
+                return place if place.is_waiting else place.entered()
+        return self._begin(joining) if self._attempt.resent else self._enter(joining)
+
+    def _begin(self, joining: bool = False) -> Work:
         serving, call = self._host.serving, self._call
         if self._attempt.resent and not serving.is_turn_of(call.model):
             turn = serving.await_turn(call.model, seconds_until(call.deadline))
-            return _Deferred(turn, partial(self._enter, joining), self._receiver)
+            return _Deferred(turn, partial(self._enter, joining), self._not_begun)
         return self._enter(joining)
 
     def give_up(self, error: Hung) -> None:
@@ -111,8 +127,15 @@ class LocalCall:
         else:
             self._fail(error)
 
+    def _not_begun(self, error: CallError) -> None:
+        if self._place:
+            self._place.leave(error)
+        self._receiver.failed(error)
+
     def _enter(self, joining: bool) -> Work:
         self._copy = copy = self._host.serving.use(self._attempt, self, joining)
+        if place := self._place:
+            copy.arrived_at, copy.on_end = place.arrived_at, place.leave
         if step := copy.step:
             turn = copy.take_turn(
                 partial(self._host.starts.announce, self._call.model, step.sequence)
@@ -163,10 +186,13 @@ class _Deferred:
     """Work that starts after a wait."""
 
     def __init__(
-        self, wait: Coroutine[None, None, None], start: Callable[[], Work], receiver: Receiver
+        self,
+        wait: Coroutine[None, None, None],
+        start: Callable[[], Work],
+        failed: Callable[[CallError], None],
     ) -> None:
         self._start = start
-        self._work: Work = InTask(wait, self._begin, receiver.failed)
+        self._work: Work = InTask(wait, self._begin, failed)
 
     def cancel(self) -> None:
         self._work.cancel()

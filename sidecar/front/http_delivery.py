@@ -15,7 +15,9 @@ from sidecar.protocols.calls.passed_http import HttpCall, NeedsTranslation
 def deliver_http(router: Router, call: HttpCall, receiver: Receiver) -> Work:
     route = router.routes.get(call.model)
     request = router.request(call.translated or call, route)
-    claim = Claim(router.limits.in_flight, call.model, len(call.payload) + call.held_bytes)
+    claim = Claim(
+        router.limits.in_flight, call.model, len(call.payload) + call.held_bytes, call.caller
+    )
     delivery = HttpDelivery(router, call, claim, receiver).route(request)
     if route and route.shadow_percent and call.method == passed_http.INFER:
         if shadowed := _form_for(router, call, route.latest):

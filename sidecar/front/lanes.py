@@ -13,6 +13,7 @@ import itertools
 import re
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -21,9 +22,10 @@ from grpc import StatusCode
 from mesh.owners import ANYONE
 from mesh.traffic.routing import Holder
 from sidecar.front.peers import Peers
+from sidecar.front.queueing import Place
 from sidecar.protocols.calls import replies, requests, wire
 from sidecar.protocols.calls.call import Call
-from sidecar.protocols.calls.envelope import HOLDERS, LAST, OUTCOME, Metadata
+from sidecar.protocols.calls.envelope import EXHAUSTED, HOLDERS, LAST, OUTCOME, Metadata
 from sidecar.protocols.calls.errors import CallError, Lost, Refused, StreamEnded, from_peer
 from sidecar.protocols.calls.outcomes import Pieces
 from sidecar.protocols.calls.replies import FINAL, Reply
@@ -233,7 +235,8 @@ class Lane:
     def _error_of(self, reply: Reply, request: LaneRequest) -> CallError:
         if self._peer:
             outcome, holders = reply.take(OUTCOME) or "", reply.take(HOLDERS) or ""
-            return from_peer(StatusCode.UNKNOWN, reply.error, outcome, holders)
+            code = StatusCode.RESOURCE_EXHAUSTED if reply.take(EXHAUSTED) else StatusCode.UNKNOWN
+            return from_peer(code, reply.error, outcome, holders)
         kind = AmbiguousError if request.twinned and not request.one_reply else CallError
         return kind(StatusCode.UNKNOWN, reply.error)
 
@@ -284,6 +287,8 @@ class Lanes:
         )
         self._lanes: dict[tuple[str, str, str, bool], Lane] = {}
         self._retired: list[Lane] = []  # Lanes that were replaced, and still have requests.
+        # The requests that wait at local copies, and have no lane yet. Each has its id and copy.
+        self.queued: dict[Place, tuple[str, Holder]] = {}
         self.paused = False
 
     def to(self, call: Call, holder: Holder, local: bool, resent: bool = False) -> Lane:
@@ -302,6 +307,9 @@ class Lanes:
             lane.caller = call.caller
             lane.pause(self.paused)
         return lane
+
+    def queued_for(self, model: str) -> Iterator[tuple[Place, str, Holder]]:
+        return ((p, *rest) for p, rest in self.queued.items() if p.local.copy.model == model)
 
     def busy(self, model: str) -> list[Lane]:
         return [lane for key, lane in self._lanes.items() if key[0] == model and lane.busy]

@@ -107,7 +107,7 @@ class Service:
         unversioned = replace(call, model=model, payload=wire.name_field(model))
         request = router.request(unversioned, router.routes.get(model))
         forwarded = unversioned.with_payload(call.payload + unversioned.payload)
-        claim = Claim(router.limits.in_flight, model, len(call.payload))
+        claim = Claim(router.limits.in_flight, model, len(call.payload), call.caller)
         delivery = _ToStep(router, forwarded, claim, receiver)
         delivery.step = name
         return delivery.route(request)

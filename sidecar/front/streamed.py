@@ -1,6 +1,7 @@
 """One request whose replies come on a lane: from a client's stream, or from an HTTP route."""
 
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 
 from grpc import StatusCode
@@ -14,6 +15,7 @@ from sidecar.front.delivery import Delivery
 from sidecar.front.entry import Admission
 from sidecar.front.host import LocalCall
 from sidecar.front.lanes import Lanes, unwrapped
+from sidecar.front.queueing import Place
 from sidecar.front.reported_tokens import ReportedTokens, may_report_tokens
 from sidecar.front.router import Router
 from sidecar.protocols.calls import requests, wire
@@ -68,8 +70,9 @@ class StreamedRequest(Delivery):
 
     def start(self) -> None:
         """Raises `CallError`."""
-        router, call, busy = self.router, self.call, self.lanes.busy(self.model)
         given_id = unwrapped(self.id) if self.envelope.hop else self.id
+        queued_at = self._note_queued(given_id) if self.lanes.queued else ()
+        router, call, busy = self.router, self.call, self.lanes.busy(self.model)
         having = next((lane for lane in busy if lane.has(given_id)), None) if given_id else None
         if having and self.decoupled and requests.is_stop(call.payload):
             self._joining = True
@@ -81,7 +84,16 @@ class StreamedRequest(Delivery):
             if route and route.shadow_percent and not requests.is_stop(call.payload):
                 self._shadowed = route
             # Staying with one copy while it has work keeps a model's requests in order.
-            self.route(router.request(call, route, [lane.holder for lane in busy]))
+            self.route(router.request(call, route, [*queued_at, *(lane.holder for lane in busy)]))
+
+    def _note_queued(self, given_id: str) -> tuple[Holder, ...]:
+        """Returns the local copy at which the stream's requests for this model wait, if any. If
+        this request stops one of those, that one is sent now, so that the stop can follow it."""
+        queued = list(self.lanes.queued_for(self.model))
+        same = next((place for place, its_id, _ in queued if its_id == given_id), None)
+        if same and given_id and self.decoupled and requests.is_stop(self.call.payload):
+            same.hurry()
+        return (queued[-1][2],) if queued else ()
 
     def sent(self) -> None:
         if self.on_sent:
@@ -163,7 +175,13 @@ class StreamedRequest(Delivery):
             self._shadowed = None
             self.router.shadows.send(attempt.call, route, self.id)
         if attempt.holder.node == self.router.node_id:
-            return _OnLocalLane(self, attempt).start(self._joining)
+            work = _OnLocalLane(self, attempt).start(self._joining)
+            if type(work) is Place and work.is_waiting:
+                given_id = unwrapped(self.id) if self.envelope.hop else self.id
+                self.lanes.queued[work] = given_id, attempt.holder
+                work.after_wait = partial(self.lanes.queued.pop, work)
+                self.sent()  # The queue keeps a caller's order, so the next request may follow.
+            return work
         lane = self.lanes.to(attempt.call, attempt.holder, local=False, resent=attempt.resent)
         return lane.send(attempt.call, b"", self.id, self)
 
@@ -200,6 +218,8 @@ class _OnLocalLane(LocalCall):
     def replied(self, reply: Reply) -> bool:
         self._rename(reply)
         self._copy.has_begun()
+        if self._place and not reply.error:
+            self._place.replied(reply)
         if reply.error:
             self._copy.note_error(reply.error)
             reply.error = self._error_for_client(reply.error)
@@ -207,6 +227,8 @@ class _OnLocalLane(LocalCall):
 
     def replied_again(self, message: bytes) -> None:
         self._copy.replied()
+        if self._place:
+            self._place.replied(None)
         self._streamed.replied_again(message)
 
     def may_have_replied(self) -> None:
@@ -219,6 +241,8 @@ class _OnLocalLane(LocalCall):
             self.failed(ModelError(reply))
         else:
             self._work, load = None, self._copy.others
+            if self._place:
+                self._place.replied(reply, is_last=True)
             self._copy.end()
             self._streamed.finished(reply, load)
 

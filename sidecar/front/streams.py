@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
+from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
 from mesh.traffic.limits import SHADOWS
@@ -20,7 +21,7 @@ from sidecar.front.router import Router
 from sidecar.front.shutdown import cut_off
 from sidecar.front.streamed import ASK_FOR_EMPTY_FINAL, ModelError, OwnersRequest, StreamedRequest
 from sidecar.protocols.calls import requests
-from sidecar.protocols.calls.envelope import Envelope
+from sidecar.protocols.calls.envelope import EXHAUSTED, Envelope
 from sidecar.protocols.calls.errors import CallError, Full, Refused, StreamEnded
 from sidecar.protocols.calls.outcomes import InTask, Work
 from sidecar.protocols.calls.requests import EMPTY_FINAL
@@ -157,6 +158,8 @@ class Session:
             self._router.name_holders(error, pending.model)
             for key, value in error.trailers():
                 reply.infer_response.parameters[key].string_param = value
+            if isinstance(error, Full) and error.code is StatusCode.RESOURCE_EXHAUSTED:
+                reply.infer_response.parameters[EXHAUSTED].bool_param = True
         return bytes(reply.SerializeToString())
 
     def _do(self, effect: Effect) -> None:
@@ -198,12 +201,14 @@ class Session:
             if envelope.hop:
                 if self._needs_share and not self._take_share(pending):
                     return
-                claim = router.limits.claim_for_peer(model, len(message), envelope.shadow)
+                claim = router.limits.claim_for_peer(
+                    model, len(message), envelope.shadow, call.caller
+                )
             else:
                 route = router.route(model)
                 decoupled = route.decoupled
                 step = requests.step_in(head) if head.parameters else None
-                claim = router.limits.claim_on_stream(model, len(message), route)
+                claim = router.limits.claim_on_stream(model, len(message), route, call.caller)
         except CallError as error:
             self._reject(pending, error, decoupled)
             return
@@ -219,7 +224,8 @@ class Session:
         at once, so that it holds no place while the peer tries other copies."""
         self._needs_share = False
         try:
-            self._entry.streams.open(self, SHADOWS if self._envelope.shadow else first.model)
+            model = SHADOWS if self._envelope.shadow else first.model
+            self._entry.streams.open(self, model, first.admission.caller)
         except Full as refusal:
             first.admission.count(refusal)
             self.abort(refusal.with_traceback(None))

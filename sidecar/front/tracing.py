@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from mesh.owners import Caller
 from mesh.traffic.routing import Holder
 from sidecar.protocols.calls.envelope import Envelope, Metadata
 from sidecar.protocols.calls.errors import first_line
@@ -32,12 +33,14 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("triton-mesh")
 
-    def begin(self, envelope: Envelope) -> "_Span | None":
+    def begin(self, envelope: Envelope, caller: Caller) -> "_Span | None":
         headers = {name: str(value) for name, value in envelope.metadata if name in _FIELDS}
         if envelope.hop and not headers:
             return None  # Its entry node has chosen not to trace it.
         name = "hop" if envelope.hop else envelope.method
         span = self._tracer.start_span(name, _HEADERS.extract(headers, Context()), SpanKind.SERVER)
+        if any(caller):
+            span.set_attribute("triton_mesh.caller", caller.name)
         return _Span(self._tracer, span) if span.is_recording() else None
 
     def close(self) -> None:

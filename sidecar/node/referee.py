@@ -28,9 +28,8 @@ from sidecar.base.concurrency import Pulse, in_slices
 from sidecar.node.retrials import Offer, Retrials
 from sidecar.protocols.calls import interfaces, wire
 from sidecar.protocols.calls.call import Call
-from sidecar.protocols.calls.errors import CallError, code_of
+from sidecar.protocols.calls.errors import EXPIRED_IN_QUEUE, CallError, code_of
 
-EXPIRED_IN_QUEUE = "Request timeout expired"
 _BACKLOG = 1024
 _ANSWER_S = 2.0
 _AGAIN_S = 0.5

@@ -14,6 +14,8 @@ from weakref import WeakKeyDictionary
 
 from grpc import StatusCode
 
+from mesh.footprint import Sizing
+from mesh.node.local_copy import LocalCopy
 from mesh.node.requests import Unanswered, Use
 from mesh.node.sequences import OpenSequence
 from mesh.state import Revision
@@ -21,12 +23,19 @@ from mesh.traffic.diagnosis import Evidence, Suspicion, Verdict
 from mesh.traffic.sequences import SequenceId
 from sidecar.node import chat_files, chat_settings
 from sidecar.node.copy_worker import CopyWorker
-from sidecar.node.referee import EXPIRED_IN_QUEUE, Referee
+from sidecar.node.referee import Referee
 from sidecar.node.runner import NodeRunner
 from sidecar.node.tokenizer_pool import TokenizerPool
 from sidecar.protocols.calls import requests
 from sidecar.protocols.calls.call import Attempt, Call
-from sidecar.protocols.calls.errors import Broken, CallError, Lost, NotOpen, code_of
+from sidecar.protocols.calls.errors import (
+    EXPIRED_IN_QUEUE,
+    Broken,
+    CallError,
+    Lost,
+    NotOpen,
+    code_of,
+)
 from sidecar.protocols.pb.peer_pb2 import TokenizeRequest
 from sidecar.runtimes.interface import ANSWER_S
 from sidecar.storage import SourceError
@@ -57,7 +66,7 @@ class Carrier(Protocol):
 class CopyUse(Use):
     """One call at one copy, which stays loaded until `end` is called."""
 
-    __slots__ = ("_call", "_carrier", "_serving", "_worker", "names")
+    __slots__ = ("_call", "_carrier", "_serving", "_worker", "names", "on_end")
 
     def __init__(
         self, serving: "Serving", worker: CopyWorker, call: Call, carrier: Carrier
@@ -65,6 +74,7 @@ class CopyUse(Use):
         self._serving, self._worker, self.names = serving, worker, worker.names
         self._call = call
         self._carrier: Carrier | None = carrier
+        self.on_end: Callable[[BaseException | None], None] | None = None
 
     @property
     def decoupled(self) -> bool:
@@ -73,7 +83,7 @@ class CopyUse(Use):
     @property
     def others(self) -> int:
         """The number of the copy's other requests."""
-        return self.requests.in_flight - 1
+        return self.requests.in_flight + self.requests.queued - 1
 
     @property
     def held_back(self) -> bool:
@@ -105,11 +115,13 @@ class CopyUse(Use):
             self._serving.node.wake()  # Another model's requests may wait for their turn.
         self.leave(failure := None if error is None else _failure_of(error), monotonic())
         self._carrier = None  # It refers to this object, and the cycle would keep the payload.
+        if self.on_end:
+            self.on_end(error)
         # A caller that leaves in time, or a Triton that goes, says nothing of the revision.
         if error is not None and self.infers and failure is not Unanswered.HUNG:
             if self.erred or code_of(error, self._call.deadline) == "DEADLINE_EXCEEDED":
                 referee = self._serving.referee
-                referee.note_failure(self._worker.local, self._call, error, self.entered_at)
+                referee.note_failure(self._worker.local, self._call, error, self.arrived_at)
 
     def has_begun(self) -> None:
         """Triton has sent a reply that is not the request's last."""
@@ -205,6 +217,21 @@ class Serving:
         counter = None if call.envelope.shadow else counter
         use.enter(local.requests, counter, step, infers, turns, now)
         return use
+
+    def local_copy(self, model: str, revision: str) -> LocalCopy | None:
+        return self._machine.copies.get((model, revision))
+
+    def sizing(self, local: LocalCopy) -> Sizing:
+        return self._machine.context.sizing(local)
+
+    def note_queued(self, local: LocalCopy, begins: bool) -> None:
+        """A request that waits for this copy is load, for routing and for scaling."""
+        counter = self._meter.counter(local.copy.model)
+        local.requests.queued += 1 if begins else -1
+        if begins:
+            counter.start(monotonic())
+        else:
+            counter.end(False, monotonic())
 
     def is_turn_of(self, model: str) -> bool:
         """Whether a request that is sent again may enter Triton now. See `ResendTurns`."""

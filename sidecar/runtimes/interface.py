@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from mesh.footprint import Sizing
 from mesh.node.examiner import Executions
+from mesh.node.fair_queue import QueuePolicy
 from mesh.node.local_copy import LocalCopy
 from mesh.node.memory_watch import Sample
 from mesh.state import Node, Part
@@ -89,6 +90,9 @@ class Checks(ABC):
 
     @abstractmethod
     async def executions(self) -> Executions: ...
+
+    async def queue_policy(self) -> QueuePolicy:
+        return QueuePolicy()
 
     async def queue_limit(self) -> int:
         """The shortest of the queues that the server bounds for this copy, or 0."""

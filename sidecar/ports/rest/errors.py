@@ -22,6 +22,7 @@ _STATUS = {
     StatusCode.UNAVAILABLE: 503,
     StatusCode.DEADLINE_EXCEEDED: 504,
 }
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class HttpError(Exception):
@@ -60,7 +61,7 @@ def as_it_came(response: HttpResponse) -> web.Response:
 
 
 def with_status(status: int, document: object) -> web.Response:
-    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    headers = _HEADERS.get(status)
     body = json.dumps(document).encode()
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 

@@ -16,6 +16,7 @@ CALLER = "triton-mesh-caller"  # On a forwarded request: whose it is. It counts 
 FORGET = "triton-mesh-forget"  # Only for `sidecar.front.previous_release`.
 OUTCOME = "triton-mesh-outcome"  # On an error: the `outcome` of its class in `errors`.
 HOLDERS = "triton-mesh-holders"  # On a refusal: where else to try.
+EXHAUSTED = "triton-mesh-exhausted"  # In a stream's refusal, which has no code to say so.
 LAST = "triton-mesh-last"  # In a stream's reply: it is its request's last, whatever Triton says.
 LOAD = "triton-mesh-load"  # On a reply: the number of other requests in the copy.
 SHADOW = "triton-mesh-shadow"  # No caller waits for the request, so it is the first to be refused.

@@ -12,6 +12,7 @@ from mesh.traffic.causes import Cause
 from mesh.traffic.routing import Holder
 from sidecar.protocols.calls.envelope import HOLDERS, OUTCOME, Metadata
 
+EXPIRED_IN_QUEUE = "Request timeout expired"  # Triton's words.
 _HINTS = 8
 _ROUNDING_S = 0.02  # A deadline is rounded up at each hop.
 _STATUS_BYTES = 6000  # Escaped, a status must fit in the 8 KiB of trailers that clients accept.

@@ -8,6 +8,7 @@ from typing import Any
 
 from mesh import backends
 from mesh.node.examiner import Executions
+from mesh.node.fair_queue import Level, QueuePolicy
 from mesh.node.local_copy import LocalCopy
 from mesh.node.requests import MISSED_AFTER_S
 from mesh.state import Role
@@ -53,6 +54,10 @@ class TritonChecks(Checks):
                     self._serving, self._asked_at = await self._ask_if_serving(), asked_at
                 return self._serving
         return Evidence()
+
+    async def queue_policy(self) -> QueuePolicy:
+        names = [name for name, part in self._parts.items() if part.role is not Role.HELPER]
+        return policy_of([await self._triton.config(name) for name in names])
 
     async def queue_limit(self) -> int:
         with suppress(TimeoutError, ServerError):
@@ -133,6 +138,35 @@ class TritonChecks(Checks):
             return Evidence(loaded=(await self._triton.index()).get(main) is Loaded.READY)
         except ServerError as error:  # A Triton that is stopping answers these with an error.
             return Evidence(live=isinstance(error, ServerAway) and error.timed_out)
+
+
+def policy_of(configs: Sequence[Any]) -> QueuePolicy:
+    """The main part comes first. An ensemble has the policy of its first step that sets one."""
+    batching = [c for c in configs if c.HasField("dynamic_batching")]
+    most_rows = min(configs[0].max_batch_size, max((c.max_batch_size for c in batching), default=1))
+    batchers = (config.dynamic_batching for config in batching)
+    batcher = next(
+        (
+            each
+            for each in batchers
+            if each.priority_levels or each.HasField("default_queue_policy")
+        ),
+        configs[0].dynamic_batching,
+    )
+    return QueuePolicy(
+        max(most_rows, 1),
+        batcher.priority_levels,
+        batcher.default_priority_level,
+        _level(batcher.default_queue_policy),
+        {priority: _level(each) for priority, each in batcher.priority_queue_policy.items()},
+        any(config.response_cache.enable for config in configs),
+    )
+
+
+def _level(policy: Any) -> Level:
+    rejects = policy.timeout_action == policy.REJECT
+    timeout_s = policy.default_timeout_microseconds / 1e6 if rejects else 0.0
+    return Level(policy.max_queue_size, timeout_s, policy.allow_timeout_override)
 
 
 def _queue_limits(configs: Sequence[Any]) -> list[int]:

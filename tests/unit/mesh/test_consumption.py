@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mesh.consumption import lines, periods, totals
+from mesh.consumption import periods, totals
 from mesh.consumption.lines import OTHER, Reservations
 from mesh.consumption.outbox import BATCH_LINES, Outbox, pause_after_s
 from mesh.consumption.report import Report
@@ -156,5 +156,5 @@ def test_an_owner_is_charged_for_its_calls_and_its_models_memory():
 
 
 def test_callers_with_no_owner_have_names_of_their_own():
-    names = map(lines.name_of, (ADMIN, ANYONE, Caller("caf\udce9")))
+    names = (caller.name for caller in (ADMIN, ANYONE, Caller("caf\udce9")))
     assert list(names) == ["(admin)", "(anyone)", "caf?"]

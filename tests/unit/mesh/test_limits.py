@@ -2,6 +2,7 @@
 
 import pytest
 
+from mesh.owners import Caller
 from mesh.traffic import arrival
 from mesh.traffic.affinity import Affinity
 from mesh.traffic.limits import Claim, RequestLimits, StreamLimit, UnreadReplies, Uploads
@@ -9,6 +10,7 @@ from mesh.traffic.request import Head
 from mesh.traffic.routing import Holder, Route
 from mesh.traffic.sequences import Step
 from mesh.traffic.shadows import ShadowPolicy
+from mesh.traffic.shares import Sharer
 from mesh.traffic.starts import Announcement
 
 MIB = 2**20
@@ -115,3 +117,47 @@ def test_a_copy_that_lacks_the_version_names_those_that_have_it_unless_it_has_th
     assert arrival.better_copies(route, "a", "r1", Head(2)) == (new,)
     assert not arrival.better_copies(route, "a", "r1", Head(1))
     assert not arrival.better_copies(route, "a", "r1", Head(2, Step(7, False, False)))
+
+
+def taken_until_refused(take):
+    for count in range(10_000):
+        try:
+            take(count)
+        except NoRoom as refusal:
+            return count, str(refusal)
+    raise AssertionError("it was never refused")
+
+
+@pytest.mark.parametrize(("models", "most"), [(1, 32), (1000, 56)])
+@pytest.mark.parametrize("bound", ["requests", "requests-size", "waiting", "streams"])
+def test_an_owner_that_fills_a_limit_is_refused_while_another_is_admitted(bound, models, most):
+    limits = RequestLimits.of(64 if bound == "requests" else 999, 64 * MIB, 64, MIB, NoRoom, True)
+    streams = StreamLimit(64, NoRoom, by_caller=True)
+
+    def take(number, owner="ads"):
+        model, caller = f"m{number % models}", Caller(owner)
+        if bound == "streams":
+            return streams.open((number, owner), model, caller)
+        claim = Claim(limits.in_flight, model, MIB if bound == "requests-size" else 1, caller)
+        return claim.move_to(limits.waiting) if bound == "waiting" else None
+
+    take(0, "search")
+    count, why = taken_until_refused(take)
+    assert most - 1 <= count <= most
+    assert f"from ads, which has {count}" in why
+    assert why.endswith(f"(--max-{bound})")
+    assert "search" not in why
+    take(0, "other")
+
+
+def test_one_owners_client_streams_and_uploads_leave_room_for_another():
+    streams = StreamLimit(64, NoRoom, by_caller=True)
+    assert taken_until_refused(lambda number: streams.open(number, "", Caller("ads")))[0] == 56
+    streams.open("one more", "", Caller("search"))
+    uploads = Uploads(64 * MIB)
+    assert sum(uploads.grow(Sharer("ads", str(number)), 0, MIB) for number in range(99)) == 56
+    assert "from ads, which has 56" in uploads.why_full(Sharer("ads", "0"))
+    assert uploads.grow(Sharer("search", "0"), 0, MIB), "it may come on the same peer's connection"
+    for number in range(56):
+        uploads.give_back(Sharer("ads", str(number)), MIB)
+    assert (uploads.held_by("ads"), uploads.total) == (0, MIB)
