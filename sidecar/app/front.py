@@ -60,7 +60,9 @@ class FrontLayer:
         routes = Routes(view)
         counter = RequestCounter(view, AccessLog(settings.access_log, settings.slow_request_s))
         outbox = Outbox()
-        consuming = Consuming(view.fleet, counter, node.runner.machine.context.held, outbox)
+        self.consuming = consuming = Consuming(
+            view.fleet, counter, node.runner.machine.context.held, outbox
+        )
         self.accountant = Accountant(
             view, records.membership, records.consumption, outbox, consuming.settle
         )

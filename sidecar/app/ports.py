@@ -131,7 +131,7 @@ class PortsLayer:
         registry.register(Troubles(view, machine.departure, settings.drain_timeout_s, lease_ttl_s))
         survey = page.Survey(view.fleet, fan_out)
         routes = page.routes(view, front.specs, survey, rights, browsers, front.auditor)
-        scrape = Scrape(registry, view.fleet, machine, node.runtime)
+        scrape = Scrape(registry, view.fleet, machine, node.runtime, front.consuming.series)
         probes = endpoints.create(
             node.why_not_ready, scrape, node.runner, node.watchdog, routes, browsers, rights
         )

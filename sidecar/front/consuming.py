@@ -1,4 +1,4 @@
-"""Enters what this node's callers and copies consume in its outbox, off the path of a request."""
+"""Enters what this node's callers and copies consume in its outbox and its metrics."""
 
 import asyncio
 import time
@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from mesh.consumption import lines, periods
 from mesh.consumption.lines import Amounts, Line, Reservations
 from mesh.consumption.outbox import Outbox
+from mesh.consumption.series import OwnerSeries
 from mesh.fleet import Fleet, Slot
 from mesh.state import Copy
 from sidecar.base.concurrency import in_slices
@@ -21,6 +22,7 @@ class Consuming:
     ) -> None:
         self._fleet, self._counter, self._held, self._outbox = fleet, counter, held, outbox
         self._reservations = Reservations(time.monotonic())
+        self.series = OwnerSeries()
         self._settling = asyncio.Lock()
         counter.on_settled = self._enter_calls
 
@@ -44,3 +46,4 @@ class Consuming:
 
     def _enter(self, line: Line, amounts: Amounts) -> None:
         self._outbox.add(str(periods.day_at(time.time())), line, amounts)
+        self.series.add(line, amounts, time.monotonic())

@@ -1,19 +1,24 @@
 """`usage` has the sum of what clients were told, whatever happens to the nodes meanwhile."""
 
 import json
+import queue
 import signal
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import astuple, replace
 from datetime import date
 
+import numpy as np
 import openai
 import pytest
+import requests
+from tritonclient.grpc import InferInput
 
 from tests.support import language_models, stateful, teams
 from tests.support.harness import metric
 from tests.support.language_models import HERMES, spelt
 from triton_mesh import ErrorCode, MeshError
+from triton_mesh.commands.local import traffic
 from triton_mesh.commands.local.process import HOST, free_port, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # Of the client's `completions`.
@@ -163,3 +168,40 @@ def test_usage_has_what_clients_were_told_across_drains_and_a_restart(take, tmp_
     requests, read, written = map(scene.told["search"].get, ("requests", "read", "written"))
     assert list(line.values()) == ["search", model, "lab", requests, 0, read, written]
     assert mesh.cli(*asked, env=env).stdout.split()[-7:] == list(map(str, line.values()))
+
+
+def test_hang_ups_and_tritons_own_routes_are_charged_and_a_silent_node_is_named(take, tmp_path):
+    scene = Scene(take, tmp_path, "hung-up-on")
+    mesh, entry, model = scene.mesh, scene.entry, scene.model
+    headers = {"authorization": "Bearer search-token"}
+
+    def calls_of(owner):
+        return [astuple(each)[3:] for each in scene.usage(entry, owner=owner).calls]
+
+    with scene.client("ads") as ads:
+        read = scene.chat(ads).usage.prompt_tokens
+        (scene.gates / "4").touch()
+        with scene.chat(ads, stream=True) as stream:
+            assert any("3" in chunk.choices[0].delta.content for chunk in stream)
+    wait_until(lambda: calls_of("ads") == [(2, 1, 2 * read, 9 + 4)])
+
+    url, prompt = f"http://{scene.rest}/v2/models/{model}/generate_stream", "[words=5]"
+    requests.post(url, json={"text_input": prompt, "stream": True}, headers=headers, timeout=60)
+    assert calls_of("search") == [(1, 0, len(prompt), 5)]
+
+    text, streams = InferInput("text_input", [1], "BYTES"), InferInput("stream", [1], "BOOL")
+    text.set_data_from_numpy(np.array([prompt.encode()], object))
+    streams.set_data_from_numpy(np.array([True]))
+    with traffic.client(entry.address) as client:
+        replies = queue.SimpleQueue()
+        client.start_stream(lambda result, error: replies.put(error), headers=headers)
+        client.async_stream_infer(model, [text, streams], enable_empty_final_response=True)
+        assert [replies.get(timeout=60) for _ in range(6)] == [None] * 6
+    assert calls_of("search") == [(2, 0, 2 * len(prompt), 10)]
+
+    name, labels = "triton_mesh_owner_tokens_total", {"owner": "search", "model": model}
+    assert [metric(entry, name, direction="output", **labels) for _ in range(2)] == [0, 10]
+
+    assert entry.name not in scene.usage(entry).unanswered
+    entry.kill()
+    assert entry.name in scene.usage(mesh.planner(), token="").unanswered

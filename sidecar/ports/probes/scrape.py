@@ -12,24 +12,31 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from mesh import privacy
+from mesh.consumption.series import OwnerSeries
 from mesh.fleet import Fleet
 from mesh.node.machine import NodeMachine
 from mesh.owners import Caller
 from sidecar.base.concurrency import in_slices
-from sidecar.ports.probes import revisions, triton_metrics
+from sidecar.ports.probes import consumption, revisions, triton_metrics
 from sidecar.ports.probes.folded import Folded
 from sidecar.runtimes import gauges
 from sidecar.runtimes.interface import Runtime
 
 _SAMPLES_AT_ONCE = 100
+_MOST_SERIES = 9999  # Owners' series get the room that the others leave.
 
 
 class Scrape:
     def __init__(
-        self, registry: CollectorRegistry, fleet: Fleet, machine: NodeMachine, runtime: Runtime
+        self,
+        registry: CollectorRegistry,
+        fleet: Fleet,
+        machine: NodeMachine,
+        runtime: Runtime,
+        of_owners: OwnerSeries,
     ) -> None:
         self._registry, self._fleet, self._runtime = registry, fleet, runtime
-        self._copies = machine.copies
+        self._copies, self._of_owners = machine.copies, of_owners
         self._folded: dict[Caller, Folded] = {}
         self._folding = asyncio.Lock()
 
@@ -42,17 +49,20 @@ class Scrape:
         copies = revisions.by_importance(self._fleet, [*self._copies.values()])
         about = "1 if the model server's own metrics could be read."
         read = GaugeMetricFamily("triton_mesh_triton_metrics_up", about, of_triton is not None)
-        families: Iterable[Metric] = chain(
-            self._registry.collect(), revisions.families(copies), [read]
-        )
+        families = chain(self._registry.collect(), revisions.families(copies), [read])
+        own = await self._text_of(families, caller)
+        sees = partial(privacy.may_see, self._fleet, caller)
+        passed_on = (await triton_metrics.renamed(of_triton or "", copies, sees)).encode()
+        room = _MOST_SERIES - _series_in(own) - _series_in(passed_on)
+        of_owners = await self._text_of(consumption.families(self._of_owners, room), caller)
+        return own + of_owners + passed_on
+
+    async def _text_of(self, families: Iterable[Metric], caller: Caller) -> bytes:
         if not caller.is_admin and (self._fleet.owners or self._fleet.owner_deletions):
             folded = self._folded.setdefault(caller, Folded(self._fleet, caller))
             async with self._folding:
                 families = [await folded.family(each) for each in families]
-        own = await in_slices(chain.from_iterable(map(_written, families)), bytes)
-        sees = partial(privacy.may_see, self._fleet, caller)
-        passed_on = await triton_metrics.renamed(of_triton or "", copies, sees)
-        return b"".join(own) + passed_on.encode()
+        return b"".join(await in_slices(chain.from_iterable(map(_written, families)), bytes))
 
 
 class _Samples(Collector):
@@ -62,6 +72,10 @@ class _Samples(Collector):
 
     def collect(self) -> Iterable[Metric]:
         return [self._family]
+
+
+def _series_in(text: bytes) -> int:
+    return text.count(b"\n") - text.count(b"\n#") - text.startswith(b"#")
 
 
 def _written(family: Metric) -> Iterator[bytes]:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from grpc import StatusCode
 
+from mesh.consumption.series import LEAST_SERIES
 from mesh.fleet import key_of
 from mesh.node.drain import Drain
 from mesh.owners import ANYONE
@@ -51,5 +52,6 @@ def test_a_scrape_stays_under_10_000_series_with_every_bound_reached():
         + triton_metrics._SERIES_OF_MODELS
         + triton_metrics._OTHER_SERIES
         + GAUGES
+        + LEAST_SERIES  # Owners' series shrink to these when the others leave no more room.
     )
     assert total < 10_000
