@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Awaitable
 from pathlib import Path
+from statistics import median
 
 from mesh import humanize
 from mesh.consumption import outbox, periods, totals
@@ -46,7 +47,8 @@ async def timed(what: str, work: Awaitable[None]) -> None:
     print(f"{what}: {time.process_time() - began:.2f} s of CPU")
 
 
-async def measure(etcd: Etcd) -> None:
+async def measure(url: str) -> None:
+    etcd = Etcd([url])
     store = ConsumptionStore(etcd, KEYS)
 
     async def sizes(kind: str) -> list[int]:
@@ -75,6 +77,13 @@ async def measure(etcd: Etcd) -> None:
     await timed("reading a month, just before a fold", read())
     await timed("a fold", store.fold())
     await timed("reading a month, just after it", read())
+    for lines in (MODELS // NODES, LINES):
+        sheet, took_s = sheet_of(0, 1, list(range(lines - MODELS // NODES))), []
+        for number in range(1, 22):
+            began = time.monotonic()
+            await store.write(f"leaving-{lines}", Batch(number, DAY, sheet))
+            took_s.append(time.monotonic() - began)
+        print(f"a write of {lines} lines, as at an exit: {humanize.latency(median(took_s))}")
     await etcd.close()
 
 
@@ -83,7 +92,7 @@ def main() -> None:
         server = EtcdServer(Path(folder))
         try:
             server.start()
-            asyncio.run(measure(Etcd([server.url])))
+            asyncio.run(measure(server.url))
         finally:
             server.kill()
 

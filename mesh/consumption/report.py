@@ -24,17 +24,17 @@ class Report:
         if not reader.is_admin:
             if self._own_name not in (caller, owner):
                 return
-            if caller != self._own_name and caller:
-                caller = (
-                    PRIVATE if was_private or not may_see_owner(fleet, reader, caller) else caller
-                )
+            if caller != self._own_name and (
+                was_private or not may_see_owner(fleet, reader, caller)
+            ):
+                caller = PRIVATE
             if not may_see_owner(fleet, reader, owner):
                 model, owner = PRIVATE, ""
         if self._owner not in ("", caller or owner) or self._model not in ("", model):
             return
-        if not caller:
-            enter(self.memory, (owner, "" if self._by_owner else model), amounts)
+        if self._by_owner:
+            model, owner = "", "" if caller else owner
+        if caller:
+            enter(self.calls, (caller, model, owner), amounts)
         else:
-            enter(
-                self.calls, (caller, "", "") if self._by_owner else (caller, model, owner), amounts
-            )
+            enter(self.memory, (owner, model), amounts)

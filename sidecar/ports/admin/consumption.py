@@ -44,6 +44,9 @@ class ConsumptionReader:
             outboxes = await self._fan_out.ask_all(
                 asked, "GetUnwritten", pb.NodesRequest(), _ASKING_S
             )
+            # A node that has left by now has written all, unless it has only lapsed.
+            lapsed = {n for n, lapse in fleet.lapsed.items() if lapse.node.phase is not Phase.GONE}
+            silent = ((asked & fleet.nodes.keys()) | lapsed) - outboxes.keys()
             try:
                 await self._store.read(span.periods, outboxes.values(), report.add)
             except EtcdError as error:
@@ -52,16 +55,8 @@ class ConsumptionReader:
             except CorruptRecord as error:
                 details = f"{error}. Ask a node of a later release, or else delete that key."
                 raise CallError(StatusCode.DATA_LOSS, details) from None
-        # A node that has left in good order has written all. One that has lapsed may still serve.
-        silent = (asked - outboxes.keys()) & fleet.nodes.keys()
-        silent |= {
-            name for name, lapse in fleet.lapsed.items() if lapse.node.phase is not Phase.GONE
-        }
-        response = pb.ConsumptionResponse(
-            since=str(span.since),
-            until=str(span.until),
-            unanswered=sorted(silent - outboxes.keys()),
-        )
+        response = pb.ConsumptionResponse(since=str(span.since), until=str(span.until))
+        response.unanswered.extend(sorted(silent))
         await _fill(response, report)
         return response
 

@@ -66,9 +66,8 @@ async def create(models: Models, gateway: Gateway) -> web.Response:
         raise bad_output(asked.model, "no embedding")
     for number, given in enumerate(inputs):
         if number not in counts and isinstance(given, str):
-            charge(
-                number, await tokens.count(copies[number], given.encode(), add_special_tokens=True)
-            )
+            count = await tokens.count(copies[number], given.encode(), add_special_tokens=True)
+            charge(number, count)
     usage: Document = dict.fromkeys(
         ("prompt_tokens", "total_tokens"), sum(c.tokens for c in counts.values())
     )

@@ -122,20 +122,21 @@ class World:
         assert least <= found <= sum(self.counted.values(), Counter())
 
 
-COUNT = st.tuples(
-    st.just("count"), st.integers(0, 1), st.sampled_from(DAYS), st.sampled_from("abc")
-)
-FAULT = st.sampled_from(("", "", *FAULTS))
-ADVANCE = st.tuples(st.just("advance"), st.integers(0, 4), st.integers(1, 8), FAULT)
-
-
-@settings(max_examples=100, deadline=None)
-@given(st.lists(COUNT | ADVANCE | ADVANCE | st.just(("deliver",)), min_size=40, max_size=120))
-def test_every_request_is_counted_exactly_once(story):
+@settings(deadline=None)
+@given(st.randoms(use_true_random=True))
+def test_every_request_is_counted_exactly_once(chance):
+    """Each piece of work has a pace of its own, so that one can outlast many of the others."""
     world = World()
-    for act, *arguments in story:
-        getattr(world, act)(*arguments)
-        finish(world.check())
+    paces = [chance.choice((1, 3, 10)) for _ in world.starts]
+    days, models = DAYS[: chance.randint(1, 3)], "abc"[: chance.randint(1, 3)]
+    for _ in range(80):
+        if chance.random() < 0.5:
+            world.count(chance.randrange(2), chance.choice(days), chance.choice(models))
+        [which] = chance.choices(range(len(paces)), paces)
+        world.advance(which, chance.randint(1, paces[which]), chance.choice(("",) * 8 + FAULTS))
+        if chance.random() < 0.05:
+            world.deliver()
+            finish(world.check())
     for work in (*world.running.values(), *(node.write() for node in world.nodes)):
         finish(work)
     finish(world.store.fold())
