@@ -14,7 +14,7 @@ from mesh.node.memory_watch import EVERY_S
 from mesh.plan import planner
 from mesh.state import NO_MEMORY, CopyState, Intent, ModelState, Phase, clashing_helper
 from mesh.traffic import routing
-from tests.sim import owners, zones
+from tests.sim import events, owners, zones
 from tests.sim.traffic import Outcome
 from tests.sim.triton import OWN_BYTES
 from tests.sim.violation import Violation
@@ -91,6 +91,7 @@ def call_everything(world):
 
 
 def lose_a_zone(world):
+    """A zone goes and returns, and then the models with many copies scale down."""
     lost = zones.lose_one(world)
     settle(world)
     world.step(LAPSED_KEPT_S + 1)  # A model that only those nodes could run has waited for them.
@@ -99,6 +100,11 @@ def lose_a_zone(world):
     check(world)
     for host in lost:
         host.starts_at = world.now
+    settle(world)
+    check(world)
+    for spec in list(world.applied.values()):
+        if spec.min_copies > 2:
+            events.scale(world, spec, 2)
     settle(world)
     check(world)
 

@@ -143,7 +143,10 @@ def change_copies(world, spec):
 
 @event(12, on=_models, among=ZONES)
 def several_copies(world, spec):
-    copies = world.rng.choice([2, 2, 3, 4])
+    return scale(world, spec, world.rng.choice([2, 2, 3, 4]))
+
+
+def scale(world, spec, copies):
     return _apply(world, replace(spec, min_copies=copies, max_copies=copies))
 
 
