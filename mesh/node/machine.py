@@ -13,6 +13,7 @@ from mesh.node.effects import Effect, Prepare
 from mesh.node.engines import EngineWatch
 from mesh.node.inspections import Inspections
 from mesh.node.lifecycle import Lifecycle
+from mesh.node.load_shares import LoadShares
 from mesh.node.local_copy import LocalCopy
 from mesh.node.memory_watch import MemoryWatch, Sample
 from mesh.node.meter import Meter
@@ -41,12 +42,14 @@ class NodeMachine:
         self.departure = Departure(context)
         self.meter = Meter(context)
         self.inspections = Inspections(context)
+        self.load_shares = LoadShares(fleet)
         self.resend_turns = ResendTurns()
 
     def advance(self, now: float, since_epoch_s: float, link: StoreLink) -> list[Effect]:
         """Call this after any event, and otherwise after `pause_s`."""
         context = self.context
         context.now, context.epoch_s, context.link = now, since_epoch_s - now, link
+        self.load_shares.advance(context.held, now)
         self.stalls.advance()
         self.lifecycle.advance()
         self.departure.advance()
@@ -98,7 +101,8 @@ class NodeMachine:
         slots, given = context.changed_slots, fleet.ledger(node.id).orders
         waiting = (slot for slot in slots if orders.unsettled(held.get(slot), given.get(slot)))
         context.changed_slots, context.orders_due = dict.fromkeys(waiting), False
-        for action in orders.step(fleet, node, held, context.settings.max_loads, slots):
+        max_loads = context.settings.max_loads
+        for action in orders.step(fleet, node, held, max_loads, slots, self.load_shares):
             copy = action.copy
             if isinstance(action, orders.Load):
                 local = LocalCopy(copy, action.revision, context.now)

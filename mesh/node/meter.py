@@ -11,7 +11,7 @@ from mesh.node.context import Context
 from mesh.node.local_copy import LocalCopy
 from mesh.node.usage import Budget, UsageCounter, worth_writing
 from mesh.spec import RolloutLimits
-from mesh.state import Intent, Outcomes, Usage
+from mesh.state import CALLERS_NAMED, Intent, Outcomes, Usage
 from mesh.tally import Unsent
 
 _TICK_S = 0.25
@@ -68,16 +68,18 @@ class Meter:
             self.counter(model)
 
     @contextmanager
-    def waiting(self, model: str) -> Iterator[None]:
+    def waiting(self, model: str, owner: str = "") -> Iterator[None]:
         """While this is entered, the planner is told that a caller waits for the model."""
         counter = self.counter(model)
-        counter.waiting += 1
-        if not (model in self._written and self._written[model].waiting):
+        counter.waiting[owner] = counter.waiting.get(owner, 0) + 1
+        written = self._written.get(model)
+        if not (written and written.waiting and written.callers == _callers(counter)):
             self._write(self._usage(model, counter))
         try:
             yield
         finally:
-            counter.waiting -= 1
+            if others := counter.waiting.pop(owner) - 1:
+                counter.waiting[owner] = others
 
     def advance(self) -> None:
         now = self._context.now
@@ -121,12 +123,13 @@ class Meter:
             context.node.id,
             concurrency=round(counter.concurrency, 1),
             busy=counter.in_flight > 0 or context.now - counter.last_used_at < _TICK_S,
-            waiting=counter.waiting > 0,
+            waiting=bool(counter.waiting),
             last_used_at=counter.last_used_at and counter.last_used_at + epoch_s,
             answered_at=counter.answered_at and counter.answered_at + epoch_s,
             timed_out_at=counter.timed_out_at and counter.timed_out_at + epoch_s,
             usual_s=counter.usual_s,
             outcomes=tuple(self._outcomes(model)),
+            callers=_callers(counter),
         )
 
     def _outcomes(self, model: str) -> Iterator[Outcomes]:
@@ -169,3 +172,7 @@ class Meter:
     def _write(self, usage: Usage) -> None:
         self._written[usage.model] = usage
         self._context.emit(effects.Publish(usage))
+
+
+def _callers(counter: UsageCounter) -> tuple[str, ...]:
+    return tuple(sorted(counter.waiting)[:CALLERS_NAMED]) if any(counter.waiting) else ()

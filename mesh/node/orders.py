@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from mesh import blame
 from mesh.fleet import Fleet, Slot
 from mesh.footprint import Sizing, revision_of
+from mesh.node.load_shares import LoadShares, Place
 from mesh.state import (
     NO_MEMORY,
     Assignment,
@@ -32,7 +33,7 @@ TRANSITIONS: Mapping[CopyState, tuple[CopyState, ...]] = {
     CopyState.FAILED: (),
 }
 SLOW_DOWNLOAD_S = 2.0  # Then a download lets another load have its slot.
-_SLOW_DOWNLOADS = 16  # Then no more begin.
+_SLOW_DOWNLOADS = 16  # Then no more begin, but for an owner that has none of them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,9 +90,10 @@ def step(
     held: Mapping[Slot, Copy],
     max_loads: int,
     only: Iterable[Slot] | None = None,
+    shares: LoadShares | None = None,
 ) -> list[Action]:
     """`only` are the slots to look at, if not all. They must include each whose copy or order has
-    changed since the last step, and each that is `unsettled`."""
+    changed since the last step, and each that is `unsettled`. `shares` is told of each load."""
     orders = fleet.ledger(node.id).orders
     actions: list[Action] = []
     tended: dict[Slot, Copy] = {}
@@ -110,7 +112,12 @@ def step(
     if not (fetched or pending or to_renew) or not node.triton_up:
         return actions
     present = [c for c in {**held, **tended}.values() if c.state is not CopyState.FAILED]
-    slots = _LoadSlots(present, max_loads)
+    shares = shares or LoadShares(fleet)
+    slots = _LoadSlots(present, max_loads, shares)
+    waiting = shares.in_order(pending) if node.takes_copies else []
+    fetched.sort(key=shares.turn_of)
+    if ahead := _ahead_of(fetched, waiting, orders, shares):
+        actions += _loads(fleet, node, waiting[:ahead], present, slots)
     for copy in fetched:
         held_back = copy.alone and _endangers(fleet, copy.model, copy.revision, node, present)
         if not held_back and slots.take(copy.alone):
@@ -122,8 +129,27 @@ def step(
         if (renewing := _renewing(fleet, node, copy, free)) and slots.take(alone=False):
             present[present.index(copy)] = renewing
             actions.append(Renew(renewing))
-    actions += _loads(fleet, node, pending, present, slots)
+    actions += _loads(fleet, node, waiting[ahead:], present, slots)
     return actions
+
+
+def _ahead_of(
+    fetched: list[Copy],
+    waiting: list[tuple[Place, Assignment]],
+    orders: Mapping[Slot, Assignment],
+    shares: LoadShares,
+) -> int:
+    """Counts the first of the waiting loads that go before the downloads which want their slots
+    back. Those are the loads of other owners whose turn it is, unless a download has precedence."""
+    owners = set(map(shares.owner_of, fetched))
+    ordered = ((copy.model, orders.get((copy.model, copy.revision))) for copy in fetched)
+    if not (places := [shares.place(model, order) for model, order in ordered if order]):
+        return 0
+    precedence, turn = min(place.precedence for place in places), shares.turn_of(fetched[0])
+    for ahead, (place, _) in enumerate(waiting):
+        if place.owner in owners or place.precedence > precedence or place.turn >= turn:
+            return ahead
+    return len(waiting)
 
 
 def unsettled(copy: Copy | None, order: Assignment | None) -> bool:
@@ -156,16 +182,17 @@ class _LoadSlots:
     """A load holds a slot from its download until Triton has finished it, unless that download is
     slow. A load that must be alone takes every slot, except those of stuck loads."""
 
-    def __init__(self, present: Sequence[Copy], max_loads: int) -> None:
+    def __init__(self, present: Sequence[Copy], max_loads: int, shares: LoadShares) -> None:
         staging = [copy for copy in present if copy.state is CopyState.STAGING]
-        slow = sum(copy.slow and not copy.fetched for copy in staging)
+        slow = [shares.owner_of(copy) for copy in staging if copy.slow and not copy.fetched]
         taken = [copy for copy in staging if not copy.slow]
         taken += [c for c in present if c.state is CopyState.LOADING or c.still_loading]
         taken += [copy for copy in present if copy.growth and copy.growth.renewing]
         under_way = [copy for copy in taken if not copy.stuck]
         self._busy = bool(under_way)
         self._free = 0 if any(copy.alone for copy in under_way) else max_loads - len(taken)
-        self.may_download = slow < _SLOW_DOWNLOADS
+        self.shares = shares
+        self.may_not_download = set(slow if len(slow) >= _SLOW_DOWNLOADS else ())  # Owners.
 
     def take(self, alone: bool) -> bool:
         """A load that must be alone also stops those behind it, or its turn might never come."""
@@ -178,17 +205,14 @@ class _LoadSlots:
 def _loads(
     fleet: Fleet,
     node: Node,
-    pending: list[tuple[str, Assignment]],
+    waiting: list[tuple[Place, Assignment]],
     present: list[Copy],
     slots: _LoadSlots,
 ) -> Iterator[Load]:
-    def urgency(item: tuple[str, Assignment]) -> tuple[float, int, float, str]:
-        model, order = item
-        spec = fleet.specs.get(model)
-        return -order.priority, -fleet.priority_of(spec) if spec else 0, order.assigned_at, model
-
     free = node.capacity - sum((copy.reserved for copy in present), NO_MEMORY)
-    for model, order in sorted(pending, key=urgency) if slots.may_download else ():
+    for (_, _, _, model, owner), order in waiting:
+        if owner in slots.may_not_download:
+            continue
         revision = fleet.statuses[model].revision(order.revision)
         if revision is None or not order.footprint.fits(free):
             continue
@@ -210,6 +234,7 @@ def _loads(
         )
         present.append(copy)
         free -= order.footprint
+        slots.shares.begin(copy, owner)
         yield Load(copy, revision)
 
 

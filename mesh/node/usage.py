@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mesh.state import Usage
 
@@ -19,7 +19,7 @@ class UsageCounter:
     """One model's use at one node. Work at its copy runs from `start` to `end`."""
 
     in_flight: int = 0
-    waiting: int = 0
+    waiting: dict[str, int] = field(default_factory=dict)  # Callers, by their owner.
     concurrency: float = 0.0
     last_used_at: float = 0.0
     answered_at: float = 0.0
@@ -87,7 +87,7 @@ def worth_writing(measured: Iterable[Usage], written: Mapping[str, Usage]) -> li
 
 def _weight(now: Usage, before: Usage | None) -> float:
     before = before or Usage(now.model, now.node)
-    if now.waiting != before.waiting:
+    if (now.waiting, now.callers) != (before.waiting, before.callers):
         return _WAITING
     age_s = now.last_used_at - before.last_used_at
     staleness = 100 * age_s / (abs(age_s) + 100)  # The older the more, and always below 100.

@@ -139,7 +139,7 @@ def _compare(draft: Draft, assignment: Assignment, node: Node, copy: Copy | None
     else:
         if copy and (copy.state, copy.ticket) == (CopyState.READY, assignment.ticket):
             if not assignment.ready_at:
-                assignment = replace(assignment, ready_at=draft.now, priority=0.0)
+                assignment = replace(assignment, ready_at=draft.now, priority=0.0, callers=())
                 _succeeded(draft, copy)
             if assignment.alone and (not draft.status.deaths or failures.steady(draft, assignment)):
                 assignment = replace(assignment, alone=False)

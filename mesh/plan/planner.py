@@ -8,6 +8,7 @@ from mesh.fleet import Fleet
 from mesh.plan import (
     apart,
     canary,
+    cold_starts,
     condition,
     excess,
     fleet_size,
@@ -43,6 +44,7 @@ def plan(fleet: Fleet, model: str, now: float, policy: Policy, jitter: float = 0
     if relief := excess.shed(draft):
         return relief
     shortage = rollout.tend(draft)
+    cold_starts.tell_nodes(draft)
     spreading.spread(draft)
     excess.record(draft)
     supply.note_held_up(draft)

@@ -34,6 +34,8 @@ class Term:
         if not plan.writes:
             self.queue.planned(plan)
             self._in_effect(plan, now)
+        elif self.queue.gives_way(plan):
+            self.queue.put_back(plan.model)
         elif all(map(self._readable, plan.writes)):
             if batch.add(plan, alone=self.queue.has_failed(plan.model)):
                 self.queue.planned(plan)  # Before the write, so that room freed meanwhile wakes it.

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mesh.fleet import Fleet, Touched
+from mesh.plan.cold_starts import ColdStarts
 from mesh.plan.draft import Plan
 from mesh.plan.trickle import Trickle
 from mesh.state import NO_MEMORY
@@ -34,7 +35,7 @@ class WorkQueue:
         """`backlog` has the models to look at even if they do not change. The default is all."""
         self._fleet = fleet
         self._queued: dict[str, float] = {}  # Each model's urgency.
-        self._urgent: list[tuple[float, str]] = []
+        self._urgent = ColdStarts(fleet)
         self._changed: deque[str] = deque()
         self._backlog = deque(dict.fromkeys(fleet.models() if backlog is None else backlog))
         self._hand_offs: list[_HandOff] = []
@@ -85,7 +86,7 @@ class WorkQueue:
             if urgency > self._queued.get(model, -1.0):
                 self._queued[model] = urgency
                 if urgency:
-                    heapq.heappush(self._urgent, (-urgency, model))
+                    self._urgent.push(model, urgency)
                 else:
                     self._changed.append(model)
 
@@ -125,7 +126,14 @@ class WorkQueue:
     def has_failed(self, model: str) -> bool:
         return model in self._failures
 
+    def gives_way(self, plan: Plan) -> bool:
+        """Whether the plan must be made again, after other owners' callers have had their turn."""
+        ahead = self._urgent.before(plan)
+        self.add(ahead)
+        return bool(ahead)
+
     def planned(self, plan: Plan) -> None:
+        self._urgent.planned(plan)
         if plan.needs_room:
             self._need_room[plan.model] = None
         else:
@@ -176,7 +184,7 @@ class WorkQueue:
                 if (model := self._changed.popleft()) in self._handing_off:
                     continue
             elif self._urgent:
-                model = heapq.heappop(self._urgent)[1]
+                model = self._urgent.pop()
             else:
                 return self._pop_hand_off()
             if self._queued.pop(model, None) is not None:

@@ -4,6 +4,7 @@ Field names match `proto/records.proto`. Times are seconds since the Unix epoch.
 """
 
 from mesh.state.copies import (
+    CALLERS_NAMED,
     Copy,
     CopyState,
     Fault,
@@ -50,6 +51,7 @@ from mesh.state.statuses import (
 from mesh.state.trials import Counted, Figures, Rejected, Trial, TrialResult
 
 __all__ = [
+    "CALLERS_NAMED",
     "NO_MEMORY",
     "NO_OVERLAP",
     "Assignment",

@@ -11,6 +11,8 @@ from mesh.state.revisions import (
     Part,
 )
 
+CALLERS_NAMED = 8  # The most in a record.
+
 
 class Fault(StrEnum):
     ERROR = "error"
@@ -151,6 +153,8 @@ class Usage:
     timed_out_at: float = 0.0  # When a caller last gave up on a request inside the copy.
     usual_s: float = 0.0  # The mean time that the copy takes to answer.
     outcomes: tuple[Outcomes, ...] = ()  # Only while limits are judging a revision.
+    # The owners whose callers wait, with "" for those of none. It is empty if there are only those.
+    callers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

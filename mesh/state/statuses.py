@@ -59,6 +59,7 @@ class Assignment:
     gpus: tuple[int, ...] = ()  # The GPUs that the planner chose. See `mesh.gpus`.
     replaces: int = 0  # The ticket of the leaving copy that it was assigned for, if any.
     leak: Leak | None = None
+    callers: tuple[str, ...] = ()  # Who waits for its load, as in `Usage.callers`.
 
     @property
     def is_outgrown(self) -> bool:

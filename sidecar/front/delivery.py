@@ -161,7 +161,7 @@ class Delivery:
         router, waiting = self.router, ExitStack()
         router.serving.note_demand(self.model)
         claim.move_to(router.limits.waiting)
-        waiting.enter_context(router.serving.waiting_for(self.model))
+        waiting.enter_context(router.serving.waiting_for(self.model, self.call.caller.owner))
         waiting.enter_context(router.metrics.waiting.track_inprogress())
         waiting.enter_context(router.metrics.load_wait.time())
         return waiting

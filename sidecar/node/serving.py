@@ -281,10 +281,10 @@ class Serving:
     def note_demand(self, model: str) -> None:
         self._meter.asked_for(model, monotonic())
 
-    def waiting_for(self, model: str) -> AbstractContextManager[None]:
+    def waiting_for(self, model: str, owner: str = "") -> AbstractContextManager[None]:
         """While this is entered, the planner is told that a caller waits for the model."""
         self.node.wake()
-        return self._meter.waiting(model)
+        return self._meter.waiting(model, owner)
 
 
 def _not_ready(model: str, revision: str) -> NotOpen:

@@ -521,7 +521,7 @@ class Copy(_message.Message):
     def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., node: _Optional[str] = ..., state: _Optional[str] = ..., ticket: _Optional[int] = ..., reserved: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., served: _Optional[bool] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., corrected: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., still_loading: _Optional[bool] = ..., stuck: _Optional[bool] = ..., alone: _Optional[bool] = ..., slow: _Optional[bool] = ..., fetched: _Optional[bool] = ..., stalled_at: _Optional[float] = ..., hung: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., extra: _Optional[_Union[Memory, _Mapping]] = ..., downloading: _Optional[bool] = ..., has_files: _Optional[bool] = ..., overdue: _Optional[bool] = ..., limping: _Optional[bool] = ..., growth: _Optional[_Union[Growth, _Mapping]] = ..., load_s: _Optional[float] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("model", "node", "concurrency", "busy", "waiting", "last_used_at", "answered_at", "timed_out_at", "usual_s", "outcomes")
+    __slots__ = ("model", "node", "concurrency", "busy", "waiting", "last_used_at", "answered_at", "timed_out_at", "usual_s", "outcomes", "callers")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
@@ -532,6 +532,7 @@ class Usage(_message.Message):
     TIMED_OUT_AT_FIELD_NUMBER: _ClassVar[int]
     USUAL_S_FIELD_NUMBER: _ClassVar[int]
     OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    CALLERS_FIELD_NUMBER: _ClassVar[int]
     model: str
     node: str
     concurrency: float
@@ -542,7 +543,8 @@ class Usage(_message.Message):
     timed_out_at: float
     usual_s: float
     outcomes: _containers.RepeatedCompositeFieldContainer[Outcomes]
-    def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., concurrency: _Optional[float] = ..., busy: _Optional[bool] = ..., waiting: _Optional[bool] = ..., last_used_at: _Optional[float] = ..., answered_at: _Optional[float] = ..., timed_out_at: _Optional[float] = ..., usual_s: _Optional[float] = ..., outcomes: _Optional[_Iterable[_Union[Outcomes, _Mapping]]] = ...) -> None: ...
+    callers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., node: _Optional[str] = ..., concurrency: _Optional[float] = ..., busy: _Optional[bool] = ..., waiting: _Optional[bool] = ..., last_used_at: _Optional[float] = ..., answered_at: _Optional[float] = ..., timed_out_at: _Optional[float] = ..., usual_s: _Optional[float] = ..., outcomes: _Optional[_Iterable[_Union[Outcomes, _Mapping]]] = ..., callers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Outcomes(_message.Message):
     __slots__ = ("revision", "ticket", "requests", "errors", "slow", "usual_s", "timeouts", "slow_after_s", "undecided", "overdue")
@@ -619,7 +621,7 @@ class Replacements(_message.Message):
     def __init__(self, revision: _Optional[str] = ..., count: _Optional[int] = ..., at: _Optional[float] = ..., repaid_at: _Optional[float] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("ticket", "node", "revision", "boot", "intent", "footprint", "helpers", "priority", "assigned_at", "ready_at", "alone", "gpus", "leak", "replaces")
+    __slots__ = ("ticket", "node", "revision", "boot", "intent", "footprint", "helpers", "priority", "assigned_at", "ready_at", "alone", "gpus", "leak", "replaces", "callers")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -634,6 +636,7 @@ class Assignment(_message.Message):
     GPUS_FIELD_NUMBER: _ClassVar[int]
     LEAK_FIELD_NUMBER: _ClassVar[int]
     REPLACES_FIELD_NUMBER: _ClassVar[int]
+    CALLERS_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     node: str
     revision: str
@@ -648,7 +651,8 @@ class Assignment(_message.Message):
     gpus: _containers.RepeatedScalarFieldContainer[int]
     leak: Leak
     replaces: int
-    def __init__(self, ticket: _Optional[int] = ..., node: _Optional[str] = ..., revision: _Optional[str] = ..., boot: _Optional[str] = ..., intent: _Optional[str] = ..., footprint: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., priority: _Optional[float] = ..., assigned_at: _Optional[float] = ..., ready_at: _Optional[float] = ..., alone: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., leak: _Optional[_Union[Leak, _Mapping]] = ..., replaces: _Optional[int] = ...) -> None: ...
+    callers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ticket: _Optional[int] = ..., node: _Optional[str] = ..., revision: _Optional[str] = ..., boot: _Optional[str] = ..., intent: _Optional[str] = ..., footprint: _Optional[_Union[Memory, _Mapping]] = ..., helpers: _Optional[_Iterable[str]] = ..., priority: _Optional[float] = ..., assigned_at: _Optional[float] = ..., ready_at: _Optional[float] = ..., alone: _Optional[bool] = ..., gpus: _Optional[_Iterable[int]] = ..., leak: _Optional[_Union[Leak, _Mapping]] = ..., replaces: _Optional[int] = ..., callers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Inspection(_message.Message):
     __slots__ = ("node", "ticket", "recipe", "known_digest")
