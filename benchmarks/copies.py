@@ -8,6 +8,7 @@ import time
 import timeit
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle
 
 from benchmarks.common import report
 from benchmarks.planner import MODEL_BYTES, POLICY, Bench
@@ -34,9 +35,13 @@ def spread_over(copies: int) -> Bench:
     return bench
 
 
-def choosing(fleet: Fleet, keys: int) -> Callable[[], object]:
+def choosing(fleet: Fleet, keys: int, zones: str = "") -> Callable[[], object]:
     route = routing.route(fleet, "m")
-    entry = EntryNode("elsewhere", fleet, {"m": route}.get, random.random, 1.0)
+    assert route
+    if zones:
+        holders = (h._replace(zone=zone) for h, zone in zip(route.holders, cycle(zones)))
+        route = replace(route, holders=tuple(holders))
+    entry = EntryNode("elsewhere", fleet, {"m": route}.get, random.random, 1.0, zone=zones[:1])
     affinities = [Affinity(b"%d" % key) for key in range(keys)] or [None]
 
     def choose() -> None:
@@ -72,6 +77,7 @@ def main() -> None:
     cases = {
         "choose among 2 or 200 copies": [choosing(b.fleet, keys=0) for b in (few, many)],
         "the same, by 1,000 affinity keys": [choosing(b.fleet, keys=1000) for b in (few, many)],
+        "the same, in zones": [choosing(b.fleet, keys=0, zones="abc") for b in (few, many)],
         "take in a node's usage of it": [taking_usage(bench) for bench in (few, many)],
         "plan it, with nothing to do": [planning(bench) for bench in (few, many)],
         "a node's step, with 10 or 1,000 copies": [stepping(10), stepping(1000)],

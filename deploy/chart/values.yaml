@@ -133,7 +133,7 @@ sidecar:
   resources:
     requests: {cpu: 500m, memory: 512Mi}
     limits: {memory: 4Gi}  # At least four times --max-requests-size.
-  labels: {}  # What a model's node_labels select.
+  labels: {}  # What a model's node_labels select. A zone here replaces that of the Node.
   extraArgs: []
   env: []
   envFrom: []
@@ -193,7 +193,7 @@ service:
   loadBalancerClass: ""
   loadBalancerSourceRanges: []
   externalTrafficPolicy: ""
-  trafficDistribution: ""
+  trafficDistribution: ""  # PreferSameZone, or PreferClose before Kubernetes 1.34.
   headless: true  # Also <name>-headless, for clients that balance by themselves.
   modelMesh:  # Also one as ModelMesh had it: headless, with gRPC and REST.
     enabled: false
@@ -201,6 +201,9 @@ service:
   # These two hold for every Service. Default: the cluster's.
   ipFamilyPolicy: ""
   ipFamilies: []
+
+# Where a pod learns the zone of its Node, for the label zone: podLabel, endpointSlice or none.
+zoneFrom: ""  # Default: podLabel from Kubernetes 1.35, and endpointSlice before that.
 
 ipv6: false  # Listen on IPv6 as well as IPv4.
 
@@ -240,7 +243,7 @@ serviceAccount:
 
 pod:
   spread: ScheduleAnyway  # Over hosts. DoNotSchedule insists.
-  # More of them, as in [{topologyKey: topology.kubernetes.io/zone}]. The chart fills in the pool's
+  # The default is [{topologyKey: topology.kubernetes.io/zone}]. The chart fills in the pool's
   # labelSelector, a maxSkew of 1 and ScheduleAnyway. One over hosts replaces the chart's.
   topologySpreadConstraints: []
   # One with no securityContext gets the chart's.

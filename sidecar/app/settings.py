@@ -65,7 +65,16 @@ def _label(text: str) -> str:
     return text
 
 
-def _last_of_each_key(labels: tuple[str, ...]) -> tuple[str, ...]:
+def _read_zone(path: str) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _labels(given: tuple[str, ...], zone: str) -> tuple[str, ...]:
+    """The last value of each key holds."""
+    labels = (f"zone={zone}", *given) if zone else given
     return tuple(sorted({label.partition("=")[0]: label for label in labels}.values()))
 
 
@@ -225,8 +234,18 @@ class Settings:
         ValueType("SIZES", _gpu_sizes).if_empty(None),
         "Per GPU, comma-separated, or 0. Default: ask Triton.",
     )
-    labels: tuple[str, ...] = flag(
-        "label", _repeated("K=V", _label).then(_last_of_each_key), "Repeatable."
+    labels: tuple[str, ...] = group(
+        _labels,
+        Flag(
+            "label",
+            _repeated("K=V", _label),
+            "Repeatable. Copies spread over the values of `zone`.",
+        ),
+        Flag(
+            "zone-file",
+            ValueType("FILE", _read_zone).if_empty(""),
+            "Holds the default of the label `zone`, or nothing.",
+        ),
     )
     pool: str = flag(
         "pool", _TEXT.then(_name).if_empty(""), "Nodes that are alike, and are scaled together."

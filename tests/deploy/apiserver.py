@@ -75,6 +75,12 @@ class ApiServer:
         status, text, warnings = self.call("POST", path, manifest)
         return warnings if status == 201 else [text]
 
+    def as_in_a_pod(self, folder):
+        """Writes the token and the authority's certificate, and returns a pod's variables."""
+        (folder / "token").write_text(self._token)
+        (folder / "ca.crt").write_bytes(self._tls.ca.read_bytes())
+        return {"KUBERNETES_SERVICE_HOST": HOST, "KUBERNETES_SERVICE_PORT": str(self._port)}
+
     def _command(self):
         (tokens := self._folder / "tokens.csv").write_text(f"{self._token},me,me,system:masters\n")
         return [

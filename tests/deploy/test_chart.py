@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 from importlib.metadata import version
 
 import pytest
@@ -140,6 +141,29 @@ def test_helm_the_apiserver_and_the_sidecar_accept_each_configuration(apiserver,
     assert "TRITON_MESH_ADMIN_TOKEN" in variables
 
 
+def test_the_apiserver_accepts_a_pod_that_reads_its_zone_from_its_label(apiserver):
+    assert apiserver.objections(find(render({"zoneFrom": "podLabel"}), "Deployment")) == []
+
+
+def test_a_pod_finds_its_zone_among_the_services_endpoints(apiserver, tmp_path):
+    zones = {"other": {"zone": "west"}, "zoned": {"zone": "east"}, "plain": {}}
+    endpoints = [
+        {"addresses": ["192.0.2.1"], "conditions": {"ready": False}, "targetRef": {"uid": uid}}
+        | zone
+        for uid, zone in zones.items()
+    ]
+    about = {"name": "zones", "labels": {"kubernetes.io/service-name": NAME}}
+    kind = {"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4"}
+    apiserver.create(kind | {"metadata": about, "endpoints": endpoints})
+    [finder] = find(render(), "Deployment")["spec"]["template"]["spec"]["initContainers"]
+    variables = apiserver.as_in_a_pod(tmp_path)
+    for uid, zone in (("zoned", "east"), ("plain", "")):
+        given = finder["args"][0], uid, tmp_path, tmp_path / uid
+        command = sys.executable, *finder["command"][1:], *given
+        assert subprocess.check_output(command, env=variables, timeout=60) == b""
+        assert (tmp_path / uid).read_text() == zone
+
+
 def test_the_dry_run_objects_to_a_misspelt_field_and_to_a_privileged_pod(apiserver):
     deployment = find(render(), "Deployment")
     triton = containers(deployment)["triton"]
@@ -272,7 +296,7 @@ def test_a_teams_controller_has_its_owners_token_and_not_the_admins():
     ],
 )
 def test_the_controller_has_only_the_rights_for_what_is_turned_on(values, resources):
-    rules = find(render(values), "Role")["rules"]
+    rules = find(render(values), "Role", f"{NAME}-controller")["rules"]
     named = {resource.partition("/")[0] for rule in rules for resource in rule["resources"]}
     assert named == {"events", *resources.split()}
 

@@ -66,7 +66,7 @@ def test_every_image_has_its_pull_policy(manifests):
 def test_each_pool_gets_the_containers_and_the_variables(manifests, pool):
     deployment = find(manifests, "Deployment", pool)
     server, sidecar, added = containers(deployment).values()
-    [first] = pod_of(deployment)["spec"]["initContainers"]
+    first, _ = pod_of(deployment)["spec"]["initContainers"]
     assert (added["name"], first["name"]) == ("shipper", "prepare")
     assert server["envFrom"] == [{"configMapRef": {"name": "server"}}]
     assert sidecar["envFrom"] == [{"secretRef": {"name": name}} for name in ("aws", "proxy")]

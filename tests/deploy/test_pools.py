@@ -80,7 +80,9 @@ def test_the_services_select_the_nodes_of_every_pool_and_no_other_pod(manifests)
 
 
 def test_the_controller_may_scale_only_the_pools_that_ask_for_it(manifests):
-    [rule] = (r for r in find(manifests, "Role")["rules"] if "resourceNames" in r)
+    [rule] = (
+        r for r in find(manifests, "Role", f"{NAME}-controller")["rules"] if "resourceNames" in r
+    )
     assert rule["resourceNames"] == [f"{NAME}-classical", f"{NAME}-vllm"]
     pod = find(manifests, "Deployment", f"{NAME}-controller")
     arguments = containers(pod)["controller"]["args"][1:]

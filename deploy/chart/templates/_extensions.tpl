@@ -72,10 +72,13 @@ pod still meets the restricted standard. */}}
 {{- end }}
 {{- end }}
 
-{{/* The user's constraints, and one over hosts unless they have that. One with no selector gets this
-pool's, in which pods on their way out do not count. */}}
+{{/* The user's constraints, or else one over zones, and one over hosts unless they have that. One with
+no selector gets this pool's, in which pods on their way out do not count. */}}
 {{- define "mesh.spread" -}}
 {{- $constraints := .Values.pod.topologySpreadConstraints | default list -}}
+{{- if include "mesh.spreadsOverZones" . -}}
+{{- $constraints = list (dict "topologyKey" "topology.kubernetes.io/zone" "nodeTaintsPolicy" "Honor") -}}
+{{- end -}}
 {{- $keys := list -}}
 {{- range $constraints }}{{ $keys = append $keys .topologyKey }}{{ end -}}
 {{- if not (has "kubernetes.io/hostname" $keys) -}}

@@ -102,6 +102,9 @@ env:
     valueFrom:
       secretKeyRef: {name: {{ quote . }}, key: url}
   {{- end }}
+  {{- if include "mesh.poolZoneFrom" . }}
+  - {name: TRITON_MESH_ZONE_FILE, value: /etc/triton-mesh/zone/zone}
+  {{- end }}
   {{- with .Values.sidecar.env }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- $sources := .Values.sidecar.envFrom | default list }}
 {{- with .Values.storage.envSecret }}{{ $sources = prepend $sources (dict "secretRef" (dict "name" .)) }}{{ end }}
@@ -140,6 +143,9 @@ volumeMounts:
   {{- end }}
   {{- range $index, $claim := .Values.storage.claims }}
   - {name: claim-{{ $index }}, mountPath: {{ printf "/pvc_mounts/%s" $claim | quote }}, readOnly: true}
+  {{- end }}
+  {{- if include "mesh.poolZoneFrom" . }}
+  - {name: mesh-zone, mountPath: /etc/triton-mesh/zone, readOnly: true}
   {{- end }}
   {{- with .Values.sidecar.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}

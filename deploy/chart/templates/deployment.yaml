@@ -54,11 +54,11 @@ spec:
       {{- if include "mesh.sharesProcesses" . }}
       shareProcessNamespace: true
       {{- end }}
-      {{- include "mesh.placement" (list .Values.pod list) | indent 6 }}
+      {{- include "mesh.placement" (list (include "mesh.podWithAffinity" . | fromYaml) list) | indent 6 }}
       {{- include "mesh.passedOn" (list .Values.pod "runtimeClassName" "schedulerName" "resourceClaims" "hostAliases" "dnsPolicy" "dnsConfig") | indent 6 }}
       topologySpreadConstraints: {{- include "mesh.spread" . | indent 8 }}
-      {{- with .Values.pod.initContainers }}
-      initContainers: {{- include "mesh.addedContainers" . | indent 8 }}
+      {{- with print (include "mesh.addedContainers" .Values.pod.initContainers) (include "mesh.zoneFinder" .) }}
+      initContainers: {{- indent 8 . }}
       {{- end }}
       containers:
         - {{ include (print "mesh." .Runtime) . | indent 10 | trim }}
@@ -86,5 +86,6 @@ spec:
         - name: claim-{{ $index }}
           persistentVolumeClaim: {claimName: {{ quote $claim }}, readOnly: true}
         {{- end }}
+        {{- include "mesh.zoneVolumes" . | indent 8 }}
         {{- with .Values.pod.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 {{- end }}

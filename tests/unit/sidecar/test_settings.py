@@ -28,6 +28,18 @@ def test_a_disk_limit_lowers_only_the_default_of_the_cache(limit, cache, gibibyt
     assert settings.disk_cache_bytes == gibibytes * 2**30
 
 
+@pytest.mark.parametrize(
+    ("written", "label", "labels"),
+    [("east\n", "a=1", ("a=1", "zone=east")), ("east", "zone=own", ("zone=own",)), ("", "", ())],
+)
+def test_a_zone_file_gives_the_default_of_the_label(tmp_path, written, label, labels):
+    given = GIVEN | {"zone-file": tmp_path / "zone", "label": label}
+    with pytest.raises(flags.SettingError, match=r"cannot read .*zone: No such file"):
+        flags.read(Settings, given)
+    (tmp_path / "zone").write_text(written)
+    assert flags.read(Settings, given).labels == labels
+
+
 def test_the_command_line_and_the_environment_reach_the_settings(monkeypatch):
     served = []
     monkeypatch.setattr(sidecar, "serve", lambda settings: served.append(settings) or 7)
