@@ -1,0 +1,40 @@
+"""Worlds with zones, each of which loses one in the end."""
+
+import pytest
+
+from mesh.plan import spreading, supply
+from mesh.traffic.request import Request
+from tests.sim.events import ZONES
+from tests.sim.run import run
+from tests.sim.test_planted_faults import Bug, first_failure, plant
+from tests.sim.zones import OF_ZONES, SEEDS
+
+OUTCOMES = (
+    "lost zone with the planner",
+    "model that outlives a zone",
+    "model with no room to spread",
+    "move to another zone",
+    "request to another zone",
+    "scale-down across zones",
+)
+BUGS = {
+    "never moves a copy": Bug(
+        spreading.spread, "_why_not_now(draft, revision)", "1", OF_ZONES, 632
+    ),
+    "scales down any copy": Bug(supply.trim, ", turns[a.ticket]", "", OF_ZONES, 626),
+    "routes to any zone": Bug(Request._choices, "pool.spans_zones", "False", OF_ZONES, 625),
+}
+
+
+def test_models_stay_spread_and_outlive_a_zone():
+    unseen = {*ZONES, *OUTCOMES}
+    for seed in SEEDS[:25]:
+        if not (unseen := unseen - (+run(seed).seen).keys()):
+            break
+    assert not unseen
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_the_simulator_catches_a_mesh_that(name, monkeypatch):
+    plant(monkeypatch, bug := BUGS[name])
+    assert first_failure(bug.seed).invariant == bug.invariant
