@@ -6,7 +6,7 @@ import pytest
 
 from mesh.dry_run import drains
 from mesh.dry_run.rehearsal import Setting
-from mesh.owners import Owner
+from mesh.owners import ADMIN, ANYONE, Owner
 from mesh.plan import filters, planner
 from mesh.plan.explain import explain
 from mesh.plan.fleet_size import FleetSizer
@@ -31,8 +31,8 @@ def zones_of(nodes):
     return "".join(node[0] for node in nodes)
 
 
-def why_in_one_zone(mesh, model):
-    notes = explain(mesh.fleet, model, mesh.now, POLICY).notes
+def why_in_one_zone(mesh, model, reader=None):
+    notes = explain(mesh.fleet, model, mesh.now, POLICY, reader).notes
     return next((note for note in notes if "zone" in note), "")
 
 
@@ -104,6 +104,17 @@ def test_spreading_evicts_only_a_copy_that_is_long_idle():
     mesh.elapse(2 * POLICY.idle_after_s)
     mesh.finish("m")
     assert not mesh.ready("cached") and zones_of(mesh.ready("m")) == "ab"
+
+
+def test_explain_names_no_private_model_that_fills_the_other_zone():
+    mesh = zoned("b1", memory=500 * MiB)
+    mesh.put(Owner("ads", private=True))
+    mesh.serve("secret", min_copies=0, owner="ads")
+    join(mesh, "a1", "a2").serve("m", copies=2)
+    mesh.elapse(2)
+    assert "after evicting secret" in why_in_one_zone(mesh, "m", ADMIN)
+    assert "after evicting" in (note := why_in_one_zone(mesh, "m", ANYONE))
+    assert "secret" not in note
 
 
 def test_a_zone_that_cannot_load_a_model_never_uses_up_its_tries():
