@@ -4,7 +4,7 @@ That happens when a quota is lowered, a model is given to the owner, or a copy m
 its reservation or grows. Copies then go in this order, until the rest fit:
 
 1. those that a ready copy has replaced, unless that is of a new revision which is too large;
-2. those above their model's `copies.min`, and on-demand ones that have been idle for a minute;
+2. those above their model's `copies.min`, and on-demand ones idle for `--scale-down-after`;
 3. loads under way, canaries and shadows, and then all but one of each model's copies.
 
 A model's last serving copy stays, unless it is on demand and idle. Each of the owner's models then
@@ -38,7 +38,7 @@ def shed(draft: Draft) -> Plan | None:
         return _evicting(draft, victims)
     if not Account(draft).is_over:
         return None
-    _unload_while_over(draft, [a for a in _expendable(draft) if _is_replaced(draft, a)])
+    _unload_while_over(draft, _replaced(draft), "it has been replaced")
     _unload_if_idle(draft)
     if (account := Account(draft)).is_over and (own := _expendable(draft)):
         found = account.candidates(Entitlement.REQUIRED, account.left).victims
@@ -46,7 +46,7 @@ def shed(draft: Draft) -> Plan | None:
         spare = [each for each in spare if each.assignment.footprint.pooled().eases(account.left)]
         if spare:
             return _evicting(draft, eviction.fewest(spare, [], account.left) or tuple(spare))
-        if cut := _unload_while_over(draft, own):
+        if cut := _unload_while_over(draft, own, quota_wording.over(draft)):
             grown_bytes = max(_grown_bytes(draft, order) for order in cut)
             draft.status = replace(draft.status, cut=Cut(draft.spec.generation, grown_bytes))
     return None
@@ -176,20 +176,20 @@ def _expendable(draft: Draft) -> list[Assignment]:
     return sorted(free, key=worth)
 
 
-def _is_replaced(draft: Draft, order: Assignment) -> bool:
+def _replaced(draft: Draft) -> list[Assignment]:
     if not (keeper := _keeper(draft)) or draft.why_leaving(keeper):
-        return False
-    is_superseded = overlaps.supersedes(draft, keeper.revision, order.revision)
-    return is_superseded or bool(draft.why_leaving(order))
+        return []
+    return [
+        order
+        for order in _expendable(draft)
+        if draft.why_leaving(order) or overlaps.supersedes(draft, keeper.revision, order.revision)
+    ]
 
 
-def _unload_while_over(draft: Draft, copies: list[Assignment]) -> list[Assignment]:
+def _unload_while_over(draft: Draft, copies: list[Assignment], why: str) -> list[Assignment]:
     left, keeper, gone = Account(draft).left, _keeper(draft), []
     for order in copies:
         if order.footprint.pooled().eases(left):
-            why = (
-                "it has been replaced" if _is_replaced(draft, order) else quota_wording.over(draft)
-            )
             draft.unload(order, why)
             left += order.footprint.pooled()
             gone.append(order)

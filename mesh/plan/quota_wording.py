@@ -66,10 +66,9 @@ def notes(draft: Draft) -> Iterator[str]:
     """Says how much of each limit is reserved at the moment, for `explain`."""
     record = draft.fleet.owner(draft.spec.owner)
     limits = record.memory_bytes, record.gpu_memory_bytes
-    for device, limit, size in zip(
-        _FIELDS, limits, draft.fleet.reserved_by(record.name), strict=True
-    ):
-        if limit is not None:
+    reserved = draft.fleet.reserved_by(record.name)
+    for device, limit, size in zip(_FIELDS, limits, reserved, strict=True):
+        if draft.quota and limit is not None:
             yield f"{record.name} has reserved {humanize.size(size)} of its {_limit(draft, device)}"
     if draft.priority < draft.spec.priority:
         yield f"its priority counts as {draft.priority}, which is the max_priority of {record.name}"

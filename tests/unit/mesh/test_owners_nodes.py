@@ -56,6 +56,7 @@ def test_an_unreadable_record_takes_no_copy_away_and_allows_no_new_one():
     mesh.apply("new", owner="ads")
     mesh.elapse(100)
     assert (mesh.ready("m"), mesh.loading("new")) == (["a", "b"], [])
+    assert "quota" not in repr(explain.explain(mesh.fleet, "new", mesh.now, POLICY))
 
 
 def test_only_the_owners_pool_grows_for_it():
