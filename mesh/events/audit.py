@@ -1,5 +1,6 @@
 """Decides what the audit record of a change or a refusal says, and who may read it."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -76,7 +77,7 @@ class AuditedCall:
     objects: Mapping[str, str] = field(default_factory=dict)  # Kubernetes objects, by model.
     node: str = ""  # The node that it is to drain.
     secret: str = field(default="", repr=False)  # The token that it came with.
-    changes: int = 0  # How many it has made so far.
+    changes: Counter[str] = field(default_factory=Counter)  # Those made so far, by their act.
 
     def actor_for(self, model: str) -> Actor:
         if not (claimed := self.objects.get(model)):
@@ -100,7 +101,7 @@ def of_changes(
 ) -> list[AuditRecord]:
     """Describes one transaction, from its events and the `specs` that it is about to write."""
     alike: dict[tuple[str, str, str, int], list[Event]] = {}
-    for number, event in enumerate(events, call.changes):
+    for number, event in enumerate(events, call.changes.total()):
         before, after = fleet.specs.get(event.model), specs.get(event.model)
         owner = spec.owner if (spec := after or before) else event.owner
         former_owner = before.owner if before and before.owner != owner else ""

@@ -36,6 +36,12 @@ def size_bytes(event: Event) -> int:
     return 24 + len((event.model + event.node + event.act + event.reason).encode())
 
 
+def worth_writing(events: Iterable[Event], written: Counter[str]) -> list[Event]:
+    """Leaves out the acts whose budget one call has filled with the events that it has `written`.
+    More would only push those out, and every node would have to read them first."""
+    return [event for event in events if written[event.act] < KEPT]
+
+
 def paged(events: Iterable[Event]) -> Iterator[Page]:
     """Yields the pages to store, with no more of an act than its budget would keep."""
     by_act: dict[str, list[Event]] = {}

@@ -102,13 +102,14 @@ class Writer:
     ) -> bool:
         if encoded:
             encoded[self._keys.changes] = b""
-        encoded |= pages.encoded(self._keys, retention.paged(events))
         call = auditing.CALL.get()
+        kept = retention.worth_writing(events, call.changes) if call else events
+        encoded |= pages.encoded(self._keys, retention.paged(kept))
         records = audit.of_changes(call, events, self._view.fleet, specs) if call else []
         encoded |= pages.encoded_audit(self._keys, audit_log.paged(records))
         written = await self._commit(encoded, seen, fence=0)
         if written and call:
-            call.changes += len(events)
+            call.changes.update(event.act for event in events)
             auditing.log_each(records)
         if written and encoded and self._saved:
             await self._saved()

@@ -87,7 +87,7 @@ class Auditor:
     def made(self) -> None:
         """Records that the call under `recording` has made a change that stores nothing."""
         if call := auditing.CALL.get():
-            call.changes += 1
+            call.changes[call.act] += 1
             self._note(call, "", "")
 
     def refused(self, call: AuditedCall, error: CallError) -> None:

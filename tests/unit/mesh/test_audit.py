@@ -1,11 +1,12 @@
 """What an audit record says, who reads it, and what a flood does to the log."""
 
+from collections import Counter
 from dataclasses import replace
 from itertools import count
 
 import pytest
 
-from mesh.events import audit, audit_log
+from mesh.events import audit, audit_log, retention
 from mesh.events.audit import Actor, AuditedCall, AuditRecord, as_seen, cleaned
 from mesh.events.audit_log import ACCOUNT_BYTES, DROPPED, TOTAL_BYTES, AuditLog, Waiting
 from mesh.events.changes import event_of
@@ -70,13 +71,19 @@ def test_an_apply_is_told_model_by_model(fleet):
 
 
 def test_the_changes_of_a_large_call_share_records_that_keep_names_and_owners_apart(fleet):
-    call = AuditedCall(ROOT, "apply", changes=audit.DETAILED - 1)
+    call = AuditedCall(ROOT, "apply", changes=Counter(create=audit.DETAILED - 1))
     specs = {name: spec(name, name[0]) for name in ("a0", "a1", "b1", "a2", "b2")}
     assert [(r.model, r.models, r.count, r.owner) for r in changed(fleet, call, specs)] == [
         ("a0", (), 1, "a"),
         ("", ("a1", "a2"), 2, "a"),
         ("", ("b1", "b2"), 2, "b"),
     ]
+
+
+def test_a_large_call_writes_no_more_events_of_an_act_than_the_log_keeps():
+    created, deleted = event_of("a", None, spec("a"), 1.0), event_of("b", spec("b"), None, 1.0)
+    written = Counter(create=retention.KEPT, delete=retention.KEPT - 1)
+    assert retention.worth_writing([created, deleted], written) == [deleted]
 
 
 def test_a_refused_owner_cannot_tell_a_private_model_from_a_missing_one(fleet):
