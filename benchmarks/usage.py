@@ -1,15 +1,12 @@
 """What the figures of `usage` cost in etcd and in CPU, for 20,000 models on 200 nodes.
 
-The nodes write to a real etcd at the fleet's full rate, without waiting between their writes.
+The shipped code writes, folds and reads at the fleet's full rate, in a stand-in for etcd.
 """
 
 import asyncio
 import random
-import tempfile
 import time
 from collections.abc import Awaitable
-from pathlib import Path
-from statistics import median
 
 from mesh import humanize
 from mesh.consumption import outbox, periods, totals
@@ -17,10 +14,9 @@ from mesh.consumption.outbox import Batch
 from mesh.consumption.report import Report
 from mesh.fleet import Fleet
 from mesh.owners import ADMIN
-from sidecar.protocols.etcd.client import Etcd
 from sidecar.records.consumption import ConsumptionStore
 from sidecar.records.keys import Keys
-from triton_mesh.commands.local.cluster import EtcdServer
+from tests.support.memory_etcd import MemoryEtcd
 
 MODELS, NODES, OWNERS, DAY = 20_000, 200, 100, "2026-03-09"
 KEYS, RANDOM = Keys("benchmark"), random.Random(1)
@@ -47,8 +43,8 @@ async def timed(what: str, work: Awaitable[None]) -> None:
     print(f"{what}: {time.process_time() - began:.2f} s of CPU")
 
 
-async def measure(url: str) -> None:
-    etcd = Etcd([url])
+async def measure() -> None:
+    etcd = MemoryEtcd()
     store = ConsumptionStore(etcd, KEYS)
 
     async def sizes(kind: str) -> list[int]:
@@ -77,25 +73,7 @@ async def measure(url: str) -> None:
     await timed("reading a month, just before a fold", read())
     await timed("a fold", store.fold())
     await timed("reading a month, just after it", read())
-    for lines in (MODELS // NODES, LINES):
-        sheet, took_s = sheet_of(0, 1, list(range(lines - MODELS // NODES))), []
-        for number in range(1, 22):
-            began = time.monotonic()
-            await store.write(f"leaving-{lines}", Batch(number, DAY, sheet))
-            took_s.append(time.monotonic() - began)
-        print(f"a write of {lines} lines, as at an exit: {humanize.latency(median(took_s))}")
-    await etcd.close()
-
-
-def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        server = EtcdServer(Path(folder))
-        try:
-            server.start()
-            asyncio.run(measure(server.url))
-        finally:
-            server.kill()
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(measure())

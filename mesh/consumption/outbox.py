@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mesh.consumption.lines import Amounts, Line, Sheet, enter
 
 WRITE_EVERY_S = 5.0
-FLEET_LINES_PER_S = 50_000
+FLEET_LINES_PER_S = 25_000  # Twenty minutes of history then take a quarter of etcd's quota.
 BATCH_LINES = 2000
 
 

@@ -40,8 +40,8 @@ def test_an_outage_adds_no_line_twice_and_leaves_a_batch_that_was_sent_alone():
 
 
 def test_only_a_node_past_its_share_of_the_fleets_lines_waits_longer():
-    assert pause_after_s(20_000, nodes=3) == pause_after_s(1250, nodes=200) == 5
-    assert pause_after_s(20_000, nodes=200) == 80
+    assert pause_after_s(20_000, nodes=3) == pause_after_s(625, nodes=200) == 5
+    assert pause_after_s(20_000, nodes=200) == 160
 
 
 def test_memory_goes_to_the_owner_of_the_time_even_while_a_deleted_model_unloads():

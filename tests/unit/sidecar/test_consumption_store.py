@@ -19,54 +19,11 @@ from sidecar.records.accountant import Accountant
 from sidecar.records.codec import CorruptRecord
 from sidecar.records.consumption import ConsumptionStore
 from sidecar.records.keys import Keys
+from tests.support.memory_etcd import MemoryEtcd
 
 DAYS = ("2026-02-28", "2026-03-01", "2026-03-02")
 ONE = (1, 0, 0, 0, 0, 0)
 FAULTS = ("refused", "reply lost", "late", "crash")
-
-
-class Store:
-    """The part of etcd that is used. Each call is a step, at which other work can cut in."""
-
-    def __init__(self):
-        self.history, self.late, self.fault = [{}, {}], [], ""
-
-    async def get(self, key, revision=0):
-        await self._step()
-        return self.history[revision or -1].get(key)
-
-    async def pages(self, prefix, end, revision, keys_only):
-        await self._step()
-        revision = revision or len(self.history) - 1
-        yield (
-            revision,
-            [v for k, v in sorted(self.history[revision].items()) if k.startswith(prefix)],
-        )
-
-    async def commit(self, writes, unchanged=()):
-        await asyncio.sleep(0)
-        if not self.fault:
-            return self.apply(writes, unchanged)
-        if self.fault == "reply lost":
-            self.apply(writes, unchanged)
-        elif self.fault == "late":
-            self.late.append(partial(self.apply, writes, unchanged))
-        raise EtcdError(self.fault)
-
-    def apply(self, writes, unchanged=()):
-        keys, revision = dict(self.history[-1]), len(self.history)
-        if any(keys.get(key, KeyValue()).mod_revision != at for key, at in unchanged):
-            return None
-        keys |= {
-            k: v and KeyValue(key=k, value=v, mod_revision=revision) for k, v in writes.items()
-        }
-        self.history.append({key: entry for key, entry in keys.items() if entry})
-        return revision
-
-    async def _step(self):
-        await asyncio.sleep(0)
-        if self.fault == "refused":
-            raise EtcdError(self.fault)
 
 
 def finish(work):
@@ -86,7 +43,7 @@ async def read(store, periods, nodes=()):
 
 class World:
     def __init__(self):
-        self.etcd = Store()
+        self.etcd = MemoryEtcd()
         self.store = ConsumptionStore(self.etcd, Keys("test"))
         self.outboxes = [Outbox(), Outbox()]
         view, settle = SimpleNamespace(), partial(asyncio.sleep, 0)
