@@ -19,16 +19,16 @@ OUTCOMES = (
 )
 BUGS = {
     "never moves a copy": Bug(
-        spreading.spread, "_why_not_now(draft, revision)", "1", OF_ZONES, 632
+        spreading.spread, "_why_not_now(draft, revision)", "1", OF_ZONES, 657
     ),
-    "scales down any copy": Bug(supply.trim, ", turns[a.ticket]", "", OF_ZONES, 626),
-    "routes to any zone": Bug(Request._choices, "pool.spans_zones", "False", OF_ZONES, 625),
+    "scales down any copy": Bug(supply.trim, ", turns[a.ticket]", "", OF_ZONES, 633),
+    "routes to any zone": Bug(Request._choices, "pool.spans_zones", "False", OF_ZONES, 657),
 }
 
 
 def test_models_stay_spread_and_outlive_a_zone():
     unseen = {*ZONES, *OUTCOMES}
-    for seed in SEEDS[:25]:
+    for seed in (657, 633, 653, *SEEDS[:25]):  # The first three are enough, until the dice move.
         if not (unseen := unseen - (+run(seed).seen).keys()):
             break
     assert not unseen
