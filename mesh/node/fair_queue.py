@@ -110,6 +110,7 @@ class Ticket(Generic[T]):
     input_tokens: int = 0
     visit: Visit | None = None  # It is set once the request has entered.
     _account: _Account[T] = field(init=False)
+    _room: float = math.inf  # With this many inside, Triton would refuse it.
     _paid: float = 0.0
     _cost: float = 0.0
 
@@ -138,17 +139,21 @@ class FairQueue(Generic[T]):
         if account is None:
             account = self._accounts[caller] = _Account(share, self._cost)
         shares = self._shares + share - (account.share if account.held else 0)
-        room = most + math.ceil(self.window.parallel / ticket.rows) if most and ticket.rows else 0
-        if room and self.held >= room and account.held >= room * share / shares:
+        room = math.inf
+        if most and ticket.rows:
+            room = most + math.ceil(self.window.most_running / ticket.rows)
+        if self.held >= room and account.held >= room * share / shares:
             raise Overflow(account.held, self.held)
-        ticket._account, account.share, self._shares = account, share, shares
+        ticket._account, ticket._room, account.share, self._shares = account, room, share, shares
         account.held += 1
         self.held += 1
         if not account.waiting:
             self._lift(account)
         if not ticket.rows:
             self._enter(ticket, now)
-        elif self.has_room(now) and not (room and self.held > room):
+        elif self.held - len(self.waiting) > room:
+            self._wait(ticket)
+        elif self.has_room(now):
             self._served_use = account.use
             self._enter(ticket, now)
         elif not account.waiting and self._takes_kept(account, ticket.rows):
@@ -166,7 +171,10 @@ class FairQueue(Generic[T]):
             self._served_use = max(self._served_use, account.use)
         elif (account := self._to_try(account, now)) is None:
             return None
-        self.hurry(ticket := next(iter(account.waiting[min(account.waiting)])), now)
+        ticket = next(iter(account.waiting[min(account.waiting)]))
+        if self.held - len(self.waiting) >= ticket._room:
+            return None
+        self.hurry(ticket, now)
         return ticket
 
     def due_at(self, now: float) -> float:

@@ -68,7 +68,7 @@ class Window:
         """The config shows that `parallel` rows run at once, and that `least` keep them coming.
         A server with priorities or a cache of responses does not `keep_order`."""
         self._configured, self._least, self._keeps_order = parallel, least, keeps_order
-        self.size = max(first, least)
+        self.size, self._has_threads = max(first, least), first > 0
         self.parallel = max(parallel, self.size // 2)
         self.inside = self._entered = self._left = self._streaming = self._running_rows = 0
         self.usual_s = 0.0  # A request's time inside.
@@ -95,6 +95,11 @@ class Window:
     def quickest_s(self) -> float:
         """How soon a request that does not queue has a reply. It is 0 until that is known."""
         return min(map(min, self._unqueued_s.values()), default=0.0)
+
+    @property
+    def most_running(self) -> int:
+        """The rows that can be inside and not in Triton's queue. A decoupled model may take all."""
+        return self.size if self._has_threads else self.parallel
 
     def has_room(self, now: float, kept: int = 0) -> bool:
         """`kept` rows of the window are promised to others."""

@@ -189,6 +189,15 @@ def test_a_bounded_queue_refuses_only_the_caller_that_has_filled_it():
         rig.send("other", most=6)
 
 
+def test_no_request_is_sent_into_a_queue_of_tritons_that_is_full():
+    rig = Rig()
+    rig.queue.window = Window(8, 16, 0)
+    rig.send("flood", 10, most=2)
+    rig.send("other", most=2)
+    assert (len(rig.inside), rig.advance(100)) == (10, [])
+    assert rig.answer(101) == ["other"]
+
+
 def test_a_request_that_takes_no_room_never_waits_and_one_that_leaves_never_enters():
     rig = Rig()
     last = rig.send("a", 3)
