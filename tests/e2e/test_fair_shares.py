@@ -210,7 +210,7 @@ def test_a_stop_follows_the_generation_that_it_is_for_out_of_the_queue(mesh, tmp
         for number in range(100):
             streams[0][0](copy.message(f"flood-{number}"))
         wait_until(lambda: metric(mesh.holder, "triton_mesh_requests_in_flight") >= 100)
-        send, replies = streams[1]
+        send = streams[1][0]
         for number in range(60):
             send(copy.message(f"more-{number}"))
         wait_until(lambda: copy.queued() >= 10)
@@ -219,8 +219,9 @@ def test_a_stop_follows_the_generation_that_it_is_for_out_of_the_queue(mesh, tmp
         send(stop)
         wait_until(lambda: "stop" in copy.ran())
         copy.open()
-        send(None)
-        assert not any(reply.error_message for reply in replies)
+        for send, replies in streams:  # Triton can abort if one is cancelled as it replies.
+            send(None)
+            assert not any(reply.error_message for reply in replies)
         assert "more-59" in copy.ran()
 
 
