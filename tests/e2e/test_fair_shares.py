@@ -219,7 +219,7 @@ def test_a_stop_follows_the_generation_that_it_is_for_out_of_the_queue(mesh, tmp
         send(stop)
         wait_until(lambda: "stop" in copy.ran())
         copy.open()
-        for send, replies in streams:  # Triton can abort if one is cancelled as it replies.
+        for send, replies in streams:
             send(None)
             assert not any(reply.error_message for reply in replies)
         assert "more-59" in copy.ran()

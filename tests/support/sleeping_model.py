@@ -38,17 +38,17 @@ class TritonPythonModel:
         for request in requests:
             if pb.get_input_tensor_by_name(request, "stop"):
                 begin(request)
-                request.get_response_sender().send(flags=FINAL)
+                request.get_response_sender().send(self.reply(request), FINAL)
             else:
                 self.seats.submit(self.generate, request, request.get_response_sender())
         return None
 
     def generate(self, request, sender):
+        """The last token carries the flag. Triton 2.51 has crashed on a flood of bare flags."""
         asked = begin(request)
-        for _ in range(0 if sender.is_cancelled() else asked.get("tokens", 1)):
+        for left in reversed(range(1 if sender.is_cancelled() else asked.get("tokens", 1))):
             time.sleep(asked.get("work_ms", 0) / 1000)
-            sender.send(self.reply(request))
-        sender.send(flags=FINAL)
+            sender.send(self.reply(request), 0 if left else FINAL)
 
     def reply(self, request):
         rows = pb.get_input_tensor_by_name(request, "text_input").shape()
