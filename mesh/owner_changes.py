@@ -59,6 +59,13 @@ def warnings(fleet: Fleet, before: Owner | None, after: Owner | None) -> list[st
     if before and before.private and not (after and after.private):
         if fleet.models_of(before.name):
             found.append("it is no longer private, so everybody can see and call its models")
+    if before and after is None:
+        specs = (fleet.specs[name] for name in fleet.models_of(before.name) if name in fleet.specs)
+        if raised := sorted(spec.name for spec in specs if spec.priority > before.max_priority):
+            found.append(
+                f"max_priority no longer caps the priority of {humanize.listed(raised)}, which may "
+                "then evict other models. Lower it in their files."
+            )
     if after and after.memory_bytes == 0:
         found.append("memory is 0, so its models get no more copies. For no limit, leave it out.")
     if after and (nodes := outdated_nodes(fleet)):
@@ -74,6 +81,20 @@ def unclaimed(owners: Iterable[str], specs: Collection[Spec]) -> str:
         whose = humanize.listed(idle)
         return f"it has no owner, so the limits and privacy of {whose} do not apply. Set its owner."
     return ""
+
+
+def exposure(fleet: Fleet, on_volumes: Iterable[str], with_tokens: Iterable[str]) -> str:
+    """Says whose tokens could serve the files of the private owners `on_volumes`, or returns "".
+    A path or a claim needs no key, so only an owner's `sources` keep it from one."""
+    unfenced = {name for name in with_tokens if not fleet.owner(name).sources}
+    exposed = sorted(name for name in on_volumes if unfenced - {name})
+    if not exposed:
+        return ""
+    readers = sorted(unfenced - {*exposed} if len(exposed) == 1 else unfenced)
+    return (
+        f"private models of {humanize.listed(exposed)} are on paths or claims, which "
+        f"{humanize.listed(readers)} can list and serve"
+    )
 
 
 def may_read(caller: Caller, owner: str) -> bool:

@@ -11,10 +11,10 @@ new revision. A revision is pinned to its digest, so later copies need no check.
 from dataclasses import replace
 from typing import NamedTuple
 
-from mesh import engine_arguments
+from mesh import engine_arguments, packages
 from mesh.owners import Owner
 from mesh.sources import PINNED_SCHEMES, SCHEME_BY_KEY_TYPE, is_allowed, located
-from mesh.spec import Recipe, Spec
+from mesh.spec import Admitted, Recipe, Spec
 from mesh.state import Revision, Status, revision_id
 
 _DEFAULT_KEYS = ("default", *(f"default_{kind}" for kind in SCHEME_BY_KEY_TYPE))
@@ -56,7 +56,7 @@ def excess(owner: Owner, before: Spec | None, after: Spec, status: Status | None
         for label in after.node_labels:
             if not (kept and label in kept.node_labels) and (found := _contradiction(owner, label)):
                 return found
-    return _of_recipe(owner, after.recipe) if reads_anew(before, after, status) else None
+    return of_recipe(owner, after.recipe) if reads_anew(before, after, status) else None
 
 
 def reads_anew(before: Spec | None, after: Spec, status: Status | None) -> bool:
@@ -70,13 +70,27 @@ def reads_anew(before: Spec | None, after: Spec, status: Status | None) -> bool:
     return not (status and status.current and status.current.recipe == after.recipe)
 
 
-def admitted(status: Status | None, recipe: Recipe) -> Revision | None:
-    """Returns the revision in use that this recipe has made. No later limit takes it away."""
+def admitted(spec: Spec | None, status: Status | None, recipe: Recipe) -> Admitted | None:
+    """Returns the files that the model has from this recipe, in use or by a restore."""
     revisions = (status.target, status.serving) if status else ()
-    return next((r for r in revisions if r and r.id == revision_id(recipe, r.digest)), None)
+    if ours := next((r for r in revisions if r and r.id == revision_id(recipe, r.digest)), None):
+        return files_of(ours)
+    return spec.admitted if spec and spec.recipe == recipe else None
 
 
-def _of_recipe(owner: Owner, recipe: Recipe) -> Excess | None:
+def files_of(revision: Revision) -> Admitted:
+    commit = revision.parts[0].commit if revision.parts else ""
+    return Admitted(packages.source_digest(revision.digest), commit)
+
+
+def awaits_first_load(spec: Spec, status: Status | None) -> bool:
+    """Whether the model served when it was exported, and has neither served nor changed since."""
+    if not (spec.admitted and spec.admitted.loaded and spec.generation == 1):
+        return False
+    return not (status and status.uid == spec.recipe.uid and status.current)
+
+
+def of_recipe(owner: Owner, recipe: Recipe) -> Excess | None:
     """Judges what a recipe shows. Only a node can complete a path under a storage key."""
     if recipe.storage_key and (found := foreign_key(owner, recipe.storage_key)):
         return found

@@ -31,6 +31,11 @@ class OwnerDeletion:
     at: float
 
 
+def exported_stand_in(name: str) -> Owner:
+    """Returns what a backup has in place of an unreadable record. It has no made-up label."""
+    return Owner(name, memory_bytes=0, private=True)
+
+
 def unreadable(name: str) -> Owner:
     """Returns the strictest limits, which stand in for a record that is corrupt or of a later
     format. The owner's copies stay, and no node has the label that new ones would need."""

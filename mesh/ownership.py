@@ -96,4 +96,5 @@ def _namespace(spec: Spec | None) -> str:
 def _settings(spec: Spec) -> Spec:
     """Strips what a retry or a reload changes, since neither contradicts a Kubernetes object."""
     recipe = replace(spec.recipe, reload=0)
-    return replace(spec, recipe=recipe, generation=0, rollback_to="", last_retry=0, undone=None)
+    spec = replace(spec, recipe=recipe, admitted=None)
+    return replace(spec, generation=0, rollback_to="", last_retry=0, undone=None)

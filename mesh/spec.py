@@ -74,6 +74,15 @@ class Undone:
 
 
 @dataclass(frozen=True, slots=True)
+class Admitted:
+    """What a model already has, and no later limit of its owner takes away."""
+
+    digest: str = ""  # Of its source's files. It is empty if no node has read them.
+    commit: str = ""
+    loaded: bool = False  # A copy served, so its first load need not fit the owner's quota.
+
+
+@dataclass(frozen=True, slots=True)
 class Manager:
     """The Kubernetes object that a spec is made from."""
 
@@ -115,6 +124,7 @@ class Spec:
     rejected: tuple[str, ...] = ()  # Fingerprints of revisions that a new model must not load.
     max_memory_bytes: int = 0  # Per instance; 0 is no limit. See `mesh.plan.leaks`.
     payload_percent: float = 0.0  # The share of requests that go to the nodes' payload sink.
+    admitted: Admitted | None = None  # What it had when it was exported. See `mesh.restores`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +153,7 @@ def applied(stored: Spec | None, asked: Spec, uid: str) -> Spec:
         last_retry=stored.last_retry if recipe == stored.recipe else 0,
         undone=stored.undone if recipe == stored.recipe else None,
         rejected=stored.rejected,
+        admitted=stored.admitted if recipe == stored.recipe else None,
     )
     if _trial_of(merged) == _trial_of(stored):
         merged = replace(merged, promoted=stored.promoted)
@@ -174,7 +185,7 @@ def reloaded(spec: Spec) -> Spec:
 
 
 def with_recipe(spec: Spec, recipe: Recipe) -> Spec:
-    return replace(revised(spec), recipe=recipe, promoted="", undone=None)
+    return replace(revised(spec), recipe=recipe, promoted="", undone=None, admitted=None)
 
 
 def promoted(spec: Spec, revision: str) -> Spec:

@@ -5,7 +5,15 @@ from enum import StrEnum
 
 from mesh.spec import Spec
 
-_BOOKKEEPING = ("recipe", "generation", "rollback_to", "last_retry", "promoted", "undone")
+_BOOKKEEPING = (
+    "recipe",
+    "generation",
+    "rollback_to",
+    "last_retry",
+    "promoted",
+    "undone",
+    "admitted",
+)
 _NAMES_IN_FILES = {
     "schema": "schema_path",
     "min_copies": "copies.min",

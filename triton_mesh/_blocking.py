@@ -109,6 +109,7 @@ class Mesh:
     close = _blocking(AsyncMesh.close)
     watch = _iterating(AsyncMesh.watch)
     store = _blocking(AsyncMesh.store)
+    require_manager = _blocking(AsyncMesh.require_manager)
     specs = _blocking(AsyncMesh.specs)
     reports = _blocking(AsyncMesh.reports)
     watch_specs = _iterating(AsyncMesh.watch_specs)

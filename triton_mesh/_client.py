@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from mesh.sources import is_in_mlflow
-from mesh.spec import Recipe, Spec
+from mesh.spec import Manager, Recipe, Spec
 from mesh.spec_diff import Effect
 from sidecar.modelfile.writer import fields_of
 from sidecar.protocols.pb import admin_pb2 as pb
@@ -194,6 +195,18 @@ class AsyncMesh(Draining):
         """
         messages = [fill(records_pb2.Spec(), spec) for spec in specs]
         return await send(self._connection, pb.ApplyRequest(specs=messages, dry_run=dry_run))
+
+    async def require_manager(self, owner: str) -> None:
+        """Raise unless the token may store this owner's models for Kubernetes objects.
+
+        It serves the controller, changes nothing, and is not in the public API.
+        """
+        probe = pb.ApplyRequest(dry_run=True, owner=owner)
+        if not (await self._connection.call("Apply", probe)).forecasts:
+            # Release 0.1.0 lets no owner's token name a manager, and has no limits to pass.
+            manager = Manager("Predictor probe/probe")
+            spec = Spec(uuid4().hex, Recipe("/probe"), owner=owner, manager=manager)
+            await self.store([spec], dry_run=True)
 
     async def _verify(
         self,

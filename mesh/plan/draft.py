@@ -14,6 +14,7 @@ from functools import cached_property
 from mesh import blame, gpus, privacy
 from mesh.fleet import Fleet, Key, Kind
 from mesh.footprint import Sizing
+from mesh.owner_limits import awaits_first_load
 from mesh.owners import Caller, Owner, unreadable
 from mesh.plan import retry
 from mesh.spec import Spec
@@ -131,6 +132,8 @@ class Draft:
         self.priority, self.quota = spec.priority, None
         if record := fleet.owners.get(spec.owner):
             self.priority, self.quota = fleet.priority_of(spec), quota_of(record)
+            if spec.admitted and awaits_first_load(spec, fleet.statuses.get(spec.name)):
+                self.quota = None
         self.affords: Callable[[Memory], bool] | None = None  # See `mesh.plan.placement`.
         self.for_quota: set[str] = set()
         self.ungranted = ""  # Why the spec's sizes do not apply. See `mesh.plan.excess`.

@@ -30,7 +30,7 @@ _STORAGE_FIELDS = ("key", "path", "parameters", "schemaPath")
 _ANNOTATED = {
     *(Model.model_fields.keys() - SECTIONS.keys() - {"name", "source", "owner"}),
     *(f"{name}.{field}" for name, section in SECTIONS.items() for field in section.model_fields),
-}
+} - {f"admitted.{field}" for field in SECTIONS["admitted"].model_fields}
 _LISTS = ("helpers", "node_labels", "labels")
 
 

@@ -207,6 +207,8 @@ def _rollout(spec: Spec) -> Iterator[Flaw]:
         yield Flaw(("rollout", "shadow"), "a shadow takes no callers, and a canary does. Keep one.")
     if len(spec.rejected) > REMEMBERED or not all(map(_FINGERPRINT.fullmatch, spec.rejected)):
         yield Flaw(("rollout", "rejected"), "is not as `triton-mesh export` wrote it. Remove it.")
+    if spec.admitted and len(spec.admitted.digest + spec.admitted.commit) > 256:
+        yield Flaw(("admitted",), "is not as `triton-mesh export` wrote it. Remove it.")
     if (limits := spec.limits) is None:
         return
     if not 0 <= limits.error_percent <= 100:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
 
-from mesh.spec import Recipe, RetryPolicy, RolloutLimits, Spec, Strategy
+from mesh.spec import Admitted, Recipe, RetryPolicy, RolloutLimits, Spec, Strategy
 from sidecar.base import units
 from sidecar.modelfile.engine import read as read_engine
 from sidecar.modelfile.mistakes import shown, suggestion
@@ -172,6 +172,12 @@ class Rollout(Section):
         return None if limits == NO_LIMITS else limits
 
 
+class Admission(Section):
+    digest: Text = ""
+    commit: Text = ""
+    loaded: Truth = False
+
+
 class Model(Section):
     # A missing name or source is left to the rules, so that it hides no other mistake.
     name: Text = ""
@@ -196,6 +202,7 @@ class Model(Section):
     engine: Annotated[str, PlainValidator(read_engine)] = ""
     labels: Labels = ()
     log_payloads: Annotated[float, scalar(_share, "10%")] = DEFAULT.payload_percent
+    admitted: Admission | None = None
 
     def spec(self) -> Spec:
         return Spec(
@@ -230,7 +237,13 @@ class Model(Section):
             limits=self.rollout.limits(),
             under_way=self.rollout.under_way,
             rejected=self.rollout.rejected,
+            admitted=Admitted(**self.admitted.model_dump()) if self.admitted else None,
         )
 
 
-SECTIONS: dict[str, type[Section]] = {"copies": Copies, "retry": Retry, "rollout": Rollout}
+SECTIONS: dict[str, type[Section]] = {
+    "copies": Copies,
+    "retry": Retry,
+    "rollout": Rollout,
+    "admitted": Admission,
+}

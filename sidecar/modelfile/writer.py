@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 
 import yaml
 
@@ -37,6 +38,8 @@ def fields_of(spec: Spec) -> dict[str, object]:
         document[key] = value
     if spec.min_copies == spec.max_copies > 0 and not spec.concurrency:
         document["copies"] = spec.min_copies
+    if spec.admitted:
+        document["admitted"] = {key: value for key, value in asdict(spec.admitted).items() if value}
     return document
 
 

@@ -11,8 +11,9 @@ from mesh.state import Fault, Finding, Inspection, Problem, Revision, revision_i
 from sidecar.base.log import log
 from sidecar.node.packages import Packages
 from sidecar.storage import Inspected, SourceError, Storage
+from sidecar.storage.admitted import inspect_within
 from sidecar.storage.cache import Cache, Intake
-from sidecar.storage.errors import OverLimit, explained, refusal
+from sidecar.storage.errors import explained, refusal
 from sidecar.storage.layouts import archives
 from sidecar.storage.threads import reading
 
@@ -80,17 +81,16 @@ class Inspector:
         intake: Intake | None,
     ) -> Inspected:
         """Keeps to the owner's limits, unless the files are those that the model has already."""
-        spec, question = self._fleet.specs.get(model), (model, recipe, known, intake, as_before)
-        bound = self._storage.within(self._fleet.owners.get(spec.owner) if spec else None)
-        try:
-            return await bound.inspect(*question, commit)
-        except OverLimit:
-            kept = owner_limits.admitted(self._fleet.status(model), recipe)
-            if kept and await self._storage.has(kept, pinned=True):
-                found = await self._storage.inspect(*question, kept.parts[0].commit)
-                if found.digest == packages.source_digest(kept.digest):
-                    return found
-            raise
+        spec = self._fleet.specs.get(model)
+        return await inspect_within(
+            self._storage,
+            self._fleet.owners.get(spec.owner) if spec else None,
+            recipe,
+            owner_limits.admitted(spec, self._fleet.status(model), recipe),
+            lambda storage, at, way: storage.inspect(model, recipe, known, intake, way, at),
+            commit,
+            as_before,
+        )
 
     async def _with_packages(
         self, model: str, recipe: Recipe, found: Inspected, intake: Intake

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
 from functools import cache
 from types import UnionType
@@ -48,6 +49,20 @@ def decode(data: bytes) -> tuple[Record, bool]:
     record = read(_CLASSES[kind.replace("_", "")], getattr(message, kind))
     message.DiscardUnknownFields()
     return record, message.ByteSize() != len(data)
+
+
+def dated(unreadable: bytes, at: float) -> bytes:
+    """Wraps bytes that cannot be decoded with a time. The result cannot be decoded either."""
+    return records_pb2.Record(unreadable=unreadable, written_at=at).SerializeToString()
+
+
+def undated(data: bytes) -> tuple[bytes, float]:
+    """Reverses `dated`. Other bytes come back as they are, with the time 0."""
+    with suppress(DecodeError):
+        message = records_pb2.Record.FromString(data)
+        if message.unreadable and not message.format:
+            return message.unreadable, message.written_at
+    return data, 0.0
 
 
 def written_at(data: bytes) -> float:

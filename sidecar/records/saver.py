@@ -77,7 +77,7 @@ class Saver:
 
         def row(entry: tuple[Key, Record | None]) -> tuple[bytes, bytes | None]:
             key, record = entry
-            value = stored.encode(key, record, times[key]) if record else None
+            value = stored.for_disk(key, record, times[key]) if record else None
             return self._keys.path(key), value
 
         self._unsaved, self._change_is_unsaved = set(), False

@@ -40,15 +40,25 @@ class StoredRecords:
         return self._times[key.kind].get(key.name, 0.0) if key.kind in self._times else 0.0
 
     def encode(self, key: Key, record: Record, written_at: float = 0.0) -> bytes:
-        """Serializes a record, keeping its unknown fields and, by default, its stored time. The
-        stand-in for an owner's record gives the bytes that could not be read."""
-        if key in self._unreadable_owners and record == owners.unreadable(key.owner):
+        """Serializes a record, keeping its unknown fields and, by default, its stored time. With no
+        new time, the stand-in for an owner's record gives the bytes that could not be read."""
+        if not written_at and self._is_stand_in(key, record):
             return self._unreadable_owners[key]
         over = self._with_unknown_fields.get(key, b"")
         return codec.encode(record, over, written_at or self.time_of(key))
 
+    def for_disk(self, key: Key, record: Record, written_at: float) -> bytes:
+        """Does what `encode` does, and also keeps the time of a record that could not be read."""
+        if self._is_stand_in(key, record):
+            return codec.dated(self._unreadable_owners[key], written_at)
+        return self.encode(key, record, written_at)
+
+    def _is_stand_in(self, key: Key, record: Record) -> bool:
+        return key in self._unreadable_owners and record == owners.unreadable(key.owner)
+
     def read(self, key: Key, kv: pb.KeyValue, lost: bool) -> list[Change]:
         """Decodes a record. While etcd has `lost` records, remembered times and fields are kept."""
+        known, known_at = self._unreadable_owners.get(key), self.time_of(key)
         self.forget(key, lost)
         self.versions[key] = kv.mod_revision
         try:
@@ -61,8 +71,11 @@ class StoredRecords:
             if key.kind is not Kind.OWNER or lost:
                 return []
             # It may have made the owner private, so no older record may win over it in a repair.
-            self._times[key.kind][key.owner] = time.time()
-            self._unreadable_owners[key] = kv.value or b"\0"
+            # A later one must, so it keeps the time at which this node first saw it.
+            data, saved_at = codec.undated(kv.value or b"\0")
+            seen_at = known_at if data == known else time.time()
+            self._times[key.kind][key.owner] = saved_at or seen_at
+            self._unreadable_owners[key] = data
             return [(key, owners.unreadable(key.owner))]
         if unknown_fields and not lost:
             self._with_unknown_fields[key] = kv.value

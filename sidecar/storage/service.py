@@ -163,11 +163,12 @@ class Storage:
 
     async def has(self, revision: Revision, pinned: bool = False) -> bool:
         """Tells whether the source still holds a revision's files; if `pinned`, at its commit."""
-        recipe, revision = revision.recipe, packages.as_at_source(revision)
+        commit = revision.parts[0].commit if pinned else ""
+        return await self.holds(revision.recipe, packages.source_digest(revision.digest), commit)
+
+    async def holds(self, recipe: Recipe, digest: str, commit: str) -> bool:
         async with self._reading(recipe.source):
-            commit = revision.parts[0].commit if pinned else ""
-            _, found = await self._look(recipe, revision.digest, commit)
-            return found.digest == revision.digest
+            return (await self._look(recipe, digest, commit))[1].digest == digest
 
     async def inspect(
         self,

@@ -8,9 +8,10 @@ from aiohttp import web
 
 from mesh.fleet import Fleet
 from mesh.owners import Owner
-from mesh.spec import Recipe, Spec
+from mesh.spec import Admitted, Recipe, Spec
 from mesh.state import Inspection, Revision, Status, revision_id
 from sidecar.node.inspector import Inspector
+from sidecar.ports.admin.limit_checks import LimitChecks
 from sidecar.storage.cache import Cache
 from sidecar.storage.errors import OverLimit
 from tests.storage.kit import MODEL, Node, content, ensemble, refusal, tarred, under, write
@@ -169,3 +170,28 @@ async def test_a_later_limit_leaves_a_model_its_revision_and_gives_it_no_other(n
     for finding in (reloaded, await inspector.inspect("m", again)):
         assert "outside the sources of the owner ads." in finding.problem.cause
         assert "/elsewhere" not in finding.problem.cause  # Other owners can read a status.
+
+
+@pytest.mark.parametrize("is_restored", [False, True])
+async def test_a_dry_run_and_a_node_pass_a_limit_only_for_the_files_that_were_admitted(
+    node, tmp_path, is_restored
+):
+    recipe, fleet = Recipe(write(tmp_path / "ads/m")), Fleet()
+    write(tmp_path / "search", {"old": b"shared once", "new": b"never shared"})
+    (link := tmp_path / "ads/m/1/data").symlink_to(tmp_path / "search/old")
+    found, spec = await node.storage.inspect("m", recipe), Spec("m", recipe, owner="ads")
+    if is_restored:
+        spec = replace(spec, admitted=Admitted(found.digest))
+    else:
+        target = Revision(revision_id(recipe, found.digest), recipe, found.digest, found.parts)
+        fleet.statuses["m"] = Status("m", target=target)
+    fleet.specs["m"], fleet.owners["ads"] = spec, Owner("ads", sources=(f"{tmp_path}/ads",))
+    inspector = Inspector("a", fleet, node.storage, Cache(node.new_folder(), node.scratch), None)
+    checks, asked = LimitChecks(fleet, node.storage), Inspection("a", 1, recipe, "")
+    assert (await checks.inspect(spec)).digest == found.digest
+    assert (await inspector.inspect("m", asked)).digest == found.digest
+
+    link.unlink()
+    link.symlink_to(tmp_path / "search/new")
+    assert "link that leads outside" in await over_limit(checks.inspect(spec))
+    assert "link that leads outside" in (await inspector.inspect("m", asked)).problem.cause

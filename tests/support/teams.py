@@ -1,5 +1,7 @@
 """Nodes that have a token for the admin, one for inference and one for each owner."""
 
+import json
+
 from triton_mesh import Mesh, TlsFiles
 
 ADMIN_TOKEN, INFERENCE_TOKEN = "the-admin-token", "the-inference-token"
@@ -20,6 +22,13 @@ def team_flags(folder, *owners, inference_token=False):
         (tokens / owner).write_text(token_of(owner))
     inference = [f"--inference-token={INFERENCE_TOKEN}"] if inference_token else []
     return [ADMIN_FLAG, f"--owner-tokens={tokens}", *inference]
+
+
+def claim_flags(folder, key):
+    """Writes a storage key that names the claim at `claims/models` under `folder`."""
+    (keys := folder / "keys").mkdir()
+    (keys / key).write_text(json.dumps({"type": "pvc", "name": "models"}))
+    return [f"--storage-config={keys}", f"--pvc-dir={folder}/claims"]
 
 
 def client(node, token):

@@ -11,6 +11,7 @@ from mesh.plan import leaks
 from mesh.sources import is_in_mlflow
 from mesh.spec import Recipe, Spec
 from mesh.state import NO_MEMORY, Node
+from sidecar.base.concurrency import in_slices
 from sidecar.front.peers import Peers
 from sidecar.node.runner import NodeRunner
 from sidecar.protocols.calls.errors import CallError
@@ -241,7 +242,26 @@ class Doctor:
                 "Put a file of each owner's name in the folder of --owner-tokens. Until then, such "
                 "an owner cannot change its models here, or call its private ones.",
             )
+        with_tokens = self._tokens.owners() if self._tokens else ()
+        if finding := owner_changes.exposure(fleet, await self._private_on_volumes(), with_tokens):
+            raise _CheckWarns(finding, "Give every owner that has a token an Owner with sources.")
         return f"{humanize.count(len(fleet.owners), 'record')}, each with a token on this node"
+
+    async def _private_on_volumes(self) -> set[str]:
+        """Names the private owners that have models on paths or claims, also through a key."""
+        fleet, found = self._view.fleet, set()
+        private = [owner.name for owner in fleet.owners.values() if owner.private]
+        specs = [
+            fleet.specs[m] for name in private for m in fleet.models_of(name) if m in fleet.specs
+        ]
+        samples = dict(
+            await in_slices(specs, lambda it: ((it.owner, _store_of(it.recipe)), it.recipe))
+        )
+        for (owner, _), recipe in samples.items():
+            with suppress(SourceError):
+                if (await self._storage.permit_recipe(recipe))[0].startswith("/"):
+                    found.add(owner)
+        return found
 
     async def _peer(self, node: Node) -> str:
         try:

@@ -5,14 +5,15 @@ from collections.abc import Iterable
 
 from grpc import StatusCode
 
-from mesh import owner_limits
+from mesh import default_limits, owner_limits
 from mesh.fleet import Fleet
 from mesh.owners import Owner
 from mesh.ownership import Author
 from mesh.spec import Spec
 from sidecar.base.concurrency import in_slices
 from sidecar.protocols.calls.errors import CallError
-from sidecar.storage import SourceError, Storage
+from sidecar.storage import Inspected, SourceError, Storage
+from sidecar.storage.admitted import inspect_within
 from sidecar.storage.errors import OverLimit
 from sidecar.storage.threads import in_parallel
 
@@ -35,8 +36,14 @@ class LimitChecks:
             name, before, after = entry
             if after is None or after == before or not (owner := self._binding(author, after)):
                 return
+            if before is None and after.admitted:
+                return  # The admin restores it. The node that reads its files holds it to those.
             status = self._fleet.status(name)
-            if found := owner_limits.excess(owner, before, after, status):
+            if after.owner in self._records:
+                found = owner_limits.excess(owner, before, after, status)
+            else:
+                found = default_limits.excess(self._fleet, before, after)
+            if found:
                 raise over_limit(name, found)
             is_fenced = owner.sources or owner.storage_keys  # Otherwise the spec shows it all.
             if is_fenced and owner_limits.reads_anew(before, after, status):
@@ -59,11 +66,18 @@ class LimitChecks:
         found = owner and owner_limits.excess(owner, None, spec, None)
         return f"it may stay as it is, but {found}" if found else ""
 
-    def reader_of(self, spec: Spec) -> Storage:
-        """Returns the storage through which a dry run may read this spec's source."""
-        if owner_limits.admitted(self._fleet.status(spec.name), spec.recipe):
-            return self._storage
-        return self._storage.within(self._records.get(spec.owner))
+    async def inspect(self, spec: Spec) -> Inspected:
+        """Reads a source for a dry run, within the limits that a node would keep to."""
+        name, recipe = spec.name, spec.recipe
+        return await inspect_within(
+            self._storage,
+            self._records.get(spec.owner),
+            recipe,
+            owner_limits.admitted(spec, self._fleet.status(name), recipe),
+            lambda storage, commit, way: storage.inspect(
+                name, recipe, as_before=way, commit=commit, check_syntax=True
+            ),
+        )
 
     def _binding(self, author: Author, spec: Spec) -> Owner | None:
         return owner_limits.binding(self._records.get(spec.owner), author.owner)

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from grpc import StatusCode
 
-from mesh import owner_changes, owner_limits, privacy
+from mesh import owner_changes, privacy, restores
 from mesh.fleet import Key, Kind
-from mesh.owners import Caller, Owner
+from mesh.owners import Caller, Owner, exported_stand_in
 from mesh.ownership import Author
 from mesh.spec import Spec
+from mesh.spec_diff import Effect
 from sidecar.base.concurrency import in_slices
 from sidecar.modelfile import owner as owner_file
 from sidecar.modelfile.writer import changed_limits
@@ -73,27 +74,30 @@ class Owners:
             )
 
     async def add_to_backup(self, backup: pb.ExportResponse, caller: Caller) -> None:
-        """Adds the records that the caller may read, and warns of what a restore would miss."""
+        """Adds the records that the caller may read, marks what their limits must let a restore
+        bring back, and warns of what it would miss."""
+        fleet = self._fleet
 
         def add(owner: Owner) -> None:
             if owner_changes.may_read(caller, owner.name):
-                codec.fill(backup.owners.add(), owner)
                 if self._view.stored.is_unreadable(owner.name):
+                    owner = exported_stand_in(owner.name)
                     backup.warnings.append(
                         f"{unreadable(owner.name)}. It is exported as private, with no memory."
                     )
+                codec.fill(backup.owners.add(), owner)
 
-        def foresee(message: records_pb2.Spec) -> None:
-            owner = self._fleet.owners.get(message.owner)
-            if owner and owner_changes.may_read(caller, owner.name):
-                if found := owner_limits.excess(owner, None, codec.read(Spec, message), None):
-                    backup.warnings.append(
-                        f"{message.name} is over a limit that came after it, so a restore into an "
-                        f"empty mesh is refused: {found}"
-                    )
+        def mark(message: records_pb2.Spec) -> None:
+            spec = codec.read(Spec, message) if message.owner in fleet.owners else None
+            message.ClearField("admitted")
+            if spec and caller.is_admin:
+                if admitted := restores.admitted_of(fleet, spec):
+                    codec.fill(message.admitted, admitted)
+                if not self._view.stored.is_unreadable(spec.owner):
+                    backup.warnings.extend(filter(None, [restores.stranded(fleet, spec)]))
 
-        await in_slices([owner for _, owner in sorted(self._fleet.owners.items())], add)
-        await in_slices(backup.specs, foresee)
+        await in_slices([owner for _, owner in sorted(fleet.owners.items())], add)
+        await in_slices(backup.specs, mark)
         if not caller.is_admin and (self._has_tokens or self._fleet.owners):
             backup.warnings.append(_PARTIAL)
 
@@ -120,7 +124,7 @@ class Owners:
             # Unchanged records are compared too: the view that calls them so may be stale.
             seen = self._view.stored.versions_of(Key(Kind.OWNER, owner=name) for name in wanted)
             made = [self._judged(name, after, author, dry_run) for name, after in wanted.items()]
-            writes = {n: after for n, after in wanted.items() if after != self._fleet.owners.get(n)}
+            writes = {c.owner: wanted[c.owner] for c in made if c.outcome != Effect.UNCHANGED}
             if await self._writer.change_owners({} if dry_run else writes, seen):
                 return made
         raise EtcdError("this node's view of etcd is behind, or others keep changing these owners")
@@ -138,6 +142,8 @@ class Owners:
         if why := owner_changes.refusal(fleet, author, before, after):
             raise CallError(StatusCode.FAILED_PRECONDITION, why)
         effect, fields = owner_changes.diff(before, after)
+        if effect is Effect.UNCHANGED and self._view.stored.is_unreadable(name):
+            effect = Effect.CHANGED  # It equals only the stand-in.
         warning = "\n".join(owner_changes.warnings(fleet, before, after))
         change = Change(owner=name, outcome=effect, fields=fields, warning=warning)
         if dry_run and before and after:

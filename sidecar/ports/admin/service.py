@@ -118,6 +118,7 @@ class Admin:
             request.reload,
             request.verify,
             foreseen,
+            restored=() if author.owner else {owner.name for owner in request.owners},
         )
         if request.owners:
             warn_of_unowned(request.owners, edited, changes)

@@ -108,8 +108,7 @@ class Sources:
                     f"To roll them out, apply with --reload, or run: triton-mesh reload {name}",
                 )
             if dry_run:
-                storage = limits.reader_of(afters[name])
-                if found := await self._inspect(storage, afters[name], change):
+                if found := await self._inspect(limits, afters[name], change):
                     inspected[name] = found
             del pending[name]
 
@@ -147,10 +146,10 @@ class Sources:
         return response
 
     async def _inspect(
-        self, storage: Storage, spec: Spec, change: pb.ApplyResponse.Change
+        self, limits: LimitChecks, spec: Spec, change: pb.ApplyResponse.Change
     ) -> Inspected | None:
         try:
-            found = await storage.inspect(spec.name, spec.recipe, check_syntax=True)
+            found = await limits.inspect(spec)
         except SourceError as error:
             if error.problem.lasting:
                 change.error = str(error)

@@ -1,13 +1,23 @@
 """Writes model specs, each by compare-and-swap."""
 
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from grpc import StatusCode
 
-from mesh import changes, export, ownership, privacy, promotions, recovery, rollbacks, spec_diff
+from mesh import (
+    changes,
+    export,
+    ownership,
+    privacy,
+    promotions,
+    recovery,
+    restores,
+    rollbacks,
+    spec_diff,
+)
 from mesh import spec as rules
 from mesh.events.audit import cleaned
 from mesh.fleet import Key, Kind
@@ -51,8 +61,10 @@ class Specs:
         reload: bool = False,
         verify: bool = False,
         foreseen: Sequence[Owner] = (),
+        restored: Collection[str] = (),
     ) -> tuple[list[Edited], list[pb.ApplyResponse.Change]]:
-        """A dry run judges the specs as if the `foreseen` records had been written."""
+        """A dry run judges the specs as if the `foreseen` records had been written. The admin
+        applies the records of the owners in `restored` with them."""
         if author.owner and owner not in ("", author.owner):
             details = f"this token is {author.owner}'s, and cannot act for {owner[:200]}"
             raise CallError(StatusCode.PERMISSION_DENIED, details)
@@ -60,7 +72,8 @@ class Specs:
         if prune and not pruned:
             raise CallError(StatusCode.INVALID_ARGUMENT, "pruning needs an owner")
         wanted = await _checked(
-            replace(spec, owner=owner or spec.owner or author.owner) for spec in asked
+            restores.as_restored(replace(spec, owner=owner or spec.owner or author.owner), restored)
+            for spec in asked
         )
         fleet, stored = self._view.fleet, self._view.fleet.specs
         for spec in wanted.values():

@@ -27,7 +27,7 @@ class OwnerTokens:
         return self._current().get(_digest(authorization), "")
 
     def owners(self) -> set[str]:
-        return set(self._current().values())
+        return set(self._current().values()) - {""}
 
     def _current(self) -> dict[bytes, str]:
         if time.monotonic() > self._read_at + _REREAD_S:

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Record(_message.Message):
-    __slots__ = ("format", "spec", "status", "node", "copy", "usage", "finding", "deletion", "owner", "owner_deletion", "written_at")
+    __slots__ = ("format", "spec", "status", "node", "copy", "usage", "finding", "deletion", "owner", "owner_deletion", "written_at", "unreadable")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class Record(_message.Message):
     OWNER_FIELD_NUMBER: _ClassVar[int]
     OWNER_DELETION_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_AT_FIELD_NUMBER: _ClassVar[int]
+    UNREADABLE_FIELD_NUMBER: _ClassVar[int]
     format: int
     spec: Spec
     status: Status
@@ -30,7 +31,8 @@ class Record(_message.Message):
     owner: Owner
     owner_deletion: OwnerDeletion
     written_at: float
-    def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., deletion: _Optional[_Union[Deletion, _Mapping]] = ..., owner: _Optional[_Union[Owner, _Mapping]] = ..., owner_deletion: _Optional[_Union[OwnerDeletion, _Mapping]] = ..., written_at: _Optional[float] = ...) -> None: ...
+    unreadable: bytes
+    def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., deletion: _Optional[_Union[Deletion, _Mapping]] = ..., owner: _Optional[_Union[Owner, _Mapping]] = ..., owner_deletion: _Optional[_Union[OwnerDeletion, _Mapping]] = ..., written_at: _Optional[float] = ..., unreadable: _Optional[bytes] = ...) -> None: ...
 
 class Recipe(_message.Message):
     __slots__ = ("source", "storage_key", "helpers", "reload", "uid", "gpus", "schema", "chat_template", "format", "engine", "response_template")
@@ -77,7 +79,7 @@ class Manager(_message.Message):
     def __init__(self, name: _Optional[str] = ..., retry: _Optional[str] = ...) -> None: ...
 
 class Spec(_message.Message):
-    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to", "unloaded", "priority", "manager", "labels", "shadow_percent", "limits", "last_retry", "under_way", "rejected", "max_memory_bytes", "promoted", "undone", "payload_percent")
+    __slots__ = ("name", "recipe", "memory_bytes", "gpu_memory_bytes", "min_copies", "max_copies", "concurrency", "node_labels", "retry", "strategy", "canary_percent", "owner", "generation", "rollback_to", "unloaded", "priority", "manager", "labels", "shadow_percent", "limits", "last_retry", "under_way", "rejected", "max_memory_bytes", "promoted", "undone", "payload_percent", "admitted")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +107,7 @@ class Spec(_message.Message):
     PROMOTED_FIELD_NUMBER: _ClassVar[int]
     UNDONE_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_PERCENT_FIELD_NUMBER: _ClassVar[int]
+    ADMITTED_FIELD_NUMBER: _ClassVar[int]
     name: str
     recipe: Recipe
     memory_bytes: int
@@ -132,7 +135,18 @@ class Spec(_message.Message):
     promoted: str
     undone: Undone
     payload_percent: float
-    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ..., manager: _Optional[_Union[Manager, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ..., last_retry: _Optional[int] = ..., under_way: _Optional[str] = ..., rejected: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ..., promoted: _Optional[str] = ..., undone: _Optional[_Union[Undone, _Mapping]] = ..., payload_percent: _Optional[float] = ...) -> None: ...
+    admitted: Admitted
+    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., min_copies: _Optional[int] = ..., max_copies: _Optional[int] = ..., concurrency: _Optional[float] = ..., node_labels: _Optional[_Iterable[str]] = ..., retry: _Optional[_Union[RetryPolicy, _Mapping]] = ..., strategy: _Optional[str] = ..., canary_percent: _Optional[int] = ..., owner: _Optional[str] = ..., generation: _Optional[int] = ..., rollback_to: _Optional[str] = ..., unloaded: _Optional[bool] = ..., priority: _Optional[int] = ..., manager: _Optional[_Union[Manager, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., limits: _Optional[_Union[RolloutLimits, _Mapping]] = ..., last_retry: _Optional[int] = ..., under_way: _Optional[str] = ..., rejected: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ..., promoted: _Optional[str] = ..., undone: _Optional[_Union[Undone, _Mapping]] = ..., payload_percent: _Optional[float] = ..., admitted: _Optional[_Union[Admitted, _Mapping]] = ...) -> None: ...
+
+class Admitted(_message.Message):
+    __slots__ = ("digest", "commit", "loaded")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    commit: str
+    loaded: bool
+    def __init__(self, digest: _Optional[str] = ..., commit: _Optional[str] = ..., loaded: _Optional[bool] = ...) -> None: ...
 
 class Owner(_message.Message):
     __slots__ = ("name", "memory_bytes", "gpu_memory_bytes", "max_priority", "sources", "storage_keys", "node_labels", "private", "share")

@@ -63,3 +63,19 @@ def test_no_owner_is_made_private_while_an_earlier_release_runs(before):
 def test_an_event_names_the_fields_and_none_of_their_values():
     event = owner_event("ads", ADS, replace(ADS, sources=("s3://hidden/",)), 1.0)
     assert (event.owner, event.reason) == ("ads", "the owner ads was changed: sources")
+
+
+def test_a_deletion_warns_of_the_priorities_that_the_record_has_capped():
+    fleet = fleet_of(ADS, MODEL, replace(MODEL, name="greedy", priority=100))
+    [warning] = owner_changes.warnings(fleet, ADS, None)
+    assert "no longer caps the priority of greedy," in warning
+    assert owner_changes.warnings(fleet, Owner("ads", max_priority=100), None) == []
+
+
+def test_a_private_owners_volumes_are_open_to_every_other_token_with_no_sources():
+    fleet = fleet_of(PRIVATE, Owner("plain"), Owner("fenced", sources=("s3://fenced",)))
+    said = owner_changes.exposure(fleet, ["ads"], ["ads", "fenced", "plain", "unrecorded"])
+    assert said.startswith("private models of ads ") and "plain" in said and "unrecorded" in said
+    assert "fenced" not in said and said.count("ads") == 1
+    assert owner_changes.exposure(fleet, ["ads"], ["ads", "fenced"]) == ""
+    assert owner_changes.exposure(fleet, [], ["plain"]) == ""

@@ -6,7 +6,7 @@ import pytest
 
 from mesh import owner_limits
 from mesh.owners import Owner
-from mesh.spec import Manager, Recipe, Spec, reloaded, retried, rolled_back
+from mesh.spec import Admitted, Manager, Recipe, Spec, reloaded, retried, rolled_back
 from mesh.state import Revision, Status, revision_id
 
 ADS = Owner("ads")
@@ -174,6 +174,7 @@ def test_a_controller_gives_an_owner_to_its_model_whatever_the_limits():
 
 def test_only_a_revision_that_is_in_use_counts_as_admitted():
     ours = revision(OVER.recipe)
-    assert owner_limits.admitted(Status("m", serving=ours), OVER.recipe) is ours
-    assert not owner_limits.admitted(Status("m", serving=ours), reloaded(OVER).recipe)
-    assert not owner_limits.admitted(Status("m", previous=ours), OVER.recipe)
+    serving = Status("m", serving=ours)
+    assert owner_limits.admitted(OVER, serving, OVER.recipe) == Admitted("digest")
+    assert not owner_limits.admitted(OVER, serving, reloaded(OVER).recipe)
+    assert not owner_limits.admitted(OVER, Status("m", previous=ours), OVER.recipe)

@@ -2,8 +2,11 @@
 
 import asyncio
 
+import pytest
+
 from mesh.freshness import Freshness
-from triton_mesh import Statuses
+from sidecar.protocols.pb import admin_pb2
+from triton_mesh import ErrorCode, MeshError, Statuses
 from triton_mesh.commands.controller import mesh_view
 
 
@@ -26,3 +29,23 @@ async def test_it_leaves_a_sidecar_whose_view_is_stale_for_another(monkeypatch):
     following = asyncio.create_task(mesh_view.MeshView("service").follow(changes.put_nowait))
     assert [await changes.get(), await changes.get()] == [None, None]  # Each is a whole new list.
     following.cancel()
+
+
+@pytest.mark.parametrize("is_upgraded", [True, False])
+async def test_a_token_that_cannot_write_the_owners_models_ends_the_controller(is_upgraded):
+    async def call(_, request):
+        assert request.dry_run
+        if not calls:
+            calls.append(request)
+            raise MeshError(ErrorCode.UNAVAILABLE, "the sidecar is starting")
+        if request.owner == "ads-prod" or any(spec.manager.name for spec in request.specs):
+            raise MeshError(ErrorCode.PERMISSION_DENIED, "this token is ads's")
+        return admin_pb2.ApplyResponse(forecasts=is_upgraded)
+
+    calls, view = [], mesh_view.MeshView("127.0.0.1:1")
+    view.api._connection.call = call
+    if is_upgraded:
+        await view.require_rights("ads")
+    with pytest.raises(mesh_view.WrongToken, match="this token is ads's\nSet --owner"):
+        await view.require_rights("ads-prod" if is_upgraded else "ads")
+    await view.api.close()

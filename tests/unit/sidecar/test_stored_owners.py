@@ -1,6 +1,7 @@
 """A node never knows a private owner's models without its record, whatever etcd and its disk do."""
 
 import asyncio
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -109,3 +110,14 @@ def test_a_record_that_cannot_be_read_is_private_also_after_a_loss(tmp_path, val
     ours, snapshot = view.lasting_records().of_owners, Store(rows(Owner("ads")))
     assert asyncio.run(repair.lacks_owners(snapshot, KEYS, ours))
     assert not asyncio.run(repair.lacks_owners(Store({OWNER: value}), KEYS, ours))
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_a_record_that_cannot_be_read_never_wins_over_the_admins_later_change(tmp_path, deleted):
+    view = listed(View(), Store(rows(MODEL) | {OWNER: b"\xff"}))
+    seen_at = view.lasting_records().of_owners.changed_at("ads")
+    listed(view, Store(rows(MODEL) | {OWNER: b"\xff"}, revision=2))
+    file, at = saved(view, tmp_path), math.nextafter(seen_at, math.inf)
+    heir = rows(MODEL, OwnerDeletion("ads", at) if deleted else PRIVATE, at=at)
+    assert recalled(file, Store(heir | {KEYS.identity: b"bb aa"})).loss is None
+    assert recalled(file, Store({})).lasting_records().of_owners.changed_at("ads") == seen_at

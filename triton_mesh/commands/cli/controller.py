@@ -54,6 +54,7 @@ def controller(
         from lightkube import ConfigError
 
         from triton_mesh.commands.controller import main
+        from triton_mesh.commands.controller.mesh_view import WrongToken
         from triton_mesh.commands.controller.scaler import ScaledPool
     except ImportError:
         fail("The controller needs the extra: pip install '.[kubernetes]'")
@@ -83,6 +84,10 @@ def controller(
         )
     except ConfigError as error:
         fail(f"cannot find a cluster: {error}. Run this in a pod, or set KUBECONFIG.")
+    except ExceptionGroup as errors:
+        if wrong := errors.subgroup(WrongToken):
+            fail(str(wrong.exceptions[0]))
+        raise
     except OSError as error:
         fail(f"the controller cannot start: {error}")
 

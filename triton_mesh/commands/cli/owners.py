@@ -41,7 +41,7 @@ def delete_owner(
     as_json: Json = False,
     server: Server = DEFAULT_SERVER,
 ) -> None:
-    """Delete an owner's record. Its models stay, and the default limits apply to them.
+    """Delete an owner's record. Its models stay, with no quota and no cap on their priorities.
 
     \b
     triton-mesh delete-owner ads

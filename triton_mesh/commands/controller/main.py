@@ -36,7 +36,12 @@ async def run(
         kube, duties = Kube(client), []
         if endpoints:
             reconciler = Reconciler(kube, mesh, endpoints, terms, registry)
-            duties += [reconciler.run(), mesh.follow(reconciler.changed)]
+
+            async def reconcile() -> None:
+                await mesh.require_rights(terms.owner or kube.namespace)
+                await reconciler.run()
+
+            duties += [reconcile(), mesh.follow(reconciler.changed)]
             duties += [informer.run() for informer in reconciler.informers]
         duties += [Scaler(kube, mesh, pool).run() for pool in scaled]
         running = [tasks.create_task(duty) for duty in duties]

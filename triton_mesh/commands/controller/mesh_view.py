@@ -8,12 +8,17 @@ from typing import NamedTuple
 from mesh.freshness import STALE_AFTER_S
 from mesh.spec import Spec
 from sidecar.base.log import ThrottledLog
-from triton_mesh import AsyncMesh, Freshness, MeshError, ModelStatus, Statuses
+from triton_mesh import AsyncMesh, ErrorCode, Freshness, MeshError, ModelStatus, Statuses
 
 Changed = Callable[[Iterable[str] | None], None]  # Takes the names that changed, or None for all.
 
 CALL_TIMEOUT_S = 30.0
 _RETRY_S = 0.5
+_ABOUT_THE_TOKEN = (ErrorCode.PERMISSION_DENIED, ErrorCode.UNAUTHENTICATED)
+
+
+class WrongToken(Exception):
+    """The controller's token may not write its owner's models."""
 
 
 class Model(NamedTuple):
@@ -41,6 +46,20 @@ class MeshView:
             await asyncio.sleep(_RETRY_S)
             with suppress(MeshError):  # A certificate is being renewed, so keep the old one.
                 self.api = AsyncMesh(self.api.server, on_freshness=self._note_freshness)
+
+    async def require_rights(self, owner: str) -> None:
+        """Waits for a sidecar's answer. Otherwise every object would be blamed for the token."""
+        while True:
+            try:
+                return await asyncio.wait_for(self.api.require_manager(owner), CALL_TIMEOUT_S)
+            except (MeshError, TimeoutError) as error:
+                if isinstance(error, MeshError) and error.code in _ABOUT_THE_TOKEN:
+                    raise WrongToken(
+                        f"the controller cannot write the models of {owner}: {error.message}\n"
+                        "Set --owner to its token's owner, or give it another token. A sidecar of "
+                        "release 0.1.0 takes only the admin token from a controller."
+                    ) from None
+            await asyncio.sleep(_RETRY_S)  # `follow` reports a mesh that is away.
 
     async def _watch(self, changed: Changed) -> None:
         """Returns when the sidecar's view is stale, as another pod may still reach etcd."""
