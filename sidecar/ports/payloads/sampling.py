@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Protocol
 
-from mesh.traffic.payloads import LARGEST_BYTES
+from mesh.traffic.payloads import LARGEST_BYTES, Origin
 from sidecar.front.entry import Admission
 from sidecar.front.http_delivery import HttpDelivery
 from sidecar.protocols.calls import passed_http
@@ -38,6 +38,10 @@ class Payload:
     def is_too_large(self) -> bool:
         return self.size_bytes > LARGEST_BYTES
 
+    @property
+    def kept_bytes(self) -> int:
+        return 0 if self.is_too_large else self.size_bytes
+
     def add(self, pieces: Pieces) -> None:
         self.size_bytes += sum(map(len, pieces))
         self.pieces += pieces
@@ -56,13 +60,21 @@ class Sample:
     reply: Payload | None
 
 
+class Outlet(Protocol):
+    def submit(self, sample: Sample) -> None: ...
+
+    def resize(self, origin: Origin, held_bytes: int, size_bytes: int) -> bool:
+        """Changes the room of a call that is still open. If there is too little, the call loses
+        what it held, and its events count as dropped."""
+
+
 class SampledAdmission(Admission):
     """An admission on a node with a sink. It draws once, as soon as it knows the model, and hands
     its sample over when it closes. Resends and shadows happen below it, and so are not seen."""
 
-    def __init__(self, submit: Callable[[Sample], None], *arguments: Any) -> None:
+    def __init__(self, outlet: Outlet, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._submit = submit
+        self._outlet, self._origin, self._held_bytes = outlet, Origin(""), 0
         self.keeps_payloads = self.envelope.method in INFERENCE and not self.envelope.hop
         self._has_drawn = self._has_failed = False
         self._call: Call | None = None
@@ -75,6 +87,8 @@ class SampledAdmission(Admission):
         if self.keeps_payloads and not self._has_drawn:
             spec, self._has_drawn = self._entry.specs.get(self._model), True
             self.keeps_payloads = bool(spec and random.random() * 100 < spec.payload_percent)
+            if spec and self.keeps_payloads:
+                self._origin = Origin(spec.name, spec.owner)
         if not self.keeps_payloads:
             self._body = None
         elif call.payload:  # A question about the model's config begins with an empty message.
@@ -98,6 +112,8 @@ class SampledAdmission(Admission):
             self._reply = self._reply or Payload(Form.EVENTS if is_streamed else Form.JSON)
             self._reply.add([piece])
         self._note_revision()
+        if is_streamed:  # The call may stay open for long.
+            self._hold(sum(each.kept_bytes for each in (self._body, self._reply) if each))
 
     def count(self, error: BaseException | None = None) -> None:
         self._has_failed |= error is not None and not self._counted
@@ -107,6 +123,7 @@ class SampledAdmission(Admission):
         was_open, call, request, reply = self.is_open, self._call, self._body, self._reply
         super().close(error)
         self._call = self._body = self._reply = None
+        self._hold(0)
         if not (was_open and self.keeps_payloads and self._has_drawn):
             return
         if request is None and call and not call.arriving:
@@ -117,9 +134,18 @@ class SampledAdmission(Admission):
             given_id = str(dict(self.envelope.metadata).get("ce-id", "")) if is_alone else ""
             now, reply = time.time(), None if self._has_failed else reply
             began_at = now - (time.monotonic() - self.started_at)
-            self._submit(
+            self._outlet.submit(
                 Sample(self._model, self._revision, given_id, began_at, now, request, reply)
             )
+
+    def _hold(self, size_bytes: int) -> None:
+        if size_bytes == self._held_bytes:
+            return
+        if self._outlet.resize(self._origin, self._held_bytes, size_bytes):
+            self._held_bytes = size_bytes
+        else:
+            self.keeps_payloads, self._held_bytes = False, 0
+            self._call = self._body = self._reply = None
 
     def _answered(self, reply: Pieces) -> None:
         is_http = isinstance(self.work, HttpDelivery) and self.work.method == passed_http.INFER

@@ -19,7 +19,7 @@ from yarl import URL
 from mesh.fleet import Fleet
 from mesh.ownership import NAMESPACE_LABEL
 from mesh.traffic.limits import SMALL_BYTES
-from mesh.traffic.payloads import SENDERS, PayloadQueue
+from mesh.traffic.payloads import LEAST_BYTES, SENDERS, Origin, PayloadQueue
 from sidecar.base.concurrency import Pulse
 from sidecar.base.log import log
 from sidecar.ports.payloads import bodies
@@ -40,7 +40,7 @@ class Sink:
     def __init__(
         self, url: URL, node_id: str, mesh: str, fleet: Fleet, registry: CollectorRegistry
     ) -> None:
-        self.admission = partial(SampledAdmission, self.submit)
+        self.admission = partial(SampledAdmission, self)
         self.origin = str(url.origin())  # The user, the path and the query may all be secrets.
         self._node_id, self._mesh, self._fleet = node_id, mesh, fleet
         # aiohttp would take the login from the URL itself, but only if it is Latin-1.
@@ -62,12 +62,19 @@ class Sink:
 
     def submit(self, sample: Sample) -> None:
         payloads = list(filter(None, (sample.request, sample.reply)))
-        size_bytes = sum(each.size_bytes for each in payloads if not each.is_too_large)
-        if self._queue.add(sample.model, sample, size_bytes):
+        spec = self._fleet.specs.get(sample.model)
+        origin = Origin(sample.model, spec.owner if spec else "")
+        if self._queue.add(origin, sample, sum(each.kept_bytes for each in payloads)):
             self._changed.fire()
         else:
-            self._dropped.labels("full").inc(len(payloads))
-            self._note_trouble("does not keep up, so the queue is full")
+            self._drop_as_full(len(payloads))
+
+    def resize(self, origin: Origin, held_bytes: int, size_bytes: int) -> bool:
+        self._queue.release(origin, held_bytes)
+        if size_bytes and not self._queue.hold(origin, size_bytes):
+            self._drop_as_full(2)
+            return False
+        return True
 
     async def run(self) -> None:
         session = aiohttp.ClientSession(
@@ -83,7 +90,7 @@ class Sink:
             self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def flush(self) -> None:
-        if not await self._emptied.until(lambda: not self._queue.held_bytes, _FLUSH_S):
+        if not await self._emptied.until(lambda: not self._queue, _FLUSH_S):
             log.warning("exiting with payloads that the sink has not taken", calls=len(self._queue))
 
     async def examine(self) -> tuple[bool, str]:
@@ -102,17 +109,17 @@ class Sink:
             if (taken := self._queue.take()) is None:
                 await self._changed.wait()
                 continue
-            model, sample, size_bytes = taken
+            origin, sample, size_bytes = taken
             try:
-                await self._send(session, sample)
+                await self._send(session, origin, sample)
             except Exception:  # A payload must not be able to stop the node.
                 self._dropped.labels("unreadable").inc()
-                log.exception("cannot log a payload", model=model)
+                log.exception("cannot log a payload", model=origin.model)
             del taken, sample
-            self._queue.done(model, size_bytes)
+            self._queue.done(origin, size_bytes)
             self._emptied.fire()
 
-    async def _send(self, session: aiohttp.ClientSession, sample: Sample) -> None:
+    async def _send(self, session: aiohttp.ClientSession, origin: Origin, sample: Sample) -> None:
         shared, is_reachable = self._attributes(sample), True
         events = (
             ("request", sample.request, sample.began_at),
@@ -121,15 +128,34 @@ class Sink:
         for kind, payload, at in events:
             if payload and not is_reachable:
                 self._dropped.labels("unreachable").inc()
-            elif payload and (body := await self._body(payload)) is not None:
+            elif payload:
                 own = {"type": f"{_TYPE}.{kind}", "time": _rfc3339(at)}
-                attributes = shared | own | {"recordedtime": _rfc3339(time.time())}
-                headers = {f"Ce-{name.capitalize()}": value for name, value in attributes.items()}
-                is_json = payload.form is not Form.EVENTS
-                headers["Content-Type"] = "application/json" if is_json else "text/event-stream"
-                is_reachable = await self._post(session, headers, body)
+                is_reachable = await self._send_event(session, origin, shared | own, payload)
         if not is_reachable:
             await asyncio.sleep(_PAUSE_S)
+
+    async def _send_event(
+        self,
+        session: aiohttp.ClientSession,
+        origin: Origin,
+        attributes: dict[str, str],
+        payload: Payload,
+    ) -> bool:
+        """Returns False if the sink has been tried, and has not answered."""
+        if (body := await self._body(payload)) is None:
+            return True
+        size_bytes = len(body) if len(body) > LEAST_BYTES else 0
+        if not self._queue.hold_body(origin, size_bytes):
+            self._drop_as_full(1)
+            return True
+        attributes = attributes | {"recordedtime": _rfc3339(time.time())}
+        headers = {f"Ce-{name.capitalize()}": value for name, value in attributes.items()}
+        is_json = payload.form is not Form.EVENTS
+        headers["Content-Type"] = "application/json" if is_json else "text/event-stream"
+        try:
+            return await self._post(session, headers, body)
+        finally:
+            self._queue.release(origin, size_bytes)
 
     async def _body(self, payload: Payload) -> bytes | None:
         try:
@@ -161,6 +187,10 @@ class Sink:
         else:
             self._fail("rejected", f"has answered {reply.status} to a {headers['Ce-Type']}")
         return True
+
+    def _drop_as_full(self, events: int) -> None:
+        self._dropped.labels("full").inc(events)
+        self._note_trouble("does not keep up, so the queue is full")
 
     def _fail(self, reason: str, what: str) -> None:
         self._dropped.labels(reason).inc()

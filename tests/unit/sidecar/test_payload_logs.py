@@ -6,6 +6,7 @@ import random
 import struct
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from mesh.fleet import Fleet, key_of
 from mesh.spec import Recipe, Spec
 from mesh.state import Memory, Node, Revision, Status
 from mesh.traffic import payloads
-from mesh.traffic.payloads import LARGEST_BYTES, LEAST_BYTES, SENDERS, PayloadQueue
+from mesh.traffic.payloads import LARGEST_BYTES, LEAST_BYTES, SENDERS, Origin, PayloadQueue
 from sidecar import modelfile
 from sidecar.app.parts import AppPart, running
 from sidecar.app.settings import Settings
@@ -38,18 +39,27 @@ SAMPLE = Sample("m", "r1", "", 1.0, 2.0, SMALL, SMALL)
 
 def test_a_model_that_floods_the_queue_leaves_room_and_senders_for_another():
     queue = PayloadQueue(100 * LEAST_BYTES)
-    assert sum(queue.add("loud", number, 1) for number in range(1000)) == 50
+    assert sum(queue.add(Origin("loud"), number, 1) for number in range(1000)) == 50
     taken = list(iter(queue.take, None))
     assert [item for _, item, _ in taken] == list(range(SENDERS // 2))
-    assert queue.add("quiet", "a", 1) and queue.add("quiet", "b", 1)
-    queue.done("loud", LEAST_BYTES)
+    assert queue.add(Origin("quiet"), "a", 1) and queue.add(Origin("quiet"), "b", 1)
+    queue.done(Origin("loud"), LEAST_BYTES)
     assert [item for _, item, _ in iter(queue.take, None)] == [SENDERS // 2, "a", "b"]
-    assert sum(queue.add(f"m{number}", None, 1) for number in range(1000)) == 49
+    assert sum(queue.add(Origin(f"m{number}"), None, 1) for number in range(1000)) == 49
     assert (len(queue), queue.held_bytes) == (100, 100 * LEAST_BYTES)
 
 
 def test_the_largest_request_and_reply_fit_in_the_queue():
-    assert PayloadQueue().add("m", None, 2 * LARGEST_BYTES)
+    assert PayloadQueue().add(Origin("m", "ads"), None, 2 * LARGEST_BYTES)
+
+
+def test_an_owner_with_many_busy_models_takes_no_more_than_one_model_would():
+    queue = PayloadQueue(100 * LEAST_BYTES)
+    taken_in = [sum(queue.add(Origin(f"m{n}", "loud"), n, 1) for _ in range(99)) for n in range(20)]
+    assert sum(taken_in) <= 50 and all(taken_in[:3])
+    assert [item for _, item, _ in iter(queue.take, None)] == list(range(SENDERS // 2))
+    assert queue.add(Origin("loud"), "a", 1) and queue.add(Origin("m", "quiet"), "b", 1)
+    assert [item for _, item, _ in iter(queue.take, None)] == ["a", "b"]
 
 
 def test_apply_is_told_which_nodes_log_nothing():
@@ -115,7 +125,9 @@ def test_a_servers_own_http_reply_is_logged_and_one_of_several_replies_is_not():
 def admitted(samples, percent, **headers):
     entry, spec = entry_to(None, 2**20, 2**20), Spec("m", Recipe("/m"), payload_percent=percent)
     entry.fleet.apply([(key_of(spec), spec)], 0)
-    return SampledAdmission(samples.append, entry, Envelope(method="ModelInfer", **headers))
+    return SampledAdmission(
+        SimpleNamespace(submit=samples.append), entry, Envelope(method="ModelInfer", **headers)
+    )
 
 
 def test_a_request_is_drawn_once_however_often_it_is_started(monkeypatch):
@@ -159,19 +171,38 @@ async def test_every_event_is_sent_or_counted_and_a_flush_ends(monkeypatch):
     async with sending() as (server, sender, counted):
         server.gate.clear()
         large = Payload(Form.JSON, [bytes(LARGEST_BYTES)])
-        for _ in range(10):
+        for _ in range(10):  # Four fit, and then the bodies of three of them.
             sender.submit(replace(SAMPLE, request=large, reply=None))
         sender.submit(replace(SAMPLE, model="other", request=Payload(Form.REQUEST, [b"\xff"])))
         sender.submit(replace(SAMPLE, model="other", reply=Payload(Form.JSON, 2 * large.pieces)))
         await asyncio.to_thread(server.await_events, "other", 2)
         await sender.flush()
-        await counted(6, reason="full")
+        await counted(7, reason="full")
         server.gate.set()
-        await counted(6)
+        await counted(5)
         await counted(1, reason="unreadable")
         await counted(1, reason="too_large")
         works, trouble = await sender.examine()
         assert works and "queue is full" in trouble
+
+
+async def test_open_streams_take_room_in_the_queue_until_they_close():
+    spec = Spec("m", Recipe("/m"), payload_percent=100)
+    entry, piece = entry_to(None, 2**20, 2**20), bytes(LARGEST_BYTES - 2)
+    entry.fleet.apply([(key_of(spec), spec)], 0)
+    async with sending(spec) as (_, sender, counted):
+        streams = [sender.admission(entry, Envelope(method="ModelStreamInfer")) for _ in range(6)]
+        for stream in streams:
+            stream.keep_body(b"{}")
+            stream.received(b"whole", "m")
+            stream.keep_reply(piece, is_streamed=True)
+        assert [stream.keeps_payloads for stream in streams] == [True] * 4 + [False] * 2
+        await counted(4, reason="full")
+        for number, stream in enumerate(streams[:4], 1):
+            stream.close()
+            await counted(2 * number)
+        await sender.flush()
+        assert sender._queue.held_bytes == 0
 
 
 async def test_a_flush_waits_for_a_sink_that_answers(monkeypatch):
