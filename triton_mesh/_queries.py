@@ -107,13 +107,15 @@ class Queries:
             raise MeshError(ErrorCode.NOT_FOUND, f"{model} has just been deleted")
         events = tuple(await self.events(model))
         try:
-            audit = (await self.audit(model, limit=_AUDIT_DESCRIBED)).records
+            audit = await self.audit(model, limit=_AUDIT_DESCRIBED)
         except MeshError as error:
             if error.code not in (ErrorCode.PERMISSION_DENIED, ErrorCode.UNSUPPORTED):
                 raise
-            audit = ()
+            audit = results.Audit((), 0, ())
         status, fields = found.models[0], fields_of(spec)
-        return results.Description(status, fields, events, found.unanswered, audit)
+        return results.Description(
+            status, fields, events, found.unanswered, audit.records, audit.dropped
+        )
 
     async def logs(self, model: str, *, lines: int = 50) -> results.Logs:
         """Get the model's latest errors on every node, and the last `lines` of Triton's output."""

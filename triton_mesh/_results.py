@@ -256,12 +256,13 @@ class Description:
     events: tuple[Event, ...]
     unanswered: tuple[str, ...]
     audit: tuple[AuditRecord, ...] = ()  # The latest, if the caller's token may read them.
+    audit_dropped: int = 0  # As `Audit.dropped`.
 
 
 @dataclass(frozen=True, slots=True)
 class Audit:
     records: tuple[AuditRecord, ...]  # Oldest first.
-    dropped: int  # Records that might have matched, and have had to make room.
+    dropped: int  # Records that might have matched, and of which only a count is kept.
     unaudited_nodes: tuple[str, ...]  # They run a release that records nothing.
 
 

@@ -1,9 +1,10 @@
 """Decides what the audit record of a change or a refusal says, and who may read it."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from itertools import chain, islice, zip_longest
 
 from mesh import humanize, privacy
 from mesh.events.acts import UserAct
@@ -14,10 +15,12 @@ from mesh.spec import Spec
 from mesh.state import Event
 
 APPLY, PRUNE = "apply", "prune"
+DROPPED, MERGED = "dropped", "merged"  # The acts of records that only count others.
 NAME_LENGTH = 128
 DETAIL_LENGTH = 400
 DETAILED = 200  # So many changes of one call get a record each. The rest share records.
-_REFUSED_BY_NAME = 10  # A refused call that names more models gets one record.
+NAMED = 200  # The models that the record of a refusal or a `warm` can name.
+_ONE_BY_ONE = 10  # Such a call gets a record for each model only if it has no more than these.
 
 
 class Token(StrEnum):
@@ -62,8 +65,9 @@ class AuditRecord:
     detail: str = ""
     refused: str = ""  # The gRPC status that the caller got. Empty if the change was made.
     count: int = 1  # The changes or calls that it stands for.
-    models: tuple[str, ...] = ()  # If it stands for changes of several models, their names.
+    models: tuple[str, ...] = ()  # If it stands for several models, their names.
     former_owner: str = ""  # The owner from whom the change took the model.
+    owners: tuple[str, ...] = ()  # Those of the `models`, in step, or of the ones that it counts.
 
 
 @dataclass(slots=True)
@@ -75,9 +79,17 @@ class AuditedCall:
     models: Sequence[str] = ()
     owners: Sequence[str] = ()  # Those whose records it is to change.
     objects: Mapping[str, str] = field(default_factory=dict)  # Kubernetes objects, by model.
+    asked_owners: Mapping[str, str] = field(default_factory=dict)  # By model.
     node: str = ""  # The node that it is to drain.
     secret: str = field(default="", repr=False)  # The token that it came with.
     changes: Counter[str] = field(default_factory=Counter)  # Those made so far, by their act.
+    is_in_doubt: bool = False  # It has sent etcd a change, and has had no answer.
+
+    def owner_of(self, fleet: Fleet, model: str) -> str:
+        """Only the admin's word counts for the owner of a model that does not exist."""
+        if spec := fleet.specs.get(model):
+            return spec.owner
+        return self.asked_owners.get(model, "") if self.actor.token == Token.ADMIN else ""
 
     def actor_for(self, model: str) -> Actor:
         if not (claimed := self.objects.get(model)):
@@ -117,6 +129,7 @@ def of_changes(
         if others:
             models = tuple(event.model for event in (first, *others))
             detail = f"{len(models)} models of one call, such as {first.model}: {detail}"
+            record = replace(record, actor=replace(actor, claimed_object=""))
             record = replace(record, model="", detail=detail, count=len(models), models=models)
         records.append(replace(record, former_owner=former_owner) if former_owner else record)
     return records
@@ -130,22 +143,45 @@ def of_call(
         detail = ": ".join(filter(None, (f"of {cleaned(call.node, call.secret)}", detail)))
     detail = cleaned(detail, call.secret, DETAIL_LENGTH)
     record = AuditRecord(now, call.act, call.actor, detail=detail, refused=refused)
-    subjects = len(call.models) + len(call.owners)
-    if refused and subjects > _REFUSED_BY_NAME:
-        return [replace(record, detail=f"{subjects} at once: {detail}")]
+    if len(call.models) + len(call.owners) > _ONE_BY_ONE:
+        return _of_many(call, fleet, record)
 
     def about(model: str) -> AuditRecord:
-        owner = spec.owner if (spec := fleet.specs.get(model)) else ""
-        name = model if spec else cleaned(model, call.secret)
+        name, owner = _names(call, fleet, model)
         return replace(record, actor=call.actor_for(model), model=name, owner=owner)
 
     of_owners = (replace(record, owner=cleaned(owner, call.secret)) for owner in call.owners)
-    return [*map(about, call.models[:DETAILED]), *of_owners, *_rest(record, call)] or [record]
+    return [*map(about, call.models), *of_owners] or [record]
 
 
-def _rest(record: AuditRecord, call: AuditedCall) -> Iterable[AuditRecord]:
-    if (count := len(call.models) - DETAILED) > 0:
-        yield replace(record, detail=f"{count} more models of one call", count=count)
+def _of_many(call: AuditedCall, fleet: Fleet, record: AuditRecord) -> list[AuditRecord]:
+    """Makes one record, which `as_seen` narrows for each owner. One for each would show the caller
+    which of its names are private models. The owners take turns at the room for names."""
+    by_owner: dict[str, list[str]] = {}
+    for model in call.models:
+        by_owner.setdefault(call.owner_of(fleet, model), []).append(model)
+    in_turns = filter(None, chain.from_iterable(zip_longest(*by_owner.values())))
+    named = sorted(_names(call, fleet, model) for model in islice(in_turns, NAMED))
+    models, owners = tuple(name for name, _ in named), tuple(owner for _, owner in named)
+    subjects = len(call.models) + len(call.owners)
+    detail = ": ".join(filter(None, (f"{subjects} at once", record.detail)))
+    record = replace(record, owner=owners[0] if owners and len(by_owner) == 1 else "")
+    records = [replace(record, detail=detail, models=models, owners=owners)]
+    if left := len(call.models) - len(models):
+        detail = f"more models of one {call.act} than its record names"
+        counts = Counter(owners)
+        cut = (owner for owner, theirs in by_owner.items() if len(theirs) > counts[owner])
+        owners = tuple(map(cleaned, islice(cut, NAMED)))
+        records.append(replace(record, act=MERGED, detail=detail, count=left, owners=owners))
+    return records
+
+
+def _names(call: AuditedCall, fleet: Fleet, model: str) -> tuple[str, str]:
+    """Returns the names of the model and of its owner, fit to be stored."""
+    owner = call.owner_of(fleet, model)
+    if model in fleet.specs:
+        return model, owner
+    return cleaned(model, call.secret), cleaned(owner, call.secret)
 
 
 def as_seen(record: AuditRecord, fleet: Fleet, caller: Caller) -> AuditRecord | None:
@@ -154,8 +190,17 @@ def as_seen(record: AuditRecord, fleet: Fleet, caller: Caller) -> AuditRecord | 
     if caller.is_admin:
         return record
     me, actor = caller.owner, record.actor
-    if not me or me not in (actor.owner, record.owner, record.former_owner):
+    if not me or me not in (actor.owner, record.owner, record.former_owner, *record.owners):
         return None
+    if record.owners:
+        pairs = zip(record.models, record.owners, strict=False)
+        mine = tuple(model for model, owner in pairs if owner == me)
+        detail = record.detail if actor.owner == me else ""
+        owner = me if me in record.owners else ""
+        record = replace(record, owner=owner, detail=detail, models=mine, owners=())
+    if actor.owner != me and (record.refused or record.owner != me):
+        # The object may be another owner's, and its namespace would say whose.
+        record = replace(record, actor=replace(actor, claimed_object=""))
     if record.owner != me:  # Even an empty owner must not tell a private model from a missing one.
         detail = record.detail if actor.owner == me else "given to another owner"
         record = replace(record, owner="", detail=detail)

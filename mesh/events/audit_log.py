@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from mesh.events.audit import Actor, AuditRecord, Token
+from mesh.events.audit import DROPPED, MERGED, Actor, AuditRecord, Token
 
 ACCOUNT_BYTES = 256 * 1024
 TOTAL_BYTES = 4 * 2**20
-DROPPED, MERGED = "dropped", "merged"  # The acts of records that only count others.
 TOLD_APART = 64  # The different records of an account that can await a write.
+_NAMES_LIKE_A_RECORD = 5  # So many of the models that one names take the room of another.
 WAITING_ACCOUNTS = 256
 PAUSE_S = 5.0  # Between two writes of one account's waiting records, so that repeats are merged.
 _TRIMMED_TO = 0.9  # Of a budget, so that not every write is followed by a deletion.
@@ -52,6 +52,10 @@ def paged(records: Iterable[AuditRecord]) -> list[AuditPage]:
     return list(map(tuple, by_account.values()))
 
 
+def _room_taken(records: Iterable[AuditRecord]) -> int:
+    return sum(1 + len(record.owners) // _NAMES_LIKE_A_RECORD for record in records)
+
+
 class Waiting:
     """The records that no transaction of a change has carried. Repeats are merged into one."""
 
@@ -74,7 +78,7 @@ class Waiting:
         if is_crowded := account not in self._open and accounts >= WAITING_ACCOUNTS:
             account = Account(account.is_refused)
         alike = self._open.setdefault(account, {})
-        if kind not in alike and not is_crowded and len(alike) < TOLD_APART:
+        if kind not in alike and not is_crowded and _room_taken(alike) < TOLD_APART:
             alike[kind] = record
             return True
         if kind not in alike:

@@ -37,9 +37,19 @@ def size_bytes(event: Event) -> int:
 
 
 def worth_writing(events: Iterable[Event], written: Counter[str]) -> list[Event]:
-    """Leaves out the acts whose budget one call has filled with the events that it has `written`.
-    More would only push those out, and every node would have to read them first."""
-    return [event for event in events if written[event.act] < KEPT]
+    """Only counts the events of an act whose budget one call has filled with those that it has
+    `written`. More would only push those out, and every node would have to read them first."""
+    kept = []
+    alike: dict[tuple[str, str, str], list[Event]] = {}  # By their act, and who may read them.
+    for event in events:
+        if written[event.act] < KEPT:
+            kept.append(event)
+        else:
+            alike.setdefault((event.act, event.private_to, event.owner), []).append(event)
+    for first, *others in alike.values():
+        reason = f"{len(others) + 1} more models of one call, which triton-mesh audit names"
+        kept.append(replace(first, model="", reason=reason) if others else first)
+    return kept
 
 
 def paged(events: Iterable[Event]) -> Iterator[Page]:

@@ -16,7 +16,7 @@ from sidecar.records.writer import Writer
 
 _EVERY_S = 0.5
 _PAGES_AT_ONCE = 8
-_AUDIT_PAGES_AT_ONCE = 4  # The largest is about 250 KiB, and etcd takes 1.5 MiB at once.
+_AUDIT_PAGES_AT_ONCE = 2  # The largest is about 500 KiB, and etcd takes 1.5 MiB at once.
 _DROPS_AT_ONCE = (MAX_OPERATIONS - 8) // 3  # With each may go its old count, and come a new one.
 _LAST_WRITE_S = 1.0
 

@@ -107,10 +107,17 @@ class Writer:
         encoded |= pages.encoded(self._keys, retention.paged(kept))
         records = audit.of_changes(call, events, self._view.fleet, specs) if call else []
         encoded |= pages.encoded_audit(self._keys, audit_log.paged(records))
-        written = await self._commit(encoded, seen, fence=0)
-        if written and call:
-            call.changes.update(event.act for event in events)
-            auditing.log_each(records)
+
+        def answered(is_written: bool) -> None:
+            if call:
+                call.is_in_doubt = False
+                if is_written:
+                    call.changes.update(event.act for event in events)
+                    auditing.log_each(records)
+
+        if call:
+            call.is_in_doubt = bool(encoded)
+        written = await self._commit(encoded, seen, fence=0, answered=answered)
         if written and encoded and self._saved:
             await self._saved()
         return written
@@ -121,13 +128,16 @@ class Writer:
         seen: Mapping[Key, int],
         fence: int,
         watched: bool = True,
+        answered: Callable[[bool], None] = lambda _: None,
     ) -> bool:
+        """`answered` learns the outcome before the wait for the view, which a cancel can end."""
         view = self._view
         unchanged = [(self._keys.path(key), version) for key, version in seen.items()]
         if fence:
             unchanged.append((self._keys.election, fence))
         before = view.revision
         revision = await self._etcd.commit(encoded, unchanged)
+        answered(revision is not None)
         if revision is None:
             await view.changed.until(lambda: view.revision > before, timeout_s=0.5)
         elif encoded and watched:

@@ -14,29 +14,37 @@ from mesh.owners import Owner
 from mesh.spec import Manager, Recipe, Spec
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.protocols.pb.admin_pb2_grpc import AdminStub
+from tests.support import teams
 from triton_mesh import ErrorCode, Mesh, MeshError
 from triton_mesh.commands.local import traffic
 from triton_mesh.commands.local.process import HOST, wait_until
 
+ADS, LAB = "audited-ads", "audited-lab"  # No other test in the pool has these owners.
 TOKENS = {
-    "root": "root-token",
-    "user": "user-token",
+    "root": teams.ADMIN_TOKEN,
+    "user": teams.INFERENCE_TOKEN,
     "ads": "ads-token-1",
     "ads_again": "ads-token-2",
-    "lab": "lab-token",
+    "lab": teams.token_of(LAB),
     "thief": "stolen-token",
 }
 
 
-@pytest.fixture(scope="module")
-def mesh(launch_shared, tmp_path_factory):
-    tokens = tmp_path_factory.mktemp("owners")
-    (tokens / "ads").write_text("ads-token-1\nads-token-2\n")
-    (tokens / "lab").write_text("lab-token\n")
-    flags = "--admin-token=root-token", "--inference-token=user-token", f"--owner-tokens={tokens}"
-    mesh = launch_shared(2, *flags)
-    source = mesh.controlled("m").write()
-    mesh.model = lambda name, **more: {"name": name, "source": source, "copies": {"min": 0}, **more}
+def test_changes_and_refusals_are_recorded(take, tmp_path):
+    mesh = started(take, tmp_path)
+    check_each_change_says_who_what_and_from_where(mesh)
+    check_refusals_are_recorded_without_secrets_and_shown_only_to_those_they_concern(mesh)
+    check_no_header_changes_the_address_and_a_reader_is_not_told_it(mesh)
+    check_a_drain_of_another_node_and_a_load_with_a_wrong_token_are_recorded(mesh)
+
+
+def started(take, folder):
+    flags = teams.team_flags(folder, LAB, inference_token=True)
+    (folder / "owner-tokens" / ADS).write_text("ads-token-1\nads-token-2\n")
+    mesh = take(2, *flags)
+    fields = {"source": mesh.controlled("m").write(), "copies": {"min": 0}}
+    fields["node_labels"] = dict([mesh.label.split("=")])
+    mesh.model = lambda name, **more: {"name": name, **fields, **more}
     for name, token in TOKENS.items():
         client = Mesh(mesh.nodes[0].address, token=token)
         setattr(mesh, name, mesh.cleanups.enter_context(client))
@@ -66,8 +74,7 @@ def post(port, path, token):
         return connection.getresponse().status
 
 
-@pytest.mark.side_by_side
-def test_each_change_says_who_what_and_from_where(mesh):
+def check_each_change_says_who_what_and_from_where(mesh):
     ads, node = mesh.ads, mesh.nodes[0]
     ads.apply(mesh.model("story"), dry_run=True)
     ads.apply(mesh.model("story"), wait=True)
@@ -90,7 +97,7 @@ def test_each_change_says_who_what_and_from_where(mesh):
     ]
     assert described == records[:-1] and ads.audit("story").records == records
     facts = {(r.owner, r.refused, r.actor.owner, r.actor.address, r.actor.node) for r in records}
-    assert facts == {("ads", "", "ads", HOST, node.name)}
+    assert facts == {(ADS, "", ADS, HOST, node.name)}
     created, changed, reloaded = records[:3]
     assert changed.detail == "changed memory"
     assert created.actor.fingerprint == reloaded.actor.fingerprint != changed.actor.fingerprint
@@ -100,44 +107,43 @@ def test_each_change_says_who_what_and_from_where(mesh):
     assert logged == [record.act for record in records]
 
 
-@pytest.mark.side_by_side
-def test_refusals_are_recorded_without_secrets_and_shown_only_to_those_they_concern(mesh):
-    mesh.root.apply([Owner("lab", private=True), mesh.model("prototype", owner="lab")])
+def check_refusals_are_recorded_without_secrets_and_shown_only_to_those_they_concern(mesh):
+    mesh.apply_owners(Owner(LAB, private=True))
+    mesh.root.apply(mesh.model("prototype", owner=LAB))
     for _ in range(3):
         refuse(mesh.thief.delete, "prototype")
     refuse(mesh.user.apply, mesh.model("prototype"))
     refuse(mesh.user.apply, mesh.model("prototype"), dry_run=True)
     refuse(mesh.ads.retry, "prototype")
     refuse(mesh.lab.store, [Spec("prototype", Recipe("s3://b/m", storage_key="{hunter2/}"))])
-    refuse(mesh.lab.apply, Owner("lab", max_priority=9))
+    refuse(mesh.lab.apply, Owner(LAB, max_priority=9))
     mesh.lab.delete("prototype")
 
     records = mesh.root.audit("prototype", refused=True).records
     assert list(dict.fromkeys((r.act, r.actor.token, r.actor.owner) for r in records)) == [
         ("delete", "wrong", ""),
         ("apply", "inference", ""),
-        ("retry", "owner", "ads"),
-        ("apply", "owner", "lab"),
+        ("retry", "owner", ADS),
+        ("apply", "owner", LAB),
     ]
-    assert sum(record.count for record in records) == 6
+    assert sum(record.count for record in records) == 7
     assert "prototype has an invalid storage_key" in [record.detail for record in records]
     everything = repr(mesh.root.audit()) + mesh.nodes[0].sidecar.log.read_text()
     assert [secret for secret in (*TOKENS.values(), "hunter2") if secret in everything] == []
 
     assert [(r.act, r.owner) for r in mesh.ads.audit("prototype").records] == [("retry", "")]
-    assert not mesh.ads.audit(owner="lab").records
+    assert not mesh.ads.audit(owner=LAB).records
     acts = {record.act for record in mesh.lab.audit().records if not record.refused}
     assert acts == {"owner", "create", "delete"}
     assert mesh.lab.audit(refused=True).records[-1].act == "owner"
     assert refuse(mesh.user.audit) is ErrorCode.PERMISSION_DENIED
 
 
-@pytest.mark.side_by_side
-def test_no_header_changes_the_address_and_a_reader_is_not_told_it(mesh):
+def check_no_header_changes_the_address_and_a_reader_is_not_told_it(mesh):
     managed = Spec("managed", Recipe(str(mesh.model("")["source"])), min_copies=0)
-    mesh.root.store([replace(managed, manager=Manager("Predictor a/managed"))])
+    mesh.apply(replace(managed, manager=Manager("Predictor a/managed")))
     headers = (
-        ("authorization", "Bearer root-token"),
+        ("authorization", f"Bearer {teams.ADMIN_TOKEN}"),
         ("triton-mesh-peer", "ipv4:192.0.2.1:1"),
         ("triton-mesh-claims", "user=eve%0A%1B"),
     )
@@ -156,14 +162,14 @@ def test_no_header_changes_the_address_and_a_reader_is_not_told_it(mesh):
     assert [record["act"] for record in document["records"]] == ["create", "retry", "delete"]
 
 
-def test_a_drain_of_another_node_and_a_load_with_a_wrong_token_are_recorded(mesh):
+def check_a_drain_of_another_node_and_a_load_with_a_wrong_token_are_recorded(mesh):
     taker, other = mesh.nodes
     with traffic.client(taker.address) as client, suppress(InferenceServerException):
         client.load_model("m", headers={"authorization": "Bearer stolen-token"})
     refuse(mesh.ads.drain, other.name)
     mesh.root.drain(other.name)
     mesh.root.drain(other.name, cancel=True)
-    records = mesh.root.audit(limit=4).records
+    records = [r for r in mesh.root.audit().records if r.actor.node == taker.name][-4:]
     assert [(record.act, record.refused) for record in records] == [
         ("load", "UNAUTHENTICATED"),
         ("drain", "PERMISSION_DENIED"),

@@ -3,14 +3,14 @@
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from mesh.events import audit
 from mesh.events.acts import NodeAct, UserAct
-from mesh.events.audit import AuditedCall, AuditRecord, Door
-from mesh.events.audit_log import DROPPED
+from mesh.events.audit import DROPPED, MERGED, AuditedCall, AuditRecord, Door
 from mesh.owners import Caller
 from sidecar.base.concurrency import in_slices
 from sidecar.ports.admin.auditor import Auditor
@@ -59,10 +59,12 @@ class AuditedCalls:
         try:
             screen(method, context)
         except CallError as error:
-            claimed = claims.read(_headers(context))
-            if method in ACTS and not claimed.is_dry_run:
+            if method in ACTS:
+                claimed = claims.read(_headers(context))
                 models = [claimed.model] if claimed.model else []
-                self._auditor.refused(self._call(ACTS[method], context, models=models), error)
+                details = "claims to be a dry run: " * claimed.is_dry_run + error.details
+                call = self._call(ACTS[method], context, models=models)
+                self._auditor.refused(call, CallError(error.code, details))
             raise
 
     async def _change(self, method: str, serve: Any, request: Any, context: Context) -> Any:
@@ -104,8 +106,14 @@ def _headers(context: Context) -> dict[str, object]:
 async def _subjects(request: Any) -> dict[str, Any]:
     match request:
         case pb.ApplyRequest():
-            objects = dict(await in_slices(request.specs, attrgetter("name", "manager.name")))
-            return {"models": list(objects), "objects": objects}
+            objects, owners = {}, {}
+
+            def add(spec: Any) -> None:
+                objects[spec.name] = spec.manager.name
+                owners[spec.name] = request.owner or spec.owner
+
+            await in_slices(request.specs, add)
+            return {"models": list(objects), "objects": objects, "asked_owners": owners}
         case pb.ChangeOwnersRequest():
             return {"owners": [*(owner.name for owner in request.owners), *request.deleted]}
         case pb.ModelRequest():
@@ -117,6 +125,10 @@ async def _subjects(request: Any) -> dict[str, Any]:
     return {}
 
 
+def _names(record: AuditRecord, model: str) -> bool:
+    return model in ("", record.model) or model in record.models
+
+
 async def listed(view: View, request: pb.AuditRequest, caller: Caller) -> pb.AuditResponse:
     """The filters see only what the caller may, and an unknown name is no error."""
     model, owner, response = request.model, request.owner, pb.AuditResponse()
@@ -126,14 +138,16 @@ async def listed(view: View, request: pb.AuditRequest, caller: Caller) -> pb.Aud
     def look_at(stored: AuditRecord) -> None:
         if stored.at < since or (request.only_refused and not stored.refused):
             return
-        if model and model != stored.model and model not in stored.models and stored.act != DROPPED:
+        is_a_count = stored.act == DROPPED or (model and stored.act == MERGED)
+        if not (is_a_count or _names(stored, model)):
             return
-        record = audit.as_seen(stored, view.fleet, caller)
-        if record and owner in ("", record.owner, record.actor.owner, record.former_owner):
-            if record.act == DROPPED:
+        if (record := audit.as_seen(stored, view.fleet, caller)) is None:
+            return
+        if owner in ("", record.owner, record.actor.owner, record.former_owner, *record.owners):
+            if is_a_count:
                 response.dropped += record.count
-            else:
-                found.append(record)
+            elif _names(record, model):
+                found.append(replace(record, model=model) if model else record)
 
     await in_slices((record for page in view.audit.pages() for record in page), look_at)
     found.sort(key=attrgetter("at"))

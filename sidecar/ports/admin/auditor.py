@@ -77,9 +77,12 @@ class Auditor:
             self.refused(call, error)
             raise
         except asyncio.CancelledError:
-            if not call.changes:
+            if call.is_in_doubt or not call.changes:
                 details = "the caller did not wait for the outcome, so it may have been made"
                 self.refused(call, CallError(StatusCode.CANCELLED, details))
+            raise
+        except Exception as error:  # Its text could hold anything.
+            self._note(call, f"the sidecar failed: {type(error).__name__}", "INTERNAL")
             raise
         finally:
             auditing.CALL.reset(before)

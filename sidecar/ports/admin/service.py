@@ -172,7 +172,6 @@ class Admin:
         """Registers a waiting caller for each model, until the planner asks for a copy of each."""
         author, fleet = self._author(context), self._fleet
         cold = [m for m in request.models if not self._specs.require(m, author).unloaded]
-        self._auditor.made()
 
         def all_wanted() -> bool:
             while cold and (cold[-1] not in fleet.specs or is_wanted(fleet, cold[-1])):
@@ -186,6 +185,7 @@ class Admin:
             if not await self._view.changed.until(all_wanted, _PLANNER_S):
                 details = f"the planner has not asked for a copy of {cold[-1]}. Try again."
                 raise CallError(StatusCode.UNAVAILABLE, details)
+        self._auditor.made()
         return pb.ChangeResponse()
 
     def Drain(self, request: pb.DrainRequest, _: Context) -> AsyncGenerator[pb.DrainProgress]:

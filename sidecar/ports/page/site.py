@@ -5,6 +5,7 @@ from pathlib import PurePath
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from grpc import StatusCode
 
 from mesh import privacy
 from mesh.events.acts import UserAct
@@ -18,7 +19,7 @@ from sidecar.ports.page.models import retry_question
 from sidecar.ports.page.query import Query
 from sidecar.ports.page.survey import Survey
 from sidecar.ports.rest.browsers import Browsers
-from sidecar.ports.rest.errors import HttpError
+from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.calls.rights import Rights
 from sidecar.records.view import View
 
@@ -51,7 +52,8 @@ def routes(
             raise unknown_model(model)
         # The rollback may have come after the page drew its button.
         if retry_question(view.fleet, view.fleet.status(model)) and "sure" not in request.query:
-            raise HttpError("its new revision has just been rolled back. Press Retry again.")
+            details = "its new revision has just been rolled back. Press Retry again."
+            raise CallError(StatusCode.FAILED_PRECONDITION, details)
         return web.json_response({"message": await specs.retry(model, author)})
 
     return [

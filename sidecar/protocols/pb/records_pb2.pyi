@@ -881,7 +881,7 @@ class Actor(_message.Message):
     def __init__(self, token: _Optional[str] = ..., owner: _Optional[str] = ..., fingerprint: _Optional[str] = ..., address: _Optional[str] = ..., via: _Optional[str] = ..., node: _Optional[str] = ..., claimed_user: _Optional[str] = ..., claimed_program: _Optional[str] = ..., claimed_object: _Optional[str] = ...) -> None: ...
 
 class AuditRecord(_message.Message):
-    __slots__ = ("at", "act", "actor", "model", "owner", "detail", "refused", "count", "models", "former_owner")
+    __slots__ = ("at", "act", "actor", "model", "owner", "detail", "refused", "count", "models", "former_owner", "owners")
     AT_FIELD_NUMBER: _ClassVar[int]
     ACT_FIELD_NUMBER: _ClassVar[int]
     ACTOR_FIELD_NUMBER: _ClassVar[int]
@@ -892,6 +892,7 @@ class AuditRecord(_message.Message):
     COUNT_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     FORMER_OWNER_FIELD_NUMBER: _ClassVar[int]
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
     at: float
     act: str
     actor: Actor
@@ -902,7 +903,8 @@ class AuditRecord(_message.Message):
     count: int
     models: _containers.RepeatedScalarFieldContainer[str]
     former_owner: str
-    def __init__(self, at: _Optional[float] = ..., act: _Optional[str] = ..., actor: _Optional[_Union[Actor, _Mapping]] = ..., model: _Optional[str] = ..., owner: _Optional[str] = ..., detail: _Optional[str] = ..., refused: _Optional[str] = ..., count: _Optional[int] = ..., models: _Optional[_Iterable[str]] = ..., former_owner: _Optional[str] = ...) -> None: ...
+    owners: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, at: _Optional[float] = ..., act: _Optional[str] = ..., actor: _Optional[_Union[Actor, _Mapping]] = ..., model: _Optional[str] = ..., owner: _Optional[str] = ..., detail: _Optional[str] = ..., refused: _Optional[str] = ..., count: _Optional[int] = ..., models: _Optional[_Iterable[str]] = ..., former_owner: _Optional[str] = ..., owners: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class AuditPage(_message.Message):
     __slots__ = ("records",)

@@ -7,8 +7,8 @@ from itertools import count
 import pytest
 
 from mesh.events import audit, audit_log, retention
-from mesh.events.audit import Actor, AuditedCall, AuditRecord, as_seen, cleaned
-from mesh.events.audit_log import ACCOUNT_BYTES, DROPPED, TOTAL_BYTES, AuditLog, Waiting
+from mesh.events.audit import DROPPED, MERGED, Actor, AuditedCall, AuditRecord, as_seen, cleaned
+from mesh.events.audit_log import ACCOUNT_BYTES, TOTAL_BYTES, AuditLog, Waiting
 from mesh.events.changes import event_of
 from mesh.fleet import Fleet, key_of
 from mesh.owners import ADMIN, ANYONE, Caller, Owner
@@ -83,7 +83,57 @@ def test_the_changes_of_a_large_call_share_records_that_keep_names_and_owners_ap
 def test_a_large_call_writes_no_more_events_of_an_act_than_the_log_keeps():
     created, deleted = event_of("a", None, spec("a"), 1.0), event_of("b", spec("b"), None, 1.0)
     written = Counter(create=retention.KEPT, delete=retention.KEPT - 1)
-    assert retention.worth_writing([created, deleted], written) == [deleted]
+    assert retention.worth_writing([created, deleted], written) == [deleted, created]
+    private = replace(created, private_to="secret")
+    counts = retention.worth_writing([created] * 3 + [private] * 2, written)
+    assert [(e.model, e.act, e.reason[:6], e.private_to) for e in counts] == [
+        ("", "create", "3 more", ""),
+        ("", "create", "2 more", "secret"),
+    ]
+
+
+def test_an_object_is_shown_only_to_the_owner_whose_model_it_has_changed(fleet):
+    theirs = AuditedCall(ROOT, "apply", ["ours"], objects={"ours": "secret/ours"})
+    [turned_down] = audit.of_call(theirs, fleet, 1.0, "it is ads's", "FAILED_PRECONDITION")
+    [taken] = changed(fleet, theirs, {"ours": spec("ours", "secret")})
+    for record in (turned_down, taken):
+        seen = as_seen(record, fleet, Caller("ads"))
+        assert seen.actor.via == "controller" and "secret" not in repr(seen)
+    assert as_seen(taken, fleet, Caller("secret")).actor.claimed_object == "secret/ours"
+
+
+def refused_at_once(fleet, actor, *models, padding=10):
+    call = AuditedCall(actor, "apply", [*(f"new{number}" for number in range(padding)), *models])
+    return audit.of_call(call, fleet, 1.0, "no", "PERMISSION_DENIED")
+
+
+def test_each_owner_finds_its_own_models_in_the_refusal_of_many(fleet):
+    web = Actor("owner", "web")
+    [record] = refused_at_once(fleet, web, "ours", "hidden")
+    assert len(record.models) == 12
+    for owner, model in (("ads", "ours"), ("secret", "hidden")):
+        expected = replace(record, owner=owner, models=(model,), owners=(), detail="")
+        assert as_seen(record, fleet, Caller(owner)) == expected
+    assert as_seen(record, fleet, Caller("other")) is None
+    [of_missing] = refused_at_once(fleet, web, "yours", "nodden")
+    assert as_seen(record, fleet, Caller("web")) == as_seen(of_missing, fleet, Caller("web"))
+
+
+def test_padding_hides_no_model_of_a_refused_call_and_what_is_not_named_is_counted(fleet):
+    record, rest = refused_at_once(fleet, SECRET, "ours", padding=1999)
+    assert as_seen(record, fleet, Caller("ads")).models == ("ours",)
+    assert (len(record.models), rest.act, rest.count) == (audit.NAMED, MERGED, 2000 - audit.NAMED)
+    assert as_seen(rest, fleet, Caller("ads")) is None
+    waiting = Waiting()
+    assert sum(waiting.add(replace(record, detail=str(number))) for number in range(64)) == 2
+
+
+@pytest.mark.parametrize(("actor", "owner"), [(ROOT, "ads"), (SECRET, ""), (STRANGER, "")])
+def test_a_refused_new_model_is_of_the_owner_that_the_admin_asked_for(fleet, actor, owner):
+    asked = {"new": "ads", "hidden": "ads"}
+    call = AuditedCall(actor, "apply", list(asked), asked_owners=asked)
+    records = audit.of_call(call, fleet, 1.0, "no", "FAILED_PRECONDITION")
+    assert [record.owner for record in records] == [owner, "secret"]
 
 
 def test_a_refused_owner_cannot_tell_a_private_model_from_a_missing_one(fleet):

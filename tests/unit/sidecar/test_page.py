@@ -161,6 +161,7 @@ async def test_retry_of_a_revision_that_was_rolled_back_is_refused_unless_it_is_
     site, as_admin = await serve(admin_token="a"), {"Authorization": "Bearer a"}
     site.canary("m", "failed", loaded=False, failure=Failure(1, "", "", 0, 0, rolled_back=True))
     assert (await site.press_retry(as_admin), site.retried) == (400, [])
+    assert [record.refused for record in site.view.audit.waiting] == ["FAILED_PRECONDITION"]
     assert (await site.press_retry(as_admin, sure=""), site.retried) == (200, ["m"])
 
 

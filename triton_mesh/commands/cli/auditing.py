@@ -54,11 +54,15 @@ def audit(
         print_json(found)
         return
     show(found.records)
-    if found.dropped:
-        dropped = humanize.count(found.dropped, "older record")
-        say(f"note: {dropped} had to make room. The sidecars' logs have them.", err=True)
+    note_dropped(found.dropped)
     if nodes := ", ".join(found.unaudited_nodes):
         say(f"note: changes that go through {nodes} leave no record until an upgrade", err=True)
+
+
+def note_dropped(count: int) -> None:
+    if count:
+        records = humanize.count(count, "more audit record")
+        say(f"note: {records} might match, but had to make room. See the sidecars' logs.", err=True)
 
 
 def show(records: Iterable[AuditRecord]) -> None:

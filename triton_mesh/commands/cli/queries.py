@@ -98,6 +98,7 @@ def describe(model: Model, as_json: Json = False, server: Server = DEFAULT_SERVE
     if found.audit:
         say(f"\nThe latest of: triton-mesh audit {model}")
         auditing.show(found.audit)
+    auditing.note_dropped(found.audit_dropped)
 
 
 def logs(
