@@ -1,16 +1,16 @@
-"""What the figures of `usage` cost in etcd and in CPU, for 20,000 models on 200 nodes.
+"""What the figures of `usage` cost in etcd and in CPU, in quiet meshes and in the largest.
 
-The shipped code writes, folds and reads at the fleet's full rate, in a stand-in for etcd.
+The shipped code writes, folds and reads, in a stand-in for etcd.
 """
 
 import asyncio
 import random
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 
 from mesh import humanize
 from mesh.consumption import outbox, periods, totals
-from mesh.consumption.outbox import Batch
+from mesh.consumption.outbox import Batch, Outboxes
 from mesh.consumption.report import Report
 from mesh.fleet import Fleet
 from mesh.owners import ADMIN
@@ -25,16 +25,45 @@ SIZES_KIB = [RANDOM.randrange(2**16, 2**23) for _ in NAMES]
 LINES = int(outbox.FLEET_LINES_PER_S * outbox.WRITE_EVERY_S / NODES)
 
 
-def sheet_of(node: int, times: int, called: list[int]) -> dict:
-    """The node holds its share of the models. Each model is called by its owner, for tokens."""
-    sheet = {
-        ("", *NAMES[n], False): (0, 0, 0, 0, SIZES_KIB[n] * 5 * times, 0)
-        for n in range(node, MODELS, NODES)
-    }
-    for model, owner in map(NAMES.__getitem__, called):
+def memory_of(models: range, seconds: int) -> dict:
+    return {("", *NAMES[n], False): (0, 0, 0, 0, SIZES_KIB[n] * seconds, 0, 0, 0) for n in models}
+
+
+def calls_of(models: Iterable[int], times: int = 1) -> dict:
+    """Each model is called by its owner, for tokens."""
+    sheet = {}
+    for model, owner in map(NAMES.__getitem__, models):
         counts = (RANDOM.randrange(1, most * times) for most in (4, 2, 4000, 1000))
-        sheet[owner, model, owner, False] = (*counts, 0, 0)
+        sheet[owner, model, owner, False] = (*counts, 0, 0, 0, 0)
     return sheet
+
+
+async def quiet(nodes: int, copies: int, days: int, has_calls: bool = False) -> None:
+    """If it `has_calls`, each node is called once a minute, or more often for the same model."""
+    etcd, written = MemoryEtcd(), 0
+    store, outboxes = ConsumptionStore(etcd, KEYS), [Outboxes(0) for _ in range(nodes)]
+    step_s = 60 if has_calls else 600
+    for now in range(step_s, days * 86_400 + 1, step_s):
+        day, before = f"2026-03-{1 + (now - 1) // 86_400:02}", len(etcd.history)
+        for node, its in enumerate(outboxes):
+            sheet = memory_of(range(node, copies, nodes), step_s)
+            for line, amounts in (sheet | calls_of([node] * has_calls)).items():
+                its.add(day, line, amounts)
+            for kind in its.due(now):
+                while (box := its.by_kind[kind]).batches:
+                    await store.write(f"{node:016x}-{kind}", box.seal())
+                    box.written()
+                its.wrote(kind, 1, nodes, now)
+        await store.fold(totals.FOLD_FROM)
+        for revision in range(before, len(etcd.history)):
+            old, new = etcd.history[revision - 1 : revision + 1]
+            written += sum(len(k) + len(v.value) for k, v in new.items() if v is not old.get(k))
+            written += sum(map(len, old.keys() - new.keys()))
+    print(
+        f"{nodes} nodes, {copies} copies, {'a few' if has_calls else 'no'} calls: "
+        f"{(len(etcd.history) - 2) / days / 24:.1f} revisions an hour, "
+        f"{written / days / 1e6:.3f} MB a day"
+    )
 
 
 async def timed(what: str, work: Awaitable[None]) -> None:
@@ -44,6 +73,9 @@ async def timed(what: str, work: Awaitable[None]) -> None:
 
 
 async def measure() -> None:
+    for nodes, copies, days in ((1, 1, 11), (3, 100, 7), (10, 1000, 3)):
+        await quiet(nodes, copies, days)
+    await quiet(3, 100, 1, has_calls=True)
     etcd = MemoryEtcd()
     store = ConsumptionStore(etcd, KEYS)
 
@@ -55,13 +87,14 @@ async def measure() -> None:
         await store.read([periods.month_of(DAY)], [], Report(Fleet(), ADMIN).add)
 
     for node in range(NODES):  # A whole day's use, so that the totals have their full size.
-        sheet = sheet_of(node, 17_280, list(range(node, MODELS, NODES)))
+        held = range(node, MODELS, NODES)
+        sheet = memory_of(held, 86_400) | calls_of(held, 17_280)
         await store.write(f"{node:016x}", Batch(1, DAY, sheet))
     await store.fold()
     rounds = int(totals.FOLD_EVERY_S / outbox.WRITE_EVERY_S)
     for number in range(2, 2 + rounds):
         for node in range(NODES):
-            sheet = sheet_of(node, 1, RANDOM.sample(range(MODELS), LINES - MODELS // NODES))
+            sheet = calls_of(RANDOM.sample(range(MODELS), LINES))
             await store.write(f"{node:016x}", Batch(number, DAY, sheet))
     batches, day = await sizes("batch/"), await sizes(f"total/{DAY}/")
     written = (sum(batches) + 2 * sum(day)) / totals.FOLD_EVERY_S

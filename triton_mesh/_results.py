@@ -300,6 +300,8 @@ class Calls:
     failures: int  # They are among the requests.
     input_tokens: int
     output_tokens: int
+    estimated_input_tokens: int  # Nobody has counted these, and they are not among those above.
+    estimated_output_tokens: int
 
 
 @dataclass(frozen=True, slots=True, order=True)

@@ -12,8 +12,10 @@ The rules:
 
 - A batch is written in one transaction with its run's cursor, which holds the batch's number. A
   batch that the cursor has reached is never written again, so a retry or a late write adds nothing.
+- A node has one outbox for calls and one for memory, each with a cursor and a pace of its own.
 - Any node may fold batches into totals. Each total notes the etcd revision of the last batch that
   it has, and ignores batches up to there. A batch is deleted once all of its totals have it.
+- A fold sets aside a key that it cannot read. A reader of that period is told of the key.
 - A reader asks the nodes for their outboxes, and then reads etcd as of one revision. It adds the
   totals, the batches that those lack, and the outboxes' batches that are past their cursors.
 

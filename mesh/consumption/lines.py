@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from operator import add
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from mesh.fleet import Fleet
 from mesh.owners import Caller
@@ -11,14 +11,24 @@ from mesh.state import Copy
 # The caller, the model, the model's owner, and whether the caller was private at the time.
 # A line of reserved memory has no caller.
 Line = tuple[str, str, str, bool]
-# Requests, failures, input tokens, output tokens, and KiB-seconds of host and of GPU memory.
+# Requests, failures, input tokens, output tokens, KiB-seconds of host and of GPU memory, and the
+# input and output tokens that were only estimated.
 Amounts = tuple[int, ...]
 Sheet = dict[Line, Amounts]
 
 K = TypeVar("K")
 
-AMOUNTS = 6
+AMOUNTS = 8
 OTHER = "(other)"  # It stands for the names for which there was no room.
+
+
+class Charge(NamedTuple):
+    """The tokens of one call. The estimates are of further tokens, which nobody has counted."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    estimated_input: int = 0
+    estimated_output: int = 0
 
 
 def enter(sheet: dict[K, Amounts], line: K, amounts: Amounts) -> None:
@@ -52,6 +62,6 @@ class Reservations:
                 if seconds and (host or gpu):
                     yield (
                         ("", copy.model, owner, False),
-                        (0, 0, 0, 0, host * seconds, gpu * seconds),
+                        (0, 0, 0, 0, host * seconds, gpu * seconds, 0, 0),
                     )
         self._owners = owners

@@ -54,14 +54,16 @@ def span(since: date | None, until: date | None, today: date) -> Span:
     return Span(since, until, tuple(periods))
 
 
-def kept(stored: Collection[str]) -> set[str]:
-    """Returns the latest of the stored days and months. It takes no time, so a node with a wrong
-    clock cannot erase the history."""
+def kept(stored: Collection[str], today: date) -> set[str]:
+    """Returns the stored days and months that stay. One goes only when enough later ones are stored
+    and over, so neither a period in the future nor a jump of this clock pushes any out."""
     months = {period for period in stored if period == month_of(period)}
-    return {*sorted(set(stored) - months)[-DAYS_KEPT:], *sorted(months)[-MONTHS_KEPT:]}
+    past_days = sorted(day for day in set(stored) - months if day < str(today))
+    past_months = sorted(month for month in months if month < month_of(str(today)))
+    return set(stored) - {*past_days[:-DAYS_KEPT], *past_months[:-MONTHS_KEPT]}
 
 
-def first_day_kept(stored: Collection[str]) -> str:
+def first_day_kept(stored: Collection[str], today: date) -> str:
     """Returns the day before which no figure would be kept, or "" while there is room for all."""
-    days = sorted(period for period in stored if period != month_of(period))
+    days = sorted(day for day in stored if day != month_of(day) and day < str(today))
     return days[-DAYS_KEPT] if len(days) >= DAYS_KEPT else ""

@@ -21,6 +21,7 @@ _OF_MODELS = 0.8  # The rest of the room is for owners' sums.
 class Measure(StrEnum):
     REQUESTS = "requests"  # Those that were answered, and those that failed.
     TOKENS = "tokens"  # Input and output.
+    ESTIMATES = "estimates"  # The same, of tokens that nobody has counted.
     MEMORY = "memory"  # Byte-seconds on the host and on GPUs.
 
 
@@ -49,10 +50,11 @@ class OwnerSeries:
 
     def add(self, line: Line, amounts: Amounts, now: float) -> None:
         caller, model, owner, _ = line
-        requests, failures, input_tokens, output_tokens, host, gpu = amounts
+        requests, failures, input_tokens, output_tokens, host, gpu, *estimates = amounts
         for measure, first, second in (
             (Measure.REQUESTS, requests - failures, failures),
             (Measure.TOKENS, input_tokens, output_tokens),
+            (Measure.ESTIMATES, estimates[0], estimates[1]),
             (Measure.MEMORY, host * 1024, gpu * 1024),
         ):
             if first or second:

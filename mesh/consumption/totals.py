@@ -8,6 +8,7 @@ from mesh.consumption.lines import OTHER, Amounts, Line, Sheet, enter
 from mesh.consumption.periods import month_of
 
 FOLD_EVERY_S = 30.0
+FOLD_FROM = 250  # A fold rewrites whole totals, so it waits for so many batches.
 SHARDS = 32  # Stored totals depend on this number and on `_shard_of`, so neither may change.
 SHARD_LINES = 4000
 
@@ -42,10 +43,13 @@ class Folding:
 
 
 def add_to(total: Sheet, line: Line, amounts: Amounts) -> None:
-    """A full shard gives up the names of further models, and never a sum by owner."""
+    """A full shard gives up the names of further models. At twice that size it also gives up
+    whose models were called, but never a sum that an owner is charged."""
     if len(total) >= SHARD_LINES and line not in total:
         caller, _, owner, is_private = line
-        line = caller, OTHER, "" if caller else owner, is_private
+        line = caller, OTHER, owner, is_private
+        if caller and len(total) >= 2 * SHARD_LINES and line not in total:
+            line = caller, OTHER, "", is_private
     enter(total, line, amounts)
 
 

@@ -1,11 +1,12 @@
 """Builds the request path, which every port hands its calls to."""
 
 import asyncio
+import time
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from mesh.consumption.outbox import Outbox
+from mesh.consumption.outbox import Outboxes
 from mesh.state import zone_in
 from mesh.traffic.limits import RequestLimits
 from sidecar.app.node import NodeLayer
@@ -59,12 +60,12 @@ class FrontLayer:
         )
         routes = Routes(view)
         counter = RequestCounter(view, AccessLog(settings.access_log, settings.slow_request_s))
-        outbox = Outbox()
+        outboxes = Outboxes(time.monotonic())
         self.consuming = consuming = Consuming(
-            view.fleet, counter, node.runner.machine.context.held, outbox
+            view.fleet, counter, node.runner.machine.context.held, outboxes
         )
         self.accountant = Accountant(
-            view, records.membership, records.consumption, outbox, consuming.settle
+            view, records.membership, records.consumption, outboxes, consuming.settle
         )
         starts = SequenceStarts(node_id, routes, peers)
         callers = CallerCounts() if self.rights.owners else None

@@ -1,4 +1,4 @@
-"""Enters what this node's callers and copies consume in its outbox and its metrics."""
+"""Enters what this node's callers and copies consume in its outboxes and its metrics."""
 
 import asyncio
 import time
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from mesh.consumption import lines, periods
 from mesh.consumption.lines import Amounts, Line, Reservations
-from mesh.consumption.outbox import Outbox
+from mesh.consumption.outbox import Outboxes
 from mesh.consumption.series import OwnerSeries
 from mesh.fleet import Fleet, Slot
 from mesh.state import Copy
@@ -18,9 +18,9 @@ _EVERY_S = 0.5
 
 class Consuming:
     def __init__(
-        self, fleet: Fleet, counter: RequestCounter, held: Mapping[Slot, Copy], outbox: Outbox
+        self, fleet: Fleet, counter: RequestCounter, held: Mapping[Slot, Copy], outboxes: Outboxes
     ) -> None:
-        self._fleet, self._counter, self._held, self._outbox = fleet, counter, held, outbox
+        self._fleet, self._counter, self._held, self._outboxes = fleet, counter, held, outboxes
         self._reservations = Reservations(time.monotonic())
         self.series = OwnerSeries()
         self._settling = asyncio.Lock()
@@ -32,7 +32,7 @@ class Consuming:
             await self.settle()
 
     async def settle(self) -> None:
-        """When this returns, the outbox has had every request that had ended before."""
+        """When this returns, the outboxes have had every request that had ended before."""
         async with self._settling:
             await in_slices(self._counter.unsettled(), self._counter.settle)
             copies = list(self._held.values())
@@ -40,10 +40,10 @@ class Consuming:
             await in_slices(accrued, lambda each: self._enter(*each))
 
     def _enter_calls(self, party: Party, counts: list[int]) -> None:
-        answers, errors, input_tokens, output_tokens = counts
-        amounts = answers + errors, errors, input_tokens, output_tokens, 0, 0
+        answers, errors, input_tokens, output_tokens, *estimates = counts
+        amounts = answers + errors, errors, input_tokens, output_tokens, 0, 0, *estimates
         self._enter(lines.of_calls(self._fleet, *party), amounts)
 
     def _enter(self, line: Line, amounts: Amounts) -> None:
-        self._outbox.add(str(periods.day_at(time.time())), line, amounts)
+        self._outboxes.add(str(periods.day_at(time.time())), line, amounts)
         self.series.add(line, amounts, time.monotonic())

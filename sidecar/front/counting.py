@@ -15,6 +15,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from mesh.consumption.lines import Charge
 from mesh.notices import SpecChanged
 from mesh.owners import Caller
 from mesh.traffic.causes import Cause
@@ -93,8 +94,8 @@ class RequestCounter(Collector):
         self.forwards, self.access_log, self.failures = 0, access_log, Failures()
         self.forwards_across_zones = 0
         self._specs = view.fleet.specs
-        # Answers, errors, input tokens and output tokens, since each was last settled.
-        self._recent: defaultdict[Party, list[int]] = defaultdict([0, 0, 0, 0].copy)
+        # Answers, errors and the parts of a `Charge`, since each was last settled.
+        self._recent: defaultdict[Party, list[int]] = defaultdict(([0] * 6).copy)
         self.on_settled: Callable[[Party, list[int]], None] = lambda party, counts: None
         self._requests = defaultdict(int, {("ModelInfer", code): 0 for code in _EXPECTED})
         self._models: dict[str, list[int]] = {}  # Answers and errors.
@@ -110,10 +111,10 @@ class RequestCounter(Collector):
             self._recent[party][code != "OK"] += 1
             self._latency.observe(elapsed_s)
 
-    def count_tokens(self, party: Party, input_tokens: int, output_tokens: int) -> None:
+    def count_tokens(self, party: Party, charge: Charge) -> None:
         counts = self._recent[party]
-        counts[2] += min(max(input_tokens, 0), _MOST_TOKENS)
-        counts[3] += min(max(output_tokens, 0), _MOST_TOKENS)
+        for place, tokens in enumerate(charge, 2):
+            counts[place] += min(max(tokens, 0), _MOST_TOKENS)
 
     def unsettled(self) -> list[Party]:
         return list(self._recent)

@@ -21,6 +21,7 @@ from typing import Self
 from grpc import StatusCode
 
 from mesh import humanize, privacy
+from mesh.consumption.lines import Charge
 from mesh.owners import ANYONE, Caller
 from mesh.traffic.causes import Cause, awaits_a_usual_load, cause_of
 from mesh.traffic.limits import SMALL_BYTES, Bounds, StreamLimit, Uploads
@@ -299,10 +300,10 @@ class Admission:
                     envelope, self._model, self.holder, code, elapsed_s, error, self.caller
                 )
 
-    def count_tokens(self, input_tokens: int, output_tokens: int) -> None:
+    def count_tokens(self, charge: Charge) -> None:
         """Add to the tokens that the caller is charged for."""
-        if self._party and (input_tokens or output_tokens):
-            self._entry.counter.count_tokens(self._party, input_tokens, output_tokens)
+        if self._party and any(charge):
+            self._entry.counter.count_tokens(self._party, charge)
 
     def _count_failure(self, error: BaseException, code: str, elapsed_s: float) -> None:
         entry, model, has_copy = self._entry, self._model, self.holder is not None

@@ -8,7 +8,7 @@ from grpc import StatusCode
 from tritonclient.grpc import service_pb2 as pb
 
 from mesh.traffic.causes import Cause
-from mesh.traffic.limits import Claim
+from mesh.traffic.limits import SMALL_BYTES, Claim
 from mesh.traffic.routing import Holder, Route
 from sidecar.front.counting import TokenTimes
 from sidecar.front.delivery import Delivery
@@ -16,7 +16,7 @@ from sidecar.front.entry import Admission
 from sidecar.front.host import LocalCall
 from sidecar.front.lanes import Lanes, unwrapped
 from sidecar.front.queueing import Place
-from sidecar.front.reported_tokens import ReportedTokens, may_report_tokens
+from sidecar.front.reported_tokens import ReportedTokens, may_have_tokens
 from sidecar.front.router import Router
 from sidecar.protocols.calls import requests, wire
 from sidecar.protocols.calls.call import Attempt, Call
@@ -187,22 +187,22 @@ class StreamedRequest(Delivery):
 
 
 class OwnersRequest(StreamedRequest):
-    """An owner's request on its stream. Its replies are read for the tokens that they report."""
+    """An owner's request on its stream. Its replies are read for their tokens."""
 
-    _tokens: ReportedTokens | None = None
+    def start(self) -> None:
+        self._tokens, payload = ReportedTokens(self._admission), self.call.payload
+        if payload.find(requests.TEXT_INPUT.encode(), 0, SMALL_BYTES) >= 0:
+            self._tokens.expect(requests.prompt_of(payload), len(payload))
+        super().start()
 
     def replied_again(self, message: bytes) -> None:
-        self._note_tokens(message)
+        self._tokens.note(message)
         super().replied_again(message)
 
     def _take(self, reply: Reply, reports_load: bool, load: int | None) -> None:
-        if may_report_tokens(reply.tensors):
-            self._note_tokens(reply.encoded())
+        if may_have_tokens(reply.tensors):
+            self._tokens.note(reply.encoded())
         super()._take(reply, reports_load, load)
-
-    def _note_tokens(self, message: bytes) -> None:
-        self._tokens = self._tokens or ReportedTokens(self._admission)
-        self._tokens.note(message)
 
 
 class _OnLocalLane(LocalCall):

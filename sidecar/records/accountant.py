@@ -3,11 +3,11 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 
 from mesh.consumption import periods, totals
-from mesh.consumption.outbox import WRITE_EVERY_S, Batch, Outbox, pause_after_s
+from mesh.consumption.outbox import Batch, Outboxes
 from sidecar.base.concurrency import in_slices
 from sidecar.base.log import ThrottledLog, log
 from sidecar.protocols.etcd.client import EtcdError
@@ -18,6 +18,7 @@ from sidecar.records.consumption import ConsumptionStore
 from sidecar.records.membership import Membership
 from sidecar.records.view import View
 
+_LOOK_EVERY_S = 1.0
 _LAST_WRITE_S = 2.0
 _LAST_TRIES = 3  # Each goes to another of etcd's endpoints.
 
@@ -28,29 +29,31 @@ class Accountant:
         view: View,
         membership: Membership,
         store: ConsumptionStore,
-        outbox: Outbox,
+        outboxes: Outboxes,
         settle: Callable[[], Awaitable[None]],
     ) -> None:
-        """`settle` brings the outbox up to date."""
-        self._store, self._outbox, self._settle = store, outbox, settle
+        """`settle` brings the outboxes up to date."""
+        self._store, self._outboxes, self._settle = store, outboxes, settle
         self._view, self._membership = view, membership
         self._run = secrets.token_hex(8)
 
     async def keep_writing(self) -> None:
         """It also writes at each phase of a drain, as a drained node may simply be killed."""
         trouble, membership = ThrottledLog("a write of usage"), self._membership
-        pause_s, phase = WRITE_EVERY_S, membership.node.phase
+        phase, is_all_due = membership.node.phase, False
 
         def has_moved_on() -> bool:
             return membership.node.phase is not phase
 
         while True:
-            await membership.changed.until(has_moved_on, pause_s)
-            pause_s, phase = WRITE_EVERY_S, membership.node.phase
-            await self._settle()
+            is_all_due |= await membership.changed.until(has_moved_on, _LOOK_EVERY_S)
+            phase = membership.node.phase
+            if is_all_due:
+                await self._settle()
             try:
                 if self._can_write:
-                    pause_s = pause_after_s(await self.write(), len(self._view.fleet.nodes))
+                    await self.write(None if is_all_due else self._outboxes.due(time.monotonic()))
+                    is_all_due = False
                     trouble.clear()
             except (EtcdError, CorruptRecord) as error:
                 trouble.report(error)
@@ -63,9 +66,9 @@ class Accountant:
             if not self._can_write or totals.whose_turn(self._view.fleet.node_ids, now) != node:
                 continue
             try:
-                await self._store.fold()
+                await self._store.fold(totals.FOLD_FROM)
                 if swept_on != periods.day_at(now):
-                    await self._store.sweep()
+                    await self._store.sweep(periods.day_at(now))
                     swept_on = periods.day_at(now)
                 trouble.clear()
             except (EtcdError, CorruptRecord) as error:
@@ -79,18 +82,20 @@ class Accountant:
                 for _ in range(_LAST_TRIES * self._can_write):
                     with suppress(EtcdError, CorruptRecord):
                         await self.write()
-        if batches := self._outbox.batches:
-            requests = sum(amounts[0] for batch in batches for amounts in batch.sheet.values())
+        batches = self._outboxes.by_kind["calls"].batches
+        if requests := sum(amounts[0] for batch in batches for amounts in batch.sheet.values()):
             log.warning("etcd has not confirmed this node's last usage", requests=requests)
 
     async def unwritten(self) -> UnwrittenBatches:
         await self._settle()
-        reply = UnwrittenBatches(run=self._run)
+        reply, outboxes = UnwrittenBatches(), self._outboxes.by_kind.items()
 
-        def add(batch: Batch) -> None:
-            reply.batches.add(number=batch.number, day=batch.day, sheet=sheets.encoded(batch.sheet))
+        def add(kind: str, batch: Batch) -> None:
+            name, sheet = f"{self._run}-{kind}", sheets.encoded(batch.sheet)
+            reply.batches.add(number=batch.number, day=batch.day, sheet=sheet, outbox=name)
 
-        await in_slices(list(self._outbox.batches), add)
+        batches = [(kind, batch) for kind, outbox in outboxes for batch in outbox.batches]
+        await in_slices(batches, lambda each: add(*each))
         return reply
 
     @property
@@ -98,11 +103,13 @@ class Accountant:
         """A store that is being repaired gets nothing until it has its id."""
         return bool(self._view.mesh_id and not self._view.loss)
 
-    async def write(self) -> int:
-        """Writes the batches that there are now, and returns how many lines they had."""
-        lines = 0
-        for _ in range(len(self._outbox.batches)):
-            await self._store.write(self._run, batch := self._outbox.seal())
-            self._outbox.written()
-            lines += len(batch.sheet)
-        return lines
+    async def write(self, kinds: Iterable[str] | None = None) -> None:
+        """Writes the batches that those outboxes, or both, have now."""
+        for kind in self._outboxes.by_kind if kinds is None else kinds:
+            outbox, lines = self._outboxes.by_kind[kind], 0
+            for _ in range(len(outbox.batches)):
+                await self._store.write(f"{self._run}-{kind}", batch := outbox.seal())
+                outbox.written()
+                lines += len(batch.sheet)
+            if lines:
+                self._outboxes.wrote(kind, lines, len(self._view.fleet.nodes), time.monotonic())

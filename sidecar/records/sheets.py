@@ -33,6 +33,7 @@ def decoded(entry: KeyValue) -> Sheet:
         read = pb.SheetColumns.FromString(zlib.decompress(_opened(entry).columns))
         lines = zip(read.callers, read.models, read.owners, read.private_callers, strict=True)
         amounts, count = list(read.amounts), len(read.models)
+        amounts += [0] * (AMOUNTS * count - len(amounts))  # Columns at the end may be left out.
         columns = (amounts[place * count : (place + 1) * count] for place in range(AMOUNTS))
         return dict(zip(lines, zip(*columns, strict=True), strict=True))
 

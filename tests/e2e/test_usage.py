@@ -108,7 +108,7 @@ class Scene:
         }
 
 
-def test_usage_has_what_clients_were_told_across_drains_and_a_restart(take, tmp_path):
+def test_usage_has_what_clients_were_told_across_drains_a_restart_and_a_kill(take, tmp_path):
     scene = Scene(take, tmp_path, "billed", holders=2)
     mesh, entry, model = scene.mesh, scene.entry, scene.model
     with scene.client("ads") as ads:
@@ -132,10 +132,11 @@ def test_usage_has_what_clients_were_told_across_drains_and_a_restart(take, tmp_
     finish = scene.hold_streams(3)
     [second] = mesh.others(entry, first)
     (scene.gates / "requests").write_text("")
-    first.sidecar.signal(signal.SIGTERM)
+    first.triton.kill()
     wait_until(lambda: (scene.gates / "requests").read_text().count(second.name) == 4)
     finish()
     assert metric(entry, "triton_mesh_generation_moves_total", outcome="ok") == 4
+    first.sidecar.signal(signal.SIGTERM)
     assert first.sidecar.wait(60) == 0
     first.kill()
     assert scene.counted(second) == scene.told
@@ -149,6 +150,7 @@ def test_usage_has_what_clients_were_told_across_drains_and_a_restart(take, tmp_
 
     entry.start_sidecar()
     entry.await_ready()
+    history = {owner: +counts for owner, counts in scene.told.items()}
     with scene.client("search") as search:
         scene.note("search", scene.chat(search).usage)
     mesh.admin("delete", model)
@@ -166,8 +168,13 @@ def test_usage_has_what_clients_were_told_across_drains_and_a_restart(take, tmp_
     env = {"TRITON_MESH_ADMIN_TOKEN": teams.ADMIN_TOKEN}
     [line] = json.loads(mesh.cli(*asked, "--json", env=env).stdout)["calls"]
     requests, read, written = map(scene.told["search"].get, ("requests", "read", "written"))
-    assert list(line.values()) == ["search", model, "lab", requests, 0, read, written]
-    assert mesh.cli(*asked, env=env).stdout.split()[-7:] == list(map(str, line.values()))
+    assert list(line.values()) == ["search", model, "lab", requests, 0, read, written, 0, 0]
+    assert mesh.cli(*asked, env=env).stdout.split()[-7:] == list(map(str, line.values()))[:7]
+
+    entry.kill()  # It may not have written its one call.
+    left = scene.counted(second)
+    assert all(history[owner] <= left[owner] <= scene.told[owner] for owner in scene.told)
+    assert scene.usage(second, "lab-token").memory
 
 
 def test_hang_ups_and_tritons_own_routes_are_charged_and_a_silent_node_is_named(take, tmp_path):
@@ -176,7 +183,7 @@ def test_hang_ups_and_tritons_own_routes_are_charged_and_a_silent_node_is_named(
     headers = {"authorization": "Bearer search-token"}
 
     def calls_of(owner):
-        return [astuple(each)[3:] for each in scene.usage(entry, owner=owner).calls]
+        return [astuple(each)[3:7] for each in scene.usage(entry, owner=owner).calls]
 
     with scene.client("ads") as ads:
         read = scene.chat(ads).usage.prompt_tokens
@@ -184,6 +191,10 @@ def test_hang_ups_and_tritons_own_routes_are_charged_and_a_silent_node_is_named(
         with scene.chat(ads, stream=True) as stream:
             assert any("3" in chunk.choices[0].delta.content for chunk in stream)
     wait_until(lambda: calls_of("ads") == [(2, 1, 2 * read, 9 + 4)])
+
+    # An owner's answer is streamed from the model even if it is not to the client, who may hang up.
+    asked = (scene.gates / "requests").read_text().splitlines()
+    assert [json.loads(each)["stream"] for each in asked] == [True, True]
 
     url, prompt = f"http://{scene.rest}/v2/models/{model}/generate_stream", "[words=5]"
     requests.post(url, json={"text_input": prompt, "stream": True}, headers=headers, timeout=60)
@@ -201,6 +212,16 @@ def test_hang_ups_and_tritons_own_routes_are_charged_and_a_silent_node_is_named(
 
     name, labels = "triton_mesh_owner_tokens_total", {"owner": "search", "model": model}
     assert [metric(entry, name, direction="output", **labels) for _ in range(2)] == [0, 10]
+
+    source = language_models.write(tmp_path / "quiet", language_models.TENSORRT_LLM)
+    mesh.deploy(stateful.spec("quiet", source))
+    url = f"http://{scene.rest}/v2/models/quiet/generate"
+    requests.post(url, json={"text_input": "[say=12345678]"}, headers=headers, timeout=60)
+    env = {"TRITON_MESH_ADMIN_TOKEN": teams.ADMIN_TOKEN}
+    shown = mesh.cli("usage", "--model=quiet", f"--since={EVER}", env=env).stdout
+    header, line = shown.splitlines()[1:3]
+    assert header.split()[-3:] == ["TOKENS-OUT", "ESTIMATED-IN", "ESTIMATED-OUT"]
+    assert line.split()[-6:] == ["1", "0", "0", "0", "4", "2"]
 
     assert entry.name not in scene.usage(entry).unanswered
     entry.kill()

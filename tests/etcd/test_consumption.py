@@ -4,11 +4,12 @@ import asyncio
 import base64
 import signal
 from collections import Counter
+from datetime import date
 from functools import partial
 
 import pytest
 
-from mesh.consumption.outbox import Outbox
+from mesh.consumption.outbox import Outboxes
 from sidecar.protocols.etcd.client import Etcd
 from sidecar.protocols.etcd.member import Credentials
 from sidecar.records.accountant import Accountant
@@ -42,10 +43,10 @@ def server(tmp_path):
 
 async def test_a_limited_user_keeps_figures_through_an_outage_and_no_follower_gets_them(server):
     etcd = Etcd([server.url], Credentials(user="mesh", password="secret"))
-    store, outbox, view = ConsumptionStore(etcd, KEYS), Outbox(), View()
+    store, outbox, view = ConsumptionStore(etcd, KEYS), Outboxes(0), View()
     view.mesh_id = b"id"
     accountant = Accountant(view, None, store, outbox, partial(asyncio.sleep, 0))
-    count = partial(outbox.add, "2026-03-09", ("ads", "m", "lab", False), (1, 0, 0, 0, 0, 0))
+    count = partial(outbox.add, "2026-03-09", ("ads", "m", "lab", False), (1, *[0] * 7))
 
     async def requests():
         found, outboxes = Counter(), [await accountant.unwritten()]
@@ -62,8 +63,8 @@ async def test_a_limited_user_keeps_figures_through_an_outage_and_no_follower_ge
     assert await requests() == 3
     await accountant.write()
     await store.fold()
-    await store.sweep()
-    assert not outbox.batches and await requests() == 3
+    await store.sweep(date(2026, 3, 9))
+    assert not outbox.by_kind["calls"].batches and await requests() == 3
 
     for followed in ((KEYS.prefix, KEYS.usage), (KEYS.usage,)):
         assert not [entry async for _, page in etcd.pages(*followed) for entry in page]

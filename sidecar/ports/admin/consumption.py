@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from datetime import date
 
 from grpc import StatusCode
@@ -21,13 +22,15 @@ from sidecar.records.codec import CorruptRecord
 from sidecar.records.consumption import ConsumptionStore
 
 _ASKING_S = 5.0
+_READINGS = 4  # At once. Each can hold a month of the whole mesh.
 _KIB_SECONDS = 2**20 * 3600  # In a GiB-hour.
 
 
 class ConsumptionReader:
     def __init__(self, fleet: Fleet, fan_out: FanOut, store: ConsumptionStore) -> None:
         self._fleet, self._fan_out, self._store = fleet, fan_out, store
-        self._reading = asyncio.Lock()  # One reading can hold a month of the whole mesh.
+        self._reading = asyncio.Semaphore(_READINGS)
+        self._turns = defaultdict[Caller, asyncio.Lock](asyncio.Lock)  # No caller takes them all.
 
     async def read(self, request: pb.ConsumptionRequest, reader: Caller) -> pb.ConsumptionResponse:
         try:
@@ -39,7 +42,7 @@ class ConsumptionReader:
             raise CallError(StatusCode.INVALID_ARGUMENT, str(error)[:200]) from None
         fleet = self._fleet
         report = Report(fleet, reader, request.owner, request.model, request.by_owner)
-        async with self._reading:
+        async with self._turns[reader], self._reading:
             asked = set(fleet.nodes)
             outboxes = await self._fan_out.ask_all(
                 asked, "GetUnwritten", pb.NodesRequest(), _ASKING_S
@@ -53,7 +56,9 @@ class ConsumptionReader:
                 details = f"usage is kept in etcd, which cannot be read: {error}"
                 raise CallError(StatusCode.UNAVAILABLE, details) from None
             except CorruptRecord as error:
-                details = f"{error}. Ask a node of a later release, or else delete that key."
+                details = (
+                    f"{error}. Ask a node of a later release, or delete that key to go without it."
+                )
                 raise CallError(StatusCode.DATA_LOSS, details) from None
         response = pb.ConsumptionResponse(since=str(span.since), until=str(span.until))
         response.unanswered.extend(sorted(silent))
@@ -66,11 +71,12 @@ async def _fill(response: pb.ConsumptionResponse, report: Report) -> None:
         line = response.calls.add()
         line.caller, line.model, line.owner = names
         line.requests, line.failures, line.input_tokens, line.output_tokens = amounts[:4]
+        line.estimated_input_tokens, line.estimated_output_tokens = amounts[6:]
 
     def add_memory(names: tuple[str, str], amounts: Amounts) -> None:
         line = response.memory.add()
         line.owner, line.model = names
-        line.host_gib_hours, line.gpu_gib_hours = (each / _KIB_SECONDS for each in amounts[4:])
+        line.host_gib_hours, line.gpu_gib_hours = (each / _KIB_SECONDS for each in amounts[4:6])
 
     await in_slices(report.calls.items(), lambda item: add_calls(*item))
     await in_slices(report.memory.items(), lambda item: add_memory(*item))

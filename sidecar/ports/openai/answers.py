@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from mesh.consumption.lines import Charge
 from mesh.traffic.moves import Kind, Move
 from sidecar.front.generations import Generation, Interrupted, OfferedCopy
 from sidecar.ports.openai import biases, engines, guides, schema, tokens
@@ -58,6 +59,8 @@ class Answers:
         self.id, self.asked, self.inputs = request_id, asked, inputs
         self._choices = [Choice() for _ in range(asked.n * len(inputs))]
         self.prompts: dict[int, Prompt] = {}  # What each choice's copy was given.
+        # An engine that does not stream says nothing of an answer that its caller gives up on.
+        self.must_see_progress = False
         self.called: set[int] = set()  # The choices that have called a tool.
         self._cut_here: set[int] = set()  # Choices whose models do not stop at their stop words.
         self._copies: dict[int, OfferedCopy] = {}  # The latest that each choice has gone to.
@@ -119,20 +122,21 @@ class Answers:
         counts["total_tokens"] = prompt + completion
         return counts | ({"estimated": True} if any(c.is_estimated for c in self._choices) else {})
 
-    def consumed(self, caller_has_gone: bool) -> tuple[int, int]:
-        """Returns the input and output tokens to charge. They are those of `usage`, unless the
-        answer was cut short. A prompt then counts if its answer has begun, or if its caller gave
-        up on it, and is estimated if the model has not counted it."""
+    def consumed(self, caller_has_gone: bool) -> Charge:
+        """Returns the tokens to charge. They are those of `usage`, unless the answer was cut short.
+        A prompt then counts if its answer has begun, or if its caller gave up on it. What the model
+        has not counted by then is estimated."""
         usage, n = self.usage(), self.asked.n
-        input_tokens = usage["prompt_tokens"]
+        input_tokens, estimated_input = usage["prompt_tokens"], 0
         for first in range(0, len(self._choices), n):
             choices, prompt = self._choices[first : first + n], self.prompts.get(first)
             if choices[0].input_tokens is None and prompt:
                 if counted := max(choice.input_tokens or 0 for choice in choices):
                     input_tokens += counted
                 elif caller_has_gone or any(choice.written.tokens for choice in choices):
-                    input_tokens += tokens.estimate(len(prompt.text)).tokens
-        return input_tokens, usage["completion_tokens"]
+                    estimated_input += tokens.estimate(len(prompt.text)).tokens
+        replies = sum(each.written.tokens for each in self._choices if each.output_tokens is None)
+        return Charge(input_tokens, usage["completion_tokens"] - replies, estimated_input, replies)
 
     async def _count(self, number: int) -> None:
         """Has the tokenizer count what the model has not, once the choice is over."""
@@ -204,7 +208,8 @@ class Answers:
         if bias := sampling.pop(biases.FIELD, None):
             sampling |= await biases.sampling_for(bias, sampling, bool(guide), engine, copy)
         has_logprobs = "logprobs" in sampling  # One reply could have too many to read at once.
-        stream = (self.asked.stream or is_cut_here or has_logprobs) and engine.can_stream
+        wants_pieces = self.asked.stream or is_cut_here or has_logprobs or self.must_see_progress
+        stream = wants_pieces and engine.can_stream
         echoes, stop_words = engine.echoes and not stream, sampling.get("stop", ())
         if goes_on:
             choice = self._choices[number]
@@ -236,6 +241,7 @@ def answering(
     generation, adapter = models.open(gateway.admission, answers.asked.model)
     generation.default_affinity(answers.asked.prompt_cache_key)
     generation.may_move = True
+    answers.must_see_progress = bool(gateway.admission.caller.owner)
     caller_has_gone = False
     try:
         with generation:
@@ -244,4 +250,4 @@ def answering(
         caller_has_gone = True
         raise
     finally:
-        gateway.admission.count_tokens(*answers.consumed(caller_has_gone))
+        gateway.admission.count_tokens(answers.consumed(caller_has_gone))

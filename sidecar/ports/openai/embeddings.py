@@ -8,6 +8,7 @@ import numpy as np
 from aiohttp import web
 from pydantic import TypeAdapter, ValidationError
 
+from mesh.consumption.lines import Charge
 from sidecar.front.generations import OfferedCopy
 from sidecar.ports.openai import engines, schema, tokens
 from sidecar.ports.openai.completions import read, with_list
@@ -42,7 +43,7 @@ async def create(models: Models, gateway: Gateway) -> web.Response:
         """Each input is charged as it is answered, as the request may yet be cut short."""
         if count and number not in counts:
             counts[number] = count
-            gateway.admission.count_tokens(count.tokens, 0)
+            gateway.admission.count_tokens(Charge(count.tokens))
 
     outputs: dict[int, engines.Output] = {}
     counts: dict[int, tokens.Count] = {}

@@ -11,6 +11,10 @@ from mesh.consumption.series import Measure, OwnerSeries
 _FAMILIES = {
     Measure.REQUESTS: ("requests", "Inference, by the calling owner.", "outcome", "ok", "error"),
     Measure.TOKENS: ("tokens", "Tokens, by the calling owner.", "direction", "input", "output"),
+    Measure.ESTIMATES: (
+        *("estimated_tokens", "Further tokens, estimated from the length of their text."),
+        *("direction", "input", "output"),
+    ),
     Measure.MEMORY: (
         *("reserved_byte_seconds", "What copies have reserved, by the model's owner."),
         *("device", "host", "gpu"),

@@ -34,7 +34,7 @@ def routes(generations: Generations) -> list[HttpRoute]:
 async def _one(generations: Generations, gateway: Gateway) -> web.StreamResponse:
     status, body, count = 200, b"", 0
     tokens = ReportedTokens(gateway.admission)
-    async with _started(generations, gateway) as generation:
+    async with _started(generations, gateway, tokens) as generation:
         while count < 2 and (events := await generation.events()):
             for failed, text in await _rendered(gateway, events, tokens):
                 status, body = (status, body) if count else (400 if failed else 200, text)
@@ -47,7 +47,7 @@ async def _one(generations: Generations, gateway: Gateway) -> web.StreamResponse
 
 async def _stream(generations: Generations, gateway: Gateway) -> web.StreamResponse:
     stream, tokens = EventStream(gateway), ReportedTokens(gateway.admission)
-    async with _started(generations, gateway) as generation:
+    async with _started(generations, gateway, tokens) as generation:
         try:
             while events := await generation.events():
                 replies = await _rendered(gateway, events, tokens)
@@ -63,7 +63,9 @@ async def _stream(generations: Generations, gateway: Gateway) -> web.StreamRespo
 
 
 @asynccontextmanager
-async def _started(generations: Generations, gateway: Gateway) -> AsyncIterator[Generation]:
+async def _started(
+    generations: Generations, gateway: Gateway, tokens: ReportedTokens
+) -> AsyncIterator[Generation]:
     request, bodies = gateway.request, gateway.bodies
     if request.headers.get("Content-Encoding", "identity") != "identity":
         raise HttpError("Unsupported content-encoding, only 'identity' is supported.")
@@ -71,6 +73,7 @@ async def _started(generations: Generations, gateway: Gateway) -> AsyncIterator[
     name, version = gateway.named.values()
     with generations.open(gateway.admission, name, version) as generation:
         document = await bodies.convert(len(body), partial(generate_bodies.parse, body))
+        tokens.expect(generate_bodies.prompt_of(document), len(body))
 
         async def build(copy: OfferedCopy) -> list[Piece]:
             config, expect = await copy.config(), gateway.admission.expect

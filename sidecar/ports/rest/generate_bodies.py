@@ -52,6 +52,13 @@ def outline(document: Document) -> Any:
     return message
 
 
+def prompt_of(document: Document) -> bytes:
+    """Return the prompt, or nothing if it is not one string."""
+    if isinstance(prompt := document.get(TEXT_INPUT), str):
+        return prompt.encode(errors="replace")
+    return prompt if isinstance(prompt, bytes) else b""
+
+
 def outline_of(request_id: str, prompt: object) -> Any:
     message = pb.ModelInferRequest(id=request_id)
     if isinstance(prompt, str):

@@ -1,9 +1,9 @@
-"""What a fair queue reads from a request and its replies. Tokens are estimated where the model does
-not report them, as no tokenizer may run on the request path."""
+"""What a fair queue and `usage` read from a request and its replies. Tokens are estimated where the
+model does not report them, as no tokenizer may run on the request path."""
 
 import math
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
@@ -16,6 +16,16 @@ from sidecar.protocols.calls.replies import Reply
 _TOKEN_BYTES = 4
 _LENGTH_BYTES = 4  # Before each string of a tensor.
 _INPUTS, _SHAPE = 5, 3
+_MOST_CHOICES = 1024
+_WHOLE_NUMBERS = {"INT32": 4, "UINT32": 4, "INT64": 8, "UINT64": 8}
+
+
+class Reported(NamedTuple):
+    """What one reply has in the outputs of vLLM's backend. A count that it lacks is None."""
+
+    input_tokens: int | None  # Each reply repeats it.
+    output_tokens: int | None  # Those of this reply, in all of its choices.
+    texts: list[bytes]  # One for each choice.
 
 
 def number_in(head: Any, parameter: str) -> int:
@@ -48,11 +58,33 @@ def input_tokens_in(call: Call) -> int:
 
 def output_tokens_in(reply: Reply) -> int:
     with suppress(DecodeError):
-        response = pb.ModelInferResponse.FromString(reply.tensors)
-        names = (tensor.name for tensor in response.outputs)
-        raw = dict(zip(names, response.raw_output_contents, strict=False))
-        if counted := raw.get("num_output_tokens"):
-            return int.from_bytes(counted[:4], "little")
-        text_bytes = len(raw.get("text_output", reply.tensors)) - _LENGTH_BYTES
-        return max(math.ceil(text_bytes / _TOKEN_BYTES), 0)
+        _, counted, texts = reported_in(pb.ModelInferResponse.FromString(reply.tensors))
+        size_bytes = sum(map(len, texts)) if texts else len(reply.tensors)
+        return estimate(size_bytes) if counted is None else counted
     return 0
+
+
+def estimate(size_bytes: int) -> int:
+    return math.ceil(size_bytes / _TOKEN_BYTES)
+
+
+def reported_in(response: Any) -> Reported:
+    counts, texts = {}, []
+    for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=False):
+        if tensor.name == "text_output":
+            texts = _strings(raw)
+        elif tensor.name.endswith("put_tokens") and (size := _WHOLE_NUMBERS.get(tensor.datatype)):
+            places = range(0, min(len(raw), size * _MOST_CHOICES), size)
+            each = (int.from_bytes(raw[at : at + size], "little", signed=True) for at in places)
+            counts[tensor.name] = max(sum(each), 0)
+    return Reported(counts.get("num_input_tokens"), counts.get("num_output_tokens"), texts)
+
+
+def _strings(raw: bytes) -> list[bytes]:
+    found: list[bytes] = []
+    end = 0
+    while end < len(raw) and len(found) < _MOST_CHOICES:
+        start = end + _LENGTH_BYTES
+        end = start + int.from_bytes(raw[end:start], "little")
+        found.append(raw[start:end])
+    return found

@@ -762,7 +762,7 @@ class ConsumptionRequest(_message.Message):
 class ConsumptionResponse(_message.Message):
     __slots__ = ("since", "until", "calls", "memory", "unanswered", "freshness")
     class Calls(_message.Message):
-        __slots__ = ("caller", "model", "owner", "requests", "failures", "input_tokens", "output_tokens")
+        __slots__ = ("caller", "model", "owner", "requests", "failures", "input_tokens", "output_tokens", "estimated_input_tokens", "estimated_output_tokens")
         CALLER_FIELD_NUMBER: _ClassVar[int]
         MODEL_FIELD_NUMBER: _ClassVar[int]
         OWNER_FIELD_NUMBER: _ClassVar[int]
@@ -770,6 +770,8 @@ class ConsumptionResponse(_message.Message):
         FAILURES_FIELD_NUMBER: _ClassVar[int]
         INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
         OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        ESTIMATED_INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        ESTIMATED_OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
         caller: str
         model: str
         owner: str
@@ -777,7 +779,9 @@ class ConsumptionResponse(_message.Message):
         failures: int
         input_tokens: int
         output_tokens: int
-        def __init__(self, caller: _Optional[str] = ..., model: _Optional[str] = ..., owner: _Optional[str] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., input_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ...) -> None: ...
+        estimated_input_tokens: int
+        estimated_output_tokens: int
+        def __init__(self, caller: _Optional[str] = ..., model: _Optional[str] = ..., owner: _Optional[str] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., input_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., estimated_input_tokens: _Optional[int] = ..., estimated_output_tokens: _Optional[int] = ...) -> None: ...
     class MemoryHours(_message.Message):
         __slots__ = ("owner", "model", "host_gib_hours", "gpu_gib_hours")
         OWNER_FIELD_NUMBER: _ClassVar[int]

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&sidecar/protocols/pb/consumption.proto\x12\rtritonmesh.v1\"<\n\x0bStoredSheet\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x0c\x12\x0c\n\x04mark\x18\x03 \x01(\x03\"i\n\x0cSheetColumns\x12\x0f\n\x07\x63\x61llers\x18\x01 \x03(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\x0e\n\x06owners\x18\x03 \x03(\t\x12\x17\n\x0fprivate_callers\x18\x04 \x03(\x08\x12\x0f\n\x07\x61mounts\x18\x05 \x03(\x04\"*\n\x0b\x42\x61tchCursor\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0b\n\x03\x64\x61y\x18\x02 \x01(\t\"\x8c\x01\n\x10UnwrittenBatches\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x36\n\x07\x62\x61tches\x18\x02 \x03(\x0b\x32%.tritonmesh.v1.UnwrittenBatches.Batch\x1a\x33\n\x05\x42\x61tch\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0b\n\x03\x64\x61y\x18\x02 \x01(\t\x12\r\n\x05sheet\x18\x03 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&sidecar/protocols/pb/consumption.proto\x12\rtritonmesh.v1\"<\n\x0bStoredSheet\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x0c\x12\x0c\n\x04mark\x18\x03 \x01(\x03\"i\n\x0cSheetColumns\x12\x0f\n\x07\x63\x61llers\x18\x01 \x03(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\x0e\n\x06owners\x18\x03 \x03(\t\x12\x17\n\x0fprivate_callers\x18\x04 \x03(\x08\x12\x0f\n\x07\x61mounts\x18\x05 \x03(\x04\"*\n\x0b\x42\x61tchCursor\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0b\n\x03\x64\x61y\x18\x02 \x01(\t\"\x8f\x01\n\x10UnwrittenBatches\x12\x36\n\x07\x62\x61tches\x18\x02 \x03(\x0b\x32%.tritonmesh.v1.UnwrittenBatches.Batch\x1a\x43\n\x05\x42\x61tch\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0b\n\x03\x64\x61y\x18\x02 \x01(\t\x12\r\n\x05sheet\x18\x03 \x01(\x0c\x12\x0e\n\x06outbox\x18\x04 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,7 +38,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BATCHCURSOR']._serialized_start=226
   _globals['_BATCHCURSOR']._serialized_end=268
   _globals['_UNWRITTENBATCHES']._serialized_start=271
-  _globals['_UNWRITTENBATCHES']._serialized_end=411
-  _globals['_UNWRITTENBATCHES_BATCH']._serialized_start=360
-  _globals['_UNWRITTENBATCHES_BATCH']._serialized_end=411
+  _globals['_UNWRITTENBATCHES']._serialized_end=414
+  _globals['_UNWRITTENBATCHES_BATCH']._serialized_start=347
+  _globals['_UNWRITTENBATCHES_BATCH']._serialized_end=414
 # @@protoc_insertion_point(module_scope)

@@ -39,18 +39,18 @@ class BatchCursor(_message.Message):
     def __init__(self, number: _Optional[int] = ..., day: _Optional[str] = ...) -> None: ...
 
 class UnwrittenBatches(_message.Message):
-    __slots__ = ("run", "batches")
+    __slots__ = ("batches",)
     class Batch(_message.Message):
-        __slots__ = ("number", "day", "sheet")
+        __slots__ = ("number", "day", "sheet", "outbox")
         NUMBER_FIELD_NUMBER: _ClassVar[int]
         DAY_FIELD_NUMBER: _ClassVar[int]
         SHEET_FIELD_NUMBER: _ClassVar[int]
+        OUTBOX_FIELD_NUMBER: _ClassVar[int]
         number: int
         day: str
         sheet: bytes
-        def __init__(self, number: _Optional[int] = ..., day: _Optional[str] = ..., sheet: _Optional[bytes] = ...) -> None: ...
-    RUN_FIELD_NUMBER: _ClassVar[int]
+        outbox: str
+        def __init__(self, number: _Optional[int] = ..., day: _Optional[str] = ..., sheet: _Optional[bytes] = ..., outbox: _Optional[str] = ...) -> None: ...
     BATCHES_FIELD_NUMBER: _ClassVar[int]
-    run: str
     batches: _containers.RepeatedCompositeFieldContainer[UnwrittenBatches.Batch]
-    def __init__(self, run: _Optional[str] = ..., batches: _Optional[_Iterable[_Union[UnwrittenBatches.Batch, _Mapping]]] = ...) -> None: ...
+    def __init__(self, batches: _Optional[_Iterable[_Union[UnwrittenBatches.Batch, _Mapping]]] = ...) -> None: ...

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mesh.consumption import periods, totals
 from mesh.consumption.lines import OTHER, Reservations
-from mesh.consumption.outbox import BATCH_LINES, Outbox, pause_after_s
+from mesh.consumption.outbox import BATCH_LINES, Outbox, Outboxes, pause_after_s
 from mesh.consumption.report import Report
 from mesh.fleet import Fleet
 from mesh.owners import ADMIN, ANYONE, Caller, Owner
@@ -15,7 +15,7 @@ from mesh.privacy import PRIVATE
 from mesh.spec import Recipe, Spec
 from mesh.state import Copy, CopyState, Memory
 
-ONE = (1, 0, 10, 20, 0, 0)
+ONE = (1, 0, 10, 20, 0, 0, 0, 0)
 TODAY = date(2026, 3, 9)
 
 
@@ -36,7 +36,7 @@ def test_an_outage_adds_no_line_twice_and_leaves_a_batch_that_was_sent_alone():
     sizes = [(batch.number, batch.day, len(batch.sheet)) for batch in outbox.batches]
     assert sizes == [(1, "day", 1), (2, "day", BATCH_LINES), (3, "day", 2), (4, "next day", 1)]
     assert sent.sheet == {call("ads"): ONE}
-    assert outbox.batches[2].sheet[call("ads")] == (3, 0, 30, 60, 0, 0)
+    assert outbox.batches[2].sheet[call("ads")] == (3, 0, 30, 60, 0, 0, 0, 0)
 
 
 def test_only_a_node_past_its_share_of_the_fleets_lines_waits_longer():
@@ -44,12 +44,33 @@ def test_only_a_node_past_its_share_of_the_fleets_lines_waits_longer():
     assert pause_after_s(20_000, nodes=200) == 160
 
 
+@pytest.mark.parametrize(
+    ("line", "amounts", "writes"),
+    [
+        (call(""), (0, 0, 0, 0, 1, 1, 0, 0), range(1800, 3600, 1800)),
+        (call("ads"), ONE, range(0, 3600, 60)),
+        (call("ads"), (1000, 0, 0, 0, 0, 0, 0, 0), range(0, 3600, 5)),
+        (call("ads"), (1, 0, 0, 50_000, 0, 0, 50_000, 0), range(0, 3600, 5)),
+    ],
+)
+def test_memory_and_a_few_calls_are_written_rarely(line, amounts, writes):
+    outboxes, written_at = Outboxes(0), []
+    for now in range(3600):
+        outboxes.add("day", line, amounts)
+        for kind in outboxes.due(now):
+            outboxes.by_kind[kind].seal()
+            outboxes.by_kind[kind].written()
+            outboxes.wrote(kind, 1, 3, now)
+            written_at.append(now)
+    assert written_at == list(writes)
+
+
 def test_memory_goes_to_the_owner_of_the_time_even_while_a_deleted_model_unloads():
     fleet, reservations = Fleet(), Reservations(0.9)
     copy = Copy("m", "r", "n", CopyState.READY, reserved=Memory(2048, (1024, 4096)))
 
     def accrued(now):
-        return [(line[2], each[4:]) for line, each in reservations.accrue(fleet, [copy], now)]
+        return [(line[2], each[4:6]) for line, each in reservations.accrue(fleet, [copy], now)]
 
     fleet.specs["m"] = spec = Spec("m", Recipe("m"), owner="ads")
     assert accrued(0.95) == []
@@ -66,7 +87,11 @@ def test_a_full_shard_keeps_each_owners_sums():
         totals.add_to(total, line, ONE)
     assert total[call("ads", "0")][0] == 2
     added = {line: amounts[0] for line, amounts in list(total.items())[totals.SHARD_LINES :]}
-    assert added == {call("ads", OTHER, ""): 2, call("", OTHER, "lab"): 1}
+    assert added == dict.fromkeys([call("ads", OTHER), call("ads", OTHER, "x"), call("", OTHER)], 1)
+    for owner in range(2 * totals.SHARD_LINES):
+        totals.add_to(total, call("ads", "new", str(owner)), ONE)
+    assert len(total) == 2 * totals.SHARD_LINES + 1
+    assert sum(amounts[0] for amounts in total.values()) == 3 * totals.SHARD_LINES + 4
 
 
 def test_folds_go_on_while_half_of_the_nodes_take_no_turn():
@@ -108,9 +133,17 @@ def test_a_period_that_cannot_be_answered_exactly_is_refused(since, until, why):
 def test_the_latest_days_and_months_are_kept():
     days = [str(TODAY - timedelta(number)) for number in range(1000)]
     months = list(dict.fromkeys(map(periods.month_of, days)))
-    assert periods.kept([*days, *months]) == {*days[:62], *months[:24]}
-    assert periods.first_day_kept([*days, *months]) == days[61]
-    assert periods.first_day_kept([*days[:61], *months]) == ""
+    assert periods.kept([*days, *months], TODAY) == {*days[:63], *months[:25]}
+    assert periods.first_day_kept([*days, *months], TODAY) == days[62]
+    assert periods.first_day_kept([*days[:62], *months], TODAY) == ""
+
+
+@pytest.mark.parametrize("clock", [TODAY, date(2036, 1, 1), date(1970, 1, 1)])
+def test_a_wrong_clock_erases_nothing_that_can_be_asked_for(clock):
+    days = [str(TODAY - timedelta(number)) for number in range(periods.DAYS_KEPT)]
+    months = periods.span(date.min, None, TODAY).periods
+    stored = {*days, *months, "2036-01-01", "2036-01"}
+    assert periods.kept(stored, clock) == stored
 
 
 LINES = (

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from mesh.consumption.lines import OTHER
 from mesh.consumption.series import LEAST_SERIES, QUIET_S, Measure, OwnerSeries
 
-ONE = (1, 0, 0, 0, 0, 0)
+ONE = (1, 0, 0, 0, 0, 0, 0, 0)
 CALL = st.tuples(st.sampled_from(["ads", "lab", "search"]), st.sampled_from("abcdefgh"))
 ROOM, WAIT, RESTART = st.integers(0, 40), st.just(QUIET_S / 2), st.none()
 
@@ -45,8 +45,8 @@ def test_past_the_room_for_models_an_owner_keeps_its_sum_and_a_quiet_series_make
     series = OwnerSeries()
 
     def requests(now):
-        series.scraped(20, now)
-        values = series.scraped(20, now).items()
+        series.scraped(22, now)
+        values = series.scraped(22, now).items()
         return {key[1:]: ok for key, (ok, _) in values if key.measure is Measure.REQUESTS}
 
     requests(0)

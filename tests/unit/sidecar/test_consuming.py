@@ -1,5 +1,6 @@
 """What the entry pipeline charges, and what a scrape shows of it."""
 
+import struct
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ from prometheus_client import CollectorRegistry, Gauge
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.grpc import service_pb2 as pb
 
-from mesh.consumption.outbox import Outbox
+from mesh.consumption.outbox import Outboxes
 from mesh.owners import ADMIN, ANYONE, Caller, Owner
 from mesh.spec import Recipe, Spec
 from sidecar.front.consuming import Consuming
@@ -24,7 +25,7 @@ from tests.support.entry import entry_to
 
 class Node:
     def __init__(self):
-        self.entry, self.outbox = entry_to(None, 1000, 1000), Outbox()
+        self.entry, self.outbox = entry_to(None, 1000, 1000), Outboxes(0)
         self.fleet, self.registry = self.entry.fleet, CollectorRegistry()
         self.fleet.specs["m"] = Spec("m", Recipe("m"), owner="lab")
         self.consuming = Consuming(self.fleet, self.entry.counter, {}, self.outbox)
@@ -39,7 +40,8 @@ class Node:
 
     async def charged(self):
         await self.consuming.settle()
-        return [(*line, *each[:4]) for b in self.outbox.batches for line, each in b.sheet.items()]
+        batches = self.outbox.by_kind["calls"].batches
+        return [(*line, *each[:4]) for b in batches for line, each in b.sheet.items()]
 
     async def scraped(self, reader):
         await self.consuming.settle()
@@ -104,12 +106,50 @@ async def test_a_prompt_that_replies_repeat_counts_once_and_no_count_is_absurd(w
     assert await node.charged() == [("ads", "m", "lab", False, 0, 0, 7, charged)]
 
 
+def reply_of(*texts, **counts):
+    reply = pb.ModelStreamInferResponse()
+    response = reply.infer_response
+    response.outputs.add(name="text_output", datatype="BYTES")
+    response.raw_output_contents.append(b"".join(struct.pack("<I", len(t)) + t for t in texts))
+    for name, each in counts.items():
+        response.outputs.add(name=f"num_{name}_tokens", datatype="UINT32")
+        response.raw_output_contents.append(struct.pack(f"<{len(each)}I", *each))
+    return reply.SerializeToString()
+
+
+PROMPT = b"p" * 40
+
+
+@pytest.mark.parametrize(
+    ("replies", "charged"),
+    [
+        ([reply_of(b"a", b"b", b"c", input=[7], output=[10, 200, 300])], (7, 510, 0, 0)),
+        ([reply_of(b"text", output=[3])], (0, 3, 10, 0)),
+        ([reply_of(b"text", input=[7])], (7, 0, 0, 1)),
+        ([reply_of(PROMPT + b"a" * 8, PROMPT + b"b" * 12)], (0, 0, 10, 5)),
+        ([reply_of(b"%5d" % number) for number in range(8)], (0, 0, 10, 10)),
+        ([reply_of(b"word" * number) for number in range(1, 9)], (0, 0, 10, 8)),
+        ([pb.ModelStreamInferResponse(error_message="text_output").SerializeToString()], None),
+    ],
+    ids=["choices", "only output", "only input", "echo", "stream", "accumulating", "error"],
+)
+async def test_tokens_that_a_model_does_not_report_are_estimated_apart(replies, charged):
+    node = Node()
+    tokens = ReportedTokens(node.call())
+    tokens.expect(PROMPT)
+    for reply in replies:
+        tokens.note(reply)
+    await node.consuming.settle()
+    found = [each for b in node.outbox.by_kind["calls"].batches for each in b.sheet.values()]
+    assert [each[2:4] + each[6:] for each in found] == ([charged] if charged else [])
+
+
 def test_an_answer_that_is_cut_short_is_charged_for_prompts_that_its_model_has_not_counted():
     answers = Answers("id", SimpleNamespace(n=2, stream=True), [None, None])
     answers.prompts = dict.fromkeys(range(4), Prompt(b"x" * 40, 16))
-    assert answers.consumed(caller_has_gone=False) == (0, 0)
+    assert answers.consumed(caller_has_gone=False) == (0, 0, 0, 0)
     answers._choices[1].add(Output(b"word", None, None, None))
-    assert answers.consumed(caller_has_gone=False) == (10, 1)
-    assert answers.consumed(caller_has_gone=True) == (20, 1)
+    assert answers.consumed(caller_has_gone=False) == (0, 0, 10, 1)
+    assert answers.consumed(caller_has_gone=True) == (0, 0, 20, 1)
     answers._choices[3].add(Output(b"two words", None, 7, 2))
-    assert answers.consumed(caller_has_gone=True) == (17, 3)
+    assert answers.consumed(caller_has_gone=True) == (7, 2, 10, 1)

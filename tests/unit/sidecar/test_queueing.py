@@ -163,10 +163,10 @@ def test_rows_and_tokens_are_read_from_the_messages():
     assert costs.input_tokens_in(Call("ModelInfer", "m", payload)) == 100
 
     def tokens(**outputs):
-        named = {"outputs": [{"name": name} for name in outputs]}
+        named = {"outputs": [{"name": name, "datatype": "UINT32"} for name in outputs]}
         response = named | {"raw_output_contents": list(outputs.values())}
         message = pb.ModelStreamInferResponse(infer_response=response).SerializeToString()
         return costs.output_tokens_in(Reply(message))
 
     assert (tokens(), tokens(text_output=b"x" * 44)) == (0, 10)
-    assert tokens(text_output=b"x" * 40, num_output_tokens=b"\7\0\0\0") == 7
+    assert tokens(text_output=b"x" * 40, num_output_tokens=b"\7\0\0\0" * 2) == 14

@@ -69,10 +69,16 @@ def _show(found: Consumption, by_owner: bool) -> None:
         calls = [
             ["CALLER", "MODEL", "MODEL-OWNER", "REQUESTS", "FAILED", "TOKENS-IN", "TOKENS-OUT"]
         ]
-        for each in found.calls:
+        estimates = [(c.estimated_input_tokens, c.estimated_output_tokens) for c in found.calls]
+        if has_estimates := any(map(any, estimates)):
+            calls[0] += ["ESTIMATED-IN", "ESTIMATED-OUT"]
+        for each, estimated in zip(found.calls, estimates, strict=True):
             counts = each.requests, each.failures, each.input_tokens, each.output_tokens
             calls.append([each.caller, each.model, each.owner or "-", *map(str, counts)])
+            calls[-1] += map(str, estimated if has_estimates else ())
         table((row[0], *row[3:]) if by_owner else row for row in calls)
+        if has_estimates:
+            say("Estimates are of further tokens, which nobody has counted.")
     if found.memory:
         gap = "\n" if found.calls else ""
         say(f"{gap}Memory reserved {period}, by the model's owner:")
