@@ -21,7 +21,7 @@ atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"])
 settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("untimed")
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.side_by_side"]
+pytest_plugins = ["tests.support.ahead", "tests.support.fixtures", "tests.support.side_by_side"]
 
 
 def pytest_collection_finish():

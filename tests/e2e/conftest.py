@@ -22,23 +22,6 @@ def s3(_s3_starting):
     return server
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _preparing(request, tmp_path_factory):
-    items = (item for item in request.session.items if "prepared" in item.fixturenames)
-    thread = ThreadPoolExecutor(1)
-    yield {
-        module: thread.submit(module.prepare, tmp_path_factory.mktemp("prepared"))
-        for module in dict.fromkeys(item.module for item in items)
-    }
-    thread.shutdown(cancel_futures=True)
-
-
-@pytest.fixture(scope="module")
-def prepared(request, _preparing):
-    """What the module's `prepare(folder)` has returned. It runs while the earlier tests do."""
-    return _preparing[request.module].result()
-
-
 @pytest.fixture(scope="session")
 def registry(tmp_path_factory):
     with Registry(tmp_path_factory.mktemp("registry")).running() as registry:

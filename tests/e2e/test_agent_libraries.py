@@ -38,15 +38,18 @@ WITH_LOGPROBS = (VLLM[0] | {"return_logprobs": "BOOL"}, VLLM[1] | {"logprobs": "
 TOOL = {"type": "function", "name": "f", "parameters": {"type": "object", "properties": {}}}
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    with agent_libraries.programs(tmp_path_factory.mktemp("agents")) as run:
+def prepare(folder):
+    with agent_libraries.programs(folder) as run:
         yield run
 
 
 @pytest.fixture(scope="module")
-def url(run, launch_shared):
-    """It takes `run`, so that the libraries are imported while the cluster starts."""
+def run(prepared):
+    return prepared
+
+
+@pytest.fixture(scope="module")
+def url(launch_shared):
     mesh, address = launch_shared(0), f"{HOST}:{free_port()}"
     mesh.prepare(f"--rest-listen={address}")
     holder = mesh.prepare("--label=holds=models")

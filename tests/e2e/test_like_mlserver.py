@@ -5,8 +5,7 @@ import http.client
 import json
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -226,32 +225,32 @@ def message_of(model, document, raw=True):
     return message
 
 
-def prepare(saved):
+def prepare(folder):
+    saved = folder / "saved"
     for name, settings in SETTINGS.items():
-        (saved / name).mkdir()
+        (saved / name).mkdir(parents=True)
         (saved / name / "model-settings.json").write_text(json.dumps({"name": name, **settings}))
     shutil.copy(Path(classical.__file__).with_name("mirror_runtime.py"), saved / "mirror")
-    return classical.train(saved, TRAINING)
+    classical.train(saved, TRAINING)
+    models = folder / "plain" / "models"
+    for name in SETTINGS:
+        shutil.copytree(saved / name, models / name)
+    with classical.plain(models.parent, models) as plain, classical.started(folder / "own") as own:
+        yield saved, plain, own
 
 
 @pytest.fixture(scope="module")
-def mesh(launch_shared, prepared, tmp_path_factory):
+def mesh(prepared, launch_shared):
     """It has `entry` on a Triton node, `holder` on the other, and `plain` beside them."""
-    folder = tmp_path_factory.mktemp("plain")
-    for name in SETTINGS:
-        shutil.copytree(prepared / name, folder / "models" / name)
-
-    program, ports = classical.program(), (free_port(), free_port())
-    with ExitStack() as stack, ThreadPoolExecutor() as threads:
-        plain = threads.submit(stack.enter_context, classical.plain(folder, folder / "models"))
-        mesh = launch_shared(0, "--memory=1Gi", "--lease-ttl=30s")
-        flags = [f"--rest-listen=127.0.0.1:{port}" for port in ports]
-        nodes = mesh.start_nodes(mesh.prepare(flags[0]), mesh.prepare(flags[1], mlserver=program))
-        mesh.entry, mesh.holder = map(Server, (node.address for node in nodes), ports)
-        specs = (Spec(name, Recipe(str(prepared / name))) for name in SETTINGS)
-        mesh.deploy(mesh.controlled("echo").spec(), *specs)
-        mesh.saved, mesh.plain = prepared, Server(plain.result().address, plain.result().http_port)
-        yield mesh
+    mesh, ports = launch_shared(0, "--memory=1Gi", "--lease-ttl=30s"), (free_port(), free_port())
+    mesh.saved, plain, own = prepared
+    flags = [f"--rest-listen=127.0.0.1:{port}" for port in ports]
+    nodes = mesh.start_nodes(mesh.prepare(flags[0]), mesh.prepare_beside(own, flags[1]))
+    mesh.entry, mesh.holder = map(Server, (node.address for node in nodes), ports)
+    specs = (Spec(name, Recipe(str(mesh.saved / name))) for name in SETTINGS)
+    mesh.deploy(mesh.controlled("echo").spec(), *specs)
+    mesh.plain = Server(plain.address, plain.http_port)
+    return mesh
 
 
 def same(mesh, ask):

@@ -1,6 +1,7 @@
 """Real MLServers beside a Triton: what the mesh does for every model, it does there too."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,12 +54,13 @@ open("older.pkl", "wb").write(aged(model))
 
 
 def prepare(folder):
-    return classical.train(folder, TRAINING)
+    with classical.started(folder / "one") as one, classical.started(folder / "four", 4) as four:
+        yield SimpleNamespace(files=classical.train(folder / "files", TRAINING), one=one, four=four)
 
 
 @pytest.fixture(scope="module")
 def files(prepared):
-    return prepared
+    return prepared.files
 
 
 @pytest.fixture(scope="module")
@@ -68,11 +70,11 @@ def index():
 
 
 @pytest.fixture(scope="module")
-def mesh(launch_shared, index):
+def mesh(prepared, launch_shared, index):
     """Its first node has Triton, and all callers enter there."""
     mesh = launch_shared(1, "--memory=1Gi", "--hung-after=1s", "--lease-ttl=30s")
-    mesh.one = mesh.prepare(f"--label={ONE[0]}", mlserver=classical.program(workers=1))
-    mesh.four = mesh.prepare(f"--label={FOUR[0]}", mlserver=classical.program(workers=4))
+    mesh.one = mesh.prepare_beside(prepared.one, f"--label={ONE[0]}")
+    mesh.four = mesh.prepare_beside(prepared.four, f"--label={FOUR[0]}")
     mesh.one.flags.append(f"--package-index={index.url}")
     mesh.start_nodes(mesh.one, mesh.four)
     return mesh

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -15,12 +14,9 @@ from triton_mesh.commands.local.process import wait_until
 
 # Version N of each model answers N to everything.
 TRAINING = """
-import os, time
 import joblib, mlflow.sklearn, numpy
 from sklearn.dummy import DummyClassifier
 
-while not os.path.exists("server-is-up"):
-    time.sleep(0.05)
 for version in (1, 2):
     model = DummyClassifier().fit([[0.0]], [version])
     joblib.dump(model, f"{version}.joblib")
@@ -67,51 +63,54 @@ def succeeds(mesh, *command):
     return done.stdout + done.stderr
 
 
-def test_a_scikit_learn_model_is_served_from_each_and_reload_follows_a_move(
-    launch, registry, tmp_path
-):
-    with Mlflow(tmp_path / "mlflow").running() as mlflow, ThreadPoolExecutor() as pool:
+def prepare(folder):
+    with (
+        Mlflow(folder / "mlflow").running() as mlflow,
+        classical.started(folder / "mlserver", mlflow=True) as server,
+    ):
+        mlflow.await_ready()
         login = {"URI": mlflow.url, "USERNAME": USER, "PASSWORD": PASSWORD}
         login = {f"MLFLOW_TRACKING_{name}": value for name, value in login.items()}
-        trained = pool.submit(classical.train, tmp_path, TRAINING, mlflow=True, **login)
-        try:
-            keys = keys_in(tmp_path / "keys", registry=registry.key(), default_mlflow=mlflow.key())
-            mesh = launch(0, keys, "--memory=1Gi", "--lease-ttl=30s")
-            mesh.add(mlserver=classical.program(mlflow=True))
-            mlflow.await_ready()
-        finally:
-            (tmp_path / "server-is-up").touch()
-        trained.result()
+        yield mlflow, server, classical.train(folder / "saved", TRAINING, mlflow=True, **login)
 
-        def move_to(version):
-            mlflow.ask("registered-models/alias", name="iris", alias="champion", version=version)
-            files = {"iris.joblib": (tmp_path / f"{version}.joblib").read_bytes()}
-            digest = registry.push("iris:live", raw_layers(files))["digest"]
-            return {"from-oci": f"digest {digest}", "from-mlflow": f"version {version}"}
 
-        first = move_to("1")
-        (file := tmp_path / "models.yaml").write_text(
-            OBJECTS.format(source=registry.source("iris:live"))
-        )
-        assert "warning" not in succeeds(mesh, "apply", "--dry-run", "-f", str(file))
-        succeeds(mesh, "apply", "--wait", "-f", str(file))
-        second = move_to("2")
-        for model in first:
-            with mesh.traffic(model, ask=predict, callers=2) as traffic:
-                traffic.await_more()
-                assert set(traffic.answers) == {f"{model} 1"}, traffic.failures[:1]
-                assert f"pinned to {first[model]}" in succeeds(mesh, "describe", model)
-                succeeds(mesh, "reload", model, "--wait")
-                mesh.await_copies(model, "ready")
-                traffic.await_more()
-            assert traffic.failures == [] and traffic.answers[f"{model} 2"] >= 10
-            assert f"pinned to {second[model]}" in succeeds(mesh, "describe", model)
+def test_a_scikit_learn_model_is_served_from_each_and_reload_follows_a_move(
+    prepared, launch, registry, tmp_path
+):
+    mlflow, server, saved = prepared
+    keys = keys_in(tmp_path / "keys", registry=registry.key(), default_mlflow=mlflow.key())
+    mesh = launch(0, keys, "--memory=1Gi", "--lease-ttl=30s")
+    mesh.prepare_beside(server).start()
 
-        checks = [check for check in mesh.admin("doctor") if "from-" in check.finding]
-        assert [check.ok for check in checks] == [True, True]
-        exported = succeeds(mesh, "export")
-        assert "models:/iris@champion" in exported and registry.source("iris:live") in exported
-        assert PASSWORD not in exported + mesh.logs()
+    def move_to(version):
+        mlflow.ask("registered-models/alias", name="iris", alias="champion", version=version)
+        files = {"iris.joblib": (saved / f"{version}.joblib").read_bytes()}
+        digest = registry.push("iris:live", raw_layers(files))["digest"]
+        return {"from-oci": f"digest {digest}", "from-mlflow": f"version {version}"}
+
+    first = move_to("1")
+    (file := tmp_path / "models.yaml").write_text(
+        OBJECTS.format(source=registry.source("iris:live"))
+    )
+    assert "warning" not in succeeds(mesh, "apply", "--dry-run", "-f", str(file))
+    succeeds(mesh, "apply", "--wait", "-f", str(file))
+    second = move_to("2")
+    for model in first:
+        with mesh.traffic(model, ask=predict, callers=2) as traffic:
+            traffic.await_more()
+            assert set(traffic.answers) == {f"{model} 1"}, traffic.failures[:1]
+            assert f"pinned to {first[model]}" in succeeds(mesh, "describe", model)
+            succeeds(mesh, "reload", model, "--wait")
+            mesh.await_copies(model, "ready")
+            traffic.await_more()
+        assert traffic.failures == [] and traffic.answers[f"{model} 2"] >= 10
+        assert f"pinned to {second[model]}" in succeeds(mesh, "describe", model)
+
+    checks = [check for check in mesh.admin("doctor") if "from-" in check.finding]
+    assert [check.ok for check in checks] == [True, True]
+    exported = succeeds(mesh, "export")
+    assert "models:/iris@champion" in exported and registry.source("iris:live") in exported
+    assert PASSWORD not in exported + mesh.logs()
 
 
 def test_a_revision_keeps_its_digest_where_no_node_has_its_files(take, registry, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
@@ -145,29 +144,33 @@ def posted(url, body, option="--data"):
 
 
 def prepare(folder):
-    return classical.train(folder, TRAINING, mlflow=True)
+    saved, models = (
+        classical.train(folder / "saved", TRAINING, mlflow=True),
+        folder / "plain-models",
+    )
+    for (implementation, path), (name, *_) in ALIKE.items():
+        settings = {"implementation": implementation, "parameters": {"uri": str(saved / path)}}
+        (models / name).mkdir(parents=True)
+        (models / name / "model-settings.json").write_text(json.dumps(settings))
+    with (
+        classical.plain(folder, models, workers=0, mlflow=True) as plain,
+        classical.started(folder / "own", workers=0, mlflow=True) as own,
+    ):
+        yield saved, plain, own
 
 
 def test_modelmeshs_samples_and_every_other_way_of_saving_answer_as_in_mlserver(
     launch, s3, prepared, tmp_path
 ):
-    saved, keys, models = prepared, tmp_path / "keys", tmp_path / "plain-models"
+    (saved, plain, own), keys = prepared, tmp_path / "keys"
     keys.mkdir()
     (keys / "localMinIO").write_text(json.dumps(s3.storage_config(BUCKET)))
-    for (implementation, path), (name, *_) in ALIKE.items():
-        settings = {"implementation": implementation, "parameters": {"uri": str(saved / path)}}
-        (models / name).mkdir(parents=True)
-        (models / name / "model-settings.json").write_text(json.dumps(settings))
 
-    with ExitStack() as stack, ThreadPoolExecutor() as threads:
-        judge = classical.plain(tmp_path, models, workers=0, mlflow=True)
-        plain = threads.submit(stack.enter_context, judge)
+    with ExitStack() as stack:
         mesh, rest = launch(0, f"--storage-config={keys}", "--memory=8Gi"), f"{HOST}:{free_port()}"
-        mesh.add(f"--rest-listen={rest}")
-        starting = threads.submit(mesh.add, mlserver=classical.program(workers=0, mlflow=True))
+        mesh.start_nodes(mesh.prepare(f"--rest-listen={rest}"), mesh.prepare_beside(own))
         s3.make_bucket(BUCKET)
         s3.upload(BUCKET, "", saved)
-        starting.result()
 
         packed = (
             f"---\n{{name: packed, source: 's3://{BUCKET}/packed.zip', storage_key: localMinIO}}"
@@ -177,7 +180,7 @@ def test_modelmeshs_samples_and_every_other_way_of_saving_answer_as_in_mlserver(
         imported = mesh.cli("import", f"s3://{BUCKET}/zoo", "--storage-key=localMinIO", "--warm")
         assert imported.returncode == 0, imported.stderr
 
-        direct = stack.enter_context(traffic.client(plain.result().address))
+        direct = stack.enter_context(traffic.client(plain.address))
         entry = stack.enter_context(traffic.client(mesh.nodes[0].address))
         for names in ALIKE.values():
             answer, error = (outcome(direct, names[0], columns) for columns in (64, 3))
@@ -189,7 +192,7 @@ def test_modelmeshs_samples_and_every_other_way_of_saving_answer_as_in_mlserver(
         blank = {"name": "predict", "shape": [1, 64], "datatype": "FP32", "data": [0.0] * 64}
         body, path = json.dumps({"inputs": [blank]}), "v2/models/example-sklearn-isvc/infer"
         outputs = posted(f"{rest}/{path}", body)
-        assert outputs == posted(f"{HOST}:{plain.result().http_port}/{path}", body, "--json")
+        assert outputs == posted(f"{HOST}:{plain.http_port}/{path}", body, "--json")
 
     exported = mesh.cli("export").stdout
     formats = {model["name"]: model.get("format") for model in yaml.safe_load_all(exported)}

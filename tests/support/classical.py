@@ -70,6 +70,23 @@ def workers_of(node):
     return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
 
 
+class _Started(MLServer):
+    def start(self):
+        if not (hasattr(self, "process") and self.process.running):
+            super().start()
+
+
+@contextmanager
+def started(folder, workers=1, mlflow=False):
+    """An empty MLServer, for `Mesh.prepare_beside`. It takes seconds to start."""
+    server = _Started(program(workers, mlflow), folder)
+    try:
+        server.start()
+        yield server
+    finally:
+        server.kill()
+
+
 @contextmanager
 def plain(folder, models, workers=1, mlflow=False):
     """An MLServer with no mesh, on a folder of models that each have a `model-settings.json`."""

@@ -77,6 +77,14 @@ class Mesh(Cluster):
             node.admin = functools.partial(teams.client, node, teams.ADMIN_TOKEN)
         return node
 
+    def prepare_beside(self, server, *flags):
+        """Prepares a node whose server is running already."""
+        node = LocalNode(self.name_next_node(), server, [*self._flags, *flags], port=0)
+        node.process_type = ForkedProcess
+        (self.folder / node.name).symlink_to(server.folder)
+        self.nodes.append(node)
+        return node
+
     def start_nodes(self, *nodes):
         with ThreadPoolExecutor() as pool:
             list(pool.map(LocalNode.start, nodes))

@@ -34,11 +34,16 @@ def _group(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Keep each group together, and start no cluster while a module's or the pool's is up."""
+    """Keep each group together, and start no cluster while a module's or the pool's is up.
+
+    The modules that prepare something come late, which gives them the time for it.
+    """
     places, firsts = {}, {}
+    preparing = {item.module for item in items if "prepared" in item.fixturenames}
     for number, item in enumerate(items):
         phase = ("take" in item.fixturenames) - ("launch" in item.fixturenames)
-        places[item] = phase, firsts.setdefault(_group(item) or item, number)
+        is_late = phase < 1 and item.module in preparing
+        places[item] = phase, is_late, firsts.setdefault(_group(item) or item, number)
     items.sort(key=places.get)
 
 
