@@ -130,8 +130,6 @@ def _rights(admin: str, inference: str, owners: Path | None) -> Rights:
         raise SettingError("inference-token", "it must not be the admin token")
     if not (admin + inference).isascii():
         raise SettingError("admin-token", "tokens must be ASCII")
-    if owners and not admin:
-        raise SettingError("owner-tokens", "it needs --admin-token")
     try:
         return Rights(admin, inference, OwnerTokens(owners, (admin, inference)) if owners else None)
     except ValueError as error:

@@ -23,16 +23,28 @@ def await_line(dev, text, count=1):
         pytest.fail(f"never said {text!r}:\n{dev.log.read_text()}")
 
 
-def test_many_tenants_on_few_gpus(tmp_path):
+def test_two_teams_on_one_fleet(tmp_path):
     guide = Guide("tenants.md", tmp_path)
     with guide.dev(auto_complete=False):
+        assert guide.step().count("created") == 2
         assert guide.step().count(" is idle") == 8
-        assert guide.step().count(" is ready") == 2
         shown = guide.step()
-        assert shown.count('"data":[0.5]') == 4
-        assert re.findall(r"^tenant-(\d) +ready", shown, re.MULTILINE)[:2] == ["1", "2"]
-        assert re.search(r"tenant-3 +evict", shown)
-        assert "tenant-8 deleted" in guide.step()
+        assert shown.count('"data":[0.5]') == 3 and re.search(r"search-1 +evict", shown)
+        assert re.search(r"^ads +4 +200", shown, re.M) and re.search(
+            r"^search +4 +400", shown, re.M
+        )
+
+        unknown, *rest = guide.step(status=1).splitlines()
+        assert (
+            "unknown model" in unknown
+            and [line for line in rest if re.search(r"\bads", line)] == []
+        )
+        assert "priority 5 is above the max_priority of the owner search" in rest[-1]
+        assert "search-4 deleted" in guide.step()
+
+        shown = guide.step()
+        assert len(re.findall(r"^search +search-[123] +search +1 +0 ", shown, re.M)) == 3
+        assert re.search(r"delete +search-4 +made +owner:search", shown)
 
 
 def test_a_canary_from_ci(tmp_path):

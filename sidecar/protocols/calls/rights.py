@@ -51,11 +51,12 @@ class Rights:
         return replace(self, admin_token=token, uses_local_token=True, admin_advice=advice)
 
     def presented(self, metadata: dict[str, object]) -> str:
-        """Returns the authorization to use for an admin call, which may come with two tokens."""
+        """Returns the authorization to use for an admin call, which may come with two tokens.
+        An admin who gives an owner's token acts as that owner."""
+        given = str(metadata.get("authorization", ""))
         local = f"Bearer {metadata.get(local_token.HEADER, '')}"
-        if self.uses_local_token and _presents(local, self.admin_token):
-            return local
-        return str(metadata.get("authorization", ""))
+        is_local = self.uses_local_token and _presents(local, self.admin_token)
+        return local if is_local and not self._owner_of(given) else given
 
     def caller(self, authorization: str) -> Caller:
         if _presents(authorization, self.admin_token):
@@ -87,9 +88,10 @@ class Rights:
     def require_loader(self, envelope: Envelope) -> str:
         """Like `require_owner`, for Triton's load and unload calls, which can name only a
         registered model. Programs written for a plain Triton send no token, so by default loopback
-        may make those calls."""
+        may make those calls, unless there are owners."""
         is_direct = not envelope.proxied and ON_BEHALF.isdisjoint(dict(envelope.metadata))
-        if self.uses_local_token and is_direct and unquote(envelope.peer).startswith(_LOOPBACK):
+        is_open = self.uses_local_token and not self.owners
+        if is_open and is_direct and unquote(envelope.peer).startswith(_LOOPBACK):
             return ""
         return self.require_owner(envelope.authorization)
 

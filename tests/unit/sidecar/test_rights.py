@@ -7,6 +7,7 @@ import pytest
 from sidecar.base import local_token
 from sidecar.protocols.calls.envelope import Envelope
 from sidecar.protocols.calls.errors import CallError
+from sidecar.protocols.calls.owner_tokens import OwnerTokens
 from sidecar.protocols.calls.rights import Rights
 
 LOCAL, REMOTE = "ipv4:127.0.0.1:4000", "ipv4:192.0.2.1:4000"
@@ -102,3 +103,14 @@ def test_inference_is_open_until_it_has_a_token():
     assert refusal(Rights("sesame", "caller").require_inference, "Bearer sesame") == ""
     assert refusal(Rights("", "caller").require_inference, "Bearer caller") == ""
     assert "needs a token" in refusal(Rights("", "caller").require_inference, "Bearer ")
+
+
+def test_with_owners_and_a_local_token_an_owner_is_not_the_admin_and_loopback_is_nobody(tmp_path):
+    (folder := tmp_path / "owners").mkdir()
+    (folder / "ads").write_text("of-ads")
+    rights = Rights(owners=OwnerTokens(folder, ("", ""))).or_local_token()
+    local = {local_token.HEADER: rights.admin_token}
+    assert rights.require_owner(rights.presented(local)) == ""
+    both = local | {"authorization": "Bearer of-ads"}
+    assert rights.require_owner(rights.presented(both)) == "ads"
+    assert "admin token" in refusal(rights.require_loader, load("ipv4:127.0.0.1:4000"))

@@ -91,6 +91,12 @@ def dev(
         Path | None,
         typer.Option(metavar="DIR", help="Run models' Python code in this environment, as it is."),
     ] = None,
+    owner_tokens: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", exists=True, file_okay=False, help="A file of tokens for each owner."
+        ),
+    ] = None,
 ) -> None:
     """Run etcd, the model servers that are needed and sidecars on loopback until Ctrl-C.
 
@@ -114,6 +120,7 @@ def dev(
     share_bytes = (host_memory.for_models() or 0) // nodes
     flags = [f"--memory={parsed(SIZE.if_empty(share_bytes), memory, '--memory')}"]
     flags.append("--drain-linger=1s")  # No load balancer has to notice a drain here.
+    flags += [f"--owner-tokens={owner_tokens.absolute()}"] if owner_tokens else []
     with (
         suppress(KeyboardInterrupt),
         _workspace(state) as folder,
