@@ -22,18 +22,22 @@ def mesh(launch, tmp_path):
     return mesh
 
 
+def prepare(folder):
+    servers = [ApiServer(folder / name) for name in ("to-kill", "shared")]
+    with servers[0].running(), servers[1].running():
+        define_kinds(servers[1])
+        yield servers
+
+
 @pytest.fixture
-def apiserver(tmp_path_factory):
-    with ApiServer(tmp_path_factory.mktemp("kubernetes")).running() as server:
-        yield server
+def apiserver(prepared):
+    return prepared[0]
 
 
-@pytest.fixture(scope="module")
-def shared_apiserver(tmp_path_factory):
+@pytest.fixture
+def shared_apiserver(prepared):
     """For the tests that leave it running."""
-    with ApiServer(tmp_path_factory.mktemp("kubernetes")).running() as server:
-        define_kinds(server)
-        yield server
+    return prepared[1]
 
 
 @contextmanager

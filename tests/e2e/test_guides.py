@@ -44,7 +44,7 @@ def test_two_teams_on_one_fleet(tmp_path):
 
         shown = guide.step()
         assert len(re.findall(r"^search +search-[123] +search +1 +0 ", shown, re.M)) == 3
-        assert re.search(r"delete +search-4 +made +owner:search", shown)
+        assert re.search(r"prune +search-4 +made +owner:search", shown)
 
 
 def test_a_canary_from_ci(tmp_path):
