@@ -134,6 +134,7 @@ class Fleet:
         self.lowest_priority = 0
         self.model_states: Counter[ModelState] = Counter()
         self._priorities: Counter[int] = Counter()
+        self._suited: dict[tuple[object, ...], tuple[str, ...]] = {}
         self._ledgers: dict[str, NodeLedger] = {}
         self._owner_ledgers: dict[str, OwnerLedger] = {}
         self._charged_to: dict[str, str] = {}  # The owner whose ledger has each model's holding.
@@ -155,6 +156,22 @@ class Fleet:
     def has_zones(self) -> bool:
         """Whether the registered nodes name at least two zones."""
         return len(self.zones) - ("" in self.zones) > 1
+
+    def zone_of(self, node: str) -> str:
+        return found.zone if (found := self.last_known(node)) else ""
+
+    def suited_in(self, zone: str, spec: Spec, gpu_count: int, format: str) -> tuple[str, ...]:
+        """Lists the zone's nodes that may run the model, and have so many GPUs and any `format`.
+        Models that ask for the same share one list, until a node or an owner changes."""
+        key = zone, spec.node_labels, spec.owner, gpu_count, format
+        if key not in self._suited:
+            self._suited[key] = tuple(
+                node.id
+                for node in map(self.nodes.__getitem__, self.zones[zone])
+                if self.may_run(spec, node) and len(node.capacity.gpu_bytes) >= gpu_count
+                if not format or format in node.formats
+            )
+        return self._suited[key]
 
     def ledger(self, node: str) -> NodeLedger:
         return self._ledgers.get(node, _EMPTY_LEDGER)
@@ -360,6 +377,7 @@ class Fleet:
         if (old and old.max_priority) != (record and record.max_priority):
             before = {model: self.priority_of(self.specs[model]) for model in self.models_of(name)}
         _store(self.owners, name, record)
+        self._suited.clear()
         for model, priority in before.items():
             if priority != self.priority_of(self.specs[model]):
                 self._rank(model, priority, touched)
@@ -443,6 +461,7 @@ class Fleet:
 
     def _set_node(self, node_id: str, node: Node | None, now: float) -> None:
         self._set_zone(node_id, self.nodes.get(node_id), node)
+        self._suited.clear()
         self.restarting_nodes.pop(node_id, None)
         self.installing_nodes.discard(node_id)
         if node:

@@ -5,7 +5,7 @@ The rules in the neighbouring modules read and amend a `Draft`. It never outlive
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy as shallow_copy
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -109,6 +109,7 @@ class Plan:
     steady_between: tuple[float, float] | None = None  # See `mesh.plan.scaling`.
     held_up_on: str = ""  # A draining node that waits for the model to find room.
     is_uneven: bool = False  # A copy waits to move to another zone. See `mesh.plan.spreading`.
+    needs_node: bool = False  # Only a change of a node or an owner can let that copy move.
     for_quota: frozenset[str] = frozenset()  # The models that it evicts for their owner's quota.
 
 
@@ -135,9 +136,10 @@ class Draft:
             if spec.admitted and awaits_first_load(spec, fleet.statuses.get(spec.name)):
                 self.quota = None
         self.affords: Callable[[Memory], bool] | None = None  # See `mesh.plan.placement`.
+        self.spreads_to: Sequence[str] | None = None  # If it is set, no other node is surveyed.
         self.for_quota: set[str] = set()
         self.ungranted = ""  # Why the spec's sizes do not apply. See `mesh.plan.excess`.
-        self.needs_room = self.is_uneven = False
+        self.needs_room = self.is_uneven = self.needs_node = False
         self.died: list[Assignment] = []  # Copies that this plan has found dead by their own fault.
         self.held_up = self.held_up_on = ""  # See `Status.held_up` and `Plan.held_up_on`.
         self.watched_node = ""
@@ -173,6 +175,7 @@ class Draft:
             self.steady_between,
             self.held_up_on,
             self.is_uneven,
+            self.needs_node,
             for_quota=frozenset(self.for_quota),
         )
 
@@ -309,8 +312,22 @@ class Draft:
                 return f"its copy on {node.id} has outgrown its memory"
             if node.id in self.fleet.overfull_nodes:
                 return f"{node.id} is over capacity"
+            if self.spread_by(assignment):
+                return f"its copy on {node.id} moves to another zone"
             return f"{node.id} has more than its share"
         return ""
+
+    def spread_by(self, old: Assignment) -> Assignment | None:
+        """Returns the replacement of a moving copy, if it is in a less crowded zone."""
+        if old.intent is not _MOVE or not self.fleet.has_zones:
+            return None
+        kept = [a for a in self.live(old.revision) if a.intent is Intent.KEEP]
+        if not (new := next((a for a in kept if a.replaces == old.ticket), None)):
+            return None
+        zone_of = self.fleet.zone_of
+        others = [zone_of(a.node) for a in kept if a is not new]
+        to, left = ((others.count(zone), not zone) for zone in map(zone_of, (new.node, old.node)))
+        return new if to < left else None
 
     @cached_property
     def stuck_loads(self) -> list[Copy]:

@@ -172,10 +172,13 @@ def _loss(victim: Victim) -> tuple[int, int, bool, float]:
 
 
 def _with_zones(draft: Draft, candidates: list[Victim], entitlement: Entitlement) -> list[Victim]:
-    """Marks the copies that their zones would miss. A copy for extra load takes no such copy."""
+    """Marks the copies that their zones would miss. A copy for extra load takes no such copy.
+    A move for zones also counts the victim's replacement, or two models could trade for ever."""
     found = []
     for victim in candidates:
-        if not zones.is_missed(draft.fleet, draft.status_of(victim.model), victim.assignment):
+        regrown = draft.spreads_to is not None and victim.tier is not Tier.ON_DEMAND
+        status = draft.status_of(victim.model)
+        if not zones.is_missed(draft.fleet, status, victim.assignment, regrown):
             found.append(victim)
         elif entitlement is Entitlement.REQUIRED or victim.model == draft.name:
             found.append(victim._replace(is_missed=True))

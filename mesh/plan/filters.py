@@ -78,7 +78,10 @@ def survey(
     had_it = filter(None, map(draft.fleet.nodes.get, revision.kept_on))
     kept_on = [node for node in had_it if zone is None or node.zone == zone]
     rest = (node for node in around(draft.fleet, seed, zone) if node.id not in revision.kept_on)
-    for node in chain(kept_on, rest):
+    nodes: Iterator[Node] = chain(kept_on, rest)
+    if draft.spreads_to is not None:
+        nodes = (draft.fleet.nodes[node] for node in draft.spreads_to)
+    for node in nodes:
         sizes = node.capacity.gpu_bytes, node.withheld.gpu_bytes, node.processes
         if sizes not in needs or (choosing and node.capacity.gpu_bytes):
             needs[sizes] = draft.footprint(revision, node)

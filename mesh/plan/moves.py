@@ -45,7 +45,7 @@ def mark(draft: Draft) -> None:
                     f"move {assignment.revision}: {node.id} is over capacity",
                     node=node.id,
                 )
-        elif assignment.intent is Intent.MOVE:
+        elif assignment.intent is Intent.MOVE and not draft.spread_by(assignment):
             if len(draft.staying(assignment.revision)) < draft.status.wanted:
                 draft.put(replace(assignment, intent=Intent.KEEP))  # No replacement is coming.
 

@@ -131,7 +131,7 @@ def let_go(draft: Draft, pool: list[Assignment], size: int, shortage: Shortage |
         elif not draft.serves(assignment):
             draft.unload(assignment, why)
         elif phase is None:
-            if replaced:
+            if replaced or ((new := draft.spread_by(assignment)) and draft.ready(new)):
                 draft.unload(assignment, why)
             elif assignment.intent is Intent.RELEASED:
                 draft.put(replace(assignment, intent=Intent.KEEP))  # Cancelled too, but misplaced.

@@ -58,6 +58,7 @@ class WorkQueue:
         self._may_have_room: deque[str] = deque()
         self._zones = set(fleet.zones)
         self._uneven = Trickle()  # The models that wait to spread over zones.
+        self._need_node = Trickle()  # Those of them that no present node could ever take.
         self._room_freed = False
         self._backlogs_turn = False
         self._turn = self._in_a_row = 0
@@ -75,6 +76,8 @@ class WorkQueue:
         self._held_up_due |= touched.room_freed and bool(self._held_up)
         if touched.nodes or touched.owners or len(touched.models) > len(touched.only_used):
             self._uneven.changed()
+        if touched.nodes or touched.owners:
+            self._need_node.changed()
         if touched.nodes and self._zones != self._fleet.zones.keys():
             if self._fleet.has_zones and self._fleet.zones.keys() - self._zones:
                 self._backlog = deque(dict.fromkeys((*self._backlog, *self._fleet.statuses)))
@@ -106,7 +109,7 @@ class WorkQueue:
             self._step_back(self._popped_at - now)
         self._popped_at = now
         self._ring_timers(now)
-        while (model := self._pop_next() or self._uneven.pop(now)) is not None:
+        while model := self._pop_next() or self._uneven.pop(now) or self._need_node.pop(now):
             _, due_at = self._failures.get(model, (0, now))
             if due_at <= now:
                 return model
@@ -146,13 +149,15 @@ class WorkQueue:
             self._steady_between[plan.model] = plan.steady_between
         else:
             self._steady_between.pop(plan.model, None)
-        self._uneven.note(plan.model, plan.is_uneven)
+        self._uneven.note(plan.model, plan.is_uneven and not plan.needs_node)
+        self._need_node.note(plan.model, plan.needs_node)
         if plan.watched_node:
             self._watchers.setdefault(plan.watched_node, {})[plan.model] = None
         self._wake(plan.model, plan.wake_at)
 
     def next_timer_at(self) -> float:
-        return min(self._timers[0][0] if self._timers else math.inf, self._uneven.next_at)
+        trickles_at = min(self._uneven.next_at, self._need_node.next_at)
+        return min(self._timers[0][0] if self._timers else math.inf, trickles_at)
 
     def _is_steady(self, model: str) -> bool:
         concurrency, waiting = self._fleet.demand(model)

@@ -20,18 +20,13 @@ def apply_to(fleet: Fleet, status: Status) -> bool:
     return status.wanted > 1 and fleet.has_zones
 
 
-def zone_of(fleet: Fleet, order: Assignment) -> str:
-    node = fleet.last_known(order.node)
-    return node.zone if node else ""
-
-
 class Spread:
     """Counts copies by zone. It counts none for a model that zones do not apply to."""
 
     def __init__(self, fleet: Fleet, status: Status, orders: Iterable[Assignment]) -> None:
         self.applies = apply_to(fleet, status)
         self._fleet = fleet
-        self.counts = Counter(zone_of(fleet, order) for order in orders if self.applies)
+        self.counts = Counter(fleet.zone_of(order.node) for order in orders if self.applies)
 
     @classmethod
     def of(cls, draft: Draft, revision: str = "") -> "Spread":
@@ -52,18 +47,19 @@ def _without(fleet: Fleet, status: Status, order: Assignment, revision: str = ""
     return Spread(fleet, status, (a for a in others if revision in ("", a.revision)))
 
 
-def is_missed(fleet: Fleet, status: Status, order: Assignment) -> bool:
-    """Whether the copy's zone, without it, would have at least two copies fewer than another."""
+def is_missed(fleet: Fleet, status: Status, order: Assignment, regrown: bool = False) -> bool:
+    """Whether the copy's zone, without it, would have at least two copies fewer than another.
+    With `regrown`, its model is taken to load it again in the most crowded zone."""
     if not apply_to(fleet, status):
         return False
     counts = _without(fleet, status, order).counts
-    return max(counts.values(), default=0) >= counts[zone_of(fleet, order)] + 2
+    return max(counts.values(), default=0) + regrown >= counts[fleet.zone_of(order.node)] + 2
 
 
 def may_move(fleet: Fleet, status: Status, order: Assignment, zone: str) -> bool:
     """Whether the model is spread no worse if this copy goes to that zone."""
     spread = _without(fleet, status, order, order.revision)
-    return spread.crowding(zone) <= spread.crowding(zone_of(fleet, order))
+    return spread.crowding(zone) <= spread.crowding(fleet.zone_of(order.node))
 
 
 def in_turns(draft: Draft, orders: list[Assignment]) -> dict[int, Crowding]:
@@ -71,6 +67,6 @@ def in_turns(draft: Draft, orders: list[Assignment]) -> dict[int, Crowding]:
     the first copies are spread as well as they can be."""
     spread, found = Spread(draft.fleet, draft.status, ()), {}
     for order in orders:
-        found[order.ticket] = spread.crowding(zone := zone_of(draft.fleet, order))
+        found[order.ticket] = spread.crowding(zone := draft.fleet.zone_of(order.node))
         spread.counts[zone] += 1
     return found

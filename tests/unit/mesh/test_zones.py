@@ -259,3 +259,88 @@ def test_a_model_that_cannot_spread_writes_nothing_and_is_looked_at_slowly():
     assert trickle.pop(0) is None
     trickle.changed()
     assert [trickle.pop(now) for now in (0, 0.001, 0.02, 5)] == ["x", None, "y", None]
+
+
+def test_two_models_do_not_evict_each_other_to_spread():
+    mesh = zoned("a1", "a2", "a3", memory=500 * MiB)
+    for model in "xy":
+        mesh.serve(model, min_copies=1, max_copies=2, concurrency=1)
+    used = {model: mesh.ready(model)[0] for model in "xy"}
+    join(mesh, "b1", memory=500 * MiB)
+    for _ in range(60):
+        for model, node in used.items():
+            mesh.use(model, node, concurrency=2, busy=True)
+        while mesh.loading(""):
+            mesh.finish("")
+        mesh.elapse(30)
+    assert len(mesh.loads) == 4
+    assert sorted(zones_of(mesh.ready(model)) for model in "xy") == ["aa", "ab"]
+
+
+def test_a_move_for_zones_says_so_until_the_old_copy_has_gone():
+    mesh = zoned("a1", "a2")
+    mesh.serve("m", copies=2)
+    join(mesh, "b1").finish("m")
+    assert mesh.said()[-1] == "m: unload r1 from a1: its copy on a1 moves to another zone"
+
+
+@pytest.mark.parametrize("asked", [{"node_labels": ("pool=g",)}, {"memory_bytes": 2 * GiB}])
+@pytest.mark.parametrize("quota", [None, 100 * GiB])
+def test_a_model_that_cannot_spread_tries_few_nodes_of_a_large_zone(asked, quota, monkeypatch):
+    mesh = zoned(*(f"b{n}" for n in range(400)))
+    mesh.put(Owner("ads", memory_bytes=quota))
+    for node in ("a1", "a2"):
+        mesh.join(node, 4 * GiB, labels=("zone=a", "pool=g"))
+    mesh.serve("m", copies=2, owner="ads", **asked)
+    checked, check = [], filters.check
+    monkeypatch.setattr(filters, "check", lambda *given: checked.append(1) or check(*given))
+    assert planner.plan(mesh.fleet, "m", mesh.now, POLICY).is_uneven
+    assert len(checked) < 100
+
+
+def test_a_model_that_no_other_zone_suits_waits_for_a_node_and_for_nothing_else(monkeypatch):
+    mesh = zoned(*(f"b{n}" for n in range(400)))
+    for node in ("a1", "a2"):
+        mesh.join(node, labels=("zone=a", "pool=g"))
+    mesh.serve("m", copies=2, node_labels=("pool=g",))
+    mesh.elapse(2)
+    planned, plan = [], planner.plan
+    monkeypatch.setattr(planner, "plan", lambda *given: planned.append(given[1]) or plan(*given))
+    mesh.serve("other")
+    mesh.elapse(10)
+    assert set(planned) == {"other"}
+
+    mesh.join("b400", labels=("zone=b", "pool=g"))
+    mesh.elapse(2)
+    assert mesh.loading("m") == ["b400"]
+
+
+def test_later_looks_find_the_one_node_with_room_in_a_large_zone():
+    mesh = zoned("a1", "a2")
+    mesh.serve("m", copies=2)
+    join(join(mesh, *(f"b{n}" for n in range(200)), memory=MiB), "b200")
+    for _ in range(30):
+        mesh.elapse(1)
+        mesh.new_planner()
+    assert mesh.loading("m") == ["b200"]
+
+
+@pytest.mark.parametrize("second", ["a2", "u1"])
+def test_a_model_that_its_quota_keeps_short_of_copies_spreads_those_that_it_has(second):
+    mesh = zoned("a1", second)
+    mesh.put(Owner("ads", memory_bytes=800 * MiB))
+    mesh.serve("m", copies=3, owner="ads")
+    join(mesh, "b1", "b2").elapse(2)
+    assert zones_of(mesh.loading("m")) == "b" and mesh.ready("m") == ["a1", second]
+    mesh.finish("m")
+    mesh.elapse(60)
+    assert zones_of(mesh.ready("m")) == "ab" and len(mesh.loads) == 3
+
+
+def test_no_copy_moves_for_zones_while_its_owner_is_over_its_quota():
+    mesh = zoned("u1")
+    mesh.serve("m", copies=2, owner="ads")
+    mesh.put(Owner("ads", memory_bytes=100 * MiB))
+    for node in ("a1", "b1"):
+        join(mesh, node).elapse(2)
+    assert mesh.ready("m") == ["u1"] and len(mesh.loads) == 1
