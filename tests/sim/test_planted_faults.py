@@ -40,33 +40,33 @@ class Bug(NamedTuple):
 
 BUGS = {
     "unloads under its requests": Bug(
-        Lifecycle._leave, "Stage.REQUESTS if idle or copy.hung", "Stage.REQUESTS", 1, 11
+        Lifecycle._leave, "Stage.REQUESTS if idle or copy.hung", "Stage.REQUESTS", 1, 14
     ),
     "unloads under an open sequence": Bug(
-        Lifecycle._leave, "not local.requests.sequences.any(context.now)", "True", 1, 1
+        Lifecycle._leave, "not local.requests.sequences.any(context.now)", "True", 1, 7
     ),
-    "drains without handing off": Bug(Departure.advance, "context.held.values()", "()", 1, 0),
+    "drains without handing off": Bug(Departure.advance, "context.held.values()", "()", 1, 6),
     "trusts the planner on room": Bug(
         orders._loads, " or not order.footprint.fits(free)", "", 2, 1
     ),
     "gives away the memory of a stuck unload": Bug(
-        Lifecycle.helpers_released, "copy.reserved", "NO_MEMORY", 2, 2
+        Lifecycle.helpers_released, "copy.reserved", "NO_MEMORY", 2, 3
     ),
     "thinks that it can cancel a load": Bug(
-        Lifecycle._next_stage, "local.jobs.keys() - _OF_A_LOAD", "local.jobs", 2, 3
+        Lifecycle._next_stage, "local.jobs.keys() - _OF_A_LOAD", "local.jobs", 2, 5
     ),
     "does not withhold a leak": Bug(
-        MemoryWatch.describe, "account.unaccounted, account.leaked", "Memory(), Memory()", 2, 30
+        MemoryWatch.describe, "account.unaccounted, account.leaked", "Memory(), Memory()", 2, 31
     ),
     "renews a copy without room for both": Bug(orders._renewing, " + fresh", "", 2, 26),
     "has a leak replaced without a budget": Bug(leaks._tries_left, " - owed", "", 4, 58),
     "is left overfull by a leak": Bug(leaks._is_overdrawn, "_TOLERATED_SHARE", "100", 7, 6),
     "admits requests to a copy that is leaving": Bug(
-        NodeMachine.admits, "local.copy.state is CopyState.READY", "local.copy.served", 3, 1
+        NodeMachine.admits, "local.copy.state is CopyState.READY", "local.copy.served", 3, 3
     ),
     "overlooks an order to unload": Bug(NodeMachine.model_changed, "if revisions or ", "if ", 5, 0),
     "never fails a request that hangs": Bug(
-        StallWatch._conclude, "examiner.hung_requests(health, now)", "()", 5, 7
+        StallWatch._conclude, "examiner.hung_requests(health, now)", "()", 5, 12
     ),
     "takes an error's word that a copy is gone": Bug(
         NodeMachine.conclude, "(suspicion, evidence)", "(suspicion, Evidence(loaded=False))", 6, 1
@@ -78,29 +78,29 @@ BUGS = {
         NodeMachine.conclude, "evidence)", "Evidence(process_died=True))", 6, 1
     ),
     "frees the slot of a load that it has given up on": Bug(
-        orders._LoadSlots.__init__, " or c.still_loading", "", 7, 242
+        orders._LoadSlots.__init__, " or c.still_loading", "", 7, 250
     ),
     "moves two engines at once on a GPU": Bug(
         engines.must_wait, "local.has_gpu_turn or (", "True or (", 7, 9
     ),
-    "lets one model take all of its limit": Bug(Shares.claim, " or held >= free", "", 7, 3),
+    "lets one model take all of its limit": Bug(Shares.claim, " or held >= free", "", 7, 8),
     "repairs etcd without the newer spec": Bug(
         recovery._ours_wins, "our_time > their_time", "False", 10, 119
     ),
     "is sent a model whose backend it does not list": Bug(
-        formats.lacking, "_is_without(node, part.needs_format)", "False", 4, 0
+        formats.lacking, "_is_without(node, part.needs_format)", "False", 4, 2
     ),
     "is sent a model again that has found no backend there": Bug(
         formats.lacking, "(lack.node, lack.boot) == (node.id, node.boot) or ", "", 4, 0
     ),
     "ignores a request's key": Bug(
-        Request._choices, "if self._affinity and ", "if False and ", "of affinity", 10
+        Request._choices, "if self._affinity and ", "if False and ", "of affinity", 11
     ),
     "moves an answer to any revision": Bug(
-        Moves.interrupted, "holder.revision if goes_on", '"serving" if goes_on', OF_MOVES, 0
+        Moves.interrupted, "holder.revision if goes_on", '"serving" if goes_on', OF_MOVES, 5
     ),
     "counts tokens whose text has died with their copy": Bug(
-        Moves.interrupted, "written.rewind()", "pass", OF_MOVES, 0
+        Moves.interrupted, "written.rewind()", "pass", OF_MOVES, 2
     ),
 }
 
@@ -182,15 +182,17 @@ def test_a_planner_that_loses_count_of_its_tries_is_caught():
     def forgetful(_, status):
         return replace(status, failure=status.failure and replace(status.failure, attempts=0))
 
-    assert first_failure(plan=planning_that(forgetful)).invariant == 4
+    assert first_failure(3, plan=planning_that(forgetful)).invariant == 4
 
 
-@pytest.mark.parametrize("forgotten", [{"wake_at": math.inf}, {"needs_room": False}])
-def test_a_planner_that_never_comes_back_to_a_model_is_caught(forgotten):
+@pytest.mark.parametrize(
+    ("seed", "forgotten"), [(5, {"wake_at": math.inf}), (1, {"needs_room": False})]
+)
+def test_a_planner_that_never_comes_back_to_a_model_is_caught(seed, forgotten):
     def plan(*arguments):
         return replace(planner.plan(*arguments), **forgotten)
 
-    assert first_failure(plan=plan).invariant == 5
+    assert first_failure(seed, plan=plan).invariant == 5
 
 
 def test_a_request_that_is_sent_again_after_every_broken_connection_is_caught():
@@ -198,7 +200,7 @@ def test_a_request_that_is_sent_again_after_every_broken_connection_is_caught():
         def lost(self, details, now):
             return self.refused(details, False, (), now)
 
-    assert first_failure(request=Tireless).invariant == 6
+    assert first_failure(4, request=Tireless).invariant == 6
 
 
 def test_a_request_that_gives_up_at_its_first_refusal_is_caught():
@@ -206,7 +208,7 @@ def test_a_request_that_gives_up_at_its_first_refusal_is_caught():
         def refused(self, details, *_):
             return Fail("UNAVAILABLE", details)
 
-    assert first_failure(request=Meek).invariant == 1
+    assert first_failure(7, request=Meek).invariant == 1
 
 
 def test_a_stream_that_writes_replies_as_they_come_is_caught():
@@ -221,7 +223,7 @@ def test_a_planner_that_suspects_no_revision_is_caught():
     def trusting(_, status):
         return replace(status, suspects=())
 
-    assert first_failure(plan=planning_that(trusting)).invariant == 7
+    assert first_failure(3, plan=planning_that(trusting)).invariant == 7
 
 
 def test_routing_to_a_copy_that_has_stopped_answering_is_caught():
@@ -231,7 +233,7 @@ def test_routing_to_a_copy_that_has_stopped_answering_is_caught():
         equal = [h._replace(rank=Rank.READY) if h.rank is Rank.STALLED else h for h in holders]
         return found and replace(found, holders=tuple(equal))
 
-    assert first_failure(route=route).invariant == 7
+    assert first_failure(12, route=route).invariant == 7
 
 
 def test_a_failure_names_its_seed_and_shows_what_led_to_it():
@@ -252,7 +254,7 @@ def test_a_planner_that_reserves_another_gpu_than_it_names_is_caught():
         orders = [replace(a, gpus=tuple(range(len(a.gpus)))) for a in status.assignments]
         return replace(status, assignments=tuple(orders))
 
-    assert first_failure(plan=planning_that(first_gpu)).invariant == 2
+    assert first_failure(3, plan=planning_that(first_gpu)).invariant == 2
 
 
 def test_a_planner_that_forgets_what_was_measured_is_caught():
@@ -276,4 +278,4 @@ def test_a_planner_that_asks_the_source_about_a_revision_that_serves_is_caught()
         blind.copies = lambda model: [replace(c, has_files=False) for c in fleet.copies(model)]
         return planner.plan(blind, *arguments)
 
-    assert first_failure(100, plan=plan).invariant == 8
+    assert first_failure(130, plan=plan).invariant == 8
