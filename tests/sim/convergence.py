@@ -92,7 +92,7 @@ def call_everything(world):
 
 def lose_a_zone(world):
     """A zone goes and returns, and then the models with many copies scale down."""
-    lost = zones.lose_one(world)
+    lost = zones.lose_one(world, _node_with_room)
     settle(world)
     world.step(LAPSED_KEPT_S + 1)  # A model that only those nodes could run has waited for them.
     world.store.fleet.forget_lapsed(world.now)

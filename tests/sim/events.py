@@ -102,7 +102,7 @@ def _roll_out(world, spec, broken=False, fails_requests=False, **fields):
 def create(world, name, hostility=None):
     rng = world.rng
     path = _new_source(world, name, broken=rng.random() < 0.1, hostility=hostility)
-    if world.chance("source on one node", 0.08):
+    if not world.is_plain and world.chance("source on one node", 0.08):
         world.sources.mounted_on[path] = rng.choice(list(world.hosts))
     spec = Spec(
         name,
@@ -116,6 +116,9 @@ def create(world, name, hostility=None):
         owner=world.owners.choose(),
         **_copies(rng),
     )
+    if world.is_plain:
+        retry = replace(spec.retry, attempts=100)  # Loads fail by chance until the faults stop.
+        spec = replace(spec, min_copies=2, max_copies=2, max_memory_bytes=0, retry=retry)
     return _apply(world, spec)
 
 

@@ -16,6 +16,7 @@ from dataclasses import replace
 from mesh.owners import Owner
 from mesh.plan.draft import Act
 from mesh.state import CopyState, Intent, ModelState, Phase
+from tests.sim import zones
 from tests.sim.sources import UNIT
 from tests.sim.violation import Violation
 
@@ -43,7 +44,7 @@ def priority(fleet, spec):
 class Owners:
     def __init__(self, world, seed):
         self.world, self._rng = world, random.Random(f"owners {seed}")
-        self.exist = seed % 1000 in SEEDS
+        self.exist = seed % 1000 in SEEDS or seed % 1000 in zones.WITH_QUOTAS
         self.applied = {}
         self._has_zones = seed % 4 == 0
         self._moving = {}  # For each model, `_on_the_move` when its status was last written.

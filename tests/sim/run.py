@@ -5,6 +5,7 @@ from tests.sim.world import Core, World
 
 STEPS = 200
 _LINES_SHOWN = 80
+_NOT_PLAIN = ("hostile model", "hostile rollout", "change labels")
 
 
 class Failed(AssertionError):
@@ -52,6 +53,8 @@ def _disturb(world, steps):
         events.happen(world, "create")
     # Each seed leaves some kinds out, so that the rest pile up in ways that an even mix hides.
     names = [name for name in events.EVENTS if rng.random() < 0.7]
+    if world.is_plain:
+        names = [name for name in names if name not in _NOT_PLAIN]
     weights = [events.EVENTS[name][0] for name in names]
     for name, (weight, _, _) in events.RELEASES.items() if world.of_releases else ():
         names.append(name)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mesh import lineage
 from mesh.plan import planner
 from mesh.plan.draft import Policy
-from mesh.state import CopyState, Memory
+from mesh.state import CopyState, Group, Memory, Part
 from mesh.traffic import routing
 from mesh.traffic.request import Request
 from mesh.traffic.stream import StreamOrder
@@ -19,7 +19,7 @@ from tests.sim.invariants import Watch
 from tests.sim.isolation import Isolation
 from tests.sim.leaks import Leaks
 from tests.sim.owners import Owners
-from tests.sim.sources import RARE_BACKEND, UNIT, Sources
+from tests.sim.sources import RARE_BACKEND, UNIT, Files, Sources
 from tests.sim.store import Store
 
 START = 1000.0
@@ -51,6 +51,12 @@ class Crowd(NamedTuple):
     until: float
 
 
+def _plain(files):
+    idle_s = files.parts[0].sequence_idle_s
+    part = Part("main", backend="python", groups=(Group(),), sequence_idle_s=idle_s)
+    return Files(files.digest, (part,), files.load_s)
+
+
 class World:
     def __init__(self, seed, core):
         self.seed, self.core = seed, core
@@ -60,7 +66,9 @@ class World:
         self.store = Store(lineage.new_id(b"first", b"", None, START), {})
         self.of_engines = seed % 10 == 9  # Most models are language models, which share GPUs.
         self.leaks = Leaks(self, seed)
-        self.sources = Sources(self.rng, 0.9 if self.of_engines else 0.1, self.leaks.with_leak)
+        self.is_plain = seed % 1000 in zones.PLAIN
+        amend = _plain if self.is_plain else self.leaks.with_leak
+        self.sources = Sources(self.rng, 0.9 if self.of_engines else 0.1, amend)
         self.of_releases = seed % 1000 >= FIRST_OF_RELEASES  # Rollouts have limits.
         self.owners = Owners(self, seed)
         self.of_zones = seed % 1000 in zones.SEEDS
@@ -86,12 +94,16 @@ class World:
         capacity = Memory(rng.choice([3, 4, 6, 8]) * UNIT, gpus)
         if self.of_engines:
             capacity = Memory(8 * UNIT, (8 * UNIT,) * max(len(gpus), 1))
+        if self.is_plain:
+            capacity = Memory(256 * UNIT, (256 * UNIT,) * 2)
         labels = ("zone=a",) if rng.random() < 0.6 else ()
         labels = self.owners.labelled(labels)
         if self.of_zones:
             labels = zones.labels_of(self)
         self.hosts[node_id] = host = Host(self, node_id, capacity, labels)
         host.backends = ("python", *(b for b in ("vllm", RARE_BACKEND) if rng.random() < 0.65))
+        if self.is_plain:
+            host.backends = ("python",)
         host.lists_backends, host.pool = rng.random() < 0.75, rng.choice(["", "", "", "other"])
         listed = "" if host.lists_backends else ", unlisted"
         self.say(node_id, f"has {capacity} {labels} {host.backends}{listed} {host.pool}")

@@ -2,8 +2,9 @@
 
 - Scaling down and rebalancing never gather a model's copies in one zone.
 - At rest, no zone has two copies of a model more than another zone that has room for one.
-- When a zone is lost, every model with a copy elsewhere answers at once. The fleet then comes to
-  rest with all the copies that it has room for, and again when the zone is back.
+- When a zone is lost, every model with two copies answers at once, unless no other zone could have
+  taken one. The fleet then comes to rest with all the copies that it has room for, and again when
+  the zone is back. A plain world has no such exception.
 - A request goes to another zone first only if it knows a reason to.
 """
 
@@ -15,6 +16,8 @@ from tests.sim.traffic import Outcome
 from tests.sim.violation import Violation
 
 SEEDS = range(625, 750)  # Of every thousand.
+PLAIN = SEEDS[60:85]  # Every node has room for every model, and no model misbehaves.
+WITH_QUOTAS = SEEDS[85:]
 OF_ZONES = "of zones"
 
 
@@ -92,23 +95,52 @@ def _has_a_killer(world, host):
     return any(world.store.fleet.statuses[model].charges for model, _ in host.held)
 
 
-def lose_one(world):
+def lose_one(world, node_with_room):
     """Returns the hosts that have gone. They stay away until `starts_at` is set."""
     lost = members(world, zone := world.rng.choice(names(world)))
     world.say("***", f"zone {zone} is lost")
     world.seen["lost zone with the planner"] += world.store.leader.host in lost
     fleet = world.store.fleet
-    had = {model: len(world.really_ready(model)) for model in fleet.specs}
+    several = {m: copies for m in fleet.specs if len(copies := _answering(world, m)) > 1}
+    few = [m for m, spec in fleet.specs.items() if spec.min_copies > 1 and m not in several]
+    if world.is_plain and few:
+        raise Violation(OF_ZONES, f"{few} lack copies in a world with room for all")
+    for model, copies in list(several.items()):
+        if all(world.hosts[copy.node] in lost for copy in copies):
+            _check_had_no_choice(world, model, lost, node_with_room)
+            del several[model]
     for host in lost:
         host.crash(math.inf, with_triton=True)
-    for model in had:
-        status, left = fleet.status(model), world.really_ready(model)
-        if had[model] < 2 or status.serving or not left:
-            continue
-        if world.sources.by_digest[status.target.digest].hostility:
+    for model in several:
+        revisions = (fleet.status(model).revision(c.revision) for c in _answering(world, model))
+        if any(r and world.sources.by_digest[r.digest].hostility for r in revisions):
+            world.seen["hostile model that keeps a copy"] += 1
             continue
         world.seen["model that outlives a zone"] += 1
+        world.seen["model that outlives a zone in a plain world"] += world.is_plain
+        owner = fleet.owner(fleet.specs[model].owner)
+        world.seen["model with a quota that outlives a zone"] += owner.has_quota
         for host in world.running():
             if (outcome := host.front.request(model, takes_s=0)) is not Outcome.ANSWERED:
                 raise Violation(OF_ZONES, f"a request for {model} at {host.id} {outcome}")
     return lost
+
+
+def _answering(world, model):
+    status = world.store.fleet.status(model)
+    shadow = status.target.id if status.target and status.shadow_percent else status.referee_copy_of
+    return [copy for copy in world.really_ready(model) if copy.revision != shadow]
+
+
+def _check_had_no_choice(world, model, lost, node_with_room):
+    """A move takes no more of a quota, so a full quota is no excuse."""
+    if world.is_plain:
+        raise Violation(OF_ZONES, f"{model} is lost with its zone, in a world with room for all")
+    fleet = world.store.fleet
+    spec, status = fleet.specs[model], fleet.status(model)
+    others = [h for h in world.running() if h not in lost and not _has_a_killer(world, h)]
+    for revision, count in Counter(copy.revision for copy in _answering(world, model)).items():
+        if count > 1 and (found := status.revision(revision)):
+            if node := node_with_room(world, spec, found, is_forced=True, among=others):
+                raise Violation(OF_ZONES, f"{model} is lost with its zone, but {node} had room")
+    world.seen["model that only the lost zone could hold"] += 1
