@@ -154,6 +154,13 @@ async def test_a_helpers_digest_depends_only_on_its_files(node, tmp_path):
     assert [part.role for part in other.parts] == [Role.MAIN, Role.HELPER]
 
 
+@pytest.mark.parametrize("name", ["secret__0123abcd", "secret__0123abcd__step"])
+async def test_no_helper_or_step_of_one_can_stand_for_a_loaded_copy(node, tmp_path, name):
+    write(tmp_path, under("a") | under("calls", ensemble(name)) | under(name))
+    for helper in (name, "calls"):
+        assert "as copies do" in await refusal(node.inspect(tmp_path / "a", "", helper))
+
+
 async def test_a_folder_over_the_limit_is_refused(tmp_path):
     node = Node(tmp_path, max_unpacked_bytes=10)
     assert "--max-model-size" in await refusal(node.inspect(write(tmp_path / "a")))

@@ -32,6 +32,7 @@ from sidecar.storage.threads import reading
 _MAX_CONFIG_BYTES = 4 * 2**20
 _MAX_FOLDERS = 256
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+_OF_A_COPY = re.compile(r"__[0-9a-f]{8}(__|\Z)")
 
 Opener = Callable[[str, Role], Awaitable[Folder]]  # Opens a sibling folder by its name.
 Finder = Callable[[str], Awaitable[Folder | None]]  # Finds plain files by their path from the top.
@@ -117,8 +118,7 @@ async def _gathered(
     seen = {folder.name for folder in known}
 
     async def visit(name: str, callers: tuple[str, ...]) -> None:
-        if not MODEL_NAME.fullmatch(name):
-            flaw = f"the {role} {name!r} is no folder's name. Use letters, digits and _ . - only."
+        if flaw := _flaw_of_name(name, role):
             found[name] = Folder(name, role, "", Tree({}), "", flaw=flaw)
             return
         if len(seen) >= _MAX_FOLDERS:
@@ -138,6 +138,14 @@ async def _gathered(
         if name not in seen:
             await visit(name, ())
     return tuple(found.values())
+
+
+def _flaw_of_name(name: str, role: Role) -> str:
+    if not MODEL_NAME.fullmatch(name):
+        return f"the {role} {name!r} is no folder's name. Use letters, digits and _ . - only."
+    if role is Role.HELPER and _OF_A_COPY.search(name):  # It would stand for another's model.
+        return f"the {role} {name} has __ and 8 hex digits in its name, as copies do. Rename it."
+    return ""
 
 
 async def opened(
