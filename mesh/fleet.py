@@ -121,6 +121,8 @@ class Fleet:
         self.statuses: dict[str, Status] = {}
         self.owners: dict[str, Owner] = {}
         self.owner_deletions: dict[str, OwnerDeletion] = {}
+        # Until a node has read the mesh, the only models that it knows to be public. Then None.
+        self.known_public: frozenset[str] | None = None
         self.nodes: dict[str, Node] = {}
         self.node_ids: list[str] = []
         self.zones: dict[str, tuple[str, ...]] = {}  # Sorted node ids. Those with none are in "".

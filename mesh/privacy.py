@@ -2,8 +2,9 @@
 
     What is read                        How it keeps a private model out
     a call about one model, or a list   `may_see`
+    a forwarded request                 `may_serve`
     a text that is made for one reader  `name_for`, with that reader
-    a text that is stored               `name_for`, with everyone who can read it: `audience`
+    a text that is stored               `name_for`, with `ANYONE`; a node's by `why_restart`
     an event, which outlasts changes    `stamped` as it is written, and `shown` as it is read
     a metric's labels                   `label_for`, and `mesh.folding`
 
@@ -15,10 +16,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from mesh.fleet import Fleet
-from mesh.owners import ANYONE, Caller
+from mesh.owners import Caller
 from mesh.ownership import Author
 from mesh.spec import Deletion, Spec
-from mesh.state import Event, Mention
+from mesh.state import Event, Mention, Node
 
 UNNAMED = "a private model"
 PRIVATE = "(private)"  # In place of a name, in a label or a column.
@@ -31,7 +32,17 @@ def may_see_owner(fleet: Fleet, caller: Caller, owner: str) -> bool:
 
 
 def may_see(fleet: Fleet, caller: Caller, model: str) -> bool:
-    return _admits(private_to(fleet, model), caller)
+    return _admits(private_to(fleet, model), caller) and not _is_in_doubt(fleet, caller, model)
+
+
+def may_serve(fleet: Fleet, caller: Caller, model: str) -> bool:
+    """Whether a forwarded request may have a copy. A node can hold one without knowing whose it is,
+    as after a restart, and any client can claim to be a peer."""
+    if model in fleet.specs:
+        return may_see(fleet, caller, model)
+    if fleet.known_public is not None:
+        return model in fleet.known_public
+    return model in fleet.statuses and not (fleet.owners or fleet.owner_deletions)
 
 
 def exists_for(fleet: Fleet, caller: Caller, model: str) -> bool:
@@ -50,11 +61,6 @@ def private_to(fleet: Fleet, model: str) -> str:
     return _of_deleted(fleet, fleet.deletions.get(model))
 
 
-def audience(fleet: Fleet, model: str) -> Caller:
-    """Returns the caller with the fewest rights who can read about this model."""
-    return Caller(owner) if (owner := private_to(fleet, model)) else ANYONE
-
-
 def name_for(fleet: Fleet, reader: Caller, model: str) -> str:
     return model if may_see(fleet, reader, model) else UNNAMED
 
@@ -63,6 +69,12 @@ def names_for(fleet: Fleet, reader: Caller, models: Iterable[str]) -> list[str]:
     """Lists each name once, and so does not tell how many of the models are private."""
     names = dict.fromkeys(name_for(fleet, reader, model) for model in models)
     return sorted(names, key=UNNAMED.__eq__)
+
+
+def why_restart(fleet: Fleet, reader: Caller, node: Node) -> str:
+    """Returns `Node.needs_restart`, which names stuck models, as this reader may have it."""
+    sees_all = all(may_see(fleet, reader, model) for model in node.stuck)
+    return node.needs_restart if sees_all else node.needs_restart_unnamed
 
 
 def label_for(fleet: Fleet, caller: Caller, label: str, value: str) -> str:
@@ -107,6 +119,8 @@ def shown(fleet: Fleet, caller: Caller, event: Event) -> Event | None:
     at the time, or if it has become so since."""
 
     def sees(model: str, was_private_to: str) -> bool:
+        if _is_in_doubt(fleet, caller, model):
+            return False
         deletion = fleet.deletions.get(model)
         if deletion and event.at <= deletion.at:  # Another model may have its name by now.
             is_private_to = _of_deleted(fleet, deletion)
@@ -123,6 +137,13 @@ def shown(fleet: Fleet, caller: Caller, event: Event) -> Event | None:
 
 def _admits(private_to: str, caller: Caller) -> bool:
     return not private_to or caller.is_admin or caller.owner == private_to
+
+
+def _is_in_doubt(fleet: Fleet, caller: Caller, model: str) -> bool:
+    """A node reads the owners before the specs, so a spec that it has leaves no doubt."""
+    if (public := fleet.known_public) is None or caller.is_admin or not model:
+        return False
+    return model not in fleet.specs and model not in public
 
 
 def _if_private(fleet: Fleet, owner: str) -> str:

@@ -9,7 +9,6 @@ from mesh.events.retention import in_order
 from mesh.fleet import Fleet
 from mesh.freshness import STALE_AFTER_S, Contact
 from mesh.node.drain import Drain
-from mesh.owners import ANYONE
 from mesh.state import Event, Node, Phase
 
 CROWD = 3  # So many nodes tell of one outage by name.
@@ -38,8 +37,7 @@ def of_record(fleet: Fleet, before: Node, after: Node, now: float) -> Iterator[E
         yield told(after.id, NodeAct.SERVER_UP, f"has its {server} again", now)
     if after.needs_restart and not before.needs_restart:
         why = f"needs a new {server}: {after.needs_restart}"
-        named = privacy.visible(fleet, ANYONE, after.stuck)
-        yield privacy.stamped(fleet, told(after.id, NodeAct.NEEDS_RESTART, why, now), named)
+        yield privacy.stamped(fleet, told(after.id, NodeAct.NEEDS_RESTART, why, now), after.stuck)
 
 
 def of_drain(

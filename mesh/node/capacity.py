@@ -1,6 +1,6 @@
 """How much memory a node offers when Triton keeps some, and when it needs a new Triton."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -37,19 +37,19 @@ def burden(
     unaccounted: Memory = NO_MEMORY,
     leaked: Memory = NO_MEMORY,
     server: str = "Triton",
-    named: Callable[[Iterable[str]], Iterable[str]] = list,
 ) -> Burden:
     """Stuck and `unaccounted` memory come off the capacity, so the planner places elsewhere what it
     had promised them to. `leaked` is the part of the latter that a new Triton would give back.
-    `named` gives the names that everyone may read."""
+    Every model that the reason names is among the stuck ones, which `mesh.privacy` relies on."""
     withheld = sum((each.memory for each in stuck), NO_MEMORY)
     hung, why = [each.model for each in stuck if each.loading], ""
     models = tuple(sorted({each.model for each in stuck})[:_TRITON_LOADS])
     if len(hung) >= min(max_loads, _TRITON_LOADS):
-        names = ", ".join(named(sorted(set(hung))[:_TRITON_LOADS]))
+        named = sorted(set(hung))[:_TRITON_LOADS]
+        names, models = ", ".join(named), tuple(sorted({*models, *named}))
         why = f"{server} is stuck in {humanize.count(len(hung), 'load')} ({names})"
     elif (share := withheld.share_of(whole)) > _STUCK_SHARE:
-        why = f"{server} cannot free {min(share, 1):.0%} of the memory ({', '.join(named(models))})"
+        why = f"{server} cannot free {min(share, 1):.0%} of the memory ({', '.join(models)})"
     elif leaked.share_of(whole) > _LEAKED_SHARE:
         where = "the" if leaked.host_bytes > whole.host_bytes * _LEAKED_SHARE else "a GPU's"
         why = f"over {_LEAKED_SHARE:.0%} of {where} memory is in use, and no copy accounts for it"

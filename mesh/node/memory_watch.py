@@ -3,10 +3,8 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
-from mesh import privacy
 from mesh.footprint import learnt
 from mesh.memory import measure
 from mesh.memory.account import Account, Reading, Share
@@ -16,7 +14,6 @@ from mesh.node.context import Context
 from mesh.node.gpu_watch import GpuWatch
 from mesh.node.growth_watch import GrowthWatch
 from mesh.node.local_copy import LocalCopy, Stage
-from mesh.owners import ANYONE
 from mesh.state import Copy, CopyState, Memory, Part
 
 EVERY_S = 5.0
@@ -161,9 +158,8 @@ class MemoryWatch:
         context, account = self._context, self.account
         stuck = [local.stuck for local in context.resident if local.stuck]
         max_loads, server = context.settings.max_loads, context.node.server_name
-        named = partial(privacy.names_for, context.fleet, ANYONE)
         burden = capacity.burden(
-            self.whole, stuck, max_loads, account.unaccounted, account.leaked, server, named
+            self.whole, stuck, max_loads, account.unaccounted, account.leaked, server
         )
         if burden.needs_restart and not context.node.needs_restart:
             context.log("error", f"this node needs a new {server}", cause=burden.needs_restart)

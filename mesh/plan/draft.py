@@ -15,7 +15,7 @@ from mesh import blame, gpus, privacy
 from mesh.fleet import Fleet, Key, Kind
 from mesh.footprint import Sizing
 from mesh.owner_limits import awaits_first_load
-from mesh.owners import Caller, Owner, unreadable
+from mesh.owners import ANYONE, Owner, unreadable
 from mesh.plan import retry
 from mesh.spec import Spec
 from mesh.state import (
@@ -128,7 +128,7 @@ class Draft:
         self.fleet, self.spec, self.now, self.policy, self.jitter = fleet, spec, now, policy, jitter
         self.name = spec.name
         self.status = fleet.statuses.get(spec.name) or Status(spec.name)
-        self.reader: Caller | None = None  # Set if its words answer one caller, and are not stored.
+        self.reader = ANYONE  # It is set if its words answer one caller, and are not stored.
         self.others: dict[str, Status] = {}  # Models that this one evicts.
         self.priority, self.quota = spec.priority, None
         if record := fleet.owners.get(spec.owner):
@@ -203,8 +203,7 @@ class Draft:
 
     def name_of(self, other: str) -> str:
         """Names another model in a status or an explanation, unless its readers may not see it."""
-        reader = self.reader or privacy.audience(self.fleet, self.name)
-        return privacy.name_for(self.fleet, reader, other)
+        return privacy.name_for(self.fleet, self.reader, other)
 
     def say(self, act: Act, reason: str, model: str = "", node: str = "", names: str = "") -> None:
         """If the reason `names` a model other than the one that it is about, pass that too."""

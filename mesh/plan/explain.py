@@ -8,7 +8,7 @@ from mesh.backends import Steering
 from mesh.changes import state_of
 from mesh.fleet import Fleet
 from mesh.footprint import Basis, Sizing
-from mesh.owners import Caller
+from mesh.owners import ANYONE, Caller
 from mesh.plan import eviction, quota_wording, spreading, wording
 from mesh.plan.draft import Draft, Policy
 from mesh.sources import pin_named
@@ -25,7 +25,7 @@ class Explanation:
 
 
 def explain(
-    fleet: Fleet, model: str, now: float, policy: Policy, reader: Caller | None = None
+    fleet: Fleet, model: str, now: float, policy: Policy, reader: Caller = ANYONE
 ) -> Explanation:
     state, reason = state_of(fleet, model)
     headline = f"{model} is {state}" + (f": {reason}" if reason else "")

@@ -133,7 +133,7 @@ def _compare(draft: Draft, assignment: Assignment, node: Node, copy: Copy | None
     elif copy is None and not node.triton_up:
         draft.unload(assignment, f"its {node.server_name} is down")
     elif node.needs_restart and (copy is None or copy.state is CopyState.STAGING):
-        draft.unload(assignment, node.needs_restart)
+        draft.unload(assignment, node.needs_restart_unnamed)
     elif copy is None and any(gpu >= len(node.capacity.gpu_bytes) for gpu in assignment.gpus):
         draft.unload(assignment, "its GPU is gone")
     else:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mesh import backends, humanize, packages
+from mesh import backends, humanize, packages, privacy
 from mesh.footprint import Basis, Sizing
 from mesh.plan import eviction, filters, quota_wording
 from mesh.plan.draft import Draft
@@ -37,7 +37,7 @@ def summary(draft: Draft, revision: Revision, closest: Unfit) -> Blockage:
     sizing, way_out = draft.sizing(revision, node, node.capacity), ""
     match closest.obstacle:
         case Obstacle.NEEDS_RESTART:
-            cause = f"no free node is taking copies; on {node.id}, {node.needs_restart}"
+            cause = f"no free node is taking copies; on {node.id}, {node.needs_restart_unnamed}"
             way_out = f"Restart that {node.server_name}, or add a node."
         case Obstacle.HOLDS_IT:
             taking = (each for each in draft.fleet.nodes.values() if each.takes_copies)
@@ -121,7 +121,10 @@ def of_node(draft: Draft, revision: Revision, node: Node, search: bool) -> str:
     if node.phase is not Phase.SERVING:
         return "draining"
     if not node.takes_copies:
-        return node.needs_restart or f"its {node.server_name} is down"
+        return (
+            privacy.why_restart(draft.fleet, draft.reader, node)
+            or f"its {node.server_name} is down"
+        )
     need, kind = draft.footprint(revision, node), filters.kind_needed(draft, revision)
     match filters.check(draft, revision, node, need, kind):
         case Unfit(Obstacle.FORMAT):

@@ -96,6 +96,13 @@ class Node:
         return self.server or "Triton"  # Nodes of 0.1.0 have no other, and do not say so.
 
     @property
+    def needs_restart_unnamed(self) -> str:
+        """`needs_restart` without the names of models, for a text that outlasts their privacy."""
+        if self.needs_restart and self.stuck:
+            return f"{self.server_name} is stuck, and needs a restart"
+        return self.needs_restart
+
+    @property
     def zone(self) -> str:
         """The value of its label `zone`, or "" if it has none."""
         return zone_in(self.labels)

@@ -141,10 +141,9 @@ class Delivery:
         self._wait(effect, request)
 
     def _wait(self, effect: Wait, request: Request) -> None:
+        # It may have turned private since it was admitted.
         if not privacy.may_see(self.router.node.fleet, self.call.caller, self.model):
-            raise error_of(
-                unknown_model(self.model)
-            )  # It has turned private since it was admitted.
+            raise error_of(unknown_model(self.model))
         if self._claim is None:
             raise CallError(StatusCode.UNAVAILABLE, f"{self.model} has no ready copy")
         self._waiting = self._waiting or self._begin_waiting(self._claim)

@@ -121,13 +121,16 @@ class Entry:
             self._rights.require_inference(envelope.authorization)
         if envelope.hop and self._rights.owners:
             self._require_peer(envelope)
-        # A peer names the copy that it wants, so its request needs no view.
+        # A peer names the copy that it wants, so `privacy.may_serve` is all that its request needs.
         if not (self._view.synced or envelope.hop or envelope.method in _NEED_NO_VIEW):
             raise CallError(StatusCode.UNAVAILABLE, "this node has yet to read the mesh from etcd")
 
     def _require_peer(self, envelope: Envelope) -> None:
         """A forwarded request is not counted here, so no client may pass for a peer. A real peer
-        whose view is behind tries another copy, or waits. A node of 0.1.0 sends no key."""
+        whose view is behind tries another copy, or waits. A node of 0.1.0 sends no key, and
+        no peer can have the key of a node that has found etcd away ever since it started."""
+        if self.fleet.known_public:
+            return
         is_outdated = self.fleet.outdated_nodes and not envelope.key
         if not (self._view.synced and (is_outdated or self._rights.is_peer(envelope))):
             raise Refused(_NOT_A_PEER)
@@ -221,6 +224,8 @@ class Admission:
             self._refuse_unknown(model, message)
         elif spec := entry.specs.get(model):
             self._model, self._party = model, (self.caller, model, spec.owner)
+        elif envelope.hop:
+            self._refuse_unknown(model, message)
         payload, held_bytes = message + suffix, tensors.size_bytes if tensors else 0
         return Call(
             method,
@@ -239,13 +244,13 @@ class Admission:
         other calls are left to the service, as the name may be that of an ensemble's step."""
         entry, method = self._entry, self.envelope.method
         if method in _ABOUT_A_COPY:
-            if privacy.exists_for(entry.fleet, self.caller, model := entry.model_in(message)):
-                return
+            model = entry.model_in(message)
         elif not (self.envelope.hop and method in READERS):
             if method in INFERENCE:
                 raise error_of(unknown_model(model))
             return
-        raise NotOpen(f"{model[:200]} is not ready on this node")  # A peer's view may be newer.
+        if not privacy.may_serve(entry.fleet, self.caller, model):
+            raise NotOpen(f"{model[:200]} is not ready on this node")  # A peer's view may be newer.
 
     def begin(self, call: Call, receiver: Receiver) -> Work:
         if not self.envelope.hop:

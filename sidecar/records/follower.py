@@ -39,6 +39,8 @@ class Follower:
         self._verifying = asyncio.Lock()
         self._planner_seen_at = 0.0  # Or when the watch began, if that was later.
         self._cut_off = ""
+        self._has_read_public = False
+        view.fleet.known_public = frozenset()
 
     async def run(self) -> None:
         view = self.view
@@ -55,6 +57,7 @@ class Follower:
                 view.listed = False
             except EtcdError as error:
                 view.trouble.report(error)
+                await self._recall_public()
             view.current = False
             view.changed.fire()
             await asyncio.sleep(0.2)
@@ -125,6 +128,17 @@ class Follower:
         log.error(f"etcd has been {_LOSSES[descent]}; serving from the specs saved on this node")
         view.mesh_id, view.bookmark = bookmark.mesh_id, bookmark
         self._start_over(bookmark)
+
+    async def _recall_public(self) -> None:
+        """While a node that has restarted waits for etcd, it serves its peers the copies that were
+        public when it last knew. With etcd in reach it waits, as that may have changed."""
+        if self.view.synced or self._has_read_public or not self._file:
+            return
+        self._has_read_public = True
+        with suppress(SavedError):
+            if saved := await asyncio.to_thread(self._file.read):
+                public = await repair.saved_public(self._keys, saved.records)
+                self.view.fleet.known_public = public
 
     async def _read(self, file: SavedFile, stored_id: bytes) -> Saved | None:
         """Returns the saved records, unless they are damaged or belong to another mesh."""
@@ -210,7 +224,7 @@ class Follower:
         view.stored_id = stored_id
         view.mesh_id = view.mesh_id if view.loss else stored_id
         view.election = election
-        view.fleet.since = time.time()
+        view.fleet.since, view.fleet.known_public = time.time(), None
         view.synced = view.listed = True
         view.confirmed_at = view.confirmed_at if view.loss else began_at
         self._advance(revision)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
-from mesh import lineage, recovery
+from mesh import lineage, privacy, recovery
 from mesh.fleet import LASTING, Fleet, Key, Kind
 from mesh.lineage import Bookmark
+from mesh.owners import ANYONE
+from sidecar.base.concurrency import in_slices
 from sidecar.base.log import log
 from sidecar.protocols.etcd.client import Etcd
 from sidecar.protocols.pb import etcd_pb2 as pb
@@ -46,6 +48,12 @@ def saved_owners(keys: Keys, records: Iterable[pb.KeyValue]) -> recovery.OwnerRe
     fleet, stored = Fleet(), StoredRecords()
     _take(keys, (kv for kv in records if kv.key.startswith(keys.owners)), fleet, stored)
     return stored.lasting_records(fleet).of_owners
+
+
+async def saved_public(keys: Keys, records: Iterable[pb.KeyValue]) -> frozenset[str]:
+    fleet, stored = Fleet(), StoredRecords()
+    await in_slices(records, lambda kv: _take(keys, [kv], fleet, stored))
+    return frozenset(privacy.visible(fleet, ANYONE, fleet.specs))
 
 
 def _may_write(stored: StoredRecords, key: Key) -> bool:

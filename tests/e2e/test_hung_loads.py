@@ -40,7 +40,7 @@ def test_a_node_whose_loads_all_hang_says_so_and_a_good_model_goes_elsewhere(lau
 
     mesh.apply(mesh.controlled("good").spec(retry=ONCE))
     cause = "Triton is stuck in 4 loads (hang-0, hang-1, hang-2, hang-3)"
-    assert not mesh.await_status("good", lambda r: cause in r.reason).failure
+    assert not mesh.await_status("good", lambda r: "Triton is stuck" in r.reason).failure
     assert metric(stuck, "triton_mesh_triton_needs_restart") == 1
     assert cause in mesh.cli("nodes").stdout
     doctor = mesh.cli("doctor")

@@ -1,5 +1,6 @@
 """The real entry pipeline, in front of any function that answers calls."""
 
+from mesh.state import Status
 from mesh.traffic.limits import RequestLimits
 from sidecar.front.counting import RequestCounter
 from sidecar.front.entry import Entry
@@ -13,6 +14,7 @@ from sidecar.records.view import View
 def entry_to(serve, message_bytes, limit_bytes):
     view = View()
     view.synced = True
+    view.fleet.statuses["m"] = Status("m")  # A peer's request for an unknown model is refused.
     return Entry(
         lambda call, receiver: InTask(serve(call), receiver.answered, receiver.failed),
         view,

@@ -136,7 +136,7 @@ def _node(fleet: Fleet, node: Node, phase: str, planner: str, caller: Caller) ->
         formats=node.formats,
         pool=node.pool,
         server=node.server_name,
-        needs_restart=node.needs_restart,
+        needs_restart=privacy.why_restart(fleet, caller, node),
         restarting=node.restarting,
         stuck=privacy.visible(fleet, caller, node.stuck),
         withheld_bytes=node.withheld.host_bytes,

@@ -43,9 +43,8 @@ class RepositoryApi:
         response = pb.RepositoryIndexResponse()
 
         def add(model: str) -> None:
-            if privacy.exists_for(
-                self._fleet, call.caller, model
-            ):  # It may just have been deleted.
+            # It may just have been deleted.
+            if privacy.exists_for(self._fleet, call.caller, model):
                 state, reason = index_entry(self._fleet, model)
                 if state == "READY" or not only_ready:
                     response.models.add(name=model, state=state, reason=reason)

@@ -89,7 +89,7 @@ async def row(fleet: Fleet, shown: Shown, caller: Caller) -> Json:
         "badges": shown.badges,
         "planner": shown.is_planner,
         "safe_to_stop": node.phase is Phase.DRAINED and not (lapse or "leaving" in looks),
-        "needs_restart": node.needs_restart,
+        "needs_restart": privacy.why_restart(fleet, caller, node),
         "copy_count": len(privacy.visible(fleet, caller, (copy.model for copy in copies))),
         "bars": [bar.drawn(fleet, node) for bar in bars],
     }

@@ -58,8 +58,10 @@ class Scrape:
         return own + of_owners + passed_on
 
     async def _text_of(self, families: Iterable[Metric], caller: Caller) -> bytes:
-        if not caller.is_admin and (self._fleet.owners or self._fleet.owner_deletions):
-            folded = self._folded.setdefault(caller, Folded(self._fleet, caller))
+        fleet = self._fleet
+        is_in_doubt = fleet.known_public is not None
+        if not caller.is_admin and (fleet.owners or fleet.owner_deletions or is_in_doubt):
+            folded = self._folded.setdefault(caller, Folded(fleet, caller))
             async with self._folding:
                 families = [await folded.family(each) for each in families]
         return b"".join(await in_slices(chain.from_iterable(map(_written, families)), bytes))

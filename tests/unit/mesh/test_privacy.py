@@ -1,5 +1,7 @@
 """What the rules tell a stranger of a private model, in lists, texts and events."""
 
+from dataclasses import replace
+
 import pytest
 
 from mesh import privacy
@@ -134,13 +136,26 @@ def test_an_explanation_and_a_dry_run_name_a_private_victim_only_to_those_who_se
         assert ("secret" in repr(forecast)) == (name == "secret")
 
 
-def test_a_node_s_record_and_its_events_do_not_name_a_private_model():
+def test_no_text_about_a_stuck_node_names_a_model_that_has_turned_private_since():
+    mesh = with_secret(owner=PUBLIC)
+    well, unloading = mesh.fleet.nodes["a"], [Stuck(name, Memory(MiB), False) for name in "abcd"]
+    found = burden(well.capacity, [*unloading, Stuck("secret", Memory(MiB), True)], 1)
+    stuck = replace(well, needs_restart=found.needs_restart, stuck=found.stuck)
+    [event] = nodes.of_record(mesh.fleet, well, stuck, mesh.now)
+    mesh.put(stuck)
+    mesh.apply("m")
+    mesh.put(PRIVATE)
+    assert "Triton is stuck" in mesh.status("m").reason
+    assert "secret" not in repr(mesh.status("m"))
+    assert readers(mesh, event) == [ADS, ADMIN]
+    for reader in (SEARCH, ADS):
+        [(_, text)] = explain(mesh.fleet, "m", mesh.now, POLICY, reader).nodes
+        assert ("secret" in text) == (reader == ADS)
+
+
+def test_a_drain_s_events_do_not_name_a_private_model():
     mesh = with_secret()
-    node, stuck = mesh.fleet.nodes["a"], [Stuck(m, Memory(MiB), True) for m in ("open", "secret")]
-    found = burden(
-        node.capacity, stuck, 2, named=lambda m: privacy.names_for(mesh.fleet, ANYONE, m)
-    )
-    assert found.needs_restart == "Triton is stuck in 2 loads (open, a private model)"
+    node = mesh.fleet.nodes["a"]
     drained = Drain(Phase.DRAINED, waiting_for=("open", "secret"))
     *_, timeout = nodes.of_drain(mesh.fleet, node, Drain(), drained, False, mesh.now)
     assert "secret" in timeout.reason

@@ -31,7 +31,7 @@ def zones_of(nodes):
     return "".join(node[0] for node in nodes)
 
 
-def why_in_one_zone(mesh, model, reader=None):
+def why_in_one_zone(mesh, model, reader=ANYONE):
     notes = explain(mesh.fleet, model, mesh.now, POLICY, reader).notes
     return next((note for note in notes if "zone" in note), "")
 

@@ -102,8 +102,22 @@ def test_a_peer_whose_view_is_behind_is_refused_and_may_try_again(rights, has_to
     assert outcome(entry, forwarded(ADS, GUARDED)) == ADS
 
 
-def test_a_node_that_has_yet_to_read_the_mesh_refuses_its_peers(rights):
-    assert isinstance(outcome(entry_of(View(), rights), forwarded(ANYONE, GUARDED)), Refused)
+@pytest.mark.parametrize("has_tokens", [True, False])
+@pytest.mark.parametrize("method", ["ModelInfer", "ModelConfig", "Tokenize"])
+def test_a_node_that_has_yet_to_read_the_mesh_serves_only_what_it_knows_to_be_public(
+    rights, has_tokens, method
+):
+    view, envelope = View(), forwarded(ANYONE, method=method)
+    entry = entry_of(view, rights if has_tokens else Rights(peer_key="key"))
+    view.fleet.known_public = frozenset()
+    assert isinstance(outcome(entry, envelope, "open"), Refused)
+    view.fleet.known_public = frozenset({"open"})
+    assert outcome(entry, envelope, "open") == ANYONE
+    assert isinstance(outcome(entry, envelope), Refused)
+
+
+def test_a_node_serves_no_copy_whose_records_it_and_etcd_have_lost():
+    assert isinstance(outcome(entry_of(view_of(), Rights()), forwarded(ANYONE)), NotOpen)
 
 
 @pytest.mark.parametrize("method", ["ModelInfer", "ModelConfig", "Tokenize", "ForgetSequence"])

@@ -11,6 +11,7 @@ from mesh.fleet import Touched, key_of
 from mesh.lineage import Bookmark, Landmark
 from mesh.owners import ANYONE, Owner, OwnerDeletion
 from mesh.spec import Recipe, Spec
+from mesh.state import Event
 from sidecar.protocols.pb import etcd_pb2 as pb
 from sidecar.protocols.pb import records_pb2
 from sidecar.records import codec, repair
@@ -86,6 +87,23 @@ def test_the_disk_gives_back_an_owner_before_its_models_and_a_wiped_etcd_takes_n
     view = listed(recalled(file, Store({})), Store({}))
     assert (view.fleet.specs, view.fleet.owners) == ({"m": MODEL}, {"ads": PRIVATE})
     assert view.lasting_records().of_owners.changed_at("ads") == 7.0
+
+
+def test_a_node_that_restarts_names_no_copy_until_etcd_or_its_disk_shows_it_to_be_public(tmp_path):
+    def seen():
+        events = [Event(1, name, "load", "") for name in ("m", "open")]
+        shown = [each.model for each in events if privacy.shown(view.fleet, ANYONE, each)]
+        assert shown == privacy.visible(view.fleet, ANYONE, ["m", "open"])
+        return shown
+
+    records = rows(MODEL, PRIVATE, Spec("open", Recipe("/open")))
+    file, view = saved(listed(View(), Store(records)), tmp_path), View()
+    follower = Follower(Store(rows(MODEL)), KEYS, view, file)
+    assert seen() == []
+    asyncio.run(follower._recall_public())
+    assert seen() == ["open"]
+    asyncio.run(follower._list())
+    assert seen() == ["m", "open"]
 
 
 @pytest.mark.parametrize("has_owner", [True, False])
