@@ -12,7 +12,7 @@ from enum import StrEnum
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from mesh.ledgers import Holding, NodeLedger, OwnerLedger, Reserved
+from mesh.ledgers import Holding, NodeLedger, OwnerLedger, quota_of
 from mesh.ledgers import Slot as Slot
 from mesh.owners import Owner, OwnerDeletion
 from mesh.spec import Deletion, Spec
@@ -22,6 +22,10 @@ LAPSED_KEPT_S = 300.0
 _FORGOTTEN_AT_ONCE = 16
 
 Record = Spec | Deletion | Status | Node | Copy | Usage | Finding | Owner | OwnerDeletion
+
+Shape = tuple[
+    tuple[int, ...], int
+]  # A node's GPUs and processes, which decide a copy's size there.
 
 
 class Kind(StrEnum):
@@ -126,6 +130,7 @@ class Fleet:
         self.nodes: dict[str, Node] = {}
         self.node_ids: list[str] = []
         self.zones: dict[str, tuple[str, ...]] = {}  # Sorted node ids. Those with none are in "".
+        self.shapes: dict[Shape, tuple[str, ...]] = {}  # Sorted node ids.
         self.overfull_nodes: set[str] = set()
         self.restarting_nodes: dict[str, Node] = {}  # They are getting a new Triton.
         self.installing_nodes: set[str] = set()  # They have --package-index.
@@ -185,8 +190,8 @@ class Fleet:
     def owner_ledger(self, owner: str) -> OwnerLedger:
         return self._owner_ledgers.get(owner, _NO_MODELS)
 
-    def reserved_by(self, owner: str) -> Reserved:
-        """Sums the assignments of an owner's models, but for those that are ordered to unload."""
+    def reserved_by(self, owner: str) -> Memory:
+        """Pools the assignments of an owner's models, but for those that are ordered to unload."""
         return self.owner_ledger(owner).reserved
 
     def models_of(self, owner: str) -> Collection[str]:
@@ -199,7 +204,7 @@ class Fleet:
     def priority_of(self, spec: Spec) -> int:
         """Returns the priority that counts, which is at most what the owner's record allows."""
         record = self.owners.get(spec.owner)
-        return min(spec.priority, record.max_priority) if record else spec.priority
+        return int(min(spec.priority, record.priority_cap)) if record else spec.priority
 
     def labels_of(self, spec: Spec) -> list[str]:
         """Lists the labels that a node must have to run the model: its own and its owner's."""
@@ -218,11 +223,6 @@ class Fleet:
         if record and not all(label in node.labels for label in record.node_labels):
             return False
         return self.kept_for(node) in ("", owner)
-
-    def is_over_quota(self, owner: str) -> bool:
-        """Whether the owner holds more than its quota, even once its copies' moves are over."""
-        record = self.owners.get(owner)
-        return record is not None and self.owner_ledger(owner).exceeds(record)
 
     def last_known(self, node: str) -> Node | None:
         lapse = self.lapsed.get(node)
@@ -376,7 +376,7 @@ class Fleet:
 
     def _set_owner(self, name: str, record: Owner | None, touched: Touched) -> None:
         old, before = self.owners.get(name), {}
-        if (old and old.max_priority) != (record and record.max_priority):
+        if (old and old.priority_cap) != (record and record.priority_cap):
             before = {model: self.priority_of(self.specs[model]) for model in self.models_of(name)}
         _store(self.owners, name, record)
         self._suited.clear()
@@ -453,17 +453,20 @@ class Fleet:
     def _hold(self, owner: str, model: str, holding: Holding | None, touched: Touched) -> None:
         if self.owner_ledger(owner).holdings.get(model) == holding:
             return
-        was_over = self.is_over_quota(owner)
+        quota = quota_of(record) if (record := self.owners.get(owner)) else None
+        before = quota and self.owner_ledger(owner).fit(quota)
         self._open_owner_ledger(owner).enter(model, holding)
         self._close_if_empty(owner)
-        if (record := self.owners.get(owner)) and record.has_quota:
+        if quota:
             touched.room_freed = True  # If it is less, a blocked model's numbers have changed.
-            if self.is_over_quota(owner) != was_over:
+            if self.owner_ledger(owner).fit(quota) != before:
                 touched.crossed.add(owner)
 
     def _set_node(self, node_id: str, node: Node | None, now: float) -> None:
-        self._set_zone(node_id, self.nodes.get(node_id), node)
         self._suited.clear()
+        old = self.nodes.get(node_id)
+        _regroup(self.zones, node_id, old.zone if old else None, node.zone if node else None)
+        _regroup(self.shapes, node_id, _shape(old), _shape(node))
         self.restarting_nodes.pop(node_id, None)
         self.installing_nodes.discard(node_id)
         if node:
@@ -487,14 +490,6 @@ class Fleet:
             self.lapsed[node_id] = Lapse(last, now, copies)
             for copy in copies:
                 _index(self._lapsed_copies, key_of(copy), copy)
-
-    def _set_zone(self, node_id: str, old: Node | None, new: Node | None) -> None:
-        if old and new and old.zone == new.zone:
-            return
-        if old:
-            _store(self.zones, old.zone, tuple(n for n in self.zones[old.zone] if n != node_id))
-        if new:
-            self.zones[new.zone] = tuple(sorted((*self.zones.get(new.zone, ()), node_id)))
 
     def _check_room(self, node_id: str) -> bool:
         """Updates `overfull_nodes`, and returns whether this node is among them."""
@@ -540,6 +535,19 @@ def _order(change: Change) -> int:
 def _values(index: Mapping[str, Mapping[Key, T]], model: str) -> Iterable[T]:
     records = index.get(model)
     return records.values() if records else ()
+
+
+def _shape(node: Node | None) -> Shape | None:
+    return (node.whole.gpu_bytes, node.processes) if node else None
+
+
+def _regroup(groups: dict[K, tuple[str, ...]], node: str, old: K | None, new: K | None) -> None:
+    if old == new:
+        return
+    if old is not None:
+        _store(groups, old, tuple(each for each in groups[old] if each != node))
+    if new is not None:
+        groups[new] = tuple(sorted((*groups.get(new, ()), node)))
 
 
 def _mark(names: set[str], name: str, is_member: bool) -> None:

@@ -1,7 +1,6 @@
 """The running totals that a `Fleet` keeps for each node and each owner."""
 
 import math
-from collections.abc import Iterable
 from copy import copy as shallow_copy
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from mesh.state import (
     Overlap,
     Status,
     clashing_helper,
+    pooled,
 )
 
 Slot = tuple[str, str]  # A model and a revision: one copy, seen from its node.
@@ -93,34 +93,17 @@ class NodeLedger:
         return any(copy.stuck and clashing_helper(helpers, copy.helpers) for copy in copies)
 
 
-class Reserved(NamedTuple):
-    """Memory as a quota counts it: on all hosts together, and on all GPUs together."""
-
-    host_bytes: int = 0
-    gpu_bytes: int = 0
-
-    @classmethod
-    def of(cls, footprint: Memory) -> "Reserved":
-        return cls(footprint.host_bytes, sum(footprint.gpu_bytes))
-
-    @classmethod
-    def by(cls, orders: Iterable[Assignment]) -> "Reserved":
-        """Sums the assignments, without those that are ordered to unload."""
-        host_bytes = gpu_bytes = 0
-        for order in orders:
-            if order.intent is not Intent.UNLOAD:
-                host_bytes += order.footprint.host_bytes
-                gpu_bytes += sum(order.footprint.gpu_bytes)
-        return cls(host_bytes, gpu_bytes)
-
-    def plus(self, other: "Reserved") -> "Reserved":
-        return Reserved(self.host_bytes + other.host_bytes, self.gpu_bytes + other.gpu_bytes)
-
-    def minus(self, other: "Reserved") -> "Reserved":
-        return Reserved(self.host_bytes - other.host_bytes, self.gpu_bytes - other.gpu_bytes)
+NOTHING = NO_MEMORY.pooled()
+_NO_LIMIT = 2**80
 
 
-NOTHING = Reserved()
+def quota_of(record: Owner) -> Memory | None:
+    """Returns the owner's limits as one pooled size, or None if it has neither."""
+    if not record.has_quota:
+        return None
+    limits = record.memory_bytes, record.gpu_memory_bytes
+    host_bytes, gpu_bytes = (_NO_LIMIT if limit is None else limit for limit in limits)
+    return Memory(host_bytes, (gpu_bytes,))
 
 
 class Standing(NamedTuple):
@@ -131,22 +114,26 @@ class Standing(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """What one model's copies reserve."""
+    """What one model's copies reserve, pooled."""
 
-    reserved: Reserved
+    reserved: Memory
     overlap: Overlap
     standing: Standing
+    overgrowth: Memory | None  # What it holds beyond its allowance.
 
     @classmethod
     def of(cls, status: Status, spec: Spec | None, priority: int) -> "Holding | None":
-        if (reserved := Reserved.by(status.assignments)) == NOTHING:
+        if (reserved := pooled(status.assignments)) == NOTHING:
             return None
         min_copies = spec.min_copies if spec else 0
         if len(status.assignments) > max(min_copies, 1):
             standing = Standing(False, -math.inf)
         else:
             standing = Standing(True, priority + 1) if min_copies else Standing(False, priority)
-        return cls(reserved, status.overlap or NO_OVERLAP, standing)
+        overlap, allowance, overgrowth = status.overlap or NO_OVERLAP, status.allowance, None
+        if allowance and allowance.passed_at and spec and allowance.owner == spec.owner:
+            overgrowth = (reserved - overlap.shared - allowance.size).at_least(NOTHING)
+        return cls(reserved, overlap, standing, overgrowth)
 
 
 @dataclass(slots=True)
@@ -156,8 +143,10 @@ class OwnerLedger:
     models: dict[str, None] = field(default_factory=dict)
     holdings: dict[str, Holding] = field(default_factory=dict)  # Of the models that have any.
     by_standing: dict[Standing, dict[str, None]] = field(default_factory=dict)  # Oldest first.
-    reserved: Reserved = NOTHING
+    overgrown: dict[str, Memory] = field(default_factory=dict)
+    reserved: Memory = NOTHING
     overlap: Overlap = NO_OVERLAP
+    overgrowth: Memory = NOTHING
 
     def detached(self) -> "OwnerLedger":
         other = OwnerLedger(*(shallow_copy(getattr(self, each.name)) for each in fields(self)))
@@ -166,18 +155,27 @@ class OwnerLedger:
 
     def enter(self, model: str, holding: Holding | None) -> None:
         if old := self.holdings.pop(model, None):
-            self.reserved = self.reserved.minus(old.reserved)
+            self.reserved -= old.reserved
+            if old.overgrowth:
+                self.overgrowth -= self.overgrown.pop(model)
             self.overlap -= old.overlap
             del self.by_standing[old.standing][model]
             if not self.by_standing[old.standing]:
                 del self.by_standing[old.standing]
         if holding:
             self.holdings[model] = holding
-            self.reserved = self.reserved.plus(holding.reserved)
+            self.reserved += holding.reserved
+            if holding.overgrowth:
+                self.overgrown[model] = holding.overgrowth
+                self.overgrowth += holding.overgrowth
             self.overlap += holding.overlap
             self.by_standing.setdefault(holding.standing, {})[model] = None
 
-    def exceeds(self, record: Owner) -> bool:
-        held = self.reserved.minus(Reserved(self.overlap.host_bytes, self.overlap.gpu_bytes))
-        limits = zip(held, (record.memory_bytes, record.gpu_memory_bytes), strict=True)
-        return any(limit is not None and size_bytes > limit for size_bytes, limit in limits)
+    @property
+    def held(self) -> Memory:
+        """What a quota counts: all that stays reserved once the replacements under way are over."""
+        return self.reserved - self.overlap.shared
+
+    def fit(self, quota: Memory) -> tuple[bool, bool]:
+        """Whether the owner is within the quota, and whether it would be without overgrowth."""
+        return self.held.fits(quota), (self.held - self.overgrowth).fits(quota)

@@ -68,9 +68,24 @@ def warnings(fleet: Fleet, before: Owner | None, after: Owner | None) -> list[st
             )
     if after and after.memory_bytes == 0:
         found.append("memory is 0, so its models get no more copies. For no limit, leave it out.")
+    if (before is None) != (after is None) and (record := after or before):
+        found += _kept_nodes(fleet, record.name, is_new=before is None)
     if after and (nodes := outdated_nodes(fleet)):
         found.append(f"an earlier release runs on {nodes}, and ignores these limits")
     return found
+
+
+def _kept_nodes(fleet: Fleet, owner: str, is_new: bool) -> list[str]:
+    """A record keeps the nodes labelled with its name, which may have had the label before it."""
+    if not (nodes := sorted(n.id for n in fleet.nodes.values() if n.named_owner == owner)):
+        return []
+    label = f"the label owner={owner} on {humanize.listed(nodes)}"
+    if not is_new:
+        return [f"{label} no longer keeps other owners' models away"]
+    held = {model for node in nodes for model, _ in fleet.ledger(node).orders}
+    others = sum(model in fleet.specs and fleet.specs[model].owner != owner for model in held)
+    moving = f", so {humanize.count(others, 'other model')} must move" if others else ""
+    return [f"{label} now admits only its models{moving}. To share a node, remove the label."]
 
 
 def unclaimed(owners: Iterable[str], specs: Collection[Spec]) -> str:

@@ -1,5 +1,6 @@
 """An owner's limits, and who a call is from."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,7 +21,17 @@ class Owner:
 
     @property
     def has_quota(self) -> bool:
-        return self.memory_bytes is not None or self.gpu_memory_bytes is not None
+        is_limited = self.memory_bytes is not None or self.gpu_memory_bytes is not None
+        return is_limited and not self._stands_in
+
+    @property
+    def priority_cap(self) -> float:
+        return math.inf if self._stands_in else self.max_priority
+
+    @property
+    def _stands_in(self) -> bool:
+        """The quota and the priority of `unreadable` do not count, as they would cost copies."""
+        return self.memory_bytes == 0 and self == unreadable(self.name)
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,8 @@ def describe(draft: Draft, shortage: Shortage | None) -> None:
     if status.is_falling_back:
         reason = _falling_back(draft, reason if state in TROUBLE else "")
     over = quota_wording.over(draft) if draft.quota and draft.live() else ""
-    reason = "; ".join(filter(None, (*killers.notes(status), *leaks.notes(draft), over, reason)))
+    notes = *killers.notes(status), *leaks.notes(draft), over, quota_wording.overgrown(draft)
+    reason = "; ".join(filter(None, (*notes, reason)))
     if status.target and status.target.note and state is not ModelState.FAILED:
         reason = f"{reason}; {status.target.note}" if reason else status.target.note
     # An idle model whose new revision is in trouble can still load its old one.

@@ -14,8 +14,9 @@ from functools import cached_property
 from mesh import blame, gpus, privacy
 from mesh.fleet import Fleet, Key, Kind
 from mesh.footprint import Sizing
+from mesh.ledgers import quota_of
 from mesh.owner_limits import awaits_first_load
-from mesh.owners import ANYONE, Owner, unreadable
+from mesh.owners import ANYONE
 from mesh.plan import retry
 from mesh.spec import Spec
 from mesh.state import (
@@ -31,13 +32,13 @@ from mesh.state import (
     Revision,
     Status,
     Unreadable,
+    pooled,
 )
 
 # etcd takes 128 comparisons in a transaction.
 _GUARDED_SURVIVORS = 4
 _GUARDS = 16
 
-_NO_LIMIT = 2**80
 _EVENTS_STORED = 16
 _CLOCKS_DIFFER_S = 10.0
 # Looking a member up on its enumeration costs more than the comparisons that it is for.
@@ -54,6 +55,7 @@ class Policy:
     hung_alone_s: float = 600.0  # A copy hung so long is replaced even if no sibling does better.
     blamed_for_s: float = 1800.0  # How long a killer of Triton is kept apart: `mesh.killers`.
     watch_s: float = 300.0  # How long the limits keep watch after a takeover.
+    overgrown_for_s: float = 30.0  # How long growth may keep an owner over its quota.
 
 
 class Act(StrEnum):
@@ -111,16 +113,6 @@ class Plan:
     is_uneven: bool = False  # A copy waits to move to another zone. See `mesh.plan.spreading`.
     needs_node: bool = False  # Only a change of a node or an owner can let that copy move.
     for_quota: frozenset[str] = frozenset()  # The models that it evicts for their owner's quota.
-
-
-def quota_of(record: Owner) -> Memory | None:
-    """Returns the owner's limits as one pooled size, or None if it has neither. A record that
-    cannot be read has none, or its stand-in would take copies away."""
-    if not record.has_quota or (record.memory_bytes == 0 and record == unreadable(record.name)):
-        return None
-    limits = record.memory_bytes, record.gpu_memory_bytes
-    host_bytes, gpu_bytes = (_NO_LIMIT if limit is None else limit for limit in limits)
-    return Memory(host_bytes, (gpu_bytes,))
 
 
 class Draft:
@@ -483,8 +475,11 @@ class Draft:
         kept = [a for a in status.assignments if a not in victims]
         live = [a for a in kept if a.intent is not Intent.UNLOAD]
         gone = [replace(victim, intent=Intent.UNLOAD) for victim in victims]
+        if allowance := status.allowance:
+            allowance = replace(allowance, size=allowance.size.at_most(pooled(live)))
         self.others[model] = replace(
             status,
+            allowance=allowance,
             assignments=tuple(sorted(kept + gone, key=lambda a: a.ticket)),
             wanted=min(status.wanted, len(live)),
         )

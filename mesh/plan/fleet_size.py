@@ -20,9 +20,10 @@ from typing import NamedTuple
 
 from mesh import formats, humanize, privacy
 from mesh.fleet import Fleet
+from mesh.ledgers import quota_of
 from mesh.owners import ANYONE
 from mesh.plan import filters, quota, zones
-from mesh.plan.draft import Act, Draft, Plan, Policy, Unplaced, quota_of
+from mesh.plan.draft import Act, Draft, Plan, Policy, Unplaced
 from mesh.plan.eviction import Entitlement
 from mesh.plan.filters import Obstacle
 from mesh.plan.supply import Shortage
@@ -155,9 +156,9 @@ class FleetSizer:
             if limit is None:
                 yield model, each
                 continue
-            host_bytes, gpu_bytes = self._fleet.reserved_by(each.owner)
+            reserved = self._fleet.reserved_by(each.owner)
             copies = int(each.owner not in left)
-            room = left.get(each.owner) or limit - Memory(host_bytes, (gpu_bytes,)) - each.charge
+            room = left.get(each.owner) or limit - reserved - each.charge
             while copies < each.copies and each.charge.fits(room):
                 copies, room = copies + 1, room - each.charge
             left[each.owner] = room

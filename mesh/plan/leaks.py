@@ -238,6 +238,8 @@ def _carry_out(draft: Draft, order: Assignment, leak: Leak, way: _Way | None) ->
     draft.put(order := replace(order, intent=intent, leak=replace(leak, renew=way is _Way.RENEWAL)))
     if way is _Way.UNLOAD:
         draft.unload(order, "it has outgrown its memory")
+    elif way is _Way.RENEWAL and draft.quota:
+        draft.reserve()
 
 
 def _is_coming(draft: Draft, order: Assignment, growth: Growth) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mesh import blame, humanize
 from mesh.fleet import Fleet, Slot
 from mesh.footprint import learnt
-from mesh.plan import overlaps, placement, quota, scaling, zones
+from mesh.plan import allowances, placement, quota, scaling, zones
 from mesh.plan.draft import Act, Draft, Plan, Policy
 from mesh.plan.eviction import Entitlement
 from mesh.plan.placement import Placement
@@ -190,7 +190,7 @@ def _move(draft: Draft, order: Assignment, source: Node, target: Node) -> bool:
         return False
     draft.put(replace(order, intent=Intent.MOVE))
     draft.assign(target, status.target)
-    overlaps.record(draft)
+    allowances.record(draft)
     draft.say(
         Act.MOVE,
         f"move {order.revision} from {source.id} to {target.id}: to even them out",

@@ -17,6 +17,7 @@ class Pair(NamedTuple):
     new: Assignment | None  # None for a released copy with no replacement, and for a renewal.
     shared: Memory  # What the quota does not count.
     is_forced: bool
+    coming: Memory = NO_MEMORY  # What a renewal has yet to reserve.
 
 
 class Overlaps:
@@ -34,8 +35,9 @@ class Overlaps:
 
     def total(self) -> Overlap:
         shared = sum((pair.shared for pair in self.pairs), NO_MEMORY)
+        coming = sum((pair.coming for pair in self.pairs), NO_MEMORY)
         by_choice = sum(not pair.is_forced for pair in self.pairs)
-        return Overlap(shared.host_bytes, sum(shared.gpu_bytes), by_choice)
+        return Overlap(shared, coming, by_choice)
 
     def is_paired(self, order: Assignment) -> bool:
         return order.ticket in self._old or order.ticket in self._new
@@ -80,12 +82,18 @@ class Overlaps:
             if order.intent is Intent.RELEASED:
                 yield Pair(order, None, order.footprint.pooled(), is_forced=True)
             elif order.leak and order.leak.renew:
-                growth = (copy := self._draft.report(order)) and copy.growth
-                fresh_bytes = 0
-                if growth and growth.renewing:
-                    fresh_bytes = max(order.footprint.host_bytes - growth.size_bytes, 0)
                 self._old.add(order.ticket)
-                yield Pair(order, None, Memory(fresh_bytes), is_forced=False)
+                yield self._renewal(order)
+
+    def _renewal(self, order: Assignment) -> Pair:
+        draft = self._draft
+        growth = (copy := draft.report(order)) and copy.growth
+        if growth and growth.renewing:
+            fresh_bytes = max(order.footprint.host_bytes - growth.size_bytes, 0)
+            return Pair(order, None, Memory(fresh_bytes), is_forced=False)
+        node, revision = draft.fleet.nodes.get(order.node), draft.status.revision(order.revision)
+        coming = draft.footprint(revision, node).pooled() if node and revision else NO_MEMORY
+        return Pair(order, None, NO_MEMORY, is_forced=False, coming=coming)
 
     def _leaves(self, order: Assignment) -> bool:
         return order.ticket == self._replacing or bool(self._draft.why_leaving(order))

@@ -6,7 +6,7 @@ has a quota, that is asked first (`mesh.plan.quota`).
 
 import zlib
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, islice
 from typing import NamedTuple
@@ -85,14 +85,14 @@ def _within_quota(
             return found
         return Placement(found.node, victims + found.victims)
 
-    if isinstance(found := after(()), Placement):
-        return found
-    claim = quota.Claim(draft, revision, replacing)
+    claim, nodes = quota.Claim(draft, revision, replacing), _sizes(draft, revision)
+    refused, unfit = [need for need in nodes if not claim.allows(need)], []
+    if len(refused) < len(nodes) or not nodes:
+        if isinstance(found := after(()), Placement):
+            return found
+        unfit.append(found)
     if claim.is_forced:
         return search(draft, own)
-    nodes = {need.pooled(): node for node, need in _suited(draft, revision)}
-    refused = [need for need in nodes if not claim.allows(need)]
-    unfit = [found] if len(refused) < len(nodes) or not nodes else []
     for need in sorted(refused, key=lambda need: (need.gpu_bytes, need.host_bytes)):
         room = claim.make_room(need, entitlement, own)
         found = Unfit(room, nodes[need]) if isinstance(room, Obstacle) else after(room)
@@ -102,11 +102,18 @@ def _within_quota(
     return max(unfit, key=lambda each: each.obstacle)
 
 
-def _suited(draft: Draft, revision: Revision) -> Iterator[tuple[Node, Memory]]:
-    """Yields the nodes that could take a copy if they held no others."""
-    for node, need, filtered in filters.survey(draft, revision, draft.name):
-        if filtered is None or filtered.obstacle in _CAUSED_BY_COPIES:
-            yield node, need
+def _sizes(draft: Draft, revision: Revision) -> dict[Memory, Node]:
+    """Returns the pooled sizes that a copy can have, each with a node that could take it if it held
+    no others. One node stands for all of its shape."""
+    kind, sizes = filters.kind_needed(draft, revision), {}
+    for _, node_ids in sorted(draft.fleet.shapes.items()):
+        for node in map(draft.fleet.nodes.__getitem__, node_ids):
+            need = draft.footprint(revision, node)
+            filtered = filters.check(draft, revision, node, need, kind)
+            if filtered is None or filtered.obstacle in _CAUSED_BY_COPIES:
+                sizes[need.pooled()] = node
+                break
+    return sizes
 
 
 def _on_a_node(
@@ -176,13 +183,17 @@ def _price(ranking: scores.Ranking, place: Placement) -> tuple[float, ...]:
 
 def unfit_even_if_empty(draft: Draft, revision: Revision) -> Unfit | None:
     """Returns why no node could take a copy even if it held no others, or None if one could."""
-    unfit = []
-    for node, need, filtered in filters.survey(draft, revision, draft.name):
-        if filtered is None or filtered.obstacle in _CAUSED_BY_COPIES:
-            if not draft.quota or need.pooled().fits(draft.quota):
+    if draft.quota and (sizes := _sizes(draft, revision)):
+        for need, node in sizes.items():
+            if need.fits(draft.quota):
                 draft.watched_node = node.id
                 return None
-            filtered = Unfit(Obstacle.QUOTA, node)
+        return _closest(draft, revision, [Unfit(Obstacle.QUOTA, node) for node in sizes.values()])
+    unfit = []
+    for node, _, filtered in filters.survey(draft, revision, draft.name):
+        if filtered is None or filtered.obstacle in _CAUSED_BY_COPIES:
+            draft.watched_node = node.id
+            return None
         unfit.append(filtered)
     return _closest(draft, revision, unfit)
 

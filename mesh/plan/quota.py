@@ -4,9 +4,8 @@ An owner's copies together reserve at most its `memory` and `gpu_memory`. A repl
 further until the old copy goes (`mesh.plan.overlaps`):
 
     forced       Its node drains, restarts or is overfull. Each copy may have one, all at once.
-    by choice    It is for a rollout, a leak, a hang, labels or balance. The owner has one at a
-                 time, and must then be within its quota. An owner that is over it already may only
-                 replace a copy by one of the same revision that is no larger.
+    by choice    It is for a rollout, a leak, a hang, labels, zones or balance. Only one at a time
+                 may pass the quota. The result must fit, unless the new copy is no larger.
 
 Any other copy must fit. Its owner's other copies give way by the rules of `mesh.plan.eviction`,
 wherever they are, and the idle ones first. `mesh.plan.excess` deals with an owner that is over.
@@ -19,13 +18,12 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from mesh.ledgers import Reserved
 from mesh.plan import eviction
 from mesh.plan.draft import Draft
 from mesh.plan.eviction import Entitlement, Tier, Victim
 from mesh.plan.filters import Obstacle
 from mesh.plan.overlaps import Overlaps
-from mesh.state import NO_MEMORY, NO_OVERLAP, Assignment, Memory, Revision
+from mesh.state import NO_MEMORY, NO_OVERLAP, Assignment, Intent, Memory, Revision, pooled
 
 _MODELS_SEARCHED = 200  # For victims, unless so many hold too little.
 _SEARCH_MOVES_EVERY_S = 0.25
@@ -44,30 +42,36 @@ class Account:
         assert draft.quota
         self.draft, self.limit, self.overlaps = draft, draft.quota, Overlaps(draft, replacing)
         self._ledger = ledger = draft.fleet.owner_ledger(draft.spec.owner)
-        reserved = ledger.reserved.plus(Reserved.by(self.overlaps.counted))
-        overlap = ledger.overlap + self.overlaps.total()
+        reserved, overlap = pooled(self.overlaps.counted), self.overlaps.total()
+        self.own = reserved - overlap.shared  # What this model holds.
+        self.others_overgrowth = ledger.overgrowth
+        reserved, overlap = reserved + ledger.reserved, overlap + ledger.overlap
         for model in (draft.name, *draft.others):
             if stored := ledger.holdings.get(model):
-                reserved, overlap = reserved.minus(stored.reserved), overlap - stored.overlap
+                reserved, overlap = reserved - stored.reserved, overlap - stored.overlap
+                self.others_overgrowth -= stored.overgrowth or NO_MEMORY
                 if model != draft.name:
-                    reserved = reserved.plus(Reserved.by(draft.others[model].assignments))
+                    reserved += pooled(draft.others[model].assignments)
         self.by_choice = overlap.by_choice
-        self.unreserved = draft.quota - Memory(reserved.host_bytes, (reserved.gpu_bytes,))
-        # This is what will be left once the replacements under way are over.
-        self.left = self.unreserved + Memory(overlap.host_bytes, (overlap.gpu_bytes,))
+        self.unreserved = draft.quota - reserved - overlap.coming
+        self._held = reserved - overlap.shared
+        self.left = draft.quota - self._held  # Once the replacements under way are over.
 
     @property
     def is_over(self) -> bool:
-        return not eviction.is_whole(self.left)
+        return not self._held.fits(self.limit)
 
-    def candidates(self, entitlement: Entitlement, short: Memory) -> Candidates:
-        """Lists the copies of the owner's other models that may give way, now or later."""
+    def candidates(
+        self, entitlement: Entitlement, short: Memory, gently: bool = False
+    ) -> Candidates:
+        """Lists the copies of the owner's other models that may give way, now or later. If it is
+        done `gently`, a model loses its last copy only if that is on demand and long idle."""
         victims: list[Victim] = []
         found = NO_MEMORY
         for searched, model in enumerate(self._models_that_may_give_way(short)):
             if searched >= _MODELS_SEARCHED and eviction.is_whole(short + found):
                 return Candidates(sorted(victims, key=_loss), are_all=False)
-            for victim in self._copies_of(model, entitlement):
+            for victim in self._copies_of(model, entitlement, gently):
                 victims.append(victim)
                 found += victim.assignment.footprint.pooled()
         return Candidates(sorted(victims, key=_loss), are_all=True)
@@ -80,17 +84,34 @@ class Account:
             if standing.least_priority <= draft.priority:
                 start = turn * _MODELS_SEARCHED % len(models) * (len(models) > _MODELS_SEARCHED)
                 for model in chain(islice(models, start, None), islice(models, start)):
-                    helps = short.host_bytes < 0 or holdings[model].reserved.gpu_bytes > 0
+                    helps = short.host_bytes < 0 or holdings[model].reserved.on(0) > 0
                     if helps and model != draft.name:
                         yield model
 
-    def _copies_of(self, model: str, entitlement: Entitlement) -> Iterator[Victim]:
-        is_moving = self._ledger.holdings[model].overlap != NO_OVERLAP
+    def _copies_of(self, model: str, entitlement: Entitlement, gently: bool) -> Iterator[Victim]:
+        draft, is_moving = self.draft, self._ledger.holdings[model].overlap != NO_OVERLAP
         gone: list[Assignment] = []
-        for order in reversed(self.draft.fleet.statuses[model].assignments):
-            if victim := eviction.consider(self.draft, model, order, entitlement, gone):
-                gone.append(order)
-                yield victim._replace(due=victim.due and not is_moving, for_quota=True)
+        for order in reversed(draft.fleet.statuses[model].assignments):
+            if not (victim := eviction.consider(draft, model, order, entitlement, gone)):
+                continue
+            due = victim.due and not is_moving
+            if gently and victim.tier is Tier.REQUIRED and self._is_last(victim, gone):
+                continue
+            if gently and victim.tier in (Tier.ON_DEMAND, Tier.BUSY_ON_DEMAND):
+                is_long_idle = draft.now - victim.last_used_at >= draft.policy.scale_down_after_s
+                due = due and is_long_idle and victim.tier is Tier.ON_DEMAND
+            gone.append(order)
+            yield victim._replace(due=due, for_quota=True)
+
+    def _is_last(self, victim: Victim, gone: list[Assignment]) -> bool:
+        draft, order = self.draft, victim.assignment
+        return not any(
+            (other.revision, other.intent) == (order.revision, Intent.KEEP)
+            and other not in (order, *gone)
+            and draft.ready(other, victim.model)
+            and draft.fleet.nodes[other.node].takes_copies
+            for other in draft.fleet.statuses[victim.model].assignments
+        )
 
 
 class Claim:
@@ -103,9 +124,10 @@ class Claim:
         self.old = self.account.overlaps.replaced_by(revision.id)
         self.is_forced = bool(self.old and self.account.overlaps.is_forced(self.old, revision.id))
         self._is_like_for_like = bool(self.old and self.old.revision == revision.id)
-        # A copy that was cut would otherwise come straight back, at the cost of another model.
-        self._cut = draft.status.cut if draft.all_ready() and not self._is_like_for_like else None
-        self.grown_bytes = self._cut.grown_bytes if self._cut else 0
+        cut = None if self._is_like_for_like else draft.status.cut
+        self.grown = cut.grown if cut else NO_MEMORY
+        # A copy that was cut would otherwise come straight back, at the cost of another's last.
+        self._gently = bool(cut and draft.all_ready())
 
     def allows(self, need: Memory) -> bool:
         """Whether a copy with this footprint may be assigned now, with no eviction."""
@@ -123,8 +145,7 @@ class Claim:
         if not self._added(need).fits(self.account.limit):
             return Obstacle.QUOTA
         short = in_the_end if awaits_its_turn else self._left_now(need)
-        entitlement = Entitlement.EXTRA if self._cut else entitlement
-        others = self.account.candidates(entitlement, short)
+        others = self.account.candidates(entitlement, short, self._gently)
         candidates = sorted((*others.victims, *self._displaceable(own)), key=_loss)
         if victims := eviction.fewest([each for each in candidates if each.due], [], short):
             return Obstacle.REPLACING if awaits_its_turn else victims
@@ -136,12 +157,12 @@ class Claim:
     def at_best(self, need: Memory) -> Memory:
         """Returns what the quota has left for the copy if everything that may go does."""
         short = self._left_in_the_end(need)
-        victims = self.account.candidates(Entitlement.REQUIRED, short).victims
+        victims = self.account.candidates(Entitlement.REQUIRED, short, self._gently).victims
         going = [victim.assignment for victim in victims] + ([self.old] if self.old else [])
         return sum((order.footprint.pooled() for order in going), self.account.left)
 
     def _added(self, need: Memory) -> Memory:
-        return need.pooled() + Memory(self.grown_bytes)
+        return need.pooled() + self.grown
 
     def _left_now(self, need: Memory) -> Memory:
         """Another model may use the room that a replacement will free, so long as that leaves the
@@ -158,7 +179,11 @@ class Claim:
         if self.old is None:
             return need.left_of(left)
         freed = self.old.footprint.pooled()
-        return need.left_of((left + freed).at_least(freed if self._is_like_for_like else left))
+        in_its_place = freed
+        if not self._is_like_for_like and (allowance := self.draft.status.allowance):
+            # What the model holds beyond its allowance is not handed on to another revision.
+            in_its_place -= (self.account.own - allowance.size).at_least(NO_MEMORY)
+        return need.left_of((left + freed).at_least(in_its_place))
 
     def _displaceable(self, own: Sequence[Assignment]) -> list[Victim]:
         """Any one of several old copies may go, so one that serves is held back."""
@@ -174,10 +199,7 @@ class Claim:
 
 def allows(draft: Draft, revision: Revision, need: Memory, replacing: Assignment) -> bool:
     """Whether the owner may replace a copy by choice now, with no eviction."""
-    if not draft.quota:
-        return True
-    claim = Claim(draft, revision, replacing)
-    return not claim.account.by_choice and claim.allows(need)
+    return not draft.quota or Claim(draft, revision, replacing).allows(need)
 
 
 def is_exceeded(draft: Draft) -> bool:

@@ -20,7 +20,7 @@ def blockage(draft: Draft, revision: Revision, unfit: Unfit) -> tuple[str, str]:
     """Returns why the quota allows no copy on that node, and the way out."""
     assert draft.quota and unfit.node
     claim, sizing = Claim(draft, revision), draft.sizing(revision, unfit.node, unfit.node.capacity)
-    need = sizing.memory().pooled() + Memory(claim.grown_bytes)
+    need = sizing.memory().pooled() + claim.grown
     if unfit.obstacle is not Obstacle.QUOTA:
         what = "its turn" if unfit.obstacle is Obstacle.REPLACING else "a copy that can be evicted"
         limit = _limit(draft, _short_of(need, claim.account.unreserved))
@@ -32,8 +32,8 @@ def blockage(draft: Draft, revision: Revision, unfit: Unfit) -> tuple[str, str]:
     left = claim.at_best(sizing.memory()) if fits_alone else draft.quota
     device = _short_of(need, left)
     needs = _needs(sizing, device)
-    if claim.grown_bytes and device is None:
-        needs += f", and the {humanize.size(claim.grown_bytes)} that its last copy grew by"
+    if grown_bytes := claim.grown.on(device):
+        needs += f", and the {humanize.size(grown_bytes)} that its last copy grew by"
     ways = [f"Raise the owner's {_FIELDS[device]}"]
     if fits_alone:
         cause = f"revision {revision.id} needs {needs}, and {_left(draft, device, left)}"
@@ -62,13 +62,26 @@ def over(draft: Draft) -> str:
     return f"{draft.spec.owner} is over its {_limit(draft, device)}"
 
 
+def overgrown(draft: Draft) -> str:
+    """Warns that the model is about to lose copies for its growth, or returns ""."""
+    if not ((allowance := draft.status.allowance) and allowance.passed_at):
+        return ""
+    own = Account(draft).own
+    device = None if own.host_bytes > allowance.size.host_bytes else 0
+    return (
+        f"it holds {humanize.size(own.on(device))} and was granted "
+        f"{humanize.size(allowance.size.on(device))}, so it unloads unless the quota gets room"
+    )
+
+
 def notes(draft: Draft) -> Iterator[str]:
     """Says how much of each limit is reserved at the moment, for `explain`."""
     record = draft.fleet.owner(draft.spec.owner)
     limits = record.memory_bytes, record.gpu_memory_bytes
     reserved = draft.fleet.reserved_by(record.name)
-    for device, limit, size in zip(_FIELDS, limits, reserved, strict=True):
+    for device, limit in zip(_FIELDS, limits, strict=True):
         if draft.quota and limit is not None:
+            size = reserved.on(device)
             yield f"{record.name} has reserved {humanize.size(size)} of its {_limit(draft, device)}"
     if draft.priority < draft.spec.priority:
         yield f"its priority counts as {draft.priority}, which is the max_priority of {record.name}"

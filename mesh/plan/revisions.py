@@ -66,6 +66,7 @@ def follow_spec(draft: Draft) -> None:
         inspection=None,
         deaths=0,
         replacements=(),
+        granted=tuple(replace(grant, generation=spec.generation) for grant in status.grants),
     )
     known = (status.target, status.serving, *status.past)
     if back := next((r for r in known if r and r.id == spec.rollback_to), None):

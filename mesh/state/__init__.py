@@ -18,7 +18,7 @@ from mesh.state.copies import (
 )
 from mesh.state.memory import NO_MEMORY, Memory
 from mesh.state.nodes import FleetSize, Node, Pace, Phase, PoolSize, zone_in
-from mesh.state.quotas import NO_OVERLAP, Cut, Grant, Overlap
+from mesh.state.quotas import NO_OVERLAP, Allowance, Cut, Grant, Overlap
 from mesh.state.revisions import (
     Checkpoint,
     Device,
@@ -47,6 +47,7 @@ from mesh.state.statuses import (
     Status,
     TakeoverWatch,
     Unreadable,
+    pooled,
 )
 from mesh.state.trials import Counted, Figures, Rejected, Trial, TrialResult
 
@@ -54,6 +55,7 @@ __all__ = [
     "CALLERS_NAMED",
     "NO_MEMORY",
     "NO_OVERLAP",
+    "Allowance",
     "Assignment",
     "Charge",
     "Checkpoint",
@@ -102,6 +104,7 @@ __all__ = [
     "Usage",
     "clashing_helper",
     "copy_name",
+    "pooled",
     "revision_id",
     "zone_in",
 ]

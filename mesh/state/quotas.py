@@ -1,31 +1,35 @@
-"""What a status holds if the model's owner has a quota. See `mesh.plan.quota`."""
+"""What a status holds if the model's owner has a quota. See `mesh.plan.quota`.
+
+Every `Memory` here is pooled.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mesh.state.memory import NO_MEMORY, Memory
+
 
 @dataclass(frozen=True, slots=True)
 class Overlap:
-    """The memory that is reserved twice while copies are being replaced."""
+    """What the replacements under way reserve beyond what a quota counts."""
 
-    host_bytes: int = 0
-    gpu_bytes: int = 0
-    by_choice: int = 0  # How many of those replacements no failing node has forced.
+    shared: Memory = NO_MEMORY
+    coming: Memory = NO_MEMORY  # Renewals will reserve this once their nodes begin them.
+    by_choice: int = 0  # How many of the replacements no failing node has forced.
 
     def __add__(self, other: Overlap) -> Overlap:
-        return self._plus(other, 1)
-
-    def __sub__(self, other: Overlap) -> Overlap:
-        return self._plus(other, -1)
-
-    def _plus(self, other: Overlap, sign: int) -> Overlap:
         if other is NO_OVERLAP:
             return self
         return Overlap(
-            self.host_bytes + sign * other.host_bytes,
-            self.gpu_bytes + sign * other.gpu_bytes,
-            self.by_choice + sign * other.by_choice,
+            self.shared + other.shared, self.coming + other.coming, self.by_choice + other.by_choice
+        )
+
+    def __sub__(self, other: Overlap) -> Overlap:
+        if other is NO_OVERLAP:
+            return self
+        return Overlap(
+            self.shared - other.shared, self.coming - other.coming, self.by_choice - other.by_choice
         )
 
 
@@ -39,6 +43,16 @@ class Grant:
     revision: str
     memory_bytes: int
     gpu_memory_bytes: int
+    generation: int  # The status's. A planner of 0.1.0 leaves this behind, which voids the grant.
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    """What a model may keep while its owner is over its quota. See `mesh.plan.allowances`."""
+
+    owner: str
+    size: Memory
+    passed_at: float = 0.0  # Since when the model has held more.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,4 +60,4 @@ class Cut:
     """The model has lost a copy because its owner was over its quota."""
 
     generation: int
-    grown_bytes: int  # What that copy had added to the host memory of a fresh one.
+    grown: Memory = NO_MEMORY  # What that copy had added to the size of a fresh one.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 
@@ -10,7 +11,7 @@ from mesh.state.copies import (
     Fault,
 )
 from mesh.state.memory import NO_MEMORY, Memory
-from mesh.state.quotas import Cut, Grant, Overlap
+from mesh.state.quotas import Allowance, Cut, Grant, Overlap
 from mesh.state.revisions import (
     Revision,
 )
@@ -65,6 +66,16 @@ class Assignment:
     def is_outgrown(self) -> bool:
         """Whether its copy is being replaced for growing."""
         return self.leak is not None and self.leak.replaced_at_bytes > 0
+
+
+def pooled(orders: Iterable[Assignment]) -> Memory:
+    """Sums the assignments as a quota does, without those that are ordered to unload."""
+    host_bytes = gpu_bytes = 0
+    for order in orders:
+        if order.intent is not Intent.UNLOAD:
+            host_bytes += order.footprint.host_bytes
+            gpu_bytes += sum(order.footprint.gpu_bytes)
+    return Memory(host_bytes, (gpu_bytes,))
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,6 +232,7 @@ class Status:
     overlap: Overlap | None = None
     granted: tuple[Grant, ...] = ()
     cut: Cut | None = None
+    allowance: Allowance | None = None
 
     @property
     def rolled_back(self) -> bool:
@@ -258,6 +270,11 @@ class Status:
         """The revisions that have served and been replaced, the latest first."""
         return [revision for revision in (self.previous, *self.earlier) if revision]
 
+    @property
+    def grants(self) -> list[Grant]:
+        """Those of `granted` that still hold."""
+        return [grant for grant in self.granted if grant.generation == self.generation]
+
     def revision(self, wanted_id: str) -> Revision | None:
         for revision in (self.target, self.serving):
             if revision and revision.id == wanted_id:
@@ -267,7 +284,7 @@ class Status:
     def spec_of(self, spec: Spec, revision: str) -> Spec:
         """Returns the spec that sizes and places a revision, as far as a quota has granted it."""
         spec = self.asked_of(spec, revision) if self.serving else spec
-        for grant in self.granted:
+        for grant in self.grants if self.granted else ():
             sizes = grant.memory_bytes, grant.gpu_memory_bytes
             if grant.revision == revision and sizes != (spec.memory_bytes, spec.gpu_memory_bytes):
                 return replace(spec, memory_bytes=sizes[0], gpu_memory_bytes=sizes[1])

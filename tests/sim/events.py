@@ -85,7 +85,8 @@ def _store(world, spec):
         f"{spec.memory_bytes // UNIT}, {spec.min_copies}..{spec.max_copies} {spec.node_labels} "
         f"{spec.strategy} canary {spec.canary_percent} shadow {spec.shadow_percent}, "
         f"{spec.retry.attempts} attempts, "
-        f"priority {spec.priority}, gpus {spec.recipe.gpus} {files.hostility or ''} {spec.owner}"
+        f"priority {spec.priority}, gpus {spec.recipe.gpus} {files.hostility or ''}"
+        f"{spec.owner and ' for '}{spec.owner}"
     )
 
 

@@ -249,6 +249,9 @@ class Watch:
             served = [copy for copy in served if not (copy in outgrown or copy.hung)]
         if all(c.overdue or killers.is_blamed(status, c.revision) for c in served):
             return True  # The model's own fault takes it.
+        if model == plan.model and not serving(world.store.fleet, model):
+            if world.owners.has_outgrown_its_quota(seen, spec):
+                return True
         stand_in = status.stand_in or seen.status(model).stand_in
         if spec.strategy is Strategy.REPLACE and (status.target or stand_in):
             if all(c.revision != _target(status) or c.revision == stand_in for c in served):

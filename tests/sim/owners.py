@@ -1,5 +1,9 @@
 """Worlds in which models have owners, and what must hold in them. The rules are restated.
 
+- At every step, an owner's reservations are within its quota, but for: the old copies of moves
+  under way; growth, for two graces and until the planner has caught up; what stood before a
+  lowering, a new record, a takeover or a repair of etcd; and what a forced replacement adds by
+  being larger on its new node. The last two only ever shrink.
 - No assignment, and no larger declared size, takes an owner past its quota. The exceptions are one
   replacement for each copy on a failing node, and one other replacement at a time.
 - An owner that is over its quota already gets nothing but such replacements.
@@ -11,7 +15,7 @@
 
 import math
 import random
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from mesh.owners import Owner
 from mesh.plan.draft import Act
@@ -41,6 +45,16 @@ def priority(fleet, spec):
     return record.max_priority if record and spec.priority > record.max_priority else spec.priority
 
 
+@dataclass
+class _Account:
+    """The excuses that an owner has for passing one of its limits."""
+
+    limit: float = math.inf
+    stood: int = 0
+    is_news: bool = True  # The planner may not have seen why `stood` was last set.
+    growth: list = field(default_factory=list)  # Of (time, bytes).
+
+
 class Owners:
     def __init__(self, world, seed):
         self.world, self._rng = world, random.Random(f"owners {seed}")
@@ -48,6 +62,85 @@ class Owners:
         self.applied = {}
         self._has_zones = seed % 4 == 0
         self._moving = {}  # For each model, `_on_the_move` when its status was last written.
+        self._accounts = {}  # By owner and limit.
+        self._owner_of = {}  # By the uid of a model.
+        self._grown = set()  # Models.
+
+    def forget_history(self):
+        self._accounts.clear()
+
+    def step(self):
+        if not self.exist:
+            return
+        world, fleet, leader = self.world, self.world.store.fleet, self.world.store.leader
+        before, self._owner_of = (
+            self._owner_of,
+            {s.recipe.uid: s.owner for s in fleet.specs.values()},
+        )
+        given_to = {
+            owner for uid, owner in self._owner_of.items() if before.get(uid, owner) != owner
+        }
+        has_caught_up = leader and leader.idle and leader.host.running and leader.host.view.current
+        has_caught_up = has_caught_up and leader.next_timer_at() > world.now
+        accounts, self._accounts = self._accounts, {}
+        for owner in fleet.owners:
+            statuses = _statuses(fleet, owner)
+            for name, size, limit in _limits(fleet, owner):
+                self._accounts[owner, name] = account = accounts.get((owner, name)) or _Account()
+                reserved = sum(size(a.footprint) for each in statuses for a in _live(each))
+                if limit < account.limit or owner in given_to:
+                    account.stood, account.is_news = reserved, True
+                account.limit, account.stood = limit, min(account.stood, reserved)
+                if has_caught_up:
+                    since = world.now - 2 * world.policy.overgrown_for_s
+                    account.growth = [each for each in account.growth if each[0] >= since]
+                    account.is_news = False
+                if (over_bytes := reserved - max(limit, account.stood)) > 0:
+                    over_bytes -= sum(self._moving_bytes(fleet, each, size) for each in statuses)
+                    world.seen["growth past a quota"] += over_bytes > 0
+                    if over_bytes > sum(size_bytes for _, size_bytes in account.growth):
+                        raise Violation(OF_QUOTAS, f"{owner} has {reserved} {name}: {account}")
+
+    def _moving_bytes(self, fleet, status, size):
+        """A copy that leaves by choice is excused only by a replacement of its own."""
+        live = _live(status)
+        coming = sum(not a.ready_at or bool(a.leak and a.leak.renew) for a in live)
+        return max(
+            sum(size(a.footprint) for a in forced)
+            + sum(sorted((size(a.footprint) for a in chosen), reverse=True)[:coming])
+            for forced, chosen in (
+                _on_the_move(fleet, status),
+                self._moving.get(status.model, ((), ())),
+            )
+        )
+
+    def _note_growth(self, seen, plan, fresh, account, size):
+        """A copy that is adopted counts as growth, since no plan has asked for it."""
+        new, grown_bytes = plan.writes[plan.model], 0
+        had = {a.ticket: size(a.footprint) for a in _live(seen.statuses.get(plan.model))}
+        forced = [size(a.footprint) for a in _on_the_move(seen, new)[0]]
+        for order in _live(new):
+            if order not in fresh:
+                grown_bytes += max(size(order.footprint) - had.get(order.ticket, 0), 0)
+            elif account and forced and (added_bytes := size(order.footprint) - min(forced)) > 0:
+                account.stood = max(account.stood, account.limit) + added_bytes
+        if grown_bytes:
+            self._grown.add(plan.model)
+        if grown_bytes and account:
+            account.growth.append((self.world.now, grown_bytes))
+            account.stood += grown_bytes * account.is_news
+
+    def has_outgrown_its_quota(self, seen, spec):
+        """Whether the model may lose its last copy for growing."""
+        live = [a for each in _statuses(seen, spec.owner) for a in _live(each)]
+        is_over = any(
+            sum(size(a.footprint) for a in live) > limit
+            for _, size, limit in _limits(seen, spec.owner)
+        )
+        self.world.seen["last copy cut for a quota"] += (
+            is_cut := is_over and spec.name in self._grown
+        )
+        return is_cut
 
     def apply(self, record):
         self.applied[record.name] = record
@@ -84,9 +177,10 @@ class Owners:
             placed_by = new.spec_of(spec, order.revision)
             if not may_run(seen, placed_by, seen.nodes[order.node].labels):
                 raise Violation(OF_QUOTAS, f"{spec.name} is sent to {order.node}")
-        for field, size, limit in _limits(seen, spec.owner) if new else ():
-            if any(size(order.footprint) for order in fresh) or _is_raised(seen, new, field, size):
+        for name, size, limit in _limits(seen, spec.owner) if new else ():
+            if any(size(order.footprint) for order in fresh) or _is_raised(seen, new, name, size):
                 self._check_quota(seen, plan, fresh, size, limit)
+            self._note_growth(seen, plan, fresh, self._accounts.get((spec.owner, name)), size)
         for model, status in plan.writes.items():
             self._moving[model] = _on_the_move(seen, status) if model in seen.specs else ((), ())
 
@@ -117,7 +211,7 @@ class Owners:
         others = (s for s in statuses if s is not status and self._moving.get(s.model, ((), ()))[1])
         is_alone = not any(_on_the_move(seen, each)[1] for each in others)
         if is_alone and len(fresh) == 1 and len(loading) <= 1 + len(forced):
-            alike = (a for a in chosen if a.revision == fresh[0].revision and a not in loading)
+            alike = (a for a in chosen if a not in loading)
             if any(size(fresh[0].footprint) <= size(a.footprint) for a in alike):
                 return
         raise Violation(OF_QUOTAS, f"{plan.model} takes {owner} {over_bytes} past its {limit}")
@@ -144,10 +238,8 @@ class Owners:
     def allows(self, spec, footprint):
         """Whether the quota surely has room, once the owner's idle models have been evicted."""
         fleet = self.world.store.fleet
-        cut = fleet.status(spec.name).cut
-        footprint = replace(
-            footprint, host_bytes=footprint.host_bytes + (cut.grown_bytes if cut else 0)
-        )
+        if cut := fleet.status(spec.name).cut:
+            footprint += cut.grown
 
         def stays(other):
             is_idle = not other.min_copies and priority(fleet, other) <= priority(fleet, spec)
@@ -185,9 +277,9 @@ def _check_is_least(spec, status, size):
 
 
 def _limits(fleet, owner):
-    for field, size in _SIZES.items() if owner in fleet.owners else ():
-        if (limit := getattr(fleet.owners[owner], field)) is not None:
-            yield field, size, limit
+    for name, size in _SIZES.items() if owner in fleet.owners else ():
+        if (limit := getattr(fleet.owners[owner], name)) is not None:
+            yield name, size, limit
 
 
 def _statuses(fleet, owner, writes=None):
@@ -204,12 +296,12 @@ def _is_loaded(fleet, model, order):
     return copy is not None and copy.state is CopyState.READY
 
 
-def _is_raised(seen, new, field, size):
+def _is_raised(seen, new, name, size):
     """Whether a copy reserves more because its model declares more, and not as it has grown."""
     old = seen.statuses.get(new.model)
-    declared = {each.revision: getattr(each, field) for each in old.granted} if old else {}
+    declared = {each.revision: getattr(each, name) for each in old.granted} if old else {}
     for grant in new.granted:
-        if declared.get(grant.revision, math.inf) < getattr(grant, field):
+        if declared.get(grant.revision, math.inf) < getattr(grant, name):
             for order in (a for a in _live(new) if a.revision == grant.revision):
                 before = old.assignment(order.node, order.revision) or order
                 copy = seen.copy(new.model, order.node, order.revision)

@@ -11,6 +11,8 @@ from tests.sim.test_planted_faults import Bug, first_failure, plant
 OUTCOMES = (
     "drain past a quota",
     "eviction for a quota",
+    "growth past a quota",
+    "last copy cut for a quota",
     "model blocked by a quota",
     "owner left over its quota",
     "replacement past a quota",
@@ -26,7 +28,10 @@ BUGS = {
         excess._room_to_grow, "eviction.is_whole(short)", "True", OF_QUOTAS, 505
     ),
     "leaves an owner over its quota": Bug(
-        excess.shed, "not Account(draft).is_over", "True", OF_QUOTAS, 501
+        excess.shed, "not account.is_over", "True", OF_QUOTAS, 501
+    ),
+    "lets a last copy keep what it has grown by": Bug(
+        excess._cut_overgrowth, "not allowance.passed_at", "True", OF_QUOTAS, 500
     ),
 }
 

@@ -34,6 +34,7 @@ POLICY = Policy(
     hung_alone_s=30,
     blamed_for_s=60,
     watch_s=20,
+    overgrown_for_s=6,
 )
 
 
@@ -118,6 +119,7 @@ class World:
         self.watch.forget_history()
         self.isolation.forget_history()
         self.leaks.forget_history()
+        self.owners.forget_history()
 
     def running(self):
         return [host for host in self.hosts.values() if host.running]
@@ -156,3 +158,4 @@ class World:
         self.generations.tick()
         self.leaks.tick()
         self.watch.step()
+        self.owners.step()

@@ -110,7 +110,8 @@ class Owners:
                 return
             report = response.owners.add(has_record=name in fleet.owners)
             report.models = len(fleet.models_of(name))
-            report.reserved_bytes, report.reserved_gpu_bytes = fleet.reserved_by(name)
+            reserved = fleet.reserved_by(name)
+            report.reserved_bytes, report.reserved_gpu_bytes = reserved.host_bytes, reserved.on(0)
             report.is_partial = not owner_changes.may_read(caller, name)
             owner = fleet.owner(name)
             shown = replace(owner, sources=(), storage_keys=()) if report.is_partial else owner

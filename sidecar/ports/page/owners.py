@@ -47,6 +47,6 @@ def row(fleet: Fleet, name: str, index: ModelIndex, traffic: FleetTraffic) -> Js
 def _bars(fleet: Fleet, name: str) -> list[_Bar]:
     owner, reserved = fleet.owner(name), fleet.reserved_by(name)
     bars = [_Bar("host", reserved.host_bytes, owner.memory_bytes)]
-    if reserved.gpu_bytes or owner.gpu_memory_bytes is not None:
-        bars.append(_Bar("GPU", reserved.gpu_bytes, owner.gpu_memory_bytes))
+    if reserved.on(0) or owner.gpu_memory_bytes is not None:
+        bars.append(_Bar("GPU", reserved.on(0), owner.gpu_memory_bytes))
     return bars

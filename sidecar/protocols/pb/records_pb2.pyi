@@ -925,35 +925,47 @@ class Needs(_message.Message):
     def __init__(self, memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., node_labels: _Optional[_Iterable[str]] = ..., max_memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Overlap(_message.Message):
-    __slots__ = ("host_bytes", "gpu_bytes", "by_choice")
-    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
-    GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("shared", "coming", "by_choice")
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    COMING_FIELD_NUMBER: _ClassVar[int]
     BY_CHOICE_FIELD_NUMBER: _ClassVar[int]
-    host_bytes: int
-    gpu_bytes: int
+    shared: Memory
+    coming: Memory
     by_choice: int
-    def __init__(self, host_bytes: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., by_choice: _Optional[int] = ...) -> None: ...
+    def __init__(self, shared: _Optional[_Union[Memory, _Mapping]] = ..., coming: _Optional[_Union[Memory, _Mapping]] = ..., by_choice: _Optional[int] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("revision", "memory_bytes", "gpu_memory_bytes")
+    __slots__ = ("revision", "memory_bytes", "gpu_memory_bytes", "generation")
     REVISION_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     GPU_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     revision: str
     memory_bytes: int
     gpu_memory_bytes: int
-    def __init__(self, revision: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ...) -> None: ...
+    generation: int
+    def __init__(self, revision: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
+
+class Allowance(_message.Message):
+    __slots__ = ("owner", "size", "passed_at")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    PASSED_AT_FIELD_NUMBER: _ClassVar[int]
+    owner: str
+    size: Memory
+    passed_at: float
+    def __init__(self, owner: _Optional[str] = ..., size: _Optional[_Union[Memory, _Mapping]] = ..., passed_at: _Optional[float] = ...) -> None: ...
 
 class Cut(_message.Message):
-    __slots__ = ("generation", "grown_bytes")
+    __slots__ = ("generation", "grown")
     GENERATION_FIELD_NUMBER: _ClassVar[int]
-    GROWN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GROWN_FIELD_NUMBER: _ClassVar[int]
     generation: int
-    grown_bytes: int
-    def __init__(self, generation: _Optional[int] = ..., grown_bytes: _Optional[int] = ...) -> None: ...
+    grown: Memory
+    def __init__(self, generation: _Optional[int] = ..., grown: _Optional[_Union[Memory, _Mapping]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "is_limited", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks", "replacements", "trial", "watch", "stand_in", "earlier", "chosen", "held_up", "overlap", "granted", "cut")
+    __slots__ = ("model", "uid", "generation", "state", "reason", "refusal", "serving", "target", "proven", "previous", "target_percent", "inspection", "unreadable", "failure", "serving_failure", "wanted", "oversupplied_since", "assignments", "last_ticket", "events", "troubled_at", "is_limited", "deaths", "suspects", "shadow_percent", "charges", "rejected", "last_retry", "served_with", "lacks", "replacements", "trial", "watch", "stand_in", "earlier", "chosen", "held_up", "overlap", "granted", "cut", "allowance")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -994,6 +1006,7 @@ class Status(_message.Message):
     OVERLAP_FIELD_NUMBER: _ClassVar[int]
     GRANTED_FIELD_NUMBER: _ClassVar[int]
     CUT_FIELD_NUMBER: _ClassVar[int]
+    ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
     model: str
     uid: str
     generation: int
@@ -1034,4 +1047,5 @@ class Status(_message.Message):
     overlap: Overlap
     granted: _containers.RepeatedCompositeFieldContainer[Grant]
     cut: Cut
-    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., is_limited: _Optional[bool] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ..., replacements: _Optional[_Iterable[_Union[Replacements, _Mapping]]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., watch: _Optional[_Union[TakeoverWatch, _Mapping]] = ..., stand_in: _Optional[str] = ..., earlier: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., chosen: _Optional[str] = ..., held_up: _Optional[str] = ..., overlap: _Optional[_Union[Overlap, _Mapping]] = ..., granted: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ...) -> None: ...
+    allowance: Allowance
+    def __init__(self, model: _Optional[str] = ..., uid: _Optional[str] = ..., generation: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., refusal: _Optional[str] = ..., serving: _Optional[_Union[Revision, _Mapping]] = ..., target: _Optional[_Union[Revision, _Mapping]] = ..., proven: _Optional[bool] = ..., previous: _Optional[_Union[Revision, _Mapping]] = ..., target_percent: _Optional[int] = ..., inspection: _Optional[_Union[Inspection, _Mapping]] = ..., unreadable: _Optional[_Iterable[_Union[Unreadable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., serving_failure: _Optional[_Union[Failure, _Mapping]] = ..., wanted: _Optional[int] = ..., oversupplied_since: _Optional[float] = ..., assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., last_ticket: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., troubled_at: _Optional[float] = ..., is_limited: _Optional[bool] = ..., deaths: _Optional[int] = ..., suspects: _Optional[_Iterable[str]] = ..., shadow_percent: _Optional[int] = ..., charges: _Optional[_Iterable[_Union[Charge, _Mapping]]] = ..., rejected: _Optional[_Iterable[_Union[Rejected, _Mapping]]] = ..., last_retry: _Optional[int] = ..., served_with: _Optional[_Union[Needs, _Mapping]] = ..., lacks: _Optional[_Iterable[_Union[Lack, _Mapping]]] = ..., replacements: _Optional[_Iterable[_Union[Replacements, _Mapping]]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., watch: _Optional[_Union[TakeoverWatch, _Mapping]] = ..., stand_in: _Optional[str] = ..., earlier: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., chosen: _Optional[str] = ..., held_up: _Optional[str] = ..., overlap: _Optional[_Union[Overlap, _Mapping]] = ..., granted: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., allowance: _Optional[_Union[Allowance, _Mapping]] = ...) -> None: ...

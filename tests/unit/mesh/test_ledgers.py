@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from mesh.fleet import Key, Kind, key_of
-from mesh.ledgers import NOTHING, Reserved
-from mesh.state import Device, Group
+from mesh.ledgers import NOTHING
+from mesh.state import Device, Group, Memory
 from tests.unit.mesh.stage import GiB, MiB, Stage, files
 
 
@@ -20,7 +20,7 @@ def test_an_owners_reservations_are_summed_over_its_models_nodes_and_gpus():
 
     sizes = [a.footprint for model in "mn" for a in mesh.status(model).assignments]
     assert fleet.reserved_by("ads").host_bytes == sum(size.host_bytes for size in sizes) > 0
-    assert fleet.reserved_by("ads").gpu_bytes == 200 * MiB
+    assert fleet.reserved_by("ads").on(0) == 200 * MiB
     assert (fleet.reserved_by("").host_bytes > 0, fleet.reserved_by("nobody")) == (True, NOTHING)
     assert (sorted(fleet.models_of("ads")), fleet.owners_with_models()) == (["m", "n"], ["", "ads"])
 
@@ -32,7 +32,7 @@ def test_reservations_follow_a_model_to_its_new_owner():
 
     mesh.apply("m", owner="search")
 
-    assert mesh.fleet.reserved_by("search") == before.reserved_by("ads") == Reserved(400 * MiB)
+    assert mesh.fleet.reserved_by("search") == before.reserved_by("ads") == Memory(400 * MiB, (0,))
     assert mesh.fleet.reserved_by("ads") == NOTHING
     assert mesh.fleet.owners_with_models() == ["search"]
 
@@ -44,9 +44,12 @@ def test_a_deleted_model_counts_for_its_owner_until_its_copies_are_ordered_out()
     namesake = replace(spec, owner="search", recipe=replace(spec.recipe, uid="another"))
 
     fleet.apply([(Key(Kind.SPEC, "m"), None)], mesh.now)
-    assert (fleet.reserved_by("ads"), list(fleet.models_of("ads"))) == (Reserved(400 * MiB), [])
+    assert (fleet.reserved_by("ads"), list(fleet.models_of("ads"))) == (Memory(400 * MiB, (0,)), [])
     fleet.apply([(key_of(namesake), namesake)], mesh.now)
-    assert (fleet.reserved_by("ads"), fleet.reserved_by("search")) == (Reserved(400 * MiB), NOTHING)
+    assert (fleet.reserved_by("ads"), fleet.reserved_by("search")) == (
+        Memory(400 * MiB, (0,)),
+        NOTHING,
+    )
 
     mesh.slow_unloads = True
     mesh.delete("m")

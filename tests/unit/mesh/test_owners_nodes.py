@@ -1,6 +1,7 @@
 """An owner's `node_labels` and `max_priority` in the planner, and nodes that are kept for one."""
 
 from mesh.fleet import Key, Kind
+from mesh.owner_changes import warnings
 from mesh.owners import Owner, unreadable
 from mesh.plan import explain
 from tests.unit.mesh import test_dry_runs as dry_runs
@@ -57,6 +58,33 @@ def test_an_unreadable_record_takes_no_copy_away_and_allows_no_new_one():
     mesh.elapse(100)
     assert (mesh.ready("m"), mesh.loading("new")) == (["a", "b"], [])
     assert "quota" not in repr(explain.explain(mesh.fleet, "new", mesh.now, POLICY))
+
+
+def test_an_unreadable_record_takes_no_priority_away():
+    mesh = Stage("a", memory=400 * MiB)
+    mesh.put(Owner("ads", max_priority=10))
+    mesh.serve("m", owner="ads", priority=10)
+    mesh.apply("waiting", priority=1)
+    mesh.put(unreadable("ads"))
+    mesh.elapse(100)
+    assert mesh.ready("m") == ["a"]
+    mesh.put(Owner("ads"))
+    assert mesh.loading("waiting") == ["a"]
+
+
+def test_a_record_that_keeps_or_opens_labelled_nodes_comes_with_a_warning():
+    mesh, ads = Stage(), Owner("ads", share=2)
+    mesh.join("a", labels=("owner=ads",))
+    mesh.serve("ours", owner="ads")
+    mesh.serve("unowned")
+    assert warnings(mesh.fleet, None, ads) == [
+        "the label owner=ads on a now admits only its models, so 1 other model must move. To "
+        "share a node, remove the label."
+    ]
+    assert warnings(mesh.fleet, ads, None) == [
+        "the label owner=ads on a no longer keeps other owners' models away"
+    ]
+    assert warnings(mesh.fleet, ads, Owner("ads")) == warnings(mesh.fleet, None, Owner("web")) == []
 
 
 def test_only_the_owners_pool_grows_for_it():

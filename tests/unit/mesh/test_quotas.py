@@ -6,7 +6,7 @@ import pytest
 
 from mesh.fleet import Key, Kind
 from mesh.owners import Owner
-from mesh.plan import explain, planner, quota
+from mesh.plan import explain, filters, planner, quota
 from mesh.plan.batch import Batch
 from mesh.plan.fleet_size import THRASHING
 from mesh.spec import Strategy
@@ -237,6 +237,21 @@ def test_a_caller_waits_for_a_busy_model_of_its_owner_but_not_for_a_pinned_one()
     assert "ads has 0 B left of its memory quota" in mesh.route("m").refusal
 
 
+@pytest.mark.parametrize("size", [50, 400])
+def test_a_load_or_a_refusal_at_the_quota_costs_the_same_in_any_fleet(size, monkeypatch):
+    mesh = Shared(400, nodes=[f"n{index}" for index in range(size)])
+    mesh.serve("idle", min_copies=0)
+    mesh.apply("cold", min_copies=0)
+    mesh.elapse(5)
+    checked, check = [], filters.check
+    monkeypatch.setattr(filters, "check", lambda *given: checked.append(1) or check(*given))
+    mesh.wait_for("cold")
+    mesh.apply("large", memory_bytes=GiB)
+    mesh.apply("large-and-idle", memory_bytes=GiB, min_copies=0)
+    assert mesh.loading("cold") and mesh.status("large").is_limited
+    assert len(checked) < 50
+
+
 def test_an_owner_with_more_idle_models_than_one_search_covers_can_load_a_large_one(monkeypatch):
     monkeypatch.setattr(quota, "_MODELS_SEARCHED", 5)
     mesh = Shared(40, nodes="a")
@@ -344,7 +359,7 @@ def test_rebalancing_moves_a_copy_of_an_owner_at_its_quota():
         mesh.serve(model)
     mesh.join("b", 4 * GiB)
     assert mesh.rebalance()
-    assert (mesh.held, mesh.fleet.is_over_quota("ads")) == (2000, False)
+    assert (mesh.held, mesh.fleet.owner_ledger("ads").held.host_bytes) == (2000, 1600 * MiB)
 
 
 @pytest.mark.parametrize("others", ["", "b"])
@@ -352,10 +367,20 @@ def test_a_leak_that_takes_its_owner_over_the_quota_is_still_replaced(others):
     mesh = Leaky(*others, owner="ads", max_memory_bytes=300 * MiB)
     mesh.put(Owner("ads", 100 * MiB))
     mesh.grow(200)
-    assert mesh.state("m").endswith(f"{OVER} 100 MiB")
+    assert f"{OVER} 100 MiB" in mesh.state("m")
     mesh.grow(400)
     mesh.finish("m") if others else mesh.renew()
     assert mesh.fleet.reserved_by("ads").host_bytes == 100 * MiB
+
+
+@pytest.mark.parametrize(("mebibytes", "renews"), [(10_000, True), (450, False)])
+def test_an_owner_replaces_several_copies_at_once_if_the_quota_has_room(mebibytes, renews):
+    mesh = Leaky(owner="ads", max_memory_bytes=150 * MiB)
+    mesh.put(Owner("ads", mebibytes * MiB))
+    mesh.serve("n", owner="ads", memory_bytes=100 * MiB)
+    mesh.apply("n", "n2")
+    mesh.grow(200)
+    assert (bool(mesh.loading("n")), mesh.renewing) == (True, renews)
 
 
 def test_an_owners_leaks_are_renewed_one_at_a_time():
@@ -379,7 +404,10 @@ def test_understating_memory_leaves_one_copy_and_nothing_new_starts():
     mesh.apply("tiny", memory_bytes=MiB)
 
     assert (mesh.ready("m"), mesh.loading("m"), mesh.held) == (["a"], [], 600)
-    assert mesh.state("m").startswith(f"blocked: {OVER} 500 MiB; 1 of 3 copies are ready")
+    assert mesh.state("m").startswith(
+        f"blocked: {OVER} 500 MiB; it holds 600 MiB and was granted 3 MiB, so it unloads unless "
+        "the quota gets room; 1 of 3 copies are ready"
+    )
     assert "ads has 0 B left of its memory quota of 500 MiB" in mesh.state("tiny")
 
 
@@ -403,18 +431,61 @@ def test_a_copy_that_limps_stays_if_no_new_one_could_start():
     assert mesh.said()[0].startswith("m: lost r1 on a")
 
 
-def test_an_understated_on_demand_model_goes_once_it_is_idle_and_is_then_refused():
+def test_a_lowered_quota_takes_an_on_demand_model_once_it_is_idle():
     mesh = Shared(500)
-    mesh.apply("m", min_copies=0, memory_bytes=MiB)
-    mesh.wait_for("m", "a")
-    mesh.measure("m", 600)
-    mesh.use("m", "a", busy=True)
+    mesh.serve("m", min_copies=0)
+    mesh.use("m", busy=True)
+    mesh.limit(100)
     mesh.elapse(300)
-    assert mesh.state("m") == f"ready: {OVER} 500 MiB"
-    mesh.use("m", "a")
+    assert mesh.state("m") == f"ready: {OVER} 100 MiB"
+    mesh.use("m")
     mesh.elapse(POLICY.scale_down_after_s)
     assert mesh.held == 0
-    assert "600 MiB (measured)" in mesh.route("m").refusal
+    assert "ads has a memory quota of 100 MiB" in mesh.route("m").refusal
+
+
+@pytest.mark.parametrize("models", [("vip", "low"), ("low", "vip")])
+def test_a_lowered_quota_takes_the_copies_of_the_lowest_priority_first(models):
+    mesh = Shared(1600, max_priority=10)
+    for model in models:
+        mesh.serve(model, copies=2, priority=10 * (model == "vip"))
+    mesh.limit(1200, max_priority=10)
+    mesh.elapse(3600)
+    assert (len(mesh.ready("vip")), len(mesh.ready("low")), len(mesh.loads)) == (2, 1, 4)
+    mesh.limit(800, max_priority=10)
+    assert (len(mesh.ready("vip")), len(mesh.ready("low"))) == (1, 1)
+    assert f"{NEEDS}, and ads has 0 B left" in mesh.state("vip")
+
+
+def test_a_model_that_gave_way_in_a_lowered_quota_takes_no_last_copy_in_its_turn():
+    mesh = Shared(2000, max_priority=2)
+    for model, copies, priority in (("vip", 2, 2), ("mid", 2, 1), ("low", 1, 0)):
+        mesh.serve(model, copies=copies, priority=priority)
+    mesh.limit(1600, max_priority=2)
+    mesh.elapse(3600)
+    assert [len(mesh.ready(model)) for model in ("vip", "mid", "low")] == [2, 1, 1]
+
+
+def test_an_owner_that_is_over_its_quota_can_roll_back_but_not_to_something_larger():
+    mesh = Shared(800)
+    mesh.serve("x")
+    mesh.serve("y")
+    mesh.serve("x", source="bad")
+    mesh.limit(790)
+    mesh.serve("x", source="x")
+    mesh.elapse(3600)
+    assert (mesh.answers("x")[0][:2], mesh.held) == ("r1", 800)
+    mesh.apply("x", "large", memory_bytes=401 * MiB)
+    assert (mesh.state("x")[:7], mesh.held) == ("blocked", 800)
+
+
+def test_the_grants_that_an_earlier_releases_planner_carries_along_size_nothing():
+    mesh = Shared(GiB)
+    mesh.serve("m")
+    status, spec = mesh.status("m"), replace(mesh.fleet.specs["m"], memory_bytes=GiB)
+    assert status.spec_of(spec, status.target.id).memory_bytes == 400 * MiB
+    answered = replace(status, generation=status.generation + 1)
+    assert answered.spec_of(spec, status.target.id) == spec
 
 
 def test_a_lowered_quota_takes_idle_copies_then_extra_ones_and_no_models_last():
