@@ -43,10 +43,12 @@ class Overlaps:
         return order.ticket in self._old or order.ticket in self._new
 
     def replaced_by(self, revision: str) -> Assignment | None:
-        """Returns the copy that one more of this revision would replace, if there is one."""
+        """Returns the copy that one more of this revision would replace, if any. A released
+        copy has given up its room in the quota."""
         leavers = (a for a in self._leavers if self._pool_of(a) == revision)
         superseded = (a for a in self.counted if supersedes(self._draft, revision, a.revision))
-        return next((a for a in (*leavers, *superseded) if a.ticket not in self._old), None)
+        free = (a for a in (*leavers, *superseded) if a.ticket not in self._old)
+        return next((a for a in free if a.intent is not Intent.RELEASED), None)
 
     def is_forced(self, old: Assignment, revision: str) -> bool:
         """Whether the old copy's node is the reason for its replacement."""
@@ -98,8 +100,8 @@ class Overlaps:
     def _leaves(self, order: Assignment) -> bool:
         return order.ticket == self._replacing or bool(self._draft.why_leaving(order))
 
-    def _urgency(self, order: Assignment) -> tuple[bool, bool]:
-        return not self.is_forced(order, self._pool_of(order)), order.intent is Intent.RELEASED
+    def _urgency(self, order: Assignment) -> bool:
+        return not self.is_forced(order, self._pool_of(order))
 
     def _pool_of(self, order: Assignment) -> str:
         """A superseded revision gets no new copy. The one that has the traffic takes its place."""

@@ -115,11 +115,14 @@ class Owners:
         )
 
     def _note_growth(self, seen, plan, fresh, account, size):
-        """A copy that is adopted counts as growth, since no plan has asked for it."""
+        """A copy that is adopted, or that is kept after its release, counts as growth."""
         new, grown_bytes = plan.writes[plan.model], 0
-        had = {a.ticket: size(a.footprint) for a in _live(seen.statuses.get(plan.model))}
+        old = _live(seen.statuses.get(plan.model))
+        had = {a.ticket: size(a.footprint) for a in old if a.intent is not Intent.RELEASED}
         forced = [size(a.footprint) for a in _on_the_move(seen, new)[0]]
         for order in _live(new):
+            if order.intent is Intent.RELEASED:
+                continue
             if order not in fresh:
                 grown_bytes += max(size(order.footprint) - had.get(order.ticket, 0), 0)
             elif account and forced and (added_bytes := size(order.footprint) - min(forced)) > 0:

@@ -31,7 +31,7 @@ BUGS = {
         excess.shed, "not account.is_over", "True", OF_QUOTAS, 501
     ),
     "lets a last copy keep what it has grown by": Bug(
-        excess._cut_overgrowth, "not allowance.passed_at", "True", OF_QUOTAS, 500
+        excess._cut_overgrowth, "not allowance.passed_at", "True", OF_QUOTAS, 594
     ),
 }
 

@@ -296,6 +296,16 @@ def test_a_drain_gives_a_model_that_wants_more_copies_only_its_replacement():
     assert (len(mesh.ready("m")), mesh.held) == (1, 400)
 
 
+def test_a_copy_that_a_drain_has_released_gets_no_replacement_once_its_room_is_taken():
+    mesh = Shared(800)
+    mesh.serve("m", copies=2)
+    mesh.apply("next")
+    mesh.drain("a")
+    assert mesh.loading("next") == ["b"]
+    mesh.join("c", 4 * GiB)
+    assert mesh.loading("m") == []
+
+
 def test_a_drain_neither_delays_nor_evicts_the_owners_other_models():
     mesh = Shared(1200, nodes="a")
     mesh.serve("m")
