@@ -1,94 +1,25 @@
-"""One node's picture of the mesh: the frozen records, indexed for the decisions that read them.
+"""Applies changes of records to the picture, and says what they affect.
 
-Only `Fleet.apply` and the two `forget` methods change it. Decisions take it as read-only.
+Only `Fleet.apply` and the two `forget` methods change a fleet. Decisions take it as read-only.
 """
 
 from bisect import insort
-from collections import Counter, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable
 from copy import copy as shallow_copy
 from dataclasses import dataclass, field
-from enum import StrEnum
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from mesh.fleet.keys import Change, Key, Kind, key_of
+from mesh.fleet.picture import Demand, Lapse, Picture, Shape
 from mesh.ledgers import Holding, NodeLedger, OwnerLedger, quota_of
-from mesh.ledgers import Slot as Slot
 from mesh.owners import Owner, OwnerDeletion
-from mesh.spec import Deletion, Spec
-from mesh.state import Copy, Finding, Memory, ModelState, Node, Phase, Status, Usage
+from mesh.spec import Spec
+from mesh.state import Copy, Memory, Node, Phase, Status, Usage
 
 LAPSED_KEPT_S = 300.0
 _FORGOTTEN_AT_ONCE = 16
-
-Record = Spec | Deletion | Status | Node | Copy | Usage | Finding | Owner | OwnerDeletion
-
-Shape = tuple[
-    tuple[int, ...], int
-]  # A node's GPUs and processes, which decide a copy's size there.
-
-
-class Kind(StrEnum):
-    SPEC = "spec"
-    DELETION = "deletion"
-    STATUS = "status"
-    NODE = "node"
-    COPY = "copy"
-    USAGE = "usage"
-    FINDING = "finding"
-    OWNER = "owner"
-    OWNER_DELETION = "owner_deletion"
-
-
-OF_OWNERS = (Kind.OWNER, Kind.OWNER_DELETION)
-LASTING = (*OF_OWNERS, Kind.SPEC, Kind.DELETION, Kind.STATUS)  # These outlive every lease.
-
-
-class Key(NamedTuple):
-    kind: Kind
-    model: str = ""
-    node: str = ""
-    revision: str = ""
-    owner: str = ""
-
-    @property
-    def name(self) -> str:
-        """The model or the owner that a record of a `LASTING` kind is about."""
-        return self.model or self.owner
-
-
-Change = tuple[Key, Record | None]
-
-
-def key_of(record: Record) -> Key:
-    match record:
-        case Spec():
-            return Key(Kind.SPEC, record.name)
-        case Deletion():
-            return Key(Kind.DELETION, record.model)
-        case Status():
-            return Key(Kind.STATUS, record.model)
-        case Node():
-            return Key(Kind.NODE, node=record.id)
-        case Copy():
-            return Key(Kind.COPY, record.model, record.node, record.revision)
-        case Usage():
-            return Key(Kind.USAGE, record.model, record.node)
-        case Finding():
-            return Key(Kind.FINDING, record.model, record.node)
-        case Owner():
-            return Key(Kind.OWNER, owner=record.name)
-        case OwnerDeletion():
-            return Key(Kind.OWNER_DELETION, owner=record.owner)
-
-
-@dataclass(frozen=True, slots=True)
-class Lapse:
-    """A node that is no longer registered, with the copies that it may still be serving."""
-
-    node: Node
-    at: float
-    copies: tuple[Copy, ...]
 
 
 @dataclass(slots=True)
@@ -103,54 +34,7 @@ class Touched:
     only_used: set[str] = field(default_factory=set)  # Those `models` of which only usage changed.
 
 
-_EMPTY_LEDGER = NodeLedger()
-_NO_MODELS = OwnerLedger()
-
-
-class Demand(NamedTuple):
-    """A model's usage on all nodes together."""
-
-    concurrency: float = 0.0
-    waiting: int = 0  # Nodes at which callers wait.
-
-
-_NO_DEMAND = Demand()
-
-
-class Fleet:
-    def __init__(self, since: float = 0.0) -> None:
-        self.since = since  # When the view began. Nothing is known of earlier times.
-        self.specs: dict[str, Spec] = {}
-        self.deletions: dict[str, Deletion] = {}
-        self.statuses: dict[str, Status] = {}
-        self.owners: dict[str, Owner] = {}
-        self.owner_deletions: dict[str, OwnerDeletion] = {}
-        # Until a node has read the mesh, the only models that it knows to be public. Then None.
-        self.known_public: frozenset[str] | None = None
-        self.nodes: dict[str, Node] = {}
-        self.node_ids: list[str] = []
-        self.zones: dict[str, tuple[str, ...]] = {}  # Sorted node ids. Those with none are in "".
-        self.shapes: dict[Shape, tuple[str, ...]] = {}  # Sorted node ids.
-        self.overfull_nodes: set[str] = set()
-        self.restarting_nodes: dict[str, Node] = {}  # They are getting a new Triton.
-        self.installing_nodes: set[str] = set()  # They have --package-index.
-        self.guarded_nodes: set[str] = set()  # They have --owner-tokens.
-        self.outdated_nodes: set[str] = set()  # They run 0.1.0. Those that have lapsed count too.
-        self.lapsed: dict[str, Lapse] = {}
-        self.lapse_times: deque[float] = deque(maxlen=8)
-        self.lowest_priority = 0
-        self.model_states: Counter[ModelState] = Counter()
-        self._priorities: Counter[int] = Counter()
-        self._suited: dict[tuple[object, ...], tuple[str, ...]] = {}
-        self._ledgers: dict[str, NodeLedger] = {}
-        self._owner_ledgers: dict[str, OwnerLedger] = {}
-        self._charged_to: dict[str, str] = {}  # The owner whose ledger has each model's holding.
-        self._copies: dict[str, dict[Key, Copy]] = {}
-        self._lapsed_copies: dict[str, dict[Key, Copy]] = {}
-        self._usage: dict[str, dict[Key, Usage]] = {}
-        self._demand: dict[str, Demand] = {}
-        self._findings: dict[str, dict[Key, Finding]] = {}
-
+class Fleet(Picture):
     def detached(self) -> "Fleet":
         """Returns a fleet with the same records. A change of one does not show in the other."""
         other = Fleet()
@@ -159,137 +43,8 @@ class Fleet:
         other._owner_ledgers = {name: each.detached() for name, each in self._owner_ledgers.items()}
         return other
 
-    @property
-    def has_zones(self) -> bool:
-        """Whether the registered nodes name at least two zones."""
-        return len(self.zones) - ("" in self.zones) > 1
-
-    def zone_of(self, node: str) -> str:
-        return found.zone if (found := self.last_known(node)) else ""
-
-    def suited_in(self, zone: str, spec: Spec, gpu_count: int, format: str) -> tuple[str, ...]:
-        """Lists the zone's nodes that may run the model, and have so many GPUs and any `format`.
-        Models that ask for the same share one list, until a node or an owner changes."""
-        key = zone, spec.node_labels, spec.owner, gpu_count, format
-        if key not in self._suited:
-            self._suited[key] = tuple(
-                node.id
-                for node in map(self.nodes.__getitem__, self.zones[zone])
-                if self.may_run(spec, node) and len(node.capacity.gpu_bytes) >= gpu_count
-                if not format or format in node.formats
-            )
-        return self._suited[key]
-
-    def ledger(self, node: str) -> NodeLedger:
-        return self._ledgers.get(node, _EMPTY_LEDGER)
-
-    def owner(self, name: str) -> Owner:
-        """Returns the owner's record, or the defaults if it has none."""
-        return self.owners.get(name) or Owner(name)
-
-    def owner_ledger(self, owner: str) -> OwnerLedger:
-        return self._owner_ledgers.get(owner, _NO_MODELS)
-
-    def reserved_by(self, owner: str) -> Memory:
-        """Pools the assignments of an owner's models, but for those that are ordered to unload."""
-        return self.owner_ledger(owner).reserved
-
-    def models_of(self, owner: str) -> Collection[str]:
-        return self.owner_ledger(owner).models.keys()
-
-    def owners_with_models(self) -> list[str]:
-        """Lists them whether or not they have a record. "" stands for the models with no owner."""
-        return sorted(name for name, ledger in self._owner_ledgers.items() if ledger.models)
-
-    def priority_of(self, spec: Spec) -> int:
-        """Returns the priority that counts, which is at most what the owner's record allows."""
-        record = self.owners.get(spec.owner)
-        return int(min(spec.priority, record.priority_cap)) if record else spec.priority
-
-    def labels_of(self, spec: Spec) -> list[str]:
-        """Lists the labels that a node must have to run the model: its own and its owner's."""
-        return sorted({*spec.node_labels, *self.owner(spec.owner).node_labels})
-
-    def kept_for(self, node: Node) -> str:
-        """A node labelled owner=NAME runs only that owner's models, if the owner has a record."""
-        return name if self.owners and (name := node.named_owner) in self.owners else ""
-
-    def may_run(self, spec: Spec, node: Node) -> bool:
-        """Whether the labels of the model, of its owner and of the node let the model run there."""
-        return node.matches(spec) and (not self.owners or self.is_open_to(spec.owner, node))
-
-    def is_open_to(self, owner: str, node: Node) -> bool:
-        record = self.owners.get(owner)
-        if record and not all(label in node.labels for label in record.node_labels):
-            return False
-        return self.kept_for(node) in ("", owner)
-
-    def last_known(self, node: str) -> Node | None:
-        lapse = self.lapsed.get(node)
-        return lapse.node if lapse else self.nodes.get(node)
-
-    def copy(self, model: str, node: str, revision: str) -> Copy | None:
-        """Returns a copy only if its node is registered, which a node does after its copies."""
-        return self.ledger(node).copies.get((model, revision)) if node in self.nodes else None
-
-    def copies(self, model: str) -> list[Copy]:
-        nodes = self.nodes
-        return [c for c in _values(self._copies, model) if c.node in nodes]
-
-    def lapsed_copies(self, model: str) -> Iterable[Copy]:
-        return _values(self._lapsed_copies, model)
-
-    def usage(self, model: str) -> Iterable[Usage]:
-        return _values(self._usage, model)
-
-    def demand(self, model: str) -> Demand:
-        return self._demand.get(model, _NO_DEMAND)
-
-    def usage_keys(self) -> list[Key]:
-        return [key for entries in self._usage.values() for key in entries]
-
     def forget_usage(self) -> None:
         self._usage, self._demand = {}, {}
-
-    def findings(self, model: str) -> Iterable[Finding]:
-        return _values(self._findings, model)
-
-    def status(self, model: str) -> Status | None:
-        """Returns the model's status, unless that is left from a deleted model of the same name."""
-        spec, status = self.specs.get(model), self.statuses.get(model)
-        return status if spec and status and status.uid == spec.recipe.uid else None
-
-    def models(self) -> list[str]:
-        """Lists every model that the planner may have to act on. A name may repeat."""
-        return [*self.specs, *self.statuses, *self._copies]
-
-    def lasting(self, kind: Kind) -> Mapping[str, Record]:
-        """Returns the records of one of the `LASTING` kinds, by `Key.name`."""
-        kinds: dict[Kind, Mapping[str, Record]] = {
-            Kind.SPEC: self.specs,
-            Kind.DELETION: self.deletions,
-            Kind.STATUS: self.statuses,
-            Kind.OWNER: self.owners,
-            Kind.OWNER_DELETION: self.owner_deletions,
-        }
-        return kinds[kind]
-
-    def lasting_keys(self) -> list[Key]:
-        return [
-            Key(kind, owner=name) if kind in OF_OWNERS else Key(kind, name)
-            for kind in LASTING
-            for name in self.lasting(kind)
-        ]
-
-    def pools(self) -> dict[str, list[Node]]:
-        pools: dict[str, list[Node]] = {}
-        for node in self.nodes.values():
-            pools.setdefault(node.pool, []).append(node)
-        return pools
-
-    def are_at_rest(self, nodes: Iterable[Node]) -> bool:
-        """Whether each of these nodes takes copies and none is loading one."""
-        return all(node.takes_copies and not self.ledger(node.id).loading for node in nodes)
 
     def apply(self, changes: Iterable[Change], now: float) -> Touched:
         """Applies the changes of one etcd transaction."""
@@ -530,11 +285,6 @@ def _order(change: Change) -> int:
     if key.kind is Kind.NODE:
         return 0 if record is None else 3
     return 1 if key.kind is Kind.SPEC else 2
-
-
-def _values(index: Mapping[str, Mapping[Key, T]], model: str) -> Iterable[T]:
-    records = index.get(model)
-    return records.values() if records else ()
 
 
 def _shape(node: Node | None) -> Shape | None:
