@@ -52,11 +52,13 @@ class Rights:
 
     def presented(self, metadata: dict[str, object]) -> str:
         """Returns the authorization to use for an admin call, which may come with two tokens.
-        An admin who gives an owner's token acts as that owner."""
+        Where there are owners, an admin who gives another token acts with that one, so that a token
+        that was revoked is refused."""
         given = str(metadata.get("authorization", ""))
         local = f"Bearer {metadata.get(local_token.HEADER, '')}"
         is_local = self.uses_local_token and _presents(local, self.admin_token)
-        return local if is_local and not self._owner_of(given) else given
+        is_chosen = self.owners and given and not self.is_inference_token(given)
+        return local if is_local and not is_chosen else given
 
     def caller(self, authorization: str) -> Caller:
         if _presents(authorization, self.admin_token):
@@ -82,6 +84,11 @@ class Rights:
         """Returns the owner whose models the caller may change, or an empty string for an admin."""
         if owner := self._owner_of(authorization):
             return owner
+        if self.owners and not _presents(authorization, self.admin_token):
+            details = "this call needs the admin token, or an owner's in TRITON_MESH_OWNER_TOKEN"
+            if authorization and not self.is_inference_token(authorization):
+                details += ", and this node does not know the token that came with it"
+            raise CallError(StatusCode.PERMISSION_DENIED, details)
         self.require_admin(authorization)
         return ""
 

@@ -113,4 +113,6 @@ def test_with_owners_and_a_local_token_an_owner_is_not_the_admin_and_loopback_is
     assert rights.require_owner(rights.presented(local)) == ""
     both = local | {"authorization": "Bearer of-ads"}
     assert rights.require_owner(rights.presented(both)) == "ads"
+    revoked = rights.presented(local | {"authorization": "Bearer revoked"})
+    assert "does not know the token" in refusal(rights.require_owner, revoked)
     assert "admin token" in refusal(rights.require_loader, load("ipv4:127.0.0.1:4000"))
