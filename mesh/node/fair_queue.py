@@ -9,9 +9,14 @@ A caller that returns is raised to one request below that count, so idleness sav
     next      Returns a request that has now entered. Call it after any event, and at `due_at`.
     replied   A language model's tokens are charged as they come.
     leave     The request is over, or has stopped waiting. Any other model's time is charged.
+    abandon   Its caller has gone. If the server goes on with it, it keeps its room and is charged.
 
 A request pays what its caller's usually cost as it enters, and the difference later. Otherwise one
 caller would take every place that comes free before its first request ends.
+
+A request's time is read from the gaps between replies, so a reply that is seen late moves time from
+the next request to its own. A request is therefore charged its caller's median time. The
+differences add up, and are charged once they pass what lateness could explain.
 
 Two rules stand beside that:
 
@@ -23,6 +28,8 @@ Two rules stand beside that:
 
 import heapq
 import math
+import statistics
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -36,6 +43,7 @@ INPUT_TOKEN, OUTPUT_TOKEN = 1, 2
 _MOMENT_S, _QUIET_S = 0.05, 1.0
 _MOST_DOUBLINGS = 6
 _FIRST_COST_S = 0.001
+_TIMES_KEPT, _LATE_S = 9, 0.25
 
 
 class Level(NamedTuple):
@@ -93,6 +101,18 @@ class _Account(Generic[T]):
     held: int = 0  # Its requests, waiting or inside.
     waiting: dict[int, dict["Ticket[T]", None]] = field(default_factory=dict)  # By priority.
     is_listed: bool = False  # It is in the heap.
+    times_s: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMES_KEPT))
+    doubt: float = 0.0  # What its requests seem to have used, beyond what they were charged.
+    abandoned: int = 0  # Its requests that are inside with no caller.
+    doublings: int = 0  # Of the time that those are given, since it last had an answer.
+
+    def cost_of(self, worked_s: float, rows: int, most_doubt: float) -> float:
+        """Returns what to charge for an answered request that seems to have taken this long."""
+        self.times_s.append(worked_s)
+        cost = statistics.median(self.times_s) * rows
+        doubt = self.doubt + worked_s * rows - cost
+        self.doubt = min(max(doubt, -most_doubt), most_doubt)
+        return max(cost + doubt - self.doubt, 0.0)
 
     def charge(self, cost: float) -> None:
         self.credit -= cost
@@ -113,6 +133,7 @@ class Ticket(Generic[T]):
     _room: float = math.inf  # With this many inside, Triton would refuse it.
     _paid: float = 0.0
     _cost: float = 0.0
+    _doublings: int = 0  # Its caller's, as it entered.
 
 
 class FairQueue(Generic[T]):
@@ -122,6 +143,9 @@ class FairQueue(Generic[T]):
         self.held = 0  # With those that are inside.
         self._accounts: dict[str, _Account[T]] = {}
         self._heap: list[tuple[float, int, _Account[T]]] = []
+        self._abandoned: dict[Visit, tuple[_Account[T], float, int]] = {}  # Paid, and doublings.
+        self._suspect: _Account[T] | None = None  # Its abandoned request may still be running.
+        self._suspected_until = 0.0
         self._numbers = count()
         self._served_use = self._shares = 0.0  # The shares are those of callers that hold any.
         self._cost = OUTPUT_TOKEN if by_tokens else _FIRST_COST_S
@@ -130,6 +154,7 @@ class FairQueue(Generic[T]):
         self._entered_at = self._looked_at = 0.0
 
     def has_room(self, now: float) -> bool:
+        self._end_abandoned(now)
         return not self.waiting and self.window.has_room(now)
 
     def arrive(self, ticket: Ticket[T], caller: str, share: float, most: int, now: float) -> bool:
@@ -163,6 +188,7 @@ class FairQueue(Generic[T]):
         return ticket.visit is not None
 
     def next(self, now: float) -> Ticket[T] | None:
+        self._end_abandoned(now)
         if self._kept and (now >= self._kept_until or not self.waiting):
             self._kept, self._kept_rows = {}, 0
         if (account := self._least_served()) is None:
@@ -179,7 +205,7 @@ class FairQueue(Generic[T]):
 
     def due_at(self, now: float) -> float:
         """When to call `next` if no event comes first."""
-        return self._kept_until if self._kept else now + 2 * _MOMENT_S
+        return min(self._kept_until if self._kept else now + 2 * _MOMENT_S, self.window.next_end_at)
 
     def hurry(self, ticket: Ticket[T], now: float) -> None:
         """Let a waiting request enter, whether or not it has its turn."""
@@ -194,24 +220,73 @@ class FairQueue(Generic[T]):
             self._add_cost(ticket, tokens * OUTPUT_TOKEN)
 
     def leave(self, ticket: Ticket[T], answered: bool, now: float) -> None:
-        account, visit = ticket._account, ticket.visit
+        account, visit, window = ticket._account, ticket.visit, self.window
+        self._let_go(account)
+        if visit is None:
+            self._stop_waiting(ticket)
+            return
+        self._end_abandoned(now)
+        for earlier in window.passed_by(visit) if answered and ticket.rows else ():
+            self._charge_abandoned(earlier, now)
+        rows, worked_s = max(ticket.rows, 1), window.leave(visit, answered, now)
+        if answered and self._suspect and visit.entered_at < self._suspected_until:
+            # Its time cannot be told from that of the abandoned requests ahead of it.
+            ticket._cost, more_s = ticket._paid, max(worked_s - account.cost, 0.0)
+            self._suspect.charge(more_s * rows)
+            self._suspect.cost += more_s / 4
+        elif not self.by_tokens:
+            cost = worked_s * rows
+            if answered and window.is_as_configured:
+                cost = account.cost_of(worked_s, rows, _LATE_S * window.parallel)
+            self._add_cost(ticket, cost)
+        if answered:
+            account.doublings, self._suspect = 0, None
+            self._cost = account.cost = (3 * account.cost + ticket._cost / rows) / 4
+        # A generation that is dropped before its only reply has used tokens that nobody saw.
+        if answered or ticket._cost or not self.by_tokens:
+            account.credit += ticket._paid - ticket._cost
+        if answered and not account.waiting:
+            self._keep_place(account, ticket.rows, now)
+
+    def abandon(self, ticket: Ticket[T], now: float) -> None:
+        """An ordinary model runs a request that it has, so a flood with short deadlines would pass
+        straight into the server if this made room. Nobody sees how long such requests take. Those
+        of a caller that gets no answers are therefore given more time in each round."""
+        account, visit, window = ticket._account, ticket.visit, self.window
+        if visit is None or not ticket.rows or self.by_tokens:
+            self.leave(ticket, False, now)
+            return
+        self._let_go(account)
+        self._end_abandoned(now)
+        account.abandoned += 1
+        self._abandoned[visit] = account, ticket._paid, ticket._doublings
+        if window.has_threads:  # A decoupled model can stop when it is cancelled.
+            self._charge_abandoned(visit, now)
+            return
+        work_s = max(account.cost, window.ran_s(visit, now))
+        more_s = min(work_s * (2**account.doublings - 1), max(_QUIET_S, window.usual_s))
+        window.abandon(visit, work_s + more_s)
+
+    def _let_go(self, account: _Account[T]) -> None:
         account.held -= 1
         self.held -= 1
         if not account.held:
             self._shares -= account.share
-        if visit is None:
-            self._stop_waiting(ticket)
-            return
-        rows, worked_s = max(ticket.rows, 1), self.window.leave(visit, answered, now)
-        if not self.by_tokens:
-            self._add_cost(ticket, worked_s * rows)
-        if answered:
-            self._cost = account.cost = (3 * account.cost + ticket._cost / rows) / 4
-        # A generation that is dropped before its only reply has used tokens that nobody saw.
-        if answered or ticket._cost:
-            account.credit += ticket._paid - ticket._cost
-        if answered and not account.waiting:
-            self._keep_place(account, ticket.rows, now)
+
+    def _end_abandoned(self, now: float) -> None:
+        for visit, at in self.window.ended(now):
+            account, _, doublings = self._abandoned[visit]
+            account.doublings = max(account.doublings, min(doublings + 1, 2 * _MOST_DOUBLINGS))
+            if doublings:
+                self.window.unsure_until = at + _QUIET_S
+            self._charge_abandoned(visit, at)
+
+    def _charge_abandoned(self, visit: Visit, now: float) -> None:
+        account, paid, _ = self._abandoned.pop(visit)
+        account.abandoned -= 1
+        if not self.window.has_threads:
+            self._suspect, self._suspected_until = account, now + _QUIET_S
+        account.charge(max(self.window.leave(visit, False, now) * visit.rows - paid, 0))
 
     def _to_try(self, least_served: _Account[T], now: float) -> _Account[T] | None:
         """Returns the caller whose request enters a full window, if one is due. A caller that has
@@ -261,6 +336,7 @@ class FairQueue(Generic[T]):
     def _enter(self, ticket: Ticket[T], now: float) -> None:
         account = ticket._account
         ticket.visit, ticket._paid = self.window.enter(ticket.rows, now), account.cost * ticket.rows
+        ticket._doublings = account.doublings
         account.charge(ticket._paid + ticket.input_tokens * INPUT_TOKEN)
         if ticket.rows:
             self._entered_at = now
@@ -287,4 +363,4 @@ class FairQueue(Generic[T]):
 
 
 def _is_shut_out(account: _Account[T]) -> bool:
-    return 0 < account.held == sum(map(len, account.waiting.values()))
+    return not account.abandoned and 0 < account.held == sum(map(len, account.waiting.values()))

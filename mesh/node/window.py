@@ -15,13 +15,18 @@ lets in run at once, and shrinks only if requests are seen to queue inside the s
 Little's law needs the time of a request that has not queued. As in TCP's BBR, a window that stays
 full therefore *dips* now and then, until one request has found the server half empty.
 
+A request whose caller has given up is still in the server, which does not say when it is done with
+it. It keeps its room for the time that it is expected to take, or until a later one is answered.
+
 Everything is counted in rows, as a request that brings a batch fills that much of one.
 """
 
+import heapq
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, count, takewhile
 from typing import NamedTuple, Self
 
 from mesh import backends
@@ -40,6 +45,7 @@ class Visit:
     rows: int
     entered_at: float
     found: int  # The rows that were inside as it entered.
+    number: int  # Its place in the order of entry.
     ahead: int  # All the rows that had ever entered clearly before it.
     replied_at: float | None = None  # When the first of several replies came.
 
@@ -68,12 +74,17 @@ class Window:
         """The config shows that `parallel` rows run at once, and that `least` keep them coming.
         A server with priorities or a cache of responses does not `keep_order`."""
         self._configured, self._least, self._keeps_order = parallel, least, keeps_order
-        self.size, self._has_threads = max(first, least), first > 0
+        self.size, self.has_threads = max(first, least), first > 0
         self.parallel = max(parallel, self.size // 2)
+        self.is_as_configured = not self.has_threads  # It has never run more than `parallel`.
         self.inside = self._entered = self._left = self._streaming = self._running_rows = 0
         self.usual_s = 0.0  # A request's time inside.
         self._running: dict[Visit, float] = {}  # With when the server is thought to have begun.
         self._behind: dict[Visit, None] = {}  # Those that are thought to queue in the server.
+        self._abandoned: dict[Visit, float] = {}  # With how long each is expected to run.
+        self._ends: list[tuple[float, int, Visit]] = []  # A heap of those that have begun.
+        self._numbers = count()
+        self.unsure_until = 0.0  # The server may have more of them than are counted.
         self._half_empty = self.parallel // 2
         self._unqueued_s: dict[bool, deque[float]] = {}  # The two latest measurements.
         self._round: _Round | None = None
@@ -99,7 +110,7 @@ class Window:
     @property
     def most_running(self) -> int:
         """The rows that can be inside and not in Triton's queue. A decoupled model may take all."""
-        return self.size if self._has_threads else self.parallel
+        return self.size if self.has_threads else self.parallel
 
     def has_room(self, now: float, kept: int = 0) -> bool:
         """`kept` rows of the window are promised to others."""
@@ -114,7 +125,8 @@ class Window:
     def enter(self, rows: int, now: float) -> Visit:
         if now > self._entries[0] + _INSTANT_S:
             self._entries = now, self._entered
-        visit = Visit(rows, now, self.inside, self._entries[1])
+        found = self.size if now < self.unsure_until else self.inside
+        visit = Visit(rows, now, found, next(self._numbers), self._entries[1])
         if self._round is None:
             self._round = _Round(now, 0)
         if self.inside <= self._half_empty:
@@ -150,15 +162,48 @@ class Window:
         if visit in self._running:
             self._running_rows -= visit.rows
         self._behind.pop(visit, None)
-        worked_s = now - self._running.pop(visit, now)
+        self._abandoned.pop(visit, None)
+        began_at = self._running.pop(visit, None)
         self._start_next(now)
+        if began_at is not None and self.is_as_configured:
+            return max(now - began_at, 0.0)
+        # The start is a guess, as the server may run more at once than has been seen.
+        worked_s = 0.0 if began_at is None else now - began_at
         return max(worked_s, min(self.quickest_s / 2, inside_s))
+
+    def ran_s(self, visit: Visit, now: float) -> float:
+        return now - self._running.get(visit, now)
+
+    def abandon(self, visit: Visit, work_s: float) -> None:
+        """Its caller has gone. Call `leave` once it is `ended` or `passed_by` another."""
+        self._abandoned[visit] = work_s
+        if visit in self._running:
+            heapq.heappush(self._ends, (self._running[visit] + work_s, visit.number, visit))
+
+    @property
+    def next_end_at(self) -> float:
+        return self._ends[0][0] if self._ends else math.inf
+
+    def ended(self, now: float) -> Iterator[tuple[Visit, float]]:
+        """Yields each abandoned request that has had its time, and when that ran out."""
+        while self.next_end_at <= now:
+            at, _, visit = heapq.heappop(self._ends)
+            if visit in self._abandoned:
+                yield visit, at
+
+    def passed_by(self, answered: Visit) -> list[Visit]:
+        """The abandoned requests that entered before this one, and so have left the queue."""
+        inside = chain(self._running, self._behind) if self._abandoned else ()
+        before = takewhile(lambda visit: visit.number < answered.number, inside)
+        return [visit for visit in before if visit in self._abandoned]
 
     def _start_next(self, now: float) -> None:
         while self._behind and self._running_rows < self.parallel:
             del self._behind[visit := next(iter(self._behind))]
-            self._running[visit] = now
+            self._running[visit] = max(now, visit.entered_at)
             self._running_rows += visit.rows
+            if visit in self._abandoned:
+                self.abandon(visit, self._abandoned[visit])
 
     def _note_bunch(self, rows: int, now: float) -> None:
         assert self._round
@@ -192,6 +237,8 @@ class Window:
             self._unqueued_s.setdefault(kind, deque(maxlen=2)).append(wait_s)
             self._measured_at = now
         usually_overtaken = sorted(this.overtaken)[-1 - len(this.overtaken) // 8]
+        if usually_overtaken >= self._configured or this.most_overtaken > self._configured:
+            self.is_as_configured = False
         low = self._needed(this, usually_overtaken, min, now)
         high = self._needed(this, this.most_overtaken, max, now)
         kind, _, wait_s = this.waits[-1]
@@ -199,11 +246,12 @@ class Window:
         queues_inside &= wait_s > 1.5 * min(self._unqueued_s[kind])
         self._half_empty, self.parallel = low.half_empty, low.parallel
         self._rethink_starts()
-        if low.size >= self.size:
+        # An old measurement of a costly request would make cheap ones seem to run side by side.
+        if low.size >= self.size and (this.unqueued_s or not self.is_as_configured):
             self.size = low.size
         elif queues_inside and now <= self._measured_at + _FRESH * self.usual_s:
             self.size = high.size
-        is_urgent = queues_inside and high.size < self.size * 3 / 4
+        is_urgent = low.size > self.size or (queues_inside and high.size < self.size * 3 / 4)
         after_s = _FRESH * self.usual_s if is_urgent else max(_DIP_EVERY * self.usual_s, 1)
         if (is_urgent or this.was_full) and now > max(self._measured_at, self._dipped_at) + after_s:
             self._dipped_at, self._dip_until = now, now + 2 * self.usual_s
@@ -220,10 +268,14 @@ class Window:
         seen = max(overtaken, this.streaming)
         size = seen + silent + max(0.6 * silent, (seen + silent) / 4, 1)
         parallel = max(overtaken + 1, this.streaming, self._configured)
+        if overtaken >= self._configured and not self.has_threads:
+            parallel = max(parallel, int(seen + silent))  # Few of its threads overtake at once.
         bunch = sum(rows**2 for rows in this.bunches) / max(sum(this.bunches), 1)
         if bunch >= 1.75 * self._configured:
             size = max(size, 2 * bunch + 1)  # With only two batches inside, neither could grow.
-            parallel = max(parallel, int(bunch))
+            # In an ordinary model, they are cheap requests behind a costly one, or were seen late.
+            if not self.is_as_configured:
+                parallel = max(parallel, int(bunch))
         return _Need(
             max(round(size), self._least),
             parallel,

@@ -15,11 +15,12 @@ from mesh import backends
 from mesh.fleet import Fleet
 from mesh.node.fair_queue import FairQueue, Overflow, Ticket
 from mesh.node.local_copy import LocalCopy
+from mesh.node.requests import Unanswered
 from mesh.node.window import Window
 from mesh.traffic.causes import Cause
 from mesh.traffic.sequences import SequenceId
 from sidecar.front.caller_counts import CallerCounts
-from sidecar.node.serving import Serving
+from sidecar.node.serving import Serving, failure_of
 from sidecar.protocols.calls import costs, requests
 from sidecar.protocols.calls.call import Attempt, Call, Span
 from sidecar.protocols.calls.errors import (
@@ -51,8 +52,7 @@ class Queues:
             return None
         if (line := self._lines.get(local)) is None:
             line = self._lines[local] = _Line(self.serving, local)
-        queue, now = line.queue, monotonic()
-        if (call.envelope.shadow or call.arriving) and queue.held and not queue.has_room(now):
+        if (call.envelope.shadow or call.arriving) and not line.queue.has_room(monotonic()):
             raise NeedsWhole if call.arriving else no_room("this copy is too busy for a shadow")
         return None if call.envelope.shadow else Place(self, line, local, call, start, failed)
 
@@ -195,7 +195,10 @@ class Place:
         line = self._line
         if self.is_waiting:
             self._end_wait(error)
-        line.queue.leave(ticket, error is None, monotonic())
+        if self._work and error and failure_of(error) is Unanswered.DROPPED:
+            line.queue.abandon(ticket, monotonic())
+        else:
+            line.queue.leave(ticket, error is None, monotonic())
         self._ticket = self._work = self._expiry = None
         del self._start, self._failed  # They lead back here, and the cycle would keep the payload.
         if line.queue.waiting:

@@ -113,7 +113,7 @@ class CopyUse(Use):
     def end(self, error: BaseException | None = None) -> None:
         if self.turns:
             self._serving.node.wake()  # Another model's requests may wait for their turn.
-        self.leave(failure := None if error is None else _failure_of(error), monotonic())
+        self.leave(failure := None if error is None else failure_of(error), monotonic())
         self._carrier = None  # It refers to this object, and the cycle would keep the payload.
         if self.on_end:
             self.on_end(error)
@@ -179,7 +179,7 @@ class CopyUse(Use):
         self._serving.node.machine.conclude(self._worker.local, Suspicion.PROCESS_DIED, evidence)
 
 
-def _failure_of(error: BaseException) -> Unanswered:
+def failure_of(error: BaseException) -> Unanswered:
     if isinstance(error, Hung):
         return Unanswered.HUNG
     if not isinstance(error, CallError) or error.code in _DROPPED:

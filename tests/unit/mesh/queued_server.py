@@ -1,6 +1,7 @@
 """A made-up server behind the real `FairQueue`, and callers that each wait for their answer."""
 
 import heapq
+import math
 import random
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
@@ -21,12 +22,15 @@ class Callers:
     tokens: int = 0
     rows: int = 1
     from_s: float = 0
+    patience_s: float = math.inf  # It then gives up, but the server runs what it has been sent.
 
 
 class Server:
-    """It has `seats` instances, each of which takes up to `batch` rows at a time."""
+    """It has `seats` instances, each of which takes up to `batch` rows at a time. The
+    sidecar stands still for about `late_s` in each `4 * late_s`, as on a busy machine."""
 
-    def __init__(self, window, seats, batch=1, by_tokens=False, seed=0):
+    def __init__(self, window, seats, batch=1, by_tokens=False, seed=0, late_s=0.0):
+        self._late_s, self._stops_at, self._wakes_at, self._open = late_s, 0.0, 0.0, set()
         self.queue, self.free, self.batch = FairQueue(window, by_tokens), seats, batch
         self.now, self.random = 0.0, random.Random(seed)
         self.waits_s, self.use, self.most_waiting = defaultdict(list), Counter(), 0
@@ -41,6 +45,8 @@ class Server:
         while self._events[0][0] < ends_at:
             self.now, _, event = heapq.heappop(self._events)
             event()
+            if self._is_late():
+                continue
             while ticket := self.queue.next(self.now):
                 self._after(TRIP_S, self._receive, ticket)
             self.most_waiting = max(self.most_waiting, len(self.queue.waiting))
@@ -57,8 +63,24 @@ class Server:
         entry = self.now + delay_s, next(self._numbers), partial(event, *arguments)
         heapq.heappush(self._events, entry)
 
+    def _is_late(self):
+        while self._late_s and self.now >= self._wakes_at:
+            self._stops_at = self._wakes_at + self.random.expovariate(1 / (3 * self._late_s))
+            self._wakes_at = self._stops_at + self.random.expovariate(1 / self._late_s)
+            self._after(max(self._wakes_at - self.now, 0) + 1e-9, int)
+        return self._stops_at <= self.now < self._wakes_at
+
+    def _is_put_off(self, event, *arguments):
+        if is_late := self._is_late():
+            self._after(self._wakes_at - self.now + 1e-9, event, *arguments)
+        return is_late
+
     def _send(self, callers):
-        ticket = Ticket((callers, self.now), callers.rows)
+        if self._is_put_off(self._send, callers):
+            return
+        self._open.add(ticket := Ticket((callers, self.now), callers.rows))
+        if callers.patience_s < math.inf:
+            self._after(callers.patience_s, self._give_up, ticket)
         if self.queue.arrive(ticket, callers.name, callers.share, 0, self.now):
             self._after(TRIP_S, self._receive, ticket)
 
@@ -88,7 +110,16 @@ class Server:
             self.use[ticket.request[0].name] += work_s * ticket.rows / self.batch
             self._after(TRIP_S * 1.01, self._answer, ticket)
 
+    def _give_up(self, ticket):
+        if ticket in self._open:
+            self._open.remove(ticket)
+            self.queue.abandon(ticket, self.now)
+            self._after(2 * TRIP_S, self._send, ticket.request[0])
+
     def _answer(self, ticket):
+        if ticket not in self._open or self._is_put_off(self._answer, ticket):
+            return
+        self._open.remove(ticket)
         callers, sent_at = ticket.request
         self.queue.leave(ticket, True, self.now)
         self.waits_s[callers.name].append(self.now - sent_at)

@@ -69,6 +69,53 @@ def test_two_floods_split_the_use_by_their_shares_whatever_their_requests_cost(n
     assert server.use["other"] / server.use["flood"] == pytest.approx(3, rel=0.1)
 
 
+@pytest.mark.parametrize(("first_s", "second_s"), [(0.002, 0.04), (0.04, 0.002)])
+def test_cheap_requests_are_not_charged_for_the_costly_ones_beside_them(first_s, second_s):
+    server = Server(window_of(part()), seats=1)
+    three, one = Callers("three", 100, first_s, share=3), Callers("one", 100, second_s, from_s=0.5)
+    server.run(three, one, warm_s=1, for_s=3.5)
+    assert server.use["three"] / server.use["one"] == pytest.approx(3, rel=0.1)
+
+
+def test_replies_that_are_seen_late_do_not_spoil_the_shares():
+    for seed in range(20):
+        server = Server(window_of(part()), seats=1, seed=seed, late_s=0.005)
+        three, one = Callers("three", 100, 0.02, share=3), Callers("one", 100, 0.04, from_s=0.5)
+        server.run(three, one, warm_s=1, for_s=3.5)
+        assert server.use["three"] / server.use["one"] == pytest.approx(3, rel=0.1)
+
+
+def test_a_caller_pays_for_the_few_costly_requests_among_its_cheap_ones():
+    server = Server(window_of(part()), seats=1)
+    mixed = Callers("mixed", 100, lambda random: 0.2 if random.random() < 0.1 else 0.005)
+    server.run(mixed, Callers("even", 100, 0.02), warm_s=2, for_s=20)
+    assert server.use["mixed"] / server.use["even"] == pytest.approx(1, rel=0.1)
+
+
+def test_the_time_of_costly_requests_does_not_open_the_window_to_a_flood_of_cheap_ones():
+    server = Server(window_of(part(batch=8)), seats=1, batch=8)
+    costly = Callers("costly", 20, 0.1, patience_s=0.05)
+    server.run(costly, Callers("cheap", 200, 0.02, from_s=1), for_s=10)
+    assert server.queue.window.size <= 32
+
+
+@pytest.mark.parametrize("name", ["plain", "instances", "batches"])
+@pytest.mark.parametrize("patience_s", [0.03, 0.5])
+def test_a_flood_with_short_deadlines_does_not_pass_into_the_server(name, patience_s):
+    server, _, flood = server_for(name)
+    few = replace(flood, name="few", at_once=2)
+    alone_s = server_for(name)[0].run(few, for_s=20).p95_s("few")
+    server.run(replace(flood, patience_s=patience_s), replace(few, from_s=1), warm_s=3, for_s=4)
+    assert server.p95_s("few") <= 5 * alone_s
+
+
+def test_a_caller_pays_for_the_requests_that_it_gives_up_on():
+    server = Server(window_of(part()), seats=1)
+    impatient = Callers("impatient", 20, 0.1, patience_s=0.05)
+    server.run(impatient, Callers("patient", 100, 0.02, from_s=1), warm_s=5, for_s=10)
+    assert server.use["patient"] >= 4.5
+
+
 def test_what_a_quiet_time_has_shown_does_not_spoil_the_shares_in_a_flood():
     server = Server(window_of(part()), seats=1)
     cheap, costly = Callers("cheap", 100, 0.01, share=3, from_s=3), Callers("costly", 2, 0.03)
@@ -166,6 +213,22 @@ def test_requests_that_never_end_shut_nobody_out_and_keep_their_backlog_here():
     rig.send("other", 10, now=100)
     assert rig.advance(100) == ["other"]
     assert "other" in rig.answer(100.1, place=-1), "its answer has shown that the server has room"
+
+
+def test_abandoned_requests_keep_their_room_until_a_later_answer_or_their_usual_time():
+    rig = Rig()
+    rig.send("a")
+    rig.answer(0.4)  # Its requests are now expected to take about 0.1 s.
+    rig.send("a", 8, now=1)
+    rig.queue.abandon(rig.inside.pop(0), 1.01)
+    assert rig.advance(1.01) == []
+    assert rig.answer(1.02) == ["a", "a"]
+    while rig.inside:
+        rig.queue.abandon(rig.inside.pop(), 1.03)
+    assert rig.advance(1.11) == []
+    assert (due_at := rig.queue.due_at(1.11)) < 1.13
+    assert rig.advance(due_at) == ["a"]
+    assert (rig.advance(1.5), rig.queue.window.inside) == (["a"], 2)
 
 
 def test_callers_that_give_up_quickly_still_reach_a_copy_that_hangs():

@@ -99,6 +99,14 @@ async def test_a_queued_request_is_load_but_is_not_inside_the_server(rig):
     assert rig.loads == [4], "a question does not queue, and its reply tells a peer the load"
 
 
+async def test_cancelling_a_request_that_the_server_has_makes_no_room_at_once(rig):
+    rig.calls[0].cancel()
+    await rig.moved()
+    assert (len(rig.inside), rig.local.requests.queued) == (1, 3)
+    await rig.answer()
+    assert (len(rig.inside), rig.local.requests.queued) == (2, 1)
+
+
 async def test_the_wait_is_a_part_of_the_revisions_latency(rig, clock):
     await rig.answer()
     assert [use.arrived_at for use in rig.local.requests.inside] == [clock, clock]
@@ -120,8 +128,8 @@ async def test_a_shadow_is_shed_and_a_large_request_waits_to_be_whole(rig):
         rig.call(envelope=Envelope(shadow=True))
     with pytest.raises(NeedsWhole):
         rig.call(tensors=Tensors(100))
-    for call in rig.calls:
-        call.cancel()
+    while rig.inside:
+        await rig.answer()
     rig.calls = [rig.call(tensors=Tensors(100)), rig.call(envelope=Envelope(shadow=True))]
     assert len(rig.inside) == 2
 
