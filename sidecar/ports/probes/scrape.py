@@ -12,7 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from mesh import privacy
-from mesh.consumption.series import OwnerSeries
+from mesh.consumption.series import LEAST_SERIES, OwnerSeries
 from mesh.fleet import Fleet
 from mesh.node.machine import NodeMachine
 from mesh.owners import Caller
@@ -23,7 +23,7 @@ from sidecar.runtimes import gauges
 from sidecar.runtimes.interface import Runtime
 
 _SAMPLES_AT_ONCE = 100
-_MOST_SERIES = 9999  # Owners' series get the room that the others leave.
+_MOST_SERIES = 9999  # The server's series, and then the owners', get the room that is left.
 
 
 class Scrape:
@@ -52,8 +52,9 @@ class Scrape:
         families = chain(self._registry.collect(), revisions.families(copies), [read])
         own = await self._text_of(families, caller)
         sees = partial(privacy.may_see, self._fleet, caller)
-        passed_on = (await triton_metrics.renamed(of_triton or "", copies, sees)).encode()
-        room = _MOST_SERIES - _series_in(own) - _series_in(passed_on)
+        room = _MOST_SERIES - _series_in(own)
+        renamed = await triton_metrics.renamed(of_triton or "", copies, sees, room - LEAST_SERIES)
+        room -= _series_in(passed_on := renamed.encode())
         of_owners = await self._text_of(consumption.families(self._of_owners, room), caller)
         return own + of_owners + passed_on
 

@@ -22,14 +22,17 @@ _UNSAFE = re.compile(r'["\\\n]')
 
 
 async def renamed(
-    exposition: str, copies: Sequence[LocalCopy], sees: Callable[[str], bool] = lambda _: True
+    exposition: str,
+    copies: Sequence[LocalCopy],
+    sees: Callable[[str], bool] = lambda _: True,
+    most_series: int = _SERIES_OF_MODELS + _OTHER_SERIES,
 ) -> str:
     """Returns the series that name no model, and those of as many `copies` as fit, in order.
     It leaves out every line that names a copy of a model which the caller does not see."""
     labels = _labels([local for local in copies if sees(local.copy.model)])
     lines = exposition.splitlines()
     names = await in_slices(lines, _model_in)
-    counts, room = Counter(names), _SERIES_OF_MODELS
+    counts, room = Counter(names), min(_SERIES_OF_MODELS, most_series - _OTHER_SERIES)
     for name in list(labels):
         if counts[name] > room:
             del labels[name]
