@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from mesh import humanize
 from mesh.owners import ANYONE, Caller
 from mesh.traffic.routing import Route
-from mesh.traffic.shares import Sharer, Shares
+from mesh.traffic.shares import CallerShares, Sharer, Shares
 
 Refuse = Callable[[str], Exception]
 
@@ -26,7 +26,8 @@ class Bounds:
         self, doing: str, flag: str, requests: int, size_bytes: int, refuse: Refuse, by_caller: bool
     ) -> None:
         self._doing, self._flag, self.refuse, self.by_caller = doing, flag, refuse, by_caller
-        self.requests, self.bytes = Shares(requests), Shares(size_bytes)
+        kind = CallerShares if by_caller else Shares
+        self.requests, self.bytes = kind(requests), kind(size_bytes)
 
     @property
     def has_spare(self) -> bool:
@@ -54,9 +55,10 @@ class Claim:
     __slots__ = ("_bounds", "_holder", "_size_bytes")
 
     def __init__(
-        self, bounds: Bounds, model: str | Sharer, size_bytes: int, caller: Caller = ANYONE
+        self, bounds: Bounds, holder: str | Sharer, size_bytes: int, caller: Caller = ANYONE
     ) -> None:
-        holder = Sharer(caller.name, model) if bounds.by_caller and type(model) is str else model
+        if bounds.by_caller and type(holder) is str:
+            holder = Sharer(caller.name, holder)
         if not bounds.requests.claim(holder, 1):
             raise bounds.full(holder)
         if not bounds.bytes.claim(holder, size_bytes):
@@ -127,7 +129,7 @@ class StreamLimit:
     """
 
     def __init__(self, limit: int, refuse: Refuse, by_caller: bool = False) -> None:
-        self._shares, self._refuse, self._by_caller = Shares(limit), refuse, by_caller
+        self._shares, self._refuse, self._by_caller = CallerShares(limit), refuse, by_caller
         self._holders: dict[object, str | Sharer] = {}  # By stream.
 
     def open(self, stream: object, model: str = "", caller: Caller = ANYONE) -> None:
@@ -146,7 +148,7 @@ class StreamLimit:
             self._shares.give_back(self._holders.pop(stream), 1)
 
 
-class Uploads(Shares):
+class Uploads(CallerShares):
     """The bytes of requests that are still arriving, shared between connections."""
 
     def grow(self, connection: str | Sharer, from_bytes: int, to_bytes: int) -> bool:
@@ -185,6 +187,7 @@ class UnreadReplies(Shares):
 def _whose(shares: Shares, holder: str | Sharer, written: Callable[[int], str] = str) -> str:
     if isinstance(holder, str):
         return holder
+    assert isinstance(shares, CallerShares)
     whose = f"{holder.of} from {holder.caller}" if holder.of else holder.caller
     return f"{whose}, which has {written(shares.held_by(holder.caller))} of them"
 

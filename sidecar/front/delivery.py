@@ -27,8 +27,8 @@ _NO_CALL = Call("", "", b"")
 def deliver(router: Router, call: Call, receiver: Receiver) -> Work:
     """Start a unary call about a model. A peer's call is served here or refused."""
     model, envelope, limits = call.model, call.envelope, router.limits
-    route, size_bytes = router.routes.get(model), len(call.payload) + call.held_bytes
-    if call.tensors and not arrival.may_flow(route, limits.in_flight):
+    size_bytes = len(call.payload) + call.held_bytes
+    if call.tensors and not arrival.may_flow(router.routes.get(model), limits.in_flight):
         raise NeedsWhole
     if envelope.hop:
         claim = None
@@ -40,7 +40,7 @@ def deliver(router: Router, call: Call, receiver: Receiver) -> Work:
                 raise
         here = Holder(router.node_id, "", envelope.hop)
         return Delivery(router, call, claim, receiver).send_to(here)
-    request = router.request(call, route)
+    request = router.request(call, route := router.routes.get(model))
     claim = Claim(limits.in_flight, model, size_bytes, call.caller)
     delivery = Delivery(router, call, claim, receiver).route(request)
     if route and route.shadow_percent and call.method == "ModelInfer":

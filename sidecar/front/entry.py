@@ -82,8 +82,11 @@ class Entry:
         self.callers = callers
         self._view, self._rights, self._trace = view, rights, trace
         self._screens = bool(rights.inference_token or rights.owners)
+        self._is_plain = not (self._screens or trace or admission)
 
     def admit(self, envelope: Envelope, deadline: float | None = None) -> "Admission":
+        if self._is_plain and self._view.synced and not self.fleet.owners:
+            return Admission(self, envelope, deadline)
         if self._screens or not self._view.synced:
             try:
                 self._screen(envelope)
@@ -289,14 +292,15 @@ class Admission:
         """Record how the call has ended. Only the first outcome given is recorded."""
         if self._counted:
             return
-        self._counted, envelope, counter = True, self.envelope, self._entry.counter
+        self._counted, envelope = True, self.envelope
         code = "OK" if error is None else code_of(error, self.deadline)
         if self.span:
             self.span.end(self._model, code, error)
         if error and self.work is None and isinstance(error, CallError):
             self._entry.note_turned_away(envelope, error)
         if not envelope.hop:  # A request is counted only at the node that it entered by.
-            elapsed_s, access_log = time.monotonic() - self.started_at, counter.access_log
+            counter, elapsed_s = self._entry.counter, time.monotonic() - self.started_at
+            access_log = counter.access_log
             counter.count(envelope.method, self._party, code, elapsed_s)
             if error and envelope.method in INFERENCE:
                 self._count_failure(error, code, elapsed_s)

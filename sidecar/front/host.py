@@ -38,9 +38,9 @@ class Host:
         self.serving, self.triton, self.starts, self.queues = serving, triton, starts, queues
 
     def call(self, attempt: Attempt, receiver: Receiver) -> Work:
-        holder = attempt.holder
-        if "/" not in holder.revision or attempt.call.method in requests.INFERENCE:
+        if "/" not in attempt.holder.revision or attempt.call.method in requests.INFERENCE:
             return LocalCall(self, attempt, receiver).start()
+        holder = attempt.holder
         revision, _, step = holder.revision.partition("/")  # See `steps.at_step`.
         attempt = replace(attempt, holder=holder._replace(revision=revision))
         return LocalCall(self, attempt, receiver, step).start()
@@ -134,8 +134,8 @@ class LocalCall:
 
     def _enter(self, joining: bool) -> Work:
         self._copy = copy = self._host.serving.use(self._attempt, self, joining)
-        if place := self._place:
-            copy.arrived_at, copy.on_end = place.arrived_at, place.leave
+        if self._place:
+            copy.arrived_at, copy.on_end = self._place.arrived_at, self._place.leave
         if step := copy.step:
             turn = copy.take_turn(
                 partial(self._host.starts.announce, self._call.model, step.sequence)

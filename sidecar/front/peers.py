@@ -19,15 +19,15 @@ class Peers:
     def __init__(self, link_to: Callable[[str], Link], rights: Rights, fleet: Fleet) -> None:
         self._link_to, self._fleet = link_to, fleet
         token = rights.inference_token
-        self._credentials = (("authorization", f"Bearer {token}"),) if token else ()
+        credentials = (("authorization", f"Bearer {token}"),) if token else ()
+        self._same_for_all: Metadata = ((LOAD, "2"), *credentials)
         self._links: dict[str, Link] = {}
 
     def metadata(self, holder: Holder, caller: Caller, resent: bool = False) -> Metadata:
         """The headers of a forwarded request. Release 0.1.0 reports its load only when asked,
         and the value tells its requests from these. Whether the caller is named depends on the
         mesh and not on this node's flags, which differ while owners' tokens are rolled out."""
-        metadata = ((HOP, holder.revision), (LOAD, "2"), *self._credentials)
-        fleet = self._fleet
+        metadata, fleet = ((HOP, holder.revision), *self._same_for_all), self._fleet
         if (fleet.guarded_nodes or fleet.owners) and (node := fleet.last_known(holder.node)):
             metadata += vouching(node.transfer_key, caller)
         return (*metadata, RESENT) if resent else metadata

@@ -74,12 +74,13 @@ class Service:
 
     def start(self, call: Call, receiver: Receiver) -> Work:
         method, router = call.method, self._router
-        is_forwarded = call.envelope.hop and method in requests.READERS
-        if is_forwarded and call.envelope.of_previous_release:
-            previous_release.check_translation(self._view.fleet, call)
-        if is_forwarded and previous_release.is_disguised(call.envelope):
+        if call.envelope.hop and method in requests.READERS:
+            if call.envelope.of_previous_release:
+                previous_release.check_translation(self._view.fleet, call)
+            if not previous_release.is_disguised(call.envelope):
+                return deliver(router, call, receiver)
             answer = self._answer_previous_release(call)
-        elif method == "ModelInfer" or is_forwarded:
+        elif method == "ModelInfer":
             return deliver(router, call, receiver)
         elif isinstance(call, HttpCall):
             return deliver_http(router, call, receiver)

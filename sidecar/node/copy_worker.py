@@ -81,9 +81,11 @@ class CopyWorker:
                 self._events.helpers_released(local)
 
     async def corrected(self) -> tuple[Part, ...]:
-        """Also learns the policy of the copy's queue."""
-        self.local.queue_policy = await self.checks.queue_policy()
-        return await self._loader.corrected(self._machine.context.sizing(self.local), self.hold)
+        """Also learns the policy of the copy's queue, on a node that has queues."""
+        context = self._machine.context
+        if context.node.has_owner_tokens:
+            self.local.queue_policy = await self.checks.queue_policy()
+        return await self._loader.corrected(context.sizing(self.local), self.hold)
 
     def _learn_names(self) -> None:
         local, names = self.local, self.hold.names
