@@ -126,11 +126,21 @@ def contest(mesh: Mesh, case: Case) -> tuple[int, float]:
     return flood.use + few.use, few.p95_s if len(few.waits_s) > 1 else _MEASURED_S
 
 
+def overhead(case: Case, *loads: Load) -> str:
+    """The time for which a request keeps a copy with one seat busy, beyond its sleep. The queues
+    charge it, and the split does not count it, so it lowers the split of unequal requests."""
+    if case.model != "plain":
+        return "-"
+    beyond_ms = _MEASURED_S * 1000 - sum(load.use for load in loads)
+    return f"{beyond_ms / sum(len(load.waits_s) for load in loads):.1f} ms"
+
+
 def main() -> int:
     cases = {name: CASES[name] for name in sys.argv[1:] or CASES}
     with mesh_of(False, list(cases.values())) as mesh:
         without = {name: contest(mesh, case) for name, case in cases.items()}
     rows = [["case", "p95 alone", "in a flood", "times", "with no queues", "throughput", "split"]]
+    rows[0].append("overhead")
     missed = []
     with mesh_of(True, list(cases.values())) as mesh:
         for name, case in cases.items():
@@ -142,6 +152,7 @@ def main() -> int:
             times, kept, split = p95_s / alone.p95_s, use / without[name][0], three.use / one.use
             waits = [f"{each * 1000:,.0f} ms" for each in (alone.p95_s, p95_s, without[name][1])]
             rows.append([name, *waits[:2], f"{times:.1f}", waits[2], f"{kept:.0%}", f"{split:.2f}"])
+            rows[-1].append(overhead(case, three, one))
             met = {"p95": times <= 3, "throughput": kept >= 0.9, "split": abs(split - 3) <= 0.3}
             missed += [f"{name}: {what}" for what, is_met in met.items() if not is_met]
     report(rows)
