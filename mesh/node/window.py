@@ -100,7 +100,10 @@ class Window:
             return cls(1, 2, 2 * sum(engines))  # Its cache may be full long before its batch.
         batches = [max(n, 1) * part.batch for part, n in counts] or [1]
         first = _UNKNOWN if any(part.decoupled for part in sizing.parts) else 0
-        return cls(sum(batches), sum(batches) + max(batches), first, keeps_order)
+        window = cls(sum(batches), sum(batches) + max(batches), first, keeps_order)
+        if any(backends.of(part).in_workers for part in sizing.parts):
+            window.is_as_configured = False  # A worker may finish several before it answers any.
+        return window
 
     @property
     def quickest_s(self) -> float:

@@ -77,6 +77,13 @@ def test_cheap_requests_are_not_charged_for_the_costly_ones_beside_them(first_s,
     assert server.use["three"] / server.use["one"] == pytest.approx(3, rel=0.1)
 
 
+def test_a_worker_that_answers_in_bunches_is_shared_rightly():
+    server = Server(window_of(Part("m", backend="sklearn", needs_format="sklearn")), 1, batch=3)
+    three, one = Callers("three", 100, 0.06, share=3), Callers("one", 100, 0.06, from_s=0.5)
+    server.run(three, one, warm_s=2, for_s=4)
+    assert server.use["three"] / server.use["one"] == pytest.approx(3, rel=0.1)
+
+
 def test_replies_that_are_seen_late_do_not_spoil_the_shares():
     for seed in range(20):
         server = Server(window_of(part()), seats=1, seed=seed, late_s=0.005)
