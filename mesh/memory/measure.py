@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from mesh import backends
-from mesh.footprint import Sizing
+from mesh.footprint import Basis, Sizing
 from mesh.state import Part
 
 SETTLES_AFTER_S = 600.0  # Of serving. Then a size that is lower than the guess is believed too.
@@ -49,6 +49,18 @@ def with_processes(
             part = replace(part, settled=True) if settled and not part.settled else part
         parts.append(part)
     return tuple(parts)
+
+
+def may_be_capped(sizing: Sizing, host_bytes: int) -> bool:
+    """Whether `with_processes` may have recorded less than it saw. It stops where the copy's
+    reservation fills the node, and that counts what other parts declare or were guessed at."""
+    if rounded(sizing.measured().host_bytes) >= host_bytes:
+        return True
+    own = (part for part, _ in sizing.counts() if backends.of(part).own_process)
+    if not any(sizing.each(part).basis is Basis.MEASURED for part in own):
+        return False
+    guessed = sizing._replace(parts=tuple(replace(part, settled=False) for part in sizing.parts))
+    return rounded(guessed.memory().host_bytes) >= host_bytes
 
 
 def with_growth(

@@ -116,7 +116,7 @@ class GrowthWatch:
             return None
         # A copy that was adopted or renewed may have grown before its first reading.
         known_bytes = usual.measured().host_bytes
-        is_capped = measure.rounded(known_bytes) >= host_bytes
+        is_capped = measure.may_be_capped(usual, host_bytes)
         fresh_bytes = min(size_bytes, known_bytes) if known_bytes and not is_capped else size_bytes
         unseen = not local.load_due_at and size_bytes > max(fresh_bytes, usual.memory().host_bytes)
         now, instances = self._context.now, sum(n for _, n in usual.counts())

@@ -8,10 +8,11 @@ import pytest
 from mesh.memory.trend import Trend
 from mesh.node import effects
 from mesh.node.local_copy import Job
-from mesh.state import Leak, Replacements
+from mesh.spec import Spec
+from mesh.state import Assignment, Leak, Memory, Replacements, Status
 from tests.unit.mesh.stage import GiB, MiB
 from tests.unit.mesh.test_memory_in_triton import TAKES, Host
-from tests.unit.mesh.test_node_machine import IDLE, Rig
+from tests.unit.mesh.test_node_machine import IDLE, Rig, revision
 
 FRESH, DECLARED = 60 * MiB, 100 * MiB
 
@@ -112,6 +113,44 @@ def test_a_model_that_is_larger_than_declared_is_not_named():
     node = Python(fresh=500 * MiB)
     node.serve(60)
     assert (node.was_named, node.learnt_bytes) == (False, 512 * MiB)
+
+
+@pytest.mark.parametrize("declared", [200 * MiB, 0], ids=["declared", "guessed"])
+@pytest.mark.parametrize("adopted", [False, True], ids=["loaded", "adopted"])
+def test_a_copy_that_begins_past_its_node_is_not_named_though_its_helper_has_room_to_spare(
+    declared, adopted
+):
+    node = Rig(memory_bytes=GiB).connect()
+    target = revision(backend="python")
+    helper = replace(target.parts[0], name="helper", backend="onnxruntime", size_bytes=60 * MiB)
+    target = replace(target, parts=(*target.parts, helper))
+    order = Assignment("a", "r", 1, footprint=Memory(GiB))
+    spec = Spec("m", target.recipe, memory_bytes=declared)
+    node.write(spec, Status("m", target=target, assignments=(order,)))
+    local = node.machine.copies["m", "r"]
+    node.events.staged(local, {"main": "m", "helper": "h"})
+    node.end(local, Job.FETCH, Job.ANNOUNCE, Job.CHECK_FILES)
+    node.sample = IDLE._replace(
+        triton_bytes=IDLE.triton_bytes + 70 * MiB, instances={"m": [1300 * MiB]}
+    )
+    node.end(local, Job.LOAD)
+    if adopted:
+        node.machine.memory.growth.forget(local)
+        local.load_due_at = 0
+    node.elapse(20)
+
+    assert local.parts[1].settled
+    assert (local.copy.is_growing, local.copy.growth.fresh_bytes) == (False, local.size_bytes)
+
+
+def test_a_copy_that_declares_its_whole_node_is_named_for_a_leak_from_before_it_was_adopted():
+    node = Python()
+    node.respecify(memory_bytes=GiB)
+    node.machine.memory.growth.forget(node.local)
+    node.local.load_due_at = 0
+    node.weigh(1600 * MiB)
+    node.elapse(6)
+    assert node.copy.is_growing
 
 
 def test_a_warm_up_is_not_named_however_long_it_takes_and_is_learnt_once_it_is_over():
