@@ -106,6 +106,10 @@ def trim(draft: Draft, staying: list[Assignment], size: int) -> None:
         return
     ranked = sorted(staying, key=keenness)
     turns = zones.in_turns(draft, ranked)
+    # Between zones that the pool fills alike, the model's other revisions decide.
+    others = (a for a in draft.staying() if a.ticket not in turns)
+    beside = zones.Spread(draft.fleet, draft.status, others).counts
+    ranked.sort(key=lambda a: beside[draft.fleet.zone_of(a.node)])
     ranked.sort(key=lambda a: (not draft.serves(a), not draft.ready(a), turns[a.ticket]))
     kept_is_ready = any(draft.ready(a) for a in ranked[:size])
     for assignment in ranked[size:]:

@@ -166,6 +166,22 @@ def test_scaling_down_keeps_the_only_copy_in_a_zone_though_its_node_is_fullest()
     assert zones_of(mesh.ready("m")) == "ab" and not mesh.loading("m")
 
 
+def test_a_canary_that_shrinks_keeps_its_copy_in_the_zone_that_the_old_revision_lacks():
+    mesh = zoned("a1", "a2", "a3", memory=8 * GiB)
+    mesh.serve("m", copies=3)
+    join(mesh, "b1").serve("m", source="v2", copies=3, canary_percent=60)
+    new = mesh.fleet.status("m").target.id
+
+    def canaries():
+        return zones_of(
+            sorted(a.node for a in mesh.fleet.status("m").assignments if a.revision == new)
+        )
+
+    assert canaries() == "ab"
+    mesh.apply("m", source="v2", copies=3, canary_percent=10)
+    assert canaries() == "b"
+
+
 def test_an_eviction_takes_a_surplus_copy_from_the_crowded_zone():
     mesh = zoned("a1", "a2", "b1", memory=500 * MiB)
     mesh.serve("m", copies=3)
