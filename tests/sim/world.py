@@ -73,6 +73,7 @@ class World:
         self.of_releases = seed % 1000 >= FIRST_OF_RELEASES  # Rollouts have limits.
         self.owners = Owners(self, seed)
         self.of_zones = seed % 1000 in zones.SEEDS
+        self.placed_with_one_zone = set()  # Of (model, ticket).
         self.watch = Watch(self)
         self.isolation = Isolation(self)
         self.hosts = {}

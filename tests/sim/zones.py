@@ -4,7 +4,7 @@
 - At rest, no zone has two copies of a model more than another zone that has room for one.
 - When a zone is lost, every model with two copies answers at once, unless no other zone could have
   taken one. The fleet then comes to rest with all the copies that it has room for, and again when
-  the zone is back. A plain world has no such exception.
+  the zone is back. A plain world excuses only a canary that was placed while one zone was left.
 - A request goes to another zone first only if it knows a reason to.
 """
 
@@ -43,6 +43,10 @@ def members(world, zone):
 
 def commit(world, seen, plan, old, new):
     """`seen` is the planner's view."""
+    serving = (node for node in seen.nodes.values() if node.phase is Phase.SERVING)
+    if world.of_zones and len({zone_of(world.hosts[node.id]) for node in serving}) == 1:
+        placed = {a.ticket for a in new.assignments} - {a.ticket for a in old.assignments}
+        world.placed_with_one_zone |= {(new.model, ticket) for ticket in placed}
     if new.model != plan.model or not (old.proven and old.target and old.target == new.target):
         return
     before, after = ([a for a in s.assignments if a.intent is Intent.KEEP] for s in (old, new))
@@ -134,10 +138,14 @@ def _answering(world, model):
 
 def _check_had_no_choice(world, model, lost, node_with_room):
     """A move takes no more of a quota, so a full quota is no excuse."""
-    if world.is_plain:
-        raise Violation(OF_ZONES, f"{model} is lost with its zone, in a world with room for all")
     fleet = world.store.fleet
     spec, status = fleet.specs[model], fleet.status(model)
+    if spec.canary_percent and not status.proven:  # No copy moves for its zone until that ends.
+        if (model, max(a.ticket for a in status.assignments)) in world.placed_with_one_zone:
+            world.seen["canary that was placed while one zone was left"] += 1
+            return
+    if world.is_plain:
+        raise Violation(OF_ZONES, f"{model} is lost with its zone, in a world with room for all")
     others = [h for h in world.running() if h not in lost and not _has_a_killer(world, h)]
     for revision, count in Counter(copy.revision for copy in _answering(world, model)).items():
         if count > 1 and (found := status.revision(revision)):
