@@ -1,14 +1,17 @@
 """Who may change an owner's record, and what such a change must be warned of."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import fields
 
 from mesh import humanize
 from mesh.fleet import Fleet
+from mesh.owner_limits import Excess
 from mesh.owners import Caller, Owner
 from mesh.ownership import Author
 from mesh.spec import Spec
 from mesh.spec_diff import Effect
+
+_LEAST_LIKELY_QUOTA_BYTES = 2**20
 
 
 def diff(before: Owner | None, after: Owner | None) -> tuple[Effect, list[str]]:
@@ -45,20 +48,28 @@ def refusal(fleet: Fleet, author: Author, before: Owner | None, after: Owner | N
             f"the owner {after.name} cannot be made private: an earlier release runs on {nodes}, "
             "and would serve its models to everybody. Upgrade that first."
         )
-    if before and was_private and after is None and not author.force:
-        if fleet.models_of(before.name):
-            return (
-                f"the owner {before.name} is private, and without its record everybody could see "
-                "and call its models. Delete them first, or use --force."
-            )
-    return ""
+    if not (before and _exposes(fleet, before, after)) or author.force:
+        return ""
+    if after is None:
+        return (
+            f"the owner {before.name} is private, and without its record everybody could see "
+            "and call its models. Delete them first, or use --force."
+        )
+    return (
+        f"the owner {before.name} is private, and this document would let everybody see and call "
+        "its models, as it replaces the whole record. Give it private: true. To end the privacy, "
+        "apply that document alone with --force."
+    )
+
+
+def _exposes(fleet: Fleet, before: Owner, after: Owner | None) -> bool:
+    return before.private and not (after and after.private) and bool(fleet.models_of(before.name))
 
 
 def warnings(fleet: Fleet, before: Owner | None, after: Owner | None) -> list[str]:
     found = []
-    if before and before.private and not (after and after.private):
-        if fleet.models_of(before.name):
-            found.append("it is no longer private, so everybody can see and call its models")
+    if before and _exposes(fleet, before, after):
+        found.append("it is no longer private, so everybody can see and call its models")
     if before and after is None:
         specs = (fleet.specs[name] for name in fleet.models_of(before.name) if name in fleet.specs)
         if raised := sorted(spec.name for spec in specs if spec.priority > before.max_priority):
@@ -68,11 +79,48 @@ def warnings(fleet: Fleet, before: Owner | None, after: Owner | None) -> list[st
             )
     if after and after.memory_bytes == 0:
         found.append("memory is 0, so its models get no more copies. For no limit, leave it out.")
+    if after and after != before:
+        found += _too_tight(fleet, after)
     if (before is None) != (after is None) and (record := after or before):
         found += _kept_nodes(fleet, record.name, is_new=before is None)
     if after and (nodes := outdated_nodes(fleet)):
         found.append(f"an earlier release runs on {nodes}, and ignores these limits")
     return found
+
+
+def _too_tight(fleet: Fleet, owner: Owner) -> Iterator[str]:
+    reserved = fleet.reserved_by(owner.name)
+    for field, limit, held in (
+        ("memory", owner.memory_bytes, reserved.host_bytes),
+        ("gpu_memory", owner.gpu_memory_bytes, reserved.on(0)),
+    ):
+        if limit and limit < _LEAST_LIKELY_QUOTA_BYTES:
+            yield f"{field} is only {humanize.size(limit)}. Give it a unit, as in 8Gi."
+        if limit is not None and held > limit:
+            yield (
+                f"it has reserved {humanize.size(held)}, which is over this {field}. Nothing new "
+                "starts until it fits, and its spare copies are unloaded."
+            )
+    labels = {*owner.node_labels}
+    if labels and not any(labels <= {*node.labels} for node in fleet.nodes.values()):
+        yield f"no node has the labels {', '.join(owner.node_labels)}, so none can load its models"
+
+
+def passed(excesses: Mapping[str, Excess | None]) -> str:
+    """Returns the warning for the stored models that are over a record's limits, or ""."""
+    if not (over := {model: excess for model, excess in excesses.items() if excess}):
+        return ""
+    return (
+        f"these limits are passed by {humanize.listed(sorted(over))}, which may keep serving. "
+        f"For {min(over)}, {over[min(over)].cause}."
+    )
+
+
+def unknown(fleet: Fleet, name: str, with_tokens: Collection[str]) -> str:
+    """Returns the warning for a new record whose name may be misspelt, or ""."""
+    if not with_tokens or name in with_tokens or fleet.models_of(name):
+        return ""
+    return "no model has this owner yet, and this node has no token for it. Check its name."
 
 
 def _kept_nodes(fleet: Fleet, owner: str, is_new: bool) -> list[str]:

@@ -4,10 +4,11 @@ import warnings
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import replace
-from datetime import date
+from datetime import date, datetime
 from typing import Any, Self
 
 from mesh import selection
+from mesh.consumption.periods import day_at
 from mesh.freshness import Freshness
 from mesh.owners import Owner
 from mesh.spec import Spec
@@ -172,7 +173,10 @@ class Queries:
         `owner` keeps that owner's calls and its models' memory. `by_owner` adds up all models.
         """
         request = pb.ConsumptionRequest(owner=owner, model=model, by_owner=by_owner)
-        request.since, request.until = str(since or ""), str(until or "")
+        request.since, request.until = (
+            str(day_at(day.timestamp()) if isinstance(day, datetime) else day or "")
+            for day in (since, until)
+        )
         found = read(results.Consumption, await self._call("GetConsumption", request))
         return replace(found, calls=tuple(sorted(found.calls)), memory=tuple(sorted(found.memory)))
 

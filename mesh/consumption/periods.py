@@ -32,6 +32,8 @@ def span(since: date | None, until: date | None, today: date) -> Span:
     kept. Raises `ValueError` if it is empty, or needs days that are no longer kept."""
     until = min(until or today, today)
     since = since or until.replace(day=1)
+    if since > today:
+        raise ValueError(f"the period has not begun: it begins on {since}, and it is {today} (UTC)")
     if since > until:
         raise ValueError(f"the period begins on {since}, after its end on {until} (UTC)")
     year, month = divmod(today.year * 12 + today.month - MONTHS_KEPT, 12)

@@ -1,4 +1,4 @@
-"""Describes a user's change of a spec as an event, which names fields and gives only the source."""
+"""Describes a user's change as an event. Of a spec's values, it gives only the source."""
 
 from dataclasses import replace
 
@@ -19,10 +19,25 @@ def event_of(model: str, before: Spec | None, after: Spec | None, at: float) -> 
 
 
 def owner_event(name: str, before: Owner | None, after: Owner | None, at: float) -> Event:
-    effect, fields = owner_changes.diff(before, after)
-    reason = f"the owner {name} was {effect}" + (f": {', '.join(fields)}" if fields else "")
+    effect, _ = owner_changes.diff(before, after)
+    reason, was = f"the owner {name} was {effect}", before or Owner(name)
+    if after and (fields := owner_changes.diff(was, after)[1]):
+        old, new = _open_limits(was), _open_limits(after)
+        told = (f"{each} {old[each]} -> {new[each]}" if each in old else each for each in fields)
+        reason += f": {', '.join(told)}"
     is_private = any(record and record.private for record in (before, after))
     return Event(at, "", UserAct.OWNER, reason, owner=name, private_to=name if is_private else "")
+
+
+def _open_limits(owner: Owner) -> dict[str, str]:
+    """Returns the short values that anybody who may see the owner can list."""
+    quotas = {"memory": owner.memory_bytes, "gpu_memory": owner.gpu_memory_bytes}
+    return {
+        **{name: "no limit" if q is None else humanize.size(q) for name, q in quotas.items()},
+        "max_priority": str(owner.max_priority),
+        "private": str(owner.private).lower(),
+        "share": f"{owner.share:g}",
+    }
 
 
 def last_of(fleet: Fleet, model: str) -> list[Event]:

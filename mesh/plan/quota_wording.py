@@ -37,6 +37,8 @@ def blockage(draft: Draft, revision: Revision, unfit: Unfit) -> tuple[str, str]:
     ways = [f"Raise the owner's {_FIELDS[device]}"]
     if fits_alone:
         cause = f"revision {revision.id} needs {needs}, and {_left(draft, device, left)}"
+        if claim.old:
+            cause += " and the copy that this one replaces"
         ways += ["unload another of its models", "set copies.min: 0 on some"]
     else:
         limit = _limit(draft, device)

@@ -95,7 +95,7 @@ class PortsLayer:
             settings.node_id,
             view,
             front.specs,
-            Owners(view, records.writer, rights.owners is not None),
+            Owners(view, records.writer, rights.owners),
             front.sources,
             front.limit_checks,
             drains,

@@ -88,7 +88,7 @@ def test_the_commands_apply_list_and_delete_an_owner(mesh, tmp_path):
     assert refusal(mesh.root.delete_owner, "secret").code is ErrorCode.NOT_FOUND
     told = [event.reason for event in mesh.root.events() if event.act == "owner"]
     assert told[-2:] == [
-        "the owner ads was changed: memory, storage_keys",
+        "the owner ads was changed: memory 512 MiB -> 200 MiB, storage_keys",
         "the owner secret was deleted",
     ]
 
@@ -97,6 +97,7 @@ def test_an_apply_that_is_refused_in_any_part_changes_nothing(mesh):
     before, raised = stored(mesh), replace(ADS, max_priority=9)
     for documents, options, words in (
         ([raised, mesh.model("m", memroy=1)], {}, "Did you mean memory"),
+        ([raised, Owner("secret"), mesh.model("m")], {}, "alone with --force"),
         ([Owner("new", share=0), mesh.model("m")], {}, "out of range"),
         ([raised, mesh.model("m", owner="ads", priority=10)], {}, "which is 9"),
         ([raised, mesh.model("m"), raised], {}, "also defined"),
@@ -105,6 +106,13 @@ def test_an_apply_that_is_refused_in_any_part_changes_nothing(mesh):
     ):
         assert words in refusal(mesh.root.apply, documents, **options).message
     assert stored(mesh) == before
+
+
+def test_a_refusal_by_a_limit_is_not_recorded_against_unchanged_models(mesh):
+    mesh.ads.apply(same := mesh.model("same"))
+    refused(mesh.ads.apply, [same, mesh.model("greedy", priority=9)])
+    wait_until(lambda: mesh.root.audit("greedy", refused=True).records)
+    assert not mesh.root.audit("same", refused=True).records
 
 
 def test_a_dry_run_judges_models_by_the_owners_beside_them(mesh):
@@ -155,7 +163,8 @@ def test_an_export_restores_owners_and_a_model_that_is_over_every_later_limit(me
     mesh.root.apply(
         [Owner("ads", max_priority=5, storage_keys=("shared",)), over | {"priority": 5}], wait=True
     )
-    mesh.root.apply(tight := Owner("ads", 1, sources=("pvc://models/ads",)))
+    [made] = mesh.root.apply(tight := Owner("ads", 1, sources=("pvc://models/ads",)))
+    assert "these limits are passed by over," in made.warning
     mesh.await_state("hidden", "idle")
     backup = mesh.root.export()
     (file := tmp_path / "backup.yaml").write_text(as_yaml(backup))
@@ -181,7 +190,7 @@ def test_doctor_names_an_owner_with_no_token_and_a_record_that_is_corrupt(mesh):
     assert "private models of secret are on paths or claims, which ads" in check().finding
     mesh.root.delete("hidden")
     assert (check().ok, check().remedy) == (True, "")
-    mesh.root.apply(Owner("new"))
+    assert "Check its name" in mesh.root.apply(Owner("new"))[0].warning
     assert check().finding == "this node has no token for new"
 
     key = base64.b64encode(b"/triton-mesh/default/owner/ads").decode()

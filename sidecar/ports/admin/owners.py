@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from grpc import StatusCode
 
-from mesh import owner_changes, privacy, restores
+from mesh import owner_changes, owner_limits, privacy, restores
 from mesh.fleet import Key, Kind
 from mesh.owners import Caller, Owner, exported_stand_in
 from mesh.ownership import Author
@@ -18,6 +18,7 @@ from sidecar.ports.admin.limit_checks import Edited
 from sidecar.ports.admin.sources import warn
 from sidecar.ports.admin.specs import require_no_loss, unreadable
 from sidecar.protocols.calls.errors import CallError
+from sidecar.protocols.calls.owner_tokens import OwnerTokens
 from sidecar.protocols.etcd.client import EtcdError
 from sidecar.protocols.pb import admin_pb2 as pb
 from sidecar.protocols.pb import records_pb2
@@ -36,9 +37,9 @@ Wanted = Mapping[str, Owner | None]  # None deletes a record.
 
 
 class Owners:
-    def __init__(self, view: View, writer: Writer, has_tokens: bool) -> None:
+    def __init__(self, view: View, writer: Writer, tokens: OwnerTokens | None) -> None:
         self._view, self._fleet, self._writer = view, view.fleet, writer
-        self._has_tokens = has_tokens  # Whether this node knows owners' tokens.
+        self._tokens = tokens
 
     async def change(self, request: pb.ChangeOwnersRequest, author: Author) -> list[Change]:
         """Every write of an owner's record, and every refusal of one, passes through here."""
@@ -56,7 +57,19 @@ class Owners:
             done = f" {len(made)} of {len(names)} owners were written." if made else ""
             details = f"cannot make the change: {error}.{done} It is safe to repeat."
             raise CallError(StatusCode.UNAVAILABLE, details) from None
+        for change in made:
+            if (owner := wanted[change.owner]) and change.outcome != Effect.UNCHANGED:
+                if warning := await self._passed(owner):
+                    warn(change, warning)
         return made
+
+    async def _passed(self, owner: Owner) -> str:
+        def judge(model: str) -> tuple[str, owner_limits.Excess | None]:
+            spec = self._fleet.specs.get(model)
+            return model, owner_limits.excess(owner, None, spec, None) if spec else None
+
+        models = list(self._fleet.models_of(owner.name))
+        return owner_changes.passed(dict(await in_slices(models, judge)))
 
     def require_not_displaced(
         self, specs: Iterable[Spec], given: str, foreseen: Iterable[Owner], author: Author
@@ -98,7 +111,7 @@ class Owners:
 
         await in_slices([owner for _, owner in sorted(fleet.owners.items())], add)
         await in_slices(backup.specs, mark)
-        if not caller.is_admin and (self._has_tokens or self._fleet.owners):
+        if not caller.is_admin and (self._tokens or self._fleet.owners):
             backup.warnings.append(_PARTIAL)
 
     async def listed(self, caller: Caller) -> pb.OwnersResponse:
@@ -147,6 +160,9 @@ class Owners:
             effect = Effect.CHANGED  # It equals only the stand-in.
         warning = "\n".join(owner_changes.warnings(fleet, before, after))
         change = Change(owner=name, outcome=effect, fields=fields, warning=warning)
+        if effect is Effect.CREATED and self._tokens:
+            if doubt := owner_changes.unknown(fleet, name, self._tokens.owners()):
+                warn(change, doubt)
         if dry_run and before and after:
             for field, old, new in changed_limits(before, after):
                 change.values.add(field=field, old=old, new=new)

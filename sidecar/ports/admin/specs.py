@@ -36,7 +36,7 @@ from sidecar.ports.admin.sources import Sources
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.etcd.client import EtcdError
 from sidecar.protocols.pb import admin_pb2 as pb
-from sidecar.records import codec
+from sidecar.records import auditing, codec
 from sidecar.records.view import View
 from sidecar.records.writer import SPECS_AT_ONCE, Writer
 
@@ -100,7 +100,12 @@ class Specs:
 
         async def refuse_all_or_none() -> None:
             tried = await in_slices(wanted, lambda n: (n, stored.get(n), edit(n, stored.get(n))))
-            await limits.require(author, tried)
+            try:
+                await limits.require(author, tried)
+            except CallError:
+                if call := auditing.CALL.get():  # The unchanged models were refused nothing.
+                    call.models = [name for name, before, after in tried if before != after]
+                raise
 
         limits = self._limits.after(foreseen)
         await refuse_all_or_none()

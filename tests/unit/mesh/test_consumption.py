@@ -121,7 +121,8 @@ def test_a_span_has_each_of_its_days_once(one, other, today):
     ("since", "until", "why"),
     [
         (date(2025, 12, 2), None, "Ask for the whole of 2025-12"),
-        (date(2026, 3, 10), None, "after its end"),
+        (date(2026, 3, 10), None, "has not begun"),
+        (date(2026, 3, 2), date(2026, 3, 1), "after its end"),
         (None, date(2024, 3, 31), "kept for 24 months"),
     ],
 )

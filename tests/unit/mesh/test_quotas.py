@@ -489,6 +489,23 @@ def test_an_owner_that_is_over_its_quota_can_roll_back_but_not_to_something_larg
     assert (mesh.state("x")[:7], mesh.held) == ("blocked", 800)
 
 
+@pytest.mark.parametrize("mebibytes", [500, 200])
+def test_a_first_quota_far_below_what_is_held_lets_a_model_roll_back(mebibytes):
+    mesh = Shared(None)
+    mesh.write([(Key(Kind.OWNER, owner="ads"), None)])
+    mesh.serve("x")
+    mesh.serve("y")
+    mesh.serve("x", source="bad")
+    mesh.elapse(2)
+    mesh.limit(mebibytes)
+    mesh.serve("x", source="x")
+    mesh.elapse(3600)
+    assert (mesh.answers("x")[0][:2], mesh.held) == ("r1", 800)
+    mesh.apply("x", "large", memory_bytes=401 * MiB)
+    assert mesh.state("x").startswith("blocked")
+    assert ("and the copy that this one replaces" in mesh.state("x")) == (mebibytes == 500)
+
+
 def test_the_grants_that_an_earlier_releases_planner_carries_along_size_nothing():
     mesh = Shared(GiB)
     mesh.serve("m")

@@ -10,7 +10,6 @@ from triton_mesh._connection import variable
 from triton_mesh.commands.cli import forecasts
 from triton_mesh.commands.cli.common import (
     DEFAULT_SERVER,
-    Force,
     Json,
     Server,
     Timeout,
@@ -39,7 +38,13 @@ def apply(
         bool, typer.Option("--prune", help="Then delete the owner's models that are not listed.")
     ] = False,
     server: Server = DEFAULT_SERVER,
-    force: Force = False,
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force",
+            help="Also take a model from a Kubernetes object, or end an owner's privacy.",
+        ),
+    ] = False,
     warm: Warm = False,
     verify: Annotated[
         bool,

@@ -63,7 +63,7 @@ def usage(
 def _show(found: Consumption, by_owner: bool) -> None:
     period = f"from {found.since} to {found.until} (UTC)"
     if not (found.calls or found.memory):
-        say(f"Nothing was used {period}.")
+        say(f"Nothing that this token may see was used {period}.")
     if found.calls:
         say(f"Calls {period}, by the owner who made them:")
         calls = [
