@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mesh.owners import ADMIN, Caller
-from mesh.spec import Spec
+from mesh.spec import Spec, label_value
 
 NAMESPACE_LABEL = "triton-mesh/namespace"  # Its value is the namespace of the spec's object.
 
@@ -89,8 +89,7 @@ def _may_claim(before: Spec, after: Spec) -> bool:
 
 
 def _namespace(spec: Spec | None) -> str:
-    labels = (label.partition("=") for label in (spec.labels if spec else ()))
-    return next((value for key, _, value in labels if key == NAMESPACE_LABEL), "")
+    return label_value(spec.labels, NAMESPACE_LABEL) if spec else ""
 
 
 def _settings(spec: Spec) -> Spec:

@@ -137,6 +137,15 @@ class Deletion:
     was_private: bool = False
 
 
+def label_value(labels: tuple[str, ...], key: str) -> str:
+    """Returns the value of `key` among labels of the form "key=value", or "" if it has none."""
+    prefix = f"{key}="
+    for label in labels:
+        if label.startswith(prefix):
+            return label.removeprefix(prefix)
+    return ""
+
+
 def applied(stored: Spec | None, asked: Spec, uid: str) -> Spec:
     """Returns the spec to store when `asked` is applied, or `stored` if nothing changes."""
     asked = replace(asked, under_way="", last_retry=0, promoted="", undone=None)

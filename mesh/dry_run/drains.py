@@ -105,7 +105,7 @@ def _fate(
         reason = "" if heir.revision == order.revision else f"as revision {heir.revision}"
         return CopyForecast(model, order.revision, Fate.MOVE, order.node, heir.node, reason)
     if holders := sorted({each.node for each in reading.kept(rehearsal.fleet, model)}):
-        reason = f"the model is ready on {_listed(holders)}"
+        reason = f"the model is ready on {humanize.listed(holders, 3)}"
         if len(holders) < status.wanted and status.reason:
             reason += f"; {status.reason}"
     elif status.wanted:  # The drain does not wait for a copy that has yet to serve.
@@ -145,9 +145,5 @@ def _in_another_order(
         return []
     return [
         f"room is tight: if smaller models are busier when the drain begins, they are placed "
-        f"first, and leave no room for {_listed(sorted(stranded))}"
+        f"first, and leave no room for {humanize.listed(sorted(stranded), 3)}"
     ]
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

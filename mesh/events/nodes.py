@@ -55,7 +55,8 @@ def of_drain(
         yield told(node.id, NodeAct.DRAIN, f"began to drain, {why}", now)
     if after.phase is Phase.DRAINED and (begins or before.phase is not Phase.DRAINED):
         left = {"no other node serves": after.stranded, "work goes on for": after.unfinished}
-        if what := "; ".join(f"{words} {_listed(names)}" for words, names in left.items() if names):
+        lists = (f"{words} {humanize.listed(each, _NAMED)}" for words, each in left.items() if each)
+        if what := "; ".join(lists):
             event = told(node.id, NodeAct.DRAIN_TIMEOUT, f"ran out of time to drain: {what}", now)
             named = (name for names in left.values() for name in names[:_NAMED])
             yield privacy.stamped(fleet, event, named)
@@ -132,10 +133,6 @@ def _folded(events: Sequence[Event], predicate: str) -> Sequence[Event]:
     if len(events) <= _NAMED:
         return events
     rest = events[CROWD:]
-    reason = f"{len(rest)} more nodes {predicate}: {_listed([event.node for event in rest])}"
+    names = humanize.listed([event.node for event in rest], _NAMED)
+    reason = f"{len(rest)} more nodes {predicate}: {names}"
     return [*events[:CROWD], Event(max(event.at for event in rest), "", rest[0].act, reason)]
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _NAMED
-    return ", ".join(names[:_NAMED]) + (f" and {more} more" if more > 0 else "")

@@ -17,7 +17,7 @@ from mesh.state.copies import (
     Usage,
 )
 from mesh.state.memory import NO_MEMORY, Memory
-from mesh.state.nodes import FleetSize, Node, Pace, Phase, PoolSize, zone_in
+from mesh.state.nodes import FleetSize, Node, Pace, Phase, PoolSize
 from mesh.state.quotas import NO_OVERLAP, Allowance, Cut, Grant, Overlap
 from mesh.state.revisions import (
     Checkpoint,
@@ -106,5 +106,4 @@ __all__ = [
     "copy_name",
     "pooled",
     "revision_id",
-    "zone_in",
 ]

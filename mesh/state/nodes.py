@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from mesh.spec import Spec
+from mesh.spec import Spec, label_value
 from mesh.state.memory import NO_MEMORY, Memory
 
 
@@ -49,13 +49,6 @@ class Pace:
     max_loads: int
     drain_timeout_s: float
     drain_linger_s: float
-
-
-def zone_in(labels: tuple[str, ...]) -> str:
-    for label in labels:
-        if label.startswith("zone="):
-            return label.removeprefix("zone=")
-    return ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +98,7 @@ class Node:
     @property
     def zone(self) -> str:
         """The value of its label `zone`, or "" if it has none."""
-        return zone_in(self.labels)
+        return label_value(self.labels, "zone")
 
     @property
     def is_outdated(self) -> bool:
@@ -124,8 +117,7 @@ class Node:
     @property
     def named_owner(self) -> str:
         """The value of its label `owner`. See `Fleet.kept_for`."""
-        labels = (label.partition("=") for label in self.labels)
-        return next((value for key, _, value in labels if key == "owner"), "")
+        return label_value(self.labels, "owner")
 
     def matches(self, spec: Spec) -> bool:
         """Whether the node has every label that the spec asks for."""

@@ -1,9 +1,9 @@
 """Decides which logged payloads wait for the sink, and whose turn it is to be sent."""
 
 from collections import Counter, deque
-from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
+from mesh import humanize
 from mesh.fleet import Fleet
 
 T = TypeVar("T")
@@ -101,10 +101,5 @@ def unlogged(fleet: Fleet) -> str:
         "no --payload-sink": [node.id for node in nodes if not node.is_outdated],
         "a release without payload logs": [node.id for node in nodes if node.is_outdated],
     }
-    said = [f"{_listed(names)} ({cause})" for cause, names in causes.items() if names]
+    said = [f"{humanize.listed(sorted(ids), 1)} ({cause})" for cause, ids in causes.items() if ids]
     return f"log_payloads has no effect on requests sent to {' or '.join(said)}" if said else ""
-
-
-def _listed(names: Iterable[str]) -> str:
-    first, *others = sorted(names)
-    return f"{first} and {len(others)} more" if others else first

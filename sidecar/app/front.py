@@ -7,7 +7,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from mesh.consumption.outbox import Outboxes
-from mesh.state import zone_in
 from mesh.traffic.limits import RequestLimits
 from sidecar.app.node import NodeLayer
 from sidecar.app.parts import AppPart, Shutdown, closing
@@ -79,7 +78,7 @@ class FrontLayer:
             no_room,
             by_caller=callers is not None,
         )
-        zone = zone_in(settings.labels)
+        zone = records.membership.node.zone
         self.router = router = Router(
             node_id, view, routes, host, peers, room, limits.wait_s, metrics, counter, zone
         )

@@ -277,8 +277,7 @@ class Admin:
         return await events.listed(self._view, request, self._caller(context))
 
     async def ListAudit(self, request: pb.AuditRequest, context: Context) -> pb.AuditResponse:
-        caller = self._rights.caller(self._authorization(context))
-        return await audited_calls.listed(self._view, request, caller)
+        return await audited_calls.listed(self._view, request, self._caller(context))
 
     async def Diagnose(self, _: pb.DiagnoseRequest, context: Context) -> pb.DiagnoseResponse:
         return pb.DiagnoseResponse(checks=await self._doctor.examine())

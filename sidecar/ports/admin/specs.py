@@ -32,7 +32,7 @@ from sidecar.modelfile.rules import flaws
 from sidecar.ports.admin import edits, verdicts
 from sidecar.ports.admin.auditor import InvalidSpec
 from sidecar.ports.admin.limit_checks import Edited, LimitChecks
-from sidecar.ports.admin.sources import Sources
+from sidecar.ports.admin.sources import Sources, warn
 from sidecar.protocols.calls.errors import CallError
 from sidecar.protocols.etcd.client import EtcdError
 from sidecar.protocols.pb import admin_pb2 as pb
@@ -121,9 +121,9 @@ class Specs:
                 change.warning = f"{change.warning}\n{undoing}".strip()
                 change.undoes_rollback = True
             if after and name in wanted and (over := limits.warning(author, after)):
-                change.warning = f"{change.warning}\n{over}".strip()
+                warn(change, over)
             if unlogged and after and after.payload_percent:
-                change.warning = f"{change.warning}\n{unlogged}".strip()
+                warn(change, unlogged)
             if name in found.doubts:
                 change.error = edits.unchecked(name, found.doubts[name])
             if verify and after and name in wanted and not dry_run:
